@@ -1,0 +1,1 @@
+"""The model classes and top-level calls: they validate, delegate and label."""

@@ -1,0 +1,1 @@
+"""Lanes, vector math, random streams, compile targets and the runner."""
