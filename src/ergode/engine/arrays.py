@@ -1,0 +1,235 @@
+"""Arrays of expressions, so that NumPy code can be traced unchanged.
+
+Importing this module also teaches single expressions to answer NumPy's functions. Whatever is not
+supported raises TypeError, and the formula is then compiled another way.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import functions, operations
+from ergode.engine.expression import BOOL, FLOAT, Expression, apply, cast, power, where
+
+# Tracing unrolls array code, which beyond this size is slower to compile than a loop is to run.
+MOST_TRACED_ENTRIES = 50_000
+
+
+def _real(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *values: function(*(cast(value, FLOAT) for value in values))
+
+
+def _logical(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *values: function(*(cast(value, BOOL) for value in values))
+
+
+def _log_add_exp(first: Expression, second: Expression) -> Expression:
+    gap = where(first == second, 0.0, -abs(first - second))  # Equal infinities have no difference.
+    return functions.maximum(first, second) + functions.log1p(functions.exp(gap))
+
+
+def _times_log(logarithm: Callable[[Expression], Expression]) -> Callable[..., Expression]:
+    return lambda x, y: where((x == 0) & ~functions.isnan(y), 0.0, x * logarithm(y))
+
+
+_OPERATIONS = {*operations.NUMPY, *operations.SPECIAL} - operations.BITWISE
+
+# By the name of the ufunc, in NumPy or in scipy.special.
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: _real(functools.partial(apply, name)) for name in _OPERATIONS},
+    **{f"logical_{name}": _logical(functools.partial(apply, name)) for name in ("and", "or", "xor", "not")},
+    **{f"bitwise_{name}": functools.partial(apply, name) for name in ("and", "or", "xor")},
+    **{
+        name: _real(function)
+        for name, function in {
+            "power": power,
+            "float_power": power,
+            "positive": operator.pos,
+            "conjugate": operator.pos,
+            "fabs": abs,
+            "greater": operator.gt,
+            "greater_equal": operator.ge,
+            "maximum": functions.maximum,
+            "minimum": functions.minimum,
+            "fmax": lambda a, b: where((a < b) | functions.isnan(a), b, a),
+            "fmin": lambda a, b: where((b < a) | functions.isnan(a), b, a),
+            "clip": functions.clip,
+            "sign": functions.sign,
+            "isnan": functions.isnan,
+            "isfinite": functions.isfinite,
+            "isinf": lambda x: abs(x) == np.inf,
+            "square": lambda x: x * x,
+            "reciprocal": lambda x: 1 / x,
+            "heaviside": lambda x, middle: where(x == 0, middle, (functions.sign(x) + 1) / 2),
+            "deg2rad": lambda x: x * (math.pi / 180),
+            "radians": lambda x: x * (math.pi / 180),
+            "rad2deg": lambda x: x * (180 / math.pi),
+            "degrees": lambda x: x * (180 / math.pi),
+            "logaddexp": _log_add_exp,
+            "expit": lambda x: 1 / (1 + functions.exp(-x)),
+            "log_expit": lambda x: -_log_add_exp(cast(0.0), -x),
+            "logit": lambda p: functions.log(p / (1 - p)),
+            "ndtr": lambda x: functions.erfc(x * -math.sqrt(0.5)) / 2,
+            "xlogy": _times_log(functions.log),
+            "xlog1py": _times_log(functions.log1p),
+        }.items()
+    },
+    "invert": operator.invert,
+}
+
+_REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
+    "add": functions.total,
+    "logical_or": functions.any_of,
+    "logical_and": functions.all_of,
+}
+
+
+def is_symbolic(value: Any) -> bool:
+    return isinstance(value, Expression) or (isinstance(value, np.ndarray) and value.dtype == object)
+
+
+def plain(value: Any) -> np.ndarray:
+    """Numbers, expressions or nested sequences of them, as an ordinary object array."""
+    if np.size(value) > MOST_TRACED_ENTRIES:
+        raise TypeError(f"An array of {np.size(value)} entries is too long to trace.")
+    return np.asarray(value, dtype=object)
+
+
+def wrap(value: Any) -> Any:
+    """An object array as a `SymbolicArray`, or its one entry if it has no axes."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return value.view(SymbolicArray) if value.ndim else value[()]
+    return value
+
+
+def elementwise(function: Callable[..., Any], *values: Any) -> Any:
+    """Apply a function of expressions to each entry, broadcasting."""
+    if all(isinstance(value, Expression | int | float) for value in values):
+        return function(*values)
+    entries = np.broadcast(*map(plain, values))
+    if entries.size > MOST_TRACED_ENTRIES:
+        raise TypeError(f"An array of {entries.size} entries is too long to trace.")
+    result = np.empty(entries.size, dtype=object)
+    for position, entry in enumerate(entries):
+        result[position] = function(*entry)
+    return wrap(result.reshape(entries.shape))
+
+
+def _reduce(name: str, values: Any, axis: Any = 0, keepdims: bool = False, dtype: Any = None) -> Any:
+    values = plain(values)
+    axes = np.lib.array_utils.normalize_axis_tuple(range(values.ndim) if axis is None else axis, values.ndim)
+    moved = np.moveaxis(values, axes, range(values.ndim - len(axes), values.ndim))
+    result = np.empty(moved.shape[: values.ndim - len(axes)], dtype=object)
+    for position in np.ndindex(result.shape):
+        entries = list(moved[(*position, ...)].flat)
+        combine = _REDUCTIONS.get(name) or functools.partial(functools.reduce, ELEMENTWISE[name])
+        result[position] = combine(entries)
+    return wrap(np.expand_dims(result, axes) if keepdims else result)
+
+
+def _inner(row: np.ndarray, column: np.ndarray) -> Expression:
+    pairs = [(cast(a, FLOAT), cast(b, FLOAT)) for a, b in zip(row, column, strict=True)]
+    result = cast(0.0)
+    for a, b in pairs:
+        # Dropping the known zeros lets a sparse matrix cost what its entries do.
+        if not (a.equals(0) or b.equals(0)):
+            result = a * b if result.equals(0) else functions.multiply_add(a, b, result)
+    return result
+
+
+def _matrix_product(left: Any, right: Any) -> Any:
+    left, right = plain(left), plain(right)
+    if not (1 <= left.ndim <= 2 and 1 <= right.ndim <= 2):
+        raise TypeError("Only products of vectors and matrices can be traced.")
+    result = np.empty(left.shape[:-1] + right.shape[1:], dtype=object)
+    if result.size * len(right) > MOST_TRACED_ENTRIES:
+        raise TypeError("The matrix product is too large to trace.")
+    for position in np.ndindex(result.shape):
+        result[position] = _inner(left[position[: left.ndim - 1]], right.T[position[left.ndim - 1 :]])
+    return wrap(result)
+
+
+def _answer_ufunc(
+    _self: Any, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any
+) -> Any:
+    name = ufunc.__name__
+    if any(
+        not isinstance(each, Expression | np.ndarray | np.generic | int | float | list | tuple)
+        for each in inputs
+    ):
+        return NotImplemented
+    if options.pop("where", True) is not True or (name not in ELEMENTWISE and name != "matmul"):
+        raise TypeError(f"{name} cannot be traced.")
+    if method == "__call__" and not options:
+        result = _matrix_product(*inputs) if name == "matmul" else elementwise(ELEMENTWISE[name], *inputs)
+    elif method == "reduce":
+        result = _reduce(name, *inputs, **options)
+    elif method in ("accumulate", "outer"):
+        options.pop("dtype", None)
+        result = wrap(getattr(np.frompyfunc(ELEMENTWISE[name], 2, 1), method)(*map(plain, inputs), **options))
+    else:
+        raise TypeError(f"{name}.{method} cannot be traced with these options.")
+    if out is None:
+        return result
+    out[0][...] = result
+    return out[0]
+
+
+def _norm(values: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:  # noqa: A002
+    if ord is not None and (ord != 2 or (axis is None and np.ndim(values) != 1)):
+        raise TypeError("Only the Euclidean norm can be traced.")
+    return np.sqrt(_reduce("add", values * values, axis, keepdims))
+
+
+def _mean(values: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    sums = _reduce("add", values, axis, keepdims)
+    return sums / (np.size(values) // np.size(sums))
+
+
+_ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.where: lambda condition, chosen, otherwise: elementwise(where, condition, chosen, otherwise),
+    np.clip: lambda values, a_min, a_max: np.minimum(
+        np.maximum(values, -np.inf if a_min is None else a_min), np.inf if a_max is None else a_max
+    ),
+    np.dot: _matrix_product,
+    np.linalg.norm: _norm,
+    np.mean: _mean,
+    np.round: lambda values, decimals=0: np.rint(values * 10.0**decimals) / 10.0**decimals,
+}
+
+
+def _answer_function(_self: Any, function: Any, _types: Any, arguments: Any, options: Any) -> Any:
+    if function in _ARRAY_FUNCTIONS:
+        return _ARRAY_FUNCTIONS[function](*arguments, **options)
+    arguments = [
+        plain(each).view(SymbolicArray) if isinstance(each, Expression) else each for each in arguments
+    ]
+    return wrap(
+        np.ndarray.__array_function__(np.empty(0), function, (np.ndarray,), tuple(arguments), options)
+    )
+
+
+class SymbolicArray(np.ndarray):
+    """An object array of expressions and numbers, whose comparisons and functions stay symbolic."""
+
+    __array_ufunc__ = _answer_ufunc
+    __array_function__ = _answer_function
+
+    def dot(self, other: Any) -> Any:  # type: ignore[override]
+        return _matrix_product(self, other)
+
+    def mean(self, axis: Any = None, keepdims: bool = False) -> Any:  # type: ignore[override]
+        return _mean(self, axis, keepdims)
+
+    def astype(self, dtype: Any, **_: Any) -> Any:  # type: ignore[override]
+        if np.dtype(dtype) != np.float64:
+            raise TypeError("Only a conversion to float can be traced.")
+        return elementwise(lambda value: cast(value, FLOAT), self)
+
+
+Expression.__array_ufunc__ = _answer_ufunc
+Expression.__array_function__ = _answer_function  # type: ignore[attr-defined]

@@ -1,0 +1,59 @@
+"""Optimise LLVM modules for this processor and load them."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+
+from llvmlite import binding
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+_compiling = threading.Lock()
+
+
+@functools.cache
+def _processor() -> tuple[str, str]:
+    """Name and features. Numba's variables override them, so that one setting covers all compiled code."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    name = os.environ.get("NUMBA_CPU_NAME", binding.get_host_cpu_name())
+    own_features = "" if name == "generic" else binding.get_host_cpu_features().flatten()
+    return name, os.environ.get("NUMBA_CPU_FEATURES", own_features)
+
+
+def register_lanes() -> int:
+    """How many float64 numbers the widest register holds, counting narrower ones as 4."""
+    return 8 if "+avx512f" in _processor()[1].split(",") else 4
+
+
+def _optimise(module: binding.ModuleRef, machine: binding.TargetMachine) -> None:
+    # Kernels arrive vectorised and without repeated work. The full pipeline takes several times as long.
+    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))
+    passes = binding.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_new_gvn_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_aggressive_dce_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, builder)
+
+
+class MachineCode:
+    """The function `run` of a module. It releases the GIL, and lives as long as this object."""
+
+    def __init__(self, text: str) -> None:
+        with _compiling:
+            name, features = _processor()
+            target = binding.Target.from_triple(binding.get_process_triple())
+            machine = target.create_target_machine(name, features, opt=2, jit=True)
+            module = binding.parse_assembly(text)
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            _optimise(module, machine)
+            self._engine = binding.create_mcjit_compiler(module, machine)
+            self._engine.finalize_object()
+            self.run: Callable[[int, int, int], None] = _SIGNATURE(self._engine.get_function_address("run"))

@@ -1,0 +1,111 @@
+"""Translate loads and stores to LLVM IR: one entry, neighbouring entries, or an entry for each lane."""
+
+from collections.abc import Callable
+
+from ergode.engine.cpu.arithmetic import SCALAR_TYPES, Arithmetic, Module, vector
+from ergode.engine.expression import Kind
+
+
+def stored_type(dtype: str) -> str:
+    return "double" if dtype == "float64" else "i" + dtype.removeprefix("u").removeprefix("int")
+
+
+def _suffix(scalar: str, lanes: int) -> str:
+    return f"v{lanes}{'f64' if scalar == 'double' else scalar}"
+
+
+class Memory(Arithmetic):
+    def __init__(self, module: Module, width: int) -> None:
+        super().__init__(module, width)
+        self.stack: list[str] = []
+
+    def entry(self, base: str, scalar: str, index: str) -> str:
+        return self.emit(f"getelementptr {scalar}, ptr {base}, i64 {index}")
+
+    def load(self, base: str, scalar: str, index: int, mask: str) -> str:
+        """`base[index]`; lanes outside the mask read nothing and get 0."""
+        source = self.instructions[index]
+        if not source.varying:
+            return self.emit(f"load {scalar}, ptr {self.entry(base, scalar, self.read(index))}")
+        if source.operation == "ramp" and self.width > 1:
+            start = self.entry(base, scalar, self.read(source.operands[0]))
+            return self._masked_read(f"load.{_suffix(scalar, self.width)}.p0", "ptr", start, scalar, mask)
+        return self.gather(base, scalar, self.read(index), mask)
+
+    def gather(self, base: str, scalar: str, indices: str, mask: str) -> str:
+        if self.width == 1:
+            safe = self.emit(f"select i1 {mask}, i64 {indices}, i64 0")
+            return self.emit(f"load {scalar}, ptr {self.entry(base, scalar, safe)}")
+        pointers = self.emit(f"getelementptr {scalar}, ptr {base}, {vector('i64', self.width)} {indices}")
+        name = f"gather.{_suffix(scalar, self.width)}.v{self.width}p0"
+        return self._masked_read(name, vector("ptr", self.width), pointers, scalar, mask)
+
+    def _masked_read(self, name: str, pointer_type: str, pointer: str, scalar: str, mask: str) -> str:
+        wide, masks = vector(scalar, self.width), vector("i1", self.width)
+        arguments = (pointer_type, pointer), ("i32", "1"), (masks, mask), (wide, "zeroinitializer")
+        return self.call(wide, f"llvm.masked.{name}", *arguments)
+
+    def store(self, base: str, scalar: str, index: int, value: str, mask: str) -> None:
+        """`base[index] = value` in the lanes of the mask, in order."""
+        source = self.instructions[index]
+        if source.operation == "ramp" and self.width > 1:
+            start = self.entry(base, scalar, self.read(source.operands[0]))
+            wide, masks = vector(scalar, self.width), vector("i1", self.width)
+            name = f"llvm.masked.store.{_suffix(scalar, self.width)}.p0"
+            self.call("void", name, (wide, value), ("ptr", start), ("i32", "1"), (masks, mask))
+        else:
+            self.scatter(base, scalar, self.operand(index, self.width), value, mask)
+
+    def scatter(self, base: str, scalar: str, indices: str, values: str, mask: str) -> None:
+        # The processor's own scatter costs the same for one active lane as for all, and few are usual.
+        index_of, value_of = self._by_lane(indices, "i64"), self._by_lane(values, scalar)
+
+        def store_one(lane: str) -> None:
+            self.lines.append(
+                f"store {scalar} {value_of(lane)}, ptr {self.entry(base, scalar, index_of(lane))}"
+            )
+
+        self.each_lane(mask, store_one)
+
+    def _by_lane(self, values: str, scalar: str) -> Callable[[str], str]:
+        if self.width == 1:
+            return lambda _: values
+        slot = self.allocate(vector(scalar, self.width))
+        self.lines.append(f"store {vector(scalar, self.width)} {values}, ptr {slot}")
+        return lambda lane: self.emit(f"load {scalar}, ptr {self.entry(slot, scalar, lane)}")
+
+    def each_lane(self, mask: str, body: Callable[[str], None]) -> None:
+        """Run `body(lane number)` for each lane of the mask."""
+        bits = self.mask_bits(mask)
+        if self.width < 64:
+            bits = self.emit(f"zext i{self.width} {bits} to i64")
+        before, inside, after, rest = (self.fresh(name) for name in ("before", "lane", "after", "%rest"))
+        self.lines += [f"br label %{before}", f"{before}:"]
+        self.branch(self.emit(f"icmp ne i64 {bits}, 0"), inside, after)
+        left = self.emit(f"phi i64 [{bits}, %{before}], [{rest}, %{inside}]")
+        body(self.call("i64", "llvm.cttz.i64", ("i64", left), ("i1", "true")))
+        self.lines.append(f"{rest} = and i64 {left}, {self.emit(f'sub i64 {left}, 1')}")
+        self.branch(self.emit(f"icmp eq i64 {rest}, 0"), after, inside)
+
+    def branch(self, condition: str, taken: str, otherwise: str, weights: str = "") -> None:
+        """Branch, and go on writing in the block that is taken."""
+        self.lines += [f"br i1 {condition}, label %{taken}, label %{otherwise}{weights}", f"{taken}:"]
+
+    def allocate(self, llvm_type: str) -> str:
+        """Room on the stack, which LLVM turns into a register where it can."""
+        name = self.fresh("%slot")
+        self.stack.append(f"{name} = alloca {llvm_type}")
+        return name
+
+    def widen(self, value: str, dtype: str, kind: Kind, lanes: int) -> str:
+        stored, own = stored_type(dtype), SCALAR_TYPES[kind]
+        if stored == own:
+            return value
+        opcode = "zext" if dtype.startswith("u") else "sext"
+        return self.emit(f"{opcode} {vector(stored, lanes)} {value} to {vector(own, lanes)}")
+
+    def narrow(self, value: str, dtype: str) -> str:
+        stored = stored_type(dtype)
+        if stored in ("double", "i64"):
+            return value
+        return self.emit(f"trunc {vector('i64', self.width)} {value} to {vector(stored, self.width)}")

@@ -1,0 +1,287 @@
+"""Symbolic values: the common form of users' formulas and of the arithmetic in kernels.
+
+An expression is an immutable node in a graph. Equal nodes are one object, so shared work is shared
+and `is` compares structure. The operators build new nodes, which makes plain Python arithmetic a
+description that can be differentiated, evaluated by NumPy or compiled for any number of lanes.
+"""
+
+from __future__ import annotations
+
+import enum
+import threading
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import operations
+
+
+class Kind(enum.IntEnum):
+    """The type of a value, in order of promotion. INT wraps at 64 bits, and its `>>` is logical."""
+
+    BOOL = 0
+    INT = 1
+    FLOAT = 2
+
+
+BOOL, INT, FLOAT = Kind
+DTYPES = {BOOL: np.bool_, INT: np.int64, FLOAT: np.float64}
+
+# Whole powers up to here are multiplied out, which rounds at most a few times.
+_LARGEST_MULTIPLIED_POWER = 16
+
+# While a user's function is traced, this answers its `if` statements.
+branch_decider: ContextVar[Callable[[Expression], bool] | None] = ContextVar("branch_decider", default=None)
+
+
+def _operator(function: Callable[[Any, Any], Expression], reflected: bool = False) -> Any:
+    def method(self: Expression, other: Any) -> Any:
+        if isinstance(other, Expression | int | float | np.number | np.bool_):
+            return function(other, self) if reflected else function(self, other)
+        return NotImplemented
+
+    return method
+
+
+class Expression:
+    """One node. `varying` says whether lanes may differ; `payload` is a constant's value or a name."""
+
+    __slots__ = ("__weakref__", "arguments", "kind", "operation", "payload", "varying")
+    operation: str
+    arguments: tuple[Expression, ...]
+    kind: Kind
+    payload: Any
+    varying: bool
+
+    # Set by the layer that knows arrays of expressions, so that NumPy's functions accept them.
+    __array_ufunc__: Any = None
+
+    @property
+    def is_constant(self) -> bool:
+        return self.operation == "constant"
+
+    def equals(self, number: float) -> bool:
+        """Whether this is that very constant."""
+        return self.operation == "constant" and self.payload == number
+
+    __hash__ = object.__hash__
+
+    __add__ = _operator(lambda a, b: apply("add", a, b))
+    __radd__ = _operator(lambda a, b: apply("add", a, b), reflected=True)
+    __sub__ = _operator(lambda a, b: apply("subtract", a, b))
+    __rsub__ = _operator(lambda a, b: apply("subtract", a, b), reflected=True)
+    __mul__ = _operator(lambda a, b: apply("multiply", a, b))
+    __rmul__ = _operator(lambda a, b: apply("multiply", a, b), reflected=True)
+    __truediv__ = _operator(lambda a, b: apply("divide", a, b))
+    __rtruediv__ = _operator(lambda a, b: apply("divide", a, b), reflected=True)
+    __floordiv__ = _operator(lambda a, b: apply("floor_divide", a, b))
+    __rfloordiv__ = _operator(lambda a, b: apply("floor_divide", a, b), reflected=True)
+    __mod__ = _operator(lambda a, b: apply("remainder", a, b))
+    __rmod__ = _operator(lambda a, b: apply("remainder", a, b), reflected=True)
+    __pow__ = _operator(lambda a, b: power(a, b))
+    __rpow__ = _operator(lambda a, b: power(a, b), reflected=True)
+    __and__ = __rand__ = _operator(lambda a, b: apply("and", a, b))
+    __or__ = __ror__ = _operator(lambda a, b: apply("or", a, b))
+    __xor__ = __rxor__ = _operator(lambda a, b: apply("xor", a, b))
+    __lshift__ = _operator(lambda a, b: apply("shift_left", a, b))
+    __rlshift__ = _operator(lambda a, b: apply("shift_left", a, b), reflected=True)
+    __rshift__ = _operator(lambda a, b: apply("shift_right", a, b))
+    __rrshift__ = _operator(lambda a, b: apply("shift_right", a, b), reflected=True)
+    __lt__ = _operator(lambda a, b: apply("less", a, b))
+    __gt__ = _operator(lambda a, b: apply("less", a, b), reflected=True)
+    __le__ = _operator(lambda a, b: apply("less_equal", a, b))
+    __ge__ = _operator(lambda a, b: apply("less_equal", a, b), reflected=True)
+    __eq__ = _operator(lambda a, b: apply("equal", a, b))
+    __ne__ = _operator(lambda a, b: apply("not_equal", a, b))
+
+    def __neg__(self) -> Expression:
+        return apply("negative", self)
+
+    def __pos__(self) -> Expression:
+        return self
+
+    def __abs__(self) -> Expression:
+        return where(self < 0, -self, self) if self.kind is INT else apply("absolute", self)
+
+    def __invert__(self) -> Expression:
+        return apply("not", self)
+
+    def __bool__(self) -> bool:
+        if self.is_constant:
+            return bool(self.payload)
+        decide = branch_decider.get()
+        if decide is None:
+            raise TypeError("A symbolic value is neither true nor false yet. Use where() or when().")
+        return decide(cast(self, BOOL))
+
+    def __repr__(self) -> str:
+        return f"<{self.operation}{'' if self.payload is None else f' {self.payload!r}'}>"
+
+
+_nodes: weakref.WeakValueDictionary[tuple[Any, ...], Expression] = weakref.WeakValueDictionary()
+_nodes_lock = threading.RLock()
+
+
+def node(
+    operation: str,
+    arguments: tuple[Expression, ...],
+    kind: Kind,
+    payload: Any = None,
+    varying: bool | None = None,
+) -> Expression:
+    """The one node with these parts, unsimplified. It varies if an argument does, unless told."""
+    if varying is None:
+        varying = any(argument.varying for argument in arguments)
+    # As text, 0.0 differs from -0.0 and NaN equals itself.
+    identity = repr(payload) if operation == "constant" else payload
+    key = (operation, kind, identity, varying, *map(id, arguments))
+    with _nodes_lock:
+        found = _nodes.get(key)
+        if found is None:
+            found = _nodes[key] = Expression()
+            found.operation, found.arguments, found.kind = operation, arguments, kind
+            found.payload, found.varying = payload, varying
+    return found
+
+
+def constant(value: Any, kind: Kind) -> Expression:
+    if kind is INT:
+        value = (int(value) + 2**63) % 2**64 - 2**63
+    else:
+        value = float(value) if kind is FLOAT else bool(value)
+    return node("constant", (), kind, value)
+
+
+def symbol(name: str, kind: Kind = FLOAT) -> Expression:
+    """A named unknown, to be substituted or given a value later."""
+    return node("symbol", (), kind, name, varying=True)
+
+
+def element(buffer: str, index: Any, kind: Kind = FLOAT) -> Expression:
+    """An entry of a read-only float64 or int64 array. The index must be in range in every lane."""
+    return node("element", (cast(index, INT),), kind, buffer)
+
+
+def kind_of(value: Any) -> Kind:
+    if isinstance(value, Expression):
+        return value.kind
+    if isinstance(value, bool | np.bool_):
+        return BOOL
+    if isinstance(value, int | np.integer):
+        return INT
+    if isinstance(value, float | np.floating):
+        return FLOAT
+    raise TypeError(f"Expected a number, not {type(value).__name__}.")
+
+
+def cast(value: Any, kind: Kind | None = None) -> Expression:
+    """A number or an expression as an expression of that kind. FLOAT to INT rounds toward zero."""
+    if not isinstance(value, Expression):
+        own = kind_of(value)
+        return constant(value, own if kind is None else kind)
+    if kind is None or value.kind is kind:
+        return value
+    if value.is_constant and np.isfinite(value.payload):
+        return constant(value.payload, kind)
+    if kind is BOOL:
+        inner = value.arguments[0] if value.operation == "cast" else value
+        return inner if inner.kind is BOOL else apply("not_equal", value, 0)
+    return node("cast", (value,), kind)
+
+
+def _signature(operation: str, values: tuple[Any, ...]) -> tuple[Kind, Kind]:
+    """The kind that an operation's arguments are promoted to, and the kind of its result."""
+    widest = max(map(kind_of, values))
+    if operation in operations.COMPARISONS:
+        return max(widest, INT), BOOL
+    if operation in operations.BITWISE:
+        if widest is FLOAT:
+            raise TypeError(f"'{operation}' needs conditions or integers, not real numbers.")
+        return widest, widest
+    if operation in operations.ARITHMETIC:
+        return max(widest, INT), max(widest, INT)
+    return {"to_bits": (FLOAT, INT), "from_bits": (INT, FLOAT)}.get(operation, (FLOAT, FLOAT))
+
+
+def apply(operation: str, *values: Any) -> Expression:
+    """Apply an operation named in `operations.NUMPY`, folding whatever needs no computing."""
+    common, kind = _signature(operation, values)
+    arguments = tuple(cast(value, common) for value in values)
+    if all(argument.is_constant for argument in arguments):
+        with np.errstate(all="ignore"):
+            numbers = (DTYPES[common](argument.payload) for argument in arguments)
+            return constant(operations.numpy_function(operation)(*numbers), kind)
+    simpler = _simplify(operation, arguments)
+    return node(operation, arguments, kind) if simpler is None else simpler
+
+
+def _simplify(operation: str, arguments: tuple[Expression, ...]) -> Expression | None:
+    """Only identities that also hold for NaN and infinity: `0*x` stays."""
+    first, last = arguments[0], arguments[-1]
+    if operation in ("add", "multiply", "and", "or"):
+        for this, other in ((first, last), (last, first)):
+            if operation == "add" and this.operation == "ramp" and not other.varying:
+                return node("ramp", (this.arguments[0] + other,), INT, varying=True)
+            if (operation == "add" and this.equals(0)) or (operation == "multiply" and this.equals(1)):
+                return other
+            if operation in ("and", "or") and this.kind is BOOL and (this.is_constant or this is other):
+                return other if this is other or this.payload == (operation == "and") else this
+    if (operation == "subtract" and last.equals(0)) or (operation == "divide" and last.equals(1)):
+        return first
+    if operation == "divide" and last.is_constant and abs(np.frexp(last.payload)[0]) == 0.5:
+        return first * (1 / last.payload) if 1e-300 < abs(last.payload) < 1e300 else None
+    if operation in ("not", "negative") and first.operation == operation:
+        return first.arguments[0]
+    return None
+
+
+def where(condition: Any, chosen: Any, otherwise: Any) -> Expression:
+    """Both sides are computed, so a NaN on the side not chosen does no harm."""
+    kind = max(kind_of(chosen), kind_of(otherwise))
+    condition, chosen, otherwise = cast(condition, BOOL), cast(chosen, kind), cast(otherwise, kind)
+    if condition.is_constant or chosen is otherwise:
+        return otherwise if condition.equals(False) else chosen
+    if kind is BOOL and chosen.is_constant:
+        return condition | otherwise if chosen.payload else ~condition & otherwise
+    if kind is BOOL and otherwise.is_constant:
+        return ~condition | chosen if otherwise.payload else condition & chosen
+    return node("where", (condition, chosen, otherwise), kind)
+
+
+def power(base: Any, exponent: Any) -> Expression:
+    base, exponent = cast(base, FLOAT), cast(exponent, FLOAT)
+    if exponent.is_constant and not base.is_constant:
+        number = exponent.payload
+        if number == 0.5:
+            return apply("sqrt", base)
+        if number.is_integer() and abs(number) <= _LARGEST_MULTIPLIED_POWER:
+            product = _multiply_out(base, int(abs(number)))
+            return product if number >= 0 else 1 / product
+    return apply("power", base, exponent)
+
+
+def _multiply_out(base: Expression, count: int) -> Expression:
+    if count < 2:
+        return base if count else constant(1, FLOAT)
+    half = _multiply_out(base, count // 2)
+    return half * half * base if count % 2 else half * half
+
+
+def rebuild(original: Expression, arguments: tuple[Expression, ...]) -> Expression:
+    """The same operation on other arguments."""
+    operation = original.operation
+    if all(new is old for new, old in zip(arguments, original.arguments, strict=True)):
+        return original
+    if operation == "where":
+        return where(*arguments)
+    if operation == "cast":
+        return cast(arguments[0], original.kind)
+    if operation == "power":
+        return power(*arguments)
+    if operation in operations.NUMPY or operation in operations.SPECIAL:
+        return apply(operation, *arguments)
+    always_varies = operation in ("call", "draw", "ramp")
+    return node(operation, arguments, original.kind, original.payload, True if always_varies else None)

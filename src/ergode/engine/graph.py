@@ -1,0 +1,86 @@
+"""Walking, rewriting and evaluating graphs of expressions. Nothing recurses, so depth is no limit."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import operations
+from ergode.engine.expression import DTYPES, Expression, cast, rebuild
+
+
+def walk(roots: Iterable[Expression], known: Container[Expression] = ()) -> Iterator[Expression]:
+    """Each node once, after its arguments, without entering those in `known`."""
+    seen: set[Expression] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        current, ready = stack.pop()
+        if ready:
+            yield current
+        elif current not in seen and current not in known:
+            seen.add(current)
+            stack.append((current, True))
+            stack.extend((argument, False) for argument in reversed(current.arguments))
+
+
+def symbols_in(*roots: Expression) -> set[str]:
+    return {each.payload for each in walk(roots) if each.operation == "symbol"}
+
+
+def rewrite(roots: Iterable[Expression], rule: Callable[[Expression], Expression | None]) -> list[Expression]:
+    """Rebuild from the leaves up. `rule` sees each rebuilt node, and may return a replacement."""
+    roots = list(roots)
+    done: dict[Expression, Expression] = {}
+    for original in walk(roots):
+        rebuilt = rebuild(original, tuple(done[argument] for argument in original.arguments))
+        replacement = rule(rebuilt)
+        done[original] = rebuilt if replacement is None else replacement
+    return [done[root] for root in roots]
+
+
+def substitute(roots: Iterable[Expression], values: Mapping[str, Any]) -> list[Expression]:
+    """Replace the named symbols, all at once, by numbers or expressions."""
+    roots = list(roots)
+    done: dict[Expression, Expression] = {}
+    for original in walk(roots):
+        if original.operation == "symbol" and original.payload in values:
+            done[original] = cast(values[original.payload], original.kind)
+        else:
+            done[original] = rebuild(original, tuple(done[argument] for argument in original.arguments))
+    return [done[root] for root in roots]
+
+
+def evaluate(roots: Iterable[Expression], values: Mapping[str, Any]) -> list[Any]:
+    """Compute with NumPy, broadcasting. `values` holds each symbol, and each buffer as a flat array."""
+    roots = list(roots)
+    order = list(walk(roots))
+    last_use = {argument: each for each in order for argument in each.arguments}
+    for root in roots:
+        last_use.pop(root, None)
+    done: dict[Expression, Any] = {}
+    with np.errstate(all="ignore"):
+        for each in order:
+            done[each] = _evaluate_node(each, [done[argument] for argument in each.arguments], values)
+            for argument in each.arguments:  # On large grids, keeping every temporary would fill memory.
+                if last_use.get(argument) is each:
+                    done.pop(argument, None)
+    return [done[root] for root in roots]
+
+
+def _evaluate_node(each: Expression, arguments: list[Any], values: Mapping[str, Any]) -> Any:
+    match each.operation:
+        case "constant":
+            return DTYPES[each.kind](each.payload)
+        case "symbol":
+            return np.asarray(values[each.payload], DTYPES[each.kind])[()]
+        case "element":
+            return values[each.payload][arguments[0]]
+        case "cast":
+            return arguments[0].astype(DTYPES[each.kind])
+        case "where":
+            return np.where(*arguments)[()]
+        case "call":
+            return each.payload.evaluate(arguments, values)
+        case "output":
+            return arguments[0][each.payload]
+    return operations.numpy_function(each.operation)(*arguments)

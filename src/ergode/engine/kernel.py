@@ -1,0 +1,121 @@
+"""Compile a described kernel and launch it."""
+
+import functools
+import struct
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import CancelledError
+from typing import Any
+
+import numpy as np
+
+from ergode.engine.cpu.machine import MachineCode, register_lanes
+from ergode.engine.cpu.translation import CANCELLED, HEADER_WORDS, Translation, translate
+from ergode.engine.expression import FLOAT, INT
+from ergode.engine.program import Program, record
+from ergode.engine.runner import cancel_flag
+
+# Lanes that an interpreted formula gets in one call, at most.
+INTERPRETED_LANES = 8192
+# Two registers a value hide the latency of short kernels; longer ones run out of registers instead.
+_LONGEST_DOUBLED_PROGRAM = 2500
+
+
+class Fault(Exception):  # noqa: N818
+    """A kernel met its `fail` statement. The caller turns this into a sentence."""
+
+    def __init__(self, reason: Hashable, values: np.ndarray) -> None:
+        super().__init__(reason, values)
+        self.reason, self.values = reason, values
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(program: Program, width: int) -> tuple[Translation, MachineCode]:
+    # The program is the key, captured constants and all, so the cache cannot return stale code.
+    translation = translate(program, width)
+    return translation, MachineCode(translation.text)
+
+
+def compilations() -> int:
+    """How many kernels this process has compiled."""
+    return _compile.cache_info().misses
+
+
+class Kernel:
+    """`describe` runs once, now. The machine code for a width is made at its first launch."""
+
+    def __init__(self, describe: Callable[[], object]) -> None:
+        self.program = record(describe)
+        self._compiled: dict[int, tuple[Translation, MachineCode]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"program": self.program, "_compiled": {}}
+
+    def width_for(self, count: int) -> int:
+        """The fastest width for `count` independent pieces of work. Every width gives the same bits."""
+        if count == 1:
+            return 1
+        lanes = register_lanes()
+        return 2 * lanes if count > lanes and len(self.program) <= _LONGEST_DOUBLED_PROGRAM else lanes
+
+    def compile(self, width: int) -> tuple[Translation, MachineCode]:
+        if width not in self._compiled:
+            self._compiled[width] = _compile(self.program, width)
+        return self._compiled[width]
+
+    def launch(self, arguments: Mapping[str, Any], count: int, width: int | None = None) -> None:
+        """Run on this thread. `count` is how many lanes could be kept busy; unused arguments are fine."""
+        width = width or self.width_for(count)
+        translation, code = self.compile(width)
+        words = _pack(translation, arguments)
+        instances = -(-min(max(count, 1), INTERPRETED_LANES) // width) if translation.suspends else 1
+        frames, address = _aligned_frames(instances, translation.frame_words)
+        states, words_address = frames[:, 0].view(np.int64), words.ctypes.data
+        while True:
+            code.run(words_address, address, instances)
+            if states[0] == CANCELLED or (instances > 1 and (states == CANCELLED).any()):
+                raise CancelledError
+            waiting = {state for state in states.tolist() if state > 0}
+            if not waiting:
+                return
+            for number in sorted(waiting):
+                _serve(translation.sites[number], frames, states == number, width, arguments)
+
+
+def _pack(translation: Translation, arguments: Mapping[str, Any]) -> np.ndarray:
+    words = [cancel_flag().ctypes.data, 0]
+    for name, description in translation.arguments:
+        value = arguments[name]
+        if description is FLOAT:
+            words.append(struct.unpack("q", struct.pack("d", value))[0])
+        elif description is INT:
+            words.append(int(value))
+        elif value.dtype == description and value.flags.c_contiguous:
+            words.append(value.ctypes.data)
+        else:
+            raise TypeError(f"The buffer {name!r} must be a contiguous array of {description}.")
+    return np.array(words, np.int64)
+
+
+def _aligned_frames(instances: int, words: int) -> tuple[np.ndarray, int]:
+    memory = np.zeros(instances * words + 8)
+    address = memory.ctypes.data
+    skipped = -address % 64
+    return memory[skipped // 8 :][: instances * words].reshape(instances, words), address + skipped
+
+
+def _serve(
+    site: Any, frames: np.ndarray, waiting: np.ndarray, width: int, arguments: Mapping[str, Any]
+) -> None:
+    """Do what the instances that wait at one site ask for."""
+    function = site.function
+    rows = 1 + site.values + (function.outputs if function else 0)
+    tables = frames[:, HEADER_WORDS : HEADER_WORDS + rows * width].reshape(-1, rows, width)
+    active = (tables[:, 0] != 0) & waiting[:, None]
+    inputs = np.empty((site.values, np.count_nonzero(active)))
+    for row in range(site.values):
+        inputs[row] = tables[:, 1 + row][active]
+    if function is None:
+        raise Fault(site.reason, inputs[:, 0])
+    outputs = function.compute(inputs, [arguments[name] for name in function.buffers])
+    for row, values in enumerate(outputs, start=1 + site.values):
+        tables[:, row][active] = values

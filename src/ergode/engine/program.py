@@ -1,0 +1,105 @@
+"""A kernel as a flat list of instructions, which knows neither its width nor its device.
+
+This is the seam between kernels and targets. Masks are already explicit here, so a target only has to
+translate each instruction and the plain `if` and `loop` brackets.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from ergode.engine.expression import BOOL, Expression, Kind, cast, node
+from ergode.engine.graph import walk
+
+
+class Instruction(NamedTuple):
+    """`target = operation(*operands)`, where operands are the targets of earlier instructions."""
+
+    target: int
+    operation: str
+    operands: tuple[int, ...]
+    kind: Kind
+    varying: bool
+    payload: Any
+
+
+Program = tuple[Instruction, ...]
+
+_current: ContextVar["Recorder"] = ContextVar("recorder")
+
+
+class Recorder:
+    """Collects statements in order, and places each expression just before its first use."""
+
+    def __init__(self) -> None:
+        self.mask = cast(True)
+        self._prologue: list[Instruction] = []
+        self._body: list[Instruction] = []
+        self._targets = itertools.count()
+        self._placed: dict[Expression, int] = {}
+        self._fixed: set[Expression] = set()
+        self._scopes: list[list[Expression]] = [[]]
+
+    def statement(
+        self, operation: str, *values: Any, kind: Kind = BOOL, varying: bool = False, payload: Any = None
+    ) -> Expression:
+        """Record something whose order matters, and return its result."""
+        operands = tuple(self._place(cast(value)) for value in values)
+        target = next(self._targets)
+        self._body.append(Instruction(target, operation, operands, kind, varying, payload))
+        result = node("result", (), kind, (self, target), varying)
+        self._placed[result] = target
+        self._scopes[-1].append(result)
+        return result
+
+    @contextlib.contextmanager
+    def scope(self, mask: Expression) -> Iterator[None]:
+        """A stretch of code under `mask`, whose values are out of reach after it."""
+        outer, self.mask = self.mask, mask
+        self._scopes.append([])
+        yield
+        for each in self._scopes.pop():
+            del self._placed[each]
+        self.mask = outer
+
+    def _place(self, root: Expression) -> int:
+        for each in walk([root], self._placed):
+            if each.operation in ("result", "symbol", "draw", "failure"):
+                raise TypeError(f"{each!r} has no value here: unbound, or read inside a finished block.")
+            operands = tuple(self._placed[argument] for argument in each.arguments)
+            if each.operation == "call":
+                operands = (self._place(self.mask), *operands)
+            # Whatever depends only on the kernel's arguments is computed once, at its start.
+            fixed = not each.varying and all(argument in self._fixed for argument in each.arguments)
+            target = self._placed[each] = next(self._targets)
+            # As text, 0.0 differs from -0.0 and NaN equals itself, so programs can be compared.
+            payload = repr(each.payload) if each.is_constant else each.payload
+            instruction = Instruction(target, each.operation, operands, each.kind, each.varying, payload)
+            if fixed:
+                self._fixed.add(each)
+                self._prologue.append(instruction)
+            else:
+                self._scopes[-1].append(each)
+                self._body.append(instruction)
+        return self._placed[root]
+
+    def finish(self) -> Program:
+        # Results refer to the recorder; dropping them frees the graph without waiting for the collector.
+        self._placed, self._scopes = {}, []
+        return (*self._prologue, *self._body)
+
+
+def recorder() -> Recorder:
+    return _current.get()
+
+
+def record(describe: Callable[[], object]) -> Program:
+    """Run a kernel's Python function once, and return what it asked for."""
+    token = _current.set(Recorder())
+    try:
+        describe()
+        return recorder().finish()
+    finally:
+        _current.reset(token)
