@@ -1,0 +1,91 @@
+"""Direct solution of a chain's linear systems, with small relative error in every component."""
+
+import numpy as np
+from scipy import sparse
+
+from ergode.chains import fronts
+from ergode.chains.matrices import Matrix, as_dense, as_sparse
+from ergode.chains.ordering import Plan, block_of_each, dense_plan, sparse_plan
+
+_ALWAYS_DENSE = 400
+_WORK_BETWEEN_INTERRUPTS = 5e9
+_OUT_OF_RANGE = (
+    "Parts of this chain are left so rarely (under once in 1e280 moves) that floating point cannot hold "
+    "the answer. Analyse each part by itself, or lower the barrier between them."
+)
+
+
+def plan_for(rates: Matrix) -> Plan | None:
+    """How to eliminate these states, or None if that would not fit in memory."""
+    size = rates.shape[0]
+    if size <= _ALWAYS_DENSE or (not sparse.issparse(rates) and np.count_nonzero(rates) > 0.02 * size**2):
+        return dense_plan(size)
+    return sparse_plan(as_sparse(rates))
+
+
+class Factors:
+    """Triangular factors of A = diag(exit rates + leak) - rates. One plan serves any leak."""
+
+    def __init__(self, rates: Matrix, leak: np.ndarray, plan: Plan) -> None:
+        self._order = plan.order
+        offsets = np.append(0, np.cumsum(plan.areas))
+        self._layout = (plan.first, plan.spans, plan.members, offsets, block_of_each(plan.first))
+        self._onward, self._inward = np.zeros((2, offsets[-1]))
+        self._pivots = np.empty(len(leak))
+        self._widest = int(np.diff(plan.spans).max())
+        self._assemble(rates, plan)
+        state = (self._onward, self._inward, leak[plan.order], self._pivots)
+        scratch = np.empty(self._widest, np.int64), np.empty(self._widest * np.diff(plan.first).max())
+        batches = np.cumsum(plan.work) // _WORK_BETWEEN_INTERRUPTS
+        start = 0
+        for stop in [*np.flatnonzero(np.diff(batches)) + 1, len(batches)]:
+            fronts.eliminate(start, stop, self._layout, *state, *scratch, fronts.blas_arguments())
+            start = stop
+
+    def _assemble(self, rates: Matrix, plan: Plan) -> None:
+        size = len(plan.order)
+        unordered = np.array_equal(plan.order, np.arange(size))
+        if unordered and np.array_equal(np.diff(plan.spans), size - plan.first[:-1]):
+            rates, offsets = as_dense(rates), self._layout[3]
+            for low, high, start, stop in zip(plan.first, plan.first[1:], offsets, offsets[1:], strict=False):
+                self._onward[start:stop].reshape(high - low, -1)[:] = rates[low:high, low:]
+                self._inward[start:stop].reshape(high - low, -1)[:] = rates[low:, low:high].T
+        else:
+            rates, rank = as_sparse(rates), np.empty_like(plan.order)
+            rank[plan.order] = np.arange(size)
+            matrix = (rates.indptr.astype(np.int64), rates.indices.astype(np.int32, copy=False), rates.data)
+            fronts.assemble(matrix, rank, self._layout, self._onward, self._inward)
+
+    def solve_left(self, source: np.ndarray) -> np.ndarray:
+        """x with x A = source: the time spent in each state before leaking, from the law `source`."""
+        return self._solve(source, self._pivots, from_left=True)
+
+    def solve_right(self, reward: np.ndarray) -> np.ndarray:
+        """x with A x = reward: the reward gathered before leaking, from each state."""
+        return self._solve(reward, self._pivots, from_left=False)
+
+    def _solve(self, known: np.ndarray, pivots: np.ndarray, from_left: bool) -> np.ndarray:
+        values = np.asarray(known, float)[self._order]
+        down, up = (self._onward, self._inward) if from_left else (self._inward, self._onward)
+        fronts.substitute(self._layout, down, up, pivots, from_left, values, np.empty(self._widest))
+        if not np.isfinite(values).all():
+            raise ValueError(_OUT_OF_RANGE)
+        return self._in_given_order(values)
+
+    def stationary(self) -> np.ndarray:
+        """The stationary law, for an irreducible chain that was factored with no leak."""
+        size, stuck = len(self._order), self._pivots == 0
+        if not stuck[-1] or stuck.sum() > 1:
+            # The way out of a deep well underflowed. That is harmless if all else soon falls into it.
+            times = self._solve(np.ones(size), np.where(stuck, np.inf, self._pivots), from_left=False)
+            if stuck.sum() > 1 or times.max() > 1e200:
+                raise ValueError(_OUT_OF_RANGE)
+        values, exponents = np.empty(size), np.empty(size, np.int64)
+        fronts.balance(self._layout, self._inward, self._pivots, values, exponents, np.empty(self._widest))
+        law = np.ldexp(values, (exponents - exponents[values > 0].max()).clip(-2000, 0).astype(np.int32))
+        return self._in_given_order(law / law.sum())
+
+    def _in_given_order(self, values: np.ndarray) -> np.ndarray:
+        result = np.empty_like(values)
+        result[self._order] = values
+        return result

@@ -1,0 +1,161 @@
+"""The law of a chain over time, by the cheapest of squaring, stepping and a rational Krylov method.
+
+Squaring and stepping add only non-negative terms, so small probabilities keep their relative accuracy.
+Times are non-negative and increasing. With `observe`, a (states, k) array, each law is multiplied by it at
+once, so that the laws need not all be stored.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ergode.chains.elimination import plan_for
+from ergode.chains.krylov import krylov_laws
+from ergode.chains.linear import long_run_law
+from ergode.chains.matrices import Matrix, as_dense, entries, off_diagonal, plus_diagonal, row_sums
+from ergode.chains.stationary import quick_law
+
+_ALWAYS_SQUARED = 100
+_MOST_SQUARED = 6000
+_TAYLOR_TERMS = 16
+_LONGEST_LEG = 4096
+
+# Rough seconds, used only to choose between methods.
+_PER_FLOP, _PER_ENTRY, _PER_CALL = 2e-11, 1e-9, 1e-5
+_QUICK, _PATIENCE, _HOPELESS = 0.02, 5.0, 1e4
+
+
+def evolve_discrete(
+    matrix: Matrix, start: np.ndarray, steps: np.ndarray, observe: np.ndarray | None = None
+) -> np.ndarray:
+    """start @ matrix**step for each step, as rows. Here the diagonal counts."""
+    size = len(start)
+    if size <= _ALWAYS_SQUARED or _squaring_cost(size, steps[-1], len(steps)) < steps[-1] * _step_cost(
+        matrix
+    ):
+        laws = _apply_powers(np.tile(start, (len(steps), 1)), as_dense(matrix), steps)
+        return laws if observe is None else laws @ observe
+    return _collect(_stepped_laws(matrix, start, steps, poisson=False), len(steps), size, observe)
+
+
+def evolve_continuous(
+    rates: Matrix, start: np.ndarray, times: np.ndarray, observe: np.ndarray | None = None
+) -> np.ndarray:
+    """start @ exp(time Q) for each time, as rows. For a chain that leaks, add an absorbing state."""
+    rates, size, times = off_diagonal(rates), len(start), np.asarray(times, float)
+    exits = row_sums(rates)
+    # Uniformisation: jump at one constant rate, often to the same state. The margin prevents periodicity.
+    clock = 1.02 * exits.max() or 1.0
+    jumps = clock * times
+    stepping = sum(_poisson_reach(np.diff(jumps, prepend=0))) * _step_cost(rates)
+    squaring = _squaring_cost(size, 2**_TAYLOR_TERMS * (1 + jumps[-1]), len(times))
+    if size > _ALWAYS_SQUARED and min(stepping, squaring) > _QUICK + 100 * _step_cost(rates):
+        plan = plan_for(rates)
+        if plan is not None:
+            krylov = 2 * plan.work.sum() * _PER_FLOP + 100 * (2 * plan.areas.sum() + 50 * size) * _PER_ENTRY
+            if krylov < min(stepping, squaring) and (krylov < _PATIENCE or quick_law(rates) is None):
+                return _collect(krylov_laws(rates, start, times, plan), len(times), size, observe)
+    matrix = plus_diagonal(rates / clock, 1 - exits / clock)
+    if size <= _ALWAYS_SQUARED or squaring < stepping:
+        laws = _squared_laws(as_dense(matrix), start, jumps)
+        return laws if observe is None else laws @ observe
+    return _collect(_stepped_laws(matrix, start, jumps, poisson=True), len(times), size, observe)
+
+
+def _step_cost(matrix: Matrix) -> float:
+    return _PER_CALL + entries(matrix) * _PER_ENTRY
+
+
+def _squaring_cost(size: int, power: float, count: int) -> float:
+    return (
+        2 * size**2 * (size + count) * math.log2(power + 2) * _PER_FLOP if size <= _MOST_SQUARED else np.inf
+    )
+
+
+def _collect(laws: Iterable[np.ndarray], count: int, size: int, observe: np.ndarray | None) -> np.ndarray:
+    result = np.empty((count, size if observe is None else observe.shape[1]))
+    for row, law in zip(result, laws, strict=True):
+        row[:] = law if observe is None else law @ observe
+    return result
+
+
+def squared(matrix: np.ndarray) -> np.ndarray:
+    """The square of a stochastic matrix. Rounding in the row sums would double with each squaring."""
+    matrix = matrix @ matrix
+    return matrix / matrix.sum(axis=1, keepdims=True)
+
+
+def _apply_powers(laws: np.ndarray, matrix: np.ndarray, powers: np.ndarray) -> np.ndarray:
+    """Multiply each row of `laws` by its own whole power of `matrix`."""
+    while True:
+        powers, odd = powers // 2, powers % 2 == 1
+        laws[odd] = laws[odd] @ matrix
+        if not powers.any():
+            return laws
+        matrix = squared(matrix)
+
+
+def short_exponential(matrix: np.ndarray, jumps: float) -> np.ndarray:
+    """The transition matrix over a Poisson number of steps of `matrix`, with a mean of at most 1/4."""
+    result = identity = np.eye(len(matrix))
+    for term in range(_TAYLOR_TERMS, 0, -1):
+        result = identity + (jumps / term) * (matrix @ result)
+    return result * math.exp(-jumps)
+
+
+def _squared_laws(matrix: np.ndarray, start: np.ndarray, jumps: np.ndarray) -> np.ndarray:
+    quarters, rest = np.divmod(jumps, 0.25)
+    terms = [start]
+    for term in range(1, _TAYLOR_TERMS + 1):
+        terms.append(terms[-1] @ matrix / term)
+    laws = (np.exp(-rest)[:, None] * rest[:, None] ** np.arange(len(terms))) @ np.array(terms)
+    return _apply_powers(laws, short_exponential(matrix, 0.25), quarters)
+
+
+def _poisson_reach(mean: np.ndarray) -> np.ndarray:
+    """A count beyond which under 1e-17 of a Poisson law lies."""
+    return mean + 9 * np.sqrt(mean) + np.minimum(12, 6 + 100 * mean)
+
+
+def _poisson_weights(mean: float) -> np.ndarray:
+    counts, mode = np.arange(1.0, int(_poisson_reach(np.array(mean))) + 2), int(mean)
+    below, above = np.cumprod(counts[:mode][::-1] / mean)[::-1], np.cumprod(mean / counts[mode:])
+    weights = np.concatenate([below, [1.0], above])
+    return weights / weights.sum()
+
+
+def _advance(backward: Matrix, law: np.ndarray, steps: float, poisson: bool) -> np.ndarray:
+    if not poisson:
+        for _ in range(int(steps)):
+            law = backward @ law
+        return law
+    weights = _poisson_weights(steps)
+    total = weights[0] * law
+    for weight in weights[1:]:
+        law = backward @ law
+        if weight > 1e-40:
+            total += weight * law
+    return total
+
+
+def _stepped_laws(
+    matrix: Matrix, start: np.ndarray, steps: np.ndarray, poisson: bool
+) -> Iterator[np.ndarray]:
+    """Take every step, unless the law is seen to have reached its limit."""
+    backward, cost = matrix.T, _step_cost(matrix)
+    law, now, limit, settled = start, 0, None, False
+    for goal in steps:
+        while now < goal and not settled:
+            stop = min(goal, now + min(now + 64, _LONGEST_LEG))
+            law, before, now = _advance(backward, law, stop - now, poisson), law, stop
+            remaining = (steps[-1] - now) * cost
+            if remaining > max(_QUICK, 4 * now * cost) and np.abs(law - before).sum() < 1e-12:
+                limit = long_run_law(matrix, start) if limit is None else limit
+                settled = bool((np.abs(law - limit) <= 1e-10 * limit + 1e-300).all())
+            if not settled and remaining > _HOPELESS and now * cost > _PATIENCE:
+                raise ValueError(
+                    f"Evolving this chain of {len(law):,} states that far takes {steps[-1]:.3g} steps, "
+                    "which is hours of work. Ask for an earlier time, or for the stationary law."
+                )
+        yield law

@@ -1,0 +1,82 @@
+"""The few operations on rate matrices that differ between dense and sparse storage."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+Matrix = Any  # A float64 NumPy array or SciPy CSR matrix.
+
+
+def entries(matrix: Matrix) -> int:
+    return int(matrix.nnz if sparse.issparse(matrix) else matrix.size)
+
+
+def as_dense(matrix: Matrix) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+def as_sparse(matrix: Matrix) -> Matrix:
+    return matrix if sparse.issparse(matrix) else sparse.csr_array(matrix)
+
+
+def row_numbers(matrix: Matrix) -> np.ndarray:
+    """The row of each stored entry of a sparse matrix."""
+    return np.repeat(np.arange(matrix.shape[0], dtype=matrix.indices.dtype), np.diff(matrix.indptr))
+
+
+def off_diagonal(matrix: Matrix) -> Matrix:
+    """A copy with zeros on the diagonal."""
+    result = matrix.copy()
+    if sparse.issparse(matrix):
+        result.data[result.indices == row_numbers(result)] = 0
+        result.eliminate_zeros()
+    else:
+        np.fill_diagonal(result, 0)
+    return result
+
+
+def row_sums(matrix: Matrix) -> np.ndarray:
+    return matrix @ np.ones(matrix.shape[1])
+
+
+def exit_rates(rates: Matrix) -> np.ndarray:
+    return row_sums(off_diagonal(rates))
+
+
+def plus_diagonal(matrix: Matrix, diagonal: np.ndarray) -> Matrix:
+    if sparse.issparse(matrix):
+        return sparse.csr_array(matrix + sparse.diags_array(diagonal))
+    return matrix + np.diag(diagonal)
+
+
+def scaled(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = None) -> Matrix:
+    """diag(rows) @ matrix @ diag(columns)."""
+    if not sparse.issparse(matrix):
+        return rows[:, None] * matrix * (1.0 if columns is None else columns)
+    result = matrix.copy()
+    result.data *= np.repeat(rows, np.diff(matrix.indptr))
+    if columns is not None:
+        result.data *= columns[matrix.indices]
+    return result
+
+
+def transposed(matrix: Matrix) -> Matrix:
+    return matrix.T.tocsr() if sparse.issparse(matrix) else np.ascontiguousarray(matrix.T)
+
+
+def restricted(rates: Matrix, keep: np.ndarray) -> tuple[Matrix, np.ndarray]:
+    """The rates among the states in the mask `keep`, and the rate at which each leaks to the others."""
+    if keep.all():
+        return rates, np.zeros(len(keep))
+    rows = rates[np.flatnonzero(keep)]
+    inner = rows[:, np.flatnonzero(keep)]
+    return inner if sparse.issparse(inner) else np.ascontiguousarray(inner), rows @ (~keep).astype(float)
+
+
+def with_extra_state(rates: Matrix, into: np.ndarray, out_of: np.ndarray, stay: float = 0.0) -> Matrix:
+    """Append one state, with the given rates into it and out of it, and `stay` on the diagonal."""
+    if not sparse.issparse(rates):
+        return np.block([[rates, into[:, None]], [out_of, stay]])
+    top = sparse.hstack([sparse.csr_array(rates), sparse.csr_array(into[:, None])], format="csr")
+    return sparse.vstack([top, sparse.csr_array(np.append(out_of, stay)[None])], format="csr")

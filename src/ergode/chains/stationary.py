@@ -1,0 +1,108 @@
+"""Stationary laws, by whichever method suits the chain."""
+
+import numpy as np
+from scipy import sparse
+
+from ergode.chains.elimination import Factors, plan_for
+from ergode.chains.iteration import iterated_law
+from ergode.chains.matrices import Matrix, entries, restricted
+from ergode.chains.multilevel import aggregated_law
+from ergode.chains.ordering import Plan
+from ergode.chains.structure import Classes, find_classes
+
+_FEW_STATES = 400
+_SMALL_CLASS = 16
+
+
+class SeveralLawsError(ValueError):
+    """The chain has more than one closed class, and so more than one stationary law."""
+
+    def __init__(self, classes: Classes) -> None:
+        super().__init__(f"The chain has {classes.closed.sum()} closed classes, each with a stationary law.")
+        self.classes = classes
+
+
+def stationary_law(rates: Matrix) -> np.ndarray:
+    """The one stationary law, zero on transient states; SeveralLawsError if there are more."""
+    law = quick_law(rates)
+    if law is not None:
+        return law
+    classes = find_classes(rates)
+    if classes.closed.sum() > 1:
+        raise SeveralLawsError(classes)
+    return _thorough_law(rates) if len(classes.closed) == 1 else class_laws(rates, classes)
+
+
+def class_laws(rates: Matrix, classes: Classes) -> np.ndarray:
+    """One vector that holds, on each closed class, that class's stationary law."""
+    sizes = np.bincount(classes.labels)
+    small = classes.closed & (sizes <= _SMALL_CLASS)
+    laws = np.zeros(len(classes.labels))
+    if small.sum() > 1:
+        within = small[classes.labels]
+        laws[within] = _small_class_laws(restricted(rates, within)[0], classes.labels[within])
+    order, stops = np.argsort(classes.labels, kind="stable"), np.cumsum(sizes)
+    for label in np.flatnonzero(classes.closed & ~small if small.sum() > 1 else classes.closed):
+        members = order[stops[label] - sizes[label] : stops[label]]
+        laws[members] = irreducible_law(_closed_part(rates, members))
+    return laws
+
+
+def irreducible_law(rates: Matrix) -> np.ndarray:
+    law = quick_law(rates)
+    return _thorough_law(rates) if law is None else law
+
+
+def quick_law(rates: Matrix) -> np.ndarray | None:
+    """The stationary law if the chain is large, irreducible and quick to mix; otherwise None."""
+    is_narrow = entries(rates) <= 3 * rates.shape[0] and _is_banded(rates)
+    return iterated_law(rates) if rates.shape[0] > _FEW_STATES and not is_narrow else None
+
+
+def is_affordable(plan: Plan | None, rates: Matrix) -> bool:
+    """Whether elimination would cost less than the cycles of aggregation."""
+    return plan is not None and plan.work.sum() < 2e10 + 1e5 * entries(rates)
+
+
+def _is_banded(rates: Matrix) -> bool:
+    """A cheap guess, from a few rows, that this is a birth-death chain."""
+    rows = range(0, rates.shape[0], rates.shape[0] // 8 + 1)
+    return sparse.issparse(rates) and all(
+        (abs(rates.indices[rates.indptr[row] : rates.indptr[row + 1]] - row) <= 1).all() for row in rows
+    )
+
+
+def _thorough_law(rates: Matrix) -> np.ndarray:
+    plan = plan_for(rates)
+    law = None if is_affordable(plan, rates) else aggregated_law(rates)
+    if law is not None:
+        return law
+    if plan is None:
+        raise ValueError(
+            f"This chain of {rates.shape[0]:,} states is too richly connected to eliminate in the free "
+            "memory, and mixes too slowly for iteration to give an answer that can be verified. "
+            "Use fewer states, or simulate it."
+        )
+    return Factors(rates, np.zeros(rates.shape[0]), plan).stationary()
+
+
+def _closed_part(rates: Matrix, members: np.ndarray) -> Matrix:
+    """The rates within a closed class, in time that does not grow with the rest of the chain."""
+    if not sparse.issparse(rates):
+        return rates[np.ix_(members, members)]
+    rows = rates[members]
+    columns = np.searchsorted(members, rows.indices).astype(rows.indices.dtype)
+    return sparse.csr_array((rows.data, columns, rows.indptr), shape=(len(members),) * 2)
+
+
+def _small_class_laws(rates: Matrix, labels: np.ndarray) -> np.ndarray:
+    """All at once, as the times spent between two visits to the first state of each class."""
+    others = np.ones(len(labels), bool)
+    others[np.unique(labels, return_index=True)[1]] = False
+    times = np.ones(len(labels))
+    if others.any():
+        inner, leak = restricted(rates, others)
+        plan = plan_for(inner)
+        assert plan is not None
+        times[others] = Factors(inner, leak, plan).solve_left((~others @ rates)[others])
+    return times / np.bincount(labels, times)[labels]

@@ -1,0 +1,77 @@
+"""What follows from which transitions are possible: classes, reachability and period."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from ergode.chains.matrices import Matrix, as_sparse, row_numbers, transposed, with_extra_state
+
+_SMALL = 48  # Up to here, a few dense products cost less than SciPy's checks of its input.
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Each state's communicating class, numbered in order of first state, and which classes are closed."""
+
+    labels: np.ndarray
+    closed: np.ndarray
+
+    @property
+    def recurrent(self) -> np.ndarray:
+        return self.closed[self.labels]
+
+    def members(self) -> list[np.ndarray]:
+        return np.split(np.argsort(self.labels, kind="stable"), np.cumsum(np.bincount(self.labels))[:-1])
+
+
+def _closure(rates: np.ndarray) -> np.ndarray:
+    reach = (rates > 0) + np.eye(len(rates))
+    for _ in range(len(rates).bit_length()):
+        reach = np.sign(reach @ reach)
+    return reach > 0
+
+
+def _is_small(rates: Matrix) -> bool:
+    return not sparse.issparse(rates) and len(rates) <= _SMALL
+
+
+def find_classes(rates: Matrix) -> Classes:
+    size = rates.shape[0]
+    if not sparse.issparse(rates) and rates[0, 1:].all() and rates[1:, 0].all():
+        return Classes(np.zeros(size, int), np.ones(1, bool))
+    if _is_small(rates):
+        reach = _closure(rates)
+        leaders, labels = np.unique((reach & reach.T).argmax(axis=1), return_inverse=True)
+        return Classes(labels, ~(reach & ~reach.T).any(axis=1)[leaders])
+    rates = as_sparse(rates)
+    count, labels = csgraph.connected_components(rates, connection="strong")
+    closed = np.ones(count, bool)
+    if count > 1:
+        leaders = np.full(count, size)
+        np.minimum.at(leaders, labels, np.arange(size))
+        labels = np.argsort(np.argsort(leaders))[labels]
+        sources = np.repeat(labels, np.diff(rates.indptr))
+        closed[sources[sources != labels[rates.indices]]] = False
+    return Classes(labels, closed)
+
+
+def reachable(rates: Matrix, sources: np.ndarray, backward: bool = False) -> np.ndarray:
+    """The mask of states that the mask `sources` leads to or, going backward, that lead to it."""
+    if _is_small(rates):
+        return _closure(rates.T if backward else rates)[sources].any(axis=0)
+    rates, size = as_sparse(rates), len(sources)
+    graph = with_extra_state(transposed(rates) if backward else rates, np.zeros(size), sources.astype(float))
+    found = np.zeros(size + 1, bool)
+    found[csgraph.breadth_first_order(graph, size, return_predecessors=False)] = True
+    return found[:size]
+
+
+def period(matrix: Matrix) -> int:
+    """The period of an irreducible stochastic matrix: here the diagonal counts."""
+    if matrix.diagonal().any():
+        return 1
+    matrix = as_sparse(matrix)
+    depth = csgraph.dijkstra(matrix, indices=0, unweighted=True).astype(np.int64)
+    return int(np.gcd.reduce(depth[row_numbers(matrix)] + 1 - depth[matrix.indices]))
