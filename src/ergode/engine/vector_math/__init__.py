@@ -1,40 +1,35 @@
-"""Elementary and special functions for lanes, built from the primitive operations."""
+"""Elementary and special functions for lanes, built from the primitive operations.
+
+A lane's result depends on neither the width nor the other lanes. Elementary functions are within 2 ulp of
+the true value, and follow NumPy at zeros, infinities, NaN and outside their domains. erf, erfc and gammaln
+are within a few ulp, relatively: far into the tail of erfc, and beside the zeros of gammaln.
+"""
 
 import functools
 from collections.abc import Callable
 
-from ergode.engine.expression import FLOAT, Expression, cast, node
+from ergode.engine.expression import FLOAT, Expression, node
 from ergode.engine.program import Program, record, recorder
+from ergode.engine.vector_math import circular, exponentials, logarithms, powers, remainders, special
+from ergode.engine.vector_math.parts import library
 
-
-def library(name: str, *values: Expression) -> Expression:
-    """The C library's function of that name, called once for each lane: right everywhere, but slow."""
-    return node("library", tuple(cast(value, FLOAT) for value in values), FLOAT, name)
-
-
-_C_NAMES = {"power": "pow", "gamma": "tgamma", "gammaln": "lgamma"}
-
-
-def _remainder(x: Expression, y: Expression) -> Expression:
-    from ergode.engine.expression import where
-
-    rest = library("fmod", x, y)
-    return where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
-
-
-def _floor_divide(x: Expression, y: Expression) -> Expression:
-    from ergode.engine.functions import rint
-
-    return rint((x - _remainder(x, y)) / y)
-
-
-ROUTINES: dict[str, Callable[..., Expression]] = {"remainder": _remainder, "floor_divide": _floor_divide}
+_FAMILIES = {
+    exponentials: "exp exp2 expm1 sinh cosh tanh",
+    logarithms: "log log2 log10 log1p",
+    powers: "power cbrt hypot",
+    circular: "sin cos tan arcsin arccos arctan arctan2",
+    remainders: "fmod remainder floor_divide",
+    special: "erf erfc gammaln",
+}
+ROUTINES: dict[str, Callable[..., Expression]] = {
+    name: getattr(family, name) for family, names in _FAMILIES.items() for name in names.split()
+}
+_C_NAMES = {"gamma": "tgamma", "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh"}
 
 
 @functools.cache
 def program(operation: str, arity: int) -> Program:
     """The routine behind an operation that no processor has an instruction for."""
-    name = _C_NAMES.get(operation, operation.replace("arc", "a"))
-    routine = ROUTINES.get(operation, functools.partial(library, name))
+    routine = ROUTINES.get(operation) or functools.partial(library, _C_NAMES[operation])
     inputs = [node("input", (), FLOAT, position, varying=True) for position in range(arity)]
     return record(lambda: recorder().statement("return", routine(*inputs)))
