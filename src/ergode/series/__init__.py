@@ -1,0 +1,1 @@
+"""Series on arrays: stationary Gaussian processes and the statistics of observed paths."""

@@ -1,0 +1,146 @@
+"""A, B and W recovered from paths, as the short-time limits that define them."""
+
+import numpy as np
+import pytest
+import xarray as xr
+from scipy import stats
+
+import ergode as eg
+from ergode.api import statistics
+
+
+def simulate(advance, start, times, seed):
+    generator, rows = np.random.default_rng(seed), [np.asarray(start, float)]
+    for step in np.diff(times):
+        rows.append(advance(rows[-1], step, generator))
+    return xr.DataArray(np.transpose(rows), {"time": times}, ("path", "time"))
+
+
+def relax(x, step, generator):
+    """The exact transition of dx = -x dt + 0.7 dW."""
+    return generator.normal(x * np.exp(-step), 0.7 * np.sqrt(-np.expm1(-2 * step) / 2))
+
+
+def scores(result, name, exact):
+    return ((result[name] - exact) / result[f"{name}_stderr"]).values
+
+
+def assert_recovered(result, **exact):
+    for name, value in exact.items():
+        assert abs(scores(result, name, value)).max() < 4.5, name
+        if np.any(value):
+            assert abs(scores(result, name, 1.5 * value)).max() > 4.5, name
+
+
+@pytest.mark.parametrize("uneven", [False, True])
+def test_coarse_sampling_leaves_no_bias_of_first_order(uneven):
+    spacings = np.random.default_rng(1).uniform(0.01, 0.05, 500) if uneven else np.full(500, 0.03)
+    paths = simulate(relax, np.zeros(2000), spacings.cumsum(), 2)
+    result = statistics.coefficients(paths)
+    assert_recovered(result, drift=-result["x"], diffusion=0.49, jump_rate=0)
+    for name, exact in [("drift", -result["x"]), ("diffusion", 0.49)]:
+        assert 0.7 < np.sqrt(np.mean(scores(result, name, exact) ** 2)) < 1.4
+        assert abs(scores(result, name, exact).mean()) < 4.5 / np.sqrt(result.sizes["x"])
+
+
+def test_a_double_well_with_jumps_that_partly_hide_in_the_noise():
+    def advance(x, step, generator):
+        jumps = generator.poisson(2 * step, len(x))
+        return generator.normal(x + (x - x**3) * step, np.sqrt(0.49 * step + 0.25 * jumps))
+
+    paths = simulate(advance, np.linspace(-1.5, 1.5, 2000), np.arange(1000) / 1000, 3)
+    result = statistics.coefficients(paths, bins=20)
+    assert_recovered(result, drift=result["x"] - result["x"] ** 3, diffusion=0.49, jump_rate=2)
+    overall = statistics.coefficients(paths, bins=1)
+    assert_recovered(overall, jump_rate=2)
+    assert (
+        abs(scores(overall, "jump_rate", overall.sizes["jump"] / 1998)) > 4.5
+    )  # Counting alone falls short.
+
+    large = statistics.coefficients(paths, bins=1, threshold=0.25)
+    assert_recovered(large, jump_rate=2 * 2 * stats.norm.sf(0.5))
+    assert stats.kstest(abs(large["jump_size"]), stats.truncnorm(0.5, np.inf, scale=0.5).cdf).pvalue > 1e-4
+
+
+def test_brownian_motion_with_unit_jumps():
+    def advance(x, step, generator):
+        return generator.normal(x, step**0.5) + generator.poisson(2 * step, len(x))
+
+    result = statistics.coefficients(simulate(advance, np.zeros(1000), np.arange(1000) / 100, 4), bins=1)
+    assert_recovered(result, drift=0, diffusion=1, jump_rate=2)
+
+
+def test_noise_that_grows_with_the_state_is_not_taken_for_jumps():
+    def advance(x, step, generator):
+        return x * generator.lognormal((0.5 - 0.125) * step, 0.5 * step**0.5, len(x))
+
+    paths = simulate(advance, np.ones(2000), np.arange(500) / 250, 5)
+    result = statistics.coefficients(paths, np.geomspace(0.5, 8, 50))
+    assert_recovered(result, diffusion=0.25 * result["x"] ** 2, jump_rate=0)
+    assert result.sizes["jump"] < 10
+
+
+def test_a_square_root_diffusion_that_touches_zero_has_no_jumps():
+    def advance(x, step, generator):
+        return (
+            -0.08 * np.expm1(-step / 2) * generator.noncentral_chisquare(0.5, x / (0.08 * np.expm1(step / 2)))
+        )
+
+    result = statistics.coefficients(simulate(advance, np.full(500, 0.04), np.arange(1000) / 250, 9), bins=8)
+    assert_recovered(result, drift=0.5 * (0.04 - result["x"]), diffusion=0.16 * result["x"], jump_rate=0)
+
+
+def test_shot_noise_is_drift_and_jumps_alone():
+    def advance(x, step, generator):
+        return x * np.exp(-step) + generator.gamma(generator.poisson(step, len(x)))
+
+    result = statistics.coefficients(simulate(advance, np.ones(500), np.arange(1000) / 100, 10), bins=5)
+    assert_recovered(result, drift=-result["x"], jump_rate=1)
+    assert result["diffusion"].max() < 0.01**2  # What is left is of second order in the spacing.
+
+
+def test_counts_have_a_jump_rate_for_each_state_and_nothing_else():
+    def advance(x, step, generator):
+        return generator.binomial(x.astype(int), np.exp(-step)) + generator.poisson(
+            -4 * np.expm1(-step), len(x)
+        )
+
+    paths = simulate(advance, np.full(2000, 4), np.arange(500) / 100, 6).to_dataset(name="n")
+    result = statistics.coefficients(paths).sel(n=slice(10))
+    np.testing.assert_array_equal(result["n"], np.arange(11))
+    assert abs(scores(result, "n_jump_rate", 4 + result["n"])).max() < 4.5
+    assert not result["n_drift"].any()
+    assert not result["n_diffusion"].any()
+
+
+def test_a_stopped_path_adds_nothing_after_it_stops():
+    paths = simulate(relax, np.zeros(500), np.arange(400) / 100, 7)
+    stop_time = xr.DataArray(np.tile([1.0, np.nan], 250), dims="path")
+    frozen = paths.where(~(paths["time"] > stop_time), paths.sel(time=1.0, drop=True))
+    result = statistics.coefficients(xr.Dataset({"x": frozen, "y": paths, "stop_time": stop_time}), bins=1)
+    assert result["x_count"] == 250 * (100 + 399)
+    assert_recovered(result, x_diffusion=0.49, y_diffusion=0.49)
+
+
+def test_jumps_lost_in_the_noise_are_flagged():
+    generator = np.random.default_rng(8)
+    path = generator.normal(0, np.where(generator.random(50_000) < 0.05, 4, 1)).cumsum()
+    with pytest.warns(eg.AccuracyWarning, match="hard to tell from its noise"):
+        statistics.coefficients(path)
+    assert_recovered(statistics.coefficients(path, 1, threshold=np.inf), diffusion=1.75)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"bins": [100, 200]}, "none holds 20 steps"),
+        ({"bins": [1, 0]}, "increasing edges"),
+        ({"bins": 2.5}, "whole number"),
+        ({"threshold": -1}, "threshold must be"),
+        ({"dt": 0}, "dt must be"),
+        ({"data": np.zeros((2, 50, 2))}, r"isel\(axis=0\)"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        statistics.coefficients(**{"data": np.sin(np.arange(100)), **arguments})

@@ -1,0 +1,204 @@
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import signal, stats
+
+import ergode as eg
+from ergode.api import statistics
+
+
+def autoregression(rho, shape, seed):
+    """Stationary, with variance 1."""
+    noise = np.random.default_rng(seed).standard_normal(shape)
+    noise[..., 1:] *= np.sqrt(1 - rho**2)
+    return signal.lfilter([1], [1, -rho], noise)
+
+
+def magic_coin(flips, seed):
+    """Heads follows heads with probability 0.6, and tails with 0.7."""
+    runs = np.random.default_rng(seed).geometric([0.4, 0.7], (flips, 2)).ravel()
+    return np.repeat(np.tile([1, 0], flips), runs)[:flips]
+
+
+def scores(result, field, exact):
+    return ((result[field] - exact) / result["stderr"]).values
+
+
+def assert_calibrated(scores):
+    """Errors in units of their error bars should scatter by about 1."""
+    assert 0.8 < np.sqrt(np.mean(np.square(scores))) < 1.3
+
+
+def cases(values):
+    return xr.DataArray(values, dims=("case", "time"))
+
+
+def test_the_magic_coin_settles_at_seven_elevenths_with_the_right_error_bar():
+    result = statistics.running_mean(magic_coin(200_000, 1)).isel(time=[999, -1])
+    exact = np.sqrt(28 / 121 * 0.9 / 1.1 / np.array([1000, 200_000]))
+    np.testing.assert_allclose(result["stderr"], exact, rtol=0.03)
+    assert (abs(scores(result, "mean", 7 / 11)) < 4.5).all()
+
+
+def test_error_bars_of_means_cover_where_naive_ones_do_not():
+    values = autoregression(0.9, (150, 4000), 2)
+    assert_calibrated(scores(statistics.mean(cases(values)), "mean", 0))
+    assert np.std(values.mean(axis=1) / stats.sem(values, axis=1)) > 3
+    pooled = statistics.mean(values)
+    assert pooled["stderr"] == pytest.approx(stats.sem(values.mean(axis=1)))
+
+
+def test_an_autoregression_with_coefficient_nine_tenths_takes_nineteen_steps():
+    result = statistics.autocorrelation_time(cases(autoregression(0.9, (100, 20_000), 3)))
+    assert result["autocorrelation_time"].mean() == pytest.approx(19, rel=0.05)
+    assert result["effective_size"].mean() == pytest.approx(20_000 / 19, rel=0.05)
+    assert_calibrated(scores(result, "autocorrelation_time", 19))
+
+
+@pytest.mark.parametrize("shape", [(1, 400_000), (200, 2000)])
+def test_ornstein_uhlenbeck_has_an_exponential_autocovariance_and_a_lorentzian_spectrum(shape):
+    rate, variance, step = 2.0, 0.25, 0.02
+    values = variance**0.5 * autoregression(np.exp(-rate * step), shape, 4)
+    paths = xr.DataArray(values + 3, {"time": step * np.arange(shape[1])}, ("path", "time"))
+
+    result = statistics.autocovariance(paths, max_lag=2)
+    assert result["lag"][-1] == pytest.approx(2)
+    assert abs(scores(result, "autocovariance", variance * np.exp(-rate * result["lag"]))).max() < 4.5
+    assert abs(scores(result, "autocovariance", variance * np.exp(-1.3 * rate * result["lag"]))).max() > 4.5
+
+    spectrum = statistics.power_spectrum(paths, segment=2000)
+    assert spectrum["power"].integrate("frequency") == pytest.approx(values.var(), rel=0.03)
+    low = spectrum.sel(frequency=slice(3))  # Far below the sampling frequency, where aliasing is slight.
+    lorentzian = 4 * variance * rate / (rate**2 + (2 * np.pi * low["frequency"]) ** 2)
+    assert (
+        abs(scores(low, "power", lorentzian)).max() < 4.5 < abs(scores(low, "power", 1.3 * lorentzian)).max()
+    )
+    assert_calibrated(scores(low, "power", lorentzian))
+
+    time = statistics.autocorrelation_time(paths)
+    assert abs(scores(time, "autocorrelation_time", 2 / rate)) < 4.5
+
+
+def test_error_bars_at_a_lag_are_calibrated_for_one_path():
+    values = autoregression(0.8, (150, 4000), 5)
+    result = statistics.autocovariance(cases(values)).sel(lag=[0, 5, 200])
+    for column in scores(result, "autocovariance", 0.8 ** result["lag"]).T:
+        assert_calibrated(column)
+    walks = np.random.default_rng(6).choice([-1, 1], (150, 4000)).cumsum(axis=1)
+    result = statistics.mean_squared_displacement(cases(walks)).sel(lag=[2, 10, 50])
+    for column in scores(result, "msd", result["lag"]).T:
+        assert_calibrated(column)
+
+
+@given(st.integers(1, 40), st.integers(6, 70), st.booleans())
+def test_lagged_averages_equal_their_definitions(paths, points, gaps):
+    generator = np.random.default_rng(points)
+    values = generator.normal(1, 1, (paths, points, 2)).cumsum(axis=1)
+    if gaps:
+        values[:, 1:-1][generator.random((paths, points - 2)) < 0.2] = np.nan
+        values[0, :, :] = np.nan_to_num(values[0])
+    x = values[..., 0] - np.nanmean(values[..., 0])
+    lags = range(points)
+    covariance = [np.nanmean(x[:, lag:] * x[:, : points - lag]) for lag in lags]
+    msd = [np.nanmean(((values[:, lag:] - values[:, : points - lag]) ** 2).sum(axis=2)) for lag in lags]
+    np.testing.assert_allclose(
+        statistics.autocovariance(x, points - 1)["autocovariance"], covariance, atol=1e-8
+    )
+    np.testing.assert_allclose(
+        statistics.mean_squared_displacement(values, points - 1)["msd"], msd, atol=1e-8
+    )
+
+
+def test_displacement_keeps_its_digits_far_from_the_origin():
+    path = 1e9 + (1000 + np.random.default_rng(7).standard_normal(200_000)).cumsum()
+    assert statistics.mean_squared_displacement(path)["msd"][1] == pytest.approx(
+        np.mean(np.diff(path) ** 2), rel=1e-12
+    )
+
+
+def test_a_self_avoiding_walk_outruns_a_random_one():
+    moves = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
+    free = moves[np.random.default_rng(8).integers(4, size=(5000, 13))].cumsum(axis=1)
+    result = statistics.mean_squared_displacement(free, from_start=True).isel(lag=slice(2, None))
+    assert abs(scores(result, "msd", result["lag"])).max() < 4.5
+    walks = eg.self_avoiding_walk(12, paths=5000, rng=9)["position"]
+    end = statistics.mean_squared_displacement(walks, from_start=True).sel(lag=12)
+    assert abs(scores(end, "msd", 11108448 / 324932)) < 4.5
+
+
+def test_every_kind_of_input_gives_the_same_answer():
+    values = autoregression(0.5, (2, 500), 10)
+    dataset = xr.Dataset(
+        {"x": (("path", "time"), values), "stop_time": ("path", [1, 2])}, {"time": np.arange(500)}
+    )
+    tree = xr.DataTree.from_dict({"posterior": xr.Dataset({"x": (("chain", "draw"), values)})})
+    table = dataset[["x"]].to_dataframe()
+    expected = statistics.mean(values)["stderr"].item()
+    for data in (dataset, dataset.transpose(), tree, table, table.reset_index(), {"x": values}):
+        assert statistics.mean(data)["x_stderr"] == pytest.approx(expected)
+    for data in (dataset["x"], table["x"], values.tolist(), values * 1e-30):
+        scale = np.ravel(data)[0] / values[0, 0]
+        assert statistics.mean(data)["stderr"] / scale == pytest.approx(expected)
+
+
+def test_clocks_come_from_the_index():
+    values = autoregression(0.5, 600, 11)
+    dated = pd.Series(values, pd.date_range("2020-01-01", periods=600, freq="6h", tz="UTC"))
+    assert statistics.autocovariance(dated)["lag"][1] == 0.25
+    assert statistics.running_mean(dated).indexes["time"].equals(dated.index)
+    monthly = pd.DataFrame({"y": values, "note": "a"}, pd.date_range("1970-01-01", periods=600, freq="MS"))
+    with pytest.raises(ValueError, match="evenly spaced"):
+        statistics.power_spectrum(monthly)
+    assert statistics.power_spectrum(monthly, 24, dt=1 / 12)["frequency"][-1] == pytest.approx(6)
+
+
+def test_gaps_are_skipped_in_a_mean():
+    values = autoregression(0.5, 2000, 12)
+    values[::7] = np.nan
+    last = statistics.running_mean(values).isel(time=-1)
+    assert last["mean"] == pytest.approx(np.nanmean(values))
+    assert last["stderr"] == pytest.approx(statistics.mean(np.ma.masked_invalid(values))["stderr"].item())
+
+
+def test_doubtful_series_are_flagged():
+    with pytest.warns(eg.AccuracyWarning, match="never changes"):
+        assert np.isnan(statistics.mean(np.full(100, 0.1))["stderr"])
+    with pytest.warns(eg.AccuracyWarning, match="independent points"):
+        statistics.mean(autoregression(0.9, 500, 13))
+    with pytest.warns(eg.AccuracyWarning, match="independent points"):
+        trend = statistics.running_mean(np.arange(100))
+    np.testing.assert_allclose(trend["mean"], np.arange(100) / 2)
+    assert trend["stderr"].isnull().all()
+
+
+@pytest.mark.parametrize("name", statistics.__all__)
+@pytest.mark.parametrize("data", [[], [1.0], [np.nan] * 50, np.full((40, 50), np.nan)])
+def test_every_statistic_refuses_a_series_that_is_too_short(name, data):
+    with pytest.raises(ValueError, match="too short"):
+        getattr(statistics, name)(data)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: statistics.mean(np.arange(1000)), "too short.*trend"),
+        (
+            lambda: statistics.autocorrelation_time(autoregression(0.99, (500, 100), 14)),
+            "too short.*longer paths",
+        ),
+        (lambda: statistics.autocovariance(np.arange(10), max_lag=10), "too short for a lag of 10"),
+        (lambda: statistics.power_spectrum(np.arange(100), segment=200), "too short"),
+        (lambda: statistics.power_spectrum(np.arange(100), segment=20.5), "whole number"),
+        (lambda: statistics.power_spectrum([np.nan, *range(50)]), "gaps"),
+        (lambda: statistics.mean(list("HTHHTHTHHT")), "real numbers"),
+        (lambda: statistics.mean([np.inf, *range(50)]), "infinite"),
+        (lambda: statistics.mean([[1, 2], [3]]), "differ in length"),
+        (lambda: statistics.autocovariance(pd.Series(range(9), range(9, 0, -1))), "must increase"),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
