@@ -1,6 +1,7 @@
 """Probability laws that work alone, in formulas and in kernels."""
 
 from ergode.distributions.base import Distribution
+from ergode.distributions.choices import Categorical, Mixture
 from ergode.distributions.continuous import (
     Beta,
     Exponential,
@@ -13,22 +14,26 @@ from ergode.distributions.continuous import (
 )
 from ergode.distributions.counts import Bernoulli, Binomial, Geometric, NegativeBinomial, Poisson
 from ergode.distributions.draws import distribution_of, realize
+from ergode.distributions.truncated import Truncated
 
 __all__ = [
     "BY_NAME",
     "Bernoulli",
     "Beta",
     "Binomial",
+    "Categorical",
     "Distribution",
     "Exponential",
     "Gamma",
     "Geometric",
     "LogNormal",
+    "Mixture",
     "NegativeBinomial",
     "Normal",
     "Poisson",
     "Rayleigh",
     "StudentT",
+    "Truncated",
     "Uniform",
     "distribution_of",
     "realize",

@@ -26,9 +26,7 @@ class Recipe(NamedTuple):
     detail: Any = None
 
     def assemble(self, leaves: Iterator[Any]) -> Distribution:
-        distribution = object.__new__(self.family)
-        vars(distribution)["_given"] = self.family._gather(self.detail, leaves)
-        return distribution
+        return self.family._unchecked(**self.family._gather(self.detail, leaves))
 
 
 class Occurrence:
@@ -82,7 +80,7 @@ class Distribution(rules.Random):
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """The shape that the parameters broadcast to: () for a single law."""
-        shapes = [rules.shape_of(leaf) for leaf in self._parts[1]]
+        shapes = self._shapes()
         try:
             return np.broadcast_shapes(*set(shapes)) if any(shapes) else ()
         except ValueError:
@@ -108,7 +106,8 @@ class Distribution(rules.Random):
         """
         if self._is_symbolic:
             raise TypeError("Inside a formula, use the distribution itself: it stands for a draw.")
-        return sampling.sample(self, size, rng, threads)
+        with np.errstate(all="ignore"):
+            return self._sample(size, rng, threads)
 
     def logpdf(self, x: Any) -> Any:
         """The logarithm of the density at `x`, or of the probability for a whole law."""
@@ -150,9 +149,7 @@ class Distribution(rules.Random):
 
     def as_draw(self) -> Any:
         """A new symbolic draw, independent of all others, or an array of them."""
-        if any(isinstance(value, Distribution) for value in self._values) and self._domains:
-            return self.map(_drawn).as_draw()
-        recipe, leaves = self._parts
+        recipe, leaves = (self if self._is_resolved else self.map(_drawn))._parts
 
         def one(*entries: Any) -> Expression:
             arguments = tuple(cast(entry, FLOAT) for entry in entries)
@@ -176,6 +173,12 @@ class Distribution(rules.Random):
     def _tail(self, x: Any, upper: bool) -> Any:
         """P(X > x) or P(X <= x) for x within the support, each to full relative precision."""
         raise NotImplementedError
+
+    def _log_tail(self, x: Any, upper: bool) -> Any:
+        return np.log(self._tail(x, upper))
+
+    def _sample(self, size: Any, rng: Seed, threads: int | None) -> Any:
+        return sampling.sample(self, size, rng, threads)
 
     def _quantile(self, q: Any) -> Any:
         return invert_cdf(self._cdf, q, *self.support(), self.is_whole)
@@ -239,6 +242,12 @@ class Distribution(rules.Random):
 
     # Taking apart and putting together.
 
+    @classmethod
+    def _unchecked(cls, **given: Any) -> Self:
+        law = object.__new__(cls)
+        vars(law)["_given"] = given
+        return law
+
     @property
     def _values(self) -> tuple[Any, ...]:
         return tuple(self._given.values())
@@ -246,13 +255,19 @@ class Distribution(rules.Random):
     @functools.cached_property
     def _parts(self) -> tuple[Recipe, list[Any]]:
         """The recipe and the leaves, each of which broadcasts to `shape`."""
+        self._require_resolved()
+        detail, leaves = self._scatter()
+        return Recipe(type(self), detail), leaves
+
+    def _require_resolved(self) -> None:
         if not self._is_resolved:
             raise ValueError(
                 f"{self!r} has a formula for a parameter, which only a model can evaluate. "
                 "To use the distribution alone, give it numbers."
             )
-        detail, leaves = self._scatter()
-        return Recipe(type(self), detail), leaves
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [rules.shape_of(leaf) for leaf in self._parts[1]]
 
     def _scatter(self) -> tuple[Hashable, list[Any]]:
         return None, list(self._values)

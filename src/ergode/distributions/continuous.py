@@ -13,6 +13,7 @@ from ergode.distributions.special import (
     SMALLEST,
     gammaln,
     log_binomial,
+    log_normal_cdf,
     log_poisson,
     normal_cdf,
     scipy,
@@ -21,42 +22,51 @@ from ergode.distributions.special import (
     traced,
     where,
 )
-from ergode.engine.expression import Expression
+from ergode.engine.expression import Expression, cast
 from ergode.engine.functions import multiply_add
 from ergode.engine.streams import Stream
 
 
 class FromNormal(Distribution):
-    """A function of one normal variate. Those come in pairs, which callers can share between two draws."""
+    """A rising function of one normal variate. Those come in pairs, which two draws can share."""
 
     def draw_from(self, normal: Expression) -> Expression:
         """In a kernel: the draw that a standard normal variate stands for."""
         return where(self.valid(), self._transform(normal), np.nan)
 
+    def _warp(self, gaussian: Any) -> Any:
+        return gaussian
+
+    def _unwarp(self, x: Any) -> Any:
+        return x
+
     def _transform(self, normal: Any) -> Any:
-        raise NotImplementedError
+        mean, sd = self._values
+        return self._warp(multiply_add(sd, normal, mean) if traced(normal) else sd * normal + mean)
+
+    def _standardise(self, x: Any) -> Any:
+        mean, sd = self._values
+        return where((sd == 0) & (self._unwarp(x) == mean), np.inf, (self._unwarp(x) - mean) / sd)
 
     def _draw(self, stream: Stream) -> Expression:
         return self._transform(stream.normal())
 
+    def _log_density(self, x: Any) -> Any:
+        (mean, sd), x = self._values, self._unwarp(x)
+        # With a floor under sd, a point mass gives -inf away from its point at no cost for each datum.
+        floored = np.maximum(sd, SMALLEST)
+        z = (x - mean) * (math.sqrt(0.5) / floored)
+        density = (-LOG_ROOT_TWO_PI - np.log(floored)) - z * z
+        return density if traced(x) or np.all(sd) else where((sd == 0) & (x == mean), np.inf, density)
+
+    def _tail(self, x: Any, upper: bool) -> Any:
+        return normal_cdf(-self._standardise(x) if upper else self._standardise(x))
+
+    def _log_tail(self, x: Any, upper: bool) -> Any:
+        return log_normal_cdf(-self._standardise(x) if upper else self._standardise(x))
+
     def _quantile(self, q: Any) -> Any:
-        return self._transform(where(self._values[1] == 0, 0.0, scipy("ndtri", q)))
-
-
-def _normal_log_density(x: Any, mean: Any, sd: Any) -> Any:
-    if not traced(x):
-        z = (x - mean) / sd
-        spike = np.where(x == mean, np.inf, -np.inf) + 0 * x
-        return where(sd == 0, spike, -0.5 * z * z - (np.log(sd) + LOG_ROOT_TWO_PI))
-    # With a floor under sd, a point mass gives -inf away from its point at no cost for each datum.
-    sd = np.maximum(sd, SMALLEST)
-    z = (x - mean) * (math.sqrt(0.5) / sd)
-    return (-LOG_ROOT_TWO_PI - np.log(sd)) - z * z
-
-
-def _normal_tail(x: Any, mean: Any, sd: Any, upper: bool) -> Any:
-    z = where((sd == 0) & (x == mean), np.inf, (x - mean) / sd)
-    return normal_cdf(-z if upper else z)
+        return self._transform(where(self._values[1] == 0, 0 * q, scipy("ndtri", q)))
 
 
 class Normal(FromNormal):
@@ -67,16 +77,8 @@ class Normal(FromNormal):
     def __init__(self, mean: Any = 0.0, sd: Any = 1.0) -> None:
         super().__init__(mean=mean, sd=sd)
 
-    def _transform(self, normal: Any) -> Any:
-        mean, sd = self._values
-        return multiply_add(sd, normal, mean) if traced(normal) else sd * normal + mean
-
-    def _logpdf(self, x: Any, careful: bool = False) -> Any:
-        return _normal_log_density(x, *self._values)
-
-    def _tail(self, x: Any, upper: bool) -> Any:
-        mean, sd = self._values
-        return _normal_tail(x, mean, sd, upper)
+    def _excludes(self, x: Any) -> Any:
+        return False
 
     def _moments(self) -> tuple[Any, Any]:
         mean, sd = self._values
@@ -92,16 +94,17 @@ class LogNormal(FromNormal):
     def __init__(self, mu: Any = 0.0, sigma: Any = 1.0) -> None:
         super().__init__(mu=mu, sigma=sigma)
 
-    def _transform(self, normal: Any) -> Any:
-        mu, sigma = self._values
-        return np.exp(sigma * normal + mu)
+    def _warp(self, gaussian: Any) -> Any:
+        return np.exp(gaussian)
+
+    def _unwarp(self, x: Any) -> Any:
+        return np.log(x)
+
+    def _excludes(self, x: Any) -> Any:
+        return x <= 0
 
     def _log_density(self, x: Any) -> Any:
-        return where(x == 0, -np.inf, _normal_log_density(np.log(x), *self._values) - np.log(x))
-
-    def _tail(self, x: Any, upper: bool) -> Any:
-        mu, sigma = self._values
-        return _normal_tail(np.log(x), mu, sigma, upper)
+        return super()._log_density(x) - np.log(x)
 
     def _moments(self) -> tuple[Any, Any]:
         mu, sigma = self._values
@@ -166,6 +169,9 @@ class FromExponential(Distribution):
 
     def _tail(self, x: Any, upper: bool) -> Any:
         return np.exp(-self._hazard(x)) if upper else -np.expm1(-self._hazard(x))
+
+    def _log_tail(self, x: Any, upper: bool) -> Any:
+        return -self._hazard(x) if upper else super()._log_tail(x, upper)
 
     def _quantile(self, q: Any) -> Any:
         return self._transform(-np.log1p(-q))
@@ -338,6 +344,8 @@ class StudentT(Distribution):
 
     def _tail(self, x: Any, upper: bool) -> Any:
         df, loc, scale = self._values
+        if x is loc:  # The half-t law, a common prior, can then be traced whatever its scale.
+            return cast(0.5) if traced(x) else 0.5
         return scipy("stdtr", df, (loc - x if upper else x - loc) / scale)
 
     def _quantile(self, q: Any) -> Any:

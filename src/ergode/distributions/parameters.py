@@ -75,13 +75,13 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return None if value is None else function(value)
 
 
-def require(holds: Any, value: Any, label: str, wording: str) -> None:
+def require(holds: Any, value: Any, label: str, wording: str, remedy: str = "") -> None:
     """Raise, naming the first entry of `value` at which `holds` is false."""
     if not holds.all():
         position = np.unravel_index(np.argmin(holds), holds.shape)
         place = f" at index {', '.join(map(str, position))}" if position else ""
         found = np.broadcast_to(value, holds.shape)[position]
-        raise ValueError(f"{label} must be {wording}, not {shown(found)}{place}.")
+        raise ValueError(f"{label} must be {wording}, not {shown(found)}{place}.{remedy}")
 
 
 def fingerprint(value: Any) -> Hashable:

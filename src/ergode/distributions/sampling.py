@@ -33,13 +33,13 @@ _CHUNK = 64 * _BLOCK
 _PADDING = 2 * _STREAMS
 
 
-def sample(law: Distribution, size: Any, rng: Seed, threads: int | None) -> Any:
-    shape, runner = _result_shape(law.shape, size), Runner(threads, progress=False)
+def sample(law: Distribution, size: Any, rng: Seed, threads: int | None, **buffers: np.ndarray) -> Any:
+    shape, runner = result_shape(law.shape, size), Runner(threads, progress=False)
     recipe, leaves = law._parts
     count, is_array = math.prod(shape), tuple(np.size(leaf) != 1 for leaf in leaves)
     require_memory(8.0 * count * (1 + sum(is_array)), "Draw fewer at a time.")
     result = np.empty(shape, np.int64 if law.is_whole else np.float64)
-    arguments = {"result": result, "keys": keys(resolve_seed(rng))}
+    arguments = {"result": result, "keys": keys(resolve_seed(rng)), **buffers}
     for position, leaf in enumerate(leaves):
         arguments[f"leaf {position}"] = _spread(leaf, shape) if is_array[position] else leaf.item()
     kernel = _kernel(recipe, is_array, law.is_whole)
@@ -58,7 +58,7 @@ def sample(law: Distribution, size: Any, rng: Seed, threads: int | None) -> Any:
     return result if shape or size is not None else result.item()
 
 
-def _result_shape(batch: tuple[int, ...], size: Any) -> tuple[int, ...]:
+def result_shape(batch: tuple[int, ...], size: Any) -> tuple[int, ...]:
     if size is None:
         return batch
     lengths = tuple(size) if np.iterable(size) else (size,)
@@ -81,7 +81,7 @@ def _result_shape(batch: tuple[int, ...], size: Any) -> tuple[int, ...]:
 def _spread(leaf: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     flat = np.empty(math.prod(shape) + _PADDING)
     flat[:-_PADDING].reshape(shape)[...] = leaf
-    flat[-_PADDING:] = np.nan
+    flat[-_PADDING:] = leaf.flat[0] if leaf.size else 0
     return flat
 
 

@@ -1,5 +1,6 @@
 """Mathematics that takes numbers and expressions alike. SciPy is imported only when numbers need it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,8 @@ LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 # From here up, the series above is exact to rounding.
 _STIRLING_REACH = 15.0
+# A little short of where erfc underflows.
+_NORMAL_TAIL = 35.0
 
 
 def traced(*values: Any) -> bool:
@@ -23,6 +26,8 @@ def traced(*values: Any) -> bool:
 
 
 def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    if condition is False:
+        return otherwise
     if traced(condition, chosen, otherwise):
         return expression.where(condition, chosen, otherwise)
     return np.where(condition, chosen, otherwise)[()]
@@ -50,6 +55,21 @@ def gammaln(x: Any) -> Any:
 
 def normal_cdf(z: Any) -> Any:
     return functions.erfc(z * -math.sqrt(0.5)) / 2 if traced(z) else scipy("ndtr", z)
+
+
+def log_normal_cdf(z: Any) -> Any:
+    if not traced(z):
+        return scipy("log_ndtr", z)
+    # Each side sees only its own range, which keeps infinities out of the derivative.
+    far = np.maximum(-z, _NORMAL_TAIL)
+    mills_ratio = functions.polynomial(1 / (far * far), (1, -1, 3, -15, 105, -945)) / far
+    asymptotic = np.log(mills_ratio) - (far * far / 2 + LOG_ROOT_TWO_PI)
+    return where(z < -_NORMAL_TAIL, asymptotic, np.log(normal_cdf(np.maximum(z, -_NORMAL_TAIL))))
+
+
+def log_sum_exp(terms: list[Any]) -> Any:
+    top = np.minimum(np.maximum(functools.reduce(np.maximum, terms), -LARGEST), LARGEST)
+    return top + np.log(sum(np.exp(term - top) for term in terms))
 
 
 def times(count: Any, logarithm: Any) -> Any:

@@ -26,16 +26,20 @@ def _only(condition: Expression) -> Iterator[None]:
         yield
 
 
-def either(
-    condition: Expression, chosen: Callable[[], Expression], otherwise: Callable[[], Expression]
-) -> Expression:
-    """Run in each lane only the branch that it takes."""
+def one_of(branches: list[tuple[Expression, Callable[[], Expression]]]) -> Expression:
+    """Run in each lane only the branch whose condition holds there."""
     result = Variable(0.0)
-    for taken, branch in ((condition, chosen), (~condition, otherwise)):
+    for taken, branch in branches:
         if not taken.equals(False):
             with _only(taken):
                 result.value = branch()
     return result.value
+
+
+def either(
+    condition: Expression, chosen: Callable[[], Expression], otherwise: Callable[[], Expression]
+) -> Expression:
+    return one_of([(condition, chosen), (~condition, otherwise)])
 
 
 def computed_now(*values: Expression) -> list[Expression]:
