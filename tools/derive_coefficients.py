@@ -1,5 +1,7 @@
 """Print src/ergode/engine/vector_math/coefficients.py, which holds nothing that is not derived here."""
 
+from collections.abc import Callable, Iterable, Iterator
+
 import mpmath
 from mpmath import asin, atan, atanh, cbrt, cos, erf, erfc, exp, log, loggamma, mpf, pi, sin, sqrt
 
@@ -14,16 +16,16 @@ Each polynomial interpolates the stated function at the Chebyshev points of the 
 # fmt: off'''
 
 
-def in_square(function):
+def in_square(function: Callable[[mpf], mpf]) -> Callable[[mpf], mpf]:
     return lambda z: function(sqrt(z))
 
 
-def scaled_erfc(t):
+def scaled_erfc(t: mpf) -> mpf:
     x = 4 * (1 + t) / (1 - t)
     return (1 + 2 * x) * exp(x * x) * erfc(x) - 1
 
 
-def stirling_rest(w):
+def stirling_rest(w: mpf) -> mpf:
     x = 1 / w
     return x * (loggamma(x) - (x - 0.5) * log(x) + x - log(2 * pi) / 2)
 
@@ -39,7 +41,7 @@ SUMS = [
     ("EIGHTH_TURN", "pi/4", pi / 4, (50, 53)),
 ]
 
-# Name, meaning, function, interval and number of terms.
+# Name, meaning, function, interval and number of terms. Intervals are lopsided so that no point falls on 0/0.
 POLYNOMIALS = [
     ("EXP", "(exp(r) - 1 - r)/r^2", lambda r: (exp(r) - 1 - r) / r**2, (-0.3466, 0.3467), 10),
     ("EXPM1", "(exp(r) - 1 - r)/r^2", lambda r: (exp(r) - 1 - r) / r**2, (-0.3466, 0.3467), 11),
@@ -77,7 +79,7 @@ POLYNOMIALS = [
 ]
 
 
-def parts(value, lengths):
+def parts(value: mpf, lengths: Iterable[int]) -> Iterator[mpf]:
     for bits in lengths:
         with mpmath.workprec(bits):
             part = +value
@@ -85,7 +87,7 @@ def parts(value, lengths):
         value -= part
 
 
-def show(name, comment, numbers):
+def show(name: str, comment: str, numbers: Iterable[mpf]) -> None:
     texts = [f"{float(number)!r}," for number in numbers]
     rows = ("    " + " ".join(texts[at : at + 4]) for at in range(0, len(texts), 4))
     print(f"# {comment}", f"{name} = (", *rows, ")", sep="\n")

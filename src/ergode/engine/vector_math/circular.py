@@ -19,7 +19,8 @@ def _reduce(x: Expression) -> tuple[Expression, Pair]:
     rough = fused_multiply_add(turns, -QUARTER_TURN[1], exact)
     head = multiply_add(turns, -QUARTER_TURN[2], rough)
     tail = multiply_add(turns, -QUARTER_TURN[2], fused_multiply_add(turns, -QUARTER_TURN[1], exact - head))
-    return to_bits(rounded), (head, tail)
+    # The tail is right only if the head dwarfs k times the second part, and matters only for a large head.
+    return to_bits(rounded), (head, where(abs(head) > 2.0**-6, tail, 0.0))
 
 
 def _unless_huge(name: str, x: Expression, usual: Expression) -> Expression:
