@@ -12,11 +12,14 @@ import numpy as np
 
 from ergode.distributions import parameters as rules
 from ergode.distributions import sampling
-from ergode.distributions.special import LARGEST, invert_cdf, where
+from ergode.distributions.special import LARGEST, invert_cdf, traced, where
 from ergode.engine import arrays
 from ergode.engine.expression import BOOL, FLOAT, Expression, branch_decider, cast, node
 from ergode.engine.generator import Seed
 from ergode.engine.streams import Stream
+
+# Beyond this, the quick formula for a density can lose more than three digits.
+_LARGE_PARAMETER = 300.0
 
 
 class Recipe(NamedTuple):
@@ -196,8 +199,8 @@ class Distribution(rules.Random):
 
     # The formulas made total: right outside the support too.
 
-    def _logpdf(self, x: Any, careful: bool = False) -> Any:
-        careful = careful or not isinstance(x, Expression)
+    def _logpdf(self, x: Any) -> Any:
+        careful = not traced(x) and any((value > _LARGE_PARAMETER).any() for value in self._values)
         inside = self._careful_log_density(x) if careful else self._log_density(x)
         return where(self._excludes(x), -np.inf, inside)
 

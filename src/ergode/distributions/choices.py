@@ -272,10 +272,10 @@ class Mixture(Distribution):
             result[own >= 0] = recipe.assemble(leaves).sample(None, seeds, threads=threads)
         return result if shape or size is not None else result.item()
 
-    def _logpdf(self, x: Any, careful: bool = False) -> Any:
+    def _logpdf(self, x: Any) -> Any:
         terms: dict[bool, list[Any]] = {}
         for weight, law in self._weighted():
-            term = where(weight == 0, -np.inf, np.log(weight) + law._logpdf(x, careful))
+            term = where(weight == 0, -np.inf, np.log(weight) + law._logpdf(x))
             terms.setdefault(law.is_whole, []).append(term)
         sums = {whole: log_sum_exp(each) for whole, each in terms.items()}
         # Where a whole component has probability, it outweighs any density.

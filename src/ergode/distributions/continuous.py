@@ -9,8 +9,10 @@ from ergode.distributions import variates
 from ergode.distributions.base import Distribution
 from ergode.distributions.parameters import POSITIVE, REAL, SPREAD, require
 from ergode.distributions.special import (
+    HUGE_SHAPE,
     LOG_ROOT_TWO_PI,
     SMALLEST,
+    gamma_tail,
     gammaln,
     log_binomial,
     log_normal_cdf,
@@ -221,10 +223,6 @@ class Rayleigh(FromExponential):
         return math.sqrt(math.pi / 2) * scale, (2 - math.pi / 2) * scale * scale
 
 
-# Above this shape, the plain formulas for a density lose more than three digits.
-_LARGE_SHAPE = 100.0
-
-
 class Gamma(Distribution):
     """The gamma law with mean shape / rate. For a whole `shape`, a sum of that many exponential waits."""
 
@@ -245,18 +243,16 @@ class Gamma(Distribution):
 
     def _careful_log_density(self, x: Any) -> Any:
         shape, rate = self._values
-        if not traced(x) and np.all(shape < _LARGE_SHAPE):
-            return self._log_density(x)
-        return where(
-            shape < _LARGE_SHAPE, self._log_density(x), np.log(rate) + log_poisson(shape - 1, rate * x)
-        )
+        return where(shape < 2, self._log_density(x), np.log(rate) + log_poisson(shape - 1, rate * x))
 
     def _tail(self, x: Any, upper: bool) -> Any:
         shape, rate = self._values
-        return scipy("gammaincc" if upper else "gammainc", shape, rate * x)
+        return gamma_tail(shape, rate * x, upper)
 
     def _quantile(self, q: Any) -> Any:
         shape, rate = self._values
+        if not traced(q) and np.any(shape >= HUGE_SHAPE):
+            return super()._quantile(q)
         return scipy("gammaincinv", shape, q) / rate
 
     def _moments(self) -> tuple[Any, Any]:
@@ -294,11 +290,8 @@ class Beta(Distribution):
 
     def _careful_log_density(self, x: Any) -> Any:
         a, b = self._values
-        plain = (a + b < _LARGE_SHAPE) | (x == 0) | (x == 1)
-        if not traced(x) and np.all(plain):
-            return self._log_density(x)
         scale = np.log(a / (a + b) * b) - np.log(x) - np.log1p(-x)
-        return where(plain, self._log_density(x), log_binomial(a, b, x, 1 - x) + scale)
+        return where((x == 0) | (x == 1), self._log_density(x), log_binomial(a, b, x, 1 - x) + scale)
 
     def _tail(self, x: Any, upper: bool) -> Any:
         return scipy("betaincc" if upper else "betainc", *self._values, x)
@@ -334,11 +327,11 @@ class StudentT(Distribution):
         correction = half * np.log1p(1 / df) - 0.5 + stirling_error(half + 0.5) - stirling_error(half)
         return correction - LOG_ROOT_TWO_PI - np.log(scale)
 
-    def _logpdf(self, x: Any, careful: bool = False) -> Any:
+    def _logpdf(self, x: Any) -> Any:
         df, loc, scale = self._values
         z = (x - loc) * (1 / (scale * np.sqrt(df)))
         growth = np.log1p(z * z)
-        if careful or not traced(x):
+        if not traced(x):
             growth = where(abs(z) > 1e100, 2 * np.log(abs(z)), growth)
         return self._log_peak() - (df + 1) / 2 * growth
 

@@ -9,7 +9,7 @@ from ergode.distributions.base import Distribution
 from ergode.distributions.continuous import FromExponential
 from ergode.distributions.parameters import CHANCE, MEAN_COUNT, POSITIVE, PROBABILITY, TRIALS
 from ergode.distributions.special import (
-    LARGEST,
+    gamma_tail,
     gammaln,
     invert_cdf,
     log_binomial,
@@ -100,7 +100,7 @@ class Poisson(Distribution):
         return log_poisson(x, self._given["mean"])
 
     def _tail(self, x: Any, upper: bool) -> Any:
-        return scipy("gammainc" if upper else "gammaincc", x + 1, self._given["mean"])
+        return gamma_tail(x + 1, self._given["mean"], not upper)
 
     def _moments(self) -> tuple[Any, Any]:
         return self._given["mean"], self._given["mean"]
@@ -154,7 +154,7 @@ class NegativeBinomial(Distribution):
     def _draw(self, stream: Stream) -> Expression:
         mean, shape = self._values
         intensity = variates.gamma(stream, shape, 1 / shape) * mean
-        return variates.poisson(stream, where(intensity < LARGEST, intensity, 0.0))
+        return Poisson._unchecked(mean=intensity).draw(stream)
 
     def _log_density(self, x: Any) -> Any:
         mean, shape = self._values

@@ -13,6 +13,8 @@ from ergode.engine.expression import Expression, cast
 LARGEST = float(np.finfo(float).max)
 SMALLEST = float(np.finfo(float).tiny)
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# Past this, SciPy's incomplete gamma function and its inverse go wrong in the lower tail.
+HUGE_SHAPE = 1e5
 
 _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 # From here up, the series above is exact to rounding.
@@ -118,8 +120,24 @@ def log_binomial(successes: Any, failures: Any, p: Any, q: Any) -> Any:
     return both - log_poisson(trials, trials)
 
 
+def gamma_tail(shape: Any, x: Any, upper: bool) -> Any:
+    """P(X > x) or P(X <= x) for a standard gamma variate."""
+    if traced(shape, x):
+        return numerically(functools.partial(gamma_tail, upper=upper), shape, x)
+    tail = scipy("gammaincc" if upper else "gammainc", shape, x)
+    if np.all(shape < HUGE_SHAPE):
+        return tail
+    # Below the mean SciPy stops its series early, by a factor of 100 at shape 1e12. Temme's expansion holds.
+    loss, gap = deviance(shape, x), (x - shape) / shape
+    eta = -np.sqrt(2 * loss / shape)
+    series = 1 / gap - 1 / eta + (1 / eta**3 - 1 / gap**3 - 1 / gap**2 - 1 / (12 * gap)) / shape
+    lower = normal_cdf(-np.sqrt(2 * loss)) - np.exp(-loss - LOG_ROOT_TWO_PI) / np.sqrt(shape) * series
+    far = (shape >= HUGE_SHAPE) & (gap < -4 / np.sqrt(shape)) & (gap > -0.5)
+    return where(far, 1 - lower if upper else lower, tail)
+
+
 def _ordinal(x: np.ndarray) -> np.ndarray:
-    """The place of each float among all floats, from its bits. The same flip leads back."""
+    """The place of each float among all floats, from its bits."""
     bits = x.view(np.int64)
     return np.where(bits < 0, -(bits & np.int64(2**63 - 1)), bits)
 
@@ -128,7 +146,7 @@ def _from_ordinal(place: np.ndarray) -> np.ndarray:
     return np.copysign(np.asarray(abs(place)).view(np.float64), place)
 
 
-def least(reached: Callable[[Any], Any], low: Any, high: Any, whole: bool = False) -> Any:
+def _least(reached: Callable[[Any], Any], low: Any, high: Any, whole: bool) -> Any:
     """The least value from `low` to `high` where a rising condition holds, or else `high`.
 
     Bisection on the order of floats takes at most 64 steps, however wide the range.
@@ -154,5 +172,5 @@ def invert_cdf(cdf: Callable[[Any], Any], q: Any, low: Any, high: Any, whole: bo
         raise TypeError("This distribution has no closed form for ppf, so it cannot be traced.")
     # The slack makes ppf(cdf(k)) return k even if q was rounded on the way.
     level = q * (1 - 2.0**-51) if whole else q
-    found = least(lambda x: cdf(x) >= level, low, high, whole)
+    found = _least(lambda x: cdf(x) >= level, low, high, whole)
     return where(q == 1, high, where(np.isnan(q), np.nan, found))

@@ -119,9 +119,9 @@ class Truncated(Distribution):
             return super()._sample(size, rng, threads)
         return self._simpler._sample(size, rng, threads)
 
-    def _logpdf(self, x: Any, careful: bool = False) -> Any:
+    def _logpdf(self, x: Any) -> Any:
         low, high = self.support()
-        return where((x < low) | (x > high), -np.inf, self._inner._logpdf(x, careful) - self._log_mass)
+        return where((x < low) | (x > high), -np.inf, self._inner._logpdf(x) - self._log_mass)
 
     def _tail(self, x: Any, upper: bool) -> Any:
         low, high = self.support()

@@ -12,7 +12,7 @@ from ergode.engine.streams import Stream
 
 # Below this mean, counting up through the probabilities is quicker than rejection.
 _LEAST_REJECTED_MEAN = 24.0
-_STEPS_BETWEEN_TESTS = 4
+_STEPS_BETWEEN_TESTS = 8
 # Too small to move a sum near 1. Rounding can leave that sum short, and the count must then stop.
 _NEGLIGIBLE_TERM = 1e-17
 
