@@ -43,7 +43,7 @@ SUMS = [
 
 # Name, meaning, function, interval and number of terms. Intervals are lopsided so that no point falls on 0/0.
 POLYNOMIALS = [
-    ("EXP", "(exp(r) - 1 - r)/r^2", lambda r: (exp(r) - 1 - r) / r**2, (-0.3466, 0.3467), 10),
+    ("EXP", "(exp(r) - 1 - r)/r^2", lambda r: (exp(r) - 1 - r) / r**2, (-0.3495, 0.3496), 10),
     ("EXPM1", "(exp(r) - 1 - r)/r^2", lambda r: (exp(r) - 1 - r) / r**2, (-0.3466, 0.3467), 11),
     ("SINH", "(sinh(r) - r)/r^3 in r^2", in_square(lambda r: (mpmath.sinh(r) - r) / r**3), (0, 0.1202), 5),
     ("COSH", "(cosh(r) - 1)/r^2 in r^2", in_square(lambda r: (mpmath.cosh(r) - 1) / r**2), (0, 0.1202), 6),

@@ -1,8 +1,8 @@
 """Vector math.
 
-One function over 65,536 numbers that stay in cache, on one core, as a kernel and as a ufunc with `out=`.
-This is the rival's best case: inside a model, Ergode's functions read and write no memory at all.
-Where the processor has AVX-512, NumPy's exp, log, power and tanh are vector code too.
+One function over 65,536 numbers that stay in cache, on one core, as a kernel and as a ufunc with `out=`,
+the cost of the call included. This is the rival's best case: inside a model, Ergode's functions read and
+write no arrays. Where the processor has AVX-512, NumPy's exp, log, power and tanh are vector code too.
 """
 
 import functools

@@ -24,7 +24,9 @@ def _reduce(x: Expression) -> tuple[Expression, Pair]:
 
 
 def _unless_huge(name: str, x: Expression, usual: Expression) -> Expression:
-    return unless(abs(x) > _LARGEST_REDUCED, usual, lambda: library(name, x))
+    # With the branch first, the usual work shares a block with what follows, and the two can overlap.
+    huge = abs(x) > _LARGEST_REDUCED
+    return where(huge, unless(huge, x, lambda: library(name, x)), usual)
 
 
 def _sine_and_cosine(rest: Expression) -> tuple[Expression, Expression]:

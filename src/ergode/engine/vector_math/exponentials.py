@@ -3,7 +3,16 @@
 import math
 
 from ergode.engine.expression import Expression, where
-from ergode.engine.functions import clip, copysign, from_bits, minimum, multiply_add, polynomial, to_bits
+from ergode.engine.functions import (
+    clip,
+    copysign,
+    from_bits,
+    fused_multiply_add,
+    minimum,
+    multiply_add,
+    polynomial,
+    to_bits,
+)
 from ergode.engine.vector_math.coefficients import COSH, EXP, EXPM1, LOG2_OF_E, LOG_OF_2, SINH
 from ergode.engine.vector_math.parts import (
     EXPONENT_BIAS,
@@ -12,10 +21,11 @@ from ergode.engine.vector_math.parts import (
     Pair,
     power_of_two,
     quotient,
+    shallow_polynomial,
 )
 
 # Beyond this, exp is 0 or infinite.
-EXP_RANGE = 746.0
+_EXP_RANGE = 746.0
 # Beyond this, exp(-x) is lost beside 1.
 _SATURATED = 40.0
 # Below this, x**2 is lost beside x.
@@ -33,21 +43,23 @@ def _reduce(x: Expression, rounder: float = ROUNDER) -> tuple[Expression, Expres
 
 def _scaled_exp(rest: Expression, rounded: Expression) -> Expression:
     """exp(r) 2**k. Two factors make up 2**k, so that overflow and gradual underflow come by themselves."""
-    near_one = multiply_add(multiply_add(polynomial(rest, EXP), rest, 1.0), rest, 1.0)
+    excess = multiply_add(rest * rest, shallow_polynomial(rest, EXP), rest)
     first = (to_bits(rounded) >> 1) << FRACTION_BITS
     second = (to_bits(rounded) << FRACTION_BITS) - first
-    return near_one * from_bits(first) * from_bits(second)
+    return multiply_add(excess, from_bits(first), from_bits(first)) * from_bits(second)
 
 
 def exp(x: Expression) -> Expression:
-    rounded, doublings, head = _reduce(clip(x, -EXP_RANGE, EXP_RANGE), _TWICE_BIASED)
+    rounded, doublings, head = _reduce(clip(x, -_EXP_RANGE, _EXP_RANGE), _TWICE_BIASED)
     return _scaled_exp(multiply_add(doublings, -LOG_OF_2[1], head), rounded)
 
 
-def exp_of_pair(x: Pair) -> Expression:
-    """The head must be within EXP_RANGE."""
-    rounded, doublings, head = _reduce(x[0], _TWICE_BIASED)
-    return _scaled_exp(head + multiply_add(doublings, -LOG_OF_2[1], x[1]), rounded)
+def exp_of_product(factor: Expression, other: Pair, estimate: Expression) -> Expression:
+    """exp(factor * other), without rounding the product. An estimate of it, good to 0.003, chooses k."""
+    rounded, doublings, _ = _reduce(clip(estimate, -_EXP_RANGE, _EXP_RANGE), _TWICE_BIASED)
+    head = fused_multiply_add(factor, other[0], doublings * -LOG_OF_2[0])
+    rest = head + multiply_add(factor, other[1], doublings * -LOG_OF_2[1])
+    return _scaled_exp(where(abs(estimate) < _EXP_RANGE, rest, 0.0), rounded)
 
 
 def exp2(x: Expression) -> Expression:

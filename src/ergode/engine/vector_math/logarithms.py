@@ -22,6 +22,7 @@ from ergode.engine.vector_math.parts import (
     add_product,
     exact_product,
     power_of_two,
+    shallow_polynomial,
 )
 
 
@@ -89,8 +90,11 @@ def log10(x: Expression) -> Expression:
     return _in_base(x, LOG10_OF_2, LOG10_OF_E)
 
 
-def precise_log(x: Expression) -> Pair:
-    """To about 64 bits, for finite x above 0: u + u**3/12 is kept in pairs, where u = 2s."""
+def precise_log(x: Expression) -> tuple[Expression, Pair]:
+    """For finite x above 0: an early estimate good to 18 bits, and a pair good to about 64.
+
+    With u = 2s, the terms u + u**3/12 are kept in pairs.
+    """
     exponent, mantissa = split(x)
     excess, inverse = mantissa - 1, 2 / (mantissa + 1)
     ratio = excess * inverse
@@ -102,6 +106,5 @@ def precise_log(x: Expression) -> Pair:
     tail = multiply_add(exponent, LOG_OF_2[1], tail + linear_tail)
     tail = multiply_add(multiply_add(square_tail, ratio, cube_tail), TWELFTH[0], tail)
     tail = multiply_add(ratio_tail, polynomial(square, (1.0, 1 / 4, 1 / 16)), tail)
-    tail = multiply_add(cube, multiply_add(square, polynomial(square, PRECISE_LOG), TWELFTH[1]), tail)
-    total = head + tail
-    return total, tail - (total - head)
+    tail = multiply_add(cube, multiply_add(square, shallow_polynomial(square, PRECISE_LOG), TWELFTH[1]), tail)
+    return multiply_add(cube * square, 1 / 80, head), (head, tail)

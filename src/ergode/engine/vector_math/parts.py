@@ -1,6 +1,6 @@
 """What the families of functions share: the layout of a float64, pairs, and the way to rare cases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ergode.engine.expression import FLOAT, Expression, cast, node
@@ -30,6 +30,15 @@ def unless(rare: Expression, usual: Expression, otherwise: Callable[[], Any]) ->
     with when(rare):
         result.value = otherwise()
     return result.value
+
+
+def shallow_polynomial(x: Expression, coefficients: Sequence[float]) -> Expression:
+    """Estrin's scheme: the shortest wait for a result, but it rounds more, so use it for corrections."""
+    terms: list[Any] = list(coefficients)
+    while len(terms) > 1:
+        pairs = [multiply_add(odd, x, even) for even, odd in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
 
 def power_of_two(rounded: Expression, offset: int = 0) -> Expression:

@@ -14,18 +14,15 @@ from ergode.engine.functions import (
     sqrt,
 )
 from ergode.engine.vector_math.coefficients import CUBE_ROOT
-from ergode.engine.vector_math.exponentials import EXP_RANGE, exp_of_pair
+from ergode.engine.vector_math.exponentials import exp_of_product
 from ergode.engine.vector_math.logarithms import precise_log, split
-from ergode.engine.vector_math.parts import ROUNDER, exact_product, power_of_two, unless
+from ergode.engine.vector_math.parts import ROUNDER, power_of_two, unless
 
 
 def power(x: Expression, y: Expression) -> Expression:
     """exp(y log x). The product can reach 745, so the logarithm needs ten bits more than the result."""
-    logarithm, logarithm_tail = precise_log(abs(x))
-    head, tail = exact_product(y, logarithm)
-    inside = abs(head) < EXP_RANGE
-    tail = where(inside, multiply_add(y, logarithm_tail, tail), 0.0)
-    size = exp_of_pair((where(inside, head, copysign(EXP_RANGE, head)), tail))
+    estimate, logarithm = precise_log(abs(x))
+    size = exp_of_product(y, logarithm, y * estimate)
     ordinary = (x > 0) & (x < math.inf) & isfinite(y)
     return unless(~ordinary, size, lambda: _special_power(x, y, size))
 

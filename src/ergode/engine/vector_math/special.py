@@ -2,12 +2,12 @@
 
 import math
 
-from ergode.engine.expression import Expression, where
+from ergode.engine.expression import Expression, cast, where
 from ergode.engine.functions import ceil, copysign, minimum, multiply_add, polynomial, rint
 from ergode.engine.vector_math.coefficients import ERF, ERFC, LOG_GAMMA, STIRLING
-from ergode.engine.vector_math.exponentials import exp_of_pair
+from ergode.engine.vector_math.exponentials import exp_of_product
 from ergode.engine.vector_math.logarithms import log_of_positive
-from ergode.engine.vector_math.parts import exact_product, library, unless
+from ergode.engine.vector_math.parts import library, unless
 
 # From here on erfc is 0.
 _ERFC_RANGE = 27.3
@@ -19,7 +19,9 @@ def _upper_tail(size: Expression) -> Expression:
     """erfc from 0 up. The square is kept exact, since exp would magnify its rounding 700 times."""
     size = minimum(size, _ERFC_RANGE)
     slowly_varying = 1 + polynomial((size - 4) / (size + 4), ERFC)
-    return exp_of_pair(exact_product(size, -size)) * (slowly_varying / multiply_add(size, 2.0, 1.0))
+    return exp_of_product(size, (-size, cast(0.0)), -size * size) * (
+        slowly_varying / multiply_add(size, 2.0, 1.0)
+    )
 
 
 def erfc(x: Expression) -> Expression:
