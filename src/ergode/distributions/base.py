@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -18,11 +19,12 @@ from ergode.engine.expression import BOOL, FLOAT, Expression, branch_decider, ca
 from ergode.engine.generator import Seed
 from ergode.engine.streams import Stream
 
-# Beyond this, the quick formula for a density can lose more than three digits.
-_LARGE_PARAMETER = 300.0
+# Beyond this, the quick formula for a density can lose more than four digits.
+_LARGE_PARAMETER = 2000.0
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True)
+class Recipe:
     """A distribution without its numbers. With a flat list of them, its leaves, it can be rebuilt."""
 
     family: type[Distribution]
@@ -319,7 +321,7 @@ class Distribution(rules.Random):
     def __getstate__(self) -> dict[str, Any]:
         return {"_given": self._given}
 
-    def _fingerprint(self) -> Hashable:
+    def _fingerprint(self) -> tuple[Any, ...]:
         return type(self), tuple(self._given), rules.fingerprint(self._values)
 
     def __hash__(self) -> int:

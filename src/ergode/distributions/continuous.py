@@ -12,6 +12,7 @@ from ergode.distributions.special import (
     HUGE_SHAPE,
     LOG_ROOT_TWO_PI,
     SMALLEST,
+    beta_tail,
     gamma_tail,
     gammaln,
     log_binomial,
@@ -294,7 +295,8 @@ class Beta(Distribution):
         return where((x == 0) | (x == 1), self._log_density(x), log_binomial(a, b, x, 1 - x) + scale)
 
     def _tail(self, x: Any, upper: bool) -> Any:
-        return scipy("betaincc" if upper else "betainc", *self._values, x)
+        a, b = self._values
+        return beta_tail(a, b, x, 1 - x, upper)
 
     def _quantile(self, q: Any) -> Any:
         return scipy("betaincinv", *self._values, q)

@@ -9,12 +9,12 @@ from ergode.distributions.base import Distribution
 from ergode.distributions.continuous import FromExponential
 from ergode.distributions.parameters import CHANCE, MEAN_COUNT, POSITIVE, PROBABILITY, TRIALS
 from ergode.distributions.special import (
+    beta_tail,
     gamma_tail,
     gammaln,
     invert_cdf,
     log_binomial,
     log_poisson,
-    scipy,
     stirling_series,
     times,
     where,
@@ -133,7 +133,7 @@ class Binomial(Distribution):
 
     def _tail(self, x: Any, upper: bool) -> Any:
         n, p = self._values
-        return scipy("betainc" if upper else "betaincc", x + 1, n - x, p)
+        return beta_tail(x + 1, n - x, p, 1 - p, not upper)
 
     def _moments(self) -> tuple[Any, Any]:
         n, p = self._values
@@ -171,13 +171,8 @@ class NegativeBinomial(Distribution):
         return where(x == 0, -shape * np.log1p(mean / shape), positive)
 
     def _tail(self, x: Any, upper: bool) -> Any:
-        # Of the two probabilities that sum to 1, only the smaller is known to full precision.
         mean, shape = self._values
-        return where(
-            mean < shape,
-            scipy("betainc" if upper else "betaincc", x + 1, shape, mean / (mean + shape)),
-            scipy("betaincc" if upper else "betainc", shape, x + 1, shape / (mean + shape)),
-        )
+        return beta_tail(shape, x + 1, shape / (mean + shape), mean / (mean + shape), upper)
 
     def _moments(self) -> tuple[Any, Any]:
         mean, shape = self._values

@@ -12,11 +12,12 @@ from ergode.distributions.continuous import FromExponential, FromNormal, Student
 from ergode.distributions.special import log_sum_exp, numerically, traced, where
 from ergode.distributions.variates import computed_now, either, first_accepted
 from ergode.engine.expression import Expression, cast
+from ergode.engine.functions import clip
 from ergode.engine.lanes import Variable, repeat, when
 from ergode.engine.opaque import Opaque
 from ergode.engine.streams import Stream
 
-# A difference of tails is kept while it is this share of them, and SciPy's tails while they are normal floats.
+# Below these, a difference of tails has cancelled and a tail is about to underflow.
 _LOG_LEAST_SHARE = math.log(1e-4)
 _LOG_LEAST_TAIL = math.log(1e-280)
 _LAWS_INTEGRATED_AT_ONCE = 512
@@ -171,7 +172,7 @@ def draw(law: Distribution, stream: Stream, low: Expression, high: Expression) -
         value = law._transform(start - np.log1p(stream.uniform() * np.expm1(start - law._hazard(high))))
     else:
         value = _draw_by_rejection(law, stream, low, high)
-    return np.minimum(np.maximum(value, low), high)  # Only rounding can have taken it outside.
+    return clip(value, low, high)  # Only rounding can have taken it outside.
 
 
 def _draw_by_rejection(law: Distribution, stream: Stream, low: Expression, high: Expression) -> Expression:

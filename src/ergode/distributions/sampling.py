@@ -6,20 +6,20 @@ a stream costs as much as several draws, and neighbours in memory can still be w
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import operator
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ergode.checks import whole_number
 from ergode.engine.expression import INT, Expression, element, where
+from ergode.engine.functions import isnan
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.engine.kernel import Fault, Kernel
-from ergode.engine.lanes import Buffer, across, argument, fail, masked, span
+from ergode.engine.lanes import Buffer, Variable, across, argument, fail, masked, span
 from ergode.engine.runner import Runner, require_memory
 from ergode.engine.streams import Stream, keys
 
@@ -54,28 +54,22 @@ def sample(law: Distribution, size: Any, rng: Seed, threads: int | None, **buffe
         else:
             deque(runner.map(fill, count, _CHUNK), maxlen=0)
     except Fault:
-        raise ValueError(f"A draw from {law!r} is too large for a 64-bit integer.") from None
+        raise ValueError(f"A draw from {law!r} is too large or too small for {result.dtype}.") from None
     return result if shape or size is not None else result.item()
 
 
 def result_shape(batch: tuple[int, ...], size: Any) -> tuple[int, ...]:
     if size is None:
         return batch
-    lengths = tuple(size) if np.iterable(size) else (size,)
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        shape = tuple(
-            int(each) if isinstance(each, float) and each == int(each) else each for each in lengths
-        )
-        shape = tuple(map(operator.index, shape))
-        if min(shape, default=0) >= 0:
-            if len(batch) <= len(shape) and all(b in (1, s) for b, s in zip(batch[::-1], shape[::-1])):
-                return shape
-    if batch:
+    lengths = size if np.iterable(size) and not isinstance(size, str) else (size,)
+    shape = tuple(whole_number(length, "size", least=0) for length in lengths)
+    ends = zip(batch[::-1], shape[::-1], strict=False)
+    if len(batch) > len(shape) or any(own not in (1, asked) for own, asked in ends):
         raise ValueError(
             f"size must be a shape that ends with that of the parameters, {batch}, not {size!r}. "
             f"For n draws of each, use size=(n, {', '.join(map(str, batch))})."
         )
-    raise ValueError(f"size must be a whole number of at least 0, or a tuple of them, not {size!r}.")
+    return shape
 
 
 def _spread(leaf: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -98,11 +92,11 @@ def _kernel(recipe: Recipe, is_array: tuple[bool, ...], whole: bool) -> Kernel:
 
 def _describe(law_at: Callable[[Expression], Any], paired: bool, whole: bool) -> None:
     stop, result = argument("stop", INT), Buffer("result", np.int64 if whole else np.float64)
+    lost = Variable(False)
 
     def keep(index: Expression, value: Expression) -> None:
         with masked(index < stop):
-            if whole:
-                fail(~(abs(value) < 2.0**63), "overflow")
+            lost.value |= ~(value < 2.0**63) if whole else isnan(value)
             result[index] = value
 
     with span(argument("start", INT), stop, _BLOCK) as block, across(0, _STREAMS) as lane:
@@ -115,3 +109,4 @@ def _describe(law_at: Callable[[Expression], Any], paired: bool, whole: bool) ->
                     keep(index, law_at(index).draw_from(normal))
             else:
                 keep(lane + row, law_at(lane + row).draw(stream))
+    fail(lost.value, "out of range")

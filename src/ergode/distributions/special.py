@@ -136,6 +136,17 @@ def gamma_tail(shape: Any, x: Any, upper: bool) -> Any:
     return where(far, 1 - lower if upper else lower, tail)
 
 
+def beta_tail(a: Any, b: Any, x: Any, rest: Any, upper: bool) -> Any:
+    """P(X > x) or P(X <= x) for a beta variate, where rest = 1 - x is given to full precision."""
+    if traced(a, b, x):
+        return numerically(functools.partial(beta_tail, upper=upper), a, b, x, rest)
+    a, b, x, rest = np.broadcast_arrays(*((b, a, rest, x) if upper else (a, b, x, rest)))
+    tail = np.asarray(scipy("betainc", a, b, x))
+    near_one = rest < 0.01  # Only there does x lack digits that justify the far slower complement.
+    tail[near_one] = scipy("betaincc", b[near_one], a[near_one], rest[near_one])
+    return tail[()]
+
+
 def _ordinal(x: np.ndarray) -> np.ndarray:
     """The place of each float among all floats, from its bits."""
     bits = x.view(np.int64)
