@@ -7,6 +7,7 @@ from scipy import stats
 
 import ergode as eg
 from ergode.distributions import BY_NAME, distribution_of, realize
+from ergode.engine.calculus import derivatives
 from ergode.engine.expression import INT, branch_decider, symbol
 from ergode.engine.graph import evaluate, substitute, symbols_in, walk
 from ergode.engine.kernel import Kernel
@@ -100,6 +101,15 @@ def test_traced_formulas_match_the_numeric_ones(family):
             assert_allclose(found, wanted, rtol=1e-10)
         assert_allclose(evaluate([known.logpdf(symbol("x"))], {"x": x})[0], expected[0], rtol=1e-10)
     assert all(np.isnan(found).all() for found in evaluate(traced, {"s": -1.0, "x": x}))
+
+
+@each_family
+def test_traced_densities_can_be_differentiated(family):
+    x = np.array([0.0, 1, 2])
+    x = x[np.isfinite(family(3).logpdf(x))]
+    slope = derivatives([family(symbol("s")).logpdf(symbol("x"))], {"s": 1})
+    expected = (family(3.0001).logpdf(x) - family(2.9999).logpdf(x)) / 0.0002
+    assert_allclose(evaluate(slope, {"s": 3.0, "x": x})[0], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["Normal", "LogNormal", "Uniform", "Geometric", "Logits", "Truncated"])

@@ -71,7 +71,8 @@ def log_normal_cdf(z: Any) -> Any:
 
 def log_sum_exp(terms: list[Any]) -> Any:
     top = np.minimum(np.maximum(functools.reduce(np.maximum, terms), -LARGEST), LARGEST)
-    return top + np.log(sum(np.exp(term - top) for term in terms))
+    # A term of -inf can have an infinite slope, which must not reach the derivative of the sum.
+    return top + np.log(sum(where(term == -np.inf, 0.0, np.exp(term - top)) for term in terms))
 
 
 def times(count: Any, logarithm: Any) -> Any:
