@@ -63,6 +63,28 @@ def evolve_continuous(
     return _collect(_stepped_laws(matrix, start, jumps, poisson=True), len(times), size, observe)
 
 
+def error_bound(size: int) -> float:
+    """What the methods for this many states are held to, summed over the states of one law."""
+    return 1e-12 if size <= _ALWAYS_SQUARED else 1e-9
+
+
+def transition_matrix(rates: Matrix, time: float) -> np.ndarray:
+    """exp(time Q), which is dense."""
+    if rates.shape[0] > _MOST_SQUARED:
+        raise ValueError(f"A transition matrix is dense, and is built for at most {_MOST_SQUARED:,} states.")
+    rates = as_dense(off_diagonal(rates))
+    exits = rates.sum(axis=1)
+    clock = exits.max() or 1.0
+    # Many small steps also give a small relative error to states that are many jumps apart.
+    squarings = max(math.frexp(clock * time)[1] + 2, 0) + len(rates).bit_length()
+    matrix = _short_exponential(
+        plus_diagonal(rates, clock - exits) / clock, math.ldexp(clock * time, -squarings)
+    )
+    for _ in range(squarings):
+        matrix = squared(matrix)
+    return matrix
+
+
 def _step_cost(matrix: Matrix) -> float:
     return _PER_CALL + entries(matrix) * _PER_ENTRY
 
@@ -96,7 +118,7 @@ def _apply_powers(laws: np.ndarray, matrix: np.ndarray, powers: np.ndarray) -> n
         matrix = squared(matrix)
 
 
-def short_exponential(matrix: np.ndarray, jumps: float) -> np.ndarray:
+def _short_exponential(matrix: np.ndarray, jumps: float) -> np.ndarray:
     """The transition matrix over a Poisson number of steps of `matrix`, with a mean of at most 1/4."""
     result = identity = np.eye(len(matrix))
     for term in range(_TAYLOR_TERMS, 0, -1):
@@ -110,7 +132,7 @@ def _squared_laws(matrix: np.ndarray, start: np.ndarray, jumps: np.ndarray) -> n
     for term in range(1, _TAYLOR_TERMS + 1):
         terms.append(terms[-1] @ matrix / term)
     laws = (np.exp(-rest)[:, None] * rest[:, None] ** np.arange(len(terms))) @ np.array(terms)
-    return _apply_powers(laws, short_exponential(matrix, 0.25), quarters)
+    return _apply_powers(laws, _short_exponential(matrix, 0.25), quarters)
 
 
 def _poisson_reach(mean: np.ndarray) -> np.ndarray:

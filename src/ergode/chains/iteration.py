@@ -11,7 +11,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from ergode.chains.matrices import Matrix, exit_rates, off_diagonal, row_sums
+from ergode.chains.matrices import Matrix, off_diagonal, row_sums
+from ergode.chains.sweeps import Sweeps
 from ergode.engine.native import native
 
 AGREEMENT = 1e-9
@@ -19,7 +20,7 @@ _TOLERANCE = 2e-11
 
 
 def random_starts(size: int) -> np.ndarray:
-    return np.random.default_rng(0).random((2, size)) + 0.5
+    return np.random.Generator(np.random.SFC64(0)).uniform(0.5, 1.5, (size, 2))
 
 
 def spread(first: np.ndarray, second: np.ndarray) -> float:
@@ -33,56 +34,62 @@ def iterated_law(rates: Matrix) -> np.ndarray | None:
     """The stationary law, or None as soon as it is clear that iteration will not get there."""
     is_sparse = sparse.issparse(rates)
     most_sweeps = 400 if is_sparse else 30
-    gaps, change, previous = [], np.inf, None
-    for sweep, laws in enumerate(_sparse_sweeps(rates) if is_sparse else _dense_sweeps(rates)):
-        gaps.append(spread(*laws))
-        if not np.isfinite(gaps[-1]) or sweep == most_sweeps:
+    gaps, before = [], 0.0
+    for sweep, (law, gap, change) in enumerate(_sparse_sweeps(rates) if is_sparse else _dense_sweeps(rates)):
+        if not np.isfinite(gap) or sweep == most_sweeps:
             break
-        if gaps[-1] < 1000 * AGREEMENT:
-            before, change = change, np.inf if previous is None else spread(laws[0], previous)
-            remaining = change * max(change / (before - change), 0.25) if change < before < np.inf else np.inf
-            if gaps[-1] < AGREEMENT and (remaining < _TOLERANCE or change < 1e-14):
-                return laws[0] / laws[0].sum()
-            previous = laws[0].copy()
-        if sweep >= 8 and gaps[-1] > AGREEMENT:
-            rate = min(gaps[-1] / gaps[-5], 1.0) ** 0.25
-            if gaps[-1] * rate ** (most_sweeps - sweep) > _TOLERANCE:
+        # Changes that shrink geometrically have change^2 / (before - change) still to come.
+        if gap < AGREEMENT and (change < 1e-14 or change**2 < _TOLERANCE * (before - change)):
+            return law / law.sum()
+        before = change
+        gaps.append(gap)
+        if sweep >= 8 and gap > AGREEMENT:
+            rate = min(gap / gaps[-5], 1.0) ** 0.25
+            if gap * rate ** (most_sweeps - sweep) > _TOLERANCE:
                 break
     return None
 
 
-def _dense_sweeps(rates: np.ndarray) -> Iterator[np.ndarray]:
+def _dense_sweeps(rates: np.ndarray) -> Iterator[tuple[np.ndarray, float, float]]:
+    """Yield the first iterate, its spread from the second, and its spread from the sweep before."""
     rates = off_diagonal(rates)
     exits = row_sums(rates)
     if exits.all():
-        laws = random_starts(len(exits)) / exits
+        first, second = random_starts(len(exits)).T / exits
         while True:
-            laws = np.array([law @ rates / exits for law in laws])
-            yield laws
+            before, first, second = first, first @ rates / exits, second @ rates / exits
+            yield first, spread(first, second), spread(first, before)
 
 
-def _sparse_sweeps(rates: Matrix) -> Iterator[np.ndarray]:
-    exits = exit_rates(rates)
+def _sparse_sweeps(rates: Matrix) -> Iterator[tuple[np.ndarray, float, float]]:
+    sweeps = Sweeps(rates, vectors=2, diagonal=False)
+    exits = sweeps.totals
+
+    def finish(states: slice) -> tuple:
+        return _balance(new[states], old[states], exits[states])
+
     if exits.all():
-        inflows = random_starts(len(exits))
-        laws = np.empty_like(inflows)
+        new = random_starts(len(exits))
+        old = np.ones_like(new)
+        finish(slice(None))
         while True:
-            for inflow, law in zip(inflows, laws, strict=True):
-                _push(rates.indptr, rates.indices, rates.data, exits, inflow, law)
-            yield laws
+            old, new = new, old
+            bounds = sweeps.sweep(old, new, finish).max(axis=0)
+            with np.errstate(invalid="ignore"):
+                gap, change = bounds[::2] / -bounds[1::2] - 1 if bounds[1::2].all() else (np.inf, np.inf)
+            yield new[:, 0], gap, change
 
 
 @native
-def _push(
-    pointers: np.ndarray,
-    columns: np.ndarray,
-    values: np.ndarray,
-    exits: np.ndarray,
-    inflow: np.ndarray,
-    law: np.ndarray,
-) -> None:
-    for state in range(len(law)):
-        law[state] = mass = inflow[state] / exits[state]
-        for link in range(np.uintp(pointers[state]), np.uintp(pointers[state + 1])):
-            inflow[np.uintp(columns[link])] += mass * values[link]
-        inflow[state] = 0.0
+def _balance(new: np.ndarray, old: np.ndarray, exits: np.ndarray) -> tuple:
+    """Divide inflows by exit rates. Return the greatest of +-first/second and of +-new/old."""
+    high = low = rise = fall = -np.inf
+    for state in range(len(exits)):
+        first, second = new[state, 0] / exits[state], new[state, 1] / exits[state]
+        new[state, 0], new[state, 1] = first, second
+        ratio, growth = first / second, first / old[state, 0]
+        if not 0 < ratio < np.inf:
+            return np.inf, 0.0, np.inf, 0.0
+        high, low = ratio if ratio > high else high, -ratio if -ratio > low else low
+        rise, fall = growth if growth > rise else rise, -growth if -growth > fall else fall
+    return high, low, rise, fall

@@ -75,7 +75,7 @@ class _Cycle:
 def aggregated_law(rates: Matrix) -> np.ndarray | None:
     """The stationary law of an irreducible chain, or None if it could not be verified."""
     cycle = _Cycle(rates)
-    first, second = np.log(random_starts(rates.shape[0]))
+    first, second = np.log(random_starts(rates.shape[0])).T
     logs = _converge(cycle, first, regroup=True)
     if logs is None:
         return None

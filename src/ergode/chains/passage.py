@@ -7,7 +7,7 @@ import numpy as np
 from ergode.chains.evolution import evolve_continuous, evolve_discrete
 from ergode.chains.linear import LeakySystem
 from ergode.chains.matrices import Matrix, restricted, with_extra_state
-from ergode.chains.structure import reachable
+from ergode.chains.structure import Classes, reachable
 
 
 @dataclass(frozen=True)
@@ -78,3 +78,15 @@ def mean_times(rates: Matrix, target: np.ndarray) -> np.ndarray:
     times = np.where(target, 0.0, np.inf)
     times[sure] = LeakySystem(*restricted(rates, sure)).solve_right(np.ones(sure.sum()))
     return times
+
+
+def absorption(rates: Matrix, classes: Classes) -> tuple[np.ndarray, np.ndarray]:
+    """From each state, the chance of ending in each closed class, and the mean time to enter one."""
+    transient = ~classes.recurrent
+    system, rows = LeakySystem(*restricted(rates, transient)), rates[np.flatnonzero(transient)]
+    chances = (classes.labels == np.flatnonzero(classes.closed)[:, None]).astype(float)
+    for ends in chances:
+        ends[transient] = system.solve_right(rows @ ends)
+    times = np.zeros(len(transient))
+    times[transient] = system.solve_right(np.ones(transient.sum()))
+    return np.minimum(chances.T, 1.0), times

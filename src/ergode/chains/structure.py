@@ -1,5 +1,6 @@
 """What follows from which transitions are possible: classes, reachability and period."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,10 +69,13 @@ def reachable(rates: Matrix, sources: np.ndarray, backward: bool = False) -> np.
     return found[:size]
 
 
-def period(matrix: Matrix) -> int:
-    """The period of an irreducible stochastic matrix: here the diagonal counts."""
-    if matrix.diagonal().any():
+def period(matrix: Matrix, labels: np.ndarray) -> int:
+    """The least common multiple of the periods of closed classes, so labelled. Here the diagonal counts."""
+    _, leaders, labels = np.unique(labels, return_index=True, return_inverse=True)
+    if np.bincount(labels, matrix.diagonal()).all():
         return 1
     matrix = as_sparse(matrix)
-    depth = csgraph.dijkstra(matrix, indices=0, unweighted=True).astype(np.int64)
-    return int(np.gcd.reduce(depth[row_numbers(matrix)] + 1 - depth[matrix.indices]))
+    depth = csgraph.dijkstra(matrix, indices=leaders, unweighted=True, min_only=True).astype(np.int64)
+    rows, periods = row_numbers(matrix), np.zeros(len(leaders), np.int64)
+    np.gcd.at(periods, labels[rows], depth[rows] + 1 - depth[matrix.indices])
+    return math.lcm(*np.unique(periods).tolist())

@@ -1,0 +1,290 @@
+"""What chains in discrete and in continuous time share: the four questions, and their structure."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy import sparse
+
+from ergode.api import chain_paths
+from ergode.api.chain_states import label_at, mask_of, start_law, values_by_state
+from ergode.chains import evolution, linear, passage, spectrum, stationary, structure
+from ergode.chains.matrices import Matrix, as_dense, off_diagonal, restricted, row_sums, scaled, transposed
+from ergode.chains.sampling import Moves, Simulation, moves_of
+from ergode.checks import increasing_times, positive_number, whole_number
+from ergode.engine.generator import Seed, resolve_seed
+from ergode.engine.runner import Runner, require_memory
+
+_MOST_STATES_SHOWN = 12
+
+
+class Chain:
+    """The base of `MarkovChain` and `ContinuousChain`. In every call, `start` overrides the chain's own."""
+
+    _discrete: ClassVar[bool]
+
+    def _adopt(self, matrix: Matrix, states: pd.Index, start: Any) -> Self:
+        """Take over a checked matrix that nobody else holds."""
+        self._matrix, self._states, self._start = matrix, states, start_law(states, start)
+        return self
+
+    @classmethod
+    def _from_checked(cls, matrix: Matrix, states: pd.Index, start: Any) -> Self:
+        return cls.__new__(cls)._adopt(matrix, states, start)
+
+    @property
+    def states(self) -> pd.Index:
+        """The labels of the states, in the order of the rows."""
+        return self._states
+
+    @property
+    def start(self) -> xr.DataArray:
+        """The law at time 0."""
+        return self._by_state(self._start.copy(), "probability")
+
+    def to_frame(self) -> pd.DataFrame:
+        """The matrix as a dense, labelled table."""
+        require_memory(8 * len(self.states) ** 2, "Use the sparse matrix itself.")
+        return pd.DataFrame(
+            as_dense(self._matrix), self.states.rename("from"), self.states.rename("to"), copy=True
+        )
+
+    def __repr__(self) -> str:
+        title = f"{type(self).__name__} with {len(self.states):,} state{'s' * (len(self.states) > 1)}"
+        return f"{title}\n{self.to_frame()!r}" if len(self.states) <= _MOST_STATES_SHOWN else title
+
+    def simulate(
+        self,
+        times: Any,
+        paths: int = 1,
+        rng: Seed = None,
+        *,
+        start: Any = None,
+        until: Any = None,
+        keep: str = "paths",
+        labels: bool = False,
+        threads: int | None = None,
+        executor: Any = None,
+        progress: bool | None = None,
+        device: str = "cpu",
+    ) -> xr.Dataset:
+        """Sample paths, exactly: `state(path, time)` holds positions in `states`, or labels if `labels`.
+
+        `until`, a state or a list of them, stops each path on arrival and adds `stop_time(path)`.
+        `keep="summary"` gives `occupancy(time, state)` and the moments of the position instead of paths, and
+        `keep="time_spent"` gives `time_spent(path, state)` before the last time.
+        """
+        if keep not in ("paths", "summary", "time_spent"):
+            raise ValueError(f"keep must be 'paths', 'summary' or 'time_spent', not {keep!r}.")
+        times, paths, seed = self._times(times), whole_number(paths, "paths"), resolve_seed(rng)
+        runner = Runner(threads, executor, progress, device)
+        target = None if until is None else mask_of(self.states, until, "until")
+        spends, waits = keep == "time_spent", self._moves.waits
+        simulation = Simulation(
+            self._moves, self._law(start), times[-1:] if spends else times, seed, target, spends
+        )
+        moves = times[-1] if waits is None else times[-1] / waits.min() + len(times)
+        if spends:
+            result = chain_paths.time_spent(simulation, runner, self.states, paths, moves)
+        elif keep == "summary":
+            result = chain_paths.summary(simulation, runner, self.states, times, paths, moves)
+        else:
+            result = chain_paths.all_paths(simulation, runner, self.states, times, paths, moves, labels)
+        result.attrs.update(seed=seed, paths=paths, method="alias")
+        return result
+
+    def evolve(self, times: Any, *, start: Any = None) -> xr.DataArray:
+        """The probability of each state at each time, `(time, state)`."""
+        times = self._times(times)
+        require_memory(8 * len(times) * len(self.states), "Ask for fewer times.")
+        times = chain_paths.as_array(times)
+        laws = self._evolve(self._law(start), times)
+        attrs = {"lost_mass": 0.0, "error": evolution.error_bound(len(self.states))}
+        return xr.DataArray(laws, {"time": times, "state": self.states}, name="probability", attrs=attrs)
+
+    def stationary(self) -> xr.DataArray:
+        """The stationary law. If there are several, an error says so: see `stationary_laws`."""
+        return self._by_state(self._stationary.copy(), "probability")
+
+    def first_passage(self, until: Any, times: Any = None, *, start: Any = None) -> xr.Dataset:
+        """The first arrival in `until`, a state or a list of them; a start within it arrives at time 0.
+
+        Gives `probability` (of ever arriving), `mean` (infinite unless that is 1) and `conditional_mean`.
+        `times` adds `survival(time)` and `density(time)`, in discrete time the chance of arriving just then.
+        """
+        target, law = mask_of(self.states, until, "until"), self._law(start)
+        fields: dict[str, Any] = dict(vars(passage.first_passage(self._matrix, law, target)))
+        if times is None:
+            return xr.Dataset(fields)
+        times = chain_paths.as_array(self._times(times))
+        survival, density = passage.passage_curves(self._matrix, law, target, times, self._discrete)
+        return xr.Dataset(
+            {**fields, "survival": ("time", survival), "density": ("time", density)}, {"time": times}
+        )
+
+    def passage_times(self, until: Any) -> xr.DataArray:
+        """From every state, the mean time to arrive in `until`: infinite where it might never."""
+        return self._by_state(passage.mean_times(self._matrix, mask_of(self.states, until, "until")), "mean")
+
+    def committor(self, source: Any, target: Any) -> xr.DataArray:
+        """From every state, the chance of reaching `target` before `source`."""
+        avoid, goal = mask_of(self.states, source, "source"), mask_of(self.states, target, "target")
+        if (avoid & goal).any():
+            raise ValueError(
+                f"{label_at(self.states, (avoid & goal).argmax())!r} is in both source and target."
+            )
+        return self._by_state(passage.arrival_probability(self._matrix, goal, avoid), "probability")
+
+    def absorption(self) -> xr.Dataset:
+        """From every state, `probability(state, end)` of ending in each closed class, and `mean_time` to it.
+
+        A class is named by its first state.
+        """
+        require_memory(
+            8 * len(self.states) * self._classes.closed.sum(), "Ask first_passage about one class."
+        )
+        chances, times = passage.absorption(self._matrix, self._classes)
+        fields = {"probability": (("state", "end"), chances), "mean_time": ("state", times)}
+        return xr.Dataset(fields, {"state": self.states, "end": self._closed_names()})
+
+    def classes(self) -> list[list]:
+        """The communicating classes, in order of their first states."""
+        labels = self.states.to_numpy(object)
+        return [labels[members].tolist() for members in self._classes.members()]
+
+    def closed_classes(self) -> list[list]:
+        """The classes that are never left. Each has its own stationary law."""
+        return [each for each, closed in zip(self.classes(), self._classes.closed, strict=True) if closed]
+
+    def recurrent_states(self) -> list:
+        return self.states[self._classes.recurrent].tolist()
+
+    def transient_states(self) -> list:
+        return self.states[~self._classes.recurrent].tolist()
+
+    def absorbing_states(self) -> list:
+        return self.states[self._exit_rates() == 0].tolist()
+
+    def is_irreducible(self) -> bool:
+        return len(self._classes.closed) == 1
+
+    def is_reversible(self) -> bool:
+        """Whether a law that is positive on every state satisfies detailed balance."""
+        return spectrum.is_balanced(self._matrix, self._class_laws)
+
+    def reversed(self) -> Self:
+        """The stationary chain run backward in time."""
+        law = self._stationary
+        if not law.all():
+            raise ValueError(
+                f"{label_at(self.states, law.argmin())!r} has no stationary mass, and so no past."
+            )
+        return self._from_checked(scaled(transposed(self._matrix), 1 / law, law), self.states, law)
+
+    def stationary_laws(self) -> xr.DataArray:
+        """One law for each closed class, `(law, state)`, named by its first state. All others mix these."""
+        closed = np.flatnonzero(self._classes.closed)
+        require_memory(9 * len(closed) * len(self.states), "Use time_average, with a start.")
+        laws = (self._classes.labels == closed[:, None]) * self._class_laws
+        return xr.DataArray(laws, {"law": self._closed_names(), "state": self.states}, name="probability")
+
+    def time_average(self, *, start: Any = None) -> xr.DataArray:
+        """The expected share of all time spent in each state. Every chain has one."""
+        return self._by_state(linear.long_run_law(self._matrix, self._law(start)), "probability")
+
+    def long_run(self, reward: Any) -> xr.Dataset:
+        """The long-run `mean` of a reward, and its asymptotic `variance`.
+
+        An average over a long time T has the standard error sqrt(variance / T). `reward` is a sequence, a
+        dict by state (others earn 0) or a function of the label.
+        """
+        given = [reward(label) for label in self.states] if callable(reward) else reward
+        values, law = values_by_state(self.states, given, "reward"), self._stationary
+        variance = spectrum.asymptotic_variance(self._matrix, law, values, self._discrete)
+        return xr.Dataset({"mean": law @ values, "variance": variance})
+
+    def spectral_gap(self) -> float:
+        """1 - |second eigenvalue| or, in continuous time, the slowest rate of relaxation."""
+        if self._classes.closed.sum() > 1 or self._period() > 1:
+            return 0.0
+        return float(spectrum.spectral_gap(self._matrix, self._stationary, self._discrete))
+
+    def mixing_time(self, distance: float = 0.25, *, start: Any = None) -> float:
+        """When the law is first within `distance` of stationary, in total variation, from the worst start.
+
+        Infinite for a periodic chain. Beyond 2,000 states it needs `start`, and is then from there only.
+        """
+        if not 1e-9 <= positive_number(distance, "distance") < 1:
+            raise ValueError(f"distance must be at least 1e-9 and below 1, not {distance!r}.")
+        law = self._stationary
+        if self._period() > 1:
+            return np.inf
+        if start is not None:
+            unit = 1.0 if self._discrete else 1 / (self._exit_rates().max() or 1.0)
+            return spectrum.mixing_time_from(
+                self._evolve, self._law(start), law, distance, unit, self._discrete
+            )
+        if len(law) > spectrum.MOST_DENSE:
+            raise ValueError(
+                f"The worst start is sought among at most {spectrum.MOST_DENSE:,} states. Pass start=."
+            )
+        return float(spectrum.worst_mixing_time(self._matrix, law, distance, self._discrete))
+
+    def _shared_matrix(self) -> Matrix:
+        """The matrix, in a form through which the chain cannot be changed."""
+        if sparse.issparse(self._matrix):
+            return self._matrix.copy()
+        view = self._matrix.view()
+        view.flags.writeable = False
+        return view
+
+    def _times(self, times: Any) -> chain_paths.Times:
+        return chain_paths.whole_steps(times) if self._discrete else increasing_times(times)
+
+    def _law(self, start: Any) -> np.ndarray:
+        return self._start if start is None else start_law(self.states, start)
+
+    def _evolve(self, law: np.ndarray, times: np.ndarray) -> np.ndarray:
+        evolve = evolution.evolve_discrete if self._discrete else evolution.evolve_continuous
+        return evolve(self._matrix, law, times)
+
+    def _exit_rates(self) -> np.ndarray:
+        return row_sums(off_diagonal(self._matrix))
+
+    def _by_state(self, values: np.ndarray, name: str) -> xr.DataArray:
+        return xr.DataArray(values, {"state": self.states}, name=name)
+
+    def _closed_names(self) -> pd.Index:
+        return self.states[np.unique(self._classes.labels, return_index=True)[1][self._classes.closed]]
+
+    def _period(self) -> int:
+        if not self._discrete:
+            return 1
+        recurrent = self._classes.recurrent
+        return structure.period(restricted(self._matrix, recurrent)[0], self._classes.labels[recurrent])
+
+    @functools.cached_property
+    def _classes(self) -> structure.Classes:
+        return structure.find_classes(self._matrix)
+
+    @functools.cached_property
+    def _class_laws(self) -> np.ndarray:
+        return stationary.class_laws(self._matrix, self._classes)
+
+    @functools.cached_property
+    def _moves(self) -> Moves:
+        return moves_of(self._matrix, continuous=not self._discrete)
+
+    @functools.cached_property
+    def _stationary(self) -> np.ndarray:
+        try:
+            return stationary.stationary_law(self._matrix)
+        except stationary.SeveralLawsError:
+            names = self._closed_names()
+            raise ValueError(
+                f"The chain has several stationary laws: {len(names)} closed classes, such as those of "
+                f"{label_at(names, 0)!r} and {label_at(names, 1)!r}, have one each. stationary_laws() gives "
+                "them all, and time_average() the mixture that a start leads to."
+            ) from None
