@@ -7,7 +7,6 @@ threads or compiled code. `--write` rewrites the page in docs from a run of ever
 
 import argparse
 import datetime
-import importlib
 import inspect
 import multiprocessing
 import os
@@ -19,17 +18,10 @@ from pathlib import Path
 from llvmlite import binding
 
 from benchmarks import suites
+from benchmarks.harness import load, run_job
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 HEADER = "| Job | Ergode | Rival | Its figure | Ratio | Target | Answers |\n|---|---|---|---|---|---|---|"
-
-
-def load(suite):
-    return importlib.import_module(f"{suites.__name__}.{suite}")
-
-
-def run_job(suite, job):
-    return list(getattr(load(suite), f"job_{job}")())
 
 
 def format_row(row):

@@ -1,5 +1,6 @@
 """Timing and the rows that suites report."""
 
+import importlib
 import time
 from dataclasses import dataclass
 
@@ -39,3 +40,11 @@ def agree(name, ours, theirs, tolerance):
     if not abs(ours - theirs) <= tolerance:
         raise AssertionError(f"{name}: {ours} against {theirs}, beyond the tolerance {tolerance}")
     return f"{name} {ours:.4g} against {theirs:.4g}"
+
+
+def load(suite):
+    return importlib.import_module(f"benchmarks.suites.{suite}")
+
+
+def run_job(suite, job):
+    return list(getattr(load(suite), f"job_{job}")())

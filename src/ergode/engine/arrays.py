@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from ergode.engine import functions, operations
-from ergode.engine.expression import BOOL, FLOAT, Expression, apply, cast, power, where
+from ergode.engine.expression import BOOL, FLOAT, Expression, apply, cast, kind_of, power, where
 
 # Tracing unrolls array code, which beyond this size is slower to compile than a loop is to run.
 MOST_TRACED_ENTRIES = 50_000
+_MOST_TRACED_KNOTS = 64
 
 
 def _real(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,6 +26,13 @@ def _real(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _logical(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *values: function(*(cast(value, BOOL) for value in values))
+
+
+def select(condition: Any, chosen: Any, otherwise: Any) -> Expression:
+    """`where` for formulas, whose numbers are all real."""
+    if kind_of(chosen) is BOOL and kind_of(otherwise) is BOOL:
+        return where(condition, chosen, otherwise)
+    return where(condition, cast(chosen, FLOAT), otherwise)
 
 
 def _log_add_exp(first: Expression, second: Expression) -> Expression:
@@ -94,8 +102,8 @@ def is_symbolic(value: Any) -> bool:
 
 def plain(value: Any) -> np.ndarray:
     """Numbers, expressions or nested sequences of them, as an ordinary object array."""
-    if np.size(value) > MOST_TRACED_ENTRIES:
-        raise TypeError(f"An array of {np.size(value)} entries is too long to trace.")
+    if isinstance(value, np.ndarray) and value.size > MOST_TRACED_ENTRIES:
+        raise TypeError(f"An array of {value.size} entries is too long to trace.")
     return np.asarray(value, dtype=object)
 
 
@@ -108,7 +116,7 @@ def wrap(value: Any) -> Any:
 
 def elementwise(function: Callable[..., Any], *values: Any) -> Any:
     """Apply a function of expressions to each entry, broadcasting."""
-    if all(isinstance(value, Expression | int | float) for value in values):
+    if all(isinstance(value, Expression | int | float | np.generic) for value in values):
         return function(*values)
     entries = np.broadcast(*map(plain, values))
     if entries.size > MOST_TRACED_ENTRIES:
@@ -190,14 +198,43 @@ def _mean(values: Any, axis: Any = None, keepdims: bool = False) -> Any:
     return sums / (np.size(values) // np.size(sums))
 
 
+def _variance(values: Any, axis: Any = None, ddof: int = 0) -> Any:
+    sums = _reduce("add", (values - _mean(values, axis, keepdims=True)) ** 2, axis)
+    return sums / (np.size(values) // np.size(sums) - ddof)
+
+
+def _interpolate(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    knots, levels = plain(xp), plain(fp)
+    if not 0 < len(knots) == len(levels) <= _MOST_TRACED_KNOTS:
+        raise TypeError("The table is too long to trace.")
+
+    def at(point: Expression) -> Expression:
+        knot, level, slope = knots[0], levels[0] if left is None else left, 0.0
+        for start, end, low, high in zip(knots, knots[1:], levels, levels[1:], strict=False):
+            past, rise = point >= start, cast(high - low, FLOAT) / (end - start)
+            knot, level, slope = (
+                select(past, start, knot),
+                select(past, low, level),
+                select(past, rise, slope),
+            )
+        beyond = select(point == knots[-1], levels[-1], levels[-1] if right is None else right)
+        return select(point >= knots[-1], beyond, level + slope * (point - knot))
+
+    return elementwise(at, x)
+
+
 _ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.where: lambda condition, chosen, otherwise: elementwise(where, condition, chosen, otherwise),
+    np.where: lambda condition, chosen, otherwise: elementwise(select, condition, chosen, otherwise),
     np.clip: lambda values, a_min, a_max: np.minimum(
         np.maximum(values, -np.inf if a_min is None else a_min), np.inf if a_max is None else a_max
     ),
     np.dot: _matrix_product,
     np.linalg.norm: _norm,
     np.mean: _mean,
+    np.var: _variance,
+    np.std: lambda *arguments, **options: np.sqrt(_variance(*arguments, **options)),
+    np.interp: _interpolate,
+    np.ndim: lambda values: plain(values).ndim,
     np.round: lambda values, decimals=0: np.rint(values * 10.0**decimals) / 10.0**decimals,
 }
 
@@ -224,6 +261,9 @@ class SymbolicArray(np.ndarray):
 
     def mean(self, axis: Any = None, keepdims: bool = False) -> Any:  # type: ignore[override]
         return _mean(self, axis, keepdims)
+
+    def var(self, axis: Any = None, ddof: int = 0) -> Any:  # type: ignore[override]
+        return _variance(self, axis, ddof)
 
     def astype(self, dtype: Any, **_: Any) -> Any:  # type: ignore[override]
         if np.dtype(dtype) != np.float64:

@@ -11,6 +11,7 @@ from ergode.engine.graph import walk
 
 # Balances truncation and rounding in a central difference.
 _RELATIVE_STEP = 6e-6
+_LEAST_STEP = 3e-8
 
 # The partial derivatives, from the result and the arguments. None stands for an exact zero.
 _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -52,7 +53,9 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "erf": lambda _, a: (exp(-a * a) * (2 / math.sqrt(math.pi)),),
     "erfc": lambda _, a: (exp(-a * a) * (-2 / math.sqrt(math.pi)),),
 }
-_FLAT = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide", "cast", "element", "failure", "call"})
+# Finite where their slope is not. An argument that stands still there, as a clipped one does, moves nothing.
+_STEEP = frozenset({"sqrt", "cbrt", "power", "hypot", "arcsin", "arccos", "arccosh"})
+_FLAT = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide", "cast", "element", "call"})
 
 
 def derivatives(roots: Iterable[Expression], direction: Mapping[str, Any]) -> list[Expression]:
@@ -88,7 +91,8 @@ def _rate(each: Expression, rates: dict[Expression, Expression], direction: Mapp
         if argument in rates:
             partial = _difference(each, position) if known is None else known[position]
             if partial is not None and not cast(partial).equals(0):
-                terms.append(rates[argument] * partial)
+                rate, term = rates[argument], rates[argument] * partial
+                terms.append(where(rate == 0, 0.0, term) if each.operation in _STEEP else term)
     return functions.total(terms)
 
 
@@ -101,6 +105,9 @@ def _difference(each: Expression, position: int) -> Expression:
         return result if source is each else rebuild(each, (result,))
 
     # A step in proportion keeps the sign, so a function defined only above 0 is not called below it.
-    step = _RELATIVE_STEP * where(point == 0, 1.0, abs(point))
-    above, below = point + step, where(point == 0, 0.0, point - step)
-    return (at(above) - at(below)) / (above - below)
+    outer, inner = point * (1 + _RELATIVE_STEP), point * (1 - _RELATIVE_STEP)
+    rise = at(outer) - at(inner)
+    # Beside 0 such a step can vanish in the rounding of the result. A fixed one, away from 0, does not.
+    lost = (abs(point) < 1e-3) & (abs(rise) <= 1e-9 * abs(at(inner)))
+    beyond = point + where(point < 0, -_LEAST_STEP, _LEAST_STEP)
+    return where(lost, (at(beyond) - at(inner)) / (beyond - inner), rise / (outer - inner))

@@ -202,7 +202,10 @@ def _signature(operation: str, values: tuple[Any, ...]) -> tuple[Kind, Kind]:
             raise TypeError(f"'{operation}' needs conditions or integers, not real numbers.")
         return widest, widest
     if operation in operations.ARITHMETIC:
-        return max(widest, INT), max(widest, INT)
+        # In `(x > 0) * 3`, the 3 is a real number that happens to be written without a point.
+        kinds = {value.kind for value in values if isinstance(value, Expression)}
+        common = FLOAT if kinds == {BOOL} else max(widest, INT)
+        return common, common
     return {"to_bits": (FLOAT, INT), "from_bits": (INT, FLOAT)}.get(operation, (FLOAT, FLOAT))
 
 

@@ -51,7 +51,10 @@ def substitute(roots: Iterable[Expression], values: Mapping[str, Any]) -> list[E
 
 
 def evaluate(roots: Iterable[Expression], values: Mapping[str, Any]) -> list[Any]:
-    """Compute with NumPy, broadcasting. `values` holds each symbol, and each buffer as a flat array."""
+    """Compute with NumPy, broadcasting.
+
+    `values` holds each symbol, each buffer as a flat array, and each draw under its payload.
+    """
     roots = list(roots)
     order = list(walk(roots))
     last_use = {argument: each for each in order for argument in each.arguments}
@@ -71,7 +74,7 @@ def _evaluate_node(each: Expression, arguments: list[Any], values: Mapping[str, 
     match each.operation:
         case "constant":
             return DTYPES[each.kind](each.payload)
-        case "symbol":
+        case "symbol" | "draw":
             return np.asarray(values[each.payload], DTYPES[each.kind])[()]
         case "element":
             return values[each.payload][arguments[0]]

@@ -115,7 +115,8 @@ def _serve(
     for row in range(site.values):
         inputs[row] = tables[:, 1 + row][active]
     if function is None:
-        raise Fault(site.reason, inputs[:, 0])
+        instance, lane = np.argwhere(active)[0]
+        raise Fault(site.reason, np.concatenate([inputs[:, 0], frames[instance, site.scratch][lane::width]]))
     outputs = function.compute(inputs, [arguments[name] for name in function.buffers])
     for row, values in enumerate(outputs, start=1 + site.values):
         tables[:, row][active] = values

@@ -17,6 +17,8 @@ from ergode.engine.program import recorder
 
 def argument(name: str, kind: Kind = FLOAT) -> Expression:
     """A number that the caller passes to the kernel by this name."""
+    if kind is BOOL:
+        raise TypeError("Pass a flag as an INT.")
     return node("argument", (), kind, name)
 
 
@@ -54,6 +56,8 @@ class Buffer:
     """A contiguous array that the caller passes by this name, indexed as if flat and never checked."""
 
     def __init__(self, name: str, dtype: Any = np.float64) -> None:
+        if np.dtype(dtype).kind not in "iu" and np.dtype(dtype) != np.float64:
+            raise TypeError("A buffer holds float64 or integers.")
         self._payload = (name, np.dtype(dtype).name)
         self._kind = FLOAT if np.dtype(dtype).kind == "f" else INT
 
@@ -68,11 +72,18 @@ class Buffer:
         index, value = cast(index, INT), cast(value, self._kind)
         recorder().statement("store", recorder().mask, index, value, payload=self._payload)
 
+    def fill(self, start: Any, stop: Any, value: Any) -> None:
+        """`self[start:stop] = value`, where each lane has a stretch of its own."""
+        values = cast(start, INT), cast(stop, INT), cast(value, self._kind)
+        recorder().statement("fill", recorder().mask, *values, payload=self._payload)
+
 
 class Scratch:
     """An array of fixed size that each lane has to itself. It starts with arbitrary contents."""
 
     def __init__(self, size: int, kind: Kind = FLOAT) -> None:
+        if kind is BOOL:
+            raise TypeError("Keep flags in a Scratch of INT.")
         self._kind = kind
         self._home = recorder().mask
         self._slot = recorder().statement("scratch", kind=kind, payload=max(size, 1))
@@ -111,7 +122,11 @@ def repeat(condition: Callable[[], Any], interruptible: bool = True) -> Iterator
     running = Variable(True)
     recorder().statement("loop")
     with recorder().scope(recorder().mask):
-        going, mask = cast(condition(), BOOL), recorder().mask
+        # A lane that has left the loop must not draw, write or fail in its condition.
+        mask = recorder().mask
+        recorder().mask = mask & running.value
+        going = cast(condition(), BOOL)
+        recorder().mask = mask
         if going.varying:
             running.value = going = running.value & going
         recorder().statement("break_unless", any_lane(going) if going.varying else going)
@@ -150,9 +165,12 @@ def claim() -> Expression:
 
 
 def fail(condition: Any, reason: Hashable, *values: Any) -> None:
-    """If the condition holds in an active lane, stop and raise `Fault` with that lane's values."""
+    """If the condition holds in an active lane, stop and raise `Fault` with that lane's values.
+
+    A Scratch of reals may come last among them, and is then reported whole.
+    """
     condition = cast(condition, BOOL)
     if not condition.equals(False):
-        with when(condition):
-            reported = (cast(value, FLOAT) for value in values)
+        with when(recorder().mask & condition):  # A uniform condition may hold while no lane is active.
+            reported = (each._slot if isinstance(each, Scratch) else cast(each, FLOAT) for each in values)
             recorder().statement("fail", recorder().mask, *reported, payload=reason)

@@ -66,7 +66,7 @@ class Recorder:
 
     def _place(self, root: Expression) -> int:
         for each in walk([root], self._placed):
-            if each.operation in ("result", "symbol", "draw", "failure"):
+            if each.operation in ("result", "symbol", "draw"):
                 raise TypeError(f"{each!r} has no value here: unbound, or read inside a finished block.")
             operands = tuple(self._placed[argument] for argument in each.arguments)
             if each.operation == "call":

@@ -37,10 +37,16 @@ class Stream:
             variable.value = word
 
     def bits(self) -> Expression:
+        return self._words_of_bits(1)[0]
+
+    def _words_of_bits(self, count: int) -> list[Expression]:
         a, b, c, d = (variable.value for variable in self._words)
-        bits, state = generator.advance((a, b, c, d))
-        self._assign(state)
-        return bits
+        state, words = (a, b, c, d), []
+        for _ in range(count):
+            bits, state = generator.advance(state)
+            words.append(bits)
+        self._assign(state)  # Once, since each assignment pays for the mask.
+        return words
 
     def uniform(self) -> Expression:
         """Strictly between 0 and 1, on a grid of 2**52 points."""
@@ -49,9 +55,14 @@ class Stream:
     def exponential(self) -> Expression:
         return _negative_log(self.uniform())
 
+    def uniform_and_exponential(self) -> tuple[Expression, Expression]:
+        first, second = self._words_of_bits(2)
+        return _open_unit(first), _negative_log(_open_unit(second))
+
     def normal_pair(self) -> tuple[Expression, Expression]:
         """Two independent normals by Box and Muller's method, which never rejects and so never branches."""
-        radius, bits = sqrt(2 * self.exponential()), self.bits()
+        radial_bits, bits = self._words_of_bits(2)
+        radius = sqrt(2 * _negative_log(_open_unit(radial_bits)))
         # The angle covers a quarter turn, where short polynomials suffice; spare bits give the signs.
         sine, cosine = _sine_and_cosine(from_bits((bits >> 12) | _ONE) - 1.5)
         first = from_bits(to_bits(radius * (cosine + sine)) ^ (bits << 63))

@@ -5,6 +5,24 @@ from collections.abc import Callable
 from ergode.engine.cpu.arithmetic import SCALAR_TYPES, Arithmetic, Module, vector
 from ergode.engine.expression import Kind
 
+_FILL = """
+define internal void @fill.{scalar}(ptr %base, i64 %start, i64 %stop, {scalar} %value) alwaysinline #0 {{
+entry:
+  br label %test
+test:
+  %at = phi i64 [%start, %entry], [%next, %write]
+  %more = icmp slt i64 %at, %stop
+  br i1 %more, label %write, label %done
+write:
+  %entry.at = getelementptr {scalar}, ptr %base, i64 %at
+  store {scalar} %value, ptr %entry.at
+  %next = add i64 %at, 1
+  br label %test
+done:
+  ret void
+}}
+"""
+
 
 def stored_type(dtype: str) -> str:
     return "double" if dtype == "float64" else "i" + dtype.removeprefix("u").removeprefix("int")
@@ -66,6 +84,17 @@ class Memory(Arithmetic):
             )
 
         self.each_lane(mask, store_one)
+
+    def fill(self, base: str, scalar: str, starts: str, stops: str, values: str, mask: str) -> None:
+        start_of, stop_of = self._by_lane(starts, "i64"), self._by_lane(stops, "i64")
+        value_of = self._by_lane(values, scalar)
+        self.module.declarations.add(_FILL.format(scalar=scalar))
+
+        def fill_one(lane: str) -> None:
+            given = f"ptr {base}, i64 {start_of(lane)}, i64 {stop_of(lane)}, {scalar} {value_of(lane)}"
+            self.lines.append(f"call void @fill.{scalar}({given})")
+
+        self.each_lane(mask, fill_one)
 
     def _by_lane(self, values: str, scalar: str) -> Callable[[str], str]:
         if self.width == 1:

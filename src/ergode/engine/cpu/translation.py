@@ -33,6 +33,8 @@ class Site:
     values: int
     function: Opaque | None = None
     reason: Hashable = None
+    # The words of the frame that are reported after the values.
+    scratch: slice | None = None
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,13 @@ def _interpreted(instruction: Instruction) -> bool:
 def _outliving_a_suspension(program: Program) -> set[int]:
     """The values that are used after a return to the caller, or a loop head that may follow one."""
     period, born, kept = 0, {}, set()
+    starts = {each.target: each.operands[0] for each in program if each.operation == "ramp"}
     for instruction in program:
         kept |= {operand for operand in instruction.operands if born[operand] != period}
         period += _interpreted(instruction) or instruction.operation == "loop"
         born[instruction.target] = period
-    return kept
+    # Loads and stores at a ramp read its start.
+    return kept | {start for ramp, start in starts.items() if ramp in kept}
 
 
 class _Function(Memory):
@@ -67,6 +71,7 @@ class _Function(Memory):
         self.suspends = any(map(_interpreted, program))
         self._kept = _outliving_a_suspension(program) if self.suspends else set()
         self._homes: dict[int, str] = {}
+        self._scratch_words: dict[int, slice] = {}
         self._fetched: dict[str, str] = {}
         self._outputs: dict[int, list[str]] = {}
         self._blocks: list[tuple[str, str]] = []
@@ -174,7 +179,15 @@ class _Function(Memory):
             self._fetch(name, dtype, "ptr"), stored_type(dtype), index, stored, self._mask(instruction)
         )
 
+    def _fill(self, instruction: Instruction) -> None:
+        name, dtype = instruction.payload
+        mask, starts, stops, values = (self.operand(each, self.width) for each in instruction.operands)
+        base = self._fetch(name, dtype, "ptr")
+        self.fill(base, stored_type(dtype), starts, stops, self.narrow(values, dtype), mask)
+
     def _scratch(self, instruction: Instruction) -> str:
+        end = self.frame_words + instruction.payload * self.width
+        self._scratch_words[instruction.target] = slice(self.frame_words, end)
         return self._reserve(instruction.payload * self.width)
 
     def _scratch_positions(self, index: int) -> str:
@@ -257,8 +270,10 @@ class _Function(Memory):
         self.lines += [f"ret i64 {number}", f"site{number}:"]
 
     def _fail(self, instruction: Instruction) -> None:
-        self._fill_table(instruction)
-        self._leave_at(Site(len(instruction.operands) - 1, reason=instruction.payload))
+        scratch = self._scratch_words.get(instruction.operands[-1])
+        operands = instruction.operands[:-1] if scratch else instruction.operands
+        self._fill_table(instruction._replace(operands=operands))
+        self._leave_at(Site(len(operands) - 1, reason=instruction.payload, scratch=scratch or slice(0)))
 
     def _call(self, instruction: Instruction) -> None:
         function, inputs = instruction.payload, len(instruction.operands) - 1

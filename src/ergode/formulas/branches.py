@@ -1,0 +1,116 @@
+"""Trace a function that branches, by running it once along each way through its `if` statements."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ergode.distributions import Distribution, Mixture
+from ergode.engine import arrays, graph
+from ergode.engine.expression import FLOAT, Expression, branch_decider, cast
+from ergode.formulas import failures
+from ergode.formulas.stored import spelled_out
+
+# Every way is computed in every lane, so beyond these a scalar function is the faster one.
+_MOST_WAYS = 128
+_DEEPEST_WAY = 48
+
+
+class UntraceableError(Exception):
+    """The function needs actual numbers."""
+
+
+def parameters_of(distribution: Distribution) -> list[Any]:
+    found: list[Any] = []
+
+    def note(parameter: Any) -> Any:
+        found.append(parameter)
+        return parameter
+
+    distribution.map(note)
+    return found
+
+
+def map_entries(function: Callable[[Expression], Any], value: Any) -> Any:
+    """Apply a function to each expression in a formula's value."""
+    if isinstance(value, Distribution):
+        return value.map(lambda parameter: map_entries(function, parameter))
+    if not arrays.is_symbolic(value):
+        return value
+    return arrays.elementwise(
+        lambda entry: function(entry) if isinstance(entry, Expression) else entry, value
+    )
+
+
+def merge(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen if condition else otherwise`, for numbers, arrays and distributions."""
+    if isinstance(chosen, Distribution) and isinstance(otherwise, Distribution):
+        if chosen.map(lambda _: "any") != otherwise.map(lambda _: "any"):
+            return Mixture([cast(condition, FLOAT), cast(~condition, FLOAT)], [chosen, otherwise])
+        others = iter(parameters_of(otherwise))
+        return chosen.map(lambda parameter: merge(condition, parameter, next(others)))
+    sides = (
+        side.as_draw() if isinstance(side, Distribution) else spelled_out(side)
+        for side in (chosen, otherwise)
+    )
+    return arrays.elementwise(arrays.select, condition, *sides)
+
+
+class _Run:
+    """One call of the function: it repeats the given decisions, and then takes every branch."""
+
+    def __init__(self, given: list[tuple[Expression, bool]]) -> None:
+        self.decisions = list(given)
+        self._answers: dict[Expression, bool] = {}
+        self._earlier_draws: dict[Any, Expression] = {}
+
+    def decide(self, condition: Expression) -> bool:
+        if condition not in self._answers:
+            position = len(self._answers)
+            if position < len(self.decisions):
+                # Each call makes draws of its own; those that decided a branch must stay the same ones.
+                pairs = zip(_draws(condition), _draws(self.decisions[position][0]), strict=True)
+                self._earlier_draws.update((new.payload, old) for new, old in pairs)
+            elif position == _DEEPEST_WAY:
+                raise UntraceableError("it loops on a condition")
+            else:
+                self.decisions.append((self.shared(condition), True))
+            self._answers[condition] = self.decisions[position][1]
+        return self._answers[condition]
+
+    def shared(self, value: Expression) -> Expression:
+        if not self._earlier_draws:
+            return value
+        earlier = self._earlier_draws
+        return graph.rewrite(
+            [value], lambda each: earlier.get(each.payload) if each.operation == "draw" else None
+        )[0]
+
+
+def _draws(value: Expression) -> list[Expression]:
+    return [each for each in graph.walk([value]) if each.operation == "draw"]
+
+
+def explore(call: Callable[[], Any]) -> Any:
+    """The value of `call()` with its branches turned into selections."""
+    ways = 0
+
+    def follow(given: list[tuple[Expression, bool]]) -> Any:
+        nonlocal ways
+        if (ways := ways + 1) > _MOST_WAYS:
+            raise UntraceableError("it has too many branches")
+        run = _Run(given)
+        token = branch_decider.set(run.decide)
+        try:
+            with failures.collecting() as found:
+                value = map_entries(run.shared, call())
+        finally:
+            branch_decider.reset(token)
+        reached = cast(True)
+        for condition, answer in run.decisions:
+            reached &= condition if answer else ~condition
+        failures.report([each._replace(condition=run.shared(each.condition)) for each in found], reached)
+        for position in reversed(range(len(given), len(run.decisions))):
+            condition = run.decisions[position][0]
+            value = merge(condition, value, follow([*run.decisions[:position], (condition, False)]))
+        return value
+
+    return follow([])

@@ -1,0 +1,110 @@
+"""Copy a user's function, and its helpers, with other values for the names that it captures.
+
+The copy keeps the values that those names had, so a model never changes behind its user's back.
+"""
+
+import builtins
+import contextlib
+import dis
+import functools
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ergode.errors import ModelError
+
+_LIBRARIES = frozenset({"ergode", "numba", "numpy", "pandas", "scipy", "xarray", *sys.stdlib_module_names})
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+RANDOM_REMEDY = (
+    "Return a distribution such as eg.Normal(0, 1), or use one in arithmetic, and Ergode draws it."
+)
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    steps = (step for each in _codes(code) for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+
+
+@functools.lru_cache(maxsize=1024)
+def catches_exceptions(code: types.CodeType) -> bool:
+    """Whether the code has an `except` or `finally` clause, as opposed to only `with` blocks."""
+    names = [step.opname for each in _codes(code) for step in dis.get_instructions(each)]
+    return names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
+
+
+def is_library(name: str | None) -> bool:
+    return (name or "").partition(".")[0] in _LIBRARIES
+
+
+def refuse_randomness(value: Any) -> None:
+    """A generator of the user's own would be frozen by tracing, and would ignore the seed."""
+    if value is np.random or value is random or isinstance(getattr(value, "__self__", value), _GENERATORS):
+        raise ModelError(f"it draws random numbers of its own. {RANDOM_REMEDY}")
+
+
+class Cloner:
+    """Subclasses say what stands in for captured values, and how a copied function is finished."""
+
+    def __init__(self) -> None:
+        self._copies: dict[types.FunctionType, Any] = {}
+
+    def replace(self, value: Any) -> Any:
+        return value
+
+    def finish(self, function: types.FunctionType) -> Any:
+        return function
+
+    def clone(self, value: Any) -> Any:
+        refuse_randomness(value)
+        if isinstance(value, functools.partial):
+            keywords = {name: self.clone(each) for name, each in value.keywords.items()}
+            return functools.partial(self.clone(value.func), *map(self.clone, value.args), **keywords)
+        if isinstance(value, types.MethodType) and not is_library(value.__module__):
+            return types.MethodType(self.clone(value.__func__), value.__self__)
+        if isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__")):
+            return self._copies.get(value) or self._copy(value)
+        return self.replace(value)
+
+    def _copy(self, original: types.FunctionType) -> Any:
+        namespace = {"__builtins__": builtins, "__name__": original.__globals__.get("__name__")}
+        cells = tuple(types.CellType() for _ in original.__closure__ or ())
+        copy = types.FunctionType(original.__code__, namespace, original.__name__, None, cells)
+        self._copies[original] = finished = self.finish(copy)  # Before the helpers, which may call it.
+        if original.__defaults__:
+            copy.__defaults__ = tuple(map(self.clone, original.__defaults__))
+        copy.__kwdefaults__ = original.__kwdefaults__
+        if hasattr(original, "__wrapped__"):
+            copy.__wrapped__ = original.__wrapped__  # type: ignore[attr-defined]
+        for name in _global_names(original.__code__):
+            if name in original.__globals__ or hasattr(builtins, name):
+                namespace[name] = self.clone(original.__globals__.get(name, getattr(builtins, name, None)))
+        for cell, captured in zip(cells, original.__closure__ or (), strict=True):
+            contents = []
+            with contextlib.suppress(ValueError):  # A name that has not been assigned yet.
+                contents.append(captured.cell_contents)
+            for value in contents:
+                cell.cell_contents = self.clone(value)
+        return finished
+
+
+class _Snapshot(Cloner):
+    def replace(self, value: Any) -> Any:
+        return value.copy() if type(value) in (np.ndarray, list, dict) else value
+
+
+def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as it behaves now, whatever later happens to the values that it captures."""
+    return _Snapshot().clone(function)

@@ -1,0 +1,182 @@
+"""Formulas given as Python functions: bind their arguments by name, and find the fastest tier that is right."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from ergode.distributions import Distribution
+from ergode.engine import arrays
+from ergode.engine.expression import Expression
+from ergode.errors import ModelError, SpeedWarning, choices, warn
+from ergode.formulas import failures
+from ergode.formulas.branches import parameters_of
+from ergode.formulas.cloning import RANDOM_REMEDY, snapshot
+from ergode.formulas.examples import Examples, has_draws
+from ergode.formulas.interpreter import PythonFunction, flatten
+from ergode.formulas.tracing import trace
+
+# These are mistakes in the code wherever it is called, unlike a division by zero at one point.
+_MISTAKES = (NameError, AttributeError, TypeError, ImportError)
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        listed = inspect.signature(getattr(function, "py_func", function)).parameters.values()
+    except (TypeError, ValueError):
+        raise ModelError("the function does not name its arguments. Wrap it: lambda x: f(x).") from None
+    return [each for each in listed if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+def names_in(function: Callable[..., Any]) -> list[str]:
+    return [each.name for each in _parameters(function)]
+
+
+def _bind(function: Callable[..., Any], values: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    """The arguments by name, and how many of them can go by position."""
+    arguments, positional = {}, 0
+    for position, parameter in enumerate(_parameters(function)):
+        if parameter.name in values:
+            arguments[parameter.name] = values[parameter.name]
+            positional += positional == position and parameter.kind != parameter.KEYWORD_ONLY
+        elif parameter.default is parameter.empty:
+            raise ModelError(f"the argument {parameter.name!r} is unknown. {choices(parameter.name, values)}")
+    return arguments, positional
+
+
+def _entries(value: Any) -> list[Any]:
+    pieces = parameters_of(value) if isinstance(value, Distribution) else [value]
+    return [entry for piece in pieces for entry in arrays.plain(piece).flat]
+
+
+class _Choice:
+    """Tries the tiers in turn. Each must agree with plain Python at the example points."""
+
+    def __init__(self, plain: PythonFunction, examples: Examples) -> None:
+        self.plain, self.examples = plain, examples
+        self.buffers = [examples.values[name] for name in plain.buffers]
+        self.points = [examples.of(plain.inputs, variant) for variant in range(examples.VARIANTS)]
+        self.results = [self._result_at(point) for point in self.points]
+
+    def _result_at(self, point: list[float]) -> Any:
+        try:
+            with np.errstate(all="ignore"):
+                return self.plain.call(point, self.buffers)
+        except Exception as error:
+            return error
+
+    def agrees(self, compute: Callable[[int], Any]) -> bool:
+        for variant, result in enumerate(self.results):
+            try:
+                expected = flatten(result)
+            except (TypeError, ValueError):  # It raised here, or returned draws.
+                continue
+            found = np.ravel(compute(variant))
+            # Sums are traced in another order, so a result near 0 may differ by far more than itself.
+            slack = 1e-9 * max(map(abs, self.points[variant]), default=0.0)
+            if found.shape != expected.shape or not np.allclose(found, expected, 1e-7, slack, equal_nan=True):
+                return False
+        return True
+
+    def traced(self, arguments: Mapping[str, Any]) -> Any:
+        with failures.collecting() as found:
+            value = trace(self.plain.function, arguments, self.plain.positional)
+        entries = _entries(value)
+        if not self.agrees(lambda variant: self.examples.of(entries, variant)):
+            raise TypeError("it gives another result on symbolic values")
+        failures.report(found)
+        return value
+
+    def sample_result(self) -> Any:
+        """A result that shows the shape of them all, once plain mistakes are ruled out."""
+        for point, result in zip(self.points, self.results, strict=True):
+            if isinstance(result, Exception):
+                continue
+            if has_draws(each for each in _entries(result) if isinstance(each, Expression)):
+                raise ModelError(
+                    "the function does arithmetic on a distribution, but could not be traced. "
+                    "Name the draw in let, and take it as an argument."
+                )
+            try:
+                numbers = flatten(result)
+            except (TypeError, ValueError):
+                raise ModelError(f"the function returned {result!r}, not a number.") from None
+            if not np.array_equal(numbers, flatten(self._result_at(point)), equal_nan=True):
+                raise ModelError(f"the function gave two results for the same arguments. {RANDOM_REMEDY}")
+            return result
+        if all(isinstance(result, _MISTAKES) for result in self.results):
+            raise ModelError(f"the function raised {type(self.results[0]).__name__}: {self.results[0]}")
+        return 0.0
+
+    def compiled(self) -> PythonFunction:
+        from ergode.formulas.scalar import ScalarFunction  # Numba is slow to import.
+
+        scalar = ScalarFunction.__new__(ScalarFunction)
+        vars(scalar).update(vars(self.plain))
+        _ = scalar.address
+        columns = np.array(self.points).T.reshape(len(self.plain.inputs), len(self.points))
+        if not self.agrees(lambda variant: scalar.compute(columns, self.buffers)[:, variant]):
+            raise TypeError("Numba gives another result than Python")
+        return scalar
+
+
+def _shaped_like(sample: Any, outputs: list[Expression]) -> Any:
+    remaining = iter(outputs)
+
+    def take(piece: Any) -> Any:
+        entries = [next(remaining) for _ in range(math.prod(np.shape(piece)))]
+        return arrays.wrap(arrays.plain(entries).reshape(np.shape(piece)))
+
+    return sample.map(take) if isinstance(sample, Distribution) else take(sample)
+
+
+def _reason(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and "pipeline" not in line]
+    return (lines[0] if lines else type(error).__name__)[:160].rstrip(". ")
+
+
+def _read(
+    function: Callable[..., Any],
+    values: Mapping[str, Any],
+    whole: Collection[str],
+    examples: Examples,
+    label: str,
+) -> Any:
+    arguments, positional = _bind(function, values)
+    choice = _Choice(PythonFunction(snapshot(function), arguments, positional, whole), examples)
+    try:
+        return choice.traced(arguments)
+    except ModelError:
+        raise
+    except Exception:  # Code that was not written for expressions can refuse them in any way.
+        sample = choice.sample_result()
+    chosen = choice.plain
+    chosen.outputs = flatten(sample).size
+    chosen.family = type(sample) if isinstance(sample, Distribution) else None
+    try:
+        if chosen.family is not None:
+            raise TypeError("it returns a distribution, and could not be traced")
+        chosen = choice.compiled()
+    except Exception as error:
+        warn(
+            f"{label[0].upper()}{label[1:]} runs in the Python interpreter, which is slower: {_reason(error)}. "
+            "Functions that use only math, NumPy and plain Python are compiled.",
+            SpeedWarning,
+        )
+    return _shaped_like(sample, chosen(*chosen.inputs))
+
+
+def read(
+    function: Callable[..., Any],
+    values: Mapping[str, Any],
+    whole: Collection[str],
+    examples: Examples,
+    label: str,
+) -> Any:
+    """The function's value: an expression, an array of them or a distribution."""
+    try:
+        return _read(function, values, whole, examples, label)
+    except ModelError as error:
+        raise ModelError(f"In {label}: {error}") from None

@@ -1,0 +1,117 @@
+"""The middle tier: compile a user's function with Numba, and call it once for each lane."""
+
+import ctypes
+import math
+import types
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+
+from ergode.formulas.branches import UntraceableError
+from ergode.formulas.cloning import Cloner, catches_exceptions
+from ergode.formulas.interpreter import Argument, PythonFunction
+
+_REALS = numba.types.CPointer(numba.float64)
+_SIGNATURE = numba.void(_REALS, numba.int64, numba.types.CPointer(_REALS))
+
+# Only positions, shapes and the names in the function's own signature are filled in.
+_WRAPPER = """
+def one_lane(table, lane, buffers):
+    {target} = {ravel}(function({arguments}))
+
+def all_lanes(pointer, lanes, buffers):
+    table = carray(pointer, ({rows}, lanes))
+    for lane in range(lanes):
+        if table[0, lane] != 0:
+            try:
+                one_lane(table, lane, buffers)
+            except Exception:
+                table[{first_output}:, lane] = np.nan
+"""
+
+
+def _compiled(function: Any) -> Any:
+    return numba.njit(function, boundscheck=True, error_model="numpy")
+
+
+@numba.njit
+def _integer(value: float) -> int:
+    if value != math.floor(value):
+        raise ValueError
+    return int(value)
+
+
+class _Compiling(Cloner):
+    def finish(self, function: types.FunctionType) -> Any:
+        if catches_exceptions(function.__code__):
+            raise UntraceableError("it catches exceptions")
+        return _compiled(function)
+
+    def replace(self, value: Any) -> Any:
+        # Numba cannot capture a list, but a list of numbers reads just like an array.
+        if isinstance(value, list) and value and np.asarray(value).dtype.kind in "if":
+            return np.asarray(value)
+        return value
+
+
+def _source_of(argument: Argument, integers: bool) -> str:
+    _, shape, whole, row, buffer = argument
+    if not shape:
+        return f"integer(table[{row + 1}, lane])" if whole and integers else f"table[{row + 1}, lane]"
+    if buffer is None:
+        source = f"table[{row + 1}:{row + 1 + math.prod(shape)}, lane].copy().reshape({shape})"
+    else:
+        source = f"carray(buffers[{buffer}], {shape})"
+    return f"{source}.astype(np.int64)" if whole and integers else source
+
+
+class ScalarFunction(PythonFunction):
+    tier = "scalar"
+    _code: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_code": None}
+
+    @property
+    def address(self) -> int:
+        if self._code is None:
+            self._code = self._compile()
+        return self._code.address
+
+    def _compile(self) -> Any:
+        with warnings.catch_warnings(action="ignore"):
+            function = _Compiling().clone(self.function)
+            try:
+                return self._wrap(function, integers=False)
+            except Exception:
+                # Integers overflow and have no negative powers, so they are only for code that needs them.
+                if not any(argument.whole for argument in self.arguments):
+                    raise
+                return self._wrap(function, integers=True)
+
+    def _wrap(self, function: Any, integers: bool) -> Any:
+        sources = [_source_of(argument, integers) for argument in self.arguments]
+        named = [f"{each.name}={source}" for each, source in zip(self.arguments, sources, strict=True)]
+        first_output = 1 + sum(math.prod(each.shape) for each in self.arguments if each.buffer is None)
+        namespace = {"function": function, "integer": _integer, "carray": numba.carray, "np": np}
+        source = _WRAPPER.format(
+            target=f"table[{first_output}{'' if self.outputs == 1 else ':'}, lane]",
+            ravel="" if self.outputs == 1 else "(lambda result: np.asarray(result).ravel())",
+            arguments=", ".join(sources[: self.positional] + named[self.positional :]),
+            rows=first_output + self.outputs,
+            first_output=first_output,
+        )
+        exec(source, namespace)
+        namespace["one_lane"] = _compiled(namespace["one_lane"])
+        return numba.cfunc(_SIGNATURE)(namespace["all_lanes"])
+
+    def compute(self, inputs: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
+        table = np.ones((1 + len(inputs) + self.outputs, inputs.shape[1]))
+        table[1 : 1 + len(inputs)] = inputs
+        pointers = np.array([buffer.ctypes.data for buffer in buffers], np.uintp)
+        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(self.address)
+        run(table.ctypes.data, table.shape[1], pointers.ctypes.data)
+        return table[1 + len(inputs) :]

@@ -1,0 +1,229 @@
+"""Turn any formula into expressions, given the names that it may use."""
+
+import functools
+import graphlib
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ergode.distributions import Distribution
+from ergode.engine import arrays, graph
+from ergode.engine.expression import BOOL, FLOAT, Expression, cast, node, where
+from ergode.engine.functions import any_of
+from ergode.errors import ModelError
+from ergode.formulas import failures, functions, strings
+from ergode.formulas.branches import map_entries, parameters_of
+from ergode.formulas.examples import Examples, evaluate_typically, has_draws
+from ergode.formulas.failures import Failure
+from ergode.formulas.parameters import check_name
+from ergode.formulas.stored import StoredArray, spelled_out
+from ergode.formulas.wholeness import is_whole
+
+TIERS = ("lanes", "scalar", "interpreter")
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One formula, read. `value` is an expression, an array of them, or a distribution."""
+
+    label: str
+    value: Any
+    failures: tuple[Failure, ...] = ()
+    # The let values that it could use, which may be where a NaN comes from.
+    lets: Mapping[str, "Term"] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> Expression:
+        """Whether plain Python would have raised, as for an index out of range."""
+        return any_of(each.condition for each in self.failures)
+
+    @functools.cached_property
+    def expression(self) -> Any:
+        """The value as real numbers, a distribution being drawn from; NaN wherever the formula fails."""
+        return arrays.elementwise(lambda entry: where(self.failed, np.nan, cast(entry, FLOAT)), self.value)
+
+    def complaint(self, values: Mapping[str, Any]) -> str | None:
+        """Why the formula is not finite at a point, or None if it is. `values` is as for `graph.evaluate`."""
+        for condition, message, value in self.failures:
+            holds, number = evaluate_typically([condition, value], values)
+            if holds:
+                return f"in {self.label}, {message.format(number)}"
+        pieces = parameters_of(self.value) if isinstance(self.value, Distribution) else [self.value]
+        entries = [cast(entry, FLOAT) for piece in pieces for entry in arrays.plain(piece).flat]
+        nodes = list(graph.walk(entries))
+        broken = [number for number in evaluate_typically(entries, values) if not np.isfinite(number)]
+        for let in self.lets.values() if broken else ():
+            used = let is not self and any(each is let.expression for each in nodes)
+            if used and (complaint := replace(let, lets={}).complaint(values)):
+                return complaint
+        for each in nodes:
+            if each.operation in ("call", "draw") and (cause := _cause(each, values)):
+                return f"in {self.label}, {cause}"
+        return f"{self.label} is {'NaN' if np.isnan(broken[0]) else 'infinite'}" if broken else None
+
+
+def _cause(each: Expression, values: Mapping[str, Any]) -> str | None:
+    point = evaluate_typically(each.arguments, values)
+    if each.operation == "call":
+        return each.payload.complaint(point, [values[name] for name in each.payload.buffers])
+    try:
+        each.payload.recipe.assemble(iter(point)).map(lambda parameter: parameter)
+    except ValueError as error:
+        return str(error).rstrip(".")
+    return None
+
+
+def tier_of(roots: Iterable[Expression]) -> str:
+    """The slowest tier among the formulas in these expressions."""
+    tiers = (each.payload.tier for each in graph.walk(roots) if each.operation == "call")
+    return max(tiers, key=TIERS.index, default=TIERS[0])
+
+
+def names_in(formula: Any) -> list[str]:
+    """The names that a formula mentions, known or not."""
+    if isinstance(formula, str):
+        return strings.names_in(formula)
+    if isinstance(formula, Distribution):
+        return [name for parameter in parameters_of(formula) for name in names_in(parameter)]
+    if isinstance(formula, list | tuple):
+        return [name for each in formula for name in names_in(each)]
+    return functions.names_in(formula) if callable(formula) else []
+
+
+class Scope:
+    """The names that formulas may use: `values` maps each to an expression or an array.
+
+    Functions that cannot be traced get the names in `whole` as integers.
+    """
+
+    def __init__(self, values: Mapping[str, Any], examples: Examples, whole: Collection[str] = ()) -> None:
+        self.values, self.examples, self.whole = values, examples, whole
+        self.lets: dict[str, Term] = {}
+
+    def read(self, formula: Any, label: str) -> Term:
+        """A formula of any shape. A distribution stays one, with expressions for parameters."""
+        with failures.collecting() as found:
+            value = self._value(formula, label)
+        return Term(label, value, tuple(found), self.lets)
+
+    def drawn(self, formula: Any, label: str, random: bool = True) -> Term:
+        """A formula of any shape, in which a distribution stands for a draw."""
+        term = self.read(formula, label)
+        if isinstance(term.value, Distribution):
+            term = replace(term, value=term.value.as_draw())
+        if not random and has_draws(cast(entry) for entry in arrays.plain(term.value).flat):
+            raise ModelError(f"{label[0].upper()}{label[1:]} cannot be random, but holds a distribution.")
+        return term
+
+    def scalar(self, formula: Any, label: str, random: bool = False) -> Term:
+        """A formula that gives one number."""
+        term = self.drawn(formula, label, random)
+        if shape := getattr(term.value, "shape", ()):
+            raise ModelError(
+                f"{label[0].upper()}{label[1:]} must be one number, but has the shape {shape}. "
+                "Index it or sum it."
+            )
+        return term
+
+    def condition(self, formula: Any, label: str) -> Term:
+        """A formula that is true or false."""
+        term = self.scalar(formula, label)
+        if term.value.kind is BOOL:
+            return term
+        if term.value.operation not in ("output", "where", "cast", "symbol"):
+            raise ModelError(
+                f"{label[0].upper()}{label[1:]} must be a condition such as 'x >= 1', not a number."
+            )
+        undefined = Failure(term.value != term.value, "the result is NaN", term.value)
+        opaque = term.value.operation == "output"
+        return replace(term, value=cast(term.value, BOOL), failures=term.failures + (undefined,) * opaque)
+
+    def with_let(
+        self, let: Mapping[str, Any] | None, random: bool = False, role: str = "let value"
+    ) -> "Scope":
+        """A scope with these intermediate values too. They may use one another, in any order."""
+        if not let:
+            return self
+        named: dict[str, Any] = {}
+        whole = set(self.whole)
+        inner = Scope(ChainMap(named, self.values), self.examples, whole)  # type: ignore[arg-type]
+        inner.lets = dict(self.lets)
+        for name in in_order_of_use(let):
+            if check_name(name, "value") in self.values:
+                raise ModelError(
+                    f"{name!r} is defined twice among the variables, parameters and let values. Rename one."
+                )
+            term = inner.lets[name] = inner.drawn(let[name], f"the {role} {name!r}", random)
+            named[name] = term.expression if term.failures else term.value
+            if isinstance(named[name], Expression) and is_whole(named[name], self.whole):
+                whole.add(name)
+        return inner
+
+    def _value(self, formula: Any, label: str) -> Any:
+        if isinstance(formula, str):
+            value = strings.read(formula, self.values, label)
+        elif isinstance(formula, Distribution):
+            value = self._with_parameters_read(formula, label)
+        elif isinstance(formula, Expression):  # Arithmetic on distributions, outside any function.
+            value = map_entries(_redrawn, formula)
+        elif callable(formula):
+            value = functions.read(formula, self.values, self.whole, self.examples, label)
+        else:
+            value = _constant(formula, label)
+        try:
+            return spelled_out(value) if isinstance(value, StoredArray) else value
+        except TypeError as error:
+            raise ModelError(f"In {label}: {error}.") from None
+
+    def _with_parameters_read(self, distribution: Distribution, label: str) -> Distribution:
+        def read(parameter: Any) -> Any:
+            is_formula = isinstance(parameter, str) or (
+                callable(parameter) and not isinstance(parameter, Distribution)
+            )
+            return self._value(parameter, label) if is_formula else parameter
+
+        return distribution.map(read)
+
+
+def _redrawn(value: Expression) -> Expression:
+    def anew(each: Expression) -> Expression | None:
+        if each.operation != "draw":
+            return None
+        return node("draw", each.arguments, FLOAT, type(each.payload)(each.payload.recipe), varying=True)
+
+    return graph.rewrite([value], anew)[0]
+
+
+def _constant(formula: Any, label: str) -> Any:
+    try:
+        numbers = np.asarray(formula)
+    except ValueError:
+        numbers = np.asarray(None)
+    if numbers.dtype.kind not in "biuf":
+        raise ModelError(
+            f"{label[0].upper()}{label[1:]} must be a number, a string, a function or a distribution, "
+            f"not {formula!r}."
+        )
+    if np.isnan(numbers).any():
+        raise ModelError(f"{label[0].upper()}{label[1:]} is NaN.")
+    if not numbers.ndim:
+        return cast(numbers.item(), BOOL if numbers.dtype.kind == "b" else FLOAT)
+    kind = BOOL if numbers.dtype.kind == "b" else FLOAT
+    return arrays.elementwise(lambda number: cast(number, kind), numbers)
+
+
+def in_order_of_use(formulas: Mapping[str, Any]) -> list[str]:
+    """The names, each after those that its formula mentions."""
+    try:
+        needs = {
+            name: [each for each in names_in(formula) if each in formulas]
+            for name, formula in formulas.items()
+        }
+        return list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        raise ModelError(
+            f"These values depend on each other in a circle: {' -> '.join(error.args[1])}."
+        ) from None

@@ -1,0 +1,106 @@
+"""Array parameters and data as formulas see them, and indexing by a value that is not known yet."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import arrays
+from ergode.engine.expression import FLOAT, Expression, cast, element, where
+from ergode.engine.functions import floor, pick
+from ergode.formulas import failures
+
+
+def _position(index: Any, length: int, name: str) -> Expression:
+    """An index as a position that is always safe to read. One out of range is reported as a failure."""
+    index = cast(index, FLOAT)
+    valid = (index >= -length) & (index < length) & (index == floor(index))
+    message = (
+        f"index {{:g}} is out of range for {name}, whose indices are the whole numbers 0 to {length - 1}"
+    )
+    if valid.equals(False):
+        raise IndexError(message.format(index.payload))
+    if not valid.is_constant:
+        failures.report([failures.Failure(~valid, message, index)])
+    return where(valid, where(index < 0, index + length, index), 0.0)
+
+
+def take(values: Any, key: Any) -> Any:
+    """`values[key]` for any array of a formula, where the indices may be expressions."""
+    if isinstance(values, StoredArray):
+        return values[key]
+    if np.ndim(values) == 0:
+        raise TypeError("a single number cannot be indexed")
+    values, (first, *rest) = arrays.plain(values), key if isinstance(key, tuple) else (key,)
+    if isinstance(first, slice):
+        rows = [take(row, tuple(rest)) for row in values[first]] if rest else values[first]
+        return arrays.wrap(arrays.plain(rows))
+    if np.ndim(first):
+        return arrays.wrap(arrays.plain([take(values, (each, *rest)) for each in first]))
+    position = _position(first, len(values), "the array")
+    if position.is_constant:
+        row = arrays.wrap(values[int(position.payload)])
+    else:
+        row = arrays.elementwise(lambda *options: pick(position, [cast(o, FLOAT) for o in options]), *values)
+    return take(row, tuple(rest)) if rest else row
+
+
+class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
+    """An array that kernels read from a buffer, so that new values compile nothing.
+
+    Indexing reads just the entries asked for. Any other use spells out all of them.
+    """
+
+    def __init__(self, name: str, buffer: str, shape: tuple[int, ...], offset: Any = 0.0) -> None:
+        self.name, self.buffer, self.shape, self._offset = name, buffer, shape, offset
+        self.size, self.ndim = math.prod(shape), len(shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.entries())
+
+    def __getitem__(self, key: Any) -> Any:
+        first, *rest = key if isinstance(key, tuple) else (key,)
+        if not isinstance(first, Expression | int | float | np.number):
+            symbolic = any(
+                isinstance(each, StoredArray) or arrays.is_symbolic(each) for each in (first, *rest)
+            )
+            return take(self.entries(), key) if symbolic else self.entries()[key]
+        offset = self._offset + _position(first, len(self), self.name) * math.prod(self.shape[1:])
+        row: Any = StoredArray(self.name, self.buffer, self.shape[1:], offset)
+        row = row if row.shape else element(self.buffer, offset)
+        return take(row, tuple(rest)) if rest else row
+
+    def entries(self) -> Any:
+        if self.size > arrays.MOST_TRACED_ENTRIES:
+            raise TypeError(f"{self.name} has {self.size} entries, too many to trace one by one")
+        flat = arrays.plain([element(self.buffer, self._offset + position) for position in range(self.size)])
+        return arrays.wrap(flat.reshape(self.shape))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.entries(), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(each, StoredArray) for each in options.get("out", ())):
+            raise TypeError(f"{self.name} is read-only")
+        return getattr(ufunc, method)(*map(spelled_out, inputs), **options)
+
+    def __array_function__(self, function: Any, _types: Any, arguments: Any, options: Any) -> Any:
+        return function(
+            *map(spelled_out, arguments), **{key: spelled_out(each) for key, each in options.items()}
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.entries(), name)
+
+
+def spelled_out(value: Any) -> Any:
+    """The value with every stored array in it as an array of expressions."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(spelled_out, value))
+    return value.entries() if isinstance(value, StoredArray) else value

@@ -1,0 +1,177 @@
+"""The first tier: call a user's function on expressions, which yields its formula."""
+
+import builtins
+import functools
+import math
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ergode.distributions import Distribution
+from ergode.engine import arrays
+from ergode.engine.expression import BOOL, FLOAT, Expression, cast
+from ergode.formulas.branches import UntraceableError, explore
+from ergode.formulas.cloning import Cloner, catches_exceptions, is_library
+from ergode.formulas.stored import StoredArray, spelled_out
+
+
+def _symbolic(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_symbolic, value))
+    return isinstance(value, Distribution | StoredArray) or arrays.is_symbolic(value)
+
+
+def _drawn(value: Any) -> Any:
+    return value.as_draw() if isinstance(value, Distribution) else spelled_out(value)
+
+
+def _either(original: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*values: Any, **options: Any) -> Any:
+        if _symbolic(values):
+            return symbolic(*map(_drawn, values), **options)
+        return original(*values, **options)
+
+    return call
+
+
+def _extreme(original: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def call(*values: Any, **options: Any) -> Any:
+        items = list(values[0] if len(values) == 1 else values)
+        if options or not _symbolic(items):
+            return original(items, **options)
+        return functools.reduce(arrays.ELEMENTWISE[name], map(_drawn, items))
+
+    return call
+
+
+def _logarithm(value: Any, base: Any = None) -> Any:
+    return np.log(value) if base is None else np.log(value) / np.log(base)
+
+
+def _hypotenuse(*sides: Any) -> Any:
+    return functools.reduce(np.hypot, sides, 0.0) if len(sides) != 2 else np.hypot(*sides)
+
+
+_MATH_NAMES = {name: name.replace("a", "arc", 1) for name in "asin acos atan atan2 asinh acosh atanh".split()}
+_MATH_NAMES |= {"pow": "power", "lgamma": "gammaln"}
+_SYMBOLIC: dict[Any, Callable[..., Any]] = {
+    **{
+        function: arrays.ELEMENTWISE[_MATH_NAMES.get(name, name)]
+        for name, function in vars(math).items()
+        if _MATH_NAMES.get(name, name) in arrays.ELEMENTWISE and name != "remainder"
+    },
+    math.log: _logarithm,
+    math.hypot: _hypotenuse,
+    builtins.float: lambda value: cast(value, FLOAT),
+    builtins.bool: lambda value: cast(value, BOOL),
+    builtins.int: arrays.ELEMENTWISE["trunc"],
+    builtins.round: np.round,
+    np.float64: lambda value: cast(value, FLOAT),
+}
+_STAND_INS = {original: _either(original, symbolic) for original, symbolic in _SYMBOLIC.items()}
+_STAND_INS |= {builtins.min: _extreme(min, "minimum"), builtins.max: _extreme(max, "maximum")}
+_ORIGINALS = {stand_in: original for original, stand_in in _STAND_INS.items()}
+_BLANK_ARRAYS = (np.zeros, np.ones, np.empty, np.full, np.zeros_like, np.ones_like, np.empty_like)
+
+
+def _blank_array(create: Callable[..., np.ndarray]) -> Callable[..., Any]:
+    """An array of reals may be about to receive expressions."""
+
+    def call(*values: Any, **options: Any) -> Any:
+        made = _numpy_call(np.zeros if create is np.empty else create, *values, **options)
+        if made.dtype == object and create is np.empty_like:
+            made[...] = 0.0
+        return arrays.wrap(arrays.plain(made)) if made.dtype == np.float64 else made
+
+    return call
+
+
+def _numpy_call(function: Callable[..., Any], *values: Any, **options: Any) -> Any:
+    if "dtype" in options:
+        options["dtype"] = _ORIGINALS.get(options["dtype"], options["dtype"])
+    if not _symbolic(values):
+        return function(*values, **options)
+    if options.get("dtype") in (float, np.float64):
+        del options["dtype"]
+    # NumPy would make a plain object array of a list, whose comparisons would then branch.
+    flat = [
+        isinstance(each, list | tuple) and any(isinstance(item, Expression) for item in each)
+        for each in values
+    ]
+    given = [
+        arrays.wrap(arrays.plain(each)) if is_flat else each
+        for each, is_flat in zip(values, flat, strict=True)
+    ]
+    return arrays.wrap(function(*given, **options))
+
+
+class _Module:
+    """A module whose attributes are replaced as they are looked up."""
+
+    def __init__(self, module: types.ModuleType, cloner: Cloner) -> None:
+        self.__module, self.__cloner = module, cloner
+
+    def __getattr__(self, name: str) -> Any:
+        return self.__cloner.clone(getattr(self.__module, name))
+
+
+class _Symbolic(Cloner):
+    def finish(self, function: types.FunctionType) -> Any:
+        if catches_exceptions(function.__code__):
+            raise UntraceableError("it catches exceptions")
+        return function
+
+    def replace(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType):
+            return _Module(value, self)
+        if hasattr(value, "py_func"):  # Compiled by the user with Numba.
+            return self.clone(value.py_func)
+        if isinstance(value, types.BuiltinFunctionType | type) and value in _STAND_INS:
+            return _STAND_INS[value]
+        if any(value is create for create in _BLANK_ARRAYS):
+            return _blank_array(value)
+        owner = getattr(value, "__module__", None) or ""
+        if (
+            callable(value)
+            and is_library(owner)
+            and owner.startswith("numpy")
+            and not isinstance(value, type | np.ufunc)
+        ):
+            return functools.partial(_numpy_call, value)
+        return value
+
+
+def as_value(result: Any) -> Any:
+    """What a function returned, as an expression, an array of them or a distribution."""
+    if isinstance(result, Distribution):
+        return result.map(spelled_out)
+    if isinstance(result, list | tuple):
+        result = [_drawn(each) for each in result]
+    return arrays.elementwise(
+        lambda entry: cast(entry) if isinstance(entry, Expression | bool | np.bool_) else cast(entry, FLOAT),
+        spelled_out(result),
+    )
+
+
+def trace(function: Callable[..., Any], arguments: Mapping[str, Any], positional: int) -> Any:
+    """The function's value on symbolic arguments. It raises, in any way, if that cannot be had."""
+    copy = _Symbolic().clone(function)
+    if not isinstance(copy, types.FunctionType) and isinstance(type(copy).__call__, types.FunctionType):
+        copy = _Symbolic().clone(copy.__call__)
+
+    def call() -> Any:
+        fresh = {
+            name: value.copy() if isinstance(value, np.ndarray) else value
+            for name, value in arguments.items()
+        }
+        return as_value(call_by_name(copy, fresh, positional))
+
+    return explore(call)
+
+
+def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any], positional: int) -> Any:
+    """Pass the first few arguments by position, as compiled functions and ufuncs insist."""
+    items = list(arguments.items())
+    return function(*(value for _, value in items[:positional]), **dict(items[positional:]))

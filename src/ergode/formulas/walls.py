@@ -1,0 +1,70 @@
+"""A variable's domain as expressions. Paths and equations both confine values with this."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ergode.engine.expression import Expression, cast, where
+from ergode.engine.functions import clip, floor, maximum, minimum
+from ergode.errors import ModelError
+from ergode.formulas.parts import Discrete, Domain, NonNegative, Periodic, Reflecting
+from ergode.formulas.scope import Scope
+
+
+@dataclass(frozen=True, eq=False)
+class Walls:
+    """`kind` is the class that the user gave. A missing end is an infinite constant."""
+
+    kind: type[Domain]
+    low: Expression
+    high: Expression
+
+    @classmethod
+    def read(cls, name: str, domain: Any, constants: Scope) -> "Walls":
+        if not isinstance(domain, Reflecting | Periodic | NonNegative | Discrete):
+            raise ModelError(
+                f"The domain of {name!r} must be Reflecting(low, high), Periodic(low, high), NonNegative() "
+                f"or Discrete(), not {domain!r}."
+            )
+        low, high = (
+            constants.scalar(missing if end is None else end, f"an end of the domain of {name!r}").expression
+            for end, missing in ((domain.low, -math.inf), (domain.high, math.inf))
+        )
+        return cls(type(domain), low, high)
+
+    @property
+    def confines(self) -> bool:
+        """Whether values beyond the ends are brought back, as opposed to being errors."""
+        return self.kind in (Reflecting, Periodic)
+
+    @property
+    def wraps(self) -> bool:
+        return self.kind is Periodic
+
+    def bound(self, bind: Callable[[Expression], Expression]) -> "Walls":
+        return Walls(self.kind, bind(self.low), bind(self.high))
+
+    def excludes(self, value: Expression) -> Expression:
+        below = cast(False) if self.low.equals(-math.inf) else value < self.low
+        return below if self.high.equals(math.inf) else below | (value > self.high)
+
+    def confine(self, value: Expression, sticky: bool = False) -> Expression:
+        """The point of the domain that a value stands for. It stays at a wall if `sticky`, or is mirrored."""
+        if self.kind is Periodic:
+            wrapped = value - (self.high - self.low) * floor((value - self.low) / (self.high - self.low))
+            return where((wrapped < self.low) | (wrapped >= self.high), self.low, wrapped)  # By rounding.
+        if self.kind is NonNegative:
+            return maximum(value, 0.0)
+        if self.kind is Discrete:
+            return value
+        if sticky:
+            return clip(value, self.low, self.high)
+        if self.high.equals(math.inf):
+            return where(value < self.low, 2 * self.low - value, value)
+        if self.low.equals(-math.inf):
+            return where(value > self.high, 2 * self.high - value, value)
+        period = 2 * (self.high - self.low)
+        phase = (value - self.low) - period * floor((value - self.low) * (1 / period))
+        folded = clip(self.low + minimum(phase, period - phase), self.low, self.high)
+        return where(self.excludes(value), folded, value)
