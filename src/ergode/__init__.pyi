@@ -1,9 +1,24 @@
 from . import models as models
+from .api import diagnostics as diagnostics
 from .api import statistics as statistics
+from .api.annealing import anneal as anneal
 from .api.chain import ContinuousChain as ContinuousChain
 from .api.chain import MarkovChain as MarkovChain
+from .api.discrete import DiscreteProcess as DiscreteProcess
+from .api.fit import Fit as Fit
 from .api.gaussian import gaussian_process as gaussian_process
+from .api.gibbs import Metropolis as Metropolis
+from .api.gibbs import Slice as Slice
+from .api.gibbs import Tabulated as Tabulated
+from .api.gibbs import gibbs as gibbs
+from .api.integrals import integrate as integrate
+from .api.process import Process as Process
 from .api.ranking import pagerank as pagerank
+from .api.reactions import Rate as Rate
+from .api.reactions import reactions as reactions
+from .api.rejection import rejection_sample as rejection_sample
+from .api.sampling import sample as sample
+from .api.state_space import StateSpace as StateSpace
 from .api.text import TextModel as TextModel
 from .api.walks import count_self_avoiding_walks as count_self_avoiding_walks
 from .api.walks import self_avoiding_walk as self_avoiding_walk
@@ -28,5 +43,14 @@ from .errors import AccuracyWarning as AccuracyWarning
 from .errors import ModelError as ModelError
 from .errors import SimulationError as SimulationError
 from .errors import SpeedWarning as SpeedWarning
+from .files import read_model as read_model
+from .formulas.parameters import Table as Table
+from .formulas.parts import Discrete as Discrete
+from .formulas.parts import Event as Event
+from .formulas.parts import Jump as Jump
+from .formulas.parts import NonNegative as NonNegative
+from .formulas.parts import Periodic as Periodic
+from .formulas.parts import Reflecting as Reflecting
+from .results import Estimate as Estimate
 
 __version__: str

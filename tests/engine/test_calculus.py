@@ -60,7 +60,6 @@ def test_powers_at_zero_and_below():
     assert at(derivative(X**Y, "x"), x=-2.0, y=3.0) == 12
 
 
-@pytest.mark.xfail(strict=True, reason="the chain rule multiplies 0 by an infinite slope")
 def test_a_root_of_a_clipped_value_is_flat_where_it_is_clipped():
     slope = derivative(functions.sqrt(functions.maximum(X, 0.0)), "x")
     assert at(slope, x=np.array([-1.0, 4.0])).tolist() == [0, 0.25]
@@ -77,7 +76,6 @@ def test_an_opaque_function_is_differenced(x):
     assert at(slope, x=x) == pytest.approx(2 * np.exp(2 * x), rel=1e-5)
 
 
-@pytest.mark.xfail(strict=True, reason="the step is lost in rounding")
 def test_a_difference_survives_beside_zero():
     slope = derivative(Exponential(1, ())(X)[0], "x")
     np.testing.assert_allclose(at(slope, x=np.array([1e-17, -1e-12, 1e-9])), 1, rtol=1e-4)

@@ -146,7 +146,6 @@ def test_a_lane_that_left_a_loop_stays_out():
     np.testing.assert_array_equal(each_index(body), INDICES)
 
 
-@pytest.mark.xfail(strict=True, reason="repeat runs its condition in lanes that have left")
 def test_a_lane_that_left_a_loop_draws_no_more_in_its_condition():
     def body(index):
         stream = Stream(index)
@@ -270,7 +269,6 @@ def test_an_interpreted_function_gets_active_lanes_in_few_calls():
     np.testing.assert_array_equal(np.sort(seen), np.repeat(indices[::3], len(WIDTHS)))
 
 
-@pytest.mark.xfail(strict=True, reason="a ramp's start is not saved over a suspension")
 def test_an_offset_index_outlives_an_interpreted_call():
     double = Interpreted(lambda x: 2 * x)
 
@@ -296,7 +294,6 @@ def test_fail_reports_the_first_active_lane(width, interpreted):
     assert (caught.value.reason, caught.value.values.tolist()) == ("too far", [21, 10.5])
 
 
-@pytest.mark.xfail(strict=True, reason="fail ignores the mask if its condition is uniform")
 def test_fail_needs_an_active_lane_even_if_its_condition_is_uniform():
     def body(index):
         with masked(index < 0):

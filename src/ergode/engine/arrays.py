@@ -239,7 +239,9 @@ _ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _answer_function(_self: Any, function: Any, _types: Any, arguments: Any, options: Any) -> Any:
+def _answer_function(_self: Any, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+    if not all(issubclass(each, Expression | np.ndarray) for each in types):
+        return NotImplemented
     if function in _ARRAY_FUNCTIONS:
         return _ARRAY_FUNCTIONS[function](*arguments, **options)
     arguments = [
