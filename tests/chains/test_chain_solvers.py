@@ -57,7 +57,7 @@ def test_dense_elimination_over_several_blocks():
 
 def test_iteration_is_verified_and_not_fooled_by_a_weak_link():
     (left, left_law), (right, right_law) = scrambled(9000, 2), scrambled(9000, 3)
-    np.testing.assert_allclose(iteration.iterated_law(left), left_law, rtol=1e-10)
+    np.testing.assert_allclose(iteration.iterated_law(left), left_law, rtol=5e-10)
     apart = sparse.csr_array(sparse.block_diag([left, right]))
     link = [3e-15 / left_law[0], 1e-15 / right_law[0]]
     joined = apart + sparse.csr_array((link, ([0, 9000], [9000, 0])), shape=apart.shape)

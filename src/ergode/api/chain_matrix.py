@@ -10,6 +10,7 @@ from scipy import sparse
 
 from ergode.api.chain_states import SUM_TOLERANCE, as_index, distinct_labels, label_at, positions_of
 from ergode.chains.matrices import Matrix, off_diagonal, plus_diagonal, row_sums, scaled
+from ergode.chains.screening import copy_if_stochastic
 from ergode.errors import ModelError, choices, warn
 
 _REMEDIES = (
@@ -19,6 +20,9 @@ _REMEDIES = (
 
 
 def stochastic_matrix(given: Any, states: Any, absorbing: Any, normalize: bool) -> tuple[Matrix, pd.Index]:
+    if absorbing is None and (matrix := copy_if_stochastic(given)) is not None:
+        labels = None if states is None else distinct_labels(states, "states")
+        return matrix, _named(pd.RangeIndex(matrix.shape[0]), labels, "matrix")
     matrix, labels, rows = _read(given, states, "matrix")
     closed = np.zeros(len(labels), bool)
     if absorbing is not None:
@@ -32,7 +36,7 @@ def stochastic_matrix(given: Any, states: Any, absorbing: Any, normalize: bool) 
     if furthest > SUM_TOLERANCE:
         row = int((np.abs(sums - 1) > SUM_TOLERANCE).argmax() if not normalize else sums.argmin())
         fault = f"Row {label_at(labels, row)!r} of the matrix sums to {sums[row]:.8g}, not 1."
-        if np.abs(row_sums(matrix.T) - 1).max() <= SUM_TOLERANCE:
+        if (sums.all() or not normalize) and np.abs(row_sums(matrix.T) - 1).max() <= SUM_TOLERANCE:
             hint = (
                 "Its columns sum to 1, so it looks transposed: rows are where a step starts. Pass matrix.T."
             )

@@ -47,7 +47,7 @@ def _count(sources: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> None
 
 
 def number_pairs(first: np.ndarray, second: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Number the distinct pairs (-1 where one is missing), and list their sorted keys, first*size + second."""
+    """Number the distinct pairs (-1 if one is missing), and list their sorted keys, first*size + second."""
     seen = (first >= 0) & (second >= 0)
     keys = first[seen].astype(np.int64) * size + second[seen]
     numbers = np.full(len(first), -1)

@@ -6,21 +6,27 @@ of their difference, which is about 1/sqrt(states) or more; if they meet to 1e-9
 chance that such a set exists is about 1e-6 at a million states. That also shows the chain irreducible.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy import sparse
 
 from ergode.chains.matrices import Matrix, off_diagonal, row_sums
 from ergode.chains.sweeps import Sweeps
-from ergode.engine.native import native
+from ergode.engine.native import native_with
 
 AGREEMENT = 1e-9
-_TOLERANCE = 2e-11
+_CORRECTED = 1e-5  # A correction is finished once it changes by this share of itself.
+
+# After each sweep: a function that gives the iterate, its spread from the second, and from the sweep before.
+Progress = Iterator[tuple[Callable[[], np.ndarray], float, float]]
 
 
-def random_starts(size: int) -> np.ndarray:
-    return np.random.Generator(np.random.SFC64(0)).uniform(0.5, 1.5, (size, 2))
+def random_starts(size: int, dtype: type = np.float64) -> np.ndarray:
+    starts: np.ndarray = np.empty((size, 2), dtype)
+    np.random.Generator(np.random.SFC64(0)).random(dtype=starts.dtype, out=starts)
+    starts += 0.5
+    return starts
 
 
 def spread(first: np.ndarray, second: np.ndarray) -> float:
@@ -32,64 +38,98 @@ def spread(first: np.ndarray, second: np.ndarray) -> float:
 
 def iterated_law(rates: Matrix) -> np.ndarray | None:
     """The stationary law, or None as soon as it is clear that iteration will not get there."""
-    is_sparse = sparse.issparse(rates)
-    most_sweeps = 400 if is_sparse else 30
-    gaps, before = [], 0.0
-    for sweep, (law, gap, change) in enumerate(_sparse_sweeps(rates) if is_sparse else _dense_sweeps(rates)):
+    if not sparse.issparse(rates):
+        return _verified(_dense_sweeps(rates), most_sweeps=40, tolerance=1e-15)
+    return _verified(_sparse_sweeps(rates, _precision(rates)), most_sweeps=400, tolerance=2e-10)
+
+
+def _verified(progress: Progress, most_sweeps: int, tolerance: float) -> np.ndarray | None:
+    gaps, changes = [], []
+    for sweep, (iterate, gap, change) in enumerate(progress):
         if not np.isfinite(gap) or sweep == most_sweeps:
             break
-        # Changes that shrink geometrically have change^2 / (before - change) still to come.
-        if gap < AGREEMENT and (change < 1e-14 or change**2 < _TOLERANCE * (before - change)):
-            return law / law.sum()
-        before = change
         gaps.append(gap)
-        if sweep >= 8 and gap > AGREEMENT:
-            rate = min(gap / gaps[-5], 1.0) ** 0.25
-            if gap * rate ** (most_sweeps - sweep) > _TOLERANCE:
-                break
+        changes.append(change)
+        if gap < AGREEMENT and sweep >= 2:
+            rate = max(changes[-1] / (changes[-2] or 1), changes[-2] / (changes[-3] or 1))
+            if change < 1e-14 or change * rate < tolerance * (1 - rate):
+                law = iterate()
+                return law / law.sum()
+        elif sweep >= 8 and gap * min(gap / (gaps[-5] or 1), 1.0) ** ((most_sweeps - sweep) / 4) > AGREEMENT:
+            break
     return None
 
 
-def _dense_sweeps(rates: np.ndarray) -> Iterator[tuple[np.ndarray, float, float]]:
-    """Yield the first iterate, its spread from the second, and its spread from the sweep before."""
+def _dense_sweeps(rates: np.ndarray) -> Progress:
     rates = off_diagonal(rates)
     exits = row_sums(rates)
     if exits.all():
         first, second = random_starts(len(exits)).T / exits
         while True:
             before, first, second = first, first @ rates / exits, second @ rates / exits
-            yield first, spread(first, second), spread(first, before)
+            yield first.copy, spread(first, second), spread(first, before)
 
 
-def _sparse_sweeps(rates: Matrix) -> Iterator[tuple[np.ndarray, float, float]]:
-    sweeps = Sweeps(rates, vectors=2, diagonal=False)
-    exits = sweeps.totals
+def _precision(rates: Matrix) -> type:
+    """Float32 halves the traffic to memory, but cannot add up the thousands of links into a hub."""
+    if not 2_000_000 < rates.nnz < 100 * rates.shape[0]:
+        return np.float64
+    sample = rates.indices[np.random.default_rng(0).integers(rates.nnz, size=rates.nnz // 300)]
+    return np.float32 if np.unique(sample, return_counts=True)[1].max() <= 6 else np.float64
+
+
+def _sparse_sweeps(rates: Matrix, dtype: type) -> Progress:
+    """Iterate on the flow out of each state. Sweeps find corrections to it; its residual is in float64.
+
+    The first column of `new` is the correction so far, and the second the difference between the two runs.
+    """
+    sweeps = Sweeps(rates, vectors=2, diagonal=False, dtype=dtype)
+    if not sweeps.totals.all():
+        return
+    flows, new = np.zeros(rates.shape[0]), random_starts(rates.shape[0], dtype)
+    old, (rounded, residual) = np.empty_like(new), np.zeros((2, len(flows)), new.dtype)
+
+    def iterate() -> np.ndarray:
+        return (flows + new[:, 0]) / sweeps.totals
 
     def finish(states: slice) -> tuple:
-        return _balance(new[states], old[states], exits[states])
+        return _measure(new[states].ravel(), old[states].ravel(), rounded[states], residual[states])
 
-    if exits.all():
-        new = random_starts(len(exits))
-        old = np.ones_like(new)
-        finish(slice(None))
-        while True:
-            old, new = new, old
-            bounds = sweeps.sweep(old, new, finish).max(axis=0)
-            with np.errstate(invalid="ignore"):
-                gap, change = bounds[::2] / -bounds[1::2] - 1 if bounds[1::2].all() else (np.inf, np.inf)
-            yield new[:, 0], gap, change
+    while True:
+        old, new = new, old
+        bounds = sweeps.sweep(old, new, finish).max(axis=0)
+        if -bounds[5] < 1e12 * np.finfo(new.dtype).tiny:
+            if dtype is np.float32:
+                yield from _sparse_sweeps(rates, np.float64)
+            return
+        gap, change, size = bounds[0] + bounds[1], bounds[2] + bounds[3], bounds[4]
+        yield iterate, gap, change
+        if change < _CORRECTED * size:
+            flows += new[:, 0]
+            new[:, 1] -= (bounds[0] - bounds[1]) / 2 * flows
+            rounded[:] = flows
+            new[:, 0] = residual[:] = sweeps.exact_product(flows) - flows
 
 
-@native
-def _balance(new: np.ndarray, old: np.ndarray, exits: np.ndarray) -> tuple:
-    """Divide inflows by exit rates. Return the greatest of +-first/second and of +-new/old."""
-    high = low = rise = fall = -np.inf
-    for state in range(len(exits)):
-        first, second = new[state, 0] / exits[state], new[state, 1] / exits[state]
-        new[state, 0], new[state, 1] = first, second
-        ratio, growth = first / second, first / old[state, 0]
-        if not 0 < ratio < np.inf:
-            return np.inf, 0.0, np.inf, 0.0
-        high, low = ratio if ratio > high else high, -ratio if -ratio > low else low
-        rise, fall = growth if growth > rise else rise, -growth if -growth > fall else fall
-    return high, low, rise, fall
+@native_with(fastmath=True)
+def _measure(new: np.ndarray, old: np.ndarray, flows: np.ndarray, residual: np.ndarray) -> tuple:
+    """Add the residual. Return the greatest, relative to the flow, of +-difference, +-change and correction.
+
+    The last value is minus the least flow; if that is near underflow, the others mean nothing.
+    """
+    high = rise = size = new.dtype.type(-1e30)
+    low = fall = least = new.dtype.type(1e30)
+    for state in range(len(flows)):
+        first, second = np.uintp(2 * state), np.uintp(2 * state + 1)
+        correction, difference = new[first] + residual[state], new[second]
+        new[first], new[second] = correction, difference  # Writing both lets the loop be vectorised.
+        flow = flows[state] + correction
+        difference, change, share = (
+            difference / flow,
+            (correction - old[first]) / flow,
+            abs(correction / flow),
+        )
+        high, low = difference if difference > high else high, difference if difference < low else low
+        rise, fall = change if change > rise else rise, change if change < fall else fall
+        size, least = share if share > size else size, flow if flow < least else least
+    return high, -low, rise, -fall, size, -least

@@ -34,12 +34,12 @@ def pagerank_scores(
 def _swept_scores(
     links: Matrix, damping: float, jumps: np.ndarray, tolerance: float
 ) -> tuple[np.ndarray, float] | None:
-    """Iterate on each node's score per unit of its links' weight. None if damping is too near 1 for that."""
+    """None if damping is too near 1 for iteration."""
     sweeps = Sweeps(links, vectors=1, diagonal=True)
-    old, new = np.zeros((2, len(jumps), 1))
+    old, new = np.zeros((2, len(jumps)))
 
     def finish(nodes: slice) -> tuple:
-        return _settle(new[nodes, 0], old[nodes, 0], sweeps.totals[nodes], jumps[nodes], jumping, damping)
+        return _settle(new[nodes], old[nodes], sweeps.totals[nodes], jumps[nodes], jumping, damping)
 
     jumping = 1.0
     total, _, jumping = finish(slice(None))
@@ -49,9 +49,7 @@ def _swept_scores(
         # The residual is at most the change, and each step of the surfer shrinks errors by `damping`.
         bound = change / total / (1 - damping)
         if bound <= tolerance:
-            return new[:, 0] * np.where(sweeps.totals > 0, sweeps.totals, 1.0) / (damping * total), float(
-                bound
-            )
+            return new / total, float(bound)
     return None
 
 
@@ -62,9 +60,8 @@ def _settle(
     """Add the arrivals by jumps. Return the scores' sum, their change, and the part that jumps next."""
     total = change = dangling = 0.0
     for node in range(len(new)):
-        score, unit = new[node] + jumping * jumps[node], (totals[node] if totals[node] > 0 else 1.0) / damping
-        new[node] = score / unit
+        new[node] = score = damping * new[node] + jumping * jumps[node]
         total += score
-        change += abs(score - old[node] * unit)
+        change += abs(score - old[node])
         dangling += 0.0 if totals[node] > 0 else score
     return total, change, (1 - damping) * total + damping * dangling

@@ -5,6 +5,7 @@ tiles by where they land: a tile's sums stay in the cache, and its sources are r
 in stages, each using the results of those before it, whatever the number of threads.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,60 +15,64 @@ from ergode.chains.matrices import Matrix
 from ergode.engine.native import native, native_with
 from ergode.engine.runner import Runner
 
-_TILE_BITS = 15  # Two float64 sums for each state of a tile take 512 kB.
+_USUAL_TILES = 64  # With fewer, sorting stalls on consecutive links that land in the same tile.
+_MOST_TILE_BITS = 16  # Eight bytes for each state of a tile make 512 kB.
 _STAGES = 8
 _FEWEST_FOR_THREADS = 500_000
 _unsigned = np.uintp
 
 
 class Sweeps:
-    """`vectors` is 1 or 2. `totals` holds the row sums, with the diagonal or without it as the sweeps do."""
+    """Sweeps of 1 or 2 `vectors` through the matrix with each row divided by its sum, kept in `totals`."""
 
-    def __init__(self, matrix: Matrix, vectors: int, diagonal: bool) -> None:
+    def __init__(self, matrix: Matrix, vectors: int, diagonal: bool, dtype: type = np.float64) -> None:
         self._size = size = matrix.shape[0]
+        self._arrays = (matrix.indptr, matrix.indices, matrix.data)
         self._runner = Runner(progress=False)
-        self._workers = self._runner.workers if matrix.nnz >= _FEWEST_FOR_THREADS else 1
-        self._bits = min(_TILE_BITS + 2 - vectors, max((size // _STAGES).bit_length() - 1, 0))
-        tiles = ((size - 1) >> self._bits) + 1
-        self._stage = -(-tiles // _STAGES)
+        self._workers = parts = self._runner.workers if matrix.nnz >= _FEWEST_FOR_THREADS else 1
+        widest = _MOST_TILE_BITS - (vectors * np.dtype(dtype).itemsize > 8)
+        self._bits = bits = min(widest, (size // _USUAL_TILES).bit_length())
+        self._tiles = ((size - 1) >> bits) + 1
+        self._links = tuple(np.empty(matrix.nnz, kind) for kind in (np.uint32, np.uint16, dtype))
         self.totals = np.empty(size)
-        self._links = tuple(np.empty(matrix.nnz, dtype) for dtype in (np.uint32, np.uint16, np.float64))
-        parts, arrays = self._workers, (matrix.indptr, matrix.indices, matrix.data)
         rows = np.arange(parts + 1) * size // parts
-        cursors = np.zeros((parts, tiles + 16), np.int64)  # Padding keeps the threads' counters apart.
         columns = np.split(matrix.indices, matrix.indptr[rows[1:]])
-        self._each(lambda part: _count(columns[part], self._bits, cursors[part]), range(parts))
-        self._starts = np.append(0, np.cumsum(cursors.sum(axis=0)))
-        cursors = self._starts[:-1] + np.cumsum(cursors, axis=0) - cursors
-        fixed = (self._bits, diagonal, self._links, self.totals)
-        self._each(
-            lambda part: _sort(arrays, rows[part], rows[part + 1], cursors[part], *fixed), range(parts)
-        )
+        counts = np.zeros((parts, self._tiles + 16), np.int64)  # Padding keeps the threads' counters apart.
+        self._each(lambda part: _count(columns[part], bits, counts[part]), parts)
+        self._starts = np.append(0, np.cumsum(counts.sum(axis=0)))
+        cursors = self._starts[:-1] + np.cumsum(counts, axis=0) - counts
+        fixed = (self._arrays, bits, diagonal, self._links, self.totals)
+        self._each(lambda part: _sort(rows[part], rows[part + 1], cursors[part], *fixed), parts)
 
-    def _each(self, work: Callable[[int], Any], items: range) -> list:
-        def run(start: int, stop: int) -> list:
-            return [work(item) for item in items[start:stop]]
-
+    def _each(self, work: Callable[[int], Any], count: int) -> list:
         if self._workers == 1:
-            return run(0, len(items))
-        chunks = self._runner.map(run, len(items), -(-len(items) // self._workers))
-        return [result for chunk in chunks for result in chunk]
+            return [work(item) for item in range(count)]
+        return list(self._runner.map(lambda item, _: work(item), count, 1))
+
+    def exact_product(self, vector: np.ndarray) -> np.ndarray:
+        """One plain product in float64, without the diagonal."""
+        sums, masses, rows = np.zeros((2, self._size)), vector / self.totals, (0, self._size // 2, self._size)
+        self._each(lambda half: _push(self._arrays, rows[half], rows[half + 1], masses, sums[half]), 2)
+        return np.add(sums[0], sums[1], out=masses)
 
     def sweep(self, old: np.ndarray, new: np.ndarray, finish: Callable[[slice], Any]) -> np.ndarray:
-        """Fill `new`, shaped (states, vectors), and return what `finish` said of each tile.
+        """Fill `new`, shaped (states,) or (states, 2), and return what `finish` said of each run of states.
 
         `finish(states)` turns those states' inflows into their values, in place, while they are in the cache.
         """
-        tiles = range(((self._size - 1) >> self._bits) + 1)
+        if new.ndim == 2:  # As one complex number, a pair is read and written together.
+            old, new = (each.view(np.result_type(each, np.complex64))[:, 0] for each in (old, new))
+        # The runs depend on the size alone, so that sums over them do not depend on the threads.
+        runs = min(max(self._size >> _MOST_TILE_BITS + 3, 2), 16) if self._size > 2**15 else 1
+        bounds = [run * self._tiles // (runs * _STAGES) for run in range(runs * _STAGES + 1)]
 
-        def sweep_tile(tile: int) -> Any:
-            states = slice(tile << self._bits, (tile + 1) << self._bits)
-            fresh = (tile - tile % self._stage) << self._bits
-            _gather(self._links, self._starts[tile], self._starts[tile + 1], fresh, old, new, new[states])
-            return finish(states)
+        def sweep_run(stage: int, part: int) -> Any:
+            first, last = bounds[stage + part], bounds[stage + part + 1]
+            _gather(self._links, self._starts, first, last, self._bits, bounds[stage] << self._bits, old, new)
+            return finish(slice(first << self._bits, last << self._bits))
 
-        stages = (tiles[first : first + self._stage] for first in tiles[:: self._stage])
-        return np.array([result for stage in stages for result in self._each(sweep_tile, stage)])
+        stages = (functools.partial(sweep_run, stage) for stage in range(0, runs * _STAGES, runs))
+        return np.array([result for stage in stages for result in self._each(stage, runs)])
 
 
 @native
@@ -78,10 +83,10 @@ def _count(columns: np.ndarray, bits: int, counts: np.ndarray) -> None:
 
 @native
 def _sort(
-    matrix: tuple,
     start: int,
     stop: int,
     cursors: np.ndarray,
+    matrix: tuple,
     bits: int,
     diagonal: bool,
     links: tuple,
@@ -92,35 +97,46 @@ def _sort(
     for row in range(start, stop):
         total = 0.0
         for link in range(_unsigned(pointers[row]), _unsigned(pointers[row + 1])):
+            total += values[link] if diagonal or columns[link] != row else 0.0
+        totals[row], scale = total, 1 / total if total else 0.0
+        for link in range(_unsigned(pointers[row]), _unsigned(pointers[row + 1])):
             column = columns[link]
-            weight = values[link] if diagonal or column != row else 0.0
             slot = _unsigned(cursors[_unsigned(column >> bits)])
             cursors[_unsigned(column >> bits)] += 1
-            sources[slot], places[slot], weights[slot] = row, column & ((1 << bits) - 1), weight
-            total += weight
-        totals[row] = total
+            sources[slot], places[slot] = row, column & ((1 << bits) - 1)
+            weights[slot] = values[link] * scale if diagonal or column != row else 0.0
 
 
-@native_with(fastmath={"contract"})
+@native
+def _push(matrix: tuple, start: int, stop: int, masses: np.ndarray, sums: np.ndarray) -> None:
+    pointers, columns, values = matrix
+    for row in range(start, stop):
+        mass = masses[row]
+        for link in range(_unsigned(pointers[row]), _unsigned(pointers[row + 1])):
+            if columns[link] != row:
+                sums[_unsigned(columns[link])] += mass * values[link]
+
+
+@native_with(fastmath=True)  # Which also drops the products with a real weight's imaginary 0.
 def _gather(
-    links: tuple, start: int, stop: int, fresh: int, old: np.ndarray, new: np.ndarray, sums: np.ndarray
+    links: tuple,
+    starts: np.ndarray,
+    first: int,
+    last: int,
+    bits: int,
+    fresh: int,
+    old: np.ndarray,
+    new: np.ndarray,
 ) -> None:
-    """Sum one tile's links, reading sources before `fresh` from `new` and the others from `old`."""
+    """Sum the links of the tiles first:last, reading sources before `fresh` from `new`, others from `old`."""
     sources, places, weights = links
-    middle, high = start, stop
-    while middle < high:
-        half = (middle + high) // 2
-        middle, high = (half + 1, high) if sources[half] < fresh else (middle, half)
-    totals = sums.reshape(-1)
-    for entry in range(len(totals)):
-        totals[entry] = 0.0
-    for values, low, high in ((new.reshape(-1), start, middle), (old.reshape(-1), middle, stop)):
-        if sums.shape[1] == 1:
+    for tile in range(first, last):
+        middle, high, sums = starts[tile], starts[tile + 1], new[tile << bits : (tile + 1) << bits]
+        while middle < high:
+            half = (middle + high) // 2
+            middle, high = (half + 1, high) if sources[half] < fresh else (middle, half)
+        for place in range(len(sums)):
+            sums[place] = 0
+        for values, low, high in ((new, starts[tile], middle), (old, middle, starts[tile + 1])):
             for link in range(_unsigned(low), _unsigned(high)):
-                totals[places[link]] += weights[link] * values[sources[link]]
-        else:
-            for link in range(_unsigned(low), _unsigned(high)):
-                place, source, weight = 2 * np.intp(places[link]), 2 * np.intp(sources[link]), weights[link]
-                first = totals[_unsigned(place)] + weight * values[_unsigned(source)]
-                second = totals[_unsigned(place + 1)] + weight * values[_unsigned(source + 1)]
-                totals[_unsigned(place)], totals[_unsigned(place + 1)] = first, second
+                sums[places[link]] += values[sources[link]] * weights[link]
