@@ -105,6 +105,12 @@ class Memory(Arithmetic):
 
     def each_lane(self, mask: str, body: Callable[[str], None]) -> None:
         """Run `body(lane number)` for each lane of the mask."""
+        if self.width == 1:
+            after = self.fresh("after")
+            self.branch(mask, self.fresh("lane"), after)
+            body("0")
+            self.lines += [f"br label %{after}", f"{after}:"]
+            return
         bits = self.mask_bits(mask)
         if self.width < 64:
             bits = self.emit(f"zext i{self.width} {bits} to i64")

@@ -1,0 +1,7 @@
+"""Expectations over a model's paths."""
+
+from ergode.api.simulation import Simulation
+
+
+class Expectations(Simulation):
+    pass

@@ -1,0 +1,215 @@
+"""`simulate`, for every model made of formulas: check the arguments, run the ensemble, label the result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import ergode
+from ergode.api.model import Model
+from ergode.checks import increasing_times, whole_number
+from ergode.engine.generator import Seed, resolve_seed
+from ergode.engine.runner import Runner
+from ergode.errors import ModelError
+from ergode.formulas.scope import TIERS, tier_of
+from ergode.formulas.system import System
+from ergode.paths.ensemble import Ensemble
+from ergode.paths.faults import PathError
+from ergode.paths.form import Form
+from ergode.paths.kernels import cached
+from ergode.paths.planning import plan
+
+Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
+
+_MOST_REFINEMENTS = 4
+
+
+class Simulation(Model):
+    def simulate(
+        self,
+        times: Any,
+        paths: int = 1,
+        rng: Seed = None,
+        *,
+        dt: float | None = None,
+        method: str | None = None,
+        until: Any = None,
+        keep: str = "paths",
+        sweep: Any = None,
+        threads: int | None = None,
+        device: str = "cpu",
+        executor: Any = None,
+        progress: bool | None = None,
+    ) -> xr.Dataset:
+        """Sample paths, with one variable `(path, time)` for each state variable and `let` value.
+
+        Parameters
+        ----------
+        times
+            One time or an increasing sequence, counted from 0.
+        paths, rng
+            How many paths, and None, an integer or a Generator. Path i depends on nothing else.
+        dt, method
+            The longest step and the scheme. Left out, they are chosen so that the bias stays under the
+            sampling error of max(`paths`, 10,000) paths. `attrs` records both.
+        until
+            A condition that stops a path, watched between steps too. Adds `stop_time(path)`, NaN where it
+            never held; a stopped path keeps its last state.
+        keep
+            "paths"; "summary" for `x_mean`, `x_sd` and `x_stderr` over time, in bounded memory; or "events"
+            for every jump up to the last time, along a dimension `event`.
+        sweep
+            A table with a column for each parameter to vary. Each row is run on the same random streams,
+            along a dimension `set`.
+        threads, device, executor, progress
+            Where the work runs, and whether a bar shows. None of them changes the result.
+        """
+        if keep not in _KEEPERS:
+            raise ValueError(f"keep must be 'paths', 'summary' or 'events', not {keep!r}.")
+        times, paths, seed = self._times(times), whole_number(paths, "paths"), resolve_seed(rng)
+        runner, table = Runner(threads, executor, progress, device), None if sweep is None else _table(sweep)
+        systems = [self._system] if table is None else self._swept(table)
+        form = self._form(systems, until, logs=keep == "events")
+        planned = plan(form, systems, times.astype(float, copy=False), paths, dt, method, runner)
+        for attempt in range(_MOST_REFINEMENTS + 1):
+            try:
+                variables = _KEEPERS[keep](Ensemble(form, planned.method, planned.runs, paths, seed), runner)
+                break
+            except PathError as error:
+                # One path in a million can reach where the pilot's step is unstable.
+                if not (planned.automatic and error.unstable) or attempt == _MOST_REFINEMENTS:
+                    raise
+                planned = planned.refined()
+        tier = max(form.equations.tier, tier_of(form.watched), key=TIERS.index)
+        attrs = {
+            **planned.settings,
+            "paths": paths,
+            "seed": seed,
+            "tier": tier,
+            "version": ergode.__version__,
+        }
+        if keep == "events":
+            attrs["jumps"] = [jump.name for jump in form.equations.jumps]
+        return _dataset(variables, None if keep == "events" else times, table, attrs)
+
+    def _times(self, times: Any) -> np.ndarray:
+        return increasing_times(times)
+
+    def _form(self, systems: Sequence[System], until: Any, **options: bool) -> Form:
+        equations = systems[0].equations
+        discrete = frozenset.intersection(*(system.discrete for system in systems))
+        condition = None if until is None else self._condition(until)
+        form = Form(equations, discrete, bool(systems[0].parameters.tables), condition, **options)
+        return cached(equations.cache, form, lambda: form)  # The earlier one has its properties worked out.
+
+    def _swept(self, table: pd.DataFrame) -> list[System]:
+        columns = [table[name].tolist() for name in table.columns]
+        systems = []
+        for row, values in enumerate(zip(*columns, strict=True)):
+            try:
+                systems.append(
+                    self.with_params(**dict(zip(map(str, table.columns), values, strict=True)))._system
+                )
+            except ModelError as error:
+                raise ModelError(f"In row {row} of the sweep: {error}") from None
+            if systems[-1].equations is not self._system.equations:
+                raise ModelError(
+                    f"In row {row} of the sweep, a parameter has another shape than in the model."
+                )
+        return systems
+
+
+def _table(sweep: Any) -> pd.DataFrame:
+    try:
+        table = pd.DataFrame(sweep)
+    except (TypeError, ValueError):
+        table = pd.DataFrame()
+    if table.empty or table.columns.has_duplicates:
+        raise ValueError(
+            "sweep must be a DataFrame, or a dict of equal lists, with one column for each parameter."
+        )
+    return table
+
+
+def _rows(form: Form) -> dict[str, tuple[str, int]]:
+    """Where each result is in a kernel's outputs, in the order of the user's description."""
+    places = {name: ("reals", row) for row, name in enumerate(form.reals)}
+    places |= {name: ("counts", row) for row, name in enumerate(form.counts)}
+    if form.until is not None and "stop_time" in places:
+        raise ModelError("With until, the name 'stop_time' is needed for the result. Rename the model's own.")
+    return {name: places[name] for name in (*form.equations.variables, *form.equations.lets)}
+
+
+def _paths(ensemble: Ensemble, runner: Runner) -> Variables:
+    rows, shape = _rows(ensemble.form), (len(ensemble.runs), ensemble.paths)
+    outputs = {
+        name: array.reshape(*shape, *array.shape[1:]) for name, array in ensemble.record(runner).items()
+    }
+    variables: Variables = {
+        name: (("set", "path", "time"), outputs[output][:, :, row]) for name, (output, row) in rows.items()
+    }
+    if "stop_times" in outputs:
+        variables["stop_time"] = (("set", "path"), outputs["stop_times"])
+    return variables
+
+
+def _summary(ensemble: Ensemble, runner: Runner) -> Variables:
+    rows, summaries = _rows(ensemble.form), ensemble.summarise(runner)
+    found = [{output: moments.statistics() for output, moments in each.moments.items()} for each in summaries]
+    variables: Variables = {}
+    for name, (output, row) in rows.items():
+        for statistic in found[0][output]:
+            variables[f"{name}_{statistic}"] = (
+                ("set", "time"),
+                np.stack([each[output][statistic][row] for each in found]),
+            )
+    if "stop_times" in found[0]:
+        variables["stopped"] = (
+            ("set", "time"),
+            np.stack([each.stopped / ensemble.paths for each in summaries]),
+        )
+        for statistic in found[0]["stop_times"]:
+            variables[f"stop_time_{statistic}"] = (
+                ("set",),
+                np.stack([each["stop_times"][statistic] for each in found]),
+            )
+    return variables
+
+
+def _events(ensemble: Ensemble, runner: Runner) -> Variables:
+    form = ensemble.form
+    if len(ensemble.runs) > 1 or not form.equations.jumps or "jump" in form.logged:
+        raise ValueError(
+            "keep='events' needs a model with jumps and no variable named 'jump', and takes no sweep."
+        )
+    counts, log = ensemble.log(runner)
+    columns = {
+        "path": np.repeat(np.arange(len(counts)), counts),
+        "time": log[0],
+        "jump": log[1].astype(np.int64),
+    }
+    for name, values in zip(form.logged, log[2:], strict=True):
+        columns[name] = values.astype(np.int64) if name in form.discrete else values
+    return {name: (("set", "event"), values[None]) for name, values in columns.items()}
+
+
+_KEEPERS: Mapping[str, Callable[[Ensemble, Runner], Variables]] = {
+    "paths": _paths,
+    "summary": _summary,
+    "events": _events,
+}
+
+
+def _dataset(
+    variables: Variables, times: np.ndarray | None, table: pd.DataFrame | None, attrs: dict[str, Any]
+) -> xr.Dataset:
+    coordinates: dict[str, Any] = {} if times is None else {"time": times}
+    if table is None:
+        variables = {name: (dims[1:], values[0]) for name, (dims, values) in variables.items()}
+    else:
+        coordinates["set"] = np.asarray(table.index) if table.index.nlevels == 1 else np.arange(len(table))
+        plain = (name for name in table.columns if name not in variables and table[name].dtype != object)
+        coordinates |= {name: ("set", table[name].to_numpy()) for name in plain}
+    return xr.Dataset(variables, coordinates, attrs)

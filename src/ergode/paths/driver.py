@@ -1,0 +1,156 @@
+"""Inside a kernel: lead each path from its start through the stops of the schedule, and record it.
+
+Lanes run free. One that has finished its path takes the next, whatever the others are doing.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.engine.expression import INT, Expression, cast, element
+from ergode.engine.functions import all_of, isfinite
+from ergode.engine.lanes import Buffer, Variable, any_lane, argument, claim, masked, repeat, when
+from ergode.paths.path import Path
+from ergode.paths.triggers import Triggers
+
+_LARGEST_EXACT_COUNT = 2.0**53
+
+
+class Driver:
+    """A method of simulation is a subclass that says how a path gets from one stop to the next."""
+
+    # Lanes that reach a stop wait for this many rounds at most, so that several are served at once.
+    rounds = 8
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.form, self.equations = path, path.form, path.equations
+        self.triggers = Triggers(path)
+        self._stops = argument("stops", INT)
+        self._next_stop = Variable(self._stops)
+        self._alive = Variable(True)
+
+    def begin(self) -> None:
+        """A new path has its start."""
+
+    def refresh(self) -> None:
+        """The state or the formulas have changed other than by `advance`."""
+
+    def enter(self, segment: Expression) -> None:
+        """Prepare for the segment from edge number `segment` to the next, and set `path.running`."""
+        raise NotImplementedError
+
+    def advance(self) -> None:
+        """Move on a little, and clear `path.running` on reaching the end of the segment."""
+        raise NotImplementedError
+
+    def at_rest(self) -> Expression:
+        """Whether the state will never change again by itself."""
+        return cast(False)
+
+    def between_rounds(self) -> None:
+        """A place for checks that are too dear for every step."""
+
+    def describe(self) -> None:
+        path = self.path
+        with repeat(lambda: any_lane(self._alive.value)):
+            with when(self._alive.value & ~path.running.value):
+                self._serve()
+            rounds = Variable(0, uniform=True)
+            with repeat(
+                lambda: (rounds.value < self.rounds) & any_lane(path.running.value), interruptible=False
+            ):
+                with masked(path.running.value):
+                    self.advance()
+                rounds.value += 1
+            self.between_rounds()
+
+    def _serve(self) -> None:
+        with when(self._next_stop.value < self._stops):
+            self._arrive()
+        with when(self._next_stop.value == self._stops):
+            number = claim()
+            self._alive.value = number < argument("paths", INT)
+            with when(self._alive.value):
+                self._start(number)
+        with masked(self._alive.value & ~self.path.stopped.value):
+            self.enter(self._next_stop.value)
+
+    def _start(self, number: Expression) -> None:
+        path, form = self.path, self.form
+        path.number.value, path.time.value, path.stopped.value = number, element("edges", 0), False
+        self._next_stop.value = 0
+        for stream in path.streams:
+            stream.restart(number + argument("first_path", INT))
+        row = number * len(form.cells) if form.resumes else 0
+        path.cells.assign(lambda cell: Buffer("starts")[row + cell])
+        path.look_up_tables()
+        if form.random_starts:
+            formulas = {name: term.expression for name, term in form.random_starts.items()}
+            values = dict(zip(formulas, path.bind(formulas.values()), strict=True))
+            path.assign(values, {name: [formula] for name, formula in formulas.items()}, "start", 0)
+        if form.until is not None:
+            Buffer("stop_times")[number] = np.nan
+        self.begin()
+        self.triggers.reset()
+        self.triggers.settle()
+        with masked(~path.stopped.value):
+            self.refresh()
+
+    def _arrive(self) -> None:
+        path, stop = self.path, self._next_stop.value
+        column, is_output, over = stop, cast(True), path.stopped.value
+        timed_lets = "t" in graph.symbols_in(*(term.expression for term in self.equations.lets.values()))
+        if self.form.has_breaks or timed_lets:
+            with masked(~over):
+                path.time.value = element("edges", stop + 1)
+        else:
+            over |= self.at_rest()
+        if self.form.has_breaks:
+            with when(~over & (element("breaks", stop, INT) != 0)):
+                path.look_up_tables()
+                self.triggers.fire_due(stop)
+                self.triggers.settle()
+                with masked(~path.stopped.value):
+                    self.refresh()
+            column = element("recorded", stop, INT)
+            is_output = element("recorded", stop + 1, INT) > column
+        self._next_stop.value = stop + 1
+        with when(is_output & ~over):
+            self._record(column, None)
+        if not over.equals(False) and (self.form.until is not None or not self.at_rest().equals(False)):
+            with when(over):
+                self._record(column, argument("columns", INT))
+                self._next_stop.value = self._stops
+
+    def _record(self, column: Expression, end: Expression | None) -> None:
+        """Write the state to one column, or to all from there to `end`. Outputs are (path, row, time)."""
+        path, form, columns = self.path, self.form, argument("columns", INT)
+
+        def write(buffer: Buffer, rows: int, row: Any, value: Expression) -> None:
+            first = path.number.value * (rows * columns) + row * columns
+            if end is None:
+                buffer[first + column] = value
+            else:
+                buffer.fill(first + column, first + end, value)
+
+        counts, reals, plain_from = Buffer("counts", np.int64), Buffer("reals"), len(form.counts)
+        exact = Variable(True)
+
+        def write_count(cell: Any) -> None:
+            exact.value &= abs(path.cells[cell]) <= _LARGEST_EXACT_COUNT
+            write(counts, len(form.counts), cell, path.cells[cell])
+
+        path.cells.each(write_count, 0, plain_from)
+        path.cells.each(
+            lambda cell: write(reals, len(form.reals), cell - plain_from, path.cells[cell]),
+            plain_from,
+            plain_from + len(form.plain),
+        )
+        others = path.visible(path.read(list(form.cells)[plain_from + len(form.plain) :]))
+        lets = path.bind(term.expression for term in self.equations.lets.values())
+        for row, value in enumerate([*others.values(), *lets], start=len(form.plain)):
+            write(reals, len(form.reals), row, value)
+        if form.counts:
+            path.fail(~exact.value, "huge count")
+        path.fail(~all_of(map(isfinite, lets)), "let")

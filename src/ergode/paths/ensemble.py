@@ -1,0 +1,180 @@
+"""Launch a path kernel over an ensemble, for one or many sets of parameters."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ergode.engine.kernel import INTERPRETED_LANES, Fault, Kernel
+from ergode.engine.runner import Arrays, Runner, require_memory
+from ergode.engine.streams import keys
+from ergode.formulas.scope import tier_of
+from ergode.formulas.system import System
+from ergode.paths.faults import explain
+from ergode.paths.form import Form
+from ergode.paths.kernels import kernel_for
+from ergode.paths.path import STREAMS
+from ergode.paths.schedule import Schedule
+from ergode.paths.summary import Summary
+
+_CHUNKS_PER_WORKER = 8
+_SMALLEST_SPLIT_CHUNK = 256
+_LARGEST_CHUNK = 2**15
+# Handing a chunk to another thread costs about as much as this many steps.
+_STEPS_WORTH_A_CHUNK = 200_000
+# A chunk that is only summarised stays within a core's cache.
+_VALUES_PER_SUMMARY_CHUNK = 2**17
+
+Layout = Mapping[str, tuple[tuple[int, ...], type]]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One set of parameters: its schedule, and the steps in each segment if the method takes steps."""
+
+    system: System
+    schedule: Schedule
+    steps: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What a worker needs, which leaves out the model itself. Rows count paths, set after set."""
+
+    kernel: Kernel
+    width: int
+    arguments: Sequence[Mapping[str, Any]]
+    paths: int
+    layout: Layout
+
+    def fill(self, start: int, stop: int, rows: Arrays) -> None:
+        for number in range(start // self.paths, (stop - 1) // self.paths + 1):
+            first, last = max(start, number * self.paths), min(stop, (number + 1) * self.paths)
+            given, offset = self.arguments[number], first - number * self.paths
+            own = {name: array[first - start : last - start] for name, array in rows.items()}
+            own |= {name: given[name][offset:] for name in given["by path"]}
+            own |= {"paths": last - first, "first_path": given["first_path"] + offset}
+            try:
+                self.kernel.launch({**given, **own}, last - first, self.width)
+            except Fault as fault:
+                fault.add_note(str(number))
+                raise
+
+    def summarise(self, chunk: int, times: np.ndarray, index: int, _stop: int) -> Summary:
+        number, position = divmod(index, -(-self.paths // chunk))
+        start = number * self.paths + position * chunk
+        stop = min(start + chunk, (number + 1) * self.paths)
+        rows = {name: np.empty((stop - start, *shape), dtype) for name, (shape, dtype) in self.layout.items()}
+        self.fill(start, stop, rows)
+        return Summary.of(rows, times)
+
+
+class Ensemble:
+    """`paths` paths for each run, on the same streams.
+
+    `options` replace the kernel's arguments, such as "first_path", "coarse" and "wiener_sign". If the form
+    resumes, they hold "starts", with a row for each path in the order of `form.cells`.
+    """
+
+    def __init__(
+        self, form: Form, method: str, runs: Sequence[Run], paths: int, seed: int, **options: Any
+    ) -> None:
+        self.form, self.method, self.runs, self.paths = form, method, runs, paths
+        self.times = runs[0].schedule.times
+        by_path = ["starts"] if form.resumes else []
+        self._options = {"first_path": 0, "coarse": 0, "wiener_sign": 1.0, "by path": by_path, **options}
+        self._options["keys"] = keys(seed, STREAMS)
+        self.layout: dict[str, tuple[tuple[int, ...], type]] = {
+            "counts": ((len(form.counts), len(self.times)), np.int64),
+            "reals": ((len(form.reals), len(self.times)), np.float64),
+            **({} if form.until is None else {"stop_times": ((), np.float64)}),
+        }
+
+    @functools.cached_property
+    def _interpreted(self) -> bool:
+        return "interpreter" in (self.form.equations.tier, tier_of(self.form.watched))
+
+    def _work(self, chunk: int) -> _Work:
+        arguments, lanes = [], min(chunk, self.paths)
+        for run in self.runs:
+            kernel, peculiar, width = kernel_for(self.form, self.method, run.system, lanes)
+            starts = np.array([run.system.start.get(name, 0.0) for name in self.form.cells])
+            given = {"starts": starts, "steps": run.steps, **run.system.buffers, **run.schedule.arguments}
+            arguments.append({**given, **peculiar, **self._options})
+        width = width or kernel.width_for(lanes)
+        kernel.compile(width)  # Here and once, not in every worker.
+        return _Work(kernel, width, arguments, self.paths, self.layout)
+
+    def _chunk(self, runner: Runner) -> int:
+        if self._interpreted:
+            return INTERPRETED_LANES
+        total, steps = self.paths * len(self.runs), self.runs[0].steps
+        chunk = max(
+            total / (runner.workers * _CHUNKS_PER_WORKER), min(total / runner.workers, _SMALLEST_SPLIT_CHUNK)
+        )
+        if steps is not None and not self.form.equations.jumps:
+            chunk = max(chunk, _STEPS_WORTH_A_CHUNK / max(steps.sum() * len(self.form.cells), 1))
+        return min(math.ceil(chunk / 16) * 16 if chunk > 16 else math.ceil(chunk), _LARGEST_CHUNK)
+
+    def _limited(self, runner: Runner) -> Runner:
+        # Threads that take turns at the interpreter are slower than one.
+        return replace(runner, threads=1) if self._interpreted else runner
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            number = int(fault.__notes__[-1])
+            error = explain(fault, self.form, self.runs[number].system)
+            if len(self.runs) > 1:
+                error.args = (f"In row {number} of the sweep: {error}",)
+            raise error from None
+
+    def record(self, runner: Runner) -> dict[str, np.ndarray]:
+        """The arrays of `layout`, with a first axis over the paths of one run after another."""
+        total = self.paths * len(self.runs)
+        size = 8.0 * total * sum(math.prod(shape) for shape, _ in self.layout.values())
+        require_memory(size, "Use keep='summary', fewer paths or fewer times.")
+        outputs = {name: np.empty((total, *shape), dtype) for name, (shape, dtype) in self.layout.items()}
+        chunk = self._chunk(runner)
+        with self._explaining():
+            self._limited(runner).fill(self._work(chunk).fill, outputs, chunk)
+        return outputs
+
+    def summarise(self, runner: Runner) -> list[Summary]:
+        """One summary for each run. The chunks are fixed, so the sums do not depend on the workers."""
+        values = sum(math.prod(shape) for shape, _ in self.layout.values())
+        require_memory(8.0 * values * (32 * runner.workers + 4 * len(self.runs)), "Use fewer times.")
+        chunk = (
+            min(max(_VALUES_PER_SUMMARY_CHUNK // values, 64), max(self.paths // 16, 64), _LARGEST_CHUNK)
+            // 16
+            * 16
+        )
+        chunk = min(INTERPRETED_LANES, max(chunk, 2**22 // values)) if self._interpreted else chunk
+        chunks, summaries = -(-self.paths // chunk), []
+        work = functools.partial(self._work(chunk).summarise, chunk, self.times)
+        with self._explaining():
+            for index, part in enumerate(self._limited(runner).map(work, chunks * len(self.runs), 1)):
+                summaries.append(summaries.pop().merged(part) if index % chunks else part)
+        return summaries
+
+    def log(self, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
+        """Each path's number of jumps, and a column for every jump: time, number and the state after it.
+
+        The paths are run twice, first only to count.
+        """
+        self.layout["jump_counts"] = ((), np.int64)
+        self._options |= {"log_rows": 0, "log": np.empty(0), "log_starts": np.empty(0, np.int64)}
+        counts = self.record(runner)["jump_counts"]
+        shape = (2 + len(self.form.logged), int(counts.sum()))
+        require_memory(8.0 * math.prod(shape), "Use fewer paths or a shorter run.")
+        log = np.empty(shape)
+        self._options |= {"log_rows": shape[1], "log": log, "log_starts": np.cumsum(counts) - counts}
+        self._options["by path"] = [*self._options["by path"], "log_starts"]
+        self.record(replace(runner, executor=None))  # Other processes could not write to the log.
+        return counts, log

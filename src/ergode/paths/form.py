@@ -1,0 +1,90 @@
+"""Everything that a path kernel's code depends on, as opposed to the data that it is launched with."""
+
+import functools
+from dataclasses import dataclass, field
+
+from ergode.engine.expression import Expression
+from ergode.formulas.equations import Equations
+from ergode.formulas.examples import has_draws
+from ergode.formulas.parts import NonNegative
+from ergode.formulas.scope import Term
+from ergode.formulas.timing import switches_in
+
+# A list of events holds the state after each only for this many variables.
+_MOST_LOGGED_VARIABLES = 64
+
+
+@dataclass(frozen=True)
+class Form:
+    """With `resumes`, each path starts from a state of its own. With `logs`, every jump is written down."""
+
+    equations: Equations
+    discrete: frozenset[str]
+    has_tables: bool
+    until: Term | None = field(default=None, compare=False)
+    resumes: bool = False
+    logs: bool = False
+    # Stands for `until` in comparisons: equal expressions are one object.
+    _until_identity: tuple[int, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        identity = () if self.until is None else (id(self.until.value), id(self.until.failed))
+        object.__setattr__(self, "_until_identity", identity)
+
+    @functools.cached_property
+    def clipped(self) -> list[str]:
+        """Variables that a scheme may take below 0 for a while, and that count as 0 meanwhile."""
+        walls = self.equations.walls
+        return [name for name in self.equations.flowing if name in walls and walls[name].kind is NonNegative]
+
+    @functools.cached_property
+    def counts(self) -> list[str]:
+        """The rows of the integer output."""
+        return [name for name in self.equations.names if name in self.discrete]
+
+    @functools.cached_property
+    def plain(self) -> list[str]:
+        """The real variables that are recorded just as they are."""
+        others = {*self.discrete, *self.clipped}
+        return [name for name in self.equations.names if name not in others]
+
+    @functools.cached_property
+    def reals(self) -> list[str]:
+        """The rows of the real output."""
+        return [
+            *self.plain,
+            *self.clipped,
+            *self.equations.variables[len(self.equations.names) :],
+            *self.equations.lets,
+        ]
+
+    @functools.cached_property
+    def cells(self) -> dict[str, int]:
+        """The position of each variable in a path's state."""
+        order = [*self.counts, *self.reals[: len(self.reals) - len(self.equations.lets)]]
+        return {name: position for position, name in enumerate(order)}
+
+    @functools.cached_property
+    def logged(self) -> list[str]:
+        return self.equations.names if len(self.equations.names) <= _MOST_LOGGED_VARIABLES else []
+
+    @functools.cached_property
+    def random_starts(self) -> dict[str, Term]:
+        starts = {} if self.resumes else self.equations.start
+        return {name: term for name, term in starts.items() if has_draws([term.expression])}
+
+    @functools.cached_property
+    def conditions(self) -> list[Term]:
+        """Those of the events, and then `until`."""
+        return self.equations.conditions + ([] if self.until is None else [self.until])
+
+    @functools.cached_property
+    def watched(self) -> list[Expression]:
+        return [term.value for term in self.conditions]
+
+    @functools.cached_property
+    def has_breaks(self) -> bool:
+        """Whether a schedule may have stops other than the output times."""
+        equations = self.equations
+        switches = switches_in([*equations.dynamics, *self.watched], equations.variables)
+        return bool(self.has_tables or switches or any(event.times for event in equations.events))

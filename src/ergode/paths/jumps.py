@@ -1,0 +1,149 @@
+"""Inside a kernel: choose a jump by its rate and make it, and notice a process that explodes."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.engine.expression import INT, Expression, cast, element, where
+from ergode.engine.lanes import Buffer, Variable, argument, when
+from ergode.paths.path import Path
+
+_BLOCK = 4
+# The work that may be done in every lane, to spare a branch for the lanes that need it.
+_LARGEST_SELECTED_CHANGE = 12
+
+_FIRST_LOOK_AT_GROWTH = 2.0**17
+_HOPELESS_EVENTS = 1e12
+
+
+def running_totals(rates: Sequence[Expression]) -> list[Expression]:
+    """Summed in blocks, which shortens the chain of additions. A rate of 0 still adds exactly nothing."""
+    totals: list[Expression] = []
+    for first in range(0, len(rates), _BLOCK):
+        base, partial = totals[-1] if totals else cast(0.0), cast(0.0)
+        for rate in rates[first : first + _BLOCK]:
+            partial += rate
+            totals.append(base + partial)
+    return totals
+
+
+def invalid(rates: Sequence[Expression], sum_of_all: Expression) -> Expression:
+    """Whether some rate is negative, infinite or NaN."""
+    lowest = functools.reduce(lambda a, b: where(a < b, a, b), rates, cast(0.0))
+    return (lowest < 0) | ~(sum_of_all < np.inf)
+
+
+def _is_simple(change: Mapping[str, Expression]) -> bool:
+    nodes = [each for each in graph.walk(change.values()) if each.arguments or each.operation == "draw"]
+    return len(nodes) <= _LARGEST_SELECTED_CHANGE and not any(
+        each.operation in ("draw", "call") for each in nodes
+    )
+
+
+class Jumps:
+    """The jumps with these numbers, in this order."""
+
+    def __init__(self, path: Path, numbers: Sequence[int]) -> None:
+        self._path, self._numbers = path, numbers
+        rules = [path.equations.jumps[number] for number in numbers]
+        self.rates = [rule.rate.expression for rule in rules]
+        self._changes = [{name: term.expression for name, term in rule.change.items()} for rule in rules]
+
+    def number(self, totals: Sequence[Expression], target: Expression) -> Expression:
+        """The jump whose share of the running totals holds the target, or -1 beyond them all."""
+        chosen = cast(-1.0)
+        for number, reach in zip(reversed(self._numbers), reversed(totals), strict=True):
+            chosen = where(target < reach, float(number), chosen)
+        return chosen
+
+    def fire(self, totals: Sequence[Expression], target: Expression, always: bool = False) -> None:
+        """Make that jump. With `always`, the target is known to lie below the last total."""
+        below = [target < reach for reach in totals]
+        if always:
+            below[-1] = cast(True)
+        simple = [change if _is_simple(change) else {} for change in self._changes]
+        touched = {name: None for change in simple for name in change}
+        sources = {name: [change[name] for change in simple if name in change] for name in touched}
+        self._add(
+            {name: _selected(name, simple, below) for name in touched}, sources, self.number(totals, target)
+        )
+        for position, change in enumerate(self._changes):
+            if change and not simple[position]:
+                with when(below[position] & ~below[position - 1] if position else below[0]):
+                    self._add(
+                        change, {name: [each] for name, each in change.items()}, self._numbers[position]
+                    )
+
+    def _add(
+        self, change: Mapping[str, Expression], sources: Mapping[str, list[Expression]], number: Any
+    ) -> None:
+        path = self._path
+        amounts, state = path.bind(change.values()), path.visible(path.read(change))
+        after = {name: state[name] + amount for name, amount in zip(change, amounts, strict=True)}
+        path.assign(after, sources, "jump", number)
+
+
+def _selected(
+    name: str, changes: Sequence[Mapping[str, Expression]], below: Sequence[Expression]
+) -> Expression:
+    """One variable's change. Neighbouring jumps that agree on it share a selection."""
+    chosen = following = cast(0.0)
+    for change, is_below in zip(reversed(changes), reversed(below), strict=True):
+        amount = change.get(name, cast(0.0))
+        if amount is not following:
+            chosen, following = where(is_below, amount, chosen), amount
+    return chosen
+
+
+class Log:
+    """Counts each path's jumps, and writes them down once a first run has shown how much room they need."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._count = path, Variable(0)
+
+    def begin(self) -> None:
+        if self._path.form.logs:
+            self._count.value = 0
+            Buffer("jump_counts", np.int64)[self._path.number.value] = 0
+
+    def note(self, number: Expression) -> None:
+        path = self._path
+        if not path.form.logs:
+            return
+        with when(number >= 0):
+            with when(argument("log_rows", INT) > 0):
+                row = element("log_starts", path.number.value, INT) + self._count.value
+                state = path.visible(path.read(path.form.logged)).values()
+                for column, value in enumerate([path.time.value, number, *state]):
+                    Buffer("log")[column * argument("log_rows", INT) + row] = value
+            self._count.value += 1
+            Buffer("jump_counts", np.int64)[path.number.value] = self._count.value
+
+
+class Growth:
+    """Notices a total rate that grows so much faster than the number of jumps that time cannot move on.
+
+    It looks each time that number doubles. Linear growth only doubles the rate, and is no explosion.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._events, self._look_at, self._rate, self._streak = (Variable(0.0) for _ in range(4))
+
+    def begin(self) -> None:
+        self._events.value, self._look_at.value = 0.0, _FIRST_LOOK_AT_GROWTH
+        self._rate.value, self._streak.value = np.inf, 0.0
+
+    def count(self, events: float, rate: Expression) -> None:
+        path = self._path
+        self._events.value += events
+        with when(self._events.value >= self._look_at.value):
+            self._streak.value = where(rate > 2.4 * self._rate.value, self._streak.value + 1, 0.0)
+            self._rate.value, self._look_at.value = rate, 2 * self._look_at.value
+            ahead = rate * (element("edges", argument("stops", INT)) - path.time.value)
+            # A condition may yet end the growth, so it is given longer.
+            hopeless = (self._streak.value >= (9 if path.form.conditions else 5)) & (ahead > _HOPELESS_EVENTS)
+            path.fail(hopeless | (rate * path.time.value > 2.0**54), "explosion", rate)

@@ -1,0 +1,120 @@
+"""Settle a simulation's method and steps, from what the user fixed and what the pilot finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ergode.checks import positive_number
+from ergode.engine.runner import Runner
+from ergode.errors import choices, warn
+from ergode.formulas import timing
+from ergode.formulas.system import System
+from ergode.paths import gillespie, pilot
+from ergode.paths.ensemble import Run
+from ergode.paths.form import Form
+from ergode.paths.kernels import cached
+from ergode.paths.schedule import Schedule
+from ergode.paths.stepping import SCHEMES
+
+METHODS = (*SCHEMES, "gillespie")
+_SETS_TRIED = 24
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`automatic` says that the steps are the pilot's choice, and may be refined if they prove unstable."""
+
+    method: str
+    runs: Sequence[Run]
+    dt: float | None = None
+    automatic: bool = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        steps = self.runs[0].steps
+        return {"method": self.method} | ({} if steps is None else {"dt": self.dt, "steps": int(steps.sum())})
+
+    def refined(self) -> "Plan":
+        runs = [run if run.steps is None else replace(run, steps=2 * run.steps) for run in self.runs]
+        return replace(self, runs=runs, dt=self.dt and self.dt / 2)
+
+
+def plan(
+    form: Form,
+    systems: Sequence[System],
+    times: np.ndarray,
+    paths: int,
+    dt: Any,
+    method: str | None,
+    runner: Runner,
+) -> Plan:
+    if method is not None and method not in METHODS:
+        raise ValueError(f"There is no method {method!r}. {choices(method, METHODS)}")
+    dt = None if dt is None else positive_number(dt, "dt")
+    schedules = [_schedule(form, system, times) for system in systems]
+    obstacle = cached(form.equations.cache, (form, "obstacle"), lambda: gillespie.obstacle(form))
+    if method == "gillespie" and obstacle:
+        raise ValueError(f"The model cannot be simulated jump by jump, since {obstacle}. Leave method out.")
+    if method in (None, "gillespie") and not obstacle:
+        return Plan("gillespie", list(map(Run, systems, schedules)))
+    if dt is not None or times[-1] == 0:
+        choice = pilot.Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
+    else:
+        choice = _piloted(
+            replace(form, logs=False) if form.logs else form, systems, times, paths, method, runner
+        )
+    steps = [schedule.steps_within(choice.limits_on(schedule.edges)) for schedule in schedules]
+    return Plan(
+        choice.method, list(map(Run, systems, schedules, steps)), float(choice.limits.max()), dt is None
+    )
+
+
+def _schedule(form: Form, system: System, times: np.ndarray) -> Schedule:
+    if not form.has_breaks:
+        return Schedule(system, times, np.empty(0))
+    end = float(times[-1])
+    breaks = cached(system.cache, (form, end), lambda: timing.break_times(system, 0.0, end, form.watched))
+    return Schedule(system, times, breaks)
+
+
+def _piloted(
+    form: Form, systems: Sequence[System], times: np.ndarray, paths: int, method: str | None, runner: Runner
+) -> pilot.Choice:
+    quiet, paths = (
+        Runner(runner.threads, progress=False),
+        max(paths, pilot.FEWEST_PATHS_ASSUMED * (paths > 2048)),
+    )
+
+    def choose(system: System, method: str | None) -> pilot.Choice:
+        key = (form, method, paths if paths > 2048 else 0, hash(times.tobytes()))
+        return cached(
+            system.cache,
+            key,
+            lambda: pilot.tightest([pilot.choose(form, system, times, key[2], method, quiet)]),
+        )
+
+    tried = _telling_sets(systems)
+    found = [choose(system, method) for system in tried]
+    hardest = max(found, key=lambda choice: choice.cost).method
+    found = [
+        each if each.method == hardest else choose(system, hardest)
+        for each, system in zip(found, tried, strict=True)
+    ]
+    choice = found[0] if len(found) == 1 else pilot.tightest(found)
+    if not choice.settled:
+        warn(
+            f"The result still changed with the step at dt = {choice.limits.min():.3g}, as it does for chaotic "
+            "dynamics without noise. Late times may be inaccurate. Shorten the run, or set dt yourself."
+        )
+    return choice
+
+
+def _telling_sets(systems: Sequence[System]) -> Sequence[System]:
+    """Of a long sweep, the rows with each parameter's extremes, and others spread evenly."""
+    if len(systems) <= _SETS_TRIED:
+        return systems
+    table = np.array([system.buffers["parameters"] for system in systems])
+    spread = np.linspace(0, len(systems) - 1, _SETS_TRIED).astype(int)
+    return [systems[row] for row in np.unique([*table.argmin(axis=0), *table.argmax(axis=0), *spread])]

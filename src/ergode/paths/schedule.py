@@ -1,0 +1,42 @@
+"""The times at which paths must stop: to be recorded, or because the model changes there."""
+
+from typing import Any
+
+import numpy as np
+
+from ergode.formulas.system import System
+
+MOST_STEPS = 10**12
+
+
+class Schedule:
+    """`stops` are the output times and the breaks together. A segment leads up to each."""
+
+    def __init__(self, system: System, times: np.ndarray, breaks: np.ndarray, origin: float = 0.0) -> None:
+        self.times, self.breaks = times, breaks
+        self.stops = np.union1d(times, breaks) if len(breaks) else times
+        self.edges = np.concatenate([[origin], self.stops])
+        self.lengths = self.edges[1:] - self.edges[:-1]
+        self.arguments: dict[str, Any] = {
+            "edges": self.edges,
+            "stops": len(self.stops),
+            "columns": len(times),
+            # For each stop, and past the last, how many output times come before it.
+            "recorded": np.append(np.searchsorted(times, self.stops), len(times)),
+            "breaks": self._among(breaks),
+        }
+        for number, event_times in enumerate(system.event_times):
+            self.arguments[f"due {number}"] = self._among(event_times) & self.arguments["breaks"]
+
+    def _among(self, times: np.ndarray) -> np.ndarray:
+        return (
+            np.isin(self.stops, times).astype(np.int64) if len(times) else np.zeros(len(self.stops), np.int64)
+        )
+
+    def steps_within(self, limit: Any) -> np.ndarray:
+        """For each segment, the fewest equal steps that are no longer than the limit."""
+        # A segment of 0.3 with a limit of 0.1 takes three steps, whatever rounding does to the ratio.
+        steps = np.maximum(np.ceil(self.lengths / limit * (1 - 1e-9)), self.lengths > 0)
+        if steps.sum() > MOST_STEPS:
+            raise ValueError(f"Each path would take {steps.sum():.3g} steps. Raise dt or shorten the run.")
+        return steps

@@ -1,0 +1,251 @@
+"""The kernel for processes that move in steps: any mix of drift, noise, jumps and watched conditions."""
+
+import math
+from collections.abc import Callable
+
+from ergode.engine import graph
+from ergode.engine.cells import Cells
+from ergode.engine.expression import INT, Expression, cast, element, where
+from ergode.engine.functions import any_of, clip, isnan, maximum, minimum, multiply_add, sqrt, total
+from ergode.engine.lanes import Variable, argument, masked, repeat, span, when
+from ergode.paths import implicit, schemes
+from ergode.paths.crossings import Crossing, boundaries
+from ergode.paths.driver import Driver
+from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
+from ergode.paths.path import CHANCE, DETAIL, WIENER, Path, State
+from ergode.paths.schemes import Step
+from ergode.paths.wiener import Wiener
+
+SCHEMES: dict[str, Callable[[Step], State]] = {
+    "euler": schemes.euler,
+    "milstein": schemes.milstein,
+    "weak2": schemes.weak2,
+    "implicit": implicit.implicit,
+    "trapezoidal": implicit.trapezoidal,
+}
+
+_LARGEST_UNROLLED_MODEL = 60
+# Rates are taken this share of a step inside its ends, where a break may have changed them.
+_INSET = 1e-9
+
+
+class Stepping(Driver):
+    """Takes the number of equal steps that the buffer "steps" gives for each segment.
+
+    Normals come in pairs, for two steps. With the argument "coarse", one step uses both, so a run with half
+    the steps follows the same Wiener paths. A "wiener_sign" of -1 mirrors them.
+    """
+
+    def __init__(self, path: Path, method: str) -> None:
+        super().__init__(path)
+        self._method, self._wiener = method, Wiener(path.equations.noise)
+        self._origin, self._end, self._length, self._root, self._taken, self._steps = (
+            Variable(0.0) for _ in range(6)
+        )
+        self._unrolled = method in ("euler", "milstein", "weak2") and self._is_small()
+
+    def _is_small(self) -> bool:
+        return sum(1 for _ in graph.walk(self.equations.dynamics)) <= _LARGEST_UNROLLED_MODEL
+
+    def enter(self, segment: Expression) -> None:
+        origin, end, steps = (
+            element("edges", segment),
+            element("edges", segment + 1),
+            element("steps", segment),
+        )
+        self._origin.value, self._end.value, self._steps.value, self._taken.value = origin, end, steps, 0.0
+        self._length.value = length = (end - origin) / steps
+        self._root.value = sqrt(length) * argument("wiener_sign")
+        self.path.running.value = steps > 0
+
+    def advance(self) -> None:
+        first, second = self._wiener.normal_pairs(self.path.streams[WIENER])
+        coarse = argument("coarse", INT) != 0
+        with when(coarse):
+            first.assign(lambda index: (first[index] + second[index]) * math.sqrt(0.5))
+        if self._unrolled:
+            self._step(first)
+            with when(~coarse), masked(self.path.running.value):
+                self._step(second)
+            return
+        with span(0, where(coarse, 1, 2)), when(self.path.running.value):
+            self._step(first)
+            first.assign(lambda index: second[index])
+
+    def _step(self, normals: Cells) -> None:
+        taken = self._taken.value + 1
+        more = taken < self._steps.value
+        self._taken.value, self.path.running.value = taken, more
+        self._cover(
+            normals, where(more, multiply_add(taken, self._length.value, self._origin.value), self._end.value)
+        )
+
+    def _cover(self, normals: Cells, end: Expression) -> None:
+        """Take the path to the time `end`."""
+        self._accept(
+            self._attempt(self._length.value, self._wiener.correlated(normals, self._root.value)), end
+        )
+
+    def _attempt(self, length: Expression, increments: list[Expression]) -> State:
+        step = Step(self.path, length, increments)
+        self._check_clipped(step)
+        state = SCHEMES[self._method](step)
+        # Infinity times 0 is NaN, so one comparison covers every variable.
+        self.path.fail(isnan(total(value * 0.0 for value in state.values())), "step", length)
+        return state
+
+    def _check_clipped(self, step: Step) -> None:
+        """Counting a variable as 0 is right only if its drift and noise really keep it from falling."""
+        if not self.form.clipped:
+            return
+        with when(any_of(step.state[name] < 0 for name in self.form.clipped)):
+            drift, factors = step.drift(), step.factors()
+            for name in self.form.clipped:
+                falls = any_of(
+                    [
+                        drift.get(name, cast(0.0)) < 0,
+                        *(abs(each) > 0 for each in factors.get(name, {}).values()),
+                    ]
+                )
+                self.path.fail((step.state[name] < 0) & falls, "falls", 0.0, {name: step.state[name]})
+
+    def _accept(self, state: State, time: Expression) -> None:
+        latent = {name: state[name] for name in self.form.clipped}
+        self.path.write(self.path.confined(state) | latent)
+        self.path.time.value = time
+
+
+class InterruptedStepping(Stepping):
+    """Cuts a step short at each jump and crossing within it, and then goes on with the rest.
+
+    A jump comes when the integral of the total rate uses up an exponential budget.
+    """
+
+    rounds = 2
+
+    def __init__(self, path: Path, method: str) -> None:
+        super().__init__(path, method)
+        self._unrolled = False
+        self._jumps = Jumps(path, range(len(self.equations.jumps)))
+        self._boundaries = boundaries(self.form)[0]
+        self._budget, self._log, self._growth = Variable(0.0), Log(path), Growth(path)
+
+    def begin(self) -> None:
+        self._log.begin()
+        if self.equations.jumps:
+            self._budget.value = self.path.streams[CHANCE].exponential()
+            self._growth.begin()
+
+    def _cover(self, normals: Cells, end: Expression) -> None:
+        path, pending, going = self.path, self._wiener.vector(), Variable(True)
+        pending.assign(lambda index: normals[index] * self._root.value)
+        with repeat(lambda: going.value):
+            piece = _Piece(self, pending, end)
+            jumping = Variable(self._cut_at_jump(piece) if self.equations.jumps else False)
+            crossed = Variable(self._cut_at_crossing(piece) if self._boundaries else False)
+            self._accept(piece.state(), piece.time.value)
+            going.value = jumping.value | crossed.value
+            if self.equations.jumps:
+                with when(jumping.value & ~crossed.value):
+                    pending.assign(lambda index: pending[index] - piece.noise[index])
+                    self._jump()
+            with when(crossed.value):
+                self._forget(pending, end)
+            self.triggers.settle()
+            going.value &= ~path.stopped.value & (path.time.value < end)
+
+    def _forget(self, pending: Cells, end: Expression) -> None:
+        """After a crossing, what was seen of the rest of the step is biased, and by Markov's property not needed."""
+        fresh = self._wiener.normal_pairs(self.path.streams[DETAIL])[0]
+        pending.assign(lambda index: fresh[index] * sqrt(maximum(end - self.path.time.value, 0.0)))
+
+    def _cut_at_jump(self, piece: "_Piece") -> Expression:
+        path, start = self.path, self.path.point()
+        length = piece.time.value - start["t"]
+        rates = graph.substitute(self._jumps.rates, start | {"t": multiply_add(length, _INSET, start["t"])})
+        before = total(rates)
+        path.fail(invalid(rates, before), "rate", length * _INSET)
+        end = start | path.confined(piece.state()) | {"t": multiply_add(length, 1 - _INSET, start["t"])}
+        after = total(graph.substitute(self._jumps.rates, end))
+        # The end is only a trial, and may lie where the path will never be.
+        after = before if after is before else where(after >= 0, minimum(after, 1e300), 0.0)
+        budget, hazard = self._budget.value, (before + after) * 0.5 * length
+        jumping = hazard > budget
+        piece.spending = (budget, before * length, (after - before) * length)
+        self._budget.value = budget - hazard
+        with when(jumping):
+            linear, slope = piece.spending[1:]
+            piece.shorten(
+                minimum(
+                    2 * budget / (linear + sqrt(maximum(linear * linear + 2 * slope * budget, 0.0))), 1.0
+                ),
+                CHANCE,
+            )
+        piece.full_length = length
+        return jumping
+
+    def _cut_at_crossing(self, piece: "_Piece") -> Expression:
+        path, start, crossed = self.path, self.path.point(), Variable(False)
+        end = start | path.visible(piece.state()) | {"t": piece.time.value}
+        crossing = Crossing(path, self._boundaries, self.triggers.armed, start, end)
+        with when(crossing.fraction.value <= 1):
+            shorter = _Piece(self, piece.noise, end["t"], attempt=False)
+            shorter.shorten(crossing.fraction.value, DETAIL)
+            crossed.value = crossing.land({**shorter.end, "t": shorter.time})
+            with masked(crossed.value):  # Otherwise the end of the piece is judged, as for any condition.
+                for name, variable in shorter.end.items():
+                    piece.end[name].value = variable.value
+                piece.time.value = clip(shorter.time.value, start["t"], end["t"])
+                if self.equations.jumps:
+                    budget, linear, slope = piece.spending
+                    share = where(
+                        piece.full_length > 0, (piece.time.value - start["t"]) / piece.full_length, 0.0
+                    )
+                    self._budget.value = maximum(budget - share * (linear + 0.5 * slope * share), 0.0)
+        return crossed.value
+
+    def _jump(self) -> None:
+        path = self.path
+        rates = path.bind(self._jumps.rates)
+        totals = running_totals(rates)
+        path.fail(invalid(rates, totals[-1]), "rate")
+        uniform, self._budget.value = path.streams[CHANCE].uniform_and_exponential()
+        self._jumps.fire(totals, uniform * totals[-1])
+        self._log.note(self._jumps.number(totals, uniform * totals[-1]))
+        self._growth.count(1.0, totals[-1])
+
+
+class _Piece:
+    """A trial step from the path's present time to `time`: the increments `noise` lead to the state `end`."""
+
+    # The budget at its start, and the hazard up to a share s of `full_length`: s*linear + s*s*slope/2.
+    spending: tuple[Expression, Expression, Expression]
+    full_length: Expression
+
+    def __init__(
+        self, stepping: InterruptedStepping, noise: Cells, time: Expression, attempt: bool = True
+    ) -> None:
+        self._stepping, self._path = stepping, stepping.path
+        self.time, self.noise = Variable(time), stepping._wiener.vector()
+        self.noise.assign(lambda index: noise[index])
+        self.end = {name: Variable(0.0) for name in stepping.equations.flowing}
+        if attempt:
+            self._take(time - self._path.time.value)
+
+    def state(self) -> State:
+        return {name: variable.value for name, variable in self.end.items()}
+
+    def _take(self, length: Expression) -> None:
+        state = self._stepping._attempt(length, self._stepping._wiener.correlated(self.noise))
+        for name, value in state.items():
+            self.end[name].value = value
+
+    def shorten(self, fraction: Expression, purpose: int) -> None:
+        """Keep the first part, with its share of the increments drawn from the Brownian bridge."""
+        start = self._path.time.value
+        length = self.time.value - start
+        normals = self._stepping._wiener.normal_pairs(self._path.streams[purpose])[0]
+        spread = sqrt(fraction * (1 - fraction) * length)
+        self.noise.assign(lambda index: multiply_add(spread, normals[index], fraction * self.noise[index]))
+        self.time.value = minimum(multiply_add(fraction, length, start), self.time.value)
+        self._take(fraction * length)

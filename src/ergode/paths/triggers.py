@@ -1,0 +1,90 @@
+"""Inside a kernel: fire events, and stop a path when `until` holds."""
+
+from ergode.engine import graph, operations
+from ergode.engine.expression import FLOAT, INT, Expression, element
+from ergode.engine.functions import any_of, isnan
+from ergode.engine.lanes import Buffer, Variable, repeat, when
+from ergode.formulas.scope import Term
+from ergode.paths.path import Path
+
+MOST_CASCADING_ROUNDS = 1000
+
+
+def _undefined(term: Term) -> Expression:
+    """A comparison with NaN is merely false, which would hide it."""
+    comparisons = (each for each in _logic(term.value) if each.operation in operations.COMPARISONS)
+    sides = {side: None for each in comparisons if len({*each.arguments}) > 1 for side in each.arguments}
+    computed = (side for side in sides if side.kind is FLOAT and side.operation != "symbol")
+    return term.failed | any_of(map(isnan, computed))
+
+
+def _logic(condition: Expression) -> list[Expression]:
+    """The parts that are always looked at: the second half of `a and b` may rely on the first."""
+    if condition.operation in ("and", "or", "not", "where"):
+        return _logic(condition.arguments[0])
+    return [condition]
+
+
+class Triggers:
+    """An event with a condition is armed while that is false, and fires once each time it turns true."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        events = enumerate(path.equations.events)
+        self._conditional = {number: event for number, event in events if event.condition is not None}
+        # One for each of the form's conditions.
+        self.armed = [Variable(True) for _ in path.form.conditions]
+
+    def reset(self) -> None:
+        for armed, event in zip(self.armed, self._conditional.values(), strict=False):
+            armed.value = event.at_start and not self._path.form.resumes
+
+    def fire_due(self, stop: Expression) -> None:
+        for number, event in enumerate(self._path.equations.events):
+            if event.times:
+                with when(element(f"due {number}", stop, INT) != 0):
+                    self._fire(number)
+
+    def _fire(self, number: int) -> None:
+        terms = self._path.equations.events[number].values
+        values = self._path.bind(term.expression for term in terms.values())
+        sources = {name: [term.expression] for name, term in terms.items()}
+        self._path.assign(dict(zip(terms, values, strict=True)), sources, "event", number)
+
+    def _holds(self, position: int) -> Expression:
+        term = self._path.form.conditions[position]
+        undefined = _undefined(term)
+        holds, undefined = graph.substitute(
+            [term.value, undefined], self._path.point(sorted(graph.symbols_in(term.value, undefined)))
+        )
+        self._path.fail(undefined, "condition", position)
+        return holds
+
+    def settle(self) -> Variable:
+        """Act on every condition at the present state. The result says whether an event fired."""
+        fired, again, rounds = Variable(False), Variable(True), Variable(0)
+        if not self._conditional:
+            self._stop_if_due()
+            return fired
+        with repeat(lambda: again.value, interruptible=False):  # One event can bring on another.
+            self._stop_if_due()
+            due = []
+            for position, armed in enumerate(self.armed[: len(self._conditional)]):
+                holds = self._holds(position)
+                due.append(Variable(holds & armed.value & ~self._path.stopped.value))
+                armed.value = ~holds
+            for number, flag in zip(self._conditional, due, strict=True):
+                with when(flag.value):
+                    self._fire(number)
+            again.value = any_of(flag.value for flag in due)
+            fired.value |= again.value
+            rounds.value += 1
+            self._path.fail(rounds.value > MOST_CASCADING_ROUNDS, "cascade")
+        return fired
+
+    def _stop_if_due(self) -> None:
+        path = self._path
+        if path.form.until is not None:
+            with when(self._holds(len(self.armed) - 1)):
+                path.stopped.value, path.running.value = True, False
+                Buffer("stop_times")[path.number.value] = path.time.value
