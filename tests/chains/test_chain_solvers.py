@@ -168,3 +168,24 @@ def test_long_run_law_of_any_chain_is_the_limit_of_evolution(seed, size):
     for form in (rates, sparse.csr_array(rates)):
         np.testing.assert_allclose(linear.long_run_law(form, start), limit, atol=1e-8)
         assert (structure.find_classes(form).recurrent == (limit > 1e-12)).all()
+
+
+@pytest.mark.parametrize(("forward", "backward"), [(0.5, 0.5), (0.3, 0.28)])
+def test_many_discrete_steps_on_a_large_ring_match_its_fourier_series(forward, backward):
+    size, steps = 8000, np.array([0, 3, 5001, 10**6, 10**7 + 1, 10**12])
+    turn = sparse.eye_array(size, k=1) + sparse.eye_array(size, k=1 - size)
+    matrix = (forward * turn + backward * turn.T + (1 - forward - backward) * sparse.eye_array(size)).tocsr()
+    angles = 2 * np.pi * np.arange(size) / size
+    values = 1 - (forward + backward) * (1 - np.cos(angles)) - 1j * (forward - backward) * np.sin(angles)
+    exact = np.fft.ifft(
+        np.abs(values) ** steps[:, None] * np.exp(1j * np.angle(values) * steps[:, None])
+    ).real
+    found = evolution.evolve_discrete(matrix, only(0, size) * 1.0, steps)
+    assert np.abs(found - exact).sum(axis=1).max() < 1e-7
+
+
+def test_aggregation_with_conductances_over_fifteen_orders_of_magnitude():
+    size, rng = 4000, np.random.default_rng(6)
+    ends = np.tile(np.arange(size), 4), rng.integers(size, size=4 * size)
+    links = sparse.csr_array((10 ** rng.uniform(-15, 0, 4 * size), ends), shape=(size, size))
+    np.testing.assert_allclose(multilevel.aggregated_law(links + links.T), 1 / size, rtol=1e-8)

@@ -5,21 +5,24 @@ Times are non-negative and increasing. With `observe`, a (states, k) array, each
 once, so that the laws need not all be stored.
 """
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+from scipy import sparse
 
 from ergode.chains.elimination import plan_for
 from ergode.chains.krylov import krylov_laws
 from ergode.chains.linear import long_run_law
 from ergode.chains.matrices import Matrix, as_dense, entries, off_diagonal, plus_diagonal, row_sums
-from ergode.chains.stationary import quick_law
+from ergode.chains.ordering import Plan
 
 _ALWAYS_SQUARED = 100
 _MOST_SQUARED = 6000
 _TAYLOR_TERMS = 16
 _LONGEST_LEG = 4096
+_FAIR_CHANCE = 0.01
 
 # Rough seconds, used only to choose between methods.
 _PER_FLOP, _PER_ENTRY, _PER_CALL = 2e-11, 1e-9, 1e-5
@@ -31,12 +34,19 @@ def evolve_discrete(
 ) -> np.ndarray:
     """start @ matrix**step for each step, as rows. Here the diagonal counts."""
     size = len(start)
-    if size <= _ALWAYS_SQUARED or _squaring_cost(size, steps[-1], len(steps)) < steps[-1] * _step_cost(
-        matrix
-    ):
+    stepping, squaring = steps[-1] * _step_cost(matrix), _squaring_cost(size, steps[-1], len(steps))
+    damped, stride = _damped(matrix) if steps[-1] > 1000 * len(steps) else (None, 1)
+    plan = None if damped is None else _krylov_plan(damped, min(stepping, squaring))
+    if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
         laws = _apply_powers(np.tile(start, (len(steps), 1)), as_dense(matrix), steps)
         return laws if observe is None else laws @ observe
-    return _collect(_stepped_laws(matrix, start, steps, poisson=False), len(steps), size, observe)
+
+    def leap(law: np.ndarray, waits: np.ndarray, plan: Plan) -> Iterator[np.ndarray]:
+        strides, odd = np.divmod(waits, stride)
+        even = krylov_laws(damped, law, strides.astype(float), plan, discrete=True)
+        return (law @ matrix if more else law for law, more in zip(even, odd, strict=True))
+
+    return _collect(_stepped_laws(matrix, start, steps, False, plan, leap), len(steps), size, observe)
 
 
 def evolve_continuous(
@@ -47,20 +57,15 @@ def evolve_continuous(
     exits = row_sums(rates)
     # Uniformisation: jump at one constant rate, often to the same state. The margin prevents periodicity.
     clock = 1.02 * exits.max() or 1.0
-    jumps = clock * times
-    stepping = sum(_poisson_reach(np.diff(jumps, prepend=0))) * _step_cost(rates)
+    matrix, jumps = plus_diagonal(rates / clock, 1 - exits / clock), clock * times
+    stepping = _poisson_reach(np.diff(jumps, prepend=0)).sum() * _step_cost(rates)
     squaring = _squaring_cost(size, 2**_TAYLOR_TERMS * (1 + jumps[-1]), len(times))
-    if size > _ALWAYS_SQUARED and min(stepping, squaring) > _QUICK + 100 * _step_cost(rates):
-        plan = plan_for(rates)
-        if plan is not None:
-            krylov = 2 * plan.work.sum() * _PER_FLOP + 100 * (2 * plan.areas.sum() + 50 * size) * _PER_ENTRY
-            if krylov < min(stepping, squaring) and (krylov < _PATIENCE or quick_law(rates) is None):
-                return _collect(krylov_laws(rates, start, times, plan), len(times), size, observe)
-    matrix = plus_diagonal(rates / clock, 1 - exits / clock)
-    if size <= _ALWAYS_SQUARED or squaring < stepping:
+    plan = _krylov_plan(rates, min(stepping, squaring))
+    if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
         laws = _squared_laws(as_dense(matrix), start, jumps)
         return laws if observe is None else laws @ observe
-    return _collect(_stepped_laws(matrix, start, jumps, poisson=True), len(times), size, observe)
+    leap = functools.partial(krylov_laws, matrix)
+    return _collect(_stepped_laws(matrix, start, jumps, True, plan, leap), len(times), size, observe)
 
 
 def error_bound(size: int) -> float:
@@ -83,6 +88,29 @@ def transition_matrix(rates: Matrix, time: float) -> np.ndarray:
     for _ in range(squarings):
         matrix = squared(matrix)
     return matrix
+
+
+def _krylov_plan(rates: Matrix, otherwise: float) -> Plan | None:
+    """A plan of elimination, if the Krylov method would take fewer seconds than `otherwise`."""
+    size = rates.shape[0]
+    if size <= _ALWAYS_SQUARED or otherwise < _QUICK + 100 * _step_cost(rates):
+        return None
+    plan = plan_for(rates)
+    if plan is None:
+        return None
+    cost = 2 * plan.work.sum() * _PER_FLOP + 100 * (2 * plan.areas.sum() + 50 * size) * _PER_ENTRY
+    return plan if cost < otherwise else None
+
+
+def _damped(matrix: Matrix) -> tuple[Matrix | None, int]:
+    """The matrix of one step or of two, and which, if that gives each state a fair chance of staying put."""
+    if sparse.issparse(matrix):
+        if matrix.diagonal().min() > _FAIR_CHANCE:
+            return matrix, 1
+        is_thin = np.diff(matrix.indptr)[matrix.indices].sum() < 20 * matrix.nnz
+        if is_thin and row_sums(matrix * matrix.T).min() > _FAIR_CHANCE:
+            return matrix @ matrix, 2
+    return None, 1
 
 
 def _step_cost(matrix: Matrix) -> float:
@@ -162,20 +190,28 @@ def _advance(backward: Matrix, law: np.ndarray, steps: float, poisson: bool) -> 
 
 
 def _stepped_laws(
-    matrix: Matrix, start: np.ndarray, steps: np.ndarray, poisson: bool
+    matrix: Matrix, start: np.ndarray, steps: np.ndarray, poisson: bool, plan: Plan | None, leap: Callable
 ) -> Iterator[np.ndarray]:
-    """Take every step, unless the law is seen to have reached its limit."""
+    """Take steps until the law reaches its limit or, given a plan, `leap(law, waits, plan)` is worth it.
+
+    Chains that are costly to eliminate tend to mix quickly, so steps get a share of that cost first.
+    """
     backward, cost = matrix.T, _step_cost(matrix)
+    elimination = np.inf if plan is None else plan.work.sum() * _PER_FLOP
+    budget = elimination if elimination > _PATIENCE else 0.0
     law, now, limit, settled = start, 0, None, False
-    for goal in steps:
+    for index, goal in enumerate(steps):
         while now < goal and not settled:
-            stop = min(goal, now + min(now + 64, _LONGEST_LEG))
+            if now * cost >= budget:
+                yield from leap(law, steps[index:] - now, plan)
+                return
+            stop = min(goal, now + min(now // 2 + 64, _LONGEST_LEG))
             law, before, now = _advance(backward, law, stop - now, poisson), law, stop
             remaining = (steps[-1] - now) * cost
             if remaining > max(_QUICK, 4 * now * cost) and np.abs(law - before).sum() < 1e-12:
                 limit = long_run_law(matrix, start) if limit is None else limit
-                settled = bool((np.abs(law - limit) <= 1e-10 * limit + 1e-300).all())
-            if not settled and remaining > _HOPELESS and now * cost > _PATIENCE:
+                settled = bool((np.abs(law - limit) <= 1e-9 * limit + 1e-300).all())
+            if plan is None and not settled and remaining > _HOPELESS and now * cost > _PATIENCE:
                 raise ValueError(
                     f"Evolving this chain of {len(law):,} states that far takes {steps[-1]:.3g} steps, "
                     "which is hours of work. Ask for an earlier time, or for the stationary law."

@@ -7,7 +7,7 @@ it however stiff Q is. Since GTH elimination applies M, a leak of 1e-17 across a
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 
 from ergode.chains.elimination import Factors
 from ergode.chains.matrices import Matrix
@@ -20,8 +20,13 @@ _WIDEST_WINDOW = 100  # The ratio of the last to the first time that one basis s
 _MOST_TIMES = 2000
 
 
-def krylov_laws(rates: Matrix, start: np.ndarray, times: np.ndarray, plan: Plan) -> Iterator[np.ndarray]:
-    """Yield the law at each time, from one basis for each window of times."""
+def krylov_laws(
+    rates: Matrix, start: np.ndarray, times: np.ndarray, plan: Plan, discrete: bool = False
+) -> Iterator[np.ndarray]:
+    """Yield the law at each time, from one basis for each window of times.
+
+    In discrete time every state must have a fair chance of staying put, so that no oscillation persists.
+    """
     law, now, done, reach, shift = start, 0.0, 0, np.inf, np.inf
     while done < len(times):
         if times[done] == now:
@@ -31,15 +36,15 @@ def krylov_laws(rates: Matrix, start: np.ndarray, times: np.ndarray, plan: Plan)
         waits = times[done : done + _MOST_TIMES] - now
         waits = waits[waits <= min(reach, _WIDEST_WINDOW * waits[0])]
         is_asked = len(waits) > 0
-        waits = waits if is_asked else np.array([reach])
+        waits = waits if is_asked else np.array([np.ceil(reach) if discrete else reach])
         ideal = np.sqrt(waits[0] * waits[-1]) / 10
         if not ideal / 3 < shift < 3 * ideal:
             shift = ideal
             factors = Factors(rates, np.full(len(law), 1 / shift), plan)
-        basis, weights = _project(factors, shift, law, waits)
+        basis, weights = _project(factors, shift, law, waits, discrete)
         if len(weights) < len(waits):
             reach = waits[len(weights) - 1] if len(weights) else waits[0] / 4
-            if now + reach == now or reach < 1e-60 * times[-1]:
+            if now + reach == now or (discrete and reach < 0.3) or reach < 1e-60 * times[-1]:
                 raise ValueError(f"The law could not be evolved accurately beyond t = {now:g}.")
         elif not is_asked or len(basis) < _MOST_VECTORS / 2:
             reach *= 2 if len(basis) < 0.7 * _MOST_VECTORS else 1.2
@@ -53,7 +58,7 @@ def krylov_laws(rates: Matrix, start: np.ndarray, times: np.ndarray, plan: Plan)
 
 
 def _project(
-    factors: Factors, shift: float, law: np.ndarray, waits: np.ndarray
+    factors: Factors, shift: float, law: np.ndarray, waits: np.ndarray, discrete: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """A basis, and the weights on it of the laws after the first waits: as many as have converged."""
     basis, reduced = np.empty((_MOST_VECTORS + 1, len(law))), np.zeros((_MOST_VECTORS + 1, _MOST_VECTORS))
@@ -75,7 +80,7 @@ def _project(
         exhausted = reduced[count, count - 1] < 1e-100
         if exhausted or count % _CHECK_EVERY == 0:
             with np.errstate(all="ignore"):
-                weights = norm * _exponentials(reduced[:count, :count], waits / shift)
+                weights = norm * _exponentials(reduced[:count, :count], waits, shift, discrete)
                 change = np.abs(weights - np.pad(previous, ((0, 0), (0, count - previous.shape[1]))))
                 error = (
                     np.abs(weights @ masses[:count] - law.sum()) + (not exhausted) * change @ lengths[:count]
@@ -89,29 +94,46 @@ def _project(
     return basis[:count], weights[converged]
 
 
-def _exponentials(reduced: np.ndarray, waits: np.ndarray) -> np.ndarray:
-    """The first column of exp(wait (I - reduced^-1)) for each wait."""
+def _exponentials(reduced: np.ndarray, waits: np.ndarray, shift: float, discrete: bool) -> np.ndarray:
+    """The first column of exp(wait G), or of (I + G)^wait, where G = (I - reduced^-1) / shift."""
     values, vectors = np.linalg.eig(reduced)
     if np.linalg.cond(vectors) < 1e4:
-        exponents = 1 - 1 / values
+        exponents = (1 - 1 / values) / shift
+        if discrete:
+            exponents = special.log1p(np.where(exponents == -1, 1e-16 - 1, exponents).astype(complex))
         # The stiffest modes are rounded to either side of zero; they have decayed, not exploded.
-        decays = np.where(exponents.real < 1, np.exp(np.outer(waits, exponents)), 0.0)
+        decays = np.where(exponents.real * shift < 1, np.exp(np.outer(waits, exponents)), 0.0)
         return ((decays * np.linalg.inv(vectors)[:, 0]) @ vectors.T).real
-    return _defective_exponentials(reduced, waits)
+    return _defective_exponentials(reduced, waits, shift, discrete)
 
 
-def _defective_exponentials(reduced: np.ndarray, waits: np.ndarray) -> np.ndarray:
+def _defective_exponentials(
+    reduced: np.ndarray, waits: np.ndarray, shift: float, discrete: bool
+) -> np.ndarray:
     """The same without eigenvectors. The stiffest modes are split off, or they would swamp the inverse."""
     form, vectors, kept = linalg.schur(reduced, sort=lambda real, imaginary: np.hypot(real, imaginary) > 1e-4)
     slow, column = form[:kept, :kept], vectors[0, :kept]
     if 0 < kept < len(form):
         coupling = linalg.solve_sylvester(slow, -form[kept:, kept:], form[:kept, kept:])
         column = column + coupling @ vectors[0, kept:]
-    generator = np.eye(kept) - np.linalg.inv(slow)
+    generator = (np.eye(kept) - np.linalg.inv(slow)) / shift
     columns, gap, advance = [], np.nan, generator
     for next_gap in np.diff(waits, prepend=0):
         if not abs(next_gap - gap) < 1e-12 * next_gap:
-            gap, advance = next_gap, linalg.expm(next_gap * generator)
+            gap, advance = (
+                next_gap,
+                _power(generator, int(next_gap)) if discrete else linalg.expm(next_gap * generator),
+            )
         column = advance @ column
         columns.append(column)
     return np.array(columns) @ vectors[:, :kept].T
+
+
+def _power(change: np.ndarray, steps: int) -> np.ndarray:
+    """(I + change)^steps, adding the I last so that a small change keeps its digits."""
+    total = np.zeros_like(change)
+    while steps:
+        if steps % 2:
+            total = total + change + total @ change
+        change, steps = 2 * change + change @ change, steps // 2
+    return total + np.eye(len(change))

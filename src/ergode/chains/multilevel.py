@@ -115,15 +115,15 @@ def _converge(cycle: _Cycle, logs: np.ndarray, regroup: bool) -> np.ndarray | No
 
 def _group(flows: Matrix) -> _Grouping:
     """Pair states along their strongest flows, then pair the pairs."""
+    flows.data += 1e-300  # A flow that underflowed must still let its states be grouped.
     groups, strengths = np.arange(flows.shape[0], dtype=np.int32), sparse.csr_array(flows + flows.T)
     for _ in range(2):
         pairs = np.full(strengths.shape[0], -1, np.int32)
         count = _pair(strengths.indptr, strengths.indices, strengths.data, pairs)
         groups = pairs[groups]
-        ends = (pairs[row_numbers(strengths)], pairs[strengths.indices])
-        strengths = off_diagonal(sparse.csr_array((strengths.data, ends), shape=(count, count)))
-        if count < _COARSEST:
+        if count < _COARSEST or len(pairs) < len(groups):
             break
+        strengths = _strengths_between(strengths, pairs, count)
     rows, columns = groups[row_numbers(flows)], groups[flows.indices]
     between = rows != columns
     keys, found = np.unique(rows[between].astype(np.int64) * count + columns[between], return_inverse=True)
@@ -132,6 +132,16 @@ def _group(flows: Matrix) -> _Grouping:
     pointers = np.searchsorted(keys, np.arange(count + 1) * count).astype(np.int32)
     pattern = (np.zeros(len(keys)), (keys % count).astype(np.int32), pointers)
     return _Grouping(groups, slots, sparse.csr_array(pattern, shape=(count, count)))
+
+
+def _strengths_between(strengths: Matrix, pairs: np.ndarray, count: int) -> Matrix:
+    """A pair may not attach itself by a link that is weak beside its own: relaxation could not cross it."""
+    rows, columns = pairs[row_numbers(strengths)], pairs[strengths.indices]
+    within = np.zeros(count)
+    np.maximum.at(within, rows, strengths.data)
+    between = off_diagonal(sparse.csr_array((strengths.data, (rows, columns)), shape=(count, count)))
+    between.data *= between.data >= 0.1 * within[row_numbers(between)]
+    return between
 
 
 @native
