@@ -1,0 +1,1 @@
+"""The hidden state behind noisy data: exact filters and particle filters, on arrays."""
