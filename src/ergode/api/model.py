@@ -14,14 +14,14 @@ from ergode.paths.kernels import cached
 class Model:
     """`_description` is what the user gave, and `_system` what solvers work on."""
 
+    _equations_type: type[Equations] = Equations
     _description: Description
     _system: System
 
     def __init__(self, description: Description, params: Mapping[str, Any]) -> None:
         parameters = Parameters(params)
-        vars(self).update(
-            _description=description, _system=System(Equations(description, parameters), parameters)
-        )
+        system = System(self._equations_type(description, parameters), parameters)
+        vars(self).update(_description=description, _system=system)
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -41,7 +41,7 @@ class Model:
         """The same model with other values for some parameters. It shares the compiled code."""
         parameters, equations = self._system.parameters.updated(values), self._system.equations
         if parameters.layout != self._system.parameters.layout:
-            equations = Equations(self._description, parameters)
+            equations = self._equations_type(self._description, parameters)
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), _system=System(equations, parameters))
         return changed

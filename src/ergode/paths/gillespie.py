@@ -165,3 +165,13 @@ class Thinning(Gillespie):
         self._window.value = minimum(
             minimum(2 * window, _PROPOSALS_PER_WINDOW / self._ceiling.value), self._widest
         )
+
+
+def direct_method(
+    path: Path, direct: Sequence[int] | None = None, network: Network | None = None
+) -> Gillespie:
+    """The driver that suits the rates, for the given jumps or for all."""
+    direct = range(len(path.equations.jumps)) if direct is None else direct
+    return (Thinning if "t" in graph.symbols_in(*path.equations.dynamics) else Gillespie)(
+        path, direct, network
+    )

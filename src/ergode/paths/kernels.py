@@ -3,20 +3,18 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ergode.engine import graph
 from ergode.engine.kernel import Kernel
 from ergode.formulas.system import System
-from ergode.paths.driver import Driver
 from ergode.paths.form import Form
-from ergode.paths.gillespie import Gillespie, Thinning
+from ergode.paths.gillespie import direct_method
+from ergode.paths.methods import METHODS
 from ergode.paths.network import Network
 from ergode.paths.path import Path
-from ergode.paths.stepping import InterruptedStepping, Stepping
 
 Result = TypeVar("Result")
 
 _MOST_CACHED = 128
-# A rate costs a lane about this share of a walk through the tree; one path alone cannot share the cost.
+# A walk through the tree costs about as much as this many rates; paths on lanes share that cost.
 _RATES_PER_TREE_WALK_ALONE, _RATES_PER_TREE_WALK_IN_LANES = 40, 400
 
 
@@ -33,35 +31,24 @@ def kernel_for(
     form: Form, method: str, system: System, paths: int
 ) -> tuple[Kernel, dict[str, Any], int | None]:
     """The kernel for `paths` paths at a time, the arguments peculiar to it, and its width if it needs one."""
-    cache, jumps = form.equations.cache, len(form.equations.jumps)
-    if method != "gillespie":
-        return (
-            cached(cache, (form, method), lambda: _kernel(lambda: _stepping(form, method, system))),
-            {},
-            None,
-        )
-    order, tree = list(range(jumps)), None
-    if jumps > _RATES_PER_TREE_WALK_ALONE:
-        network = cached(cache, (form, Network), lambda: Network(form))
+    if method == "gillespie" and len(form.equations.jumps) > _RATES_PER_TREE_WALK_ALONE:
+        return _network_kernel(form, system, paths)
+
+    def describe() -> None:
+        METHODS[method].driver(Path(form, system.parameters)).describe()
+
+    return cached(form.equations.cache, (form, method), lambda: Kernel(describe)), {}, None
+
+
+def _network_kernel(form: Form, system: System, paths: int) -> tuple[Kernel, dict[str, Any], int | None]:
+    network = cached(form.equations.cache, (form, Network), lambda: Network(form))
+    in_tree = len(network.members) > min(_RATES_PER_TREE_WALK_ALONE * paths, _RATES_PER_TREE_WALK_IN_LANES)
+
+    def describe() -> None:
+        path = Path(form, system.parameters, stored=in_tree)
         # With the same order of jumps either way, a path does not depend on how many others there are.
-        order = network.direct + network.members
-        if len(network.members) > min(_RATES_PER_TREE_WALK_ALONE * paths, _RATES_PER_TREE_WALK_IN_LANES):
-            order, tree = network.direct, network
+        order = network.direct if in_tree else network.direct + network.members
+        direct_method(path, order, network if in_tree else None).describe()
 
-    def driver() -> Driver:
-        timed = "t" in graph.symbols_in(*form.equations.dynamics)
-        return (Thinning if timed else Gillespie)(
-            Path(form, system.parameters, stored=bool(tree)), order, tree
-        )
-
-    kernel = cached(cache, (form, method, tree), lambda: _kernel(driver))
-    return (kernel, tree.arguments(system), 1) if tree else (kernel, {}, None)
-
-
-def _stepping(form: Form, method: str, system: System) -> Driver:
-    interrupted = form.equations.jumps or form.conditions
-    return (InterruptedStepping if interrupted else Stepping)(Path(form, system.parameters), method)
-
-
-def _kernel(driver: Callable[[], Driver]) -> Kernel:
-    return Kernel(lambda: driver().describe())
+    kernel = cached(form.equations.cache, (form, network, in_tree), lambda: Kernel(describe))
+    return (kernel, network.arguments(system), 1) if in_tree else (kernel, {}, None)

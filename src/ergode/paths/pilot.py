@@ -16,10 +16,10 @@ from ergode.engine.runner import Runner
 from ergode.formulas import timing
 from ergode.formulas.system import System
 from ergode.paths import bias
-from ergode.paths.crossings import boundaries
 from ergode.paths.ensemble import Ensemble, Run
 from ergode.paths.faults import PathError
 from ergode.paths.form import Form
+from ergode.paths.methods import METHODS
 from ergode.paths.schedule import Schedule
 
 FEWEST_PATHS_ASSUMED = 10_000
@@ -34,7 +34,6 @@ _STEPS_TO_A_REAL_FAULT = 20_000
 _STEPS_SUGGESTING_STIFFNESS = 2048
 _LARGEST_MODEL_FOR_WEAK2 = 6000
 _COSTS = {"implicit": 6.0, "trapezoidal": 6.0}
-_KINKS = frozenset({"where", "floor", "ceil", "trunc", "rint", "cast", "absolute", "remainder", "call"})
 
 
 @dataclass(frozen=True)
@@ -68,23 +67,6 @@ def tightest(choices: Sequence[Choice]) -> Choice:
     return even if even.cost <= 3 * graded.cost else graded
 
 
-def _order(form: Form, method: str) -> float:
-    """The weak order to count on: the least that the scheme has on such a model."""
-    equations = form.equations
-    if not boundaries(form)[1] and len(equations.noise):
-        return 0.5
-    if method == "trapezoidal":
-        steady = not graph.symbols_in(*(term.expression for term in equations.noise.terms)) & {
-            *equations.flowing
-        }
-    else:
-        steady = method == "weak2"
-    clock = set(timing.clock_only(equations.dynamics, equations.variables))
-    kinked = any(each.operation in _KINKS and each not in clock for each in graph.walk(equations.dynamics))
-    walled = any(name in equations.flowing and not walls.wraps for name, walls in equations.walls.items())
-    return 2.0 if steady and not (kinked or walled or (form.conditions and len(equations.noise))) else 1.0
-
-
 def _trial_schedule(system: System, times: np.ndarray, breaks: np.ndarray) -> Schedule:
     """A few of the output times, early ones too, and others wherever they leave a long gap."""
     positive = times[times > 0]
@@ -104,7 +86,8 @@ class _Search:
     """The search for one scheme's step. `steps` are those of the coarse run, in each segment."""
 
     def __init__(self, form: Form, method: str, run: Run, paths: int, runner: Runner) -> None:
-        assert run.steps is not None
+        order = METHODS[method].order
+        assert run.steps is not None and order is not None
         self.form, self.method, self.system, self.schedule, self.steps = (
             form,
             method,
@@ -112,7 +95,7 @@ class _Search:
             run.schedule,
             run.steps,
         )
-        self.paths, self.runner, self.order = paths, runner, _order(form, method)
+        self.paths, self.runner, self.order = paths, runner, order(form)
         self.choice: Choice | None = None
         self.error: PathError | None = None
         self.stiff = False

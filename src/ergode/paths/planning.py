@@ -8,17 +8,15 @@ import numpy as np
 
 from ergode.checks import positive_number
 from ergode.engine.runner import Runner
-from ergode.errors import choices, warn
+from ergode.errors import warn
 from ergode.formulas import timing
 from ergode.formulas.system import System
-from ergode.paths import gillespie, pilot
+from ergode.paths import methods, pilot
 from ergode.paths.ensemble import Run
 from ergode.paths.form import Form
 from ergode.paths.kernels import cached
 from ergode.paths.schedule import Schedule
-from ergode.paths.stepping import SCHEMES
 
-METHODS = (*SCHEMES, "gillespie")
 _SETS_TRIED = 24
 
 
@@ -50,15 +48,12 @@ def plan(
     method: str | None,
     runner: Runner,
 ) -> Plan:
-    if method is not None and method not in METHODS:
-        raise ValueError(f"There is no method {method!r}. {choices(method, METHODS)}")
     dt = None if dt is None else positive_number(dt, "dt")
+    request = (form, method, dt is not None)
+    method = cached(form.equations.cache, request, lambda: methods.resolve(*request))
     schedules = [_schedule(form, system, times) for system in systems]
-    obstacle = cached(form.equations.cache, (form, "obstacle"), lambda: gillespie.obstacle(form))
-    if method == "gillespie" and obstacle:
-        raise ValueError(f"The model cannot be simulated jump by jump, since {obstacle}. Leave method out.")
-    if method in (None, "gillespie") and not obstacle:
-        return Plan("gillespie", list(map(Run, systems, schedules)))
+    if method is not None and methods.METHODS[method].order is None:
+        return Plan(method, list(map(Run, systems, schedules)))
     if dt is not None or times[-1] == 0:
         choice = pilot.Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
     else:

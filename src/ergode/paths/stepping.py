@@ -8,7 +8,6 @@ from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.functions import any_of, clip, isnan, maximum, minimum, multiply_add, sqrt, total
 from ergode.engine.lanes import Variable, argument, masked, repeat, span, when
-from ergode.paths import implicit, schemes
 from ergode.paths.crossings import Crossing, boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
@@ -16,13 +15,7 @@ from ergode.paths.path import CHANCE, DETAIL, WIENER, Path, State
 from ergode.paths.schemes import Step
 from ergode.paths.wiener import Wiener
 
-SCHEMES: dict[str, Callable[[Step], State]] = {
-    "euler": schemes.euler,
-    "milstein": schemes.milstein,
-    "weak2": schemes.weak2,
-    "implicit": implicit.implicit,
-    "trapezoidal": implicit.trapezoidal,
-}
+Scheme = Callable[[Step], State]
 
 _LARGEST_UNROLLED_MODEL = 60
 # Rates are taken this share of a step inside its ends, where a break may have changed them.
@@ -36,16 +29,13 @@ class Stepping(Driver):
     the steps follows the same Wiener paths. A "wiener_sign" of -1 mirrors them.
     """
 
-    def __init__(self, path: Path, method: str) -> None:
+    def __init__(self, path: Path, scheme: Scheme) -> None:
         super().__init__(path)
-        self._method, self._wiener = method, Wiener(path.equations.noise)
+        self._scheme, self._wiener = scheme, Wiener(path.equations.noise)
         self._origin, self._end, self._length, self._root, self._taken, self._steps = (
             Variable(0.0) for _ in range(6)
         )
-        self._unrolled = method in ("euler", "milstein", "weak2") and self._is_small()
-
-    def _is_small(self) -> bool:
-        return sum(1 for _ in graph.walk(self.equations.dynamics)) <= _LARGEST_UNROLLED_MODEL
+        self._unrolled = sum(1 for _ in graph.walk(self.equations.dynamics)) <= _LARGEST_UNROLLED_MODEL
 
     def enter(self, segment: Expression) -> None:
         origin, end, steps = (
@@ -89,7 +79,7 @@ class Stepping(Driver):
     def _attempt(self, length: Expression, increments: list[Expression]) -> State:
         step = Step(self.path, length, increments)
         self._check_clipped(step)
-        state = SCHEMES[self._method](step)
+        state = self._scheme(step)
         # Infinity times 0 is NaN, so one comparison covers every variable.
         self.path.fail(isnan(total(value * 0.0 for value in state.values())), "step", length)
         return state
@@ -123,8 +113,8 @@ class InterruptedStepping(Stepping):
 
     rounds = 2
 
-    def __init__(self, path: Path, method: str) -> None:
-        super().__init__(path, method)
+    def __init__(self, path: Path, scheme: Scheme) -> None:
+        super().__init__(path, scheme)
         self._unrolled = False
         self._jumps = Jumps(path, range(len(self.equations.jumps)))
         self._boundaries = boundaries(self.form)[0]

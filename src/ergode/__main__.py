@@ -1,0 +1,5 @@
+"""`python -m ergode`."""
+
+from ergode.cli import main
+
+main()

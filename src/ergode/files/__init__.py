@@ -1,0 +1,5 @@
+"""Readers and writers."""
+
+from ergode.files.model_file import read_model
+
+__all__ = ["read_model"]

@@ -1,0 +1,160 @@
+"""Model files: TOML whose tables are the arguments of the model classes. Reading one runs no code."""
+
+import os
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import ergode
+from ergode.errors import ModelError, choices
+from ergode.formulas.parameters import Table
+from ergode.formulas.parts import Discrete, Domain, Event, Jump, NonNegative, Periodic, Reflecting
+
+FORMAT = 1
+LARGEST_FILE = 50_000_000
+
+_SHARED = ("state", "params", "let", "domain")
+_CONTINUOUS = ("drift", "noise", "jumps", "events", "correlation", "calculus")
+_KEYS = ("format", "title", *_SHARED, *_CONTINUOUS, "reactions", "step", "observe", "reset")
+_DOMAINS = {kind.__name__.lower(): kind for kind in (Reflecting, Periodic, NonNegative, Discrete)}
+
+
+def read_model(path: str | os.PathLike[str]) -> Any:
+    """The model in a TOML file, or in an SBML file (.xml or .sbml)."""
+    path = Path(path)
+    if path.suffix.lower() in (".xml", ".sbml"):
+        from ergode.files.sbml import read_sbml  # Its library is optional.
+
+        return read_sbml(path)
+    if path.stat().st_size > LARGEST_FILE:
+        raise ModelError(f"{path.name} is larger than {LARGEST_FILE // 10**6} MB, which no model file is.")
+    try:
+        return _build(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError:
+        raise ModelError(f"{path.name} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ModelError(f"{path.name} is not valid TOML: {error}. Formulas go in quotes.") from None
+    except RecursionError:
+        raise ModelError(f"{path.name} is nested too deeply to be a model.") from None
+    except ModelError as error:
+        raise ModelError(f"{path.name}: {error}") from None
+
+
+def _fields(
+    given: Any, label: str, allowed: Collection[str], required: Collection[str] = ()
+) -> dict[str, Any]:
+    """A table with fixed keys, in any letter case. A misspelt key would silently drop part of the model."""
+    if not isinstance(given, dict):
+        raise ModelError(f"{label} must be a table with the keys {', '.join(allowed)}.")
+    fields = {key.lower(): value for key, value in given.items()}
+    if len(fields) < len(given):
+        raise ModelError(f"{label} has the same key twice, in different letter case.")
+    for key in fields:
+        if key not in allowed:
+            raise ModelError(f"{label} has the unknown key {key!r}. {choices(key, allowed)}")
+    for key in required:
+        if key not in fields:
+            raise ModelError(f"{label} lacks {key!r}.")
+    return fields
+
+
+def _table(document: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(table := document.get(key, {}), dict):
+        raise ModelError(f"{key} must be a table: a line [{key}], then one name = value on each line.")
+    return table
+
+
+def _entries(document: Mapping[str, Any], key: str) -> list[Any]:
+    given = document.get(key, [])
+    return given if isinstance(given, list) else [given]
+
+
+def _parameter(name: str, value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return Table(
+        **_fields(value, f"The parameter {name!r}", ("times", "values", "kind"), ("times", "values"))
+    )
+
+
+def _domain(name: str, text: Any) -> Domain:
+    match = re.fullmatch(r"\s*(\w+)\s*(?:\((.*)\))?\s*", text, re.DOTALL) if isinstance(text, str) else None
+    kind = _DOMAINS.get(match[1].lower()) if match else None
+    ends = _split_at_commas(match[2] or "") if match else []
+    if kind is None or len(ends) > (0 if kind is NonNegative else 2):
+        raise ModelError(
+            f'The domain of {name!r} must be like "Reflecting(0, None)", "Periodic(0, 2*pi)", "NonNegative()" '
+            f'or "Discrete()", not {text!r}.'
+        )
+    return kind(*(None if end.lower() == "none" else end for end in ends))
+
+
+def _split_at_commas(text: str) -> list[str]:
+    parts, depth, start = [], 0, 0
+    for position, character in enumerate(text):
+        depth += (character in "([") - (character in ")]")
+        if character == "," and not depth:
+            parts, start = [*parts, text[start:position].strip()], position + 1
+    return [*parts, text[start:].strip()] if text.strip() else []
+
+
+def _correlation(table: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    if not all(isinstance(row, dict) for row in table.values()):
+        raise ModelError("Under [correlation], join the two names with a dot, as in s.v = -0.7.")
+    return {(first, second): value for first, row in table.items() for second, value in row.items()}
+
+
+def _reaction_rate(reaction: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_reaction_rate(reaction, each) for each in value)
+    if isinstance(value, dict):
+        return ergode.Rate(_fields(value, f"The reaction {reaction!r}", ("rate",), ("rate",))["rate"])
+    return value
+
+
+def _continuous_parts(document: Mapping[str, Any]) -> dict[str, Any]:
+    jump_keys, event_keys = ("rate", "change", "let", "name"), ("set", "at", "when", "let", "at_start")
+    jumps, events = enumerate(_entries(document, "jumps")), enumerate(_entries(document, "events"))
+    parts = {
+        "drift": _table(document, "drift"),
+        "noise": _table(document, "noise"),
+        "jumps": [Jump(**_fields(each, f"Jump {n}", jump_keys, jump_keys[:2])) for n, each in jumps],
+        "events": [Event(**_fields(each, f"Event {n}", event_keys, event_keys[:1])) for n, each in events],
+        "correlation": _correlation(_table(document, "correlation")),
+        "calculus": document.get("calculus"),
+    }
+    return {key: value for key, value in parts.items() if value}
+
+
+def _process(document: Mapping[str, Any]) -> Any:
+    shared = {
+        "state": _table(document, "state"),
+        "params": {name: _parameter(name, value) for name, value in _table(document, "params").items()},
+        "let": _table(document, "let"),
+        "domain": {name: _domain(name, text) for name, text in _table(document, "domain").items()},
+    }
+    if "step" in document:
+        for key in document.keys() & {*_CONTINUOUS, "reactions"}:
+            raise ModelError(f"[step] makes a model in discrete time, which cannot have {key!r} too.")
+        return ergode.DiscreteProcess(step=_table(document, "step"), **shared)
+    if "reactions" in document:
+        reactions = {
+            text: _reaction_rate(text, value) for text, value in _table(document, "reactions").items()
+        }
+        return ergode.reactions(reactions, **shared, **_continuous_parts(document))
+    return ergode.Process(**shared, **_continuous_parts(document))
+
+
+def _build(given: dict[str, Any]) -> Any:
+    version = next((value for key, value in given.items() if key.lower() == "format"), FORMAT)
+    if version != FORMAT:
+        raise ModelError(
+            f"It has format = {version!r}, and this Ergode reads format {FORMAT}. Upgrade Ergode."
+        )
+    document = _fields(given, "The file", _KEYS, ("state",))
+    process = _process(document)
+    if "observe" not in document and "reset" not in document:
+        return process
+    return ergode.StateSpace(process, observe=_table(document, "observe"), reset=_entries(document, "reset"))

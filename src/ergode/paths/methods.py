@@ -1,0 +1,86 @@
+"""The ways to simulate a model."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ergode.engine import graph
+from ergode.errors import choices
+from ergode.formulas.timing import clock_only
+from ergode.paths import gillespie, implicit, iteration, schemes, transitions
+from ergode.paths.crossings import boundaries
+from ergode.paths.driver import Driver
+from ergode.paths.form import Form
+from ergode.paths.path import Path, State
+from ergode.paths.stepping import InterruptedStepping, Stepping
+
+_KINKS = frozenset({"where", "floor", "ceil", "trunc", "rint", "cast", "absolute", "remainder", "call"})
+
+
+class Method(NamedTuple):
+    """`order` gives the least weak order on a model; a method without one is exact, and takes no steps.
+
+    `obstacle` says why the method cannot serve a model, or gives None if it can.
+    """
+
+    driver: Callable[[Path], Driver]
+    order: Callable[[Form], float] | None = None
+    obstacle: Callable[[Form], str | None] = lambda _: None
+
+
+def _scheme(
+    scheme: Callable[[schemes.Step], State], second_order: Callable[[Form], bool] = lambda _: False
+) -> Method:
+    def driver(path: Path) -> Driver:
+        return (InterruptedStepping if path.equations.jumps or path.form.conditions else Stepping)(
+            path, scheme
+        )
+
+    return Method(driver, functools.partial(_order, second_order))
+
+
+def _order(second_order: Callable[[Form], bool], form: Form) -> float:
+    equations, noisy = form.equations, len(form.equations.noise) > 0
+    if noisy and not boundaries(form)[1]:  # A condition is then looked at only after each step.
+        return 0.5
+    clock = set(clock_only(equations.dynamics, equations.variables))
+    kinked = any(each.operation in _KINKS and each not in clock for each in graph.walk(equations.dynamics))
+    walled = any(name in equations.flowing and not walls.wraps for name, walls in equations.walls.items())
+    return 2.0 if second_order(form) and not (kinked or walled or (noisy and form.conditions)) else 1.0
+
+
+def _has_additive_noise(form: Form) -> bool:
+    return graph.symbols_in(*(term.expression for term in form.equations.noise.terms)).isdisjoint(
+        form.equations.flowing
+    )
+
+
+METHODS = {
+    "iteration": Method(iteration.Iteration, obstacle=iteration.obstacle),
+    "gillespie": Method(gillespie.direct_method, obstacle=gillespie.obstacle),
+    "exact": Method(transitions.ExactTransitions, obstacle=transitions.obstacle),
+    "euler": _scheme(schemes.euler),
+    "milstein": _scheme(schemes.milstein),
+    "weak2": _scheme(schemes.weak2, lambda _: True),
+    "implicit": _scheme(implicit.implicit),
+    "trapezoidal": _scheme(implicit.trapezoidal, _has_additive_noise),
+}
+
+
+def resolve(form: Form, method: str | None, fixed_step: bool) -> str | None:
+    """Check the user's method; without one, find an exact one. None leaves the choice to the pilot."""
+    if method is not None and method not in METHODS:
+        raise ValueError(f"There is no method {method!r}. {choices(method, METHODS)}")
+    if iteration.obstacle(form) is None:
+        if fixed_step or method not in (None, "exact", "iteration"):
+            raise ValueError("A process in discrete time is simulated exactly. Leave dt and method out.")
+        return "iteration"
+    if method in (None, "exact") and gillespie.obstacle(form) is None:
+        return "gillespie"
+    if method is None:
+        return "euler" if fixed_step else "exact" if transitions.obstacle(form) is None else None
+    if obstacle := METHODS[method].obstacle(form):
+        raise ValueError(
+            f"The method {method!r} cannot serve this model, since {obstacle}. Leave method out."
+        )
+    return method
