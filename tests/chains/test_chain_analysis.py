@@ -188,6 +188,8 @@ def test_bad_matrices_are_refused(form, rows, message):
         (lambda: eg.MarkovChain([[1, 1], [0, 0]], normalize=True), "Row 1 .* sums to 0"),
         (lambda: eg.MarkovChain(COIN).evolve(1.5), "whole steps"),
         (lambda: eg.ContinuousChain([[-1, 2], [1, -2]]), "Row 0 .*transposed"),
+        (lambda: eg.MarkovChain([[1e308] * 2, [1, 1]], normalize=True), "Row 0 sums to inf"),
+        (lambda: eg.ContinuousChain([[0, 1e200], [1, 0]]).evolve(1e200), "1e300 jumps"),
         (lambda: eg.ContinuousChain(COIN), "use MarkovChain"),
         (lambda: eg.ContinuousChain([[1, -1], [1, -1]]), "row 0, column 1.*negative"),
     ],

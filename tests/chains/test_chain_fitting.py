@@ -53,6 +53,7 @@ def test_nothing_is_counted_across_sequences_or_gaps():
     )
     for result in (
         fit([list("abab"), list("cdcd")]),
+        fit(["a b a b", "c d c d"]),
         fit(np.array([list("abab"), list("cdcd")])),
         fit([*"abab", None, *"cdcd"]),
         fit(pd.Series([*"abab", np.nan, *"cdcd"], dtype="category")),

@@ -189,3 +189,12 @@ def test_aggregation_with_conductances_over_fifteen_orders_of_magnitude():
     ends = np.tile(np.arange(size), 4), rng.integers(size, size=4 * size)
     links = sparse.csr_array((10 ** rng.uniform(-15, 0, 4 * size), ends), shape=(size, size))
     np.testing.assert_allclose(multilevel.aggregated_law(links + links.T), 1 / size, rtol=1e-8)
+
+
+def test_aggregation_with_one_way_flows_over_fifteen_orders_of_magnitude():
+    size, rng = 3000, np.random.default_rng(7)
+    ends = np.tile(np.arange(size), 4), rng.integers(size, size=4 * size)
+    rates = sparse.csr_array((10 ** rng.uniform(-15, 0, 4 * size), ends), shape=(size, size))
+    rates = rates + 1e-9 * (sparse.eye_array(size, k=1) + sparse.eye_array(size, k=1 - size))
+    exact = Factors(rates, np.zeros(size), plan_for(rates)).stationary()
+    np.testing.assert_allclose(multilevel.aggregated_law(rates), exact, rtol=1e-8)

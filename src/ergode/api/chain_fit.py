@@ -172,10 +172,11 @@ def _prior_counts(prior: Any, counts: _Counts, order: int) -> Matrix:
     _require_small_prior(symbols, order)
     if isinstance(prior, pd.DataFrame):
         prior = prior.reindex(index=counts.states, columns=counts.symbols)
-    weights = np.asarray(prior, float)
-    if weights.shape not in ((), (size, symbols)) or not (np.isfinite(weights) & (weights >= 0)).all():
+    weights = np.asarray(prior)
+    fits = weights.dtype.kind in "iuf" and weights.shape in ((), (size, symbols))
+    if not fits or not (np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError(f"prior must be a number of at least 0, or a table of {size} x {symbols} of them.")
-    values, links = np.broadcast_to(weights, (size, symbols)).ravel(), np.arange(size * symbols)
+    values, links = np.broadcast_to(1.0 * weights, (size, symbols)).ravel(), np.arange(size * symbols)
     matrix = sparse.csr_array(
         (values.copy(), links % size, np.arange(size + 1) * symbols), shape=(size, size)
     )

@@ -31,7 +31,7 @@ def stochastic_matrix(given: Any, states: Any, absorbing: Any, normalize: bool) 
     if closed.any():
         matrix = plus_diagonal(matrix, closed.astype(float))
     check_entries(matrix, labels, "matrix", "Probabilities are finite and at least 0.")
-    sums = row_sums(matrix)
+    sums = _checked_sums(matrix, labels)
     furthest = max(sums.max() - 1, 1 - sums.min())
     if furthest > SUM_TOLERANCE:
         row = int((np.abs(sums - 1) > SUM_TOLERANCE).argmax() if not normalize else sums.argmin())
@@ -54,7 +54,7 @@ def generator_matrix(given: Any, states: Any) -> tuple[Matrix, pd.Index]:
     matrix = _square(matrix, labels, rows, np.zeros(len(labels), bool), remedy)
     rates, diagonal = off_diagonal(matrix), matrix.diagonal()
     check_entries(rates, labels, "rates", "Rates between states are finite and at least 0.")
-    exits = row_sums(rates)
+    exits = _checked_sums(rates, labels)
     wrong = ~(np.abs(diagonal + exits) <= SUM_TOLERANCE * exits)
     if diagonal.any() and wrong.any():
         row, entries = int(wrong.argmax()), row_sums(rates.T)
@@ -77,6 +77,17 @@ def link_matrix(given: Any, nodes: Any) -> tuple[Matrix, pd.Index]:
         matrix, labels, rows = _read(given, nodes, "graph")
     remedy = "For a list of edges, pass a DataFrame with the columns source and target."
     return _square(matrix, labels, rows, np.zeros(len(labels), bool), remedy), labels
+
+
+def _checked_sums(matrix: Matrix, labels: pd.Index) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        sums = row_sums(matrix)
+    if (extreme := (sums > 1e300) | ((sums > 0) & (sums < 1e-300))).any():
+        row = label_at(labels, extreme.argmax())
+        raise ModelError(
+            f"Row {row!r} sums to {sums[extreme][0]:g}, at the edge of floating point. Rescale it."
+        )
+    return sums
 
 
 def check_entries(matrix: Matrix, labels: pd.Index, name: str, rule: str) -> None:
@@ -155,7 +166,8 @@ def _read_table(
     if table.empty:
         raise ModelError(f"The {name} must have at least one state.")
     numbered = table.index.equals(pd.RangeIndex(len(table)))
-    if numbered and set(table.iloc[:, 0].astype(str)) <= set(table.columns[1:].astype(str)) - {""}:
+    has_spare_column = numbered and table.shape[1] > len(table) and isinstance(table.columns[0], str)
+    if has_spare_column and set(table.iloc[:, 0].astype(str)) <= set(table.columns[1:].astype(str)):
         # The row labels were read as a column.
         table, numbered = table.iloc[:, 1:].set_axis(table.iloc[:, 0]), False
     columns, index = distinct_labels(table.columns, "the columns"), distinct_labels(table.index, "the rows")

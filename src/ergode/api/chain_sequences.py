@@ -57,6 +57,8 @@ def read_sequences(given: Any, states: Any, subject: Any, time: Any, state: Any)
 
 
 def _simulated(paths: xr.Dataset) -> np.ndarray:
+    if np.diff(paths["time"].values, 2).round(9).any():
+        raise ValueError("These paths were saved at uneven times, so their steps do not share one matrix.")
     rows = np.atleast_2d(paths["state"].transpose(..., "time").values)
     return as_index(paths.attrs["states"]).to_numpy()[rows] if "states" in paths.attrs else rows
 
@@ -65,6 +67,8 @@ def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
     """All the values end to end, and where each sequence starts."""
     if isinstance(given, str):
         given = given.split() if len(given.split()) > 1 else list(given.strip())
+    elif _are_sentences(given):
+        given = [sentence.split() for sentence in given]
     elif isinstance(given, Mapping):
         given = list(given.values())
     elif isinstance(given, Iterator):
@@ -79,6 +83,14 @@ def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
         rows = given.T if given.shape[1] == 1 else given
         return np.asarray(rows).ravel(), np.arange(len(rows)) * rows.shape[1]
     return _joined(given)
+
+
+def _are_sentences(given: Any) -> bool:
+    """Whether strings are sequences of words. Labels such as "light rain" are shorter, and recur."""
+    is_wordy = isinstance(given, list | tuple) and all(
+        isinstance(each, str) and len(each.split()) > 2 for each in given
+    )
+    return is_wordy and len(set(given)) == len(given)
 
 
 def _joined(given: Any) -> tuple[Any, np.ndarray]:

@@ -51,6 +51,8 @@ def is_label(states: pd.Index, value: Any) -> bool:
 
 def positions_of(states: pd.Index, labels: Any, name: str) -> np.ndarray:
     """The positions of one state or of a list of them."""
+    if isinstance(labels, np.ndarray | xr.DataArray) and labels.ndim == 0:
+        labels = labels.item()
     if is_label(states, labels) and isinstance(place := states.get_loc(labels), int | np.integer):
         return np.array([place])
     wanted = as_index([labels] if isinstance(labels, str) or not np.iterable(labels) else labels)

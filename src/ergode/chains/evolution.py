@@ -57,6 +57,8 @@ def evolve_continuous(
     exits = row_sums(rates)
     # Uniformisation: jump at one constant rate, often to the same state. The margin prevents periodicity.
     clock = 1.02 * exits.max() or 1.0
+    if float(clock) * float(times[-1]) > 1e300:
+        raise ValueError(f"Time {times[-1]:g} is over 1e300 jumps away. Ask for the stationary law instead.")
     matrix, jumps = plus_diagonal(rates / clock, 1 - exits / clock), clock * times
     stepping = _poisson_reach(np.diff(jumps, prepend=0)).sum() * _step_cost(rates)
     squaring = _squaring_cost(size, 2**_TAYLOR_TERMS * (1 + jumps[-1]), len(times))

@@ -18,6 +18,7 @@ from ergode.engine.native import native
 
 _COARSEST = 600
 _MOST_CYCLES = 400
+_MOST_SWEEPS = 27
 _MEMORY = 12
 _SETTLED = 1e-11
 _FLOOR = 1e-270
@@ -38,6 +39,7 @@ class _Cycle:
     def __init__(self, rates: Matrix) -> None:
         self._inflows = transposed(off_diagonal(as_sparse(rates)))
         self._exits = row_sums(self._inflows.T)
+        self.sweeps = 1
         self.regroup()
 
     def regroup(self) -> None:
@@ -55,7 +57,8 @@ class _Cycle:
             assert self._plan is not None
             return Factors(rates, np.zeros(len(law)), self._plan).stationary()
         matrix = (inflows.indptr, inflows.indices, inflows.data)
-        _relax(*matrix, exits, law, 1)
+        for sweep in range(self.sweeps):
+            _relax(*matrix, exits, law, (-1) ** sweep)
         if depth == len(self._groupings):
             self._groupings.append(_group(scaled(inflows, np.ones(len(law)), law)))
         grouping = self._groupings[depth]
@@ -68,7 +71,8 @@ class _Cycle:
         for _ in range(2 if count > _COARSEST and 2.5 * coarse.nnz < inflows.nnz else 1):
             masses = self._improve(coarse, coarse_exits, masses, depth + 1)
         law = shares * masses[grouping.groups]
-        _relax(*matrix, exits, law, -1)
+        for sweep in range(self.sweeps):
+            _relax(*matrix, exits, law, -((-1) ** sweep))
         return law
 
 
@@ -89,13 +93,20 @@ def _converge(cycle: _Cycle, logs: np.ndarray, regroup: bool) -> np.ndarray | No
     """Iterate to a fixed point, regrouping while the flows that the groups rest on still change much."""
     moves, turns = np.empty((2, _MEMORY, len(logs)))
     grouped_at, previous, stored = logs, None, 0
-    for _ in range(_MOST_CYCLES):
+    least = checked = np.inf
+    for count in range(1, _MOST_CYCLES):
         image = cycle(logs)
         step = image - logs
         step -= step.mean()
-        if np.abs(step).max() < _SETTLED:
+        least = min(least, np.abs(step).max())
+        if least < _SETTLED:
             return image
         logs = image
+        if count % _MEMORY == 0:
+            # One-way flows make groups overshoot, unless relaxation first carries the flow through them.
+            if least > checked / 4 and cycle.sweeps < _MOST_SWEEPS:
+                cycle.sweeps, previous, stored = 3 * cycle.sweeps, None, 0
+            checked = least
         if regroup and np.ptp(image - grouped_at) > 3:
             cycle.regroup()
             grouped_at, previous, stored = image, None, 0
