@@ -1,0 +1,1 @@
+"""Monte Carlo integrals, rejection sampling and the estimators behind expectations."""

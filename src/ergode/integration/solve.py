@@ -1,0 +1,265 @@
+"""Integrate to a goal: take more points until the error is small and can be believed."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ergode.engine.runner import Runner
+from ergode.integration import ends, training
+from ergode.integration.goal import Goal, shortfall
+from ergode.integration.integrand import Integrand
+from ergode.integration.kernel import NOTHING, POINTS_KEPT, REPLICATES
+from ergode.integration.maps import Map
+from ergode.integration.sampler import Run, Sampler, floor_to_power_of_two
+from ergode.integration.sobol import BITS
+from ergode.integration.tails import INFINITE_VARIANCE
+from ergode.integration.tally import FEWEST_HITS, Tally
+from ergode.results import Estimate, shaped
+
+METHODS = ("auto", "vegas", "sobol", "stratified", "plain", "importance")
+FEWEST_EVALUATIONS = 2 * REPLICATES
+
+_MOST_POINTS = REPLICATES * 2 ** (BITS - 1)
+_FIRST_POINTS = 2**15
+_SMALLEST_TRAINING_ROUND = 2**11
+# Bounded weights can look heavy-tailed in a small sample. They get this many points to show their bound.
+_POINTS_TO_JUDGE_A_TAIL = 2**22
+_LIGHT_TAIL = 0.3
+# Growth toward an end, as a power of the distance, that tapering cannot tame, and that has no integral.
+_UNTAMED, _DIVERGENT = 0.87, 0.995
+
+
+def default_budget(integrand: Integrand) -> int:
+    """A few seconds' work for a simple formula."""
+    return 2 * floor_to_power_of_two(
+        2**31 * integrand.effort / (len(integrand.box) + len(integrand.components) + 2)
+    )
+
+
+class Integration:
+    """One call. `run` holds the points that make the estimate, and `kept` their buffers if asked for."""
+
+    run: Run
+
+    def __init__(
+        self, integrand: Integrand, goal: Goal, method: str, seed: int, runner: Runner, keep: bool
+    ) -> None:
+        self._integrand, self._goal, self._method, self._seed = integrand, goal, method, seed
+        self._sampler = Sampler(integrand, seed, runner)
+        self._adapts = method in ("auto", "vegas")
+        self._ends = ends.examine(integrand)
+        self._map = Map.identity(self._ends.singular & self._adapts)
+        self._keep = (POINTS_KEPT, dict) if keep else (NOTHING, None)
+        self.kept: list[dict[str, Any]] = []
+        self._rounds: list[tuple[int, Any, Any]] = []
+        self._suspected = False
+        self._budget = min(goal.budget, _MOST_POINTS)
+        if self._ends.exponent >= _DIVERGENT:
+            self._budget = min(self._budget, _POINTS_TO_JUDGE_A_TAIL // 16)
+
+    def solve(self) -> Estimate:
+        first = min(max(int(_FIRST_POINTS * self._integrand.effort), 2**12), self._budget)
+        if not self._goal.has_tolerance and not self._adapts:
+            first = min(first, 2**8)  # Small first rounds give the history something to show.
+        if self._adapts and self._budget >= 16 * _SMALLEST_TRAINING_ROUND:
+            self._adapt(min(first, floor_to_power_of_two(self._budget / 8)))
+        else:
+            self._start(floor_to_power_of_two(first))
+        self._refine(self._budget)
+        return self._estimate()
+
+    @property
+    def _left(self) -> int:
+        return self._budget - self._sampler.spent
+
+    def _start(self, count: int) -> None:
+        if self._method in ("plain", "importance", "stratified"):
+            if self._method == "stratified" and not self._goal.has_tolerance:
+                count = floor_to_power_of_two(self._left)
+            self.run = self._sampler.random(count // REPLICATES if self._method == "stratified" else 1)
+        else:
+            self.run = self._sampler.sobol(self._map)
+        self.kept, self._suspected = [], False
+        self._extend(count)
+
+    def _extend(self, count: int) -> None:
+        self.kept += self.run.extend(count, *self._keep)
+        tally = self.run.tally
+        self._suspected = bool(tally.tail.max() > (_LIGHT_TAIL if self._suspected else INFINITE_VARIANCE))
+        value, error, _ = self._reading(tally)
+        self._rounds.append((self._sampler.spent, value, error))
+        allowed = self._goal.allowed(value, tally.size)
+        if self._integrand.log:  # The error of a logarithm is the relative error of the integral.
+            allowed = np.full_like(value, max(self._goal.atol, self._goal.rtol))
+        self._shortfall = shortfall(error, allowed)
+        # More points cannot shrink the part of the integral that floating point does not reach.
+        self._is_stuck = self._shortfall > 1 and self._ends.unresolved > 4 * tally.merit
+
+    def _reading(self, tally: Tally) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The value, its error and the bound on its bias, as the user gets them."""
+        value, bias = tally.mean, tally.size * self._ends.unresolved
+        error = np.hypot(tally.stderr(self._integrand.has_steps or self._replicates_tie(tally)), bias)
+        if self._integrand.log:
+            with np.errstate(all="ignore"):
+                value, error, bias = np.log(value) + tally.scale, error / value, np.nan_to_num(bias / value)
+        hopeless = self._unseen(tally) | (self._ends.exponent >= _DIVERGENT)
+        return value, np.where(hopeless, np.inf, error), bias
+
+    def _replicates_tie(self, tally: Tally) -> bool:
+        """Whether a function that cannot be looked into behaves as a step function does."""
+        return self._integrand.tier != "lanes" and bool(
+            ((tally.sums[:, 1:] == tally.sums[:, :1]) & (tally.sums[:, 1:] != 0)).any()
+        )
+
+    def _unseen(self, tally: Tally) -> np.ndarray:
+        """The components that were 0 at every point, and might not be elsewhere."""
+        unseen = tally.hits == 0
+        if not unseen.any() or (self._integrand.tier != "lanes" and not unseen.all()):
+            return np.zeros_like(unseen)
+        return unseen & ~self._integrand.vanishes
+
+    def _is_sparse(self) -> bool:
+        hits = self.run.tally.hits
+        return bool(((hits > 0) & (hits < min(FEWEST_HITS, self.run.count))).any())
+
+    def _is_done(self) -> bool:
+        undecided = self._suspected and self.run.count < _POINTS_TO_JUDGE_A_TAIL * self._integrand.effort
+        return (
+            (self._shortfall <= 1 or self._is_stuck)
+            and not undecided
+            and not self._is_sparse()
+            and self._goal.has_tolerance
+        )
+
+    def _refine(self, most: int) -> None:
+        """Take more points, until done or the run has `most`."""
+        while not self._is_done():
+            count, independent = self.run.count, self._method in ("plain", "importance")
+            # The error may fall this fast, so fewer points than that will not do.
+            factor = self._shortfall ** (2 if independent else 0.8) if self._goal.has_tolerance else 2
+            wanted = min(count * floor_to_power_of_two(min(max(factor, 2), 8)), most)
+            if self._method == "stratified":  # A finer grid cannot reuse the points of a coarser one.
+                wanted = floor_to_power_of_two(min(2 * wanted, self._left))
+            else:
+                wanted = min(wanted, count + self._left)
+                wanted = wanted if independent else floor_to_power_of_two(wanted)
+            if wanted <= count:
+                return
+            (self._start if self._method == "stratified" else self._extend)(wanted)
+
+    def _adapt(self, count: int) -> None:
+        """Alternate between sampling and training, each on a growing scale, while much work remains."""
+        self._start(count)
+        trained, obliged = self._map, self._method == "vegas"
+        while (obliged or not self._is_done()) and self._left >= 6 * self.run.count:
+            tally, count = self.run.tally, self.run.count
+            if not tally.hits.any():
+                self._refine(4 * count)
+            elif self._shortfall < 3 and not (obliged or self._suspected or self._is_sparse()):
+                self._refine(8 * count)
+            else:
+                size = max(count // 16, _SMALLEST_TRAINING_ROUND, min(256 * len(self._integrand.box), count))
+                hit_rate = tally.hits.max() / count if trained is self._map else 1.0
+                trained = training.train(self._sampler, trained, size, hit_rate, self._left // 4)
+                self._choose(trained, obliged)
+                self._refine(8 * count)
+                obliged = False
+            if self.run.count == count and not self._is_done():
+                return
+
+    def _choose(self, trained: Map, obliged: bool) -> None:
+        """Race a map against the present one. The winner starts afresh, since winning is partly luck."""
+        if trained is self._map:
+            return
+        held, trial = self.run.tally, self._sampler.sobol(trained)
+        trial.extend(held.count)
+        if obliged or _is_better(trial.tally, held):
+            self._map = trained
+        self._start(held.count)
+
+    def _doubts(self, value: np.ndarray, error: np.ndarray) -> list[str]:
+        tally, exponent, place = self.run.tally, self._ends.exponent, self._ends.place
+        if exponent >= _DIVERGENT:
+            return [
+                f"The integral seems to diverge at {place}, so this value means nothing. Check the formula and the bounds."
+            ]
+        if self._unseen(tally).any():
+            return [
+                f"None of {tally.count:,} points hit {'the region, or ' * (self._integrand.region is not None)}a place "
+                f"where {'a component of ' * bool(tally.hits.any())}the integrand is other than 0, so the error is unknown. "
+                "Tighten the bounds, give a `proposal`, or use log=True if the integrand underflows."
+            ]
+        if self._is_sparse():
+            hits = int(tally.hits[tally.hits > 0].min())
+            return [
+                f"Only {hits} of {tally.count:,} points hit the integrand, too few for an error bar. Tighten the bounds."
+            ]
+        tamed = (
+            _UNTAMED if self._adapts else 1.0 if self._method == "importance" else INFINITE_VARIANCE - 0.005
+        )
+        if exponent >= tamed or tally.tail.max() > INFINITE_VARIANCE:
+            cause = f"is singular at {place}" if exponent >= tamed else "has rare, huge weights"
+            return [
+                f"The integrand {cause}, and its variance seems infinite, so the error may be much larger than "
+                "stated. Put any singular point on a bound, change variables, or give a `proposal` with heavier tails."
+            ]
+        if self._is_stuck:
+            return [
+                f"Part of the integral lies nearer to {place} than floating point can reach, so the tolerance "
+                "cannot be met. Change variables so that the singular point is a lower bound of 0."
+            ]
+        if self._goal.has_tolerance and self._shortfall > 1:
+            looks_zero = not self._integrand.log and bool((abs(value) < 3 * error).any())
+            return [self._goal.missed(self._sampler.spent, self._shortfall, looks_zero)]
+        return []
+
+    def _estimate(self) -> Estimate:
+        value, error, bias = self._reading(self.run.tally)
+        doubts, shape = self._doubts(value, error), functools.partial(shaped, shape=self._integrand.shape)
+        stopped = "budget"
+        if self._is_done() or self._ends.exponent >= _DIVERGENT:
+            stopped = "doubt" if doubts else self._goal.met_by(error)
+        method = ("vegas" if self._map.buffers["mapped"].any() else "sobol") if self._adapts else self._method
+        return Estimate(
+            shape(value),
+            shape(error),
+            self._sampler.spent,
+            method,
+            stopped,
+            converged=not doubts,
+            bias=shape(bias),
+            degrees_of_freedom=REPLICATES - 1,
+            seed=self._seed,
+            notes=(*doubts, *self._remarks()),
+            details={
+                "tier": self._integrand.tier,
+                "training": self._sampler.spent - self.run.count,
+                "log": self._integrand.log,
+            },
+            rounds=[(spent, shape(value), shape(error)) for spent, value, error in self._rounds],
+        )
+
+    def _remarks(self) -> list[str]:
+        remarks = []
+        if self._adapts and INFINITE_VARIANCE - 0.005 <= self._ends.exponent < _UNTAMED:
+            remarks.append(
+                f"Even sampling has infinite variance at {self._ends.place}. Crowding points there made it finite."
+            )
+        if math.isfinite(self._sampler.horizon):
+            remarks.append(
+                f"The formula overflows beyond {self._sampler.horizon:.3g}, after dying away. It counts as 0 there."
+            )
+        return remarks
+
+
+def _is_better(trial: Tally, held: Tally) -> bool:
+    """A run that has missed part of the integrand looks steady, so finding more counts before a small error."""
+    with np.errstate(all="ignore"):
+        gain = np.log(trial.size / held.size) + (trial.scale - held.scale)
+        noise = 5 * np.hypot(np.nan_to_num(trial.spread / trial.size), np.nan_to_num(held.spread / held.size))
+    # The magnitude has kinks that the integrand lacks, so it is known less well than the value.
+    if (differs := abs(gain) > noise + 0.02).any():
+        return bool(gain[differs].sum() > 0)
+    return trial.merit < held.merit
