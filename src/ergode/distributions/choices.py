@@ -138,7 +138,9 @@ class _Search(Distribution):
         return (first.value - row) + 0.0
 
 
-def _columns(table: np.ndarray) -> list[Any]:
+def _columns(table: Any) -> list[Any]:
+    if isinstance(table, arrays.Deferred):
+        return [table[..., position] for position in range(table.shape[-1])]
     return list(np.moveaxis(np.asarray(table), -1, 0))
 
 

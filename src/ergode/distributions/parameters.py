@@ -41,7 +41,7 @@ def stored(value: Any, label: str) -> Any:
     """A parameter as a float, a read-only array, an expression, an array of them, or a formula."""
     if isinstance(value, int | float):
         return np.float64(value)
-    if isinstance(value, Expression | str | Random) or callable(value):
+    if isinstance(value, Expression | arrays.Deferred | str | Random) or callable(value):
         return value
     if isinstance(value, list | tuple) and not all(isinstance(entry, int | float) for entry in value):
         return _stored_entries([stored(entry, label) for entry in value], label)
@@ -66,7 +66,7 @@ def _stored_entries(entries: list[Any], label: str) -> Any:
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
-    return value.shape if isinstance(value, np.ndarray) else ()
+    return value.shape if isinstance(value, np.ndarray | arrays.Deferred) else ()
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

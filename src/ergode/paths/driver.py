@@ -21,7 +21,7 @@ class Driver:
     """A method of simulation is a subclass that says how a path gets from one stop to the next."""
 
     # Lanes that reach a stop wait for this many rounds at most, so that several are served at once.
-    rounds = 8
+    rounds = 4
 
     def __init__(self, path: Path) -> None:
         self.path, self.form, self.equations = path, path.form, path.equations
