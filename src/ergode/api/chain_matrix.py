@@ -93,9 +93,10 @@ def _checked_sums(matrix: Matrix, labels: pd.Index) -> np.ndarray:
 def check_entries(matrix: Matrix, labels: pd.Index, name: str, rule: str) -> None:
     """Refuse negative and non-finite entries."""
     values = matrix.data if sparse.issparse(matrix) else matrix.ravel()
-    least = values.min(initial=1)
-    if not (least >= 0 and values.max(initial=0) < np.inf):
-        place = int(((values >= 0) & (values < np.inf)).argmin())
+    if values.view(np.uint64).max(initial=0) < np.float64(np.inf).view(np.uint64):
+        return  # As unsigned integers, negative numbers and NaN all lie above infinity.
+    if not (valid := (values >= 0) & (values < np.inf)).all():
+        place = int(valid.argmin())
         row, column = divmod(place, matrix.shape[1])
         if sparse.issparse(matrix):
             row, column = int(np.searchsorted(matrix.indptr, place, "right")) - 1, matrix.indices[place]

@@ -27,7 +27,7 @@ def pagerank(
     personalization: Any = None,
     nodes: Any = None,
     weight: Any = "weight",
-    tolerance: float = 1e-10,
+    tolerance: float = 5e-10,
 ) -> pd.Series:
     """The share of time that a random surfer spends at each node.
 

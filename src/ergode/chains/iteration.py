@@ -1,19 +1,20 @@
 """Stationary laws of quickly mixing chains by iteration, returned only once verified.
 
 A small residual proves nothing: two wells joined by a rate of 1e-15 balance whatever their masses. So two
-iterations run from independent random starts. A set of states that is closed, or nearly so, keeps its share
-of their difference, which is about 1/sqrt(states) or more; if they meet to 1e-9 in every component, the
+iterations run from starts that differ at random. A set of states that is closed, or nearly so, keeps its
+share of their difference, which is about 1/sqrt(states) or more; if they meet to 1e-9 in every component, the
 chance that such a set exists is about 1e-6 at a million states. That also shows the chain irreducible.
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from ergode.chains.matrices import Matrix, off_diagonal, row_sums
 from ergode.chains.sweeps import Sweeps
-from ergode.engine.native import native_with
+from ergode.engine.native import native
 
 AGREEMENT = 1e-9
 _CORRECTED = 1e-5  # A correction is finished once it changes by this share of itself.
@@ -23,9 +24,10 @@ Progress = Iterator[tuple[Callable[[], np.ndarray], float, float]]
 
 
 def random_starts(size: int, dtype: type = np.float64) -> np.ndarray:
-    starts: np.ndarray = np.empty((size, 2), dtype)
-    np.random.Generator(np.random.SFC64(0)).random(dtype=starts.dtype, out=starts)
-    starts += 0.5
+    """Two columns: an even start, and one that differs from it at random."""
+    starts: np.ndarray = np.ones((size, 2), dtype)
+    noise = np.random.SFC64(0).random_raw(size // 4 + 1).view(np.uint16)[:size]
+    starts[:, 1] = noise * np.float32(1.5 / 2**16) + np.float32(0.25)
     return starts
 
 
@@ -40,7 +42,7 @@ def iterated_law(rates: Matrix) -> np.ndarray | None:
     """The stationary law, or None as soon as it is clear that iteration will not get there."""
     if not sparse.issparse(rates):
         return _verified(_dense_sweeps(rates), most_sweeps=40, tolerance=1e-15)
-    return _verified(_sparse_sweeps(rates, _precision(rates)), most_sweeps=400, tolerance=2e-10)
+    return _verified(_sparse_sweeps(rates, _precision(rates)), most_sweeps=400, tolerance=4e-10)
 
 
 def _verified(progress: Progress, most_sweeps: int, tolerance: float) -> np.ndarray | None:
@@ -54,7 +56,7 @@ def _verified(progress: Progress, most_sweeps: int, tolerance: float) -> np.ndar
             rate = max(changes[-1] / (changes[-2] or 1), changes[-2] / (changes[-3] or 1))
             if change < 1e-14 or change * rate < tolerance * (1 - rate):
                 law = iterate()
-                return law / law.sum()
+                return np.divide(law, law.sum(), out=law)
         elif sweep >= 8 and gap * min(gap / (gaps[-5] or 1), 1.0) ** ((most_sweeps - sweep) / 4) > AGREEMENT:
             break
     return None
@@ -90,7 +92,8 @@ def _sparse_sweeps(rates: Matrix, dtype: type) -> Progress:
     old, (rounded, residual) = np.empty_like(new), np.zeros((2, len(flows)), new.dtype)
 
     def iterate() -> np.ndarray:
-        return (flows + new[:, 0]) / sweeps.totals
+        law = flows + new[:, 0]
+        return np.divide(law, sweeps.totals, out=law)
 
     def finish(states: slice) -> tuple:
         return _measure(new[states].ravel(), old[states].ravel(), rounded[states], residual[states])
@@ -98,7 +101,7 @@ def _sparse_sweeps(rates: Matrix, dtype: type) -> Progress:
     while True:
         old, new = new, old
         bounds = sweeps.sweep(old, new, finish).max(axis=0)
-        if -bounds[5] < 1e12 * np.finfo(new.dtype).tiny:
+        if not -bounds[5] > 1e12 * np.finfo(new.dtype).tiny:
             if dtype is np.float32:
                 yield from _sparse_sweeps(rates, np.float64)
             return
@@ -106,30 +109,61 @@ def _sparse_sweeps(rates: Matrix, dtype: type) -> Progress:
         yield iterate, gap, change
         if change < _CORRECTED * size:
             flows += new[:, 0]
-            new[:, 1] -= (bounds[0] - bounds[1]) / 2 * flows
-            rounded[:] = flows
-            new[:, 0] = residual[:] = sweeps.exact_product(flows) - flows
+            _restart(flows, sweeps.exact_product(flows), (bounds[0] - bounds[1]) / 2, new, rounded, residual)
 
 
-@native_with(fastmath=True)
+@native
+def _restart(
+    flows: np.ndarray,
+    image: np.ndarray,
+    common: float,
+    new: np.ndarray,
+    rounded: np.ndarray,
+    residual: np.ndarray,
+) -> None:
+    """Begin the next correction, and take from the second run the multiple of the flows that both share."""
+    for state in range(len(flows)):
+        rounded[state] = flows[state]
+        new[state, 0] = residual[state] = image[state] - flows[state]
+        new[state, 1] -= common * flows[state]
+
+
+@native
+def _ordered(bits: Any) -> Any:
+    """Turns a float's bits into an integer that sorts as it does, and back. Integer maxima vectorise."""
+    return bits ^ (bits >> 63 & 2**63 - 1)
+
+
+@native
+def _key(value: float) -> Any:
+    return _ordered(np.float64(value).view(np.int64))
+
+
+@native
+def _value(key: int) -> Any:
+    return np.int64(_ordered(key)).view(np.float64)
+
+
+@native
 def _measure(new: np.ndarray, old: np.ndarray, flows: np.ndarray, residual: np.ndarray) -> tuple:
     """Add the residual. Return the greatest, relative to the flow, of +-difference, +-change and correction.
 
     The last value is minus the least flow; if that is near underflow, the others mean nothing.
     """
-    high = rise = size = new.dtype.type(-1e30)
-    low = fall = least = new.dtype.type(1e30)
+    high = rise = size = _key(-np.inf)
+    low = fall = least = _key(np.inf)
     for state in range(len(flows)):
         first, second = np.uintp(2 * state), np.uintp(2 * state + 1)
-        correction, difference = new[first] + residual[state], new[second]
-        new[first], new[second] = correction, difference  # Writing both lets the loop be vectorised.
+        correction, apart = new[first] + residual[state], new[second]
+        new[first], new[second] = correction, apart  # Writing both lets the loop be vectorised.
         flow = flows[state] + correction
-        difference, change, share = (
-            difference / flow,
-            (correction - old[first]) / flow,
-            abs(correction / flow),
+        unit = new.dtype.type(1) / flow
+        difference, change = _key(apart * unit), _key((correction - old[first]) * unit)
+        high, low, rise, fall = (
+            max(high, difference),
+            min(low, difference),
+            max(rise, change),
+            min(fall, change),
         )
-        high, low = difference if difference > high else high, difference if difference < low else low
-        rise, fall = change if change > rise else rise, change if change < fall else fall
-        size, least = share if share > size else size, flow if flow < least else least
-    return high, -low, rise, -fall, size, -least
+        size, least = max(size, _key(abs(correction * unit))), min(least, _key(flow))
+    return _value(high), -_value(low), _value(rise), -_value(fall), _value(size), -_value(least)

@@ -2,7 +2,7 @@
 
 Relaxation balances neighbours quickly. What it cannot move, the mass of whole regions, comes from a smaller
 chain between groups of strongly linked states, and in the end from an exact elimination. No step subtracts.
-Anderson's method, on the logarithms, speeds the cycles up, and two random starts must agree.
+Anderson's method, on the logarithms, speeds the cycles up, and two starts must agree.
 """
 
 from dataclasses import dataclass
