@@ -7,7 +7,8 @@ supported raises TypeError, and the formula is then compiled another way.
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,39 @@ from ergode.engine.expression import BOOL, FLOAT, Expression, apply, cast, kind_
 # Tracing unrolls array code, which beyond this size is slower to compile than a loop is to run.
 MOST_TRACED_ENTRIES = 50_000
 _MOST_TRACED_KNOTS = 64
+# Up to this size, code for each entry is quick to compile and runs faster than a loop.
+SHORT = 32
+
+
+class Deferred:
+    """An array whose entries are made on demand, so that work on it can become a loop. See `engine.lazy`."""
+
+    shape: tuple[int, ...]
+
+    @classmethod
+    def mapped(cls, function: Callable[..., Any], *values: Any) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def product(cls, left: Any, right: Any) -> Any:
+        raise NotImplementedError
+
+
+# While this is set, work on long arrays of numbers is deferred too. Only `engine.sums` can compile the result.
+deferring: ContextVar[type[Deferred] | None] = ContextVar("deferring", default=None)
+
+
+def _deferrer(values: tuple[Any, ...]) -> type[Deferred] | None:
+    """The class that takes over an operation on these values, if one does."""
+    chosen = None
+    for value in values:
+        if isinstance(value, Deferred):
+            chosen = type(value)
+        elif isinstance(value, np.ndarray) and value.size > SHORT:
+            if value.dtype == object:  # Its entries exist already, and a loop could not index them cheaply.
+                return None
+            chosen = chosen or deferring.get()
+    return chosen
 
 
 def _real(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -97,7 +131,9 @@ _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 def is_symbolic(value: Any) -> bool:
-    return isinstance(value, Expression) or (isinstance(value, np.ndarray) and value.dtype == object)
+    if isinstance(value, np.ndarray):
+        return value.dtype == object
+    return isinstance(value, Expression | Deferred)
 
 
 def plain(value: Any) -> np.ndarray:
@@ -118,6 +154,13 @@ def elementwise(function: Callable[..., Any], *values: Any) -> Any:
     """Apply a function of expressions to each entry, broadcasting."""
     if all(isinstance(value, Expression | int | float | np.generic) for value in values):
         return function(*values)
+    if deferrer := _deferrer(values):
+        return deferrer.mapped(function, *values)
+    return each_entry(function, *values)
+
+
+def each_entry(function: Callable[..., Any], *values: Any) -> Any:
+    """`elementwise`, at once."""
     entries = np.broadcast(*map(plain, values))
     if entries.size > MOST_TRACED_ENTRIES:
         raise TypeError(f"An array of {entries.size} entries is too long to trace.")
@@ -127,19 +170,22 @@ def elementwise(function: Callable[..., Any], *values: Any) -> Any:
     return wrap(result.reshape(entries.shape))
 
 
+def combine(name: str, entries: list[Any]) -> Any:
+    """Reduce a list by the ufunc of this name."""
+    return _REDUCTIONS[name](entries) if name in _REDUCTIONS else functools.reduce(ELEMENTWISE[name], entries)
+
+
 def _reduce(name: str, values: Any, axis: Any = 0, keepdims: bool = False, dtype: Any = None) -> Any:
     values = plain(values)
     axes = np.lib.array_utils.normalize_axis_tuple(range(values.ndim) if axis is None else axis, values.ndim)
     moved = np.moveaxis(values, axes, range(values.ndim - len(axes), values.ndim))
     result = np.empty(moved.shape[: values.ndim - len(axes)], dtype=object)
     for position in np.ndindex(result.shape):
-        entries = list(moved[(*position, ...)].flat)
-        combine = _REDUCTIONS.get(name) or functools.partial(functools.reduce, ELEMENTWISE[name])
-        result[position] = combine(entries)
+        result[position] = combine(name, list(moved[(*position, ...)].flat))
     return wrap(np.expand_dims(result, axes) if keepdims else result)
 
 
-def _inner(row: np.ndarray, column: np.ndarray) -> Expression:
+def inner(row: Iterable[Any], column: Iterable[Any]) -> Expression:
     pairs = [(cast(a, FLOAT), cast(b, FLOAT)) for a, b in zip(row, column, strict=True)]
     result = cast(0.0)
     for a, b in pairs:
@@ -150,6 +196,8 @@ def _inner(row: np.ndarray, column: np.ndarray) -> Expression:
 
 
 def _matrix_product(left: Any, right: Any) -> Any:
+    if deferrer := _deferrer((left, right)):
+        return deferrer.product(left, right)
     left, right = plain(left), plain(right)
     if not (1 <= left.ndim <= 2 and 1 <= right.ndim <= 2):
         raise TypeError("Only products of vectors and matrices can be traced.")
@@ -157,7 +205,7 @@ def _matrix_product(left: Any, right: Any) -> Any:
     if result.size * len(right) > MOST_TRACED_ENTRIES:
         raise TypeError("The matrix product is too large to trace.")
     for position in np.ndindex(result.shape):
-        result[position] = _inner(left[position[: left.ndim - 1]], right.T[position[left.ndim - 1 :]])
+        result[position] = inner(left[position[: left.ndim - 1]], right.T[position[left.ndim - 1 :]])
     return wrap(result)
 
 
@@ -223,7 +271,7 @@ def _interpolate(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) 
     return elementwise(at, x)
 
 
-_ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: lambda condition, chosen, otherwise: elementwise(select, condition, chosen, otherwise),
     np.clip: lambda values, a_min, a_max: np.minimum(
         np.maximum(values, -np.inf if a_min is None else a_min), np.inf if a_max is None else a_max
@@ -242,8 +290,8 @@ _ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
 def _answer_function(_self: Any, function: Any, types: Any, arguments: Any, options: Any) -> Any:
     if not all(issubclass(each, Expression | np.ndarray) for each in types):
         return NotImplemented
-    if function in _ARRAY_FUNCTIONS:
-        return _ARRAY_FUNCTIONS[function](*arguments, **options)
+    if function in ARRAY_FUNCTIONS:
+        return ARRAY_FUNCTIONS[function](*arguments, **options)
     arguments = [
         plain(each).view(SymbolicArray) if isinstance(each, Expression) else each for each in arguments
     ]

@@ -82,7 +82,7 @@ def _evaluate_node(each: Expression, arguments: list[Any], values: Mapping[str, 
             return arguments[0].astype(DTYPES[each.kind])
         case "where":
             return np.where(*arguments)[()]
-        case "call":
+        case "call" | "sum" | "captured":
             return each.payload.evaluate(arguments, values)
         case "output":
             return arguments[0][each.payload]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ergode.engine import arrays
+from ergode.engine import arrays, lazy
 from ergode.engine.expression import FLOAT, Expression, cast, element, where
 from ergode.engine.functions import floor, pick
 from ergode.formulas import failures
@@ -28,8 +28,12 @@ def _position(index: Any, length: int, name: str) -> Expression:
 
 def take(values: Any, key: Any) -> Any:
     """`values[key]` for any array of a formula, where the indices may be expressions."""
-    if isinstance(values, StoredArray):
+    if isinstance(values, StoredArray | lazy.LazyArray | lazy.Known):
         return values[key]
+    if any(
+        isinstance(each, lazy.LazyArray | lazy.Known) for each in (key if isinstance(key, tuple) else [key])
+    ):
+        return lazy.as_lazy(values)[key]
     if np.ndim(values) == 0:
         raise TypeError("a single number cannot be indexed")
     values, (first, *rest) = arrays.plain(values), key if isinstance(key, tuple) else (key,)
@@ -97,6 +101,24 @@ class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.entries(), name)
+
+
+class FixedArray(StoredArray):
+    """Data that traced formulas see as numbers, so that NumPy does once whatever involves data alone.
+
+    Only a function that cannot be traced reads the buffer.
+    """
+
+    def __init__(self, name: str, buffer: str, numbers: np.ndarray) -> None:
+        super().__init__(name, buffer, numbers.shape)
+        self.numbers = numbers
+
+
+def for_tracing(value: Any) -> Any:
+    """A named value as a formula gets it, which may then write to it without harm."""
+    if isinstance(value, FixedArray):
+        return value.numbers.copy().view(lazy.Known)
+    return value.copy() if isinstance(value, np.ndarray | lazy.LazyArray) else value
 
 
 def spelled_out(value: Any) -> Any:

@@ -16,7 +16,7 @@ from ergode.engine.functions import gammaln
 from ergode.errors import ModelError, choices
 from ergode.formulas import failures
 from ergode.formulas.branches import merge
-from ergode.formulas.stored import StoredArray, spelled_out, take
+from ergode.formulas.stored import StoredArray, for_tracing, spelled_out, take
 
 LONGEST_FORMULA = 100_000
 DEEPEST_NESTING = 100
@@ -72,6 +72,12 @@ def _extreme(name: str, first: Any, *others: Any) -> Any:
     return functools.reduce(functools.partial(_entrywise, name), others, first)
 
 
+def _log_density(law: Any, point: Any) -> Any:
+    if not isinstance(law, distributions.Distribution):
+        raise TypeError("logpdf takes a distribution and a point, as in logpdf(Normal(mu, sd), y)")
+    return law.logpdf(_numbers(point))
+
+
 _INTERNAL = {*operations.COMPARISONS, *operations.BITWISE, *operations.ARITHMETIC, "divide"}
 _INTERNAL |= {"to_bits", "from_bits", "multiply_add", "fused_multiply_add"}
 _SAME_NAME = {*operations.NUMPY, *operations.SPECIAL, "sign", "expit", "logit", "heaviside", "logaddexp"}
@@ -83,6 +89,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _function(meant) for name, meant in _OTHER_NAMES.items()},
     **{name: functools.partial(_extreme, name[:3] + "imum") for name in ("min", "max", "minimum", "maximum")},
     **{name: lambda a, f=getattr(np, name): f(_numbers(a)) for name in ("sum", "prod", "mean", "any", "all")},
+    "logpdf": _log_density,
     "len": lambda values: cast(len(values), FLOAT),
     "clip": lambda value, low, high: _entrywise("clip", value, low, high),
     "where": lambda *values: arrays.elementwise(arrays.select, *map(_numbers, values)),
@@ -165,7 +172,7 @@ class _Reader:
 
     def _look_up(self, name: str) -> Any:
         if name in self._values:
-            return self._values[name]
+            return for_tracing(self._values[name])
         if name in _CONSTANTS:
             return cast(_CONSTANTS[name])
         raise ModelError(f"the name {name!r} is unknown. {choices(name, self._values)}")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ergode.distributions import Distribution
-from ergode.engine import arrays
+from ergode.engine import arrays, lazy
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast
 from ergode.formulas.branches import UntraceableError, explore
 from ergode.formulas.cloning import Cloner, catches_exceptions, is_library
-from ergode.formulas.stored import StoredArray, spelled_out
+from ergode.formulas.stored import StoredArray, for_tracing, spelled_out
 
 
 def _symbolic(value: Any) -> bool:
@@ -72,6 +72,7 @@ _SYMBOLIC: dict[Any, Callable[..., Any]] = {
 }
 _STAND_INS = {original: _either(original, symbolic) for original, symbolic in _SYMBOLIC.items()}
 _STAND_INS |= {builtins.min: _extreme(min, "minimum"), builtins.max: _extreme(max, "maximum")}
+_STAND_INS |= {builtins.range: lambda *ends: lazy.unrollable(range(*ends))}
 _ORIGINALS = {stand_in: original for original, stand_in in _STAND_INS.items()}
 _BLANK_ARRAYS = (np.zeros, np.ones, np.empty, np.full, np.zeros_like, np.ones_like, np.empty_like)
 
@@ -162,10 +163,7 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, Any], positional
         copy = _Symbolic().clone(copy.__call__)
 
     def call() -> Any:
-        fresh = {
-            name: value.copy() if isinstance(value, np.ndarray) else value
-            for name, value in arguments.items()
-        }
+        fresh = {name: for_tracing(value) for name, value in arguments.items()}
         return as_value(call_by_name(copy, fresh, positional))
 
     return explore(call)
