@@ -17,7 +17,13 @@ from ergode.formulas.examples import Examples
 from ergode.formulas.parameters import Parameters
 from ergode.formulas.scope import Scope, tier_of
 
-VALUES = {"a": 0.7, "n": 3, "mu": np.array([1.0, -2.0, 4.0]), "M": np.arange(9.0).reshape(3, 3), "lambda": 2.0}
+VALUES = {
+    "a": 0.7,
+    "n": 3,
+    "mu": np.array([1.0, -2.0, 4.0]),
+    "M": np.arange(9.0).reshape(3, 3),
+    "lambda": 2.0,
+}
 POINTS = np.array([-1.3, -0.2, 0.0, 0.4, 0.9, 1.0, 1.7, 2.0, 2.5])
 CAPTURED = np.array([3.0, 5.0, 7.0])
 
@@ -172,14 +178,18 @@ def test_mistakes_get_a_short_error(formula, message):
     assert len(str(caught.value)) < 500
 
 
-@pytest.mark.parametrize("formula", ["mu[k] > 0", lambda mu, k: 1.0 if mu[k] > 0 else 0.0, lambda k: CAPTURED[k]])
+@pytest.mark.parametrize(
+    "formula", ["mu[k] > 0", lambda mu, k: 1.0 if mu[k] > 0 else 0.0, lambda k: CAPTURED[k]]
+)
 def test_an_index_out_of_range_is_never_swallowed(formula):
     assert np.isnan(values_of(formula, k=3.0)[0]).all()
     complaint = scope().scalar(formula, "f").complaint({**Parameters(VALUES).at(), "x": 0.0, "k": 3.0})
     assert "index 3 is out of" in complaint
 
 
-@pytest.mark.parametrize("formula", ["mu[k] if k < 3 else 9", "9 * (k > 2 or mu[k] > 0)", lambda mu, k: mu[k] if k < 3 else 9])
+@pytest.mark.parametrize(
+    "formula", ["mu[k] if k < 3 else 9", "9 * (k > 2 or mu[k] > 0)", lambda mu, k: mu[k] if k < 3 else 9]
+)
 def test_an_index_in_a_branch_not_taken_does_no_harm(formula):
     assert (values_of(formula, k=3.0)[0] == 9).all()
 

@@ -11,7 +11,7 @@ import ergode
 from ergode.api.model import Model
 from ergode.checks import increasing_times, whole_number
 from ergode.engine.generator import Seed, resolve_seed
-from ergode.engine.runner import Runner
+from ergode.engine.runner import Runner, require_memory
 from ergode.errors import ModelError
 from ergode.formulas.scope import TIERS, tier_of
 from ergode.formulas.system import System
@@ -72,6 +72,9 @@ class Simulation(Model):
         runner, table = Runner(threads, executor, progress, device), None if sweep is None else _table(sweep)
         systems = [self._system] if table is None else self._swept(table)
         form = self._form(systems, until, logs=keep == "events")
+        if keep == "paths":  # Before the pilot, whose work grows with the number of paths.
+            values = len(systems) * paths * len(times) * (len(form.reals) + len(form.counts))
+            require_memory(8.0 * values, "Use keep='summary', fewer paths or fewer times.")
         planned = plan(form, systems, times.astype(float, copy=False), paths, dt, method, runner)
         for attempt in range(_MOST_REFINEMENTS + 1):
             try:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ergode.engine.cpu.machine import MachineCode, register_lanes
-from ergode.engine.cpu.translation import CANCELLED, HEADER_WORDS, Translation, translate
+from ergode.engine.cpu.translation import CANCELLED, FINISHED, HEADER_WORDS, Translation, translate
 from ergode.engine.expression import FLOAT, INT
 from ergode.engine.program import Program, record
 from ergode.engine.runner import cancel_flag
@@ -72,9 +72,10 @@ class Kernel:
         states, words_address = frames[:, 0].view(np.int64), words.ctypes.data
         while True:
             code.run(words_address, address, instances)
-            if states[0] == CANCELLED or (instances > 1 and (states == CANCELLED).any()):
+            reached = set(states.tolist())
+            if CANCELLED in reached:
                 raise CancelledError
-            waiting = {state for state in states.tolist() if state > 0}
+            waiting = reached - {FINISHED}
             if not waiting:
                 return
             for number in sorted(waiting):
@@ -111,12 +112,15 @@ def _serve(
     rows = 1 + site.values + (function.outputs if function else 0)
     tables = frames[:, HEADER_WORDS : HEADER_WORDS + rows * width].reshape(-1, rows, width)
     active = (tables[:, 0] != 0) & waiting[:, None]
-    inputs = np.empty((site.values, np.count_nonzero(active)))
+    count = np.count_nonzero(active)
+    # Picking lanes by a mask costs several times a plain copy.
+    lanes, shape = (..., active.shape) if count == active.size else (active, (count,))
+    inputs = np.empty((site.values, count))
     for row in range(site.values):
-        inputs[row] = tables[:, 1 + row][active]
+        inputs[row].reshape(shape)[...] = tables[:, 1 + row][lanes]
     if function is None:
         instance, lane = np.argwhere(active)[0]
         raise Fault(site.reason, np.concatenate([inputs[:, 0], frames[instance, site.scratch][lane::width]]))
     outputs = function.compute(inputs, [arguments[name] for name in function.buffers])
     for row, values in enumerate(outputs, start=1 + site.values):
-        tables[:, row][active] = values
+        tables[:, row][lanes] = values.reshape(shape)

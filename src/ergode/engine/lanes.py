@@ -6,7 +6,7 @@ is false sit the block out: their variables, streams and memory do not change.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,11 @@ class Buffer:
         """`self[start:stop] = value`, where each lane has a stretch of its own."""
         values = cast(start, INT), cast(stop, INT), cast(value, self._kind)
         recorder().statement("fill", recorder().mask, *values, payload=self._payload)
+
+    def write(self, start: Any, values: Sequence[Any]) -> None:
+        """`self[start:start + len(values)] = values`. Four values cost about as much as one."""
+        entries = (cast(value, self._kind) for value in values)
+        recorder().statement("write", recorder().mask, cast(start, INT), *entries, payload=self._payload)
 
 
 class Scratch:

@@ -144,7 +144,8 @@ class Parameters:
         """In a kernel: the values of the tables' symbols from `time` up to their next rows."""
         pieces = {}
         for name in self.tables:
-            row, reach = Variable(0), Variable(argument(f"{name}.rows", INT), uniform=True)
+            row = Variable(0, uniform=not cast(time).varying)
+            reach = Variable(argument(f"{name}.rows", INT), uniform=True)
             with repeat(lambda reach=reach: reach.value > 1, interruptible=False):  # type: ignore[misc]
                 half = reach.value >> 1
                 ahead = minimum(row.value + half, argument(f"{name}.rows", INT) - 1)

@@ -3,6 +3,7 @@
 Lanes run free. One that has finished its path takes the next, whatever the others are doing.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -123,34 +124,39 @@ class Driver:
                 self._record(column, argument("columns", INT))
                 self._next_stop.value = self._stops
 
+    def _row(self, output: str, row: Any) -> tuple[Buffer, Expression]:
+        """The buffer "counts" or "reals", and where one of the path's rows begins in it."""
+        rows, columns = len(getattr(self.form, output)), argument("columns", INT)
+        first = self.path.number.value * (rows * columns) + row * columns
+        return Buffer(output, np.int64 if output == "counts" else np.float64), first
+
+    def _write(self, column: Expression, end: Expression | None, output: str, row: Any, value: Any) -> None:
+        buffer, first = self._row(output, row)
+        if end is None:
+            buffer[first + column] = value
+        else:
+            buffer.fill(first + column, first + end, value)
+
     def _record(self, column: Expression, end: Expression | None) -> None:
         """Write the state to one column, or to all from there to `end`. Outputs are (path, row, time)."""
-        path, form, columns = self.path, self.form, argument("columns", INT)
-
-        def write(buffer: Buffer, rows: int, row: Any, value: Expression) -> None:
-            first = path.number.value * (rows * columns) + row * columns
-            if end is None:
-                buffer[first + column] = value
-            else:
-                buffer.fill(first + column, first + end, value)
-
-        counts, reals, plain_from = Buffer("counts", np.int64), Buffer("reals"), len(form.counts)
+        path, form, plain_from = self.path, self.form, len(self.form.counts)
+        write = functools.partial(self._write, column, end)
         exact = Variable(True)
 
         def write_count(cell: Any) -> None:
             exact.value &= abs(path.cells[cell]) <= _LARGEST_EXACT_COUNT
-            write(counts, len(form.counts), cell, path.cells[cell])
+            write("counts", cell, path.cells[cell])
 
         path.cells.each(write_count, 0, plain_from)
         path.cells.each(
-            lambda cell: write(reals, len(form.reals), cell - plain_from, path.cells[cell]),
+            lambda cell: write("reals", cell - plain_from, path.cells[cell]),
             plain_from,
             plain_from + len(form.plain),
         )
         others = path.visible(path.read(list(form.cells)[plain_from + len(form.plain) :]))
         lets = path.bind(term.expression for term in self.equations.lets.values())
         for row, value in enumerate([*others.values(), *lets], start=len(form.plain)):
-            write(reals, len(form.reals), row, value)
+            write("reals", row, value)
         if form.counts:
             path.fail(~exact.value, "huge count")
         path.fail(~all_of(map(isfinite, lets)), "let")

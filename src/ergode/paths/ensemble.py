@@ -111,7 +111,7 @@ class Ensemble:
 
     def _chunk(self, runner: Runner) -> int:
         if self._interpreted:
-            return INTERPRETED_LANES
+            return min(max(-(-self.paths // runner.workers), INTERPRETED_LANES // 2), INTERPRETED_LANES)
         total, steps = self.paths * len(self.runs), self.runs[0].steps
         chunk = max(
             total / (runner.workers * _CHUNKS_PER_WORKER), min(total / runner.workers, _SMALLEST_SPLIT_CHUNK)
@@ -119,10 +119,6 @@ class Ensemble:
         if steps is not None and not self.form.equations.jumps:
             chunk = max(chunk, _STEPS_WORTH_A_CHUNK / max(steps.sum() * len(self.form.cells), 1))
         return min(math.ceil(chunk / 16) * 16 if chunk > 16 else math.ceil(chunk), _LARGEST_CHUNK)
-
-    def _limited(self, runner: Runner) -> Runner:
-        # Threads that take turns at the interpreter are slower than one.
-        return replace(runner, threads=1) if self._interpreted else runner
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -143,7 +139,7 @@ class Ensemble:
         outputs = {name: np.empty((total, *shape), dtype) for name, (shape, dtype) in self.layout.items()}
         chunk = self._chunk(runner)
         with self._explaining():
-            self._limited(runner).fill(self._work(chunk).fill, outputs, chunk)
+            runner.fill(self._work(chunk).fill, outputs, chunk)
         return outputs
 
     def summarise(self, runner: Runner) -> list[Summary]:
@@ -159,7 +155,7 @@ class Ensemble:
         chunks, summaries = -(-self.paths // chunk), []
         work = functools.partial(self._work(chunk).summarise, chunk, self.times)
         with self._explaining():
-            for index, part in enumerate(self._limited(runner).map(work, chunks * len(self.runs), 1)):
+            for index, part in enumerate(runner.map(work, chunks * len(self.runs), 1)):
                 summaries.append(summaries.pop().merged(part) if index % chunks else part)
         return summaries
 

@@ -55,6 +55,8 @@ class _Report:
         return sorted(symbols_in(term.expression) & {*self.equations.names})
 
     def sentence(self) -> str:
+        if self.kind.endswith("."):  # A method may give its own sentence as the kind.
+            return f"{self.place()}: {self.kind}"
         problem, _, source = self.kind.replace(" after ", ":").replace(" from ", ":").partition(":")
         if source:
             return self.outside(problem, source)
@@ -105,6 +107,9 @@ class _Report:
     def event(self) -> str:
         return self.blame(self.equations.events[int(self.detail)].values.values())
 
+    def iteration(self) -> str:
+        return self.blame(term for _, term in self.equations.updates)
+
     def start(self) -> str:
         return "At the start: " + self.blame(self.form.random_starts.values()).partition(": ")[2]
 
@@ -129,7 +134,9 @@ class _Report:
         )
 
     def outside(self, problem: str, source: str) -> str:
-        cause = {"start": "the start", "event": f"event {int(self.detail)}"}.get(source)
+        cause = {"start": "the start", "iteration": "the step", "event": f"event {int(self.detail)}"}.get(
+            source
+        )
         cause = cause or self.equations.jumps[int(self.detail)].label
         values = self.shown or self.state
         if problem == "fraction":
@@ -141,11 +148,12 @@ class _Report:
             if name in values and not ends[0] <= values[name] <= ends[1]
         )
         limit = f"below {low:g}" if values[name] < low else f"above {high:g}"
+        if source == "start":
+            return f"At the start, {name!r} is drawn as {values[name]:.6g}, {limit}. Use a Truncated distribution."
         remedy = (
             "Make its rate 0 where that would happen." if source == "jump" else "Change it, or the domain."
         )
-        place = "At the start" if source == "start" else self.place([name])
-        return f"{place}: {cause} takes {name!r} to {values[name]:.6g}, {limit}. {remedy}"
+        return f"{self.place([name])}: {cause} takes {name!r} to {values[name]:.6g}, {limit}. {remedy}"
 
 
 def explain(fault: Fault, form: Form, system: System) -> PathError:

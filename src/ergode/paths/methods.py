@@ -56,7 +56,7 @@ def _has_additive_noise(form: Form) -> bool:
 
 
 METHODS = {
-    "iteration": Method(iteration.Iteration, obstacle=iteration.obstacle),
+    "iteration": Method(iteration.driver, obstacle=iteration.obstacle),
     "gillespie": Method(gillespie.direct_method, obstacle=gillespie.obstacle),
     "exact": Method(transitions.ExactTransitions, obstacle=transitions.obstacle),
     "euler": _scheme(schemes.euler),

@@ -25,7 +25,7 @@ from ergode.paths.schedule import Schedule
 FEWEST_PATHS_ASSUMED = 10_000
 
 _SEED = 0x9E3779B97F4A7C15
-_CHECKPOINTS = 5
+_MOST_TIME_SCALES = 40
 _MOST_TRIAL_VALUES = 2**21
 _STEPS_OF_A_CHEAP_TRIAL = 2_000_000
 _MOST_STEPS = 2**27
@@ -70,10 +70,9 @@ def tightest(choices: Sequence[Choice]) -> Choice:
 def _trial_schedule(system: System, times: np.ndarray, breaks: np.ndarray) -> Schedule:
     """A few of the output times, early ones too, and others wherever they leave a long gap."""
     positive = times[times > 0]
-    spots = np.concatenate(
-        [np.geomspace(1, len(positive), _CHECKPOINTS), np.linspace(1, len(positive), _CHECKPOINTS)]
-    )
-    checkpoints = np.union1d(positive[np.rint(spots).astype(int) - 1], [0.0])
+    scales = min(math.ceil(math.log(positive[-1] / positive[0], 2.5)), _MOST_TIME_SCALES)
+    spots = np.append(np.geomspace(positive[0], positive[-1], scales + 1), positive[-1] * np.arange(1, 5) / 4)
+    checkpoints = np.union1d(positive[np.searchsorted(positive, spots * (1 - 1e-12))], [0.0])
     stops = np.union1d(checkpoints, breaks)
     pieces = np.ceil(np.diff(stops) / (times[-1] / 4.5))
     between = [

@@ -11,7 +11,7 @@ from ergode.engine.runner import Runner
 from ergode.errors import warn
 from ergode.formulas import timing
 from ergode.formulas.system import System
-from ergode.paths import methods, pilot
+from ergode.paths import methods, pilot, transitions
 from ergode.paths.ensemble import Run
 from ergode.paths.form import Form
 from ergode.paths.kernels import cached
@@ -51,6 +51,8 @@ def plan(
     dt = None if dt is None else positive_number(dt, "dt")
     request = (form, method, dt is not None)
     method = cached(form.equations.cache, request, lambda: methods.resolve(*request))
+    if method == "exact" and request[1] is None and not transitions.suits(form, systems):
+        method = None
     schedules = [_schedule(form, system, times) for system in systems]
     if method is not None and methods.METHODS[method].order is None:
         return Plan(method, list(map(Run, systems, schedules)))

@@ -61,7 +61,7 @@ def shaken(state: State, factors: Factors, increments: Sequence[Expression]) -> 
 
 def euler(step: Step) -> State:
     """Euler-Maruyama: weak order 1, strong order 1/2."""
-    return shaken(step.drifted(step.state, step.drift()), step.factors(), step.increments)
+    return step.drifted(shaken(step.state, step.factors(), step.increments), step.drift())
 
 
 def milstein(step: Step) -> State:
@@ -79,7 +79,7 @@ def weak2(step: Step) -> State:
     }
     # Two more increments with the right covariance stand in for curvature and for Levy's areas.
     probe = functools.cache(lambda _: _two_point_increments(step))
-    result = shaken(step.drifted(step.state, drift), _averaged_factors(step, factors, probe), step.increments)
+    result = step.drifted(shaken(step.state, _averaged_factors(step, factors, probe), step.increments), drift)
     return _or_euler(_plus(result, _feedback(step, probe)), predicted)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ergode.engine import graph
 from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, element, where
-from ergode.engine.functions import any_of, clip, isnan, maximum, minimum, multiply_add, sqrt, total
+from ergode.engine.functions import any_of, clip, isfinite, maximum, minimum, multiply_add, sqrt, total
 from ergode.engine.lanes import Variable, argument, masked, repeat, span, when
 from ergode.paths.crossings import Crossing, boundaries
 from ergode.paths.driver import Driver
@@ -55,7 +55,7 @@ class Stepping(Driver):
             first.assign(lambda index: (first[index] + second[index]) * math.sqrt(0.5))
         if self._unrolled:
             self._step(first)
-            with when(~coarse), masked(self.path.running.value):
+            with when(~coarse & self.path.running.value):
                 self._step(second)
             return
         with span(0, where(coarse, 1, 2)), when(self.path.running.value):
@@ -80,8 +80,7 @@ class Stepping(Driver):
         step = Step(self.path, length, increments)
         self._check_clipped(step)
         state = self._scheme(step)
-        # Infinity times 0 is NaN, so one comparison covers every variable.
-        self.path.fail(isnan(total(value * 0.0 for value in state.values())), "step", length)
+        self.path.fail(~isfinite(total(state.values())), "step", length)
         return state
 
     def _check_clipped(self, step: Step) -> None:

@@ -96,6 +96,37 @@ class Memory(Arithmetic):
 
         self.each_lane(mask, fill_one)
 
+    def write(self, base: str, scalar: str, starts: str, values: list[str], mask: str) -> None:
+        """Transpose in registers, so that each lane stores its values as one vector."""
+        count, start_of = len(values), self._by_lane(starts, "i64")
+        block, run, flags = (
+            vector(scalar, count * self.width),
+            vector(scalar, count),
+            vector("i8", self.width),
+        )
+        slot = self.allocate(block)
+        for position, value in enumerate(values):
+            place = self.entry(slot, scalar, str(position * self.width))
+            self.lines.append(f"store {vector(scalar, self.width)} {value}, ptr {place}, align 1")
+        if self.width > 1:
+            order = ", ".join(
+                f"i32 {k * self.width + lane}" for lane in range(self.width) for k in range(count)
+            )
+            rows = self.emit(f"load {block}, ptr {slot}, align 1")
+            columns = self.emit(
+                f"shufflevector {block} {rows}, {block} poison, <{count * self.width} x i32> <{order}>"
+            )
+            slot = self.allocate(block)
+            self.lines.append(f"store {block} {columns}, ptr {slot}, align 1")
+
+        is_active = self._by_lane(self.emit(f"zext {vector('i1', self.width)} {mask} to {flags}"), "i8")
+        for lane in range(self.width):  # Unrolled, since the mask is usually known to be full.
+            after = self.fresh("after")
+            self.branch(self.emit(f"icmp ne i8 {is_active(str(lane))}, 0"), self.fresh("lane"), after)
+            own = self.emit(f"load {run}, ptr {self.entry(slot, scalar, str(lane * count))}, align 1")
+            place = self.entry(base, scalar, start_of(str(lane)))
+            self.lines += [f"store {run} {own}, ptr {place}, align 1", f"br label %{after}", f"{after}:"]
+
     def _by_lane(self, values: str, scalar: str) -> Callable[[str], str]:
         if self.width == 1:
             return lambda _: values

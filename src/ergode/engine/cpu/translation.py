@@ -185,6 +185,12 @@ class _Function(Memory):
         base = self._fetch(name, dtype, "ptr")
         self.fill(base, stored_type(dtype), starts, stops, self.narrow(values, dtype), mask)
 
+    def _write(self, instruction: Instruction) -> None:
+        name, dtype = instruction.payload
+        mask, starts, *values = (self.operand(each, self.width) for each in instruction.operands)
+        stored = [self.narrow(value, dtype) for value in values]
+        self.write(self._fetch(name, dtype, "ptr"), stored_type(dtype), starts, stored, mask)
+
     def _scratch(self, instruction: Instruction) -> str:
         end = self.frame_words + instruction.payload * self.width
         self._scratch_words[instruction.target] = slice(self.frame_words, end)
