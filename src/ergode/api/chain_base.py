@@ -11,7 +11,7 @@ from scipy import sparse
 from ergode.api import chain_paths
 from ergode.api.chain_states import label_at, mask_of, start_law, values_by_state
 from ergode.chains import evolution, linear, passage, spectrum, stationary, structure
-from ergode.chains.matrices import Matrix, as_dense, off_diagonal, restricted, row_sums, scaled, transposed
+from ergode.chains.matrices import Matrix, as_dense, exit_rates, restricted, scaled, transposed
 from ergode.chains.sampling import Moves, Simulation, moves_of
 from ergode.checks import increasing_times, positive_number, whole_number
 from ergode.engine.generator import Seed, resolve_seed
@@ -251,7 +251,7 @@ class Chain:
         return evolve(self._matrix, law, times)
 
     def _exit_rates(self) -> np.ndarray:
-        return row_sums(off_diagonal(self._matrix))
+        return exit_rates(self._matrix)
 
     def _by_state(self, values: np.ndarray, name: str) -> xr.DataArray:
         return xr.DataArray(values, {"state": self.states}, name=name)
