@@ -1,0 +1,135 @@
+"""Finish a run of chains: draw, judge, label; and take up a run again from its result."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ergode.checks import whole_number
+from ergode.errors import warn
+from ergode.mcmc import stopping, sweeps, warmup
+from ergode.mcmc.driver import Chains
+from ergode.mcmc.methods import Plan
+from ergode.mcmc.model import Model
+from ergode.mcmc.sweeps import Sweeps
+from ergode.mcmc.unknowns import Layout
+
+_SETTING = "setting_"
+_WHOLE_STATISTICS = {"diverging": bool, "n_steps": np.int64}
+_MOST_DIVERGENT_SHARE = 0.005
+
+
+def variables_of(layout: Layout, columns: np.ndarray, dimensions: tuple[str, ...]) -> dict[str, Any]:
+    """The unknowns in an array whose last axis has their entries, as xarray takes them."""
+    variables = {}
+    for unknown in layout:
+        values = columns[..., unknown.rows].reshape(*columns.shape[:-1], *unknown.shape)
+        own = tuple(f"{unknown.name}_dim_{axis}" for axis in range(len(unknown.shape)))
+        variables[unknown.name] = ((*dimensions, *own), values.astype(np.int64) if unknown.whole else values)
+    return variables
+
+
+def labelled(chains: Chains, trace: np.ndarray, attrs: Mapping[str, Any]) -> xr.DataTree:
+    """A trace `(draw, column, chain)` in the form that ArviZ reads."""
+    columns, dimensions, names = trace.transpose(2, 0, 1), ("chain", "draw"), chains.sampler.statistics
+    attrs = {**attrs, "seed": chains.seed, "tier": chains.tier, "inference_library": "ergode"}
+    layout = (*chains.sampler.layout, *chains.derived[0])
+    variables = variables_of(layout, columns, dimensions)
+    lengths = {
+        name: n for own, values in variables.values() for name, n in zip(own, values.shape, strict=True)
+    }
+    posterior = xr.Dataset(variables, {name: np.arange(length) for name, length in lengths.items()}, attrs)
+    statistics = {
+        name: (dimensions, columns[..., place].astype(_WHOLE_STATISTICS.get(name, float), copy=False))
+        for place, name in enumerate(names, -len(names))
+    }
+    # Numbers and flat arrays, so that a result can be continued after a trip through a file.
+    saved = {f"{_SETTING}{name.replace(' ', '_')}": value for name, value in chains.settings.items()}
+    saved |= {"state": chains.state.ravel(), "drawn": chains.drawn, "limits": _limits(chains)}
+    saved["unknowns"] = " ".join(unknown.name for unknown in chains.sampler.layout)
+    coordinates = xr.Coordinates(
+        {name: posterior.coords.variables[name] for name in dimensions},
+        {name: posterior.xindexes[name] for name in dimensions},
+    )
+    stats = xr.Dataset(statistics, coordinates, saved)
+    return xr.DataTree(
+        xr.Dataset(attrs=attrs), {"posterior": xr.DataTree(posterior), "sample_stats": xr.DataTree(stats)}
+    )
+
+
+def _limits(chains: Chains) -> np.ndarray:
+    return np.concatenate([chains.model.buffers["low"], chains.model.buffers["high"]])
+
+
+def is_result(start: Any) -> bool:
+    return isinstance(start, xr.DataTree)
+
+
+def restore(chains: Chains, result: xr.DataTree, method: str) -> np.ndarray:
+    """Put the chains where an earlier run left them, and return its trace."""
+    saved, posterior, statistics = result["sample_stats"].attrs, result["posterior"], result["sample_stats"]
+    layout, shape = (
+        (*chains.sampler.layout, *chains.derived[0]),
+        (posterior.sizes["chain"], posterior.sizes["draw"]),
+    )
+    if (
+        method != result.attrs["method"]
+        or np.size(saved["state"]) != chains.sampler.rows * shape[0]
+        or not np.array_equal(saved["limits"], _limits(chains))
+        or {unknown.name for unknown in layout} != set(posterior.data_vars)
+    ):
+        raise ValueError(
+            f"To continue a run, keep all its chains, and pass the same method ({result.attrs['method']!r}), "
+            "bounds and let as before."
+        )
+    chains.state = np.array(saved["state"]).reshape(-1, shape[0])
+    for name, value in saved.items():
+        if name.startswith(_SETTING):
+            own = name.removeprefix(_SETTING).replace("_", " ")
+            chains.settings[own] = np.array(value, ndmin=1) if own in ("centre", "factor") else value
+    chains.drawn = int(saved["drawn"])
+    chains.reseed(int(result.attrs["seed"]))
+    parts = [posterior[unknown.name] for unknown in layout] + [
+        statistics[name] for name in chains.sampler.statistics
+    ]
+    return np.concatenate([part.values.reshape(*shape, -1) for part in parts], axis=2, dtype=float).transpose(
+        1, 2, 0
+    )
+
+
+def finish(
+    chains: Chains, draws: Any, attrs: Mapping[str, Any], earlier: np.ndarray | None = None
+) -> xr.DataTree:
+    """Draw from chains that are warm, and warn if the result cannot be trusted."""
+    thin = int(attrs["thin"])
+    if draws is None:
+        trace, verdict = stopping.run_until_converged(chains, thin, earlier)
+        opening = f"The budget ended after {len(trace):,} draws a chain, and the chains have not converged"
+    else:
+        trace = chains.advance(whole_number(draws, "draws"), thin)
+        trace = trace if earlier is None else np.concatenate([earlier, trace])
+        warmup.check_drift(chains)
+        verdict = stopping.judge(chains.sampler.layout, trace, stopping.PASSABLE_SIZE)
+        opening = "The chains have not converged"
+    if verdict.shortfall > 1:
+        warn(
+            f"{opening}: {verdict.complaint}. To go on, pass this result as start. If that does not help, "
+            "the target may have several modes (try method='tempering'), a funnel, or no finite integral."
+        )
+    if "diverging" in chains.sampler.statistics and (share := trace[:, -1].mean()) > _MOST_DIVERGENT_SHARE:
+        warn(
+            f"{share:.1%} of the paths diverged, so part of the target may have been missed. Declare hard "
+            "limits in bounds, and write hierarchical models in their non-centred form."
+        )
+    return labelled(chains, trace, {**attrs, "converged": int(verdict.shortfall <= 1)})
+
+
+def run_sweeps(model: Model, sampler: Sweeps, start: Any, method: str, draws: Any, plan: Plan) -> xr.DataTree:
+    """Run or continue Gibbs sweeps, or Metropolis-Hastings, which is a sweep of one update."""
+    chains = sweeps.started_chains(model, sampler, plan)
+    if is_result(start):
+        return finish(chains, draws, start.attrs, restore(chains, start, method))
+    return finish(
+        chains, draws, {"method": method, "warmup": sweeps.warm_up(chains, plan), "thin": plan.thin or 1}
+    )

@@ -1,0 +1,173 @@
+"""Run any sampler's steps: chains on lanes and threads, with their streams, storage and faults."""
+
+import abc
+import functools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ergode.engine.expression import INT, Expression
+from ergode.engine.kernel import Fault, Kernel
+from ergode.engine.lanes import Buffer, Scratch, across, argument, span, when
+from ergode.engine.runner import Runner, require_memory
+from ergode.engine.streams import Stream, keys
+from ergode.engine.sums import Captured
+from ergode.errors import SimulationError
+from ergode.mcmc.frame import Entries, Frame, Rows, each, flag
+from ergode.mcmc.model import Model
+from ergode.mcmc.unknowns import Layout, shown, size_of
+
+# A draw's stream is numbered by its chain, in this many bits, and above them by its place in the chain.
+CHAIN_BITS = 24
+_CHUNK = 8
+# Less work than this, in additions, is over before a thread could take it up.
+_LEAST_SHARED_WORK = 5e6
+
+
+@dataclass(frozen=True)
+class Sampler(abc.ABC):
+    """A kind of step for one model. Equal samplers share compiled code, so settings are not kept here.
+
+    A chain's state is a column of `rows` numbers that begins with the values of the unknowns.
+    """
+
+    layout: Layout
+    # Reported for each draw.
+    statistics: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def size(self) -> int:
+        return size_of(self.layout)
+
+    @property
+    @abc.abstractmethod
+    def rows(self) -> int: ...
+
+    @property
+    def watched(self) -> int:
+        """The first of the rows that warm-up records in place of the unknowns."""
+        return 0
+
+    @abc.abstractmethod
+    def step(self, frame: Frame, count: Expression) -> None:
+        """In a kernel: make step number `count`."""
+
+    @abc.abstractmethod
+    def report(self, frame: Frame) -> list[Expression]:
+        """In a kernel: the statistics of the steps since the last report."""
+
+    @abc.abstractmethod
+    def tune(self, chains: "Chains") -> None:
+        """Between rounds of warm-up: pool what the chains have learnt."""
+
+
+def _describe(sampler: Sampler, derived: tuple[Entries, ...], captured: dict[Captured, str]) -> None:
+    chains, thin, size = argument("chains", INT), argument("thin", INT), sampler.size
+    saved, trace = Buffer("state"), Buffer("trace")
+    with across(argument("first", INT), argument("last", INT)) as chain:
+        frame = Frame(sampler.layout, Rows(Scratch(sampler.rows), sampler.rows), Stream(), captured)
+        with span(0, sampler.rows) as row:
+            frame.state[row] = saved[chain + row * chains]
+        with span(0, argument("draws", INT), interruptible=True) as draw:
+            number = argument("drawn", INT) + draw
+            # A stream for each draw makes a run the same however it is cut into launches.
+            frame.stream.restart(chain + (number << CHAIN_BITS))
+            with span(0, thin, interruptible=True) as step:
+                sampler.step(frame, number * thin + step)
+
+            def keep(row: Any, value: Any) -> None:
+                trace[chain + (draw * argument("columns", INT) + row) * chains] = value
+
+            statistics = sampler.report(frame)
+            each(size, lambda row: keep(row, frame.state[argument("watched", INT) + row]))
+            for place, value in enumerate(statistics):
+                keep(argument("columns", INT) - len(statistics) + place, value)
+            with when(~flag("warming")):
+                lowering, offset = frame.at(frame.state), size
+                for entries in derived:
+                    entries.run(lowering, lambda index, values, at=offset: keep(at + index, values[0]))  # type: ignore[misc]
+                    offset += entries.loop.length
+        with span(0, sampler.rows) as row:
+            saved[chain + row * chains] = frame.state[row]
+
+
+@functools.lru_cache(maxsize=32)
+def _kernel(sampler: Sampler, derived: tuple[Entries, ...]) -> tuple[Kernel, dict[str, np.ndarray]]:
+    captured: dict[Captured, str] = {}
+    kernel = Kernel(lambda: _describe(sampler, derived, captured))
+    return kernel, {name: numbers.array for numbers, name in captured.items()}
+
+
+@dataclass
+class Chains:
+    """Chains in mid-run. `state` is `(row, chain)`, `settings` are the kernel's, and `cost` is that of a step."""
+
+    model: Model
+    sampler: Sampler
+    state: np.ndarray
+    settings: dict[str, Any]
+    seed: int
+    runner: Runner
+    tier: str
+    cost: float
+    drawn: int = 0
+    derived: tuple[Layout, tuple[Entries, ...]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.derived = self.model.derived()
+        self.reseed(self.seed)
+
+    def reseed(self, seed: int) -> None:
+        self.seed, self._keys = seed, keys(seed)
+
+    @property
+    def count(self) -> int:
+        return self.state.shape[1]
+
+    def advance(self, draws: int, thin: int = 1, warming: bool = False, **changes: Any) -> np.ndarray:
+        """Make `draws * thin` steps, and return `(draw, column, chain)`: unknowns, let values, statistics."""
+        columns = (
+            self.sampler.size + len(self.sampler.statistics) + (0 if warming else size_of(self.derived[0]))
+        )
+        require_memory(8.0 * draws * columns * self.count, "Ask for fewer draws, with a larger thin.")
+        trace = np.empty((draws, columns, self.count))
+        kernel, captured = _kernel(self.sampler, self.derived[1])
+        self.state = np.ascontiguousarray(self.state)
+        arguments = {**self.model.buffers, **captured, **self.settings, **changes}
+        arguments |= {"state": self.state, "keys": self._keys, "chains": self.count, "columns": columns}
+        arguments |= {"thin": thin, "warming": warming, "watched": self.sampler.watched if warming else 0}
+        arguments |= {"trace": trace, "draws": draws, "drawn": self.drawn}
+
+        def launch(first: int, last: int) -> None:
+            kernel.launch({**arguments, "first": first, "last": last}, last - first)
+
+        try:
+            self._share(launch, draws * thin * self.count * self.cost, warming)
+        except Fault as fault:
+            raise SimulationError(self.explain(fault.reason, fault.values[: self.sampler.size])) from None
+        self.drawn += draws
+        return trace
+
+    @property
+    def in_python(self) -> bool:
+        return self.tier in ("interpreter", "noisy")
+
+    def _share(self, launch: Callable[[int, int], None], work: float, warming: bool) -> None:
+        # Python code runs on the caller's thread, where others would only queue for the interpreter.
+        if self.runner.threads is None if self.in_python else work < _LEAST_SHARED_WORK:
+            launch(0, self.count)
+            return
+        unit = 1 if self.in_python else _CHUNK if self.count > _CHUNK else _CHUNK // 2
+        chunk = -(-self.count // (self.runner.workers * unit)) * unit
+        runner = Runner(self.runner.threads, progress=False) if warming else self.runner
+        deque(runner.map(launch, self.count, chunk), maxlen=0)
+
+    def explain(self, label: Any, point: np.ndarray) -> str:
+        place, cause = shown(self.sampler.layout, point), self.model.complaint(label, point)
+        return (
+            f"{label[0].upper()}{label[1:]} is NaN or +inf at {place}{f': {cause}' if cause else ''}. "
+            "Outside the support a log density must be -inf; or keep the chains inside it with bounds=."
+        )

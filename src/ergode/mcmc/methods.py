@@ -1,0 +1,128 @@
+"""Start and warm up the chains of each method of `sample`."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ergode.engine.runner import Runner
+from ergode.errors import ModelError
+from ergode.mcmc import metropolis, stopping, warmup
+from ergode.mcmc.driver import Chains
+from ergode.mcmc.metropolis import MetropolisSampler
+from ergode.mcmc.model import Model
+from ergode.mcmc.nuts import NoUTurnSampler
+from ergode.mcmc.slicing import SliceSampler
+from ergode.mcmc.target import Density, Whitened
+from ergode.mcmc.tempering import TemperingSampler
+from ergode.mcmc.unknowns import shown
+
+SAMPLERS: dict[str, type[Whitened]] = {
+    "metropolis": MetropolisSampler,
+    "slice": SliceSampler,
+    "nuts": NoUTurnSampler,
+    "tempering": TemperingSampler,
+}
+DEFAULT_CHAINS = {"lanes": 16, "scalar": 8, "interpreter": 8, "noisy": 4}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The keywords that say how chains run. None leaves the choice to the method."""
+
+    chains: int | None
+    warmup: int | None
+    thin: int | None
+    seed: int
+    runner: Runner
+
+    def starts(self, model: Model, tier: str) -> np.ndarray:
+        given = model.starts.shape[1]
+        return (
+            model.starts.copy()
+            if given > 1
+            else model.starts.repeat(self.chains or DEFAULT_CHAINS[tier], axis=1)
+        )
+
+
+def unplaced_chains(model: Model, density: Density, plan: Plan) -> Chains:
+    """Metropolis chains that have no state yet."""
+    sampler = MetropolisSampler(model.layout, density)
+    tier, cost = ("noisy", 0) if density.noisy else model.effort([density.value])
+    cost += 200 + sampler.size * (60 + sampler.size // 2 * sampler.dense)
+    return Chains(
+        model, sampler, np.empty((0, 0)), sampler.first_settings(), plan.seed, plan.runner, tier, cost
+    )
+
+
+def started_chains(model: Model, density: Density, plan: Plan) -> Chains:
+    """Metropolis chains at the user's start, which must be a possible point."""
+    chains = unplaced_chains(model, density, plan)
+    starts = plan.starts(model, chains.tier)
+    warmup.place_chains(chains, starts)
+    size = chains.sampler.size
+    impossible = np.flatnonzero(~np.isfinite(chains.state[2 * size : 2 * size + 2].sum(axis=0)))
+    if len(impossible) == chains.count or (len(impossible) and not density.noisy):
+        refuse_start(chains, density, starts[:, impossible[0]])
+    return chains
+
+
+def refuse_start(chains: Chains, density: Density, point: np.ndarray) -> None:
+    model, label = chains.model, density.label
+    if not density.noisy and not model.evaluate(density.value, point) < np.inf:
+        raise ModelError(f"The start is not valid. {chains.explain(label, point)}")
+    raise ModelError(
+        f"The start is outside the support: {label} is not finite at {shown(model.layout, point)}. "
+        "Start from a point that is possible."
+    )
+
+
+def switch(chains: Chains, method: str) -> None:
+    """Hand Metropolis chains to another method, keeping their places and coordinates."""
+    first = chains.sampler
+    assert isinstance(first, MetropolisSampler)
+    sampler = chains.sampler = SAMPLERS[method](first.layout, first.density)
+    places = chains.state[: first.after_place]
+    if isinstance(sampler, TemperingSampler):
+        chains.state, chains.settings["betas"] = sampler.first_state(places)
+        chains.cost *= sampler.rungs
+    elif isinstance(sampler, NoUTurnSampler):
+        chains.state = np.concatenate([places, np.zeros((4, chains.count))])
+        chains.state[first.after_place] = sampler.size**-0.25
+        chains.cost *= 30
+    elif isinstance(sampler, SliceSampler):
+        chains.state = places
+        chains.cost *= 8
+
+
+def warm_up(chains: Chains, method: str, plan: Plan) -> tuple[int, int]:
+    """Return the sweeps that warm-up took, and the steps in each draw.
+
+    A sweep is as many steps as there are unknowns, or one step of NUTS or on a noisy density.
+    """
+    sampler, exact = chains.sampler, plan.warmup is not None
+    assert isinstance(sampler, MetropolisSampler)
+    size, noisy = sampler.size, sampler.density.noisy is not None
+    sweep = 1 if noisy or method == "nuts" else size
+    allowed = math.inf if plan.warmup is None else plan.warmup
+    scaling = size if noisy else 1
+    spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
+    # Pulls need the covariance to within about 1/size, or their errors add up to a rejection.
+    exacting = method == "metropolis" and sampler.dense and not chains.in_python
+    wanted = 600 + 2 * size * size if exacting else 100 + 10 * size if sampler.dense else 200
+    if noisy:
+        sampler.own(chains.state)[metropolis.SCALE + 1] = 1.0
+    if method == "tempering" and allowed >= 30:
+        spent += (
+            warmup.settle(chains, 5 * size, min(allowed / 3, 100) * size, wanted, 0.15, True, True)[0] // size
+        )
+    switch(chains, method)
+    limit = min(
+        stopping.budget(chains) / 2, 2000 * sweep * (size + 25), 3000 if method == "nuts" else math.inf
+    )
+    most, rate = (allowed - spent) * sweep if exact else limit, 0.0 if noisy else 0.15
+    first = {"nuts": 20, "tempering": 500 * size}.get(method, 20 + 4 * size)
+    steps, needed = warmup.settle(chains, first, most, wanted, rate, method != "tempering", exact)
+    least = size if method == "slice" else 1
+    longest = 1 if noisy or method == "nuts" else 30 + 5 * size
+    return spent + steps // sweep, plan.thin or min(max(round(needed), least), longest)

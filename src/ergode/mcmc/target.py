@@ -1,0 +1,188 @@
+"""A log density as samplers see it: on the whole real line, in coordinates where it is roughly a unit ball.
+
+The coordinates z give `centre + factor @ z`, which `Unknown.constrain` maps into the bounds.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import adjoints
+from ergode.engine.expression import Expression, cast, element, where
+from ergode.engine.functions import minimum, multiply_add
+from ergode.engine.lanes import Variable, fail, masked, span, when
+from ergode.engine.opaque import Opaque
+from ergode.mcmc.driver import Sampler
+from ergode.mcmc.frame import UNROLLED, Entries, Frame, Rows, each, flag
+from ergode.mcmc.unknowns import Unknown
+
+# Beyond this many unknowns, a full covariance takes too long to learn, and only variances are.
+MOST_CORRELATED = 200
+_BLOCK = 4
+
+
+@dataclass(frozen=True)
+class Density:
+    """The logarithm of the target is `prior + beta * value`, where only some methods have a prior or a beta.
+
+    A `noisy` function takes the place of `value`. `gradient` is the user's, if there is one.
+    """
+
+    label: str
+    value: Expression
+    prior: Expression | None = None
+    noisy: Opaque | None = None
+    gradient: tuple[Entries, ...] = ()
+    correlated: bool = True
+
+
+class Place:
+    """A point with all that is known of it: values, coordinates, and the two parts of its log density."""
+
+    def __init__(self, rows: Rows, size: int) -> None:
+        self.rows = rows.part(0, 2 * size + 2)
+        self.values, self.z = rows.part(0, size), rows.part(size, size)
+
+    @classmethod
+    def new(cls, size: int) -> "Place":
+        return cls(Rows.new(2 * size + 2), size)
+
+    @property
+    def base(self) -> Expression:
+        """The Jacobian and the prior."""
+        return self.rows[self.rows.size - 2]
+
+    @property
+    def value(self) -> Expression:
+        return self.rows[self.rows.size - 1]
+
+    @property
+    def level(self) -> Expression:
+        return self.base + self.value
+
+
+@dataclass(frozen=True)
+class Whitened(Sampler):
+    """A sampler that moves in the coordinates z. Its state begins with a `Place`."""
+
+    density: Density
+
+    @property
+    def watched(self) -> int:
+        return self.size
+
+    @property
+    def after_place(self) -> int:
+        return 2 * self.size + 2
+
+    @property
+    def dense(self) -> bool:
+        return self.density.correlated and self.size <= MOST_CORRELATED
+
+    def evaluate(self, frame: Frame, place: Place, gradient: Rows | None = None) -> None:
+        """Fill in the rest of a place from its coordinates."""
+        free, slopes, volume = Rows.new(self.size + _BLOCK), Rows.new(self.size), Variable(0.0)
+        self._multiply("factor", place.z, free)
+        for unknown in self.layout:
+
+            def constrain(index: Any, unknown: Unknown = unknown) -> None:
+                row = unknown.offset + index
+                free[row] += element("centre", row)
+                place.values[row], slope, own = unknown.constrain(row, free[row])
+                volume.value += own
+                if gradient is not None:
+                    slopes[row] = slope
+
+            each(unknown.size, constrain)
+        lowering, base, value = frame.at(place.values), volume, Variable(-np.inf)
+        if self.density.prior is not None:
+            base.value = where(volume.value > -np.inf, volume.value + lowering(self.density.prior), -np.inf)
+        with masked(base.value > -np.inf):  # Users' own code is not called outside the bounds.
+            value.value = self._value(frame, place, gradient)
+        check_finite(self.density.label, value, place, self.size)
+        place.rows[self.after_place - 2], place.rows[self.after_place - 1] = base.value, value.value
+        if gradient is not None:
+            self._pull_back(gradient, free, slopes)
+
+    def _value(self, frame: Frame, place: Place, gradient: Rows | None) -> Expression:
+        if self.density.noisy is not None:
+            seed = cast(frame.stream.bits() >> 12) + 0.0
+            return self.density.noisy(seed, *(place.values[row] for row in range(self.size)))[0]
+        lowering = frame.at(place.values)
+        if gradient is not None and self.density.gradient:
+            for unknown, entries in zip(self.layout, self.density.gradient, strict=True):
+                own = gradient.part(unknown.offset, unknown.size)
+                entries.run(lowering, lambda index, values, own=own: own.__setitem__(index, values[0]))  # type: ignore[misc]
+        elif gradient is not None:
+            offsets = {unknown.key: unknown.offset for unknown in self.layout}
+
+            def deposit(key: str, index: Any, amount: Expression) -> None:
+                gradient[offsets[key] + index] += amount
+
+            gradient.assign(lambda _: 0.0)
+            adjoints.propagate(lowering, self.density.value, cast(1.0), deposit)
+        return lowering(self.density.value)
+
+    def _pull_back(self, gradient: Rows, free: Rows, slopes: Rows) -> None:
+        """Turn the gradient in the unknowns into that in z, the Jacobian's included."""
+        for unknown in self.layout:
+
+            def chain_rule(index: Any, unknown: Unknown = unknown) -> None:
+                row = unknown.offset + index
+                both = unknown.below and unknown.above
+                own = -np.tanh(free[row] / 2) if both else float(unknown.below or unknown.above)
+                slopes[row] = multiply_add(slopes[row], gradient[row], own)
+
+            each(unknown.size, chain_rule)
+        self._multiply("transposed", slopes, free)
+        gradient.copy(free)
+
+    def _multiply(self, name: str, vector: Rows, result: Rows) -> None:
+        """By the lower triangular factor, or by its transpose. `result` has spare rows for a last block."""
+        size, lower = self.size, name == "factor"
+        if not self.dense:
+            result.part(0, size).assign(lambda row: element("factor", row) * vector[row])
+        elif size <= UNROLLED:
+            entries = [vector[column] for column in range(size)]
+            for row in range(size):
+                total = cast(0.0)
+                for column in range(row + 1) if lower else range(row, size):
+                    total = multiply_add(element(name, row * size + column), entries[column], total)
+                result[row] = total
+        else:
+            with span(0, size, _BLOCK) as top:
+                totals = [Variable(0.0) for _ in range(_BLOCK)]
+                with span(0, minimum(top + _BLOCK, size)) if lower else span(top, size) as place:
+                    entry = vector[place]
+                    for below, sum_ in enumerate(totals):
+                        sum_.value = multiply_add(
+                            element(name, (top + below) * size + place), entry, sum_.value
+                        )
+                for below, sum_ in enumerate(totals):
+                    result[top + below] = sum_.value
+
+
+def check_finite(label: str, value: Variable, place: Place, size: int) -> None:
+    """Stop at a NaN, except where it is overflow at a wild guess: in warm-up, or far out in the tails."""
+    broken = ~(value.value < np.inf)
+    with when(broken):
+        fail(flag("strict") & (place.z.dot(place.z) < 2 * size + 50), label, place.rows.scratch)
+        value.value = -np.inf
+
+
+def whitening(centre: np.ndarray, factor: np.ndarray) -> dict[str, np.ndarray]:
+    """The settings for a lower triangular factor, or for a vector of scales."""
+    if factor.ndim == 1:
+        return {"centre": centre, "factor": factor}
+    spare = np.zeros(_BLOCK * len(factor))
+    return {"centre": centre, "factor": np.append(factor, spare), "transposed": np.append(factor.T, spare)}
+
+
+def factor_of(settings: dict[str, Any]) -> np.ndarray:
+    size = len(settings["centre"])
+    return (
+        settings["factor"][: size * size].reshape(size, size)
+        if "transposed" in settings
+        else settings["factor"]
+    )
