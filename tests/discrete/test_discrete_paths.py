@@ -1,0 +1,177 @@
+import math
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import ergode as eg
+from ergode.engine.kernel import compilations
+
+AUTOREGRESSION = eg.DiscreteProcess({"x": 2.0}, {"x": "Normal(rho*x, sigma)"}, {"rho": 0.9, "sigma": 0.5})
+MIXED = eg.DiscreteProcess(
+    state={"x": eg.Normal(0, 1), "n": 0},
+    step={"x": "0.5*x + Normal(0, 1) + arrivals", "n": "n + arrivals"},
+    let={"arrivals": "Poisson(0.3)", "double": "2*x"},
+)
+
+
+def score(values, exact):
+    return abs(np.mean(values) - exact) / stats.sem(values, axis=None)
+
+
+def test_an_autoregression_has_its_normal_law_and_independent_shocks():
+    x = AUTOREGRESSION.simulate(range(12), 50_000, rng=1)["x"].values
+    exact = stats.norm(2 * 0.9**11, 0.5 * math.sqrt((1 - 0.81**11) / 0.19))
+    assert stats.kstest(x[:, -1], exact.cdf).pvalue > 1e-4
+    assert stats.kstest(1.05 * x[:, -1], exact.cdf).pvalue < 1e-6
+    shocks = (x[:, 1:] - 0.9 * x[:, :-1]) / 0.5
+    for power in (1, 2):  # Steps that share a pair of normals must not share its radius either.
+        assert abs(np.corrcoef(shocks.T**power) - np.eye(11)).max() < 4.5 / math.sqrt(len(x))
+
+
+def test_variables_change_at_once_and_t_is_the_step_that_is_left():
+    model = eg.DiscreteProcess(
+        {"a": 0, "b": 1, "clock": 0, "idle": 7}, {"a": "b", "b": "a + b", "clock": "t"}
+    )
+    paths = model.simulate([0, 1, 10, 50]).isel(path=0)
+    assert paths["a"].values.tolist() == [0, 1, 55, 12586269025]
+    assert paths["clock"].values.tolist() == [0, 0, 9, 49]
+    assert (paths["idle"] == 7).all()
+    assert paths["a"].dtype == paths["time"].dtype == np.int64
+
+
+def test_a_random_let_value_is_one_draw_and_other_draws_are_independent():
+    model = eg.DiscreteProcess(
+        state={"S": 50, "I": 0, "other": 0},
+        step={"S": "S - n", "I": "I + n", "other": "Binomial(S, p)"},
+        params={"p": 0.2},
+        let={"n": "Binomial(S, p)", "total": "S + I"},
+    )
+    paths = model.simulate([1, 5], 20_000, rng=2)
+    assert set(paths) == {"S", "I", "other", "total"}
+    assert (paths["total"] == 50).all()
+    assert score(paths["S"][:, 1], 50 * 0.8**5) < 4.5
+    assert abs(np.corrcoef(paths["I"][:, 0], paths["other"][:, 0])[0, 1]) < 4.5 / math.sqrt(20_000)
+
+
+@given(st.sets(st.integers(0, 30), min_size=1), st.integers(1, 40), st.sampled_from([None, "x > 1e9"]))
+def test_a_path_does_not_depend_on_what_is_recorded_or_watched_or_on_its_company(steps, paths, until):
+    whole = MIXED.simulate(range(31), 40, rng=3).isel(path=slice(paths), time=sorted(steps))
+    part = MIXED.simulate(sorted(steps), paths, rng=3, until=until)
+    xr.testing.assert_equal(part[list(whole)], whole)
+
+
+def test_threads_and_executors_change_nothing():
+    alone = MIXED.simulate(range(9), 1000, rng=4, threads=1)
+    xr.testing.assert_equal(MIXED.simulate(range(9), 1000, rng=4, threads=7), alone)
+    with ThreadPoolExecutor(2) as pool:
+        xr.testing.assert_equal(MIXED.simulate(range(9), 1000, rng=4, executor=pool), alone)
+    assert len(np.unique(alone["x"][:, -1])) == 1000
+    xr.testing.assert_equal(pickle.loads(pickle.dumps(MIXED)).simulate(range(9), 1000, rng=4), alone)
+
+
+def test_until_stops_a_path_at_the_first_step_where_it_holds():
+    free = MIXED.simulate(range(41), 300, rng=5)
+    holds = free["double"].values >= 5
+    first = np.where(holds.any(axis=1), holds.argmax(axis=1), np.nan)
+    assert 0 < np.isnan(first).sum() < 300
+    assert (first == 0).any()
+    times = np.array([0, 3, 4, 17, 40])
+    stopped = MIXED.simulate(times, 300, rng=5, until="double >= 5")
+    np.testing.assert_array_equal(stopped["stop_time"], first)
+    kept = np.fmin(times, first[:, None]).astype(int)
+    np.testing.assert_array_equal(stopped["x"], np.take_along_axis(free["x"].values, kept, axis=1))
+
+
+def test_summaries_and_sweeps_agree_with_paths_and_compile_nothing():
+    paths = AUTOREGRESSION.simulate(range(7), 3000, rng=6)
+    before = compilations()
+    swept = AUTOREGRESSION.simulate(range(7), 3000, rng=6, keep="summary", sweep={"rho": [0.9, 0.0]})
+    assert compilations() == before
+    np.testing.assert_allclose(swept["x_mean"][0], paths["x"].mean("path"))
+    np.testing.assert_allclose(swept["x_sd"][0], paths["x"].std("path", ddof=1))
+    assert abs(swept["x_mean"][1, -1]) < 4.5 * swept["x_stderr"][1, -1]
+
+
+@pytest.mark.parametrize("until", [None, "t >= 100"])
+def test_tables_are_read_at_the_step_that_is_left(until):
+    tables = {"u": eg.Table([0, 2.2, 2.5, 4], [1, -1, 10, 100], "step"), "v": eg.Table([0, 3, 6], [0, 3, 0])}
+    model = eg.DiscreteProcess({"x": 0, "y": 0}, {"x": "x + u", "y": "y + v"}, tables, let={"now": "u"})
+    paths = model.simulate([0, 3, 4, 6], 3, until=until).isel(path=2)
+    assert paths["x"].values.tolist() == [0, 3, 13, 213]
+    assert paths["y"].values.tolist() == [0, 3, 6, 9]
+    assert paths["now"].values.tolist() == [1, 10, 100, 100]
+
+
+def test_domains_stop_wrap_and_mirror():
+    model = eg.DiscreteProcess(
+        state={"wall": 0, "ring": 0, "mirror": 0.25},
+        step={"wall": "wall + 2", "ring": "ring - 1", "mirror": "mirror + 0.5"},
+        domain={"wall": eg.Reflecting(0, 3), "ring": eg.Periodic(0, 3), "mirror": eg.Reflecting(0, 1)},
+    )
+    paths = model.simulate(range(4)).isel(path=0)
+    assert paths["wall"].values.tolist() == [0, 2, 3, 3]
+    assert paths["ring"].values.tolist() == [0, 2, 1, 0]
+    assert paths["mirror"].values.tolist() == [0.25, 0.75, 0.75, 0.75]
+
+
+def test_functions_of_every_tier_give_the_same_paths():
+    def by_string(x):
+        return float(f"{x!r}") * 0.9
+
+    def traced(x, rho, sigma):
+        return eg.Normal(rho * x, sigma)
+
+    expected = AUTOREGRESSION.simulate(range(6), 21, rng=7)["x"]
+    model = eg.DiscreteProcess({"x": 2.0}, {"x": traced}, AUTOREGRESSION.params)
+    xr.testing.assert_equal(model.simulate(range(6), 21, rng=7)["x"], expected)
+    with pytest.warns(eg.SpeedWarning):
+        slow = eg.DiscreteProcess({"x": 2.0}, {"x": "Normal(mean, 0.5)"}, let={"mean": by_string})
+    for until in (None, "x > 100"):
+        xr.testing.assert_equal(slow.simulate(range(6), 21, rng=7, until=until)["x"], expected)
+
+
+def test_a_state_too_long_for_registers():
+    names = [f"x{number}" for number in range(30)]
+    steps = {name: f"{name} + Normal({number}, 1)" for number, name in enumerate(names)}
+    paths = eg.DiscreteProcess(dict.fromkeys(names, 0.0), steps).simulate(range(6), 2000, rng=8)
+    shocks = np.array([paths[name].diff("time").values.ravel() - number for number, name in enumerate(names)])
+    assert abs(shocks.mean(axis=1)).max() < 4.5 / 100
+    assert abs(np.cov(shocks) - np.eye(30)).max() < 6 / 100
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"times": [0, 2.5]}, r"times\[1\] is 2.5.*whole number of steps"),
+        ({"times": 1e15}, "up to 1e"),
+        ({"times": 3, "dt": 0.5}, "Leave dt and method out"),
+        ({"times": 3, "method": "euler"}, "Leave dt and method out"),
+        ({"times": 3, "until": "arrivals > 0"}, "cannot be random"),
+        ({"times": 3, "keep": "events"}, "needs a model with jumps"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        MIXED.simulate(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("step", "domain", "message"),
+    [
+        ({"y": "x"}, None, "The step names 'y'"),
+        ({"x": "x + z"}, None, "'z'"),
+        ({"x": "Poisson(x - 3)"}, None, "At t = 0.*the step of 'x'.*Poisson's mean"),
+        ({"x": "x*x"}, None, "At t = 9.*the step of 'x' is infinite"),
+        ({"x": "x - 1"}, eg.NonNegative(), "At t = 2.*the step takes 'x' to -1, below 0"),
+        ({"x": "x/2"}, eg.Discrete(), "At t = 1.*the step makes the count 'x' 0.5"),
+    ],
+)
+def test_a_faulty_step_is_named(step, domain, message):
+    with pytest.raises(ValueError, match=message):
+        eg.DiscreteProcess({"x": 2}, step, domain=domain and {"x": domain}).simulate(20)
