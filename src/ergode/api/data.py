@@ -32,7 +32,7 @@ class Clock:
 
 @dataclass(frozen=True)
 class Data:
-    """`index` labels the rows, and `columns` are float arrays in which NaN is a gap. They may be the user's own.
+    """`index` labels the rows. `columns` are float arrays, perhaps the user's own, in which NaN is a gap.
 
     In discrete time `clock` is None and `times` is 0, 1, 2, ...
     """
@@ -189,7 +189,7 @@ def _counter(origin: Any, time_unit: Any) -> Clock:
 def _calendar(index: pd.Index, origin: Any, time_unit: Any) -> Clock:
     if time_unit is None:
         raise ValueError(
-            "An index of dates needs time_unit=, the length of one unit of model time, such as 'day' or 'year'. "
+            "An index of dates needs time_unit=, the length of one unit of model time, such as 'day'. "
             "origin= says which date is time 0, by default the first."
         )
     unit = _duration(time_unit)

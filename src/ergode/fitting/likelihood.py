@@ -22,6 +22,10 @@ _TOLERANCE, _NEGLIGIBLE = 1e-9, 1e-4
 # Below this eigenvalue of the information, scaled to a unit diagonal, a direction counts as flat.
 _FLAT = 1e-6
 
+Function = Callable[[np.ndarray], float]
+# For a point, a cheaper function with the same gradient there, such as EM's expected log-likelihood.
+Tangent = Callable[[np.ndarray], Function] | None
+
 
 @dataclass(frozen=True)
 class Optimum:
@@ -59,8 +63,8 @@ def checked_level(level: float) -> float:
 class _Surface:
     """The log-likelihood in unbounded coordinates, with difference steps that adapt to its curvature."""
 
-    def __init__(self, log_likelihood: Callable[[np.ndarray], float], free: Free) -> None:
-        self._function, self.free = log_likelihood, free
+    def __init__(self, log_likelihood: Function, free: Free, tangent: Tangent = None) -> None:
+        self._function, self.free, self._tangent = log_likelihood, free, tangent
         self.steps, self.evaluations = np.full(len(free), 1e-4), 0
 
     def __call__(self, point: np.ndarray) -> float:
@@ -74,6 +78,10 @@ class _Surface:
 
     def slopes(self, point: np.ndarray, value: float, drop: float = 1e-6) -> tuple[np.ndarray, np.ndarray]:
         """The gradient and the curvature along each axis, from steps over which it bends by about `drop`."""
+        if self._tangent is not None:
+            touching = _Surface(self._tangent(self.free.natural(point)), self.free)
+            touching.steps = self.steps
+            return touching.slopes(point, touching(point), drop)
         drop = max(drop, 1e-11 * abs(value))
         gradient, curvature = np.zeros(len(point)), np.zeros(len(point))
         for axis, unit in enumerate(np.eye(len(point))):
@@ -97,6 +105,12 @@ class _Surface:
         gradient, _ = self.slopes(point, value)
         _, curvature = self.slopes(point, value, drop=2e-4)
         matrix, moves = np.diag(curvature), np.diag(self.steps)
+        if self._tangent is not None:
+            changes = [
+                self.slopes(point - move, value)[0] - self.slopes(point + move, value)[0] for move in moves
+            ]
+            matrix = np.array(changes) / (2 * np.diag(moves)[:, None])
+            return gradient, (matrix + matrix.T) / 2
         bends = curvature * self.steps**2
         for row, column in zip(*np.tril_indices(len(point), -1), strict=True):
             both = moves[row] + moves[column]
@@ -106,7 +120,7 @@ class _Surface:
 
 
 def maximize(
-    log_likelihood: Callable[[np.ndarray], float], free: Free, start: np.ndarray | None = None
+    log_likelihood: Function, free: Free, start: np.ndarray | None = None, tangent: Tangent = None
 ) -> Optimum:
     """The maximum from `start`, by default `free.start`. The function takes a vector in natural units.
 
@@ -120,7 +134,7 @@ def maximize(
             f"The log-likelihood is {value} at the start, {free.shown(start)}. "
             "Start from values under which the data are possible, using with_params."
         )
-    surface, point = _Surface(log_likelihood, free), free.unbounded(start)
+    surface, point = _Surface(log_likelihood, free, tangent), free.unbounded(start)
     for _ in range(_MOST_RESTARTS):
         before = value
         point, value = _climb(surface, point, value)
@@ -128,6 +142,19 @@ def maximize(
         if value - before < 100 * _TOLERANCE * max(1.0, 1e-4 * abs(value)):
             break
     return _assess(surface, point, value)
+
+
+def improve(function: Function, free: Free, start: np.ndarray) -> np.ndarray:
+    """One climb from `start`, with no checks of where it ends."""
+    surface, point = _Surface(function, free), free.unbounded(start)
+    return free.natural(_climb(surface, point, surface(point))[0])
+
+
+def assess(log_likelihood: Function, free: Free, estimate: np.ndarray, tangent: Tangent = None) -> Optimum:
+    """The checks and the covariance of `maximize`, for a maximum that was found some other way."""
+    return _assess(
+        _Surface(log_likelihood, free, tangent), free.unbounded(estimate), log_likelihood(estimate)
+    )
 
 
 def _climb(surface: _Surface, point: np.ndarray, value: float) -> tuple[np.ndarray, float]:
@@ -210,7 +237,7 @@ def _at_edge(surface: _Surface, point: np.ndarray, value: float, axis: int) -> b
 
 
 def invert_information(information: np.ndarray, labels: list[str], among: np.ndarray) -> np.ndarray:
-    """The covariance of the parameters in the mask `among`. Those along a flat direction get NaN and a warning."""
+    """The covariance of those in the mask `among`. Any along a flat direction get NaN and a warning."""
     diagonal = np.diag(information)
     curved = among & (diagonal > 1e-7)
     scale = np.outer(*[diagonal[curved] ** -0.5] * 2)
