@@ -1,5 +1,5 @@
 """Readers and writers."""
 
-from ergode.files.model_file import read_model
+import lazy_loader
 
-__all__ = ["read_model"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -17,7 +17,8 @@ LARGEST_FILE = 50_000_000
 
 _SHARED = ("state", "params", "let", "domain")
 _CONTINUOUS = ("drift", "noise", "jumps", "events", "correlation", "calculus")
-_KEYS = ("format", "title", *_SHARED, *_CONTINUOUS, "reactions", "step", "observe", "reset")
+_KEYS = ("format", "title", *_SHARED, *_CONTINUOUS, "reactions", "step", "chain", "observe", "reset")
+_CHAIN_KEYS = ("states", "matrix", "rates", "start", "start_law", "absorbing", "normalize")
 _DOMAINS = {kind.__name__.lower(): kind for kind in (Reflecting, Periodic, NonNegative, Discrete)}
 
 
@@ -31,15 +32,27 @@ def read_model(path: str | os.PathLike[str]) -> Any:
     if path.stat().st_size > LARGEST_FILE:
         raise ModelError(f"{path.name} is larger than {LARGEST_FILE // 10**6} MB, which no model file is.")
     try:
-        return _build(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return model_from_text(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ModelError(f"{path.name} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ModelError(f"{path.name} is not valid TOML: {error}. Formulas go in quotes.") from None
-    except RecursionError:
-        raise ModelError(f"{path.name} is nested too deeply to be a model.") from None
     except ModelError as error:
         raise ModelError(f"{path.name}: {error}") from None
+
+
+def model_from_text(text: str) -> Any:
+    if re.search(r'"[^"\n]*<Python (function|object): ', text):
+        raise ModelError("It only describes a Python function. Write that formula as a string.")
+    try:
+        return _build(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise ModelError(f"It is not valid TOML: {error}. Formulas go in quotes.") from None
+    except RecursionError:
+        raise ModelError("It is nested too deeply to be a model.") from None
+
+
+def as_label(value: Any) -> Any:
+    """A label from JSON or TOML, where a tuple is a list."""
+    return tuple(map(as_label, value)) if isinstance(value, list) else value
 
 
 def _fields(
@@ -128,10 +141,46 @@ def _continuous_parts(document: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in parts.items() if value}
 
 
+def _params(document: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _parameter(name, value) for name, value in _table(document, "params").items()}
+
+
+def _chain(document: Mapping[str, Any]) -> Any:
+    allowed = {"format", "title", "chain", *(("observe", "params") if "observe" in document else ())}
+    for key in document.keys() - allowed:
+        raise ModelError(f"[chain] is a whole model, which cannot have {key!r} too.")
+    fields = _fields(document["chain"], "[chain]", _CHAIN_KEYS)
+    for key in {"states", "absorbing"} & fields.keys():
+        fields[key] = [as_label(each) for each in _entries(fields, key)]
+    fields["start"] = fields.pop("start_law", None) or as_label(fields.get("start"))
+    if ("matrix" in fields) == ("rates" in fields):
+        raise ModelError("[chain] needs either matrix, for discrete time, or rates, for continuous time.")
+    if "matrix" in fields:
+        return ergode.MarkovChain(_matrix(fields.pop("matrix"), fields), **fields)
+    _fields(fields, "[chain] with rates", ("rates", "states", "start"))
+    return ergode.ContinuousChain(_matrix(fields.pop("rates"), fields), **fields)
+
+
+def _matrix(given: Any, chain: Mapping[str, Any]) -> Any:
+    """Rows of numbers, a table of rows by state, or the nonzero entries by position."""
+    if not isinstance(given, dict) or not isinstance(given.get("values"), list):
+        return given
+    from scipy import sparse
+
+    keys, size = ("rows", "columns", "values"), len(chain.get("states", ()))
+    rows, columns, values = map(_fields(given, "A sparse matrix", keys, keys).get, keys)
+    try:
+        return sparse.csr_array((values, (rows, columns)), shape=(size, size), dtype=float)
+    except (TypeError, ValueError):
+        raise ModelError(
+            "A sparse matrix needs states, and equal lists of rows, columns and values, counted from 0."
+        ) from None
+
+
 def _process(document: Mapping[str, Any]) -> Any:
     shared = {
         "state": _table(document, "state"),
-        "params": {name: _parameter(name, value) for name, value in _table(document, "params").items()},
+        "params": _params(document),
         "let": _table(document, "let"),
         "domain": {name: _domain(name, text) for name, text in _table(document, "domain").items()},
     }
@@ -153,8 +202,9 @@ def _build(given: dict[str, Any]) -> Any:
         raise ModelError(
             f"It has format = {version!r}, and this Ergode reads format {FORMAT}. Upgrade Ergode."
         )
-    document = _fields(given, "The file", _KEYS, ("state",))
-    process = _process(document)
+    document = _fields(given, "The file", _KEYS, () if "chain" in map(str.lower, given) else ("state",))
+    hidden = _chain(document) if "chain" in document else _process(document)
     if "observe" not in document and "reset" not in document:
-        return process
-    return ergode.StateSpace(process, observe=_table(document, "observe"), reset=_entries(document, "reset"))
+        return hidden
+    own = _params(document) if "chain" in document else None
+    return ergode.StateSpace(hidden, _table(document, "observe"), own, _entries(document, "reset"))

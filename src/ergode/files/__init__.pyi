@@ -1,0 +1,4 @@
+from .model_file import read_model as read_model
+from .model_writer import model_text as model_text
+from .results import load as load
+from .results import save as save

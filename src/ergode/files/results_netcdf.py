@@ -1,0 +1,57 @@
+"""Results as netCDF-4, which xarray and ArviZ open as they are."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from ergode.files.atomic import replacing
+from ergode.files.stored import Groups, check_format
+
+# Lists the attributes that netCDF has no type for, and that are therefore JSON text.
+_AS_JSON = "ergode_json_attributes"
+
+
+def write(groups: Groups, path: Path) -> None:
+    with replacing(path) as temporary:
+        for place, group in groups.items():
+            # A slash would begin a group.
+            group = group.rename({name: name.replace("/", "%2F") for name in map(str, group.variables)})
+            for holder in (group, *group.variables.values()):
+                holder.attrs = _encoded(holder.attrs)
+            group.to_netcdf(temporary, "w" if place == "/" else "a", group=place, engine="h5netcdf")
+
+
+def _encoded(attrs: dict[str, Any]) -> dict[str, Any]:
+    texts = {
+        name: json.dumps(value)
+        for name, value in attrs.items()
+        if not (isinstance(value, str | float) or (type(value) is int and abs(value) < 2**63))
+    }
+    return {**attrs, **texts, _AS_JSON: json.dumps(list(texts))} if texts else attrs
+
+
+def read(path: Path) -> Groups:
+    with path.open("rb") as file:
+        try:
+            opened = xr.open_groups(file, engine="h5netcdf")
+        except (OSError, ValueError):
+            raise ValueError(f"{path.name} is damaged, or is not a netCDF-4 file.") from None
+        check_format(opened["/"].attrs.get("ergode_format"), path.name)
+        groups = {place: group.load().drop_encoding() for place, group in opened.items()}
+        for group in opened.values():
+            group.close()
+    for place, group in groups.items():
+        for holder in (group, *group.variables.values()):
+            texts = json.loads(holder.attrs.pop(_AS_JSON, "[]"))
+            holder.attrs = {
+                name: json.loads(value)
+                if name in texts
+                else value.item()
+                if hasattr(value, "item")
+                else value
+                for name, value in holder.attrs.items()
+            }
+        groups[place] = group.rename({name: name.replace("%2F", "/") for name in map(str, group.variables)})
+    return groups
