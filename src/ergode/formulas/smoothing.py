@@ -1,0 +1,170 @@
+"""Replace a model's jumps by the drift and the noise that they give on average."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ergode.distributions import distribution_of
+from ergode.engine import graph
+from ergode.engine.calculus import derivative
+from ergode.engine.expression import FLOAT, Expression, cast, symbol, where
+from ergode.engine.functions import sqrt, total
+from ergode.engine.operations import COMPARISONS
+from ergode.errors import ModelError
+from ergode.formulas.equations import Description, JumpRule
+from ergode.formulas.examples import has_draws
+from ergode.formulas.parts import Discrete, Domain, NonNegative, Reflecting
+from ergode.formulas.scope import Term
+from ergode.formulas.system import System
+
+_LARGEST_PROBED_FALL = 16
+
+# For each variable, its ends, each with the direction that leads away from it.
+Ends = Mapping[str, list[tuple[Expression, float]]]
+
+
+def smoothed(description: Description, system: System, noisy: bool) -> Description:
+    """The Langevin equation if `noisy`, or else the rate equations. New formulas are expressions."""
+    equations = system.equations
+    changed = {name: None for jump in equations.jumps for name in jump.change}
+    domain = {**description.domain, **_inferred_walls(system)}
+    domain |= {name: _continuous(domain[name]) for name in changed if name in domain}
+    domain = {name: each for name, each in domain.items() if each != Reflecting()}
+    # Nothing in the jump model acts at these ends, so its smooth version must not be pushed across them.
+    ends = {name: _natural_ends(name, description, system) for name in changed if name in domain}
+    starts = {name: term.expression for name, term in equations.start.items() if name in system.start}
+    drift = {name: [equations.drift.get(name, cast(0.0))] for name in (*equations.flowing, *changed)}
+    noise: dict[str, dict[Any, Expression]] = {
+        name: {equations.noise.sources[source]: factor for source, factor in factors.items()}
+        for name, factors in equations.noise.factors.items()
+    }
+    for number, jump in enumerate(equations.jumps):
+        near = {name: ends.get(name, []) for name in jump.change}
+        counts = {name: each for name, each in near.items() if name in system.discrete}
+        rate, parts = _clipped(_ramped(jump.rate.expression, counts), starts), _moments(jump)
+        root = sqrt(rate * _taper(rate, parts, near))
+        for name, amounts in parts.items():
+            drift[name].append(rate * amounts[0])
+            noise.setdefault(name, {}).update(
+                {
+                    f"jump {number}" + f", draw {draw}" * bool(draw): root * amount
+                    for draw, amount in amounts.items()
+                }
+            )
+    return replace(
+        description,
+        drift={name: total(terms) for name, terms in drift.items()},
+        noise=noise if noisy else {},
+        jumps=(),
+        correlation=description.correlation if noisy else None,
+        calculus="ito",
+        domain=domain,
+    )
+
+
+def _continuous(domain: Domain) -> Domain:
+    if not isinstance(domain, Discrete):
+        return domain
+    return NonNegative() if domain == Discrete(low=0) else Reflecting(domain.low, domain.high)
+
+
+def _natural_ends(name: str, description: Description, system: System) -> list[tuple[Expression, float]]:
+    if name not in description.domain:
+        return [(cast(0.0), 1.0)]
+    walls = system.equations.walls[name]
+    ends = [] if walls.confines else [(walls.low, 1.0), (walls.high, -1.0)]
+    return [(end, inward) for end, inward in ends if not end.equals(-inward * np.inf)]
+
+
+def _inferred_walls(system: System) -> dict[str, Domain]:
+    """A wall at 0 for each count without a domain that its own jumps can never take below 0."""
+    equations = system.equations
+    assigned = {name for event in equations.events for name in event.values}
+    # A lone counter is better left free: a Poisson process then becomes exactly a Wiener process.
+    felt = graph.symbols_in(*equations.dynamics)
+    shared = {name for jump in equations.jumps if len(jump.change) > 1 for name in jump.change}
+    safe = {name for name in system.discrete & (felt | shared) if system.start.get(name, -1) >= 0}
+    safe -= {*assigned, *equations.walls}
+    generator = np.random.default_rng(0)
+    anywhere = system.values(0.37) | {name: generator.uniform(2, 50, 8) for name in system.parameters.numbers}
+    anywhere |= {name: generator.integers(1, 50, 8).astype(float) for name in equations.names}
+    for jump in equations.jumps:
+        safe -= {name for name in safe & jump.change.keys() if not _stops_at_zero(jump, name, anywhere)}
+    return {name: NonNegative() for name in equations.names if name in safe}
+
+
+def _stops_at_zero(jump: JumpRule, name: str, anywhere: Mapping[str, Any]) -> bool:
+    change = jump.change[name].expression
+    if not change.is_constant or change.payload < -_LARGEST_PROBED_FALL:
+        return False
+    too_few = np.arange(-change.payload)[:, None]
+    return not len(too_few) or not np.any(
+        graph.evaluate([jump.rate.expression], {**anywhere, name: too_few})[0]
+    )
+
+
+def _ramped(rate: Expression, ends: Ends) -> Expression:
+    """A rate such as k (n > 0) says nothing of what lies between two counts. Beside an end, join them."""
+    compared = graph.symbols_in(*(each for each in graph.walk([rate]) if each.operation in COMPARISONS))
+    for name in sorted(compared & ends.keys()):
+        for end, inward in ends[name]:
+            there, inside = (graph.substitute([rate], {name: each})[0] for each in (end, end + inward))
+            distance = (symbol(name) - end) * inward
+            rate = where(distance < 1, there + (inside - there) * distance, rate)
+    return rate
+
+
+def _clipped(rate: Expression, starts: Mapping[str, Expression]) -> Expression:
+    """A rate such as x (x - 1) dips below 0 between whole counts, and then counts as 0.
+
+    One that is negative at the starting counts too is at fault, and gives NaN for the solver to report.
+    """
+    (at_start,) = graph.substitute([rate], starts)
+    return where(rate < 0, where(at_start < 0, np.nan, 0.0), rate)
+
+
+def _moments(jump: JumpRule) -> dict[str, dict[int, Expression]]:
+    """For each variable, its mean change under the key 0, and under others its spread from each draw."""
+    nodes = graph.walk(term.expression for term in jump.change.values())
+    draws = {each: symbol(f"draw {n}") for n, each in enumerate(e for e in nodes if e.operation == "draw")}
+    return {name: _linear_parts(term, draws) for name, term in jump.change.items()}
+
+
+def _linear_parts(term: Term, draws: Mapping[Expression, Expression]) -> dict[int, Expression]:
+    (change,) = graph.rewrite([term.expression], draws.get)
+    names = {each.payload for each in draws.values()}
+    slopes = {each: derivative(change, each.payload) for each in draws.values()}
+    random = (each for each in graph.walk([change]) if each.arguments and graph.symbols_in(each) & names)
+    linear = all(each.operation in ("add", "subtract", "negative", "multiply", "divide") for each in random)
+    if (
+        not linear
+        or graph.symbols_in(*slopes.values()) & names
+        or has_draws(a for d in draws for a in d.arguments)
+    ):
+        raise ModelError(
+            f"The mean and variance of {term.label} are not known, since it is not linear in its draws. "
+            "Give it as one distribution, such as LogNormal(m, s) - 1 for exp(Normal(m, s)) - 1."
+        )
+    laws = {each: distribution_of(draw) for draw, each in draws.items()}
+    parts = {0: graph.substitute([change], {each.payload: law.mean() for each, law in laws.items()})[0]}
+    for position, (each, law) in enumerate(laws.items(), start=1):
+        if not slopes[each].equals(0):
+            parts[position] = slopes[each] * sqrt(cast(law.var(), FLOAT))
+    return parts
+
+
+def _taper(rate: Expression, parts: Mapping[str, Mapping[int, Expression]], ends: Ends) -> Expression:
+    """The share of a jump's variance that is kept. Unless the rate vanishes at an end, this does.
+
+    Fading the whole jump, and never its drift, preserves both the means and whatever the jump conserves.
+    It takes half a jump, the least distance over which the drift still keeps a path off the end.
+    """
+    share = cast(1.0)
+    for name, amounts in parts.items():
+        reach = sqrt(total(amount * amount for amount in amounts.values())) / 2
+        for end, _ in ends[name]:
+            distance, (there,) = abs(symbol(name) - end), graph.substitute([rate], {name: end})
+            share = where((distance < share * reach) & (there != 0), distance / reach, share)
+    return share
