@@ -1,0 +1,61 @@
+"""Splitting the condition of a passage into its ways out."""
+
+import ast
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.engine.expression import Expression, symbol
+from ergode.errors import ModelError
+from ergode.formulas.scope import Term
+from ergode.laws.landmarks import Landmarks
+from ergode.laws.model import Model
+
+
+def read(until: Any, condition: Callable[[Any], Term], model: Model) -> dict[str, Expression]:
+    """Conditions by name: as given, or the parts of an `or`, or the two sides of the start."""
+    if isinstance(until, Mapping):
+        exits = {str(name): condition(each).value for name, each in until.items()}
+    else:
+        whole = condition(until).value
+        parts = _alternatives(until) if isinstance(until, str) else ["until"]
+        exits = {part: condition(part).value for part in parts} if len(parts) > 1 else _sides(whole, model)
+        exits = exits or {parts[0]: whole}
+    if not exits:
+        raise ModelError("until must hold at least one condition, such as 'x >= 1'.")
+    for each in graph.walk(exits.values()):
+        if each.operation == "equal" and len({*each.arguments}) > 1 and _is_of_continuous(each, model):
+            raise ModelError("until tests a continuous variable for equality. Use >= or <= instead.")
+    return exits
+
+
+def _is_of_continuous(comparison: Expression, model: Model) -> bool:
+    return any(side.operation == "symbol" and side.payload in model.spatial for side in comparison.arguments)
+
+
+def _alternatives(text: str) -> list[str]:
+    text = text.strip()
+    try:
+        tree = ast.parse(text, mode="eval").body
+    except SyntaxError:
+        return [text]
+    if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.Or):
+        return [ast.get_source_segment(text, part) or text for part in tree.values]
+    return [text]
+
+
+def _sides(whole: Expression, model: Model) -> dict[str, Expression]:
+    """For a condition on one variable that holds both below and above its start."""
+    names = graph.symbols_in(whole) & {*model.equations.variables}
+    if len(names) != 1:
+        return {}
+    landmarks, name = Landmarks(model, None), names.pop()
+    offsets = np.geomspace(1e-9, 1e12, 200)
+    offsets = np.ceil(offsets) if name in model.counted else offsets
+    centre = landmarks.centre[name]
+    below, above = (landmarks.evaluate([whole], {name: centre + sign * offsets})[0] for sign in (-1, 1))
+    if not (below.any() and above.any()) or landmarks.evaluate([whole], {})[0]:
+        return {}
+    return {"lower": whole & (symbol(name) < centre), "upper": whole & (symbol(name) >= centre)}

@@ -1,0 +1,165 @@
+"""`evolve`, `stationary`, `first_passage` and `check`: a process's answers from its equation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ergode.api import law_check, law_exits, law_inputs, law_labels
+from ergode.api.simulation import Simulation
+from ergode.checks import increasing_times, positive_number, whole_number
+from ergode.engine.generator import Seed
+from ergode.errors import warn
+from ergode.laws import evolution, passage, stationary
+from ergode.laws.law import Law
+from ergode.laws.model import Model
+from ergode.laws.request import Request
+from ergode.paths.kernels import cached
+
+Grid = Mapping[str, Sequence[float]] | None
+
+_NOTABLE_ERROR = 1e-5
+
+
+class Laws(Simulation):
+    def evolve(
+        self,
+        times: Any,
+        grid: Grid = None,
+        *,
+        tolerance: float | None = None,
+        variables: str | Sequence[str] | None = None,
+        start: xr.DataArray | None = None,
+        since: float = 0.0,
+    ) -> xr.DataArray:
+        """The law at each time, from the master or Fokker-Planck equation, as `(time, *variables)`.
+
+        It is a density along continuous variables, averaged over cells whose centres are the coordinates, and
+        a probability along discrete ones. `attrs` holds an `error` estimate and the `lost_mass`. The accessor
+        `law.ergode` gives moments and marginals.
+
+        Parameters
+        ----------
+        times
+            One time or an increasing sequence, counted from 0.
+        grid
+            `{"x": (low, high, cells)}` for any of the variables, or `(low, high)` for a count. Left out, it
+            is chosen to hold and resolve the law.
+        tolerance
+            The error allowed, as the integral of its absolute value at the worst time: by default 1e-3, or
+            1e-7 if every variable is discrete.
+        variables
+            Return only the joint law of these.
+        start, since
+            A law to start from, such as an earlier result, and the time at which it holds.
+        """
+        times = increasing_times(times)
+        if not 0 <= since <= times[0]:
+            raise ValueError(f"since must lie from 0 to the first time, {times[0]:g}, not at {since!r}.")
+        request = self._request(self._equation(), grid, tolerance, variables, start=start, since=float(since))
+        return law_labels.labelled(_vetted(evolution.evolve(request, times), request), request, times)
+
+    def stationary(
+        self,
+        grid: Grid = None,
+        *,
+        tolerance: float | None = None,
+        variables: str | Sequence[str] | None = None,
+    ) -> xr.DataArray:
+        """The law that the process settles into, labelled as by `evolve` but without `time`.
+
+        If there is none, or there are several, the error says why.
+        """
+        request = self._request(self._equation(), grid, tolerance, variables)
+        return law_labels.labelled(_vetted(stationary.stationary(request), request), request, None)
+
+    def first_passage(
+        self,
+        until: Any,
+        times: Any = None,
+        grid: Grid = None,
+        *,
+        tolerance: float | None = None,
+        start: xr.DataArray | None = None,
+    ) -> xr.Dataset:
+        """When a condition first holds, from the equation, however rare that is.
+
+        The result has `probability` (of ever arriving), `mean` (infinite unless that is 1) and
+        `conditional_mean`, and by way out `exit_probability(exit)` and `exit_mean(exit)`. `times` adds
+        `survival(time)`, `density(time)` and `exit_density(time, exit)`.
+
+        Parameters
+        ----------
+        until
+            A condition such as "x >= 1" or "abs(x) >= 1", or a dict of them by the names of the exits.
+        times, grid, start
+            As for `evolve`.
+        tolerance
+            The relative error allowed in the probability and the mean, and the absolute one in the curves.
+        """
+        asked = np.empty(0) if times is None else increasing_times(times)
+        exits = law_exits.read(until, self._condition, self._equation())
+        model = Model(self._system, list(exits.values()))
+        request = self._request(model, grid, tolerance, None, start=start, until=until)
+        found = passage.first_passage(request, asked)
+        _warn_of(found.error, found.lost if grid else 0.0, request)
+        return law_labels.labelled_passage(found, list(exits), None if times is None else asked, request)
+
+    def check(
+        self, times: Any, paths: int = 20_000, rng: Seed = None, *, grid: Grid = None, **options: Any
+    ) -> xr.Dataset:
+        """Run paths and the equation, and report whether they agree.
+
+        `agree` is the verdict. For each `(time, variable)`, `distance` is the greatest difference between the
+        two cumulative laws, and `limit` what chance and the solvers' errors explain. The means and standard
+        deviations from both sides are beside them. Other options, such as `dt`, go to `simulate`.
+        """
+        times, paths = increasing_times(times), whole_number(paths, "paths", least=100)
+        laws = [self.evolve(times, grid, variables=name) for name in self.variables]
+        return law_check.compare(laws, self.simulate(times, paths, rng, **options))
+
+    def _equation(self) -> Model:
+        return cached(self._system.cache, "equation", lambda: Model(self._system))
+
+    def _request(
+        self,
+        model: Model,
+        grid: Grid,
+        tolerance: float | None,
+        variables: Any,
+        start: Any = None,
+        since: float = 0.0,
+        until: Any = None,
+    ) -> Request:
+        cells, limits = law_inputs.read_grid(grid, model)
+        law = None if start is None else law_inputs.read_start(start, model)
+        return Request(
+            model,
+            law_inputs.read_variables(variables, model),
+            lambda times: law_inputs.scout(self, times, until, law, since),
+            cells,
+            limits,
+            None if tolerance is None else positive_number(tolerance, "tolerance"),
+            law,
+            since,
+        )
+
+
+def _vetted(law: Law, request: Request) -> Law:
+    _warn_of(law.error, law.lost, request)
+    return law
+
+
+def _warn_of(error: float, lost: float, request: Request) -> None:
+    allowed = request.given_tolerance or max(request.tolerance, _NOTABLE_ERROR)
+    if lost > allowed and (request.grid or request.limits):
+        warn(
+            f"A probability of {lost:.3g} leaves the given grid, and is missing from the result. "
+            "Widen the grid, or leave it out to have one chosen."
+        )
+    elif not error <= 2 * allowed:
+        warn(
+            f"The estimated error is {error:.2g}, above the tolerance of {allowed:g}, and a better answer would "
+            "cost too much. Ask for fewer variables or later times, accept a larger tolerance, or use simulate."
+        )

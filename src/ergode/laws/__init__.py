@@ -1,0 +1,13 @@
+"""The differential Chapman-Kolmogorov equation of a process, solved on a finite set of states.
+
+A state is a *site*, one value for each count, together with a *cell* of a grid over the continuous variables.
+Probability that leaves the states goes to *sinks*, so that what is lost, and where, is always known.
+
+| Step | Modules |
+|---|---|
+| Read the process | `model`, `outcomes`, `starts` |
+| Choose the states | `sites`, `exploration`, `axes`, `meshes`, `landmarks`, `domain` |
+| Build the generator | `space`, `flow`, `generator` |
+| Solve on those states | `operator`, `exponential`, `stepping`, `marching`, `balance`, `arrival` |
+| Refine and answer | `law`, `refinement`, `evolution`, `stationary`, `passage` |
+"""

@@ -1,0 +1,109 @@
+"""Where and when probability leaves a fixed set of cells, over all time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ergode.laws.generator import Generator
+from ergode.laws.marching import March
+from ergode.laws.operator import Operator
+from ergode.laws.starts import Held, settled
+
+_NOTICED_FAULT = 1e-7
+_SLOWEST_FACTORING = 1.0
+_GAUSS_NODES, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(10)
+_SPENT = 1e-7
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """For each sink, the chance of ending there and the mean of the time on those paths times that chance.
+
+    `trapped` can never leave, and `undecided` had not left when the solver gave up.
+    """
+
+    chances: np.ndarray
+    moments: np.ndarray
+    occupancy: np.ndarray
+    trapped: float = 0.0
+    undecided: float = 0.0
+
+
+def solved_arrival(generator: Generator, start: Held) -> Arrival:
+    """For a generator that never changes: two linear systems, however long the wait."""
+    operator, model = generator.at(0.0), generator.space.model
+    start = settled(start, operator.fates)
+    solve, caught = (
+        _occupation(operator, start.masses) if operator.is_positive else _signed_occupation(operator)
+    )
+    times = solve(start.masses)
+    chances = operator.outflow(times) + np.pad(start.sunk, (0, operator.sinks - model.sinks))
+    if chances[model.faults].max() > _NOTICED_FAULT:
+        raise generator.fault(chances, times, np.inf)
+    scale = np.abs(times).sum() or 1.0  # The square of a very long time would overflow.
+    moments = operator.outflow(solve(times / scale)) * scale
+    trapped = 0.0
+    if caught.any():
+        trapped = float(start.masses[caught].sum() + times @ (operator.closed().chain @ caught.astype(float)))
+    return Arrival(chances, moments, times, trapped)
+
+
+def _occupation(operator: Operator, start: np.ndarray) -> tuple[Callable, np.ndarray]:
+    """A solver for the time spent in each state, and the mask of states from which no sink can be reached."""
+    from ergode.chains import linear, matrices, structure  # They bring in Numba.
+
+    rates, leaks = operator.closed().chain, operator.rates_into(np.arange(operator.sinks))
+    caught = ~structure.reachable(rates, leaks > 0, backward=True)
+    live = ~caught & structure.reachable(rates, start != 0)
+    inner, into_traps = matrices.restricted(rates, live)
+    system = linear.LeakySystem(inner, into_traps + leaks[live]) if live.any() else None
+
+    def solve(source: np.ndarray) -> np.ndarray:
+        times = np.zeros(operator.size)
+        if system is not None:
+            times[live] = system.solve_left(source[live])
+        return times
+
+    return solve, caught
+
+
+def _signed_occupation(operator: Operator) -> tuple[Callable, np.ndarray]:
+    iterates = operator.factoring_cost > _SLOWEST_FACTORING
+    solve = operator.inverse(1e-15 * np.abs(operator.exits).min(), iterate_to=1e-9 if iterates else None)
+
+    def checked(source: np.ndarray) -> np.ndarray:
+        times = solve(source)
+        if not np.abs(times * operator.exits).sum() < 1e12 * np.abs(source).sum() + 1e-300:
+            raise ValueError(
+                "This passage is too rare to compute with noise that is correlated or missing in some variables. "
+                "Use a nearer target, or a model in fewer variables."
+            )
+        return times
+
+    return checked, np.zeros(operator.size, bool)
+
+
+def marched_arrival(march: March, unit: float, certain: float, last: float) -> Arrival:
+    """For a generator that changes: follow the law over doubling spans, to `certain` and on to at most `last`."""
+    model = march.held.space.model
+    exits = slice(model.faults.stop, model.sinks)
+    integral, end, arrived, quiet = np.zeros(model.sinks), min(unit / 8, last), 0.0, 0
+    while True:
+        cuts = np.union1d(np.linspace(march.now, end, 3), model.breaks(march.now, end))
+        nodes = (cuts[:-1, None] + np.diff(cuts)[:, None] * (_GAUSS_NODES + 1) / 2).ravel()
+        weights = (np.diff(cuts)[:, None] * _GAUSS_WEIGHTS / 2).ravel()
+        times, places = np.unique(np.append(nodes, end), return_inverse=True)
+        sunk = [
+            stretch.weights @ stretch.basis[:, generator.space.size :][:, : model.sinks]
+            for generator, stretch in march.through(times)
+        ]
+        integral += weights @ np.concatenate(sunk)[places[:-1]]
+        chances, remaining = march.held.sunk, abs(float(march.held.masses.sum()))
+        quiet = quiet + 1 if chances[exits].sum() - arrived < _SPENT * arrived and end >= certain else 0
+        arrived = chances[exits].sum()
+        if remaining < _SPENT or quiet == 3 or end >= last:
+            is_open = remaining >= _SPENT and not quiet
+            trapped = remaining * (remaining >= _SPENT and not is_open)
+            return Arrival(chances, end * chances - integral, march.held.masses, trapped, remaining * is_open)
+        end = min(2 * end, last)

@@ -1,0 +1,139 @@
+"""The stationary law on fixed cells, on as many sites as it needs."""
+
+import numpy as np
+
+from ergode.laws.exploration import Explorer, Limits
+from ergode.laws.generator import Generator
+from ergode.laws.operator import Operator
+from ergode.laws.space import Scheme, Space
+from ergode.laws.starts import Held
+
+_FIRST_SITES = 1000
+_MANY_STATES, _MOST_EXPLORED_FOR_WELLS = 4000, 300_000
+_AHEAD = np.geomspace(0.02, 100, 60)
+_SLOWEST_FACTORING = 1.0
+NO_LAW = "This process has no stationary law"
+
+
+class SlowMixingError(ValueError):
+    """A signed scheme cannot tell how probability divides between regions that hardly communicate."""
+
+
+def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[Space, np.ndarray, float]:
+    """The states, their probabilities, and how much of that lies where the sites were cut off."""
+    space, model = start.space, start.space.model
+    explorer, centre = Explorer(model, space.axes, [0.0], limits), space.sites.values.mean(axis=1)
+    is_first = True
+    while True:
+        generator = Generator(space, scheme, [0.0])
+        operator, open_rim = generator.at(0.0), explorer.allows(generator.rim.values)
+        seeds, wanted = generator.rim.values[:, open_rim], 8 if space.axes else _FIRST_SITES
+        if not (is_first and open_rim.any() and len(space.sites) < wanted):
+            initial = start.space.sites.spread(start.masses.reshape(start.space.shape), space.sites).ravel()
+            masses, spilt = _solve(operator, initial, scheme.signed)
+            if spilt[model.faults].max() > 100 * loss:
+                raise generator.fault(spilt, masses, np.inf)
+            beyond = spilt[model.sinks :] * open_rim
+            if not open_rim.any():
+                return space, masses, float(spilt[model.sinks :].sum())
+            edge = generator.rim.values[:, np.argmax(beyond + 1e-300 * open_rim)]
+            if beyond.sum() > loss:
+                seeds = generator.rim.values[:, beyond > 0.01 * loss / len(beyond)]
+                _refuse_escape(explorer, space, centre, edge, beyond.sum())
+            elif not _well_ahead(explorer, space, masses):
+                return space, masses, float(spilt[model.sinks :].sum())
+            wanted = len(space.sites) * (3 if explorer.is_line else 1)
+        space, is_first = Space(model, space.axes, explorer.grow(space.sites, seeds, wanted)), False
+
+
+def _refuse_escape(
+    explorer: Explorer, space: Space, centre: np.ndarray, edge: np.ndarray, spilt: float
+) -> None:
+    if space.size > _MANY_STATES and spilt > 1e-5 and (explorer.outlook(centre, edge) >= 0).all():
+        name = space.model.counted[np.abs(edge - centre).argmax()]
+        raise ValueError(
+            f"{NO_LAW}: nothing draws {name!r} back from far away, so it grows or spreads without limit. "
+            "Use evolve for the law at given times."
+        )
+
+
+def _well_ahead(explorer: Explorer, space: Space, masses: np.ndarray) -> bool:
+    """Whether, along a line of sites, the counts are pushed outward somewhere beyond a negligible tail."""
+    if space.axes or space.size > _MOST_EXPLORED_FOR_WELLS or not explorer.is_line:
+        return False
+    values = space.sites.values
+    peak = values[:, masses.argmax()]
+    ends = (end for end in (values[:, 0], values[:, -1]) if explorer.continues(end, end - peak))
+    return any((explorer.outlook(peak, end, _AHEAD) > 0).any() for end in ends)
+
+
+def _solve(operator: Operator, initial: np.ndarray, signed: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The law, and for each sink the probability of the states that lead into it."""
+    alive = operator.fates < 0
+    if operator.is_positive and not signed:
+        masses, escaped = _eliminated(operator, np.abs(initial) * alive)
+        if escaped is not None:
+            return masses, escaped
+    else:
+        masses = _inverted(operator.closed(), initial * alive, alive)
+    leaving = operator.targets >= operator.size
+    shares = np.abs(masses[operator.sources[leaving]])
+    return masses, np.bincount(operator.targets[leaving] - operator.size, shares, operator.sinks)
+
+
+def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Without subtraction. Where the law sits in a trap, also the chance of each sink instead of the trap."""
+    from ergode.chains import linear, matrices, stationary, structure  # They bring in Numba.
+
+    everything = operator.closed().chain
+    classes = structure.find_classes(everything)
+    if len(classes.closed) == 1:
+        return stationary.stationary_law(everything), None
+    kept = structure.reachable(everything, initial > 0)
+    rates, leaks = (
+        matrices.restricted(everything, kept)[0],
+        operator.rates_into(np.arange(operator.sinks))[kept],
+    )
+    classes, masses = structure.find_classes(rates), np.zeros(operator.size)
+    traps = classes.closed & (np.bincount(classes.labels, leaks) == 0)
+    if traps.sum() > 1:
+        raise ValueError(
+            f"This process has several stationary laws: it can be trapped in {traps.sum():,} or more separate sets "
+            "of states, and which is a matter of chance. Use evolve to a late time, or first_passage."
+        )
+    if classes.closed.sum() == 1:
+        masses[kept] = stationary.stationary_law(rates)
+        if not traps.any() and masses[kept][leaks > 0].sum() < 0.5:
+            return masses, None
+    # A cut can make dead ends of states that are none, so let probability leave through it instead.
+    passing = ~traps[classes.labels]
+    inner, into_trap = matrices.restricted(rates, passing)
+    times = np.zeros(operator.size)
+    if passing.any():
+        system = linear.LeakySystem(inner, into_trap + leaks[passing])
+        times[np.flatnonzero(kept)[passing]] = system.solve_left(initial[kept][passing])
+    if not traps.any():
+        return times / times.sum(), None
+    masses[kept] = stationary.class_laws(rates, classes) * ~passing
+    return masses, operator.outflow(times)
+
+
+def _inverted(operator: Operator, initial: np.ndarray, alive: np.ndarray) -> np.ndarray:
+    """By inverse iteration from two starts, which must agree, or by correcting the law of a coarser grid."""
+    if operator.factoring_cost > _SLOWEST_FACTORING and np.count_nonzero(initial) > operator.size / 4:
+        masses = initial + operator.inverse(1e-14 * operator.fastest, iterate_to=1e-8)(
+            operator.forward @ initial
+        )
+        return masses / masses.sum()
+    solve, laws = operator.inverse(1e-11 * operator.fastest or 1.0), []
+    for masses in (initial, alive.astype(float)):
+        for _ in range(3):
+            masses = solve(masses)
+            masses /= masses.sum()
+        laws.append(masses)
+    if not np.abs(laws[0] - laws[1]).sum() < 1e-5:
+        raise SlowMixingError(
+            "This process has several stationary laws, or barriers too high to weigh with noise that is correlated "
+            "or missing in some variables. Use evolve for the law at given times."
+        )
+    return laws[0]

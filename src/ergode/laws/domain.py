@@ -1,0 +1,227 @@
+"""Finding where a law lives, and the ladder of ever finer grids on which it is solved there.
+
+In one dimension, coarse solutions show where the law is and the grid closes in on it. In more, a coarse grid
+would blur the law too much for that, and a few sample paths are used instead. Either way, an end through which
+probability is then seen to leave is moved out.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special
+
+from ergode.engine import graph
+from ergode.laws.axes import Axis, End
+from ergode.laws.landmarks import Landmarks
+from ergode.laws.law import Law
+from ergode.laws.meshes import SCORES, quantiles_of, score_quantiles
+from ergode.laws.model import Model
+from ergode.laws.request import Request
+from ergode.laws.spans import Span
+
+PILOT_LEVEL = 5
+# Cells to a block, by the number of dimensions, and the most states that refinement may ask for.
+_LEVELS = {
+    0: (1,),
+    1: tuple(8 * 2**power for power in range(12)),
+    2: (4, 6, 9, 13, 19, 28, 42, 63),
+    3: (2, 3, 4, 6, 8, 11, 15),
+}
+_MOST_REFINED = {1: 300_000, 2: 500_000, 3: 1_500_000}
+_MOST_ROUGH_CELLS = 20_000
+_FEWEST_GIVEN, _MOST_GIVEN = {1: 128, 2: 36, 3: 21}, {1: 256, 2: 72, 3: 30}
+# The result's cells to a standard deviation, and the least and the most of them along one variable.
+_RESULT_CELLS = {1: (40, 400, 20_000), 2: (10, 80, 400), 3: (5, 40, 100)}
+_RESULT_ENTRIES = 1e7
+_NEGLECTED_TAIL = 1e-8
+_MOST_ZOOMS = 8
+_SCOUTED_SCORE, _COVERED_SCORE = 2.5, 5.2
+_FEWEST_SCOUTS = 200
+
+
+def rough_variables(model: Model) -> list[str]:
+    """The continuous variables that no Wiener process reaches, whose laws may therefore have atoms."""
+    smooth = {name for name, noisy in zip(model.spatial, model.noisy, strict=True) if noisy}
+    for _ in model.spatial:
+        driven = zip(model.spatial, model.drift, strict=True)
+        smooth |= {name for name, drift in driven if graph.symbols_in(drift) & smooth}
+    return [name for name in model.spatial if name not in smooth]
+
+
+def sample_times(times: np.ndarray, since: float) -> np.ndarray:
+    """A few times that show the whole course of the law, and its narrowest at any of the given ones."""
+    waits = times[times > since] - since
+    if not len(waits):
+        return times
+    early = waits[0] * 3.0 ** np.arange(math.ceil(math.log(waits[-1] / waits[0], 3)))
+    return np.union1d(since + np.union1d(early, waits[-1] * np.arange(1, 12) / 12), times[-1:])
+
+
+class Domain:
+    def __init__(self, request: Request) -> None:
+        self.request, self.model = request, request.model
+        self.dimensions = len(self.model.spatial)
+        self.landmarks = Landmarks(self.model, request.start)
+        self.spans = [
+            Span(self.landmarks, number, request.grid.get(name))
+            for number, name in enumerate(self.model.spatial)
+        ]
+        self.free = [span for span in self.spans if span.given is None]
+        self.rough = rough_variables(self.model)
+        self.levels = _LEVELS[self.dimensions]
+        self.closes_in = self.dimensions == 1 and bool(self.free)
+        self._first_lengths: list[float] = []
+        for span in self.spans:
+            if span.given and not span.reach[0] <= span.centre <= span.reach[1]:
+                raise ValueError(
+                    f"{span.name!r} starts at {span.centre:g}, outside its grid, {span.given[0]:g} to "
+                    f"{span.given[1]:g}. Widen the grid, or leave it out to have one chosen."
+                )
+
+    def survey(self, times: np.ndarray | None) -> None:
+        """Make a first choice of cells for the law at these times, or else in the long run."""
+        wells = self.landmarks.wells() if times is None and self.free else np.empty((0, self.dimensions))
+        for span in self.free:
+            span.require_goals()
+            if self.closes_in:
+                span.require(wells[:, 0], self.landmarks.well_widths(wells[:, 0]), margin=6.0)
+            span.guess(np.inf if times is None else times[-1] - self.request.since)
+        if self.free and not self.closes_in and (times is None or times[-1] > self.request.since):
+            self._scout(times, wells)
+        self._first_lengths = [span.length for span in self.spans]
+
+    def _scout(self, times: np.ndarray | None, wells: np.ndarray) -> None:
+        found = self._scouted_quantiles(times)
+        if not all(len(found[span.name]) for span in self.free):
+            return
+        latest = np.array([found[name][-1] for name in self.model.spatial])
+        hidden = wells[((wells < latest[:, 0]) | (wells > latest[:, -1])).any(axis=1)]
+        for span in self.free:
+            number, quantiles = self.spans.index(span), found[span.name]
+            shifts = hidden[:, number] - latest[number, len(SCORES) // 2]
+            shifts = shifts[(hidden[:, number] > span.walls[0]) & (hidden[:, number] < span.walls[1])]
+            resolved = quantiles[-1:] if times is None and not self.model.exits else quantiles
+            resolved = np.vstack([resolved, quantiles[-1] + shifts[:, None]])
+            if np.ptp(resolved):
+                covered = np.vstack([quantiles, resolved])
+                slopes = (covered[:, [1, -2]] - covered[:, [4, -5]]) / (SCORES[-2] - SCORES[-5])
+                tails = covered[:, [1, -2]] + slopes * (_COVERED_SCORE - _SCOUTED_SCORE)
+                span.cover(min(tails.min(), span.centre), max(tails.max(), span.centre))
+                span.fit(resolved, floor=1 / 60)
+
+    def _scouted_quantiles(self, times: np.ndarray | None) -> dict[str, np.ndarray]:
+        """Follow paths to the last time, or until their spread has settled or most have stopped."""
+        since, unit = self.request.since, self.landmarks.timescale()
+        end = np.inf if times is None else times[-1] - since
+        for horizon in unit * 16 * 4.0 ** np.arange(4):
+            horizon = end if end < 4 * horizon else horizon
+            asked = np.array([horizon / 32]) if times is None else times[times < since + horizon] - since
+            paths = self.request.scout(sample_times(np.append(asked, horizon), 0.0))
+            found = {name: _sample_quantiles(paths[name]) for name in self.model.spatial}
+            stopped = np.isnan(paths[self.model.spatial[0]][:, -1]).mean() > 0.5
+            if horizon == end or stopped or all(map(_has_settled, found.values())):
+                break
+        if times is not None and (self.request.start is not None or times[0] == since):
+            found = {name: np.vstack([self.landmarks.spread[name], each]) for name, each in found.items()}
+        return found
+
+    def close_in(self, pilot: Callable[[list[Axis]], tuple[Law, np.ndarray]], threshold: float) -> bool:
+        """In one dimension, fit the cells to coarse solutions, each given with its loss at either end.
+
+        The result is false if the law kept shrinking, or kept escaping.
+        """
+        span, zooms, trims, trimmed = self.spans[0], 0, True, False
+        while zooms < _MOST_ZOOMS:
+            law, losses = pilot(self.axes(PILOT_LEVEL))
+            if self.widen(losses, threshold):
+                trims = trims and not trimmed  # The tail that was cut off is a way to somewhere else.
+                if self.has_spread(1e15):
+                    return False
+                continue
+            edges, masses, length = law.edges[span.name], law.marginal(span.name), span.length
+            tails = quantiles_of(edges, masses, np.array([_NEGLECTED_TAIL, 1 - _NEGLECTED_TAIL]))
+            if trims and len(tails):
+                pad = np.ptp(tails) / 40
+                span.cover(tails.min() - pad, tails.max() + pad)
+                trimmed = True
+            is_rough = bool(self.rough) and len(masses) > 1
+            is_resolved = span.fit(score_quantiles(edges, masses), floor=1 / 30 if is_rough else 0.0)
+            zooms += 3 if is_rough else 1
+            if is_resolved and span.length > length / 4:
+                return True
+        return False
+
+    def widen(self, losses: np.ndarray, threshold: float) -> bool:
+        """Move out each end that is ours to choose and loses more than the threshold."""
+        widened = False
+        for span, pair in zip(self.spans, np.abs(losses[: 2 * self.dimensions]).reshape(-1, 2), strict=True):
+            for side in np.flatnonzero(pair > threshold) if span.given is None else ():
+                span.widen(side, boldness=1.0 if self.dimensions == 1 else 0.25)
+                widened = True
+        return widened
+
+    def has_spread(self, factor: float) -> bool:
+        return any(
+            span.length > factor * first for span, first in zip(self.spans, self._first_lengths, strict=True)
+        )
+
+    def axes(self, level: int) -> list[Axis]:
+        return [span.axis(level, self._given_cells(span, level)) for span in self.spans]
+
+    def _given_cells(self, span: Span, level: int) -> int:
+        """A user's grid is the second rung of the ladder, unless it is very coarse or finer than was asked for."""
+        if span.given is None:
+            return 0
+        low, high, cells = span.given
+        cells = max(round(cells * span.length / (high - low)), 1)
+        if self.request.given_tolerance and cells > _MOST_GIVEN[self.dimensions] and self.dimensions > 1:
+            cells = _MOST_GIVEN[self.dimensions]
+        cells *= 2 ** max(math.ceil(math.log2(_FEWEST_GIVEN[self.dimensions] / cells)), 0)
+        return round(cells * level / self.levels[1])
+
+    def affords(self, level: int, sites: int) -> bool:
+        cells = [len(axis) for axis in self.axes(level)]
+        return math.prod(cells) * sites <= _MOST_REFINED[self.dimensions] and not (
+            self.rough and max(cells) > _MOST_ROUGH_CELLS
+        )
+
+    def result_edges(self, rows: int) -> dict[str, np.ndarray]:
+        """The cells of the result: even ones, unless those could not show the law at its widest."""
+        kept = [span for span in self.spans if span.name in self.request.variables]
+        edges = {}
+        for span in kept:
+            density, least, most = _RESULT_CELLS[len(kept)]
+            most = max(min(most, int((_RESULT_ENTRIES / rows) ** (1 / len(kept)))), least)
+            if span.given is not None:
+                edges[span.name] = np.linspace(*span.given[:2], span.given[2] + 1)
+            elif span.name in self.rough or span.length / most < span.broadest / (8 if len(kept) == 1 else 3):
+                wanted = 0 if span.name in self.rough else density * span.length / max(span.finest, 1e-300)
+                edges[span.name] = np.linspace(*span.reach, int(np.clip(wanted, least, most)) + 1)  # type: ignore[call-overload]
+            else:
+                edges[span.name] = span.axis(density if len(kept) == 1 else density // 2, 0).edges
+        return edges
+
+    def edge_masses(self, law: Law) -> np.ndarray:
+        """For each end that is open, the density there times its distance from the median."""
+        found = np.zeros((self.dimensions, 2))
+        for span, pair in zip(self.spans, found, strict=True):
+            edges, masses = law.edges[span.name], law.marginal(span.name)
+            median = quantiles_of(edges, masses, np.array([0.5]))[0, 0]
+            for side in (each for each in (0, -1) if span.ends[each] is End.OPEN):
+                pair[side] = abs(masses[0, side]) * max(abs(edges[side] - median) / np.diff(edges)[side], 1.0)
+        return found.ravel()
+
+
+def _sample_quantiles(paths: np.ndarray) -> np.ndarray:
+    """A row for each time at which enough paths are going. The outermost columns are extrapolated."""
+    samples = (column[~np.isnan(column)] for column in paths.T)
+    shares = special.ndtr(SCORES[1:-1])
+    inner = np.array([np.quantile(each, shares) for each in samples if len(each) >= _FEWEST_SCOUTS])
+    inner = inner.reshape(-1, len(shares))
+    return np.column_stack([2 * inner[:, 0] - inner[:, 1], inner, 2 * inner[:, -1] - inner[:, -2]])
+
+
+def _has_settled(quantiles: np.ndarray) -> bool:
+    core = quantiles[:, 3:-3]
+    return len(core) > 7 and np.abs(core[-1] - core[-7]).max() <= 0.08 * np.ptp(core[-1])

@@ -1,0 +1,135 @@
+"""Finding the sites that a process can reach. Only those are listed, so conservation laws cost nothing."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.laws.axes import Axis
+from ergode.laws.model import Model
+from ergode.laws.outcomes import TooLargeError, draws_in
+from ergode.laws.sites import Sites, keys_of
+from ergode.laws.space import Space
+
+MOST_STATES = 5_000_000
+_FAR = np.array([1e1, 1e3, 1e6])
+
+Limits = Mapping[str, tuple[float, float]]
+
+
+def explore(
+    known: Sites, seeds: np.ndarray, wanted: int, successors: Callable[[np.ndarray], np.ndarray]
+) -> Sites:
+    """Add the seeds and then their successors, layer by layer, until `wanted` are new or none is left."""
+    seen, found, count = set(known.keys.tolist()), [known.values], 0
+    while True:
+        keys, firsts = np.unique(keys_of(seeds), return_index=True)
+        listed = keys.tolist()
+        seeds = seeds[:, firsts[[key not in seen for key in listed]]]
+        seen.update(listed)
+        found.append(seeds)
+        count += seeds.shape[1]
+        if count >= wanted or not seeds.shape[1]:
+            return Sites.among(*found)
+        seeds = successors(seeds)
+
+
+class Explorer:
+    """Grows sets of sites along the jumps that can happen at one of the `times`, within the `limits`."""
+
+    def __init__(self, model: Model, axes: Sequence[Axis], times: Sequence[float], limits: Limits) -> None:
+        self._model, self._axes, self._times, self._limits = model, axes, times, limits
+        self._cells = int(np.prod([len(axis) for axis in axes]))
+        self._jumps = [jump for jump in model.jumps if jump.results.keys() & {*model.counted}]
+        self._most = 0
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        allowed = np.ones(values.shape[1], bool)
+        for name, (low, high) in self._limits.items():
+            row = values[self._model.counted.index(name)]
+            allowed &= (low <= row) & (row <= high)
+        return allowed
+
+    def grow(self, sites: Sites, seeds: np.ndarray, wanted: int) -> Sites:
+        room = MOST_STATES // self._cells - len(sites)
+        if room < seeds.shape[1]:
+            raise TooLargeError(
+                f"The equation needs more than {MOST_STATES:,} states, which is too many. "
+                "Use simulate instead, or give the counts smaller limits with grid."
+            )
+        self._most = min(wanted, room)
+        return explore(sites, seeds, self._most, self._successors)
+
+    def _rate(self, space: Space, number: int) -> np.ndarray:
+        rate = self._jumps[number].rate
+        times = self._times if "t" in graph.symbols_in(rate) else self._times[:1]
+        return space.flat(np.max([space.evaluate([rate], time)[0] for time in times], axis=0))
+
+    def _successors(self, front: np.ndarray) -> np.ndarray:
+        space, found = Space(self._model, self._axes, Sites(front)), [front[:, :0]]
+        for number, jump in enumerate(self._jumps):
+            landings = space.landings(
+                jump, np.flatnonzero(self._rate(space, number) > 0), self._times[0], 1.0
+            )
+            found.append(space.sites_of(landings)[:, landings.sinks < 0])
+        reached = np.concatenate(found, axis=1)
+        if self.is_line and not self._axes:
+            reached = np.concatenate([reached, *self._rays(front)], axis=1)
+        return reached[:, self.allows(reached)]
+
+    @functools.cached_property
+    def is_line(self) -> bool:
+        """Whether all jumps are by fixed steps along one line, where layers would hold one site each."""
+        steps = self._steps()
+        return steps is not None and len(steps) > 0 and np.linalg.matrix_rank(steps) == 1
+
+    def _steps(self) -> np.ndarray | None:
+        model, steps = self._model, []
+        for rule in model.equations.jumps:
+            changes = [term.expression for term in rule.change.values()]
+            if draws_in(changes) or model.involves_state(*changes) or "t" in graph.symbols_in(*changes):
+                return None
+            values = dict(zip(rule.change, graph.evaluate(changes, model.system.values()), strict=True))
+            steps.append([values.get(name, 0.0) for name in model.counted])
+        return np.array([step for step in steps if any(step)]).reshape(-1, len(model.counted))
+
+    def _rays(self, front: np.ndarray) -> list[np.ndarray]:
+        """Repeat each jump from the outermost site of the front, for as long as it can happen."""
+        model, rays, steps = self._model, [], self._steps()
+        length = self._most // len(self._jumps) + 2
+        for number, step in enumerate(steps if steps is not None and len(steps) == len(self._jumps) else ()):
+            ray = front[:, [np.argmax(step @ front)]] + step[:, None] * np.arange(length)
+            space = Space(model, (), Sites(ray))
+            passable = space.exit_at(space.coordinates, self._times[0]) < 0
+            for name, (low, high) in model.system.ends.items():
+                passable &= (low <= space.coordinates[name]) & (space.coordinates[name] < high)
+            passable[1:] &= self._rate(space, number)[:-1] > 0
+            rays.append(ray[:, np.logical_and.accumulate(passable)])
+        return rays
+
+    def continues(self, site: np.ndarray, outward: np.ndarray) -> bool:
+        """Whether a jump leads on from a site in this direction."""
+        self._most = 0
+        return bool((outward @ (self._successors(site[:, None]) - site[:, None]) > 0).any())
+
+    def outlook(self, centre: np.ndarray, edge: np.ndarray, multiples: np.ndarray = _FAR) -> np.ndarray:
+        """The mean outward speed, over the distance, at points far along the line from a centre through an edge.
+
+        It is NaN where the process cannot be, or where an exit holds.
+        """
+        direction = edge - centre
+        far = Space(self._model, self._axes, Sites(np.rint(edge[:, None] + direction[:, None] * multiples)))
+        speeds, traffic = np.zeros((2, len(multiples)))
+        for number, jump in enumerate(self._jumps):
+            rates = self._rate(far, number)
+            speeds[np.flatnonzero(~(rates >= 0)) % len(multiples)] = np.nan
+            landings = far.landings(jump, np.flatnonzero(rates > 0), self._times[0], 1.0)
+            origins = landings.sources % len(multiples)
+            flux = rates[landings.sources] * landings.weights
+            advance = direction @ (far.sites_of(landings) - far.sites.values[:, origins])
+            speeds += np.bincount(
+                origins, flux * np.where(landings.sinks < 0, advance, np.nan), len(multiples)
+            )
+            traffic += np.bincount(origins, flux * np.abs(advance), len(multiples))
+        return np.where(np.abs(speeds) < 1e-12 * traffic, 0.0, speeds) / multiples

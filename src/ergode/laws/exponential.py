@@ -1,0 +1,187 @@
+"""The law over time under a constant generator, by Arnoldi's method.
+
+Where factoring is cheap the basis comes from the resolvent, whose steps no stiffness limits. Otherwise it comes
+from products, each orthogonalised against the last two only. Unlike the solvers of `chains`, both accept
+negative rates, stop at a given tolerance, and report along the way.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from ergode.laws.operator import Operator, Solver
+
+_IMPLICIT_SIZES = (14, 22, 32, 48)
+_WIDEST_WINDOW = 40  # The ratio of the last to the first wait that one implicit basis serves.
+_MOST_WAITS = 2048
+_BASIS_ENTRIES = 4e7
+_FEW_STATES = 100
+_ROUNDING = 1e-16
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The laws at `times` are the rows of `weights @ basis`."""
+
+    times: np.ndarray
+    weights: np.ndarray
+    basis: np.ndarray
+
+    @classmethod
+    def of(cls, time: float, law: np.ndarray) -> "Stretch":
+        return cls(np.array([time]), np.ones((1, 1)), law[None])
+
+
+def is_too_stiff(operator: Operator, duration: float, tolerance: float) -> bool:
+    """Whether rounding in the diagonal could pass for a slow leak across a barrier."""
+    return operator.fastest * duration * _ROUNDING > 10 * tolerance
+
+
+def propagate(
+    operator: Operator, law: np.ndarray, now: float, times: np.ndarray, tolerance: float
+) -> Iterator[Stretch]:
+    """Advance through each of the later `times`, and through others between them."""
+    duration = times[-1] - now
+    is_small = len(law) <= _FEW_STATES and len(times) <= _MOST_WAITS and tolerance < 1e-9
+    if operator.is_positive and (is_small or is_too_stiff(operator, duration, tolerance)):
+        return _exact(operator, law, now, times)
+    jumps = 2 * operator.fastest * duration
+    products = max(jumps / 5, math.sqrt(20 * jumps))
+    windows = 2 + math.log(duration / (times[0] - now), _WIDEST_WINDOW)
+    implicit = windows * (2.5 * operator.factoring_cost + 40 * operator.product_cost)
+    if implicit < products * operator.product_cost or operator.factoring_cost < 5e-7 * operator.size:
+        return _implicit(operator, law, now, times, tolerance)
+    return _explicit(operator, law, now, times, tolerance)
+
+
+def _exact(operator: Operator, law: np.ndarray, now: float, times: np.ndarray) -> Iterator[Stretch]:
+    from ergode.chains.evolution import evolve_continuous  # Brings in Numba.
+
+    for group in np.array_split(times, math.ceil(len(times) / _MOST_WAITS)):
+        parts = ((sign, np.maximum(sign * law, 0.0)) for sign in (1, -1))
+        laws = sum(
+            sign * evolve_continuous(operator.chain, part, group - now) for sign, part in parts if part.any()
+        )
+        yield Stretch(group, np.eye(len(group)), np.asarray(laws))
+        law, now = np.asarray(laws)[-1], group[-1]
+
+
+def _stops(times: np.ndarray, now: float, reach: float) -> np.ndarray:
+    """The times within reach, or else the farthest point within it."""
+    first, last = np.searchsorted(times, [now, now + reach], "right")
+    if now + reach == now or reach < 1e-100 * times[-1]:
+        raise ValueError(f"The law could not be evolved accurately beyond t = {now:g}. Use simulate instead.")
+    return times[first : min(last, first + _MOST_WAITS)] if last > first else np.array([now + reach])
+
+
+def _implicit(
+    operator: Operator, law: np.ndarray, now: float, times: np.ndarray, tolerance: float
+) -> Iterator[Stretch]:
+    reach, shift = np.inf, np.inf
+    while now < times[-1]:
+        stops = _stops(times, now, min(reach, _WIDEST_WINDOW * (times[times > now][0] - now)))
+        waits = stops - now
+        ideal = math.sqrt(waits[0] * waits[-1]) / 10
+        if not ideal / 2 < shift < 2 * ideal:
+            shift, solve = ideal, operator.resolvent(ideal)
+        basis, weights = _project(solve, law, waits / shift, tolerance)
+        if len(weights) < len(waits):
+            reach = waits[len(weights) - 1] if len(weights) else waits[-1] / 3
+        elif waits[-1] > reach / 3:
+            reach *= 2 if len(basis) < _IMPLICIT_SIZES[-1] else 1.1
+        if len(weights):
+            yield Stretch(stops[: len(weights)], weights, basis)
+            law, now = weights[-1] @ basis, stops[len(weights) - 1]
+
+
+def _project(solve: Solver, law: np.ndarray, waits: np.ndarray, tolerance: float) -> tuple[np.ndarray, ...]:
+    """A basis, and the weights on it of the laws after as many of the first waits as have converged."""
+    most = _IMPLICIT_SIZES[-1]
+    basis, reduced, norm = np.empty((most + 1, len(law))), np.zeros((most + 1, most)), math.sqrt(law @ law)
+    basis[0] = law / norm
+    for count in range(1, most + 1):
+        vector, known = solve(basis[count - 1]), basis[:count]
+        overlap = known @ vector
+        vector -= overlap @ known
+        again = known @ vector
+        vector -= again @ known
+        reduced[:count, count - 1] = overlap + again
+        length = reduced[count, count - 1] = math.sqrt(vector @ vector)
+        exhausted = length < 1e-14
+        if exhausted or count in _IMPLICIT_SIZES:
+            weights = norm * _resolvent_weights(reduced[:count, :count], waits)
+            converged = _converged(weights, known, law.sum(), tolerance, exhausted)
+            if exhausted or converged == len(waits):
+                break
+        basis[count] = vector / length
+    return known, weights[:converged]
+
+
+def _converged(weights: np.ndarray, basis: np.ndarray, mass: float, tolerance: float, exact: bool) -> int:
+    """How many of the first laws hardly use the last vectors, and keep their mass."""
+    with np.errstate(all="ignore"):
+        unused = 0.0 if exact else np.abs(weights[:, -2:]) @ np.abs(basis[-2:]).sum(axis=1)
+        good = unused + np.abs(weights @ basis.sum(axis=1) - mass) / 100 < tolerance
+    return len(good) if good.all() else int(good.argmin())
+
+
+def _resolvent_weights(reduced: np.ndarray, waits: np.ndarray) -> np.ndarray:
+    """The first column of exp(wait (I - reduced^-1)) for each wait."""
+    with np.errstate(all="ignore"):
+        values, vectors = np.linalg.eig(reduced)
+        amounts = np.linalg.solve(vectors, np.eye(len(reduced))[0])
+        if np.abs(amounts).sum() > 1e4:  # Drift makes the eigenvectors nearly parallel.
+            return _stepped_weights(np.eye(len(reduced)) - np.linalg.inv(reduced), waits)
+        exponents = 1 - 1 / values
+        # The stiffest modes are rounded to either side of zero; they have decayed, not exploded.
+        alive = (exponents.real < 1) & (exponents.real * waits[0] > -40)
+        return ((np.exp(np.outer(waits, exponents[alive])) * amounts[alive]) @ vectors.T[alive]).real
+
+
+def _stepped_weights(generator: np.ndarray, waits: np.ndarray) -> np.ndarray:
+    weights, column, gap = np.full((len(waits), len(generator)), np.nan), np.eye(len(generator))[0], np.nan
+    with np.errstate(all="ignore"):
+        for row, next_gap in zip(weights, np.diff(waits, prepend=0), strict=True):
+            if not abs(next_gap - gap) < 1e-11 * next_gap:
+                gap, advance = next_gap, linalg.expm(next_gap * generator)
+            row[:] = column = advance @ column
+    return weights
+
+
+def _explicit(
+    operator: Operator, law: np.ndarray, now: float, times: np.ndarray, tolerance: float
+) -> Iterator[Stretch]:
+    most = int(np.clip(_BASIS_ENTRIES / len(law), 30, 64))
+    reach = most**2 / (10 * operator.fastest + 1e-300)
+    while now < times[-1]:
+        jumps = 2 * operator.fastest * (times[-1] - now)
+        basis, reduced, exact = _products(operator, law, int(min(most, 16 + 2 * jumps)))
+        norm, reach = math.sqrt(law @ law), np.inf if exact else reach
+        while True:
+            stops = _stops(times, now, reach)
+            if len(stops) < _MOST_WAITS and stops[-1] < now + reach < times[-1]:
+                stops = np.append(stops, now + reach)
+            weights = norm * _stepped_weights(reduced, stops - now)
+            converged = _converged(weights, basis, law.sum(), tolerance, exact)
+            reach = min(reach, stops[-1] - now) * (1.25 if converged == len(stops) else 0.75)
+            if converged > len(stops) / 2:
+                break
+        yield Stretch(stops[:converged], weights[:converged], basis)
+        law, now = weights[converged - 1] @ basis, stops[converged - 1]
+
+
+def _products(operator: Operator, law: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, bool]:
+    basis, reduced = np.empty((size + 1, len(law))), np.zeros((size + 1, size))
+    basis[0] = law / math.sqrt(law @ law)
+    for count in range(1, size + 1):
+        vector, recent = operator.forward @ basis[count - 1], slice(max(count - 2, 0), count)
+        reduced[recent, count - 1] = basis[recent] @ vector
+        vector -= reduced[recent, count - 1] @ basis[recent]
+        length = reduced[count, count - 1] = math.sqrt(vector @ vector)
+        if length <= _ROUNDING * operator.fastest:
+            return basis[:count], reduced[:count, :count], True
+        np.multiply(vector, 1 / length, out=basis[count])
+    return basis[:size], reduced[:size], False

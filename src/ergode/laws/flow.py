@@ -1,0 +1,148 @@
+"""Drift and noise as rates between neighbouring cells.
+
+The rates give each step the model's own mean and covariance, so the grid need not be even. The positive scheme
+fits them exponentially (Allen and Southwell's form of the Scharfetter-Gummel rates), which widens the law
+where drift dominates. The signed scheme instead takes the drift from a cubic through four nodes, leaning
+downstream, which damps only ripples of the size of a cell.
+"""
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from ergode.laws.axes import End
+from ergode.laws.space import Links, Space
+
+_SCAN = np.arange(1, 65) / 64
+_SCANS = 3
+
+Offset = tuple[int, ...]
+
+
+class Flow:
+    def __init__(self, space: Space, signed: bool) -> None:
+        self._space, self._signed = space, signed
+
+    @functools.cached_property
+    def _padded(self) -> np.ndarray:
+        """The number of each state, with two more layers: the sink, or the state, that lies beyond each end."""
+        space = self._space
+        numbers = np.arange(space.size).reshape(space.shape)
+        for number, axis in enumerate(space.axes):
+            numbers = numbers.take(
+                np.arange(-2, len(axis) + 2), number, mode="wrap" if axis.wraps else "clip"
+            )
+            for side, layers in enumerate((slice(2), slice(-2, None))):
+                if axis.ends[side] is End.OPEN:
+                    numbers[(slice(None),) * number + (layers,)] = space.size + 2 * number + side
+        return numbers
+
+    def _offset(self, *steps: tuple[int, int]) -> Offset:
+        return tuple(dict(steps).get(number, 0) for number in range(len(self._space.axes)))
+
+    def _neighbours(self, offset: Offset) -> np.ndarray:
+        cuts = (
+            slice(2 + step, 2 + step + len(axis)) for step, axis in zip(offset, self._space.axes, strict=True)
+        )
+        return self._padded[tuple(cuts)]
+
+    def _distance(self, number: int, step: int) -> np.ndarray:
+        axis = self._space.axes[number]
+        return self._space.along(axis.padded_nodes[2 + step : 2 + step + len(axis)] - axis.nodes, number)
+
+    def links(self, time: float, ended: np.ndarray | None) -> tuple[Links, np.ndarray]:
+        """The rates, and the mask of states where they are not defined. In `ended` states an exit holds."""
+        space, model = self._space, self._space.model
+        values = space.evaluate([*model.drift, *model.covariance.values()], time)
+        covariance = dict(zip(model.covariance, values[len(model.drift) :], strict=True))
+        rates: dict[Offset, Any] = defaultdict(float)
+        gaps = {}
+        with np.errstate(all="ignore"):
+            for number, drift in enumerate(values[: len(model.drift)]):
+                gaps[number] = {step: self._gap(number, step, time, ended) for step in (-1, 1)}
+                along = self._along(number, drift, covariance[number, number], gaps[number], ended)
+                for step, rate in along.items():
+                    rates[self._offset((number, step))] = rate
+            for pair in [pair for pair in covariance if pair[0] != pair[1]]:
+                self._add_diagonals(rates, pair, covariance[pair], gaps)
+        stacked = np.empty((len(rates), *space.shape))
+        for layer, rate in zip(stacked, rates.values(), strict=True):
+            layer[...] = rate
+        targets = np.concatenate([self._neighbours(offset) for offset in rates], axis=None)
+        broken = ~np.isfinite(stacked).all(axis=0).ravel()
+        return (np.tile(np.arange(space.size), len(rates)), targets, stacked.ravel()), broken
+
+    def _along(self, number: int, drift: Any, variance: Any, gaps: dict, ended: np.ndarray | None) -> dict:
+        down, up = gaps[-1], gaps[1]
+        rising = drift > 0
+        ahead, behind = np.where(rising, up, down), np.where(rising, down, up)
+        pull = np.abs(drift) * ahead
+        fitted = np.where(pull > 1e-12 * variance, 2 * pull / np.expm1(2 * pull / variance), variance)
+        against = fitted / (behind * (up + down))
+        onward = (np.abs(drift) + against * behind) / ahead
+        rates = {-1: np.where(rising, against, onward), 1: np.where(rising, onward, against)}
+        if not self._signed or not np.any(drift):
+            return rates
+        far = np.where(rising, self._distance(number, 2), -self._distance(number, -2))
+        speed = np.abs(drift)
+        farthest = -speed * ahead * behind / (far * (far - ahead) * (far + behind))
+        onward = (speed * behind * far / (far - ahead) + variance) / (ahead * (up + down))
+        against = (variance - speed * ahead * far / (far + behind)) / (behind * (up + down))
+        clear = self._is_clear(number, ended)
+        return {
+            -2: np.where(clear & ~rising, farthest, 0.0),
+            -1: np.where(clear, np.where(rising, against, onward), rates[-1]),
+            1: np.where(clear, np.where(rising, onward, against), rates[1]),
+            2: np.where(clear & rising, farthest, 0.0),
+        }
+
+    def _is_clear(self, number: int, ended: np.ndarray | None) -> np.ndarray:
+        """Whether two neighbours on each side are ordinary states."""
+        space, axis = self._space, self._space.axes[number]
+        clear = np.ones(len(axis), bool)
+        if not axis.wraps:
+            clear[:2] = clear[-2:] = False
+        clear = space.along(clear, number)
+        for step in (-2, -1, 1, 2) if ended is not None else ():
+            clear = clear & ~np.roll(ended, step, number)  # type: ignore[arg-type]
+        return clear
+
+    def _gap(self, number: int, step: int, time: float, ended: np.ndarray | None) -> np.ndarray:
+        """The distance to the next node, or to the point before it where an exit first holds."""
+        space, distance = self._space, self._distance(number, step)
+        if ended is None:
+            return np.abs(distance)
+        neighbours = self._neighbours(self._offset((number, step))).ravel()
+        ended, distance = ended.ravel(), space.flat(distance)
+        beside = np.flatnonzero(~ended & (neighbours < space.size) & ended.take(neighbours, mode="clip"))
+        if len(beside):
+            name, axis = space.model.spatial[number], space.axes[number]
+            points = {each: values[:, None] for each, values in space.points(beside).items()}
+            reached, width = np.zeros(len(beside)), distance[beside]
+            for _ in range(_SCANS):
+                probes = points[name] + reached[:, None] + width[:, None] * _SCAN
+                if axis.wraps:
+                    probes = axis.edges[0] + (probes - axis.edges[0]) % np.ptp(axis.edges)
+                holds = space.exit_at({**points, name: probes}, time) >= 0
+                holds[:, -1] = True
+                width = width / len(_SCAN)
+                reached += width * holds.argmax(axis=1)
+            distance[beside] = reached + width / 2
+        return np.abs(distance).reshape(space.shape)
+
+    def _add_diagonals(self, rates: dict, pair: tuple[int, ...], covariance: Any, gaps: dict) -> None:
+        """Covariance moves probability from the axes to the diagonal that it favours."""
+        for steps in ((1, 1), (-1, -1), (1, -1), (-1, 1)):
+            rate = np.maximum(covariance * (steps[0] * steps[1]), 0.0) / 2
+            if not np.any(rate):
+                continue
+            for number, step in zip(pair, steps, strict=True):
+                axis, side = self._space.axes[number], -(step > 0)
+                passable = np.ones(len(axis))
+                passable[side] = axis.ends[side] in (End.OPEN, End.WRAP)
+                rate = rate * self._space.along(passable, number) / gaps[number][step]
+            rates[self._offset(*zip(pair, steps, strict=True))] = rate
+            for single in zip(pair, steps, strict=True):
+                rates[self._offset(single)] = rates[self._offset(single)] - rate

@@ -1,0 +1,212 @@
+"""What a model's formulas alone say about where its law lives: scales, walls, thresholds and wells."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import graph, operations
+from ergode.engine.calculus import derivative
+from ergode.engine.expression import Expression, cast
+from ergode.engine.functions import total
+from ergode.laws.axes import End
+from ergode.laws.law import Law
+from ergode.laws.meshes import SCORES, score_quantiles
+from ergode.laws.model import Model
+from ergode.laws.outcomes import outcomes
+
+_OFFSETS = np.geomspace(1e-9, 1e12, 500)
+_SECTIONS = np.linspace(0, 1, 257)
+_MOST_POINTS = 24
+_NEWTON_STARTS, _NEWTON_STEPS = 256, 40
+
+
+class Landmarks:
+    """`spread[name]` holds the quantiles of a variable at the start, and `centre` their medians."""
+
+    def __init__(self, model: Model, start: Law | None) -> None:
+        self.model = model
+        self.spread = _model_spread(model) if start is None else _given_spread(start)
+        self.centre = {name: float(each[len(SCORES) // 2]) for name, each in self.spread.items()}
+        self._constants = {**model.system.values(), **self.centre}
+
+    def evaluate(self, expressions: Sequence[Expression], values: dict[str, Any]) -> list[Any]:
+        """At the centre, apart from these values."""
+        return graph.evaluate(expressions, {**self._constants, **values})
+
+    @functools.cached_property
+    def _jacobian(self) -> list[Expression]:
+        return [derivative(drift, name) for drift in self.model.drift for name in self.model.spatial]
+
+    @functools.cached_property
+    def relaxation(self) -> float:
+        """The time in which the drift at the centre changes much, which may be infinite."""
+        count = len(self.model.spatial)
+        matrix = np.nan_to_num(
+            np.reshape(self.evaluate(self._jacobian, {}), (count, count)), posinf=0, neginf=0
+        )
+        rate = np.abs(np.linalg.eigvals(matrix)).max(initial=0.0)
+        return 1 / rate if rate else np.inf
+
+    def motion(self, number: int) -> tuple[float, float]:
+        """The drift and the variance per unit time at the centre, the jumps' variance included."""
+        model, name = self.model, self.model.spatial[number]
+        drift, variance = self.evaluate([model.drift[number], model.covariance[number, number]], {})
+        for jump in (each for each in model.jumps if name in each.results):
+            found = outcomes([jump.results[name], jump.rate], self._constants, {}, 1)
+            sizes = np.nan_to_num(found.values[0] - self.centre[name])
+            variance = variance + found.values[1][0] * np.exp(found.weights @ np.log(sizes**2 + 1e-300))
+        return float(np.nan_to_num(drift, posinf=0, neginf=0)), abs(float(np.nan_to_num(variance, posinf=0)))
+
+    def timescale(self) -> float:
+        """Some time in which something happens."""
+        rates = [1 / self.relaxation, *self.evaluate([total(jump.rate for jump in self.model.jumps)], {})]
+        for number, name in enumerate(self.model.spatial):
+            distance = np.abs(self.thresholds(name, self.model.exits) - self.centre[name])
+            drift, variance = self.motion(number)
+            rates += [(abs(drift) + variance / each) / each for each in distance[distance > 0]]
+        return 1 / (max(each for each in rates if np.isfinite(each)) or 1.0)
+
+    def switches(self, name: str, condition: Expression, beside: Any = ()) -> tuple[np.ndarray, np.ndarray]:
+        """Where along a variable a condition changes, nearest the centre, and whether it held below."""
+        centre = self.centre[name]
+        offsets = np.concatenate([-_OFFSETS, [0.0], _OFFSETS])
+        points = np.unique(np.concatenate([offsets * min(abs(centre) or 1.0, 1.0), centre + offsets, beside]))
+        holds = np.broadcast_to(self.evaluate([condition], {name: points})[0], points.shape)
+        found = np.flatnonzero(holds[1:] != holds[:-1])
+        found = np.sort(found[np.argsort(np.abs(points[found] - centre))[:_MOST_POINTS]])
+        low, high, below, rows = points[found], points[found + 1], holds[found], np.arange(len(found))
+        touches_zero = (low == 0) | (high == 0)
+        for _ in range(7 if len(found) else 0):
+            probes = low[:, None] + (high - low)[:, None] * _SECTIONS
+            probes[:, -1] = high
+            changed = (self.evaluate([condition], {name: probes})[0] != below[:, None]).argmax(axis=1)
+            low, high = probes[rows, changed - 1], probes[rows, changed]
+        rounded = np.array([float(f"{each:.14g}") for each in high])
+        return np.where(touches_zero & ((low == 0) | (high == 0)), 0.0, rounded), below
+
+    def thresholds(self, name: str, expressions: Sequence[Expression]) -> np.ndarray:
+        """Where comparisons of this variable with constants switch."""
+        others = {*self.model.equations.variables, "t"} - {name}
+        nodes = [
+            each
+            for each in graph.walk(expressions)
+            if each.operation in operations.COMPARISONS
+            or each.operation in ("absolute", "copysign", "output")
+        ]
+        found = np.empty(0)
+        for each in nodes:
+            names = graph.symbols_in(each)
+            if (
+                name in names
+                and not names & others
+                and all(part.operation != "draw" for part in graph.walk([each]))
+            ):
+                is_kink = each.operation in ("absolute", "copysign")
+                signal = each.arguments[-1] if is_kink else cast(each, each.kind)
+                condition = signal if each.operation in operations.COMPARISONS else signal > 0
+                found = np.union1d(found, self.switches(name, condition, found)[0])
+        return found
+
+    def natural_walls(self, number: int) -> list[float]:
+        """The nearest points below and above at which the noise dies out and the drift does not lead on."""
+        model, name = self.model, self.model.spatial[number]
+        walls, centre = [-np.inf, np.inf], self.centre[name]
+        for factor in model.equations.noise.factors.get(name, {}).values():
+            if name not in graph.symbols_in(factor):
+                continue
+            for point in (
+                self.switches(name, abs(factor) > 0)[0].tolist() + self.switches(name, factor > 0)[0].tolist()
+            ):
+                drift, variance = self._beside(number, point)
+                for side, sign in enumerate((1, -1)):
+                    is_inward = sign * (centre - point) >= 0 and (sign * drift >= 0).all()
+                    if is_inward and not variance.any() and sign * point > sign * walls[side]:
+                        walls[side] = point
+        return walls if walls[0] < walls[1] else [walls[0], np.inf]
+
+    def _beside(self, number: int, point: float) -> list[np.ndarray]:
+        """The drift and the variance at one value of a variable, for a few values of the others."""
+        model, moves = self.model, np.arange(3.0)
+        values = {name: centre + moves * (1 + abs(centre) // 2) for name, centre in self.centre.items()}
+        values |= {model.spatial[number]: np.full(3, point), "t": moves / 3}
+        found = self.evaluate([model.drift[number], model.covariance[number, number]], values)
+        drift, variance = (np.broadcast_to(each, 3) for each in found)
+        defined = np.isfinite(drift + variance) | (moves == 0)
+        return [drift[defined], variance[defined]]
+
+    def wall_kind(self, number: int, point: float, inward: int) -> End:
+        step = inward * 1e-9 * (abs(self.centre[self.model.spatial[number]] - point) or abs(point) or 1e-3)
+        (drift, at), (_, near), (_, far) = (
+            self._beside(number, point + each * step) for each in (0, 1, 1000)
+        )
+        is_still = not at.any() and np.isfinite(drift).all() and near.max() > 1e-4 * far.max()
+        return End.STILL if is_still else End.WALL
+
+    def wells(self) -> np.ndarray:
+        """Stable rest points of the drift, as rows. A law's tail can hide that another lies beyond it."""
+        model, count = self.model, len(self.model.spatial)
+        if count == 1:
+            points, below = self.switches(model.spatial[0], model.drift[0] > 0)
+            return points[below & (self.well_widths(points) > 0)][:, None]
+        random, centre = np.random.default_rng(0), np.array([self.centre[name] for name in model.spatial])
+        radii = np.exp(random.uniform(-3, 5, (_NEWTON_STARTS, 1))) * np.where(
+            centre == 0, 1.0, np.abs(centre)
+        )
+        points = centre + radii * random.standard_normal((_NEWTON_STARTS, count))
+        for _ in range(_NEWTON_STEPS):
+            found = self.evaluate(
+                [*model.drift, *self._jacobian], dict(zip(model.spatial, points.T, strict=True))
+            )
+            table = np.column_stack([np.broadcast_to(each, len(points)) for each in found])
+            with np.errstate(all="ignore"):
+                matrices = table[:, count:].reshape(-1, count, count)
+                usable = (np.abs(table) < 1e100).all(axis=1) & (np.abs(np.linalg.det(matrices)) > 0)
+            steps = np.linalg.solve(matrices[usable], table[usable, :count, None])[..., 0]
+            points, matrices = points[usable] - steps, matrices[usable]
+            resting = (np.abs(steps) <= 1e-9 * (np.abs(points) + radii.min(axis=0))).all(axis=1)
+            if resting.all():
+                break
+        points = points[resting][(np.linalg.eigvals(matrices[resting]).real < 0).all(axis=1)]
+        distinct = np.unique(np.round(points / radii.min(axis=0), 4), axis=0, return_index=True)[1]
+        points = points[distinct]
+        return points[np.argsort(np.abs(points - centre).sum(axis=1))[:_MOST_POINTS]]
+
+    def well_widths(self, points: np.ndarray) -> np.ndarray:
+        """In one dimension, the standard deviation in each well; 0 where there is no noise."""
+        slope, variance = self.evaluate(
+            [self._jacobian[0], self.model.covariance[0, 0]], {self.model.spatial[0]: points}
+        )
+        with np.errstate(all="ignore"):
+            widths = np.broadcast_to(np.sqrt(variance / (2 * np.abs(slope))), points.shape)
+        centre = self.centre[self.model.spatial[0]]
+        return np.nan_to_num(
+            np.minimum(widths, np.abs(points - centre) + np.where(np.isfinite(widths), widths, 0))
+        )
+
+
+def _model_spread(model: Model) -> dict[str, np.ndarray]:
+    from scipy.special import ndtr
+
+    spread = {}
+    for name, result in model.start.results.items():
+        if name in model.system.start:
+            spread[name] = np.full(len(SCORES), model.system.start[name])
+            continue
+        found = outcomes([result], model.system.values(), {}, 1, resolution=8)
+        order = np.argsort(found.values[0])[: np.isfinite(found.values[0]).sum()]
+        if found.weights[order].sum() < 1 - 1e-6:
+            raise model.fault(model.start, {}, 0.0)
+        places = np.searchsorted(np.cumsum(found.weights[order]), ndtr(SCORES))
+        spread[name] = found.values[0][order[places]]
+    return spread
+
+
+def _given_spread(start: Law) -> dict[str, np.ndarray]:
+    spread = {name: score_quantiles(edges, start.marginal(name))[0] for name, edges in start.edges.items()}
+    heaviest = start.masses.reshape(-1, len(start.sites)).sum(axis=0).argmax()
+    values = start.sites.values[:, heaviest]
+    return spread | {
+        name: np.full(len(SCORES), value) for name, value in zip(start.counted, values, strict=True)
+    }

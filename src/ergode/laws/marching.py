@@ -1,0 +1,148 @@
+"""Carrying a law through time on fixed cells, past breaks and events, on a set of sites that follows it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ergode.errors import SimulationError
+from ergode.formulas import timing
+from ergode.laws.exploration import Explorer, Limits
+from ergode.laws.exponential import Stretch, is_too_stiff, propagate
+from ergode.laws.generator import Generator
+from ergode.laws.sites import Sites
+from ergode.laws.space import Scheme, Space
+from ergode.laws.starts import Held, moved, settled
+from ergode.laws.stepping import step_through
+
+_PROBES = (np.arange(8) + 0.5) / 8
+_FIRST_STATES = 64
+_MANY_SITES = 20_000
+_FINEST_STEPPING = 1e-8
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """`step` bounds the error of one step in time, and `loss` what one set of sites may lose."""
+
+    step: float
+    loss: float
+
+
+class March:
+    """`held` is the law at `now`, after any event then. `error` adds up the tolerances of the steps."""
+
+    def __init__(self, held: Held, now: float, scheme: Scheme, accuracy: Accuracy, limits: Limits) -> None:
+        self.held, self.now, self.error = held, now, 0.0
+        self._scheme, self._accuracy, self._limits, self._model = scheme, accuracy, limits, held.space.model
+        self._began, self._longest, self._centre = False, np.inf, held.space.sites.values.mean(axis=1)
+
+    def through(self, times: np.ndarray) -> Iterator[tuple[Generator, Stretch]]:
+        """The laws at these times, none earlier than now, over the generator's states and then its sinks."""
+        model = self._model
+        breaks = model.breaks(self.now, times[-1])
+        if not model.is_steady:
+            self._longest = timing.resolving_step(model.system, breaks, times[-1])
+        for end in np.union1d(breaks[breaks > self.now], [self.now, times[-1]]):
+            is_break = end in breaks and (end > self.now or not self._began)
+            if end > self.now:
+                inside = times[(times > self.now) & ((times < end) if is_break else (times <= end))]
+                yield from self._advance(end, inside)
+                if not is_break:
+                    continue
+            for event in model.due(end) if is_break else ():
+                self.held = moved(self.held, event, end, self._scheme)
+            self._began = True
+            if end in times:
+                generator = Generator(self.held.space, self._scheme, [end])
+                yield generator, Stretch.of(end, self._vector(generator, end))
+
+    def _vector(self, generator: Generator, time: float) -> np.ndarray:
+        before, self.held = self.held, settled(self.held, generator.at(time).fates)
+        self._check(generator, before.masses)
+        return np.concatenate([self.held.masses, self.held.sunk, np.zeros(len(generator.rim))])
+
+    def _check(self, generator: Generator, masses: np.ndarray) -> None:
+        if self.held.sunk[self._model.faults].max() > 20 * self._accuracy.loss:
+            raise generator.fault(self.held.sunk, masses, self.now)
+
+    def _advance(self, end: float, asked: np.ndarray) -> Iterator[tuple[Generator, Stretch]]:
+        model, began = self._model, self.now
+        probes = [(began + end) / 2] if model.is_steady else list(began + (end - began) * _PROBES)
+        explorer = Explorer(model, self.held.space.axes, probes, self._limits)
+        goals = np.union1d(asked, [end])
+        while self.now < end:
+            generator, since = Generator(self.held.space, self._scheme, probes), self.now
+            space, open_rim = generator.space, explorer.allows(generator.rim.values)
+            if open_rim.any() and space.size < _FIRST_STATES:
+                self._regrow(explorer.grow(space.sites, generator.rim.values[:, open_rim], _FIRST_STATES))
+                continue
+            for stretch in self._stretches(generator, probes[0], goals[goals > self.now]):
+                rim = stretch.basis[:, space.size + model.sinks :] * open_rim
+                spilling = np.abs(stretch.weights @ rim.sum(axis=1)) > self._accuracy.loss
+                good = int(spilling.argmax()) if spilling.any() else len(spilling)
+                if good:
+                    self._accept(
+                        generator, stretch.times[good - 1], stretch.weights[good - 1] @ stretch.basis
+                    )
+                    chosen = np.flatnonzero(np.isin(stretch.times[:good], asked))
+                    if len(chosen):
+                        yield (
+                            generator,
+                            Stretch(stretch.times[chosen], stretch.weights[chosen], stretch.basis),
+                        )
+                if good < len(spilling):
+                    failed = stretch.weights[-1] @ stretch.basis
+                    self._widen(explorer, generator, failed, open_rim, prune=self.now > since)
+                    break
+
+    def _stretches(self, generator: Generator, time: float, goals: np.ndarray) -> Iterator[Stretch]:
+        if self._model.is_steady:
+            vector, operator = self._vector(generator, time), generator.at(time)
+            if self._scheme.signed and is_too_stiff(operator, goals[-1] - self.now, self._accuracy.step):
+                positive = Generator(generator.space, replace(self._scheme, signed=False), [time]).at(time)
+                operator = positive if positive.is_positive and all(self._model.noisy) else operator
+            return propagate(operator, vector, self.now, goals, self._accuracy.step)
+        vector, tolerance = self._vector(generator, self.now), max(self._accuracy.step, _FINEST_STEPPING)
+        return step_through(generator, vector, self.now, goals, tolerance, self._longest)
+
+    def _accept(self, generator: Generator, time: float, vector: np.ndarray) -> None:
+        space, model, before = generator.space, self._model, self.held.masses
+        sunk = vector[space.size : space.size + model.sinks].copy()
+        sunk[model.stray] += vector[space.size + model.sinks :].sum()
+        self.held, self.now = Held(space, vector[: space.size], sunk), time
+        self.error += self._accuracy.step if self._model.is_steady else self._accuracy.step / 20
+        self._check(generator, before)
+
+    def _widen(
+        self, explorer: Explorer, generator: Generator, failed: np.ndarray, open_rim: np.ndarray, prune: bool
+    ) -> None:
+        """Add sites where a step spilt over the rim, and drop those that the law has left behind."""
+        space, loss = generator.space, self._accuracy.loss
+        spilt = np.abs(failed[space.size + self._model.sinks :]) * open_rim
+        sites = space.sites
+        if len(sites) > _MANY_SITES and not prune:
+            self._refuse_explosion(explorer, generator.rim.values[:, spilt.argmax()])
+        if len(sites) > _MANY_SITES and prune:
+            weights = (
+                (np.abs(self.held.masses) + np.abs(failed[: space.size])).reshape(-1, len(sites)).sum(axis=0)
+            )
+            order = np.argsort(weights)
+            sites = Sites(sites.values[:, np.sort(order[np.cumsum(weights[order]) > loss / 2])])
+        seeds = generator.rim.values[:, spilt > 0.01 * loss / len(spilt)]
+        wanted = len(sites) * (3 if space.size < 2000 else 1) if len(sites) < _MANY_SITES else len(sites) // 2
+        self._regrow(explorer.grow(sites, seeds, wanted + 1))
+
+    def _refuse_explosion(self, explorer: Explorer, edge: np.ndarray) -> None:
+        growth = explorer.outlook(self._centre, edge)
+        if growth[0] > 0 and (growth[1:] > 2 * growth[:-1]).all():
+            raise SimulationError(
+                f"The process explodes: after t = {self.now:g}, probability reaches infinity in a finite time, "
+                "because its rates grow faster than its counts. Check the rates, or ask for earlier times."
+            )
+
+    def _regrow(self, sites: Sites) -> None:
+        old, sunk = self.held.space, self.held.sunk.copy()
+        masses = old.sites.spread(self.held.masses.reshape(old.shape), sites).ravel()
+        sunk[self._model.stray] += self.held.masses.sum() - masses.sum()
+        self.held = Held(Space(self._model, old.axes, sites), masses, sunk)

@@ -1,0 +1,186 @@
+"""A process as the equation sees it: counts, continuous variables, moves and the times of events."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ergode.distributions import distribution_of
+from ergode.engine import graph
+from ergode.engine.calculus import derivatives
+from ergode.engine.expression import Expression, cast, symbol, where
+from ergode.engine.functions import floor
+from ergode.errors import ModelError, SimulationError
+from ergode.formulas import timing
+from ergode.formulas.parts import Discrete
+from ergode.formulas.scope import Term
+from ergode.formulas.system import System
+from ergode.laws.outcomes import draws_in
+
+MOST_DIMENSIONS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """A jump, an event or the start. `results` are the new values, and NaN where they are not allowed."""
+
+    label: str
+    results: Mapping[str, Expression]
+    terms: Sequence[Term]
+    rate: Expression
+
+
+class Model:
+    """`counted` are the discrete variables and the parameters that events set; `spatial` are the others.
+
+    Probability leaves for good where one of the conditions in `exits` holds. Sinks are numbered in this order:
+    two ends for each spatial variable, `stray`, a fault for the flow and for each move, and the exits.
+    """
+
+    def __init__(self, system: System, exits: Sequence[Expression] = ()) -> None:
+        self.system, self.equations, self.exits = system, system.equations, list(exits)
+        equations, noise = system.equations, system.equations.noise
+        self.spatial = [name for name in equations.names if name not in system.discrete]
+        self.counted = [name for name in equations.variables if name not in self.spatial]
+        self._refuse_unsupported()
+        self.drift = [equations.drift.get(name, cast(0.0)) for name in self.spatial]
+        factors = [noise.factors.get(name, {}) for name in self.spatial]
+        self.noisy = [bool(each) for each in factors]
+        pairs = ((first, second) for second in range(len(factors)) for first in range(second + 1))
+        entries = {pair: cast(noise.covariance(factors[pair[0]], factors[pair[1]])) for pair in pairs}
+        self.covariance = {
+            pair: each for pair, each in entries.items() if pair[0] == pair[1] or not each.equals(0)
+        }
+        self.jumps = [
+            self._move(jump.label, jump.change, added=True, rate=jump.rate) for jump in equations.jumps
+        ]
+        self.events = [
+            self._move(f"event {number}", each.values) for number, each in enumerate(equations.events)
+        ]
+        self.moves = [*self.jumps, *self.events]
+        self.stray = 2 * len(self.spatial)
+        self.faults = slice(self.stray + 1, self.stray + 2 + len(self.moves))
+        self.sinks = self.faults.stop + len(self.exits)
+
+    def _refuse_unsupported(self) -> None:
+        if len(self.spatial) > MOST_DIMENSIONS:
+            raise ModelError(
+                f"The equation is solved in at most {MOST_DIMENSIONS} continuous dimensions, and this model has "
+                f"{len(self.spatial)} ({', '.join(self.spatial[:8])}): too many for a grid. Use simulate instead."
+            )
+        for number, event in enumerate(self.equations.events):
+            if event.condition is not None and self.involves_state(event.condition.value):
+                raise ModelError(
+                    f"Event {number} is triggered by the state, and the equation follows only timed events. "
+                    "Use simulate, or write the event as a Jump."
+                )
+            for name in event.values.keys() - {*self.equations.names}:
+                value = event.values[name].expression
+                smooth = any(not distribution_of(draw).is_whole for draw in draws_in([value]))
+                if smooth or graph.symbols_in(value) & {*self.spatial}:
+                    raise ModelError(
+                        f"Event {number} gives the parameter {name!r} a continuum of values. "
+                        "Make it a variable of the state, or use simulate."
+                    )
+
+    def involves_state(self, *expressions: Expression) -> bool:
+        return bool(graph.symbols_in(*expressions) & {*self.equations.variables})
+
+    def _move(
+        self, label: str, terms: Mapping[str, Term], added: bool = False, rate: Term | None = None
+    ) -> Move:
+        results = {}
+        for name, term in terms.items():
+            value = symbol(name) + term.expression if added else term.expression
+            results[name] = self._admitted(name, value, mirrored=True)
+        return Move(
+            label, results, [*terms.values(), *[rate] * bool(rate)], rate.expression if rate else cast(1.0)
+        )  # type: ignore[list-item]
+
+    def _admitted(self, name: str, value: Expression, mirrored: bool) -> Expression:
+        walls = self.equations.walls.get(name)
+        if walls is None:
+            return value
+        if walls.wraps or (walls.confines and mirrored):
+            return walls.confine(value, sticky=name in self.counted)
+        barred = walls.excludes(value)
+        return where(barred | (floor(value) != value) if walls.kind is Discrete else barred, np.nan, value)
+
+    @functools.cached_property
+    def start(self) -> Move:
+        fixed, terms = self.system.start, self.equations.start
+        results = {
+            name: cast(fixed[name])
+            if name in fixed
+            else self._admitted(name, term.expression, mirrored=False)
+            for name, term in terms.items()
+        }
+        return Move("the start", results, list(terms.values()), cast(1.0))
+
+    def varies(self, *expressions: Expression) -> bool:
+        """Whether these change with time between the breaks."""
+        if "t" not in graph.symbols_in(*expressions):
+            return False
+        tables = self.system.parameters.tables
+        level = {f"{name}.slope": 0.0 for name, table in tables.items() if table.kind != "linear"}
+        roots = graph.substitute(expressions, level)
+        nodes, timed = list(graph.walk(roots)), {*timing.clock_only(roots, self.equations.variables)}
+        # A step such as `x > t` is flat in time almost everywhere, and yet it moves: so look at its parts.
+        signals = timed & {*roots, *(part for each in nodes if each not in timed for part in each.arguments)}
+        if any(each.operation == "call" and "t" in graph.symbols_in(each) for each in nodes):
+            return True
+        return not all(rate.equals(0) for rate in derivatives(signals, {"t": 1.0}))
+
+    @functools.cached_property
+    def _formulas(self) -> list[Expression]:
+        return [*(each for jump in self.jumps for each in jump.results.values()), *self.exits]
+
+    @functools.cached_property
+    def is_steady(self) -> bool:
+        """Whether the generator is constant between the breaks."""
+        return not self.varies(*self.equations.dynamics, *self._formulas)
+
+    @functools.cached_property
+    def is_autonomous(self) -> bool:
+        return not self.events and "t" not in graph.symbols_in(*self.equations.dynamics, *self._formulas)
+
+    def breaks(self, start: float, end: float) -> np.ndarray:
+        """The times in [start, end] at which an event may fire or a formula switches."""
+        return (
+            np.empty(0) if self.is_autonomous else timing.break_times(self.system, start, end, self._formulas)
+        )
+
+    def due(self, time: float) -> list[Move]:
+        """The events that fire at a break, in order."""
+        timed, triggered = [], []
+        for move, event, times in zip(
+            self.events, self.equations.events, self.system.event_times, strict=True
+        ):
+            if event.condition is None:
+                timed += [move] * bool((times == time).any())
+                continue
+            moments = np.array([max(np.nextafter(time, -1), 0.0), time])
+            holds = np.broadcast_to(
+                graph.evaluate([event.condition.value], self.system.values(moments))[0], 2
+            )
+            triggered += [move] * bool(holds[1] and (event.at_start if time == 0 else not holds[0]))
+        return timed + triggered
+
+    def fault(self, move: Move | None, point: Mapping[str, Any], time: float) -> SimulationError:
+        """The error for probability that reaches a point where the flow, or a move, is not defined."""
+        values = {**self.system.values(time), **point}
+        terms = self.equations.flow_terms if move is None else move.terms
+        cause = next(filter(None, (term.complaint(values) for term in terms)), None)
+        remedy = (
+            "Check the formula, or give the variable a domain such as NonNegative() or Reflecting(low, high)."
+        )
+        if cause is None and move is not None and graph.evaluate([move.rate], values)[0] < 0:
+            cause, remedy = f"the rate of {move.label} is negative", "A rate must be at least 0."
+        elif cause is None:
+            cause = f"{move.label if move else 'the flow'} takes a variable outside its domain"
+            remedy = "Make the rate 0 there, or change the domain."
+        place = ", ".join(f"{name} = {float(value):.6g}" for name, value in point.items())
+        moment = f"By t = {time:g}, the" if np.isfinite(time) and time else "The"
+        return SimulationError(f"{moment} process can reach {place or 'its start'}, where {cause}. {remedy}")

@@ -1,0 +1,162 @@
+"""A generator at one time, as a linear operator on the probabilities of the states and then the sinks."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from ergode.laws.space import Links
+
+Solver = Callable[[np.ndarray], np.ndarray]
+
+_WIDEST_BAND = 24
+_LARGEST_DENSE = 6000
+_MOST_ITERATIONS = 20_000
+
+
+class Operator:
+    """`fates` gives the sink to which each state belongs, or -1 for an ordinary state."""
+
+    def __init__(self, size: int, sinks: int, links: Links, fates: np.ndarray) -> None:
+        self.size, self.sinks, self.fates = size, sinks, fates
+        self.sources, self.targets, self.rates = links
+        self.exits = np.bincount(self.sources, self.rates, size).astype(float)
+        self._inner = self.targets < size
+
+    @functools.cached_property
+    def fastest(self) -> float:
+        return float(np.abs(self.exits).max())
+
+    @functools.cached_property
+    def is_positive(self) -> bool:
+        """Whether this is a Markov chain, to which the subtraction-free solvers apply."""
+        return not (self.rates < 0).any()
+
+    @functools.cached_property
+    def chain(self) -> sparse.csr_array:
+        """The rates among the states and the sinks, by rows."""
+        return sparse.csr_array((self.rates, (self.sources, self.targets)), (self.size + self.sinks,) * 2)
+
+    @functools.cached_property
+    def forward(self) -> sparse.csr_array:
+        """The rate of change of a law is `forward @ law`."""
+        states, total = np.arange(self.size), self.size + self.sinks
+        rows, columns = (
+            np.concatenate([each, states], dtype=np.int32) for each in (self.targets, self.sources)
+        )
+        return sparse.csr_array((np.append(self.rates, -self.exits), (rows, columns)), (total, total))
+
+    @functools.cached_property
+    def _leaving(self) -> Links:
+        return self.sources[~self._inner], self.targets[~self._inner] - self.size, self.rates[~self._inner]
+
+    @functools.cached_property
+    def _staying(self) -> Links:
+        return self.sources[self._inner], self.targets[self._inner], self.rates[self._inner]
+
+    def outflow(self, law: np.ndarray) -> np.ndarray:
+        """The rate at which each sink fills."""
+        sources, sinks, rates = self._leaving
+        return np.bincount(sinks, rates * law[sources], self.sinks)
+
+    def rates_into(self, sinks: np.ndarray) -> np.ndarray:
+        """From each state, the total rate into these sinks."""
+        sources, targets, rates = self._leaving
+        chosen = np.zeros(self.sinks, bool)
+        chosen[sinks] = True
+        return np.bincount(sources, rates * chosen[targets], self.size).astype(float)
+
+    def closed(self) -> "Operator":
+        """Without the links into sinks, so that probability stays where it is instead."""
+        return Operator(self.size, 0, self._staying, self.fates)
+
+    @functools.cached_property
+    def _band(self) -> int:
+        sources, targets, _ = self._staying
+        return int(np.abs(sources - targets).max(initial=0))
+
+    @property
+    def _is_dense(self) -> bool:
+        return self.size <= _LARGEST_DENSE and len(self.rates) > 0.04 * self.size**2
+
+    @property
+    def product_cost(self) -> float:
+        """Rough seconds, like `factoring_cost`. They serve only to choose between methods."""
+        return 2e-5 + 1.2e-9 * len(self.rates) + 4e-9 * self.size
+
+    @functools.cached_property
+    def factoring_cost(self) -> float:
+        if self._band <= _WIDEST_BAND:
+            return 2e-8 * self.size * (1 + self._band)
+        if self._is_dense:
+            return 3e-11 * self.size**3
+        sources, targets, _ = self._staying
+        middle = self.size // 2
+        crossing = (sources < middle) != (targets < middle)
+        separator = len(np.unique(np.minimum(sources[crossing], targets[crossing])))
+        return 4e-6 * self.size + 2e-9 * separator**3
+
+    def resolvent(self, shift: float, iterate_to: float | None = None) -> Solver:
+        """Applies (I - shift * forward)^-1, by factoring, or by iteration if given a tolerance for it."""
+        solve = self.inverse(1 / shift, iterate_to)
+
+        def apply(vector: np.ndarray) -> np.ndarray:
+            result = np.empty_like(vector)
+            result[: self.size] = solve(vector[: self.size] / shift)
+            result[self.size :] = vector[self.size :] + shift * self.outflow(result)
+            return result
+
+        return apply
+
+    def inverse(self, leak: float, iterate_to: float | None = None) -> Solver:
+        """Applies (leak - forward)^-1 among the states alone."""
+        size, (sources, targets, rates), diagonal = self.size, self._staying, self.exits + leak
+        if self._band <= _WIDEST_BAND:
+            band = self._band
+            rows = 3 * band + 1
+            stored = np.bincount(sources * rows + 2 * band + targets - sources, -rates, size * rows)
+            stored = stored.astype(float, copy=False).reshape(size, rows).T
+            stored[2 * band] += diagonal
+            if band == 1 and size > 2:
+                *three, _ = lapack.dgttrf(stored[3, :-1], stored[2], stored[1, 1:])
+                return lambda vector: lapack.dgttrs(*three, vector)[0]
+            factors, pivots, _ = lapack.dgbtrf(stored, band, band, overwrite_ab=True)
+            return lambda vector: lapack.dgbtrs(factors, band, band, vector, pivots)[0]
+        if self._is_dense and iterate_to is None:
+            dense = np.bincount(sources * size + targets, -rates, size**2).reshape(size, size).T
+            dense[np.diag_indices(size)] += diagonal
+            factors, pivots, _ = lapack.dgetrf(dense, overwrite_a=True)
+            return lambda vector: lapack.dgetrs(factors, pivots, vector)[0]
+        states = np.arange(size)
+        entries = np.append(-rates, diagonal), (np.append(targets, states), np.append(sources, states))
+        matrix = sparse.csc_array(entries, (size, size))
+        return _factored(matrix) if iterate_to is None else _iterated(matrix, iterate_to)
+
+
+def _factored(matrix: sparse.csc_array) -> Solver:
+    from scipy.sparse.linalg import splu  # Slow to import, and not needed in one dimension.
+
+    options = {"SymmetricMode": True}
+    return splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.001, options=options).solve
+
+
+def _iterated(matrix: sparse.csc_array, tolerance: float) -> Solver:
+    from scipy.sparse.linalg import bicgstab, gcrotmk
+
+    scale = 1 / matrix.diagonal()
+    scaled = sparse.csr_array(matrix * scale)
+
+    def solve(vector: np.ndarray) -> np.ndarray:
+        norm = np.linalg.norm(vector) or 1.0
+        for method, most in ((bicgstab, _MOST_ITERATIONS), (gcrotmk, _MOST_ITERATIONS // 40)):
+            with np.errstate(all="ignore"):
+                result, failed = method(scaled, vector / norm, rtol=tolerance, maxiter=most)
+                if not failed and np.linalg.norm(scaled @ result - vector / norm) < 100 * tolerance:
+                    return result * scale * norm
+        raise ValueError(
+            f"The equation on {len(vector):,} states is too stiff to solve. Use simulate instead."
+        )
+
+    return solve

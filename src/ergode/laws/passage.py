@@ -1,0 +1,258 @@
+"""Whether, when and through which exit a process first arrives.
+
+On an unbounded domain some probability leaves through the far ends. They are moved out until it is clear whether
+that share vanishes, so that arrival is certain, and whether the mean time converges.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ergode.laws.arrival import Arrival, marched_arrival, solved_arrival
+from ergode.laws.axes import Axis
+from ergode.laws.domain import PILOT_LEVEL, Domain
+from ergode.laws.evolution import law_on
+from ergode.laws.exploration import Explorer
+from ergode.laws.generator import Generator
+from ergode.laws.marching import March
+from ergode.laws.meshes import score_quantiles
+from ergode.laws.refinement import refine
+from ergode.laws.request import Request
+from ergode.laws.sites import Sites
+from ergode.laws.space import Scheme, Space
+from ergode.laws.starts import Held, starting
+
+_NEGLIGIBLE, _SMALL = 1e-14, 1e-8
+_FIRST_SITES, _MANY_STATES = 1000, 50_000
+_LEAST = 1e-300
+
+
+@dataclass(frozen=True)
+class Passage:
+    """`chances` and `means` are by exit, and `densities` by time and exit."""
+
+    probability: float
+    mean: float
+    conditional_mean: float
+    chances: np.ndarray
+    means: np.ndarray
+    survival: np.ndarray
+    densities: np.ndarray
+    lost: float
+    error: float
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """Whether what leaves by the far ends would return, and whether the mean over arrivals is finite."""
+
+    returns: bool = True
+    converges: bool = True
+
+
+def first_passage(request: Request, times: np.ndarray) -> Passage:
+    return _Problem(request, times).answer()
+
+
+class _Problem:
+    def __init__(self, request: Request, times: np.ndarray) -> None:
+        self._request, self._model, self._times = request, request.model, times
+        self._exits = slice(self._model.faults.stop, self._model.sinks)
+        self._domain = Domain(request)
+        self._signed = self._domain.dimensions > 1 and not all(self._model.noisy)
+        self._sites: Sites | None = None
+        self._verdict, self._latest = _Verdict(), None  # type: _Verdict, Arrival | None
+
+    def answer(self) -> Passage:
+        domain = self._domain
+        domain.survey(None)
+        if domain.free:
+            self._find_ends()
+        order = 2 if self._signed or all(self._model.noisy) else 1
+        figures, error = refine(domain, self._figures, _beyond, self._distance, order)
+        return self._passage(figures, error)
+
+    def _lost(self, arrival: Arrival) -> float:
+        return float(
+            np.abs(arrival.chances[: self._model.faults.start]).sum()
+            + arrival.chances[self._model.sinks :].sum()
+        )
+
+    def _mean(self, arrival: Arrival) -> float:
+        return float(arrival.moments[self._exits].sum() / max(arrival.chances[self._exits].sum(), _LEAST))
+
+    def _is_enough(self, before: Arrival | None, after: Arrival) -> bool:
+        lost = self._lost(after)
+        if lost < _NEGLIGIBLE or (before is None and lost < _SMALL and self._domain.dimensions > 1):
+            return True
+        limit = 1e-5 if self._domain.dimensions > 1 or not self._model.is_autonomous else _SMALL
+        return (
+            before is not None
+            and lost < limit
+            and abs(self._mean(after) - self._mean(before)) <= 1e-2 * self._mean(before)
+        )
+
+    def _judge(self, before: Arrival | None, after: Arrival) -> None:
+        if before is not None and not self._is_enough(before, after):
+            returns = self._lost(after) < 0.9 * self._lost(before)
+            self._verdict = _Verdict(returns, self._mean(after) <= 1.05 * self._mean(before))
+
+    def _find_ends(self) -> None:
+        domain, before = self._domain, None
+        level, far = (PILOT_LEVEL, 1e8) if domain.dimensions == 1 else (domain.levels[0], 300)
+        while True:
+            start, arrival = self._arrive(domain.axes(level), level)
+            if before is None and domain.closes_in and self._model.is_autonomous and arrival.occupancy.any():
+                span, law = (
+                    domain.spans[0],
+                    law_on(start.space, arrival.occupancy / np.abs(arrival.occupancy).sum()),
+                )
+                span.include(score_quantiles(law.edges[span.name], law.marginal(span.name)))
+            threshold = min(self._lost(arrival) / 100, _SMALL)
+            if (
+                self._is_enough(before, arrival)
+                or domain.has_spread(far)
+                or not domain.widen(arrival.chances, threshold)
+            ):
+                return self._judge(before, arrival)
+            before = arrival
+
+    def _start(self, axes: list[Axis], scheme: Scheme) -> Held:
+        return starting(self._model, axes, replace(scheme, signed=True), self._request.start)
+
+    def _arrive(self, axes: list[Axis], level: int) -> tuple[Held, Arrival]:
+        model, request, scheme = self._model, self._request, Scheme(self._signed, level)
+        start = self._start(axes, scheme)
+        if not model.is_autonomous:
+            march = March(
+                start,
+                0.0,
+                replace(scheme, signed=bool(axes)),
+                replace(request.accuracy, step=request.accuracy.step / 10),
+                request.limits,
+            )
+            return start, marched_arrival(march, *self._horizons())
+        explorer, before = Explorer(model, axes, [0.0], request.limits), None
+        centre = start.space.sites.values.mean(axis=1)
+        sites = (
+            start.space.sites
+            if self._sites is None
+            else Sites.among(self._sites.values, start.space.sites.values)
+        )
+        while True:
+            space = Space(model, axes, sites)
+            generator = Generator(space, scheme, [0.0])
+            rim, open_rim = generator.rim.values, explorer.allows(generator.rim.values)
+            if (
+                before is None
+                and open_rim.any()
+                and len(sites) < (8 if axes else _FIRST_SITES)
+                and self._sites is None
+            ):
+                self._sites = sites = explorer.grow(sites, rim[:, open_rim], 8 if axes else _FIRST_SITES)
+                continue
+            masses = start.space.sites.spread(start.masses.reshape(start.space.shape), sites).ravel()
+            held = Held(space, masses, start.sunk)
+            arrival, self._sites = solved_arrival(generator, held), sites
+            spilt = arrival.chances[model.sinks :] * open_rim
+            if spilt.sum() < (request.accuracy.loss if axes else _NEGLIGIBLE) or self._is_enough(
+                before, arrival
+            ):
+                return held, arrival
+            is_large = before is not None and space.size > _MANY_STATES
+            if is_large and (explorer.outlook(centre, rim[:, spilt.argmax()]) >= 0).all():
+                self._judge(before, arrival)
+                return held, arrival
+            seeds = rim[:, spilt > 1e-6 * min(spilt.max(), _SMALL)]
+            sites, before = explorer.grow(sites, seeds, len(sites) * (3 if explorer.is_line else 2)), arrival
+
+    def _horizons(self) -> tuple[float, float, float]:
+        """A short time, the time before which a lull proves nothing, and the time at which to give up."""
+        system, unit = self._model.system, self._domain.landmarks.timescale()
+        tables = system.parameters.tables.values()
+        known = np.concatenate(
+            [[unit], self._times, *system.event_times, *(each.times for each in tables)]
+        ).max()
+        covered = min((each.times[-1] for each in tables if each.kind == "linear"), default=np.inf)
+        return unit, known, min(covered, known * (1e6 if self._model.is_steady else 300))
+
+    def _figures(self, level: int) -> tuple[np.ndarray, int]:
+        """Logarithms of the chances and mean times by exit, for their relative accuracy, and then the curves."""
+        axes = self._domain.axes(level)
+        start, self._latest = self._arrive(axes, level)
+        chances = np.maximum(self._latest.chances[self._exits], _LEAST)
+        means = np.maximum(self._latest.moments[self._exits] / chances, _LEAST)
+        curves = self._curves(start, Scheme(bool(axes), level)) if len(self._times) else np.empty(0)
+        return np.concatenate([np.log(chances), np.log(means), curves.ravel()]), len(start.space.sites)
+
+    def _curves(self, start: Held, scheme: Scheme) -> np.ndarray:
+        """At each time, the chance of having arrived and the density at each exit."""
+        request, model, rows = self._request, self._model, []
+        start = start if start.space.axes else self._start([], scheme)
+        march = March(
+            start, 0.0, scheme, replace(request.accuracy, step=request.accuracy.step / 10), request.limits
+        )
+        for generator, stretch in march.through(self._times):
+            operator, size = generator.at(stretch.times[0]), generator.space.size
+            rates = [operator.rates_into(np.array([sink])) for sink in range(model.faults.stop, model.sinks)]
+            arrived = stretch.basis[:, size:][:, self._exits].sum(axis=1)
+            rows.append(
+                stretch.weights @ np.column_stack([arrived, stretch.basis[:, :size] @ np.transpose(rates)])
+            )
+        return np.concatenate(rows)
+
+    def _unpacked(self, figures: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        count = len(self._model.exits)
+        chances, means = np.exp(figures[: 2 * count]).reshape(2, count)
+        return chances, means, figures[2 * count :].reshape(-1, count + 1)
+
+    def _distance(self, first: np.ndarray, second: np.ndarray) -> float:
+        """The worst of the relative errors of the chances and the mean, and the absolute ones of the curves."""
+        (chances, means, curves), (others, other_means, other_curves) = map(self._unpacked, (first, second))
+        gaps = [np.abs(chances - others).sum() / chances.sum()]
+        if self._verdict.converges:
+            gaps.append(abs(1 - (others / others.sum() @ other_means) / (chances / chances.sum() @ means)))
+        if len(curves):
+            differences = np.abs(curves - other_curves)
+            weights = np.diff(self._times, prepend=0.0)
+            # Where the times are far apart, each stands for no more than the time since the start.
+            gaps += [differences[:, 0].max(), weights @ differences[:, 1:].sum(axis=1)]
+        return float(max(gaps))
+
+    def _passage(self, figures: np.ndarray, error: float) -> Passage:
+        assert self._latest is not None
+        arrival, verdict, (chances, means, curves) = self._latest, self._verdict, self._unpacked(figures)
+        lost = self._lost(arrival)
+        is_possible = chances > 1e10 * _LEAST
+        chances, means = (
+            chances * is_possible,
+            np.where(is_possible, means if verdict.converges else np.inf, np.nan),
+        )
+        is_certain = verdict.returns and not arrival.trapped and not arrival.undecided and is_possible.any()
+        bounded = self._request.grid or self._request.limits
+        chances /= chances.sum() if is_certain else max(chances.sum(), 1.0)
+        if verdict.returns and (bounded or not is_certain or is_possible.sum() > 1):
+            error += lost
+        shares = chances[is_possible] / chances.sum()
+        conditional = (
+            float(shares @ means[is_possible]) if is_possible.any() and not arrival.undecided else np.nan
+        )
+        mean = conditional if is_certain or arrival.undecided else np.inf
+        survival = np.minimum.accumulate(np.clip(1 - curves[:, 0], 0.0, 1.0))
+        probability = 1.0 if is_certain else float(chances.sum())
+        densities = np.maximum(curves[:, 1:], 0.0)
+        return Passage(
+            probability,
+            mean,
+            conditional,
+            chances,
+            means,
+            survival,
+            densities,
+            lost,
+            error + arrival.undecided,
+        )
+
+
+def _beyond(fine: np.ndarray, coarse: np.ndarray, weight: float) -> np.ndarray:
+    return fine + weight * (fine - coarse)

@@ -1,0 +1,99 @@
+"""Solving on finer and finer grids, and extrapolating to cells of no width, until the answer holds still."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from ergode.laws.domain import Domain
+from ergode.laws.law import Law, aligned
+from ergode.laws.outcomes import TooLargeError
+
+Answer = TypeVar("Answer")
+
+
+class OutgrownError(Exception):
+    """The domain has been widened, so that the solutions so far do not fit it."""
+
+
+def refine(
+    domain: Domain,
+    solve: Callable[[int], tuple[Answer, int]],
+    beyond: Callable[[Answer, Answer, float], Answer],
+    distance: Callable[[Answer, Answer], float],
+    order: int | None,
+) -> tuple[Answer, float]:
+    """The best answer, and an estimate of its error.
+
+    `solve` gives the answer at a level and its number of sites, and `beyond(fine, coarse, weight)` is
+    fine + weight * (fine - coarse). With no `order` of convergence to rely on, nothing is extrapolated.
+    """
+    levels, tolerance = domain.levels, domain.request.tolerance
+    coarse, sites = solve(levels[0])
+    best, error, change = coarse, 0.0, np.inf
+    for rung, level in enumerate(levels[1:]):
+        if rung and (error <= 0.8 * tolerance or not domain.affords(level, sites)):
+            break
+        try:
+            fine, sites = solve(level)
+        except TooLargeError:
+            if not rung:
+                raise
+            break
+        ratio, earlier, change = level / levels[rung], change, distance(fine, coarse)
+        latest = fine if order is None else beyond(fine, coarse, 1 / (ratio**order - 1))
+        is_regular = order == 2 and change < earlier / ratio**1.5
+        error = change / (ratio**2 - 1 if is_regular else ratio - 1)
+        if rung and is_regular:
+            error = min(error, distance(latest, best))
+        best, coarse = latest, fine
+    return best, error
+
+
+def refine_law(
+    domain: Domain, solve: Callable[[int], Law], order: int | None, rough: Sequence[str] = ()
+) -> Law:
+    """Along `rough` variables the law may have atoms, so that only its cumulative form converges."""
+
+    def counted(level: int) -> tuple[Law, int]:
+        law = solve(level)
+        return law, len(law.sites)
+
+    law, error = refine(domain, counted, _beyond, functools.partial(_distance, rough=rough), order)
+    masses, removed = _non_negative(law, rough)
+    return replace(law, masses=masses, error=error + law.error + removed + law.lost)
+
+
+def _beyond(fine: Law, coarse: Law, weight: float) -> Law:
+    sites, (near, far) = aligned([fine, coarse])
+    return replace(fine, sites=sites, masses=near + weight * (near - far))
+
+
+def _distance(first: Law, second: Law, rough: Sequence[str]) -> float:
+    """The L1 distance at the worst time. Along a rough variable, the earth mover's over a third of its range."""
+    difference = np.subtract(*aligned([first, second])[1])
+    for number, name in enumerate(first.edges, 1):
+        if name in rough:
+            difference = np.cumsum(difference, axis=number) * (3 / difference.shape[number])
+    return float(np.abs(difference, out=difference).reshape(len(difference), -1).sum(axis=1).max())
+
+
+def _non_negative(law: Law, rough: Sequence[str]) -> tuple[np.ndarray, float]:
+    """Remove the negative part of the error, keeping the total, and say how much that was."""
+    masses = law.masses
+    if masses.min() >= 0:
+        return masses, 0.0
+    for number, name in enumerate(law.edges, 1):
+        if name in rough:  # Ripples beside an atom cancel their neighbours; clipping them would add mass.
+            totals = np.cumsum(masses, axis=number)
+            falling = np.flip(np.minimum.accumulate(np.flip(totals, number), number), number)
+            middle = (np.maximum.accumulate(totals, number) + falling) / 2
+            top = np.maximum(totals.take([-1], number), 0.0)
+            masses = np.diff(np.clip(middle, 0.0, top), axis=number, prepend=0.0)
+    axes = tuple(range(1, masses.ndim))
+    wanted, kept = law.masses.sum(axis=axes, keepdims=True), np.maximum(masses, 0.0)
+    found = kept.sum(axis=axes, keepdims=True)
+    kept *= np.maximum(wanted, 0.0) / np.maximum(found, 1e-300)
+    return kept, float((found - wanted).max())

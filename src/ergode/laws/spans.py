@@ -1,0 +1,160 @@
+"""The stretch of one continuous variable that is solved on, and how finely."""
+
+import math
+
+import numpy as np
+
+from ergode.laws import meshes
+from ergode.laws.axes import Axis, End
+from ergode.laws.landmarks import Landmarks
+from ergode.laws.meshes import SCORES, Sizes
+
+_MIDDLE = len(SCORES) // 2
+_NOWHERE = Sizes.of([], [])
+
+
+class Span:
+    """It runs from `reach[0]` to `reach[1]`, within the `walls`, and always covers the `needed` places."""
+
+    def __init__(self, landmarks: Landmarks, number: int, given: tuple[float, float, int] | None) -> None:
+        model = landmarks.model
+        self.name, self.given, self._landmarks, self._number = model.spatial[number], given, landmarks, number
+        self.centre = landmarks.centre[self.name]
+        self.walls, self._kinds = self._find_walls()
+        self.goals = landmarks.thresholds(self.name, model.exits)
+        self._open_walls_at_goals()
+        self._anchors = self.goals
+        if given is None:
+            self._anchors = np.union1d(self.goals, landmarks.thresholds(self.name, model.equations.dynamics))
+        self.sizes, self._fixed, self.needed = _NOWHERE, _NOWHERE, np.empty(0)
+        self.reach = [max(given[0], self.walls[0]), min(given[1], self.walls[1])] if given else [0.0, 0.0]
+        # The narrowest and the widest standard deviation that the law shows, for choosing the result's cells.
+        self.finest = self.broadest = np.inf
+        self._widenings = [0, 0]
+
+    def _find_walls(self) -> tuple[list[float], list[End]]:
+        landmarks, system = self._landmarks, self._landmarks.model.system
+        self._declared = system.ends.get(self.name, (-np.inf, np.inf))
+        if self.name in system.ends and system.equations.walls[self.name].wraps:
+            return list(self._declared), [End.WRAP, End.WRAP]
+        natural = landmarks.natural_walls(self._number)
+        walls = [max(self._declared[0], natural[0]), min(self._declared[1], natural[1])]
+        kinds = [
+            landmarks.wall_kind(self._number, wall, inward) if np.isfinite(wall) else End.OPEN
+            for wall, inward in zip(walls, (1, -1), strict=True)
+        ]
+        return walls, kinds
+
+    def _open_walls_at_goals(self) -> None:
+        """An exit needs cells beyond it, even at a wall, unless the noise fades too fast to get there."""
+        self._singular = np.array(
+            [wall for wall, kind in zip(self.walls, self._kinds, strict=True) if kind is End.STILL]
+        )
+        for side, far in enumerate((-np.inf, np.inf)):
+            is_reached = self.walls[side] == self._declared[side] or self._kinds[side] is End.STILL
+            if self.walls[side] in self.goals and is_reached and self._kinds[side] is not End.WRAP:
+                self.walls[side], self._kinds[side] = far, End.OPEN
+
+    @property
+    def ends(self) -> tuple[End, End]:
+        low, high = (
+            self._kinds[side] if self.reach[side] == self.walls[side] else End.OPEN for side in (0, 1)
+        )
+        return (End.OPEN, End.OPEN) if (low is End.WRAP) != (high is End.WRAP) else (low, high)
+
+    @property
+    def length(self) -> float:
+        return self.reach[1] - self.reach[0]
+
+    def cover(self, low: float, high: float) -> None:
+        """Span these ends, or run on to a wall that is near them."""
+        low, high = min(low, self.needed.min(initial=low)), max(high, self.needed.max(initial=high))
+        pad = 1e-9 * max(abs(low), abs(high)) * (high - low < 1e-9 * abs(high))
+        length, room = high - low + 2 * pad, self.walls[1] - self.walls[0]
+        near = np.inf if room < 20 * length or self._kinds[0] is End.WRAP else length / 2
+        self.reach = [
+            self.walls[0] if low - self.walls[0] < near else low - pad,
+            self.walls[1] if self.walls[1] - high < near else high + pad,
+        ]
+
+    def require(self, places: np.ndarray, lengths: np.ndarray, margin: float) -> None:
+        """Always resolve these places, and cover `margin` lengths on each side of them."""
+        inside = (places >= self.walls[0]) & (places <= self.walls[1])
+        places, lengths = places[inside], lengths[inside]
+        self.needed = np.concatenate([self.needed, places - margin * lengths, places + margin * lengths])
+        if len(places):  # What lies between them matters too: it sets the height of a barrier.
+            low, high = min(places.min(), self.centre), max(places.max(), self.centre)
+            passage = Sizes.of(np.linspace(low, high, 9), max((high - low) / 6, lengths.min()))
+            self._fixed |= Sizes.of(places, lengths) | passage
+
+    def require_goals(self) -> None:
+        """The nearest threshold of an exit on each side."""
+        goals = np.append(self.goals[self.goals < self.centre][-1:], self.goals[self.goals > self.centre][:1])
+        distances = np.abs(goals - self.centre)
+        self.require(goals, distances / 6, margin=1.0)
+        self._fixed |= Sizes.of(self.centre, distances / 4)
+        singular = np.isin(goals, self._singular)
+        self._fixed |= Sizes.of(goals[singular], distances[singular] * 1e-7)
+
+    def guess(self, horizon: float) -> None:
+        """From the drift and the noise at the start."""
+        landmarks, spread = self._landmarks, self._landmarks.spread[self.name]
+        drift, variance = landmarks.motion(self._number)
+        time = min(horizon, landmarks.relaxation)
+        time = time if time < np.inf else landmarks.timescale()
+        scale = max(math.sqrt(variance * time), np.ptp(spread) / 6, abs(drift) * time / 20)
+        scale = min(scale or abs(self.centre) / 100 or 1.0, self.walls[1] - self.walls[0])
+        low, high = spread[0] + min(drift * time, 0), spread[-1] + max(drift * time, 0)
+        self.sizes = Sizes.of(np.linspace(low, high, 12), max(scale, (high - low) / 12))
+        low, high = low - 7 * scale, high + 7 * scale
+        below, above = self.goals[self.goals < spread[0]], self.goals[self.goals > spread[-1]]
+        self.cover(below[-1] if len(below) else low, above[0] if len(above) else high)
+        self.finest = self.broadest = scale
+
+    def fit(self, quantiles: np.ndarray, floor: float) -> bool:
+        """Resolve laws with these quantiles. The result says whether the cells were already near enough."""
+        lengths = np.ptp(quantiles, axis=1)
+        if not len(quantiles) or not lengths.max():
+            return True
+        quantiles, least = quantiles[lengths > 0], floor * lengths[lengths > 0, None]
+        if End.STILL in self.ends:  # An atom at the wall would draw the cells in without end.
+            least = np.maximum(least, 1e-6 * lengths.max())
+        before, self.sizes = self.sizes | self._fixed, Sizes.resolving(quantiles, least)
+        cores = np.diff(quantiles[:, _MIDDLE - 2 : _MIDDLE + 3]) / np.diff(SCORES)[0]
+        self.finest, self.broadest = float(cores.min()), float(cores[:, 1:3].mean(axis=1).max())
+        return bool(
+            (np.minimum(before.at(self.sizes.places), self.length / 6) < 3 * self.sizes.lengths).all()
+        )
+
+    def include(self, quantiles: np.ndarray) -> None:
+        """Resolve laws with these quantiles too."""
+        self.sizes |= Sizes.resolving(quantiles, np.ptp(quantiles) / 100)
+
+    def level(self) -> None:
+        """Use even cells."""
+        self.sizes, self._fixed = _NOWHERE, _NOWHERE
+
+    def widen(self, side: int, boldness: float) -> None:
+        """Move one end out, further each time."""
+        if self.reach[side] == self.walls[side]:  # Then a jump has crossed a natural wall.
+            self.walls[side], self._kinds[side] = self._declared[side], End.OPEN
+            if np.isfinite(self.walls[side]):
+                self._kinds[side] = End.WALL
+        self._widenings[side] += 1
+        step = max(abs(self.reach[side] - self.centre), self.length / 4) * min(
+            boldness * 2 ** self._widenings[side], 100
+        )
+        self.reach[side] += step if side else -step
+        self.reach = [max(self.reach[0], self.walls[0]), min(self.reach[1], self.walls[1])]
+
+    def axis(self, level: int, given_cells: int) -> Axis:
+        """With `level` cells to a block, or else `given_cells` over the grid that the user gave."""
+        if self.given is None:
+            edges = meshes.blocks(*self.reach, self.sizes | self._fixed, self._anchors)  # type: ignore[call-arg,arg-type]
+            return meshes.subdivided(edges, level, self.ends)
+        if not len(self.goals):
+            return meshes.subdivided(np.array(self.reach), given_cells, self.ends)
+        pad = np.where(np.isin(self.reach, self.goals), self.length / 8, 0.0) * [-1, 1]
+        even = Sizes.of(np.linspace(*self.reach, 64), self.length / 8)  # type: ignore[call-overload]
+        edges = meshes.blocks(*(self.reach + pad), even, self.goals)  # type: ignore[call-arg,arg-type]
+        return meshes.subdivided(edges, math.ceil(given_cells / 8), self.ends)

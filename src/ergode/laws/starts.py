@@ -1,0 +1,85 @@
+"""The law at the start, and just after an event, on given cells."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.laws.axes import Axis
+from ergode.laws.law import Law
+from ergode.laws.model import Model, Move
+from ergode.laws.outcomes import draws_in
+from ergode.laws.sites import Sites
+from ergode.laws.space import Scheme, Space
+
+_NOTICED_FAULT = 1e-9
+_START_RESOLUTION = 16
+
+
+@dataclass(frozen=True)
+class Held:
+    """The probability of each state of a space, and of each of the model's sinks."""
+
+    space: Space
+    masses: np.ndarray
+    sunk: np.ndarray
+
+
+def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | None) -> Held:
+    if given is not None:
+        edges = {name: axis.edges for name, axis in zip(model.spatial, axes, strict=True)}
+        masses = given.reduced(edges, model.counted, smooth=scheme.signed).masses.ravel()
+        sunk = np.zeros(model.sinks)
+        sunk[model.stray] = max(given.masses.sum() - masses.sum(), 0.0)
+        return Held(Space(model, axes, given.sites), masses, sunk)
+    factors = {name: _cell_masses(model, name, axis) for name, axis in zip(model.spatial, axes, strict=True)}
+    joint = {name: each for name, each in model.start.results.items() if factors.get(name) is None}
+    nowhere = Space(model, axes, Sites(np.zeros((len(model.counted), 1))))
+    source = Held(nowhere, np.eye(1, nowhere.size)[0], np.zeros(model.sinks))
+    fine = replace(scheme, resolution=scheme.resolution * _START_RESOLUTION)
+    held = moved(source, replace(model.start, results=joint), 0.0, fine)
+    masses = held.masses.reshape(held.space.shape)
+    for number, factor in enumerate(factors.values()):
+        if factor is not None:
+            held.sunk[2 * number : 2 * number + 2] += factor[[0, -1]] * masses.sum()
+            masses = masses.take([0], number) * held.space.along(factor[1:-1], number)
+    return replace(held, masses=masses.ravel())
+
+
+def _cell_masses(model: Model, name: str, axis: Axis) -> np.ndarray | None:
+    """The chance of each cell and of each side beyond, for a start that is one broad draw of its own."""
+    draw, values = model.equations.start[name].expression, model.system.values()
+    others = [term.expression for other, term in model.equations.start.items() if other != name]
+    if draw.operation != "draw" or draws_in(draw.arguments) or draw in {*draws_in(others)} or model.exits:
+        return None
+    if complaint := model.equations.start[name].complaint(values):
+        raise ValueError(f"{complaint[:1].upper()}{complaint[1:]}.")
+    law = draw.payload.recipe.assemble(iter(graph.evaluate(draw.arguments, values)))
+    if law.is_whole or (name in model.system.ends and np.ptp(law.cdf(model.system.ends[name])) < 1 - 1e-12):
+        return None
+    masses = np.diff(law.cdf(axis.edges), prepend=0.0, append=1.0)
+    return masses if masses.max() < 0.5 else None
+
+
+def moved(held: Held, move: Move, time: float, scheme: Scheme) -> Held:
+    """After a move that is certain to happen."""
+    old, model = held.space, held.space.model
+    landings = old.landings(move, np.flatnonzero(held.masses), time, scheme.resolution)
+    faulty = (landings.sinks >= model.faults.start) & (landings.sinks < model.faults.stop)
+    harm = np.abs(held.masses[landings.sources]) * landings.weights * faulty
+    if harm.sum() > _NOTICED_FAULT:
+        point = old.points(landings.sources[harm.argmax()]) if move in model.moves else {}
+        raise model.fault(move, point, time)
+    counts = old.sites_of(landings)
+    space = Space(model, old.axes, Sites.among(counts[:, ~faulty]))
+    sources, targets, weights = space.place(move, landings, scheme.signed, Sites(counts[:, :0]), old)
+    masses = np.bincount(targets, weights * held.masses[sources], space.size + model.sinks)
+    return Held(space, masses[: space.size], held.sunk + masses[space.size :])
+
+
+def settled(held: Held, fates: np.ndarray) -> Held:
+    """With the probability of states that belong to a sink moved there."""
+    ended = fates >= 0
+    sunk = held.sunk + np.bincount(fates[ended], held.masses[ended], len(held.sunk))
+    return Held(held.space, np.where(ended, 0.0, held.masses), sunk)

@@ -1,0 +1,105 @@
+"""The law that a process settles into."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ergode.errors import ModelError
+from ergode.laws.axes import Axis
+from ergode.laws.balance import NO_LAW, SlowMixingError, balance
+from ergode.laws.domain import Domain
+from ergode.laws.evolution import law_on
+from ergode.laws.law import Law
+from ergode.laws.refinement import OutgrownError, refine_law
+from ergode.laws.request import Request
+from ergode.laws.sites import Sites
+from ergode.laws.space import Scheme
+from ergode.laws.starts import starting
+
+_EDGE_MASS = 1e-5
+_TAIL_TO_EDGE_MASS = 0.1  # Of a normal law cut off at three standard deviations.
+_UNLISTED = 1e-30
+
+
+def stationary(request: Request) -> Law:
+    if not request.model.is_autonomous:
+        raise ModelError(
+            f"{NO_LAW}, because its formulas depend on time or it has events. Use evolve for the law at given times."
+        )
+    domain = Domain(request)
+    domain.survey(None)
+    if domain.closes_in:
+        _close_in(domain)
+    signed = domain.dimensions > 1
+    while True:
+        try:
+            return _refined(domain, signed)
+        except OutgrownError:
+            _require_bounded(domain)
+        except SlowMixingError:
+            if not signed or not all(domain.model.noisy):
+                raise
+            signed = False
+
+
+def _solve(request: Request, axes: list[Axis], scheme: Scheme, guess: Law | None) -> Law:
+    start = starting(request.model, axes, replace(scheme, signed=False), guess)
+    loss = request.accuracy.loss / (1 if request.model.spatial else 1000)
+    space, masses, lost = balance(start, scheme, request.limits, loss)
+    return replace(law_on(space, masses), lost=lost)
+
+
+def _require_bounded(domain: Domain) -> None:
+    if domain.has_spread(1e15 if domain.dimensions == 1 else 1e3):
+        name = max(domain.free, key=lambda span: span.length / span.broadest).name
+        raise ValueError(
+            f"{NO_LAW}: however wide the grid, {name!r} spreads or drifts to its edge. Use evolve for the law at "
+            "given times, or confine the variable with a domain."
+        )
+
+
+def _close_in(domain: Domain) -> None:
+    def pilot(axes: list[Axis]) -> tuple[Law, np.ndarray]:
+        law = _solve(domain.request, axes, Scheme(signed=False, resolution=4), None)
+        laws.append(law)
+        return law, domain.edge_masses(law)
+
+    laws: list[Law] = []
+    is_found = domain.close_in(pilot, _EDGE_MASS)
+    _require_bounded(domain)
+    span = domain.spans[0]
+    masses = laws[-1].marginal(span.name)[0]
+    if masses.max() > 0.999 or (not is_found and np.sort(masses)[-6:].sum() > 0.9):
+        point = round(laws[-1].edges[span.name][masses.argmax()], 9) + 0.0
+        raise ValueError(
+            f"{NO_LAW} with a density: all its probability ends at the single point {span.name} = {point:.6g}. "
+            "Use evolve for the law at given times, or first_passage."
+        )
+
+
+def _refined(domain: Domain, signed: bool) -> Law:
+    request, edges, coarser = domain.request, domain.result_edges(1), []
+
+    def solve(level: int) -> Law:
+        law = _solve(request, domain.axes(level), Scheme(signed, level), coarser.pop() if coarser else None)
+        at_edges = domain.edge_masses(law)
+        if domain.widen(at_edges, request.tolerance / (10 if domain.dimensions == 1 else 2)):
+            raise OutgrownError
+        coarser.extend([law] if signed else [])
+        cut_off = law.lost + _TAIL_TO_EDGE_MASS * at_edges.sum()
+        if cut_off > 0.02:
+            raise ValueError(
+                "Probability piles up at the edge of the given grid: either the grid is too narrow, or the process "
+                "has no stationary law. Widen the grid, or leave it out to have one chosen."
+            )
+        return _trimmed(replace(law, lost=cut_off).reduced(edges, request.counted))
+
+    return refine_law(domain, solve, order=2 if signed or all(domain.model.noisy) else 1)
+
+
+def _trimmed(law: Law) -> Law:
+    """Without the far sites that were explored only to be sure."""
+    matters = law.masses.reshape(-1, len(law.sites)).sum(axis=0) > _UNLISTED
+    if law.edges or len(matters) < 1000 or matters.all():
+        return law
+    return replace(law, sites=Sites(law.sites.values[:, matters]), masses=law.masses[..., matters])
