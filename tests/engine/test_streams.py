@@ -129,8 +129,8 @@ def test_normals_are_precise():
     pairs = draw(lambda stream: stream.normal_pair(), 300)
     with mpmath.workdps(30):
         for (radial, angular), pair in zip(words(2, 300).T.tolist(), pairs.T, strict=True):
-            radius = mpmath.sqrt(-2 * mpmath.log(((radial >> 12) + mpmath.mpf(0.5)) / 2**52))
-            angle = mpmath.pi / 2 * (angular >> 12) / 2**52
+            radius = mpmath.sqrt(-2 * mpmath.log((radial % 2**52 + mpmath.mpf(0.5)) / 2**52))
+            angle = mpmath.pi / 2 * (angular % 2**52) / 2**52
             expected = [float(radius * mpmath.sin(angle)), float(radius * mpmath.cos(angle))]
             np.testing.assert_allclose(np.abs(pair), expected, rtol=0, atol=1e-15 * float(radius))
 

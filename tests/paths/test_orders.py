@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import linalg
+from scipy import linalg, stats
 
 import ergode as eg
 from ergode.engine.runner import Runner
@@ -10,8 +10,8 @@ from ergode.paths.ensemble import Ensemble, Run
 from ergode.paths.schedule import Schedule
 
 
-def slope(steps, errors):
-    return np.polyfit(np.log(steps), np.log(np.abs(errors)), 1)[0]
+def slope(steps, errors, precisions=None):
+    return np.polyfit(np.log(steps), np.log(np.abs(errors)), 1, w=precisions)[0]
 
 
 @pytest.mark.parametrize(
@@ -34,11 +34,13 @@ def test_strong_order(method, order):
 def test_weak_order(method, order):
     """The second moment of geometric Brownian motion, with the exact solution as a control variate."""
     model = eg.Process({"x": 1.0, "w": 0.0}, drift={"x": "-x"}, noise={"x": {"w": "0.6*x"}, "w": 1})
-    steps, errors = 2.0 ** -np.arange(3, 7), []
+    steps, errors, precisions = 2.0 ** -np.arange(3, 7), [], []
     for dt in steps:
         result = model.simulate(1, 400_000, rng=1, dt=dt, method=method)
-        errors.append(float((result.x**2 - np.exp(2 * (-1.18 + 0.6 * result.w))).mean()))
-    assert abs(slope(steps, errors) - order) < 0.2
+        differences = (result.x**2 - np.exp(2 * (-1.18 + 0.6 * result.w))).values.ravel()
+        errors.append(differences.mean())
+        precisions.append(abs(differences.mean()) / stats.sem(differences))
+    assert abs(slope(steps, errors, precisions) - order) < 0.2
 
 
 @pytest.mark.parametrize(("method", "order"), [("weak2", 2), ("trapezoidal", 2), ("euler", 1)])

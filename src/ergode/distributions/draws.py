@@ -14,9 +14,12 @@ def distribution_of(draw: Expression) -> Distribution:
     return draw.payload.recipe.assemble(iter(draw.arguments))
 
 
-def realize(expressions: Iterable[Expression], stream: Stream) -> list[Expression]:
-    """In a kernel: replace each draw node by one sample, in the order of a walk from the leaves."""
-    spare_normals: list[Expression] = []
+def realize(expressions: Iterable[Expression], stream: Stream, spare: list[Expression] | None = None) -> list[Expression]:
+    """In a kernel: replace each draw node by one sample, in the order of a walk from the leaves.
+
+    `spare` carries the unused half of a pair of normals from one call to the next.
+    """
+    spare_normals = [] if spare is None else spare
 
     def sampled(each: Expression) -> Expression | None:
         if each.operation != "draw":

@@ -90,12 +90,13 @@ def pick(index: Any, options: Sequence[Any]) -> Expression:
 def polynomial(x: Expression, coefficients: Sequence[float]) -> Expression:
     """The sum of coefficients[k] * x**k, as even and odd halves that run side by side."""
     if len(coefficients) < 6:
-        return _horner(x, coefficients)
+        return horner(x, coefficients)
     square = x * x
-    return multiply_add(_horner(square, coefficients[1::2]), x, _horner(square, coefficients[::2]))
+    return multiply_add(horner(square, coefficients[1::2]), x, horner(square, coefficients[::2]))
 
 
-def _horner(x: Expression, coefficients: Sequence[float]) -> Expression:
+def horner(x: Expression, coefficients: Sequence[float]) -> Expression:
+    """The same sum in the fewest operations, each of which waits for the last."""
     result = cast(coefficients[-1], FLOAT)
     for coefficient in reversed(coefficients[:-1]):
         result = multiply_add(result, x, coefficient)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from ergode.engine import generator
-from ergode.engine.expression import FLOAT, INT, Expression, cast, element
-from ergode.engine.functions import from_bits, multiply_add, polynomial, sqrt, to_bits
+from ergode.engine.expression import INT, Expression, cast, element
+from ergode.engine.functions import from_bits, horner, multiply_add, sqrt, to_bits
 from ergode.engine.lanes import Variable
 
 _ONE = 0x3FF0000000000000
 _ROOT_OF_HALF = 0x3FE6A09E667F3BCD
 _FRACTION = 2**52 - 1
+_SIGN = -(2**63)
 _TWO_TO_52 = 0x4330000000000000
 
 
@@ -61,13 +62,13 @@ class Stream:
 
     def normal_pair(self) -> tuple[Expression, Expression]:
         """Two independent normals by Box and Muller's method, which never rejects and so never branches."""
-        radial_bits, bits = self._words_of_bits(2)
-        radius = sqrt(2 * _negative_log(_open_unit(radial_bits)))
+        radial, angular = self._words_of_bits(2)
+        radius = sqrt(_negative_log(_from_one_to_two(radial) - (1 - 2.0**-53), factor=2))
         # The angle covers a quarter turn, where short polynomials suffice; spare bits give the signs.
-        sine, cosine = _sine_and_cosine(from_bits((bits >> 12) | _ONE) - 1.5)
-        first = from_bits(to_bits(radius * (cosine + sine)) ^ (bits << 63))
-        second = from_bits(to_bits(radius * (cosine - sine)) ^ ((bits << 62) & -(2**63)))
-        return first, second
+        turn = _from_one_to_two(angular) - 1.5
+        sine, cosine = (horner(turn * turn, series) for series in (_SINE_SERIES, _COSINE_SERIES))
+        first, second = (radius * multiply_add(each, sine, cosine) for each in (turn, -turn))
+        return from_bits(to_bits(first) ^ (radial & _SIGN)), from_bits(to_bits(second) ^ (angular & _SIGN))
 
     def normal(self) -> Expression:
         return self.normal_pair()[0]
@@ -77,14 +78,18 @@ def _open_unit(bits: Expression) -> Expression:
     return from_bits((bits >> 12) | _ONE) - (1 - 2.0**-53)
 
 
-def _negative_log(unit: Expression) -> Expression:
+def _from_one_to_two(bits: Expression) -> Expression:
+    return from_bits((bits & _FRACTION) | _ONE)
+
+
+def _negative_log(unit: Expression, factor: float = 1) -> Expression:
     """-log of a number in (0, 1), which spares the special cases of the general logarithm."""
     shifted = to_bits(unit) + (_ONE - _ROOT_OF_HALF)
     halvings = (2.0**52 + 1023) - from_bits((shifted >> 52) | _TWO_TO_52)
     mantissa = from_bits((shifted & _FRACTION) + _ROOT_OF_HALF)
     ratio = (1 - mantissa) / (1 + mantissa)
-    series = polynomial(ratio * ratio, _LOG_SERIES)
-    return multiply_add(halvings, math.log(2), ratio * series)
+    series = horner(ratio * ratio, [factor * each for each in _LOG_SERIES])
+    return multiply_add(halvings, factor * math.log(2), ratio * series)
 
 
 def _economised(taylor: list[float], reach: float, terms: int) -> list[float]:
@@ -95,12 +100,7 @@ def _economised(taylor: list[float], reach: float, terms: int) -> list[float]:
 
 
 # 2 atanh(r)/r, and sin(a)/u and cos(a) over root 2 for a = u pi/2, each in the square of its argument.
-_LOG_SERIES = _economised([2 / (2 * k + 1) for k in range(14)], (3 - 8**0.5) ** 2, 8)
+_LOG_SERIES = _economised([2 / (2 * k + 1) for k in range(14)], (3 - 8**0.5) ** 2, 7)
 _TURN = [(-1) ** (k // 2) * (math.pi / 2) ** k / math.factorial(k) * 0.5**0.5 for k in range(24)]
 _SINE_SERIES = _economised(_TURN[1::2], 0.25, 7)
 _COSINE_SERIES = _economised(_TURN[::2], 0.25, 7)
-
-
-def _sine_and_cosine(quarter_turns: Expression) -> tuple[Expression, Expression]:
-    square = cast(quarter_turns * quarter_turns, FLOAT)
-    return quarter_turns * polynomial(square, _SINE_SERIES), polynomial(square, _COSINE_SERIES)

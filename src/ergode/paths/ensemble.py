@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ class Run:
     system: System
     schedule: Schedule
     steps: np.ndarray | None = None
+    arguments: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,20 @@ class _Work:
             own = {name: array[first - start : last - start] for name, array in rows.items()}
             own |= {name: given[name][offset:] for name in given["by path"]}
             own |= {"paths": last - first, "first_path": given["first_path"] + offset}
+            self._launch({**given, **own}, number)
+
+    def _launch(self, arguments: dict[str, Any], run: int) -> None:
+        try:
+            self.kernel.launch({**arguments, "sprints": 1}, arguments["paths"], self.width)
+        except Fault as fault:
+            first = fault
             try:
-                self.kernel.launch({**given, **own}, last - first, self.width)
-            except Fault as fault:
-                fault.add_note(str(number))
-                raise
+                if fault.reason[0] in ("step", "falls"):  # type: ignore[index]
+                    self.kernel.launch({**arguments, "sprints": 0}, arguments["paths"], self.width)
+            except Fault as exact:
+                first = exact
+            first.add_note(str(run))
+            raise first from None
 
     def summarise(self, chunk: int, times: np.ndarray, index: int, _stop: int) -> Summary:
         number, position = divmod(index, -(-self.paths // chunk))
@@ -104,7 +114,7 @@ class Ensemble:
             kernel, peculiar, width = kernel_for(self.form, self.method, run.system, lanes)
             starts = np.array([run.system.start.get(name, 0.0) for name in self.form.cells])
             given = {"starts": starts, "steps": run.steps, **run.system.buffers, **run.schedule.arguments}
-            arguments.append({**given, **peculiar, **self._options})
+            arguments.append({**given, **run.arguments, **peculiar, **self._options})
         width = width or kernel.width_for(lanes)
         kernel.compile(width)  # Here and once, not in every worker.
         return _Work(kernel, width, arguments, self.paths, self.layout)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ergode.engine import graph
 from ergode.errors import choices
 from ergode.formulas.timing import clock_only
-from ergode.paths import gillespie, implicit, iteration, schemes, transitions
+from ergode.paths import gillespie, implicit, iteration, schemes, tau_leap, transitions
 from ergode.paths.crossings import boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
@@ -18,14 +18,16 @@ _KINKS = frozenset({"where", "floor", "ceil", "trunc", "rint", "cast", "absolute
 
 
 class Method(NamedTuple):
-    """`order` gives the least weak order on a model; a method without one is exact, and takes no steps.
+    """`order` gives the least weak order on a model; a method without one needs no steps from the pilot.
 
-    `obstacle` says why the method cannot serve a model, or gives None if it can.
+    `obstacle` says why the method cannot serve a model, or gives None if it can. `arguments` gives the
+    kernel's own settings, from the number of paths and the user's dt.
     """
 
     driver: Callable[[Path], Driver]
     order: Callable[[Form], float] | None = None
     obstacle: Callable[[Form], str | None] = lambda _: None
+    arguments: Callable[[int, float | None], dict[str, float]] = lambda _paths, _dt: {}
 
 
 def _scheme(
@@ -59,6 +61,7 @@ METHODS = {
     "iteration": Method(iteration.driver, obstacle=iteration.obstacle),
     "gillespie": Method(gillespie.direct_method, obstacle=gillespie.obstacle),
     "exact": Method(transitions.ExactTransitions, obstacle=transitions.obstacle),
+    "tau-leap": Method(tau_leap.TauLeap, obstacle=tau_leap.obstacle, arguments=tau_leap.arguments),
     "euler": _scheme(schemes.euler),
     "milstein": _scheme(schemes.milstein),
     "weak2": _scheme(schemes.weak2, lambda _: True),

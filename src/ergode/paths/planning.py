@@ -55,7 +55,8 @@ def plan(
         method = None
     schedules = [_schedule(form, system, times) for system in systems]
     if method is not None and methods.METHODS[method].order is None:
-        return Plan(method, list(map(Run, systems, schedules)))
+        own = methods.METHODS[method].arguments(paths, dt)
+        return Plan(method, [Run(*pair, arguments=own) for pair in zip(systems, schedules, strict=True)])
     if dt is not None or times[-1] == 0:
         choice = pilot.Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
     else:

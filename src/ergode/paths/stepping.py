@@ -7,7 +7,7 @@ from ergode.engine import graph
 from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.functions import any_of, clip, isfinite, maximum, minimum, multiply_add, sqrt, total
-from ergode.engine.lanes import Variable, argument, masked, repeat, span, when
+from ergode.engine.lanes import Variable, any_lane, argument, masked, repeat, span, when
 from ergode.paths.crossings import Crossing, boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
@@ -17,7 +17,8 @@ from ergode.paths.wiener import Wiener
 
 Scheme = Callable[[Step], State]
 
-_LARGEST_UNROLLED_MODEL = 60
+_LARGEST_SPRINTING_MODEL = 60
+_SPRINT_PAIRS = 6
 # Rates are taken this share of a step inside its ends, where a break may have changed them.
 _INSET = 1e-9
 
@@ -35,7 +36,11 @@ class Stepping(Driver):
         self._origin, self._end, self._length, self._root, self._taken, self._steps = (
             Variable(0.0) for _ in range(6)
         )
-        self._unrolled = sum(1 for _ in graph.walk(self.equations.dynamics)) <= _LARGEST_UNROLLED_MODEL
+        # One variable's steps wait for each other and for their normals, unless those are drawn a round early.
+        self._ahead = [self._wiener.vector() for _ in range(2 * (len(self.equations.noise) == 1))]
+        small = sum(1 for _ in graph.walk(self.equations.dynamics)) <= _LARGEST_SPRINTING_MODEL
+        # A user's loop might never end on a NaN, and a resumed run may be impossible to repeat.
+        self._sprints = small and self.equations.tier == "lanes" and not self.form.resumes
 
     def enter(self, segment: Expression) -> None:
         origin, end, steps = (
@@ -48,27 +53,49 @@ class Stepping(Driver):
         self._root.value = sqrt(length) * argument("wiener_sign")
         self.path.running.value = steps > 0
 
-    def advance(self) -> None:
+    def begin(self) -> None:
+        if self._ahead:
+            self._ahead[0][0], self._ahead[1][0] = self.path.streams[WIENER].normal_pair()
+
+    def _normals(self) -> tuple[Cells, Cells]:
         first, second = self._wiener.normal_pairs(self.path.streams[WIENER])
+        for fresh, early in zip((first, second), self._ahead, strict=False):
+            fresh[0], early[0] = early[0], fresh[0]
+        return first, second
+
+    def advance(self) -> None:
         coarse = argument("coarse", INT) != 0
+        if self._sprints:
+            self._sprint(~coarse & (argument("sprints", INT) != 0))
+        first, second = self._normals()
         with when(coarse):
             first.assign(lambda index: (first[index] + second[index]) * math.sqrt(0.5))
-        if self._unrolled:
-            self._step(first)
-            with when(~coarse & self.path.running.value):
-                self._step(second)
-            return
         with span(0, where(coarse, 1, 2)), when(self.path.running.value):
             self._step(first)
             first.assign(lambda index: second[index])
 
+    def _sprint(self, allowed: Expression) -> None:
+        """While every lane is far from its stop, take the same steps with one check after several.
+
+        A fault is then found late, so the caller runs again without sprints to see where it began.
+        """
+        path = self.path
+        with repeat(lambda: allowed & ~any_lane(self._steps.value - self._taken.value <= 2 * _SPRINT_PAIRS)):
+            with span(0, _SPRINT_PAIRS):
+                for normals in self._normals():
+                    self._taken.value += 1
+                    step = Step(path, self._length.value, self._wiener.correlated(normals, self._root.value))
+                    self._accept(self._scheme(step), self._time_reached())
+            after = Step(path, self._length.value, [])
+            self._check(after, after.state)
+
+    def _time_reached(self) -> Expression:
+        return multiply_add(self._taken.value, self._length.value, self._origin.value)
+
     def _step(self, normals: Cells) -> None:
-        taken = self._taken.value + 1
-        more = taken < self._steps.value
-        self._taken.value, self.path.running.value = taken, more
-        self._cover(
-            normals, where(more, multiply_add(taken, self._length.value, self._origin.value), self._end.value)
-        )
+        self._taken.value += 1
+        self.path.running.value = more = self._taken.value < self._steps.value
+        self._cover(normals, where(more, self._time_reached(), self._end.value))
 
     def _cover(self, normals: Cells, end: Expression) -> None:
         """Take the path to the time `end`."""
@@ -78,10 +105,13 @@ class Stepping(Driver):
 
     def _attempt(self, length: Expression, increments: list[Expression]) -> State:
         step = Step(self.path, length, increments)
-        self._check_clipped(step)
         state = self._scheme(step)
-        self.path.fail(~isfinite(total(state.values())), "step", length)
+        self._check(step, state)
         return state
+
+    def _check(self, step: Step, reached: State) -> None:
+        self._check_clipped(step)
+        self.path.fail(~isfinite(total(reached.values())), "step", step.length)
 
     def _check_clipped(self, step: Step) -> None:
         """Counting a variable as 0 is right only if its drift and noise really keep it from falling."""
@@ -114,12 +144,13 @@ class InterruptedStepping(Stepping):
 
     def __init__(self, path: Path, scheme: Scheme) -> None:
         super().__init__(path, scheme)
-        self._unrolled = False
+        self._sprints = False
         self._jumps = Jumps(path, range(len(self.equations.jumps)))
         self._boundaries = boundaries(self.form)[0]
         self._budget, self._log, self._growth = Variable(0.0), Log(path), Growth(path)
 
     def begin(self) -> None:
+        super().begin()
         self._log.begin()
         if self.equations.jumps:
             self._budget.value = self.path.streams[CHANCE].exponential()
