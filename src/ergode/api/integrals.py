@@ -18,6 +18,7 @@ from ergode.results import Estimate, component_dimensions
 if TYPE_CHECKING:
     import xarray as xr
 
+_DEFAULT_RTOL = 1e-3
 _BUDGET_WITH_POINTS = 2**22
 # By default, an integral that cancels to under this share of its magnitude counts as 0.
 _NEAR_ZERO = 0.05
@@ -70,7 +71,9 @@ def integrate(
         raise ValueError(f"keep must be 'points' or None, not {keep!r}.")
     integrand, layout = integrands.read(formula, "the integrand", bounds, where, params, proposal, log)
     budget = min(default_budget(integrand), _BUDGET_WITH_POINTS if keep else np.inf)
-    goal = Goal.of(atol, rtol, evaluations, int(budget), FEWEST_EVALUATIONS, _NEAR_ZERO)
+    goal = Goal.of(
+        atol, rtol, evaluations, Goal(0.0, _DEFAULT_RTOL, int(budget), _NEAR_ZERO), FEWEST_EVALUATIONS
+    )
     if keep:
         columns = len(integrand.box) + len(integrand.components)
         require_memory(24.0 * goal.budget * columns, "Lower `evaluations`, or leave out keep='points'.")

@@ -8,8 +8,6 @@ import numpy as np
 
 from ergode.checks import whole_number
 
-DEFAULT_RTOL = 1e-3
-
 
 @dataclass(frozen=True)
 class Goal:
@@ -23,19 +21,18 @@ class Goal:
     rtol: float
     budget: int
     near_zero: float = 0.0
+    # What the budget counts, which is also the name of its keyword.
+    unit: str = "evaluations"
 
     @classmethod
-    def of(cls, atol: Any, rtol: Any, evaluations: Any, budget: int, fewest: int, near_zero: float) -> "Goal":
-        """From a call's keywords. `budget` applies if `evaluations` is None."""
-        if evaluations is not None:
-            budget = whole_number(evaluations, "evaluations", fewest)
-        if atol is None and rtol is None:
-            return cls(0.0, DEFAULT_RTOL if evaluations is None else 0.0, budget, near_zero)
-        goal = cls(_tolerance(atol, "atol"), _tolerance(rtol, "rtol"), budget)
-        if not goal.has_tolerance and evaluations is None:
-            raise ValueError(
-                "A tolerance of 0 can never be met. Give one above 0, or a number of evaluations."
-            )
+    def of(cls, atol: Any, rtol: Any, given_budget: Any, default: "Goal", fewest: int) -> "Goal":
+        """From a call's keywords, each of which may be None."""
+        if atol is None and rtol is None and given_budget is None:
+            return default
+        budget = default.budget if given_budget is None else whole_number(given_budget, default.unit, fewest)
+        goal = cls(_tolerance(atol, "atol"), _tolerance(rtol, "rtol"), budget, unit=default.unit)
+        if not goal.has_tolerance and given_budget is None:
+            raise ValueError(f"A tolerance of 0 can never be met. Give one above 0, or `{default.unit}`.")
         return goal
 
     @property
@@ -50,14 +47,14 @@ class Goal:
         """The name of the tolerance that an error within the goal has met."""
         return "atol" if self.atol > 0 and (error <= self.atol).all() else "rtol"
 
-    def missed(self, spent: int, shortfall: float, looks_zero: bool, unit: str = "evaluations") -> str:
+    def missed(self, spent: int, shortfall: float, looks_zero: bool) -> str:
         remedy = (
             "The value may be 0, which no relative tolerance can reach: give atol."
             if looks_zero and not self.atol
-            else "Raise `evaluations`, or loosen the tolerance."
+            else f"Raise `{self.unit}`, or loosen the tolerance."
         )
         return (
-            f"The budget of {self.budget:,} {unit} ran out after {spent:,}, with an error "
+            f"The budget ran out after {spent:,} {self.unit}, with an error "
             f"{shortfall:.3g} times the tolerance. {remedy}"
         )
 

@@ -11,6 +11,7 @@ from ergode.distributions import Distribution
 from ergode.engine import arrays, graph
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast, where
 from ergode.engine.functions import maximum, minimum
+from ergode.engine.vector_math import ROUTINES
 from ergode.formulas.parameters import Parameters
 from ergode.formulas.scope import Term, tier_of
 
@@ -18,6 +19,8 @@ _MOST_COORDINATES_SHOWN = 12
 _STEPPING_OPERATIONS = frozenset("floor ceil trunc rint remainder fmod floor_divide copysign".split())
 # The share of the work that a formula gets by default, since the lower tiers take longer.
 _EFFORT = {"lanes": 1.0, "scalar": 1 / 8, "interpreter": 1 / 64}
+_ROUTINE_COST = 25
+_CALL_COST = {"lanes": 0, "scalar": 1000, "interpreter": 5000}
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,13 @@ class Integrand:
     @property
     def effort(self) -> float:
         return _EFFORT[self.tier]
+
+    @functools.cached_property
+    def cost(self) -> float:
+        """Roughly, the instructions for one point. Plans rest on this and not on a clock, so seeds repeat."""
+        nodes = graph.walk([self.inside, *self.components])
+        formulas = sum(_ROUTINE_COST if each.operation in ROUTINES else 1 for each in nodes)
+        return formulas + 8 * (len(self.box) + len(self.components)) + _CALL_COST[self.tier]
 
     @functools.cached_property
     def has_steps(self) -> bool:

@@ -21,8 +21,8 @@ from ergode.integration.tally import Tally
 Result = TypeVar("Result")
 
 _LANES = 256
-# Chunks are sized in coordinates: large enough to be worth a thread, and small enough to share.
-_SMALLEST_CHUNK, _LARGEST_CHUNK, _LARGEST_KEPT_CHUNK = 2**19, 2**23, 2**20
+# Chunks are sized in instructions: large enough to be worth a thread, and small enough to share.
+_SMALLEST_CHUNK, _LARGEST_CHUNK, _LARGEST_KEPT_CHUNK = 2**25, 2**28, 2**24
 _CHUNKS_WANTED = 8
 
 
@@ -142,7 +142,7 @@ class Run:
         work = _Launch(
             self._kernel, self._arguments | settings, len(integrand.components), integrand.log, first, digest
         )
-        per_row = REPLICATES * (len(integrand.box) + len(integrand.components)) / max(integrand.effort, 1 / 8)
+        per_row = REPLICATES * integrand.cost
         largest = _LARGEST_CHUNK if keep == NOTHING else _LARGEST_KEPT_CHUNK
         chunk = floor_to_power_of_two(
             min(max(rows / _CHUNKS_WANTED, _SMALLEST_CHUNK / per_row), largest / per_row)

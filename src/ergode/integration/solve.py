@@ -24,6 +24,8 @@ FEWEST_EVALUATIONS = 2 * REPLICATES
 _MOST_POINTS = REPLICATES * 2 ** (BITS - 1)
 _FIRST_POINTS = 2**15
 _SMALLEST_TRAINING_ROUND = 2**11
+# The Python around the smallest training takes as long as this many instructions in a kernel.
+_COST_OF_TRAINING = 2**28
 # Bounded weights can look heavy-tailed in a small sample. They get this many points to show their bound.
 _POINTS_TO_JUDGE_A_TAIL = 2**22
 _LIGHT_TAIL = 0.3
@@ -73,6 +75,13 @@ class Integration:
     @property
     def _left(self) -> int:
         return self._budget - self._sampler.spent
+
+    @property
+    def _least_growth(self) -> float:
+        """To divide the error by k takes at least k to this power times the points."""
+        if self._method in ("plain", "importance"):
+            return 2.0
+        return 1.5 if self._integrand.has_steps and len(self._integrand.box) > 2 else 0.8
 
     def _start(self, count: int) -> None:
         if self._method in ("plain", "importance", "stratified"):
@@ -125,7 +134,10 @@ class Integration:
         return bool(((hits > 0) & (hits < min(FEWEST_HITS, self.run.count))).any())
 
     def _is_done(self) -> bool:
-        undecided = self._suspected and self.run.count < _POINTS_TO_JUDGE_A_TAIL * self._integrand.effort
+        count, tail = self.run.count, self.run.tally.tail.max()
+        undecided = self._suspected and count < _POINTS_TO_JUDGE_A_TAIL * self._integrand.effort
+        # Under any unbounded weights, a small sample that meets the goal is likely one that lacks the largest.
+        undecided |= tail > 0 and count * self._integrand.cost < _COST_OF_TRAINING / 8
         return (
             (self._shortfall <= 1 or self._is_stuck)
             and not undecided
@@ -137,9 +149,8 @@ class Integration:
         """Take more points, until done or the run has `most`."""
         while not self._is_done():
             count, independent = self.run.count, self._method in ("plain", "importance")
-            # The error may fall this fast, so fewer points than that will not do.
-            factor = self._shortfall ** (2 if independent else 0.8) if self._goal.has_tolerance else 2
-            wanted = min(count * floor_to_power_of_two(min(max(factor, 2), 8)), most)
+            factor = min(self._shortfall, 1e3) ** self._least_growth if self._goal.has_tolerance else 2
+            wanted = min(count * floor_to_power_of_two(min(max(factor, 2), 16)), most)
             if self._method == "stratified":  # A finer grid cannot reuse the points of a coarser one.
                 wanted = floor_to_power_of_two(min(2 * wanted, self._left))
             else:
@@ -157,8 +168,8 @@ class Integration:
             tally, count = self.run.tally, self.run.count
             if not tally.hits.any():
                 self._refine(4 * count)
-            elif self._shortfall < 3 and not (obliged or self._suspected or self._is_sparse()):
-                self._refine(8 * count)
+            elif (most := self._untrained_finish()) and not obliged:
+                self._refine(most)
             else:
                 size = max(count // 16, _SMALLEST_TRAINING_ROUND, min(256 * len(self._integrand.box), count))
                 hit_rate = tally.hits.max() / count if trained is self._map else 1.0
@@ -168,6 +179,14 @@ class Integration:
                 obliged = False
             if self.run.count == count and not self._is_done():
                 return
+
+    def _untrained_finish(self) -> int:
+        """The points that should finish the job, if they cost less than training would, or else 0."""
+        count = self.run.count
+        most = floor_to_power_of_two(max(8 * count, _COST_OF_TRAINING / self._integrand.cost))
+        if self._suspected or self._is_sparse() or self._shortfall > (most / count) ** 0.55:
+            return 0
+        return most
 
     def _choose(self, trained: Map, obliged: bool) -> None:
         """Race a map against the present one. The winner starts afresh, since winning is partly luck."""

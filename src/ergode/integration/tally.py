@@ -9,7 +9,7 @@ import numpy as np
 from ergode.integration.kernel import REPLICATES
 from ergode.integration.tails import tail_index
 
-_PEAKS_KEPT = 256
+_PEAKS_KEPT = 768
 # Fewer points than this cannot show how much the integrand varies.
 FEWEST_HITS = 24
 _ROUNDING = 4 * np.finfo(float).eps
@@ -94,9 +94,9 @@ class Tally:
     def stderr(self, has_steps: bool) -> np.ndarray:
         """The spread, widened where it is known to run low."""
         # Under a heavy tail, most samples lack the rare large weights, and so look steadier than they are.
-        error = self.spread * (1 + 2 * np.clip(self.tail, 0, 2) ** 1.5)
+        error = self.spread * (1 + 1.5 * np.clip(self.tail, 0, 2) + 4 * np.clip(self.tail - 0.5, 0, 2))
         if has_steps:  # Replicates can agree by chance on how many points lie beyond a step.
-            error = np.maximum(error, self.size / np.maximum(self.hits, 1))
+            error = np.maximum(error, 1.5 * self.size / np.maximum(self.hits, 1))
         return error
 
     @property

@@ -1,0 +1,155 @@
+"""The samples behind `expect`: a model's paths at each step size, reduced to moments."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ergode.api.payoffs import Ends, Payoff, stopping
+from ergode.engine.runner import Runner
+from ergode.integration.moments import Moments
+from ergode.integration.multilevel import Levels, Term, merged
+from ergode.paths.ensemble import Ensemble
+from ergode.paths.form import Form
+from ergode.paths.methods import METHODS
+from ergode.paths.planning import Plan
+
+_PATHS_FOR_CONTROLS = 8192
+# The halves of a pair only guide the choice of a base, for which this many are enough.
+_PAIRS_LOOKED_INTO = 2**15
+# Each term has this many paths to itself, so that all terms are independent.
+_PATHS_PER_TERM = 2**48
+_VALUES_PER_CHUNK, _STEPS_PER_CHUNK, _SMALLEST_CHUNK = 2**18, 2**24, 256
+# Starting a path, recording it and evaluating the formula take about as long as this many Euler steps.
+_COST_OF_A_PATH = 12
+_COST_OF_A_STEP = {"euler": 1.0, "milstein": 1.2, "weak2": 2.0}
+_MOST_STEPS = 2**35
+
+
+class PathLevels(Levels):
+    """Level 0 is as coarse as the schedule allows, and `top` is at least as fine as the plan."""
+
+    def __init__(
+        self, form: Form, plan: Plan, payoff: Payoff, antithetic: bool, seed: int, runner: Runner
+    ) -> None:
+        self._form, self._run, self._payoff, self._seed, self._runner = (
+            form,
+            plan.runs[0],
+            payoff,
+            seed,
+            runner,
+        )
+        self._signs = (1.0, -1.0) if antithetic else (1.0,)
+        self.method, self.shape, self.reach = plan.method, payoff.shape, payoff.reach
+        self.is_random, self.paths_per_sample = self._run.system.is_random, len(self._signs)
+        self._steps, order = self._run.steps, METHODS[plan.method].order
+        if plan.automatic and self._steps is not None and order is not None and self._steps.any():
+            self.order, self.top = order(form), max(math.ceil(math.log2(self._steps.mean())), 2)
+            self._steps = np.ceil(self._steps / 2**self.top)
+        slowness = {"lanes": 1, "scalar": 8, "interpreter": 64}[form.equations.tier]
+        self.most_work = _MOST_STEPS / (slowness * len(form.cells)) / (1 if self.is_random else 64)
+        if payoff.has_controls and self.is_random:
+            payoff.fit_controls(
+                self._ends(self.top, False, 1.0, -_PATHS_PER_TERM, _PATHS_FOR_CONTROLS, runner),
+                _PATHS_FOR_CONTROLS,
+            )
+
+    def _steps_at(self, level: int) -> float:
+        if self._steps is not None:
+            return float(self._steps.sum()) * 2**level
+        return float(self._run.schedule.times[-1]) if self.method == "iteration" else 1.0
+
+    def cost(self, term: Term) -> float:
+        steps = self._steps_at(term.level) * _COST_OF_A_STEP.get(
+            self.method, 6.0 if self._steps is not None else 1.0
+        )
+        # The coarse half of a pair draws as many normals as the fine one.
+        return len(self._signs) * (_COST_OF_A_PATH + steps) * (1.9 if term.paired else 1.0)
+
+    def describe(self, base: int, top: int) -> dict[str, object]:
+        return (
+            {}
+            if self._steps is None
+            else {"steps": [int(self._steps_at(level)) for level in range(base, top + 1)]}
+        )
+
+    def _origin(self, term: Term) -> int:
+        return (2 * term.level + term.paired) * _PATHS_PER_TERM
+
+    def sample(self, term: Term, first: int, count: int) -> tuple[Moments, ...]:
+        first += self._origin(term)
+        chunk = min(
+            _VALUES_PER_CHUNK / (len(self._form.cells) + math.prod(self.shape)),
+            _STEPS_PER_CHUNK / self.cost(term),
+            count / 8,
+        )
+        chunk = (
+            int(
+                max(
+                    chunk,
+                    _SMALLEST_CHUNK if self.method == "gillespie" else min(2**18 / self.cost(term), 8192),
+                    16,
+                )
+            )
+            // 16
+            * 16
+        )
+        work = functools.partial(self._reduce, term, first)
+        if self._runner.executor is not None or self._form.equations.tier == "interpreter" or count <= chunk:
+            # The ensemble then shares out each chunk itself. The chunks are the same, and so are the sums.
+            return merged(work(start, min(start + chunk, count)) for start in range(0, count, chunk))
+        return merged(self._runner.map(work, count, chunk))
+
+    def _reduce(self, term: Term, first: int, start: int, stop: int) -> tuple[Moments, ...]:
+        def values(level: int, coarse: bool) -> np.ndarray:
+            runner = replace(
+                self._runner,
+                progress=False,
+                threads=1 if self._runner.executor is None else self._runner.threads,
+            )
+            each = [
+                self._payoff(
+                    self._ends(level, coarse, sign, first + start, stop - start, runner), stop - start
+                )
+                for sign in self._signs
+            ]
+            return each[0] if len(each) == 1 else (each[0] + each[1]) / 2
+
+        fine = values(term.level, False)
+        if not term.paired:
+            return (Moments.of(fine),)
+        coarse = values(term.level - 1, True)
+        if first + start - self._origin(term) >= _PAIRS_LOOKED_INTO:
+            return (Moments.of(fine - coarse),)
+        return Moments.of(fine - coarse), Moments.of(fine), Moments.of(coarse)
+
+    def _ends(self, level: int, coarse: bool, sign: float, first: int, count: int, runner: Runner) -> Ends:
+        form, time = self._form, float(self._run.schedule.times[-1])
+        run = self._run if self._steps is None else replace(self._run, steps=self._steps * 2**level)
+        rows = Ensemble(
+            form, self.method, [run], count, self._seed, first_path=first, coarse=coarse, wiener_sign=sign
+        ).record(runner)
+        stops = stopping(rows["stop_times"], time) if "stop_times" in rows else {"t": time}
+        ends = run.system.values(stops["t"]) | stops
+        for output, names in (("reals", form.reals), ("counts", form.counts)):
+            ends |= {name: rows[output][:, row, 0] for row, name in enumerate(names)}
+        return ends
+
+
+class BatchLevels(Levels):
+    """One exact level, from a function that simulates a batch of paths, given their number and a seed."""
+
+    def __init__(self, simulate: Callable[[int, int], Ends], payoff: Payoff, method: str, seed: int) -> None:
+        self._simulate, self._payoff, self._seed = simulate, payoff, seed
+        self.method, self.shape, self.reach = method, payoff.shape, payoff.reach
+
+    def sample(self, term: Term, first: int, count: int) -> tuple[Moments, ...]:
+        def batch(start: int) -> tuple[Moments]:
+            paths = min(4 * _VALUES_PER_CHUNK, first + count - start)
+            return (
+                Moments.of(self._payoff(self._simulate(paths, self._seed * _PATHS_PER_TERM + start), paths)),
+            )
+
+        return merged(map(batch, range(first, first + count, 4 * _VALUES_PER_CHUNK)))
