@@ -84,22 +84,32 @@ def sample(
         bounds = {**{name: law.support() for name, law in prior.items()}, **(bounds or {})}
     discrete = {*([discrete] if isinstance(discrete, str) else discrete)}
     discrete |= {name for name, law in prior.items() if law.is_whole}
+
+    def build(whole: Collection[str]) -> Model:
+        return inputs.model_of(starts, bounds, whole, data, let)
+
+    def density_of(model: Model) -> Density:
+        return _density(model, log_density, prior, method, noisy, gradient)
+
     if proposal is not None:
-        discrete |= updates.whole_among(inputs.model_of(starts, None, discrete, data, let), proposal)
-    model = inputs.model_of(starts, bounds, discrete, data, let)
-    density = _density(model, log_density, prior, method, noisy, gradient)
-    if proposal is not None:
-        update = updates.hastings(model, density, proposal, list(starts))
-        return results.run_sweeps(
-            model, sweeps.Sweeps(model.layout, (update,)), start, "hastings", draws, plan
+        model, steps = inputs.with_whole_unknowns(
+            build,
+            lambda model: [updates.hastings(model, density_of(model), proposal, list(starts))],
+            discrete,
         )
+        return results.run_sweeps(
+            model, sweeps.Sweeps(model.layout, tuple(steps)), start, "hastings", draws, plan
+        )
+    density = density_of(model := build(discrete))
     if method == "smc":
         return _by_particles(model, density, prior, start, draws, plan)
     if results.is_result(start):
         running = methods.unplaced_chains(model, density, plan)
         running.state = np.zeros((running.sampler.rows, 1))
         methods.switch(running, method)
-        return results.finish(running, draws, start.attrs, results.restore(running, start, method))
+        earlier = results.restore(running, start, method)
+        methods.require_same_density(running, density)
+        return results.finish(running, draws, start.attrs, earlier)
     running = methods.started_chains(model, density, plan)
     spent, thin = methods.warm_up(running, method, plan)
     return results.finish(running, draws, {"method": method, "warmup": spent, "thin": thin})

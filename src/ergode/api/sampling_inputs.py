@@ -1,6 +1,7 @@
 """Check the start, bounds and data that `sample`, `gibbs` and `anneal` share, and build their model."""
 
-from collections.abc import Collection, Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import numpy as np
 from ergode.checks import whole_number
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.engine.runner import Runner
-from ergode.errors import ModelError, choices
+from ergode.errors import ModelError, choices, warn
 from ergode.formulas.parameters import check_name
 from ergode.mcmc.driver import CHAIN_BITS
 from ergode.mcmc.methods import Plan
 from ergode.mcmc.model import Model
+from ergode.mcmc.sweeps import Update
 from ergode.mcmc.unknowns import Unknown, size_of
 
 _RESERVED = ("chain", "draw")
@@ -35,7 +37,7 @@ def plan_of(
     return Plan(chains, warmup, thin, resolve_seed(rng), Runner(threads, progress=progress))
 
 
-def _numbers(value: Any, label: str) -> np.ndarray:
+def numbers(value: Any, label: str) -> np.ndarray:
     try:
         array = np.array(value, order="C")
         array = array.astype(float) if array.dtype == object and value is not None else array
@@ -68,7 +70,7 @@ def starts_of(start: Any) -> Starts:
     starts = {}
     for name in points[0]:
         label = f"The start of {check_name(name, 'variable', _RESERVED)!r}"
-        starts[name] = _numbers([point[name] for point in points], label).astype(float)
+        starts[name] = numbers([point[name] for point in points], label).astype(float)
         if not starts[name].size or not np.isfinite(starts[name]).all():
             raise ModelError(f"{label} must be finite and not empty, but is {points[0][name]!r}.")
     return starts
@@ -84,7 +86,7 @@ def data_of(data: Any, starts: Starts) -> dict[str, Any]:
         if name in starts:
             raise ModelError(f"{name!r} is both an unknown and data. Rename one.")
         try:
-            array = _numbers(value, f"The data {name!r}")
+            array = numbers(value, f"The data {name!r}")
         except ModelError:
             if isinstance(data, Mapping):
                 raise
@@ -147,3 +149,21 @@ def model_of(
     points = np.concatenate([start.reshape(len(start), -1).T for start in starts.values()])
     limits = {"low": np.concatenate(lows), "high": np.concatenate(highs)}
     return Model(layout, points, limits, data_of(data, starts), let, random_let)
+
+
+def with_whole_unknowns(
+    build: Callable[[Collection[str]], Model],
+    read: Callable[[Model], list[Update]],
+    declared: Collection[str],
+) -> tuple[Model, list[Update]]:
+    """A model and its updates. Only reading them shows which unknowns are whole, so it may take two readings."""
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
+        found = read(model := build(declared))
+    drawn_whole = {name for update in found for name in update.whole}
+    if drawn_whole <= set(declared):
+        for notice in notices:
+            warn(str(notice.message), notice.category)
+        return model, found
+    model = build({*declared, *drawn_whole})
+    return model, read(model)

@@ -24,7 +24,7 @@ def variables_of(layout: Layout, columns: np.ndarray, dimensions: tuple[str, ...
     """The unknowns in an array whose last axis has their entries, as xarray takes them."""
     variables = {}
     for unknown in layout:
-        values = columns[..., unknown.rows].reshape(*columns.shape[:-1], *unknown.shape)
+        values = columns[..., unknown.rows].reshape(columns.shape[:-1] + unknown.shape)
         own = tuple(f"{unknown.name}_dim_{axis}" for axis in range(len(unknown.shape)))
         variables[unknown.name] = ((*dimensions, *own), values.astype(np.int64) if unknown.whole else values)
     return variables
@@ -87,7 +87,7 @@ def restore(chains: Chains, result: xr.DataTree, method: str) -> np.ndarray:
     for name, value in saved.items():
         if name.startswith(_SETTING):
             own = name.removeprefix(_SETTING).replace("_", " ")
-            chains.settings[own] = np.array(value, ndmin=1) if own in ("centre", "factor") else value
+            chains.settings[own] = np.array(value, ndmin=1) if own in ("centre", "factor", "bends") else value
     chains.drawn = int(saved["drawn"])
     chains.reseed(int(result.attrs["seed"]))
     parts = [posterior[unknown.name] for unknown in layout] + [

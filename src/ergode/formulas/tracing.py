@@ -12,9 +12,13 @@ import numpy as np
 from ergode.distributions import Distribution
 from ergode.engine import arrays, lazy
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast
+from ergode.engine.graph import walk
+from ergode.formulas import scipy_laws
 from ergode.formulas.branches import UntraceableError, explore
 from ergode.formulas.cloning import Cloner, catches_exceptions, is_library
 from ergode.formulas.stored import StoredArray, for_tracing, spelled_out
+
+_MOST_NODES = 20_000
 
 
 def _symbolic(value: Any) -> bool:
@@ -141,7 +145,7 @@ class _Symbolic(Cloner):
             and not isinstance(value, type | np.ufunc)
         ):
             return functools.partial(_numpy_call, value)
-        return value
+        return scipy_laws.stand_in(value)
 
 
 def as_value(result: Any) -> Any:
@@ -166,7 +170,14 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, Any], positional
         fresh = {name: for_tracing(value) for name, value in arguments.items()}
         return as_value(call_by_name(copy, fresh, positional))
 
-    return explore(call)
+    value = explore(call)
+    if (
+        isinstance(value, Expression)
+        and arrays.deferring.get()
+        and sum(1 for _ in walk([value])) > _MOST_NODES
+    ):
+        raise UntraceableError("it unrolls into more code than compiles quickly")
+    return value
 
 
 def call_by_name(function: Callable[..., Any], arguments: Mapping[str, Any], positional: int) -> Any:

@@ -103,3 +103,11 @@ def diagnose(draws: np.ndarray) -> Diagnosis:
     with np.errstate(all="ignore"):
         parts = [_diagnose(split(draws[start : start + block])) for start in range(0, len(draws), block)]
     return Diagnosis(*np.concatenate(parts, axis=1))
+
+
+def size_for_mean(draws: np.ndarray) -> np.ndarray:
+    """The effective size of the values themselves, which gives the error of their mean."""
+    if draws.shape[-1] < LEAST_DRAWS:
+        return np.full(len(draws), np.nan)
+    with np.errstate(all="ignore"):
+        return np.concatenate([effective_size(split(each[None])) for each in draws])

@@ -5,7 +5,7 @@ import functools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,14 @@ CHAIN_BITS = 24
 _CHUNK = 8
 # Less work than this, in additions, is over before a thread could take it up.
 _LEAST_SHARED_WORK = 5e6
+
+
+class Trouble(NamedTuple):
+    """Why a kernel stopped. It reports the point, which completes the message."""
+
+    label: str
+    fault: str = "is NaN or infinite"
+    remedy: str = "Make sure that impossible points give a log density of -inf, or exclude them with bounds=."
 
 
 @dataclass(frozen=True)
@@ -147,6 +155,7 @@ class Chains:
         try:
             self._share(launch, draws * thin * self.count * self.cost, warming)
         except Fault as fault:
+            assert isinstance(fault.reason, Trouble)
             raise SimulationError(self.explain(fault.reason, fault.values[: self.sampler.size])) from None
         self.drawn += draws
         return trace
@@ -165,9 +174,7 @@ class Chains:
         runner = Runner(self.runner.threads, progress=False) if warming else self.runner
         deque(runner.map(launch, self.count, chunk), maxlen=0)
 
-    def explain(self, label: Any, point: np.ndarray) -> str:
-        place, cause = shown(self.sampler.layout, point), self.model.complaint(label, point)
-        return (
-            f"{label[0].upper()}{label[1:]} is NaN or +inf at {place}{f': {cause}' if cause else ''}. "
-            "Outside the support a log density must be -inf; or keep the chains inside it with bounds=."
-        )
+    def explain(self, trouble: Trouble, point: np.ndarray) -> str:
+        label, place = trouble.label, shown(self.sampler.layout, point)
+        cause = self.model.complaint(label, point)
+        return f"{label[0].upper()}{label[1:]} {trouble.fault} at {place}{f': {cause}' if cause else ''}. {trouble.remedy}"

@@ -8,7 +8,7 @@ import numpy as np
 from ergode.engine.runner import Runner
 from ergode.errors import ModelError
 from ergode.mcmc import metropolis, stopping, warmup
-from ergode.mcmc.driver import Chains
+from ergode.mcmc.driver import Chains, Trouble
 from ergode.mcmc.metropolis import MetropolisSampler
 from ergode.mcmc.model import Model
 from ergode.mcmc.nuts import NoUTurnSampler
@@ -70,11 +70,23 @@ def started_chains(model: Model, density: Density, plan: Plan) -> Chains:
 def refuse_start(chains: Chains, density: Density, point: np.ndarray) -> None:
     model, label = chains.model, density.label
     if not density.noisy and not model.evaluate(density.value, point) < np.inf:
-        raise ModelError(f"The start is not valid. {chains.explain(label, point)}")
+        raise ModelError(f"The start is not valid. {chains.explain(Trouble(label), point)}")
     raise ModelError(
         f"The start is outside the support: {label} is not finite at {shown(model.layout, point)}. "
         "Start from a point that is possible."
     )
+
+
+def require_same_density(chains: Chains, density: Density) -> None:
+    """Restored chains carry their log densities, which another model would make wrong."""
+    size = chains.sampler.size
+    found = chains.model.evaluate(density.value, chains.state[:size, 0])
+    if not density.noisy and not math.isclose(
+        found, chains.state[2 * size + 1, 0], rel_tol=1e-8, abs_tol=1e-6
+    ):
+        raise ValueError(
+            "To continue a run, pass the same log density and data as before. These give other values."
+        )
 
 
 def switch(chains: Chains, method: str) -> None:
@@ -122,7 +134,12 @@ def warm_up(chains: Chains, method: str, plan: Plan) -> tuple[int, int]:
     )
     most, rate = (allowed - spent) * sweep if exact else limit, 0.0 if noisy else 0.15
     first = {"nuts": 20, "tempering": 500 * size}.get(method, 20 + 4 * size)
-    steps, needed = warmup.settle(chains, first, most, wanted, rate, method != "tempering", exact)
+    reserved = int(most // 8) if exact else 0
+    steps, last = warmup.settle(
+        chains, first, most - 2 * reserved, wanted, rate, method != "tempering", exact
+    )
+    last = reserved if exact else math.ceil(last / 2)
+    needed, steps = warmup.polish(chains, last, wanted, rate) if last else 1.0, steps + 2 * last
     least = size if method == "slice" else 1
     longest = 1 if noisy or method == "nuts" else 30 + 5 * size
     return spent + steps // sweep, plan.thin or min(max(round(needed), least), longest)

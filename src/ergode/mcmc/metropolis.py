@@ -51,7 +51,16 @@ class MetropolisSampler(Whitened):
         halved = 0.5 if self.density.noisy else 1.0  # Noise rejects steps however short they are.
         aims = {"single aim": 0.44 * halved, "joint aim": 0.234 + 0.2 / self.size, "longest single": np.inf}
         moves = {"single": 0, "walks": CYCLE // 2, "degrees": 5.0, "core": 5.0}
-        return {**aims, **moves, "beta": 1.0, "rate": 0.0, "strict": 1, "still": 0}
+        return {
+            **aims,
+            **moves,
+            "beta": 1.0,
+            "rate": 0.0,
+            "strict": 1,
+            "still": 0,
+            "bent": 0,
+            "bends": np.zeros(5),
+        }
 
     def step(self, frame: Frame, count: Expression) -> None:
         here, there = Place(frame.state, self.size), Place.new(self.size)

@@ -10,7 +10,7 @@ from ergode.distributions import Distribution
 from ergode.engine import arrays, graph, lazy, sums
 from ergode.engine.expression import FLOAT, Expression, cast, symbol, where
 from ergode.errors import ModelError
-from ergode.formulas.examples import Examples, has_draws
+from ergode.formulas.examples import Examples, evaluate_typically, has_draws
 from ergode.formulas.scope import Scope, Term, tier_of
 from ergode.formulas.stored import FixedArray
 from ergode.mcmc.frame import Entries
@@ -94,8 +94,19 @@ class Model:
 
     def complaint(self, label: str, point: np.ndarray) -> str | None:
         """The cause of a NaN, if more can be said than that it is one."""
-        text = self.terms[label].complaint(self.values_at(point)) if label in self.terms else None
-        return None if text is None or text.startswith(label) else text
+        if (term := self.terms.get(label)) is None:
+            return None
+        values = self.values_at(point)
+        if (text := term.complaint(values)) and not text.startswith(label):
+            return text.removeprefix(f"in {label}, ")
+        try:
+            if isinstance(term.value, Distribution):
+                term.value.map(
+                    lambda own: np.reshape(evaluate_typically(arrays.plain(own).flat, values), np.shape(own))
+                )
+        except ValueError as error:
+            return str(error).rstrip(".")
+        return None
 
     def evaluate(self, root: Expression, point: np.ndarray) -> float:
         return float(graph.evaluate([root], self.values_at(point))[0])

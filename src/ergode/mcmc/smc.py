@@ -10,6 +10,7 @@ from ergode.errors import SimulationError
 from ergode.mcmc import warmup
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import CYCLE, SCALE
+from ergode.mcmc.unknowns import wholeness
 
 # Each stage goes as far as leaves this share of the particles effective.
 _EFFECTIVE_SHARE = 0.6
@@ -42,7 +43,7 @@ def _from_prior(
     points = np.concatenate(
         [prior[each.name].sample((count, *each.shape), rng).reshape(count, -1).T for each in layout]
     )
-    middles = points + np.concatenate([[each.whole / 2] * each.size for each in layout])[:, None]
+    middles = points + wholeness(layout)[:, None] / 2
     inside = ((middles > buffers["low"][:, None]) & (middles < buffers["high"][:, None])).all(axis=0)
     warmup.place_chains(chains, np.where(inside, points, chains.model.starts[:, :1]))
     return np.where(inside, chains.state[2 * len(points) + 1], -np.inf)

@@ -24,6 +24,11 @@ class Update(abc.ABC):
     def formulas(self) -> list[Expression]:
         """What it computes, for its tier."""
 
+    @property
+    def whole(self) -> list[str]:
+        """The unknowns that it draws from laws on the whole numbers."""
+        return []
+
     @abc.abstractmethod
     def cost(self, model: Model) -> float: ...
 

@@ -1,6 +1,6 @@
 """A log density as samplers see it: on the whole real line, in coordinates where it is roughly a unit ball.
 
-The coordinates z give `centre + factor @ z`, which `Unknown.constrain` maps into the bounds.
+The coordinates z, perhaps bent, give `centre + factor @ z`, which `Unknown.constrain` maps into the bounds.
 """
 
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ import numpy as np
 
 from ergode.engine import adjoints
 from ergode.engine.expression import Expression, cast, element, where
-from ergode.engine.functions import minimum, multiply_add
+from ergode.engine.functions import log, minimum, multiply_add
 from ergode.engine.lanes import Variable, fail, masked, span, when
 from ergode.engine.opaque import Opaque
-from ergode.mcmc.driver import Sampler
+from ergode.mcmc.driver import Sampler, Trouble
 from ergode.mcmc.frame import UNROLLED, Entries, Frame, Rows, each, flag
 from ergode.mcmc.unknowns import Unknown
 
@@ -83,7 +83,12 @@ class Whitened(Sampler):
     def evaluate(self, frame: Frame, place: Place, gradient: Rows | None = None) -> None:
         """Fill in the rest of a place from its coordinates."""
         free, slopes, volume = Rows.new(self.size + _BLOCK), Rows.new(self.size), Variable(0.0)
-        self._multiply("factor", place.z, free)
+        stretched = Rows.new(self.size)
+        stretched.copy(place.z)
+        if gradient is None:
+            with when(flag("bent")):
+                volume.value = _bend(stretched)
+        self._multiply("factor", stretched, free)
         for unknown in self.layout:
 
             def constrain(index: Any, unknown: Unknown = unknown) -> None:
@@ -163,11 +168,29 @@ class Whitened(Sampler):
                     result[top + below] = sum_.value
 
 
+def _bend(z: Rows) -> Expression:
+    """Give each coordinate its own skew and tails, in place. Return the logarithm of the Jacobian.
+
+    The buffer "bends" has for each its median, then for each side a slope and a curvature.
+    """
+    slopes = Variable(1.0)
+
+    def one(row: Any) -> None:
+        old = z[row]
+        middle, *sides = (element("bends", 5 * row + place) for place in range(5))
+        slope, curvature = where(old < 0, sides[0], sides[2]), where(old < 0, sides[1], sides[3]) * abs(old)
+        z[row] = multiply_add(old, slope + curvature, middle)
+        slopes.value *= slope + 2 * curvature
+
+    each(z.size, one)
+    return log(slopes.value)
+
+
 def check_finite(label: str, value: Variable, place: Place, size: int) -> None:
     """Stop at a NaN, except where it is overflow at a wild guess: in warm-up, or far out in the tails."""
     broken = ~(value.value < np.inf)
     with when(broken):
-        fail(flag("strict") & (place.z.dot(place.z) < 2 * size + 50), label, place.rows.scratch)
+        fail(flag("strict") & (place.z.dot(place.z) < 2 * size + 50), Trouble(label), place.rows.scratch)
         value.value = -np.inf
 
 

@@ -80,6 +80,11 @@ def size_of(layout: Layout) -> int:
     return sum(unknown.size for unknown in layout)
 
 
+def wholeness(layout: Layout) -> np.ndarray:
+    """For each entry, whether it is a whole number."""
+    return np.repeat([unknown.whole for unknown in layout], [unknown.size for unknown in layout])
+
+
 def labels_of(layout: Layout) -> list[str]:
     return [label for unknown in layout for label in unknown.labels()]
 

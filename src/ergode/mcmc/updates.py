@@ -8,15 +8,14 @@ import numpy as np
 
 from ergode.distributions import Distribution, realize
 from ergode.distributions.base import Recipe
-from ergode.engine import arrays, sums
+from ergode.engine import sums
 from ergode.engine.expression import FLOAT, Expression, cast, element
 from ergode.engine.functions import isfinite
 from ergode.engine.lanes import Variable, argument, fail, masked
 from ergode.errors import ModelError
 from ergode.formulas.examples import has_draws
-from ergode.formulas.wholeness import is_whole
 from ergode.mcmc import methods
-from ergode.mcmc.driver import Chains
+from ergode.mcmc.driver import Chains, Trouble
 from ergode.mcmc.frame import Entries, Frame, Rows, each, flag
 from ergode.mcmc.metropolis import accept
 from ergode.mcmc.model import Model, entries_of
@@ -31,7 +30,7 @@ def level_at(frame: Frame, label: str, density: Expression, point: Rows) -> Expr
     """In a kernel: a log density at a point. NaN is a fault, except at the wild guesses of warm-up."""
     level = Variable(frame.at(point)(density))
     with masked(~(level.value < np.inf)):
-        fail(flag("strict"), label, point.scratch)
+        fail(flag("strict"), Trouble(label), point.scratch)
         level.value = -np.inf
     return level.value
 
@@ -44,6 +43,7 @@ class Law:
     label: str
     recipe: Recipe | None
     entries: Entries
+    whole: bool
 
     @property
     def formulas(self) -> list[Expression]:
@@ -55,13 +55,14 @@ class Law:
 
     def draw(self, frame: Frame, result: Rows) -> None:
         """Draw every entry given the state, into the unknown's rows of `result`."""
+        trouble = Trouble(self.label, "cannot be drawn from", "Check its parameters there, and the start.")
 
         def one(index: Any, leaves: Sequence[Expression]) -> None:
             value = (
                 leaves[0] if self.recipe is None else self.recipe.assemble(iter(leaves)).draw(frame.stream)
             )
             result[self.unknown.offset + index] = value
-            fail(~isfinite(result[self.unknown.offset + index]), self.label, frame.state.scratch)
+            fail(~isfinite(result[self.unknown.offset + index]), trouble, frame.state.scratch)
 
         self.entries.run(frame.at(frame.state), one, lambda given: realize(given, frame.stream))
 
@@ -87,31 +88,18 @@ def read_law(model: Model, unknown: Unknown, formula: Any, label: str) -> Law:
             f"{unknown.shape}. Make them agree: a sum may be missing, or the start may need to be an array."
         )
     recipe, leaves = term.value._parts if is_law else (None, [term.value])
-    return Law(unknown, label, recipe, entries_of(leaves, unknown.shape, term.failed))
-
-
-def gives_whole_numbers(model: Model, formula: Any, label: str) -> bool:
-    value = model.read(formula, label).value
-    if isinstance(value, Distribution):
-        return value.is_whole
-    return all(is_whole(cast(entry, FLOAT), ()) for entry in arrays.plain(value).flat)
-
-
-def whole_among(model: Model, proposal: Any) -> set[str]:
-    if not isinstance(proposal, Mapping):
-        raise ModelError(
-            "proposal must map each unknown to a formula, as in {'x': 'LogNormal(log(x), 0.5)'}."
-        )
-    return {
-        name
-        for name, formula in proposal.items()
-        if gives_whole_numbers(model, formula, f"the proposal for {name!r}")
-    }
+    return Law(
+        unknown, label, recipe, entries_of(leaves, unknown.shape, term.failed), is_law and term.value.is_whole
+    )
 
 
 @dataclass(frozen=True)
 class Exact(Update):
     law: Law
+
+    @property
+    def whole(self) -> list[str]:
+        return [self.law.unknown.name] * self.law.whole
 
     @property
     def formulas(self) -> list[Expression]:
@@ -134,6 +122,10 @@ class Hastings(Update):
     density: Density
     laws: tuple[Law, ...]
     alone: bool
+
+    @property
+    def whole(self) -> list[str]:
+        return [law.unknown.name for law in self.laws if law.whole]
 
     @property
     def formulas(self) -> list[Expression]:
@@ -180,9 +172,9 @@ def _check_bounds(unknown: Unknown, point: Rows, inside: Variable) -> None:
 
 def hastings(model: Model, density: Density, proposal: Mapping[str, Any], names: Sequence[str]) -> Hastings:
     """The update of the unknowns with these names."""
-    if set(proposal) != set(names):
+    if not isinstance(proposal, Mapping) or set(proposal) != set(names):
         raise ModelError(
-            f"proposal must name each of {', '.join(names)}, and nothing else. "
+            f"proposal must map each of {', '.join(names)}, and nothing else, to a formula. "
             "To mix proposals of your own with other steps, use eg.gibbs."
         )
     unknowns = [unknown for unknown in model.layout if unknown.name in names]

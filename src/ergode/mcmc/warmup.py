@@ -1,19 +1,23 @@
 """Warm-up: find the scales, then learn the target's shape in rounds of growing length, pooled over chains."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from ergode.errors import SimulationError
 from ergode.mcmc import metropolis
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import MetropolisSampler
 from ergode.mcmc.target import Whitened, factor_of, whitening
-from ergode.mcmc.unknowns import freed, labels_of
+from ergode.mcmc.unknowns import freed, labels_of, wholeness
 
 _SWEEPS = 10
 _MOST_SCALING_ROUNDS = 40
 _GROWTH = 1.6
+# For Jarque and Bera's statistic, which is about 2 for a normal law.
+_SIGNIFICANT = 25
 # How far beyond its start, as a factor, an unknown may go before the target is taken to be improper.
 _FARTHEST = 1e40
 # Thinning aims at this correlation between one draw and the next.
@@ -62,9 +66,8 @@ def check_drift(chains: Chains) -> None:
     values, start, bounds = chains.state[: chains.sampler.size], chains.model.starts, chains.model.buffers
     gone = abs(values) > _FARTHEST * np.maximum(abs(start).max(axis=1, keepdims=True), 1.0)
     if isinstance(chains.sampler, Whitened):
-        real = np.concatenate([[not each.whole] * each.size for each in chains.sampler.layout])
         gaps = np.minimum(values - bounds["low"][:, None], bounds["high"][:, None] - values)
-        gone |= (gaps < 1e-280) & real[:, None]
+        gone |= (gaps < 1e-280) & ~wholeness(chains.sampler.layout)[:, None]
     if gone.any():
         row, chain = np.argwhere(gone)[0]
         raise SimulationError(
@@ -132,51 +135,116 @@ def _fit_tails(chains: Chains, z: np.ndarray) -> None:
     chains.settings |= {"degrees": degrees, "core": core}
 
 
-def _correlations(trace: np.ndarray) -> np.ndarray:
+def fit_bends(chains: Chains, points: np.ndarray, effective: float) -> None:
+    """Bend the coordinates that are clearly not normal, so that pulls reach their tails.
+
+    The coordinates cannot be whitened again after this.
+    """
+    size, count = points.shape
+    standard = (points - points.mean(axis=1, keepdims=True)) / (points.std(axis=1, keepdims=True) + 1e-300)
+    squares = standard * standard
+    skew, excess = (squares * standard).mean(axis=1), (squares * squares).mean(axis=1) - 3
+    odd = np.flatnonzero(effective * (skew**2 / 6 + np.maximum(excess, 0) ** 2 / 24) > _SIGNIFICANT)
+    if not len(odd):
+        return
+    bends, half = np.tile([0.0, 1.0, 0.0, 1.0, 0.0], (size, 1)), count // 2
+    scores = special.ndtri(0.5 + (np.arange(half) + 0.5) / (2 * half))
+    for row in odd:
+        ordered = np.sort(points[row])
+        sides = (ordered[half] - ordered[half - 1 :: -1], ordered[-half:] - ordered[half])
+        bends[row] = ordered[half], *_side(scores, sides[0]), *_side(scores, sides[1])
+    z, slopes = _unbent(bends, chains.state[size : 2 * size])
+    chains.state[size : 2 * size] = z
+    chains.state[2 * size] += np.log(slopes).sum(axis=0)
+    chains.settings |= {"bent": 1, "bends": bends.ravel()}
+    _fit_tails(chains, _unbent(bends, points[:, :: max(1, count // 500)])[0])
+
+
+def _side(scores: np.ndarray, distances: np.ndarray) -> tuple[float, float]:
+    """The slope and curvature that best match one side's quantiles. A parabola makes an exponential tail normal."""
+    straight = max(scores @ distances / (scores @ scores), 0.1)
+    curvature = np.linalg.lstsq(np.column_stack([scores, scores**2]), distances)[0][1]
+    curvature = min(max(curvature, 0.0), straight / 2)
+    return straight - curvature * (scores**3).sum() / (scores @ scores), curvature
+
+
+def _unbent(bends: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The coordinates that are bent into these points, and the slopes there."""
+    middle, *sides = bends.T[..., None]
+    gaps = points - middle
+    slope, curvature = np.where(gaps < 0, sides[0], sides[2]), np.where(gaps < 0, sides[1], sides[3])
+    slopes = np.sqrt(slope**2 + 4 * curvature * abs(gaps))
+    return 2 * gaps / (slope + slopes), slopes
+
+
+def _correlations(rows: np.ndarray) -> np.ndarray:
     """For each entry, between one draw and the next, about the mean of all chains. 0 if it is constant."""
-    rows = np.ascontiguousarray(trace.transpose(1, 0, 2))
     variances = rows.reshape(len(rows), -1).var(axis=1)
     jumps = np.diff(rows, axis=1).reshape(len(rows), -1)
     mean_squares = np.einsum("ij,ij->i", jumps, jumps) / jumps.shape[1]
     return np.clip(np.where(variances > 0, 1 - mean_squares / (2 * variances + 1e-300), 0.0), 0.0, 1 - 1e-9)
 
 
-def settle(
-    chains: Chains,
-    first: int,
-    most: float,
-    wanted: float,
-    rate: float,
-    reshape: bool,
-    exact: bool,
-) -> tuple[int, float]:
-    """Tune until one round is worth `wanted` independent points and changes little, or for `most` steps if `exact`.
+class Round(NamedTuple):
+    """What some steps of warm-up showed. `points` is `(entry, point)`, and `worth` their effective number."""
 
-    Return the steps made, and the steps that a draw needs if neighbours are to be only mildly correlated.
+    points: np.ndarray
+    worth: np.ndarray
+    # The steps that a draw needs if neighbours are to be only mildly correlated.
+    needed: float
+
+
+def one_round(chains: Chains, steps: int, wanted: float, rate: float) -> Round | None:
+    """Make these steps and tune. None if they were too few to show anything."""
+    size, recorded = chains.sampler.size, max(32, math.ceil(1.5 * wanted / chains.count))
+    thin = max(steps // recorded, 1)
+    draws, rest = divmod(steps, thin)
+    if rest:
+        chains.advance(1, rest, warming=True, rate=rate, strict=0)
+    trace = chains.advance(draws, thin, warming=True, rate=rate, strict=0)[draws // 5 :, :size]
+    check_drift(chains)
+    chains.sampler.tune(chains)
+    if len(trace) < 4:
+        return None
+    rows = np.ascontiguousarray(trace.transpose(1, 0, 2))
+    correlations = _correlations(rows)
+    worth = len(trace) * chains.count * (1 - correlations) / (1 + correlations)
+    needed = thin * math.log(_CORRELATION_LEFT) / math.log(max(correlations.max(), 1e-3))
+    return Round(rows.reshape(size, -1), worth, needed)
+
+
+def settle(
+    chains: Chains, first: int, most: float, wanted: float, rate: float, reshape: bool, exact: bool
+) -> tuple[int, int]:
+    """Tune until a round is worth `wanted` independent points and changes little, or for `most` steps if `exact`.
+
+    Return the steps made in all, and in the last round.
     """
-    size, spent, length, needed = chains.sampler.size, 0, float(first), 1.0
-    recorded = max(32, math.ceil(1.5 * wanted / chains.count))
+    spent, length, steps = 0, float(first), 0
+    # A whole number may rest for one round and move in the next.
+    leeway = np.where(wholeness(chains.sampler.layout), 0.1, 1e-150)
+    spreads = leeway
     while (left := most - spent) >= 1:
         steps = int(left if left < (1 + _GROWTH) * length else length)
-        thin = math.ceil(steps / recorded) if steps > 2 * recorded else 1
-        draws = steps // thin
-        trace = chains.advance(draws, thin, warming=True, rate=rate, strict=0)[draws // 5 :, :size]
-        if steps == int(left) and steps > draws * thin:
-            chains.advance(1, steps - draws * thin, warming=True, strict=0)
-        spent += steps
-        check_drift(chains)
-        chains.sampler.tune(chains)
-        if len(trace) < 4:
+        spent, length, change = spent + steps, length * _GROWTH, 1.0
+        if (found := one_round(chains, steps, wanted, rate)) is None:
             continue
-        correlations, change = _correlations(trace), 1.0
-        worth = len(trace) * chains.count * (1 - correlations) / (1 + correlations)
-        needed = thin * math.log(_CORRELATION_LEFT) / math.log(max(correlations.max(), 1e-3))
         if reshape:
             _rescue_laggards(chains)
             # Second moments forget faster than the points do.
-            effective = max(1.5 * float(worth.mean()), chains.count)
-            change = fit_shape(chains, trace.transpose(1, 0, 2).reshape(size, -1), effective)
-        if worth.mean() > wanted / 2 and worth.min() > wanted / 4 and change < 2.5 and not exact:
+            change = fit_shape(chains, found.points, max(1.5 * float(found.worth.mean()), chains.count))
+        else:
+            spreads, earlier = found.points.std(axis=1) + leeway, spreads
+            change = math.sqrt(np.maximum(spreads / earlier, earlier / spreads).max())
+        if found.worth.mean() > wanted / 2 and found.worth.min() > wanted / 4 and change < 2.5 and not exact:
             break
-        length *= _GROWTH
-    return spent, needed
+    return spent, steps
+
+
+def polish(chains: Chains, steps: int, wanted: float, rate: float) -> float:
+    """Two last rounds of so many steps in the final coordinates. Return the steps that a draw needs."""
+    found, sampler = one_round(chains, steps, wanted, rate), chains.sampler
+    if found is not None and isinstance(sampler, MetropolisSampler) and sampler.dense:
+        fit_bends(chains, found.points, float(found.worth.mean()))
+    found = one_round(chains, steps, wanted, rate)
+    return 1.0 if found is None else found.needed

@@ -1,0 +1,68 @@
+"""Simulated annealing: the samplers' own steps on exp(-energy / temperature), as the temperature falls."""
+
+import math
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.engine.expression import Expression
+from ergode.mcmc import warmup
+from ergode.mcmc.driver import Chains
+from ergode.mcmc.metropolis import MetropolisSampler
+
+_STAGES = 100
+# The default range of temperatures, and the further fall in which each chain settles into its minimum.
+_RANGE, _QUENCH = 1e-4, 1e-10
+_QUENCHED_STAGES = 25
+_PROBES = 8
+# On the real line that bounds are mapped to, longer steps would only land beside a bound.
+_LONGEST_BOUNDED_STEP = 3.0
+
+
+class Cooling:
+    """Chains on the density -energy, and the best state that each has been seen in."""
+
+    def __init__(self, chains: Chains, density: Expression) -> None:
+        self.chains, self._density = chains, density
+        self._adaptive = isinstance(chains.sampler, MetropolisSampler)
+        self._sweep = chains.sampler.size if self._adaptive else 1
+        self.best, self.lowest = chains.state.copy(), self.energies()
+        if self._adaptive:
+            bounded = all(each.below and each.above for each in chains.sampler.layout)
+            reach = _LONGEST_BOUNDED_STEP if bounded else 10 * max(abs(chains.settings["centre"]).max(), 1.0)
+            chains.settings |= {"single": 1, "longest single": reach}
+
+    def energies(self) -> np.ndarray:
+        chains, size = self.chains, self.chains.sampler.size
+        if self._adaptive:
+            return -chains.state[2 * size + 1]
+        points = (chains.model.values_at(point) for point in chains.state[:size].T)
+        return -np.array([graph.evaluate([self._density], point)[0] for point in points], float)
+
+    def stage(self, temperature: float, sweeps: int, rate: float = 0.3) -> np.ndarray:
+        self.chains.advance(1, sweeps * self._sweep, warming=True, beta=1 / temperature, rate=rate, strict=0)
+        energies = self.energies()
+        better = energies <= self.lowest
+        self.best[:, better], self.lowest[better] = self.chains.state[:, better], energies[better]
+        return energies
+
+    def default_temperatures(self) -> tuple[float, float]:
+        """From the size of the changes in energy when every step is accepted, near the start."""
+        start, first, changes = self.chains.state.copy(), self.energies(), []
+        for _ in range(_PROBES):
+            changes.append(abs(self.stage(1e300, 1, rate=0.0) - first))
+            self.chains.state = start.copy()
+        seen = np.concatenate(changes)
+        hottest = float(np.median(seen[seen > 0])) if seen.any() else 1.0
+        return hottest, hottest * _RANGE
+
+    def run(self, hottest: float, coldest: float, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the temperature of each stage and the energies `(chain, stage)` at its end."""
+        each = math.ceil(sweeps / (_STAGES + _QUENCHED_STAGES))
+        cooling = np.geomspace(hottest, coldest, _STAGES)
+        energies = [self.stage(temperature, each) for temperature in cooling]
+        self.chains.state = self.best.copy()
+        quenching = np.geomspace(coldest, coldest * _QUENCH, _QUENCHED_STAGES + 1)[1:]
+        energies += [self.stage(temperature, each) for temperature in quenching]
+        warmup.check_drift(self.chains)
+        return np.concatenate([cooling, quenching]), np.stack(energies, axis=1)
