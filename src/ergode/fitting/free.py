@@ -33,7 +33,7 @@ class Free:
         self.low, self.high = np.array([_ends(name, bounds.get(name)) for name, _ in entries]).T
         self._has_low, self._has_high = np.isfinite(self.low), np.isfinite(self.high)
         self.bounded = self._has_low | self._has_high
-        self._scale = np.where(self.start == 0, 1.0, np.abs(self.start))
+        self.scale = np.where(self.start == 0, 1.0, np.abs(self.start))
         self._move_start_inside()
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class Free:
                     f"{label!r} starts at {start:g}, outside its bounds, {low:g} to {high:g}. "
                     "Give it another value with with_params."
                 )
-        nudge = 1e-2 * np.minimum(self.high - self.low, self._scale)
+        nudge = 1e-2 * np.minimum(self.high - self.low, self.scale)
         self.start = self.start + nudge * (self.start == self.low) - nudge * (self.start == self.high)
 
     def values(self, vector: np.ndarray) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class Free:
         with np.errstate(all="ignore"):
             above = np.where(self._has_low, np.log(vector - self.low), 0.0)
             below = np.where(self._has_high, np.log(self.high - vector), 0.0)
-        return np.where(self.bounded, above - below, np.arcsinh(vector / self._scale))
+        return np.where(self.bounded, above - below, np.arcsinh(vector / self.scale))
 
     def natural(self, point: np.ndarray) -> np.ndarray:
         """The inverse of `unbounded`. The last axis runs over the parameters."""
@@ -74,7 +74,7 @@ class Free:
             between = self.low + (self.high - self.low) / (1 + np.exp(-point))
             beside = np.where(self._has_low, self.low + np.exp(point), self.high - np.exp(-point))
             inside = np.where(self._has_low & self._has_high, between, beside)
-            return np.where(self.bounded, inside, self._scale * np.sinh(point))
+            return np.where(self.bounded, inside, self.scale * np.sinh(point))
 
     def slopes(self, point: np.ndarray) -> np.ndarray:
         """The derivative of `natural`."""
@@ -82,7 +82,7 @@ class Free:
             between = (self.high - self.low) / (2 + 2 * np.cosh(point))
             beside = np.exp(np.where(self._has_low, point, -point))
             inside = np.where(self._has_low & self._has_high, between, beside)
-            return np.where(self.bounded, inside, self._scale * np.cosh(point))
+            return np.where(self.bounded, inside, self.scale * np.cosh(point))
 
 
 def _ends(name: str, pair: Any) -> tuple[float, float]:

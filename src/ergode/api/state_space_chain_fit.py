@@ -1,0 +1,306 @@
+"""Fit a hidden chain: EM, then quasi-Newton steps on the gradient that EM's expectation gives exactly."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from ergode.api.chain import MarkovChain
+from ergode.api.chain_states import label_at
+from ergode.api.fit import Fit
+from ergode.api.state_space import StateSpace
+from ergode.api.state_space_fit import Problem, Request
+from ergode.api.state_space_solvers import ChainSolver
+from ergode.chains.matrices import off_diagonal, plus_diagonal, row_sums
+from ergode.errors import choices, warn
+from ergode.filtering.expectation import ClosedForm, Expectation, expected_log, probability_tables
+from ergode.fitting.free import Free
+from ergode.fitting.likelihood import Optimum, assess, improve, maximize
+
+_MOST_STEPS_ALONE, _MOST_STEPS_FIRST = 2000, 100
+_TOLERANCE = 1e-7
+# An entry expected to be used fewer times than this is at its bound, 0, and is held there.
+_UNUSED = 1e-4
+
+Values = dict[str, Any]
+
+
+class _Layout:
+    """The free values by name. The chain's own are its positive entries, as a vector.
+
+    `groups` numbers the entries of each vector of probabilities by the sum that they belong to.
+    """
+
+    def __init__(self, problem: Problem, request: Request) -> None:
+        self.space = space = problem.space
+        self.discrete = isinstance(space.hidden, MarkovChain)
+        self.own = "matrix" if self.discrete else "rates"
+        known = [self.own, *(name for name in space.params if name not in space._parameters.tables)]
+        self.names = list(dict.fromkeys(known if request.free is None else request.free))
+        for name in (*self.names, *(request.bounds or {})):
+            if name not in known or known.count(name) > 1:
+                raise ValueError(f"The model has no single parameter {name!r} to fit. {choices(name, known)}")
+        if not self.names:
+            raise ValueError(f"free must name at least one parameter among: {', '.join(known)}.")
+        self.seen = [name for name in self.names if name != self.own]
+        matrix = space.hidden._matrix
+        entries = sparse.coo_array(matrix if self.discrete else off_diagonal(matrix))
+        self.sources, self.targets, positive = (
+            each[entries.data > 0] for each in (*entries.coords, entries.data)
+        )
+        self.start = {name: positive if name == self.own else space.params[name] for name in self.names}
+        self.groups = {self.own: self.sources} if self.discrete and self.own in self.names else {}
+        for name in probability_tables(space._observations) & {*self.seen}:
+            self.groups[name] = np.arange(self.start[name].size) // self.start[name].shape[-1]
+        plain = [name for name in self.seen if name not in self.groups]
+        self.bounds = problem.bounds(plain, request.bounds) | dict.fromkeys(self.groups, (0, 1))
+        self.bounds.setdefault(self.own, (0, None))
+        self.limits = {name: self._limits(name) for name in self.seen}
+
+    def _limits(self, name: str) -> tuple[float, float]:
+        free = Free(self.start, [name], {name: self.bounds[name]})
+        return free.low[0], free.high[0]
+
+    def labels(self, name: str) -> list[str]:
+        if name != self.own:
+            return Free(self.start, [name]).labels
+        states = self.space.hidden.states
+        return [
+            f"{name}[{states[source]}, {states[target]}]"
+            for source, target in zip(self.sources, self.targets, strict=True)
+        ]
+
+    @property
+    def all_labels(self) -> list[str]:
+        return [label for name in self.names for label in self.labels(name)]
+
+    def chain(self, entries: np.ndarray) -> Any:
+        old = self.space.hidden
+        if sparse.issparse(old._matrix):
+            matrix = sparse.csr_array((entries, (self.sources, self.targets)), old._matrix.shape)
+        else:
+            matrix = np.zeros(old._matrix.shape)
+            matrix[self.sources, self.targets] = entries
+        return old._from_checked(
+            matrix if self.discrete else plus_diagonal(matrix, -row_sums(matrix)), old.states, old._start
+        )
+
+    def model(self, values: Mapping[str, Any]) -> StateSpace:
+        space = self.space.with_params(**{name: values[name] for name in self.seen if name in values})
+        return space._with(hidden=self.chain(values[self.own])) if self.own in values else space
+
+
+class _Step:
+    """The E step at some values: the log-likelihood there, and `expected`, which touches it."""
+
+    def __init__(self, problem: Problem, layout: _Layout, values: Values) -> None:
+        self._problem, self._layout, self.values, self.model = problem, layout, values, layout.model(values)
+        solver = ChainSolver(self.model, problem.options, "exact")
+        chain = solver.chain(problem.rows)
+        posterior = chain.smooth()
+        self.log_likelihood = float(solver.require_possible(posterior.terms, problem.rows).sum())
+        self._counts, self._first = np.asarray(posterior.counts), posterior.laws[:, 0].copy()
+        self.seen = Expectation(chain, posterior.laws)
+        self._pairs = sparse.csr_array(
+            (self._counts.sum(axis=0), *chain.transitions.links[1::-1]), (len(self._first),) * 2
+        )
+        self._known: dict[Any, float] = {}
+
+    @property
+    def uses(self) -> np.ndarray:
+        """How often each of the chain's own entries is expected to have been taken."""
+        return self._pairs[self._layout.sources, self._layout.targets]
+
+    def expected(self, values: Values) -> float:
+        """A gradient moves one value at a time, so the part that it does not touch is remembered."""
+        layout, total = self._layout, 0.0
+        for part, names in ((self._of_moves, {layout.own} & values.keys()), (self._of_data, layout.seen)):
+            key = tuple((name, np.asarray(values[name]).tobytes()) for name in names)
+            if key and key not in self._known:
+                self._known[key] = part(values)
+            total += self._known.get(key, 0.0)
+        return total
+
+    def _of_data(self, values: Values) -> float:
+        return self.seen(self.model._parameters.updated({name: values[name] for name in self._layout.seen}))
+
+    def _of_moves(self, values: Values) -> float:
+        model = self.model._with(hidden=self._layout.chain(values[self._layout.own]))
+        moves = ChainSolver(model, self._problem.options, "exact").chain(self._problem.rows).transitions
+        with np.errstate(divide="ignore"):
+            return expected_log(self._counts, np.log(moves.links.values)) + expected_log(
+                self._first, np.log(moves.first)
+            )
+
+
+class _Coordinates:
+    """Values near a centre as a `Free` vector. Probabilities are ratios to the largest of their group."""
+
+    def __init__(
+        self, layout: _Layout, centre: Values, names: Sequence[str], held: Mapping[str, np.ndarray]
+    ) -> None:
+        self._layout, self._centre, self._moving, self._largest = layout, centre, {}, {}
+        start, labels = {}, []
+        for name in names:
+            flat = np.ravel(centre[name])
+            moving = ~held.get(name, np.zeros(len(flat), bool))
+            if (groups := layout.groups.get(name)) is not None:
+                order = np.lexsort((flat, groups))
+                self._largest[name] = order[np.searchsorted(groups[order], groups, "right") - 1]
+                flat, moving = (
+                    flat / flat[self._largest[name]],
+                    moving & (flat > 0) & (self._largest[name] != np.arange(len(flat))),
+                )
+            if moving.any():
+                self._moving[name], start[name] = moving, flat[moving]
+                labels += np.array(layout.labels(name))[moving].tolist()
+        bounds = {name: (0, None) if name in layout.groups else layout.bounds[name] for name in start}
+        self.free = Free(start, list(start), bounds)
+        self.free.labels = labels
+
+    def values(self, vector: np.ndarray) -> Values:
+        values = dict(self._centre)
+        for name, given in self.free.values(vector).items():
+            flat = np.array(values[name], float).ravel()
+            if name in self._largest:
+                flat /= flat[self._largest[name]]
+            flat[self._moving[name]] = given
+            values[name] = _normalised(flat, self._layout.groups.get(name)).reshape(np.shape(values[name]))
+        return values
+
+
+def _normalised(flat: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    return flat if groups is None else flat / np.bincount(groups, flat)[groups]
+
+
+def _maximised(layout: _Layout, step: _Step, closed: ClosedForm) -> Values:
+    values, rest = dict(step.values), list(layout.names)
+    if layout.own in layout.groups:
+        uses = step.uses
+        visited = np.bincount(layout.sources, uses)[layout.sources] > 1e-200
+        values[layout.own] = _normalised(np.where(visited, uses, values[layout.own]), layout.sources)
+        rest.remove(layout.own)
+    if closed.exists:
+        values |= closed.maximum(step.seen.tallies, step.model._parameters, layout.limits)
+        rest = [name for name in rest if name not in layout.seen]
+    if rest:
+        near = _Coordinates(layout, values, rest, {})
+        values = near.values(
+            improve(lambda vector: step.expected(near.values(vector)), near.free, near.free.start)
+        )
+    return values
+
+
+def _em(
+    problem: Problem, layout: _Layout, closed: ClosedForm, most: int
+) -> tuple[Values, str | None, list[float]]:
+    """The values reached, the entry that moved most unless they have settled, and the log-likelihood before each step."""
+    values, history = layout.start, list[float]()
+    for _ in range(most):
+        step = _Step(problem, layout, values)
+        history.append(step.log_likelihood)
+        if len(history) > 1 and history[-1] - history[-2] < max(_TOLERANCE, 1e-13 * abs(history[-1])):
+            return values, None, history
+        values = _maximised(layout, step, closed)
+        _require_spread(layout, step, values)
+    if not history:
+        return values, None, history
+    before, after = _flat(step.values), _flat(values)
+    changes = np.abs(after - before) / (np.abs(after) + np.abs(before) + 1e-3)
+    return values, layout.all_labels[changes.argmax()], history
+
+
+def _flat(values: Values) -> np.ndarray:
+    return np.concatenate([np.ravel(each) for each in values.values()])
+
+
+def _require_spread(layout: _Layout, step: _Step, values: Values) -> None:
+    if collapse := step.seen.collapse(layout.model(values)._parameters):
+        name, state, value = collapse
+        raise ValueError(
+            f"The likelihood has no maximum: state {label_at(layout.space.hidden.states, state)!r} has shrunk onto "
+            f"the single value {name} = {value:.6g}. Use fewer states or a law for counts, or give its sd a lower bound."
+        )
+
+
+def _examined(
+    problem: Problem, layout: _Layout, values: Values, search: Callable[..., Optimum]
+) -> tuple[Values, Optimum, Any]:
+    """The values that `search` ends at, its result, and the derivative of every entry by its coordinates."""
+    held = {name: np.ravel(values[name]) * problem.observations < _UNUSED for name in layout.groups}
+    near = _Coordinates(layout, values, layout.names, held)
+
+    def log_likelihood(vector: np.ndarray) -> float:
+        return replace(problem, space=layout.model(near.values(vector))).log_likelihood({})
+
+    def tangent(vector: np.ndarray) -> Callable[[np.ndarray], float]:
+        step = _Step(problem, layout, near.values(vector))
+        _require_spread(layout, step, step.values)
+        return lambda other: step.expected(near.values(other))
+
+    def flat(vector: np.ndarray) -> np.ndarray:
+        return _flat(near.values(vector))
+
+    optimum = search(log_likelihood, near.free, near.free.start, tangent)
+    moves = np.diag(1e-6 * np.where(optimum.estimate, np.abs(optimum.estimate), 1.0))
+    slopes = [
+        (flat(optimum.estimate + move) - flat(optimum.estimate - move)) / (2 * move.max()) for move in moves
+    ]
+    return near.values(optimum.estimate), optimum, np.transpose(slopes)
+
+
+def _table(
+    layout: _Layout, values: Values, optimum: Optimum, slopes: np.ndarray, level: float
+) -> pd.DataFrame:
+    covariance = slopes @ np.nan_to_num(optimum.covariance) @ slopes.T
+    # A probability at 0 leaves the others in its row their standard errors.
+    unknown = np.flatnonzero(np.diag(covariance) == 0)
+    entries = Free(values, layout.names, {name: layout.bounds[name] for name in layout.names})
+    entries.labels = layout.all_labels
+    lost = {optimum.free.labels[at] for at in np.flatnonzero(np.isnan(np.diag(optimum.covariance)))}
+    for at in {*unknown, *(at for at, label in enumerate(entries.labels) if label in lost)}:
+        covariance[at, at] = np.nan
+    return Optimum(entries, _flat(values), covariance, optimum.log_likelihood).table(level)
+
+
+def fit_chain(problem: Problem, request: Request) -> Fit:
+    layout, space = _Layout(problem, request), problem.space
+    closed = ClosedForm(space._observations, space._parameters, layout.seen, len(space.hidden.states))
+    alone, quick = (
+        request.method == "em",
+        closed.exists and (layout.discrete or layout.own not in layout.names),
+    )
+    most = request.iterations or (_MOST_STEPS_ALONE if alone else _MOST_STEPS_FIRST * quick)
+    values, moving, history = _em(problem, layout, closed, most)
+    count = sum(map(np.size, values.values())) - sum(
+        len(np.unique(groups)) + np.count_nonzero(layout.start[name] == 0)
+        for name, groups in layout.groups.items()
+    )
+    attrs = {
+        "method": "em" if alone else "exact",
+        "level": request.level,
+        "iterations": len(history),
+        "history": history,
+    }
+    if not alone:
+        values, optimum, slopes = _examined(problem, layout, values, maximize)
+        table, attrs["converged"] = _table(layout, values, optimum, slopes, request.level), optimum.converged
+        return Fit(layout.model(values), table, optimum.log_likelihood, count, problem.observations, attrs)
+    attrs["converged"], model = moving is None, layout.model(values)
+    if moving is not None:
+        warn(
+            f"EM did not converge in {most} step{'s' * (most > 1)}: {moving!r} was still moving. Allow more "
+            "iterations, or leave method out to finish by quasi-Newton steps."
+        )
+
+    def lazy_table() -> pd.DataFrame:
+        return _table(layout, values, *_examined(problem, layout, values, assess)[1:], request.level)
+
+    log_likelihood = (
+        history[-1] if moving is None else functools.partial(replace(problem, space=model).log_likelihood, {})
+    )
+    return Fit(model, lazy_table, log_likelihood, count, problem.observations, attrs)

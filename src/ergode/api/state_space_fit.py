@@ -1,0 +1,308 @@
+"""Fit a state-space model: by its exact likelihood, by iterated filtering, or by sampling its posterior."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ergode.api import state_space_rows as reading
+from ergode.api.chain_base import Chain
+from ergode.api.fit import Fit
+from ergode.api.state_space import StateSpace
+from ergode.api.state_space_particles import ParticleSolver, particle_solver
+from ergode.api.state_space_solvers import Options, solver_for
+from ergode.checks import whole_number
+from ergode.distributions import Distribution
+from ergode.engine import graph
+from ergode.engine.expression import symbol
+from ergode.engine.generator import resolve_seed
+from ergode.engine.runner import Runner
+from ergode.errors import SimulationError, choices, warn
+from ergode.filtering.iterated import iterate
+from ergode.filtering.observations import Rows
+from ergode.filtering.structure import linear_forms
+from ergode.fitting import noisy
+from ergode.fitting.free import Free
+from ergode.fitting.likelihood import maximize
+
+_METHODS = ("exact", "em", "if2", "pmmh")
+_PASSES, _PARTICLES = 30, 2000
+# The sd of the estimated log-likelihood that the number of particles is raised to reach, within limits.
+_NOISE_WANTED = {"if2": 0.5, "pmmh": 1.0}
+_FEWEST_PARTICLES, _MOST_PARTICLES, _MOST_NOISE = 128, 50_000, 3.0
+_REPEATS = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `StateSpace.fit`. `lengths` are those for `sample`."""
+
+    free: Sequence[str] | None
+    bounds: Mapping[str, Any] | None
+    method: str | None
+    priors: Mapping[str, Any] | None
+    iterations: int | None
+    lengths: Mapping[str, Any]
+    level: float
+
+
+class PosteriorFit(Fit):
+    """The estimates are posterior means, and `posterior` has the draws as `sample` returns them."""
+
+    posterior: xr.DataTree
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model and its data."""
+
+    space: StateSpace
+    rows: Rows
+    options: Options
+
+    @property
+    def observations(self) -> int:
+        return sum(int(np.count_nonzero(~np.isnan(self.rows.columns[name]))) for name in self.space.observed)
+
+    def log_likelihood(self, values: Mapping[str, Any], **changes: Any) -> float:
+        terms = solver_for(self.space.with_params(**values), replace(self.options, **changes)).terms(
+            self.rows
+        )
+        return float(terms.sum()) if np.isfinite(terms[-1]) else -np.inf
+
+    def attempt(self, values: Mapping[str, Any], **changes: Any) -> float:
+        """NaN where the model refuses the values."""
+        try:
+            return self.log_likelihood(values, **changes)
+        except ValueError:
+            return np.nan
+
+    def estimates(self, points: Sequence[Mapping[str, Any]], generator: np.random.Generator) -> np.ndarray:
+        """A filter for each point, several at a time."""
+        seeds = generator.integers(2**63, size=len(points))
+        runner = Runner(self.options.threads, progress=False)
+        return np.array(
+            list(runner.map(lambda at, _: self.attempt(points[at], rng=seeds[at], threads=1), len(points), 1))
+        )
+
+    def bounds(self, names: Sequence[str], given: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The given bounds, and for the other names those that the model implies."""
+        rows = self.rows
+        # Invalid values show in any stretch of data, and with a few particles.
+        first = max(int(np.isnan(rows.columns[self.space.observed[0]]).argmin()) - 1, 0)
+        short = Rows(
+            rows.times[: first + 20],
+            {name: each[: first + 20] for name, each in rows.columns.items()},
+            rows.name,
+        )
+        trial = Problem(
+            self.space, short, replace(self.options, particles=self.options.particles and 64, rng=0)
+        )
+        given, own = dict(given or {}), trial.attempt({})
+        return {name: trial._implied(name, own) for name in names if name not in given} | given
+
+    def _implied(self, name: str, own: float) -> tuple[float | None, float | None]:
+        value = np.asarray(self.space.params[name])
+
+        def fails(other: Any) -> bool:
+            return math.isnan(self.attempt({name: other + 0 * value})) and not math.isnan(own)
+
+        low = None
+        if (value > 0).all() and (fails(-0.01 * value) or self._is_noise(name) or self._is_even(name, own)):
+            low = 0.0
+        elif (value > -1).all() and fails(-1.001):
+            low = 0.0 if (value >= 0).all() and fails(-0.001) else -1.0
+        return low, 1.0 if (value < 1).all() and fails(1.001) else None
+
+    def _is_noise(self, name: str) -> bool:
+        """Whether the parameter only scales a Wiener process, which hides its sign."""
+        if isinstance(self.space.hidden, Chain):
+            return False
+        equations = self.space.hidden._system.equations
+        factors = [factor for each in equations.noise.factors.values() for factor in each.values()]
+        forms = linear_forms(factors, lambda each: each is symbol(name)) or []
+        scaled = [form for form in forms if symbol(name) in form]
+        elsewhere = graph.symbols_in(*equations.drift.values(), self.space._observations.log_density)
+        alone = all(len(each) == 1 for each in equations.noise.factors.values())
+        return alone and name not in elsewhere and {len(form) for form in scaled} == {1}
+
+    def _is_even(self, name: str, own: float) -> bool:
+        value = self.space.params[name]
+        return self.attempt({name: -value}) == own != self.attempt({name: 1.001 * value})
+
+
+def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit:
+    method = {"mle": None, "kalman": "exact", "bootstrap": "if2"}.get(request.method or "", request.method)
+    if method is not None and method not in _METHODS:
+        raise ValueError(f"There is no method {method!r}. {choices(method, _METHODS)}")
+    if (method == "pmmh") != bool(request.priors) and method is not None:
+        raise ValueError("method='pmmh' and priors={name: distribution} go together.")
+    if not request.priors and any(value is not None for value in request.lengths.values()):
+        raise ValueError("draws, warmup and chains are for sampling a posterior, which needs priors=.")
+    if request.iterations is not None:
+        request = replace(request, iterations=whole_number(request.iterations, "iterations"))
+    rows = reading.data_rows(space, data, options.origin, options.time_unit)[0]
+    options = replace(
+        options, rng=resolve_seed(options.rng), method="exact" if method in ("exact", "em") else None
+    )
+    problem = Problem(space, rows, options)
+    if not problem.observations:
+        raise ValueError("The data hold nothing but gaps, so there is nothing to fit.")
+    solver = solver_for(space, options)
+    if isinstance(solver, ParticleSolver) or method == "if2":
+        if isinstance(space.hidden, Chain):
+            raise ValueError(
+                "A hidden chain has an exact likelihood, and needs no iterated filtering. Leave method out."
+            )
+        problem = replace(problem, options=replace(options, particles=options.particles or _PARTICLES))
+        return (
+            _sample(problem, request, options.particles)
+            if request.priors
+            else _iterate(problem, request, options.particles)
+        )
+    solver.require_possible(solver.terms(rows), rows)
+    if request.priors:
+        return _sample(problem, request, None)
+    if isinstance(space.hidden, Chain):
+        from ergode.api.state_space_chain_fit import fit_chain
+
+        return fit_chain(problem, replace(request, method=method))
+    if method == "em":
+        raise ValueError(
+            "EM is for a hidden chain. Leave method out, to maximise the exact likelihood directly."
+        )
+    free = _free(problem, request)
+    optimum = maximize(lambda vector: problem.log_likelihood(free.values(vector)), free)
+    attrs = {"method": "exact", "converged": optimum.converged, "level": request.level}
+    model, table = space.with_params(**optimum.values), optimum.table(request.level)
+    return Fit(model, table, optimum.log_likelihood, len(free), problem.observations, attrs)
+
+
+def _free(problem: Problem, request: Request) -> Free:
+    params = problem.space.params
+    names = (
+        [name for name in params if name not in problem.space._parameters.tables]
+        if request.free is None
+        else request.free
+    )
+    return Free(params, names, problem.bounds(Free(params, names, request.bounds).names, request.bounds))
+
+
+def _settled(problem: Problem, values: Mapping[str, Any]) -> Problem:
+    """The problem at these values, with its step chosen once and for all."""
+    space = problem.space.with_params(**values)
+    plan = particle_solver(space, problem.options, None).start(problem.rows).plan
+    if plan is None or plan.runs[0].steps is None or not plan.automatic:
+        return replace(problem, space=space)
+    lengths, steps = plan.runs[0].schedule.lengths, plan.runs[0].steps
+    shortest = float(np.min(lengths[steps > 1] / steps[steps > 1], initial=plan.dt))
+    return Problem(space, problem.rows, replace(problem.options, dt=shortest, scheme=plan.method))
+
+
+def _noise(estimates: np.ndarray) -> float:
+    return float(estimates.std(ddof=1)) if np.isfinite(estimates).all() else np.inf
+
+
+def _conclusion(problem: Problem, generator: np.random.Generator) -> tuple[float, dict[str, Any]]:
+    """The log-likelihood of the problem's own model, and attributes that say how it was found."""
+    solver = solver_for(problem.space, problem.options)
+    if not isinstance(solver, ParticleSolver):
+        return problem.log_likelihood({}), {}
+    estimates = np.nan_to_num(problem.estimates([{}] * _REPEATS, generator), nan=-np.inf, neginf=-np.inf)
+    if estimates.max() == -np.inf:
+        solver.require_possible(solver.terms(problem.rows), problem.rows)
+    if (noise := _noise(estimates)) > _MOST_NOISE:
+        warn(
+            f"The fit is unreliable: with {problem.options.particles:,} particles the log-likelihood has an sd of "
+            f"{noise:.2g}. Use more, or check that the model can explain the data."
+        )
+    ratios = np.exp(estimates - estimates.max())
+    attrs = {"particles": problem.options.particles, "seed": problem.options.rng}
+    attrs["log_likelihood_stderr"] = float(ratios.std(ddof=1) / ratios.mean() / _REPEATS**0.5)
+    return float(estimates.max() + np.log(ratios.mean())), attrs
+
+
+def _approached(
+    problem: Problem, free: Free, request: Request, wanted: float | None
+) -> tuple[Problem, dict[str, Any]]:
+    """Values near the peak, by iterated filtering, and the problem there with particles for the noise wanted."""
+    # Off the whole numbers, so that a variable which these parameters change is not taken for a count.
+    values = free.values(free.natural(free.unbounded(free.start) + 1e-9))
+    limits = dict(zip(free.labels, zip(free.low, free.high, free.scale, strict=True), strict=True))
+    solver = particle_solver(problem.space.with_params(**values), problem.options, None)
+    ranges = {name: limits[name] for name in free.names if name in limits}
+    try:
+        values |= iterate(solver.hidden, problem.rows, solver.settings, ranges, request.iterations or _PASSES)
+    except SimulationError as error:
+        raise SimulationError(
+            f"Iterated filtering broke down, perhaps for want of bounds=. {error}"
+        ) from None
+    problem = _settled(problem, values)
+    if wanted is not None:
+        noise = _noise(problem.estimates([{}] * _REPEATS, np.random.default_rng(problem.options.rng)))
+        count = np.clip(_PARTICLES * (noise / wanted) ** 2, _FEWEST_PARTICLES, _MOST_PARTICLES)
+        problem = replace(problem, options=replace(problem.options, particles=32 * math.ceil(count / 32)))
+    if not np.isfinite(problem.estimates([{}] * 4, np.random.default_rng(problem.options.rng))).any():
+        solver = particle_solver(problem.space, problem.options, None)
+        solver.require_possible(solver.terms(problem.rows), problem.rows)
+    return problem, values
+
+
+def _iterate(problem: Problem, request: Request, particles: int | None) -> Fit:
+    free, generator = _free(problem, request), np.random.default_rng(problem.options.rng)
+    problem, values = _approached(problem, free, request, None if particles else _NOISE_WANTED["if2"])
+    start = np.concatenate([np.ravel(values[name]) for name in free.names])
+    optimum = noisy.refine(
+        lambda points: problem.estimates(list(map(free.values, points)), generator), free, start, generator
+    )
+    problem = replace(problem, space=problem.space.with_params(**optimum.values))
+    log_likelihood, attrs = _conclusion(problem, generator)
+    attrs |= {"method": "if2", "converged": optimum.converged, "level": request.level}
+    return Fit(
+        problem.space, optimum.table(request.level), log_likelihood, len(free), problem.observations, attrs
+    )
+
+
+def _sample(problem: Problem, request: Request, particles: int | None) -> Fit:
+    from ergode.api.sampling import sample
+
+    priors, generator = request.priors or {}, np.random.default_rng(problem.options.rng)
+    free = Free(problem.space.params, list(priors) if request.free is None else request.free, request.bounds)
+    for name in set(free.names) ^ set(priors):
+        raise ValueError(
+            f"Each free parameter needs a prior, and only those, but {name!r} is in just one of the two."
+        )
+    if not all(isinstance(law, Distribution) for law in priors.values()):
+        raise ValueError("priors must map names to distributions, as in {'rate': eg.Exponential(1)}.")
+    supports = {name: (np.max(law.support()[0]), np.min(law.support()[1])) for name, law in priors.items()}
+    bounds = {name: ends for name, ends in supports.items() if np.isfinite(ends).any()} | dict(
+        request.bounds or {}
+    )
+    start = free.values(Free(problem.space.params, free.names, bounds).start)
+    if isinstance(solver_for(problem.space, problem.options), ParticleSolver):
+        # Far from the peak a filter's estimate is so noisy that a chain would stick.
+        free = _free(problem, replace(request, free=free.names, bounds=bounds))
+        problem, start = _approached(problem, free, request, None if particles else _NOISE_WANTED["pmmh"])
+
+    def estimate(rng: np.random.Generator, **values: Any) -> float:
+        return -np.inf if math.isnan(found := problem.attempt(values, rng=rng)) else found
+
+    settings = {"bounds": request.bounds, "prior": priors, "rng": problem.options.rng, **request.lengths}
+    tree = sample(estimate, start, **settings)
+    posterior = tree["posterior"]
+    draws = np.hstack(
+        [posterior[name].values.reshape(-1, math.prod(free.shapes[name])) for name in free.names]
+    )
+    low, high = np.quantile(draws, [(1 - request.level) / 2, (1 + request.level) / 2], axis=0)
+    columns = {"estimate": draws.mean(axis=0), "stderr": draws.std(axis=0, ddof=1), "low": low, "high": high}
+    problem = replace(problem, space=problem.space.with_params(**free.values(columns["estimate"])))
+    log_likelihood, attrs = _conclusion(problem, generator)
+    table = pd.DataFrame(columns, pd.Index(free.labels, name="parameter"))
+    attrs |= {"method": "pmmh", "level": request.level}
+    result = PosteriorFit(problem.space, table, log_likelihood, len(free), problem.observations, attrs)
+    result.posterior = tree
+    return result

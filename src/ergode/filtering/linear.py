@@ -1,0 +1,170 @@
+"""Recognise a linear Gaussian model in its formulas, and work out its matrices."""
+
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ergode.distributions import Normal, distribution_of
+from ergode.engine import graph
+from ergode.engine.expression import Expression, cast, symbol, where
+from ergode.engine.runner import require_memory
+from ergode.errors import ModelError
+from ergode.filtering.kalman import Matrices
+from ergode.filtering.observations import Observations, Rows
+from ergode.filtering.structure import linear_forms
+from ergode.formulas.discrete import DiscreteEquations
+from ergode.formulas.equations import Equations
+from ergode.formulas.parameters import Parameters
+from ergode.formulas.scope import Term
+
+# With steps this short against the fastest rate, so many terms of a Taylor series reach rounding.
+_SHORT_STEP, _TAYLOR_TERMS = 0.125, 14
+
+
+class NotLinearError(ValueError):
+    """The message says which part of the model is not linear and Gaussian."""
+
+
+class _Table:
+    """Formulas as `slopes @ variables + offset + loadings @ standard normals`, side by side in that order."""
+
+    def __init__(self, formulas: Sequence[Expression], names: Sequence[str], label: str) -> None:
+        normals: list[Expression] = []
+
+        def spelled_out(each: Expression) -> Expression | None:
+            if each.operation != "draw":
+                return None
+            if not isinstance(distribution_of(each), Normal):
+                raise NotLinearError(f"{label} is not Gaussian")
+            normals.append(symbol(f"normal {len(normals)}"))
+            mean, sd = each.arguments
+            return mean + where(sd >= 0, sd, np.nan) * normals[-1]
+
+        plain = graph.rewrite(formulas, spelled_out)
+        columns = {key: at for at, key in enumerate([*map(symbol, names), None, *normals])}
+        forms = linear_forms(plain, columns.__contains__)
+        if forms is None:
+            raise NotLinearError(f"{label} is not linear in the state, with a noise of fixed size")
+        self._size, self._shape = len(names), (len(forms), len(columns))
+        self._entries = {
+            (row, columns[key]): each for row, form in enumerate(forms) for key, each in form.items()
+        }
+        self.symbols = graph.symbols_in(*self._entries.values())
+
+    def evaluate(self, values: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Slopes, offsets and loadings. The first axis runs over the rows, or has length 1 if they are alike."""
+        count = max((np.size(values[name]) for name in self.symbols), default=1)
+        require_memory(24.0 * count * math.prod(self._shape), "Filter the rows in parts, with after=.")
+        table = np.zeros((count, *self._shape))
+        for (row, column), value in zip(
+            self._entries, graph.evaluate(self._entries.values(), values), strict=True
+        ):
+            table[:, row, column] = value
+        return table[..., : self._size], table[..., self._size], table[..., self._size + 1 :]
+
+
+class LinearModel:
+    """Raises NotLinearError unless the start, the dynamics and the observations are all linear and Gaussian."""
+
+    def __init__(self, equations: Equations, observations: Observations, reset: Collection[str]) -> None:
+        if equations.jumps or equations.events or equations.walls:
+            raise NotLinearError("it has jumps, events or a domain")
+        self._equations, self._observations, names = equations, observations, equations.names
+        self._kept = np.array([name not in reset for name in names])
+        self._start = _Table([equations.start[name].expression for name in names], [], "the start")
+        self._seen = _Table(
+            [term.expression for term in observations.terms.values()], names, "an observation"
+        )
+        self._discrete = isinstance(equations, DiscreteEquations)
+        if isinstance(equations, DiscreteEquations):
+            steps = [
+                equations.step[name].expression if name in equations.step else symbol(name) for name in names
+            ]
+            self._move = _Table(steps, names, "a step")
+            return
+        self._move = _Table([equations.drift.get(name, cast(0.0)) for name in names], names, "the drift")
+        factors = [equations.noise.factors.get(name, {}) for name in names]
+        self._diffusion = [equations.noise.covariance(*pair) for pair in itertools.product(factors, repeat=2)]
+        if "t" in self._move.symbols or graph.symbols_in(*self._diffusion) & {"t", *names}:
+            raise NotLinearError("the drift changes with time, or the noise with time or the state")
+
+    def start(self, parameters: Parameters) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the covariance at time 0."""
+        _, mean, loadings = self._start.evaluate(parameters.at(0.0))
+        self._require_finite([mean, loadings], list(self._equations.start.values()), parameters, np.zeros(1))
+        return mean[0], loadings[0] @ loadings[0].T
+
+    def matrices(self, parameters: Parameters, buffers: Mapping[str, Any], rows: Rows) -> Matrices:
+        """`buffers` are those of the hidden system, which hold its correlations."""
+        if self._discrete:
+            which, *moves = self._steps(parameters, rows)
+        else:
+            which, *moves = self._flows(parameters, {**parameters.at(0.0), **buffers}, rows)
+        # The last move is for the first row of all, before which nothing is reset.
+        moves[0][:-1] *= self._kept
+        slopes, offsets, loadings = self._seen.evaluate(self._observations.values(parameters, rows))
+        seen = (slopes, offsets, (loadings**2).sum(axis=-1))
+        return Matrices(which, *(np.ascontiguousarray(each) for each in (*moves, *seen)))
+
+    def _steps(self, parameters: Parameters, rows: Rows) -> list[np.ndarray]:
+        before = np.maximum(rows.times - 1, 0.0)
+        slopes, offsets, loadings = self._move.evaluate(parameters.at(before))
+        terms = [term for _, term in self._equations.updates]
+        self._require_finite([slopes, offsets, loadings], terms, parameters, before)
+        which = np.arange(len(rows)) if len(slopes) > 1 else np.zeros(len(rows), np.int64)
+        which[0] = which[0] if rows.earlier else len(slopes)
+        size = slopes.shape[1]
+        moves = (slopes, offsets, loadings @ loadings.swapaxes(1, 2))
+        standing = (np.eye(size), np.zeros(size), np.zeros((size, size)))
+        return [which, *(np.concatenate([each, [last]]) for each, last in zip(moves, standing, strict=True))]
+
+    def _flows(self, parameters: Parameters, values: Mapping[str, Any], rows: Rows) -> list[np.ndarray]:
+        slopes, offsets, _ = self._move.evaluate(values)
+        diffusion = np.reshape(graph.evaluate(self._diffusion, values), slopes.shape)
+        self._require_finite(
+            [slopes, offsets, diffusion], self._equations.flow_terms, parameters, np.zeros(1)
+        )
+        gaps, which = np.unique(np.diff(rows.edges), return_inverse=True)
+        require_memory(
+            48.0 * len(gaps) * (slopes.shape[1] + 1) ** 2, "Filter the rows in parts, with after=."
+        )
+        gaps = np.append(gaps, gaps[which[0]])
+        which[0] = which[0] if rows.earlier else len(gaps) - 1
+        return [which, *_integrated(slopes[0], offsets[0], diffusion[0], gaps)]
+
+    def _require_finite(
+        self, tables: list[np.ndarray], terms: list[Term], parameters: Parameters, times: np.ndarray
+    ) -> None:
+        for table in tables:
+            if not np.isfinite(table).all():
+                time = times[np.argwhere(~np.isfinite(table))[0, 0]]
+                values = {**dict.fromkeys(self._equations.names, 1.0), **parameters.at(time)}
+                cause = next(filter(None, (term.complaint(values) for term in terms)), "a formula overflows")
+                raise ModelError(f"At t = {time:g}: {cause}. Check the formula and the parameters.")
+
+
+def _integrated(
+    slopes: np.ndarray, offset: np.ndarray, diffusion: np.ndarray, gaps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The exact move over each gap: a series over a short step, doubled. Van Loan's matrix overflows if stiff."""
+    reach = np.abs(slopes).sum(axis=1).max() * gaps.max()
+    doublings = max(math.frexp(reach / _SHORT_STEP)[1], 0)
+    longest = math.ldexp(gaps.max(), -doublings)
+    shares = (gaps / (gaps.max() or 1.0))[:, None] ** np.arange(1, _TAYLOR_TERMS + 1)
+    terms = [(slopes * longest, offset * longest, diffusion * longest)]
+    for order in range(2, _TAYLOR_TERMS + 1):
+        change, shift, spread = (slopes @ each * (longest / order) for each in terms[-1])
+        terms.append((change, shift, spread + spread.T))
+    # The move is kept as its difference from the identity, in which a slow rate is not lost beside a fast one.
+    change, shift, spread = (np.tensordot(shares, np.array(each), 1) for each in zip(*terms, strict=True))
+    identity = np.eye(len(slopes))
+    with np.errstate(all="ignore"):
+        for _ in range(doublings):
+            move = identity + change
+            spread = spread + move @ spread @ move.swapaxes(1, 2)
+            shift = shift + (move @ shift[..., None])[..., 0]
+            change = 2 * change + change @ change
+    return identity + change, shift, spread

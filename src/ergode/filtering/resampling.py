@@ -1,0 +1,113 @@
+"""Choose the ancestors of a new generation, so that each particle has its expected number of offspring.
+
+Particles lie in blocks. `weights[i] * scales[block]` is that number for particle i, and `offsets[block]` is
+its sum over the earlier blocks.
+"""
+
+import math
+
+import numpy as np
+
+from ergode.engine import generator
+from ergode.engine.from_numba import without_allocation
+from ergode.engine.native import next_uniform, open_stream
+
+SCHEMES = ("systematic", "stratified", "residual", "multinomial")
+SYSTEMATIC, STRATIFIED, RESIDUAL, MULTINOMIAL = range(4)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def resample(weights: np.ndarray, scheme: str, key: np.ndarray, index: int) -> np.ndarray:
+    """Ancestors in rising order, from weights in any scale and the random stream of this key and index."""
+    count = len(weights)
+    ancestors, scales, offsets = (
+        np.empty(count, np.int32),
+        np.array([count / weights.sum()]),
+        np.array([0.0, count]),
+    )
+    resample_block(
+        SCHEMES.index(scheme), key, index, weights, scales, offsets, 0, count, ancestors, np.empty(count)
+    )
+    return ancestors
+
+
+@without_allocation
+def resample_block(
+    scheme: int,
+    key: np.ndarray,
+    index: int,
+    weights: np.ndarray,
+    scales: np.ndarray,
+    offsets: np.ndarray,
+    block: int,
+    size: int,
+    ancestors: np.ndarray,
+    points: np.ndarray,
+) -> None:
+    """One block's share of the work, in any order or side by side. `points` is room for the unordered schemes."""
+    state = open_stream(key, index)
+    if scheme >= RESIDUAL:
+        if block == 0:
+            _draw_freely(scheme == RESIDUAL, state, weights, scales, size, ancestors, points)
+        return
+    shift, state = next_uniform(state)
+    seed, count = state[0] if scheme == STRATIFIED else np.uint64(0), len(weights)
+    level, scale = offsets[block], scales[block]
+    begin = place = _points_below(level, shift, seed)
+    end, parent = min(_points_below(offsets[block + 1], shift, seed), count), 0
+    for slot in range(np.uint64(begin), np.uint64(end)):
+        ancestors[slot] = 0
+    # Each particle marks where its offspring begin, and a childless one is overwritten. Nothing branches.
+    for particle in range(np.uint64(block * size), np.uint64(min(block * size + size, count))):
+        parent = np.int64(particle) if weights[particle] > 0 else parent
+        if place < end:
+            ancestors[np.uint64(place)] = parent
+        level += weights[particle] * scale
+        place = _points_below(level, shift, seed)
+    parent = 0
+    for slot in range(np.uint64(begin), np.uint64(end)):
+        ancestors[slot] = parent = max(parent, ancestors[slot])
+
+
+@without_allocation
+def _points_below(level: float, shift: float, seed: np.uint64) -> int:
+    """With one point in each unit interval: at `shift`, or if there is a seed, at a place hashed from it."""
+    whole = np.int64(level)
+    if seed:
+        shift = np.int64(generator.scramble(seed + _GOLDEN * np.uint64(whole)) >> np.uint64(11)) * 2.0**-53
+    return whole + (shift < level - whole)
+
+
+@without_allocation
+def _draw_freely(
+    residual: bool,
+    state: generator.State,
+    weights: np.ndarray,
+    scales: np.ndarray,
+    size: int,
+    ancestors: np.ndarray,
+    points: np.ndarray,
+) -> None:
+    """Independent draws, sorted by being sums of exponentials. If `residual`, whole offspring are certain."""
+    count, draws, mass = len(weights), len(weights), 0.0
+    for particle in range(count):
+        expected = weights[particle] * scales[particle // size]
+        certain = np.int64(expected) if residual else 0
+        draws, mass = draws - certain, mass + (expected - certain)
+    reach = 0.0
+    for point in range(draws + 1):
+        uniform, state = next_uniform(state)
+        reach -= math.log(uniform)
+        if point < draws:
+            points[point] = reach
+    level, drawn, filled, parent = 0.0, 0, 0, 0
+    for particle in range(count):
+        expected = weights[particle] * scales[particle // size]
+        offspring = np.int64(expected) if residual else 0
+        level, parent = level + (expected - offspring), particle if expected > 0 else parent
+        while drawn < draws and points[drawn] * mass < level * reach:
+            drawn, offspring = drawn + 1, offspring + 1
+        for _ in range(min(offspring, count - filled)):
+            ancestors[filled], filled = particle, filled + 1
+    for slot in range(filled, count):  # Only rounding can leave any.
+        ancestors[slot] = parent

@@ -1,0 +1,125 @@
+"""Reweight a particle filter's history by later data, without collapsing onto one ancestor.
+
+Each smoother yields, from the last row back, the weights of that row's particles.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.engine.expression import INT, Expression, cast, element, where
+from ergode.engine.kernel import Kernel
+from ergode.engine.lanes import Buffer, Variable, across, argument, span
+from ergode.engine.streams import Stream
+from ergode.filtering.loop import Record
+from ergode.filtering.observations import BACKWARD, all_keys
+from ergode.filtering.particles import ParticleFilter
+from ergode.filtering.resampling import resample
+from ergode.filtering.stages import transition_density
+from ergode.paths.kernels import cached
+
+_TRIES = 4
+# A lag is cut short once its ancestors are this many times fewer than the filter's own effective size.
+_THINNING = 8
+# A shorter lag is refused if it moves a mean by more than this many standard errors.
+_SIGNIFICANT = 3.5
+
+
+def smoother(run: ParticleFilter, record: Record) -> tuple[str, Iterator[np.ndarray]]:
+    """The name of the best method for the model, and its weights."""
+    equations = run.hidden.system.equations
+    walled = any(walls.confines for walls in equations.walls.values())
+    if run.stages.is_discrete and not walled:
+        density = transition_density(dict(equations.updates), equations.names)
+        if density is not None:
+            return "backward sampling", _sample_backward(run, record, density)
+    return "adaptive lag", _follow_ancestors(record)
+
+
+def _weights(record: Record, row: int) -> np.ndarray:
+    weights = np.exp(record.log_weights[row] - record.log_weights[row].max())
+    return weights / weights.sum()
+
+
+def _describe_backward(run: ParticleFilter, density: Expression) -> None:
+    """Each path tries a few other parents from "pool" by Metropolis's rule, starting from its own."""
+    count, parameters, time = argument("count", INT), run.hidden.parameters, argument("time")
+    point = {**parameters.loads(), **parameters.load_pieces(time), "t": time}
+    with across(0, count) as path:
+        stream, child = Stream(path + argument("stream", INT), BACKWARD), Buffer("chosen", np.int32)[path]
+        for name, cell in run.stages.form.cells.items():
+            point[f"next {name}"] = Buffer("later")[child + cell * count]
+
+        def score(parent: Expression) -> Expression:
+            state = {
+                name: 0.0 if name in run.hidden.reset else element("earlier", parent + cell * count)
+                for name, cell in run.stages.form.cells.items()
+            }
+            return graph.substitute([density], point | state)[0]
+
+        parent = Variable(Buffer("ancestors", np.int32)[child])
+        best = Variable(score(parent.value))
+        with span(0, _TRIES):
+            place, slack = stream.uniform_and_exponential()
+            other = Buffer("pool", np.int32)[cast(place * count, INT)]
+            rival = score(other)
+            accepted = rival + slack > best.value
+            parent.value, best.value = (
+                where(accepted, other, parent.value),
+                where(accepted, rival, best.value),
+            )
+        Buffer("chosen", np.int32)[path] = parent.value
+
+
+def _sample_backward(run: ParticleFilter, record: Record, density: Expression) -> Iterator[np.ndarray]:
+    """Backward simulation in time linear in the particles: see Bunch and Godsill (2013)."""
+    rows, count = record.log_weights.shape
+    kernel = cached(
+        run.hidden.observations.cache,
+        (run.stages, "backward"),
+        lambda: Kernel(lambda: _describe_backward(run, density)),
+    )
+    keys = all_keys(run.settings.seed)
+    key = keys.view(np.uint64)[4 * BACKWARD :]
+    yield (weights := _weights(record, rows - 1))
+    chosen = resample(weights, "systematic", key, -rows)
+    arguments = {**run.hidden.parameters.buffers, "keys": keys, "count": count, "chosen": chosen}
+    for row in range(rows - 2, -1, -1):
+        arguments |= {
+            "earlier": record.values[row],
+            "later": record.values[row + 1],
+            "time": run.rows.times[row],
+        }
+        arguments |= {"ancestors": record.ancestors[row + 1], "stream": row << 32}
+        kernel.launch(
+            {**arguments, "pool": resample(_weights(record, row), "systematic", key, -row - 1)}, count
+        )
+        yield np.bincount(chosen, minlength=count) / count
+
+
+def _follow_ancestors(record: Record) -> Iterator[np.ndarray]:
+    """Weigh particles by their descendants at a later row, the anchor, which moves nearer as they die out.
+
+    It moves only if that changes no mean beyond the noise, so data stop counting only once they stop mattering.
+    """
+    rows, count = record.log_weights.shape
+
+    def passed_back(weights: np.ndarray, start: int, stop: int) -> np.ndarray:
+        for row in range(start, stop, -1):
+            weights = np.bincount(record.ancestors[row], weights, count)
+        return weights
+
+    anchor, weights, patience, weakest = rows - 1, _weights(record, rows - 1), 1.0, record.ess[-1]
+    for row in range(rows - 1, -1, -1):
+        size, weakest = 1 / np.square(weights).sum(), min(weakest, record.ess[row])
+        if size < patience * min(count ** (2 / 3), weakest / _THINNING):
+            nearer = (row + anchor + 1) // 2
+            other = passed_back(_weights(record, nearer), nearer, row)
+            values = record.values[row] - (record.values[row] @ other)[:, None]
+            if ((values @ weights) ** 2 * size > _SIGNIFICANT**2 * (values**2 @ other)).any():
+                patience /= 2
+            else:
+                anchor, weights, patience, weakest = nearer, other, 1.0, record.ess[row : nearer + 1].min()
+        yield weights
+        weights = passed_back(weights, row, row - 1)

@@ -1,0 +1,316 @@
+"""The lane kernels that a block of particles goes through at each row.
+
+They take "values", a block of `(quantity, particle)` with rows "stride" apart, its "count" and "log_weights".
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ergode.distributions import distribution_of
+from ergode.distributions.continuous import FromNormal
+from ergode.engine import graph
+from ergode.engine.expression import FLOAT, INT, Expression, cast, element, symbol, where
+from ergode.engine.functions import any_of, exp, isfinite, isnan, multiply_add, rint, sqrt, total
+from ergode.engine.kernel import Kernel
+from ergode.engine.lanes import Buffer, Variable, across, argument, fail, masked, span, when
+from ergode.engine.streams import Stream
+from ergode.errors import ModelError
+from ergode.filtering import structure
+from ergode.filtering.loop import SLOTS
+from ergode.filtering.observations import JITTER, START, STEP, Observations, seen
+from ergode.formulas.discrete import DiscreteEquations
+from ergode.formulas.examples import has_draws
+from ergode.formulas.parameters import Parameters
+from ergode.formulas.scope import Term
+from ergode.formulas.system import System
+from ergode.paths.form import Form
+from ergode.paths.path import Path
+
+# Two particles share each pair of normals, unless writing the step out twice would cost too much to compile.
+_MOST_NODES_PAIRED = 200
+
+Formulas = Mapping[str, Expression]
+# Formulas for the first row and for the others, by variable.
+Guide = tuple[Mapping[str, Term], Mapping[str, Term]]
+
+
+def _load(quantity: Any, particle: Expression) -> Expression:
+    return Buffer("values")[particle + quantity * argument("stride", INT)]
+
+
+def _store(quantity: Any, particle: Expression, value: Any) -> None:
+    Buffer("values")[particle + quantity * argument("stride", INT)] = value
+
+
+def _larger(first: Expression, second: Expression) -> Expression:
+    return where(first > second, first, second)
+
+
+def _each_in_slot(slot: Expression, body: Callable[[Expression], None]) -> None:
+    with span(0, argument("count", INT), SLOTS) as base, masked(slot + base < argument("count", INT)):
+        body(slot + base)
+
+
+@functools.cache
+def summing() -> Kernel:
+    """Turn log weights into weights, and write each slot's sums to "parts" as `loop._merge_slots` reads them."""
+    parts, logs, weights = Buffer("parts"), Buffer("log_weights"), Buffer("weights")
+
+    def summed(
+        slot: Expression, *terms: Callable[[Expression, Expression], Any], start: float = 0.0
+    ) -> list[Any]:
+        sums = [Variable(start) for _ in terms]
+
+        def add(particle: Expression) -> None:
+            for each, term in zip(sums, terms, strict=True):
+                each.value = term(each.value, particle)
+
+        _each_in_slot(slot, add)
+        return [each.value for each in sums]
+
+    def describe() -> None:
+        with across(0, SLOTS) as slot:
+            (parts[slot],) = summed(slot, lambda most, at: _larger(most, logs[at]), start=-np.inf)
+        peak = functools.reduce(_larger, (parts[slot] for slot in range(SLOTS)))
+        with across(0, SLOTS) as slot:
+            sums = Variable(0.0), Variable(0.0)
+
+            def weigh(particle: Expression) -> None:
+                weights[particle] = weight = exp(logs[particle] - where(isfinite(peak), peak, 0.0))
+                sums[0].value, sums[1].value = (
+                    sums[0].value + weight,
+                    multiply_add(weight, weight, sums[1].value),
+                )
+
+            _each_in_slot(slot, weigh)
+            mass = sums[0].value
+            parts[slot], parts[slot + SLOTS], parts[slot + 2 * SLOTS] = peak, mass, sums[1].value
+            with span(0, argument("quantities", INT)) as row:
+                (moment,) = summed(slot, lambda sum, at: multiply_add(weights[at], _load(row, at), sum))
+                mean = where(mass > 0, moment / mass, 0.0)
+                (spread,) = summed(
+                    slot, lambda sum, at: multiply_add(weights[at], (_load(row, at) - mean) ** 2, sum)
+                )
+                parts[slot + (3 + 2 * row) * SLOTS], parts[slot + (4 + 2 * row) * SLOTS] = mean, spread
+
+    return Kernel(describe)
+
+
+def transition_density(terms: Mapping[str, Term], names: Sequence[str]) -> Expression | None:
+    """The log density with which the named formulas give the symbols "next NAME", or None if there is none."""
+    draws = {
+        name: {each for each in graph.walk([term.expression]) if each.operation == "draw"}
+        for name, term in terms.items()
+    }
+    densities = []
+    for name in names:
+        alternatives = structure.cases(terms[name].expression) if draws.get(name) else None
+        if alternatives is None or any(draws[name] & own for other, own in draws.items() if other != name):
+            return None
+        densities.append(structure.log_density(alternatives, symbol(f"next {name}")))
+    return total(densities)
+
+
+class Stages:
+    """The kernels of one model. The `moving` parameters are carried by each particle, as variables are."""
+
+    def __init__(
+        self,
+        system: System,
+        observations: Observations,
+        parameters: Parameters,
+        moving: Sequence[str],
+        guide: Guide,
+    ) -> None:
+        self._observations, self._parameters, self._guide = observations, parameters, guide
+        self._equations = equations = system.equations
+        self.moving = list(moving)
+        if self.moving:
+            equations = copy.copy(equations)
+            equations.variables, equations.cache = list(dict.fromkeys([*equations.variables, *moving])), {}
+        self.own_form = Form(system.equations, system.discrete, bool(system.parameters.tables))
+        self.form = replace(self.own_form, equations=equations, resumes=True)
+        self.quantities = [*self.form.cells, *equations.lets]
+        self.is_discrete = isinstance(equations, DiscreteEquations)
+
+    @functools.cached_property
+    def start(self) -> Kernel | None:
+        """Draws the starts that are not the same for all."""
+        terms = {
+            name: term
+            for name, term in self._equations.start.items()
+            if name not in self.moving
+            and (
+                has_draws([term.expression])
+                or graph.symbols_in(term.expression) & {*self.moving}
+                or name in self._guide[0]
+            )
+        }
+        return Kernel(lambda: self._assign(terms, self._guide[0], cast(0), "start", START)) if terms else None
+
+    @functools.cached_property
+    def step(self) -> Kernel:
+        """In discrete time: from the time of the row before to that of this one."""
+
+        def describe() -> None:
+            row = argument("row", INT)
+            with span(element("edges", row), element("edges", row + 1), interruptible=True) as time:
+                self._assign(dict(self._equations.updates), self._guide[1], time, "iteration", STEP)
+
+        return Kernel(describe)
+
+    def _assign(
+        self,
+        terms: Mapping[str, Term],
+        proposal: Mapping[str, Term],
+        time: Expression,
+        kind: str,
+        purpose: int,
+    ) -> None:
+        parameters, now = self._parameters, cast(time, FLOAT)
+        point = self._observations.load(parameters, argument("row", INT)) if proposal else parameters.loads()
+        point |= {**parameters.load_pieces(now), "t": now}
+        formulas = {name: term.expression for name, term in terms.items()}
+        if kind == "start" and self.moving:
+            formulas = {
+                name: rint(each) if name in self.form.discrete else each for name, each in formulas.items()
+            }
+        stream = (time << 32) + argument("first", INT), purpose
+        if not proposal:
+            self._sweep(formulas, None, point, stream, kind)
+            return
+        proposed = {name: term.expression for name, term in proposal.items()}
+        densities = transition_density(terms, list(proposal)), transition_density(proposal, list(proposal))
+        if (
+            densities[0] is None
+            or densities[1] is None
+            or any(self._equations.walls[name].confines for name in self._equations.walls.keys() & proposal)
+        ):
+            raise ModelError(
+                f"A proposal for {', '.join(map(repr, proposal))} needs densities: there, and in the model, each must "
+                "be one distribution of its own, such as 'Normal(rho*x, sigma)', with no wall."
+            )
+        (ratio,) = graph.substitute(
+            [densities[0] - densities[1]], {f"next {name}": each for name, each in proposed.items()}
+        )
+        needed = graph.symbols_in(*proposed.values()) & {
+            seen(name).payload for name in self._observations.names
+        }
+        gap = any_of(isnan(point[name]) for name in sorted(needed))
+        with when(gap):
+            self._sweep(formulas, None, point, stream, kind)
+        with when(~gap):
+            self._sweep(formulas | proposed, ratio, point, stream, kind)
+
+    def _sweep(
+        self,
+        formulas: Formulas,
+        ratio: Expression | None,
+        point: Formulas,
+        source: tuple[Any, int],
+        kind: str,
+    ) -> None:
+        """Give every particle the formulas' values, and add `ratio` to its log weight."""
+        count, slots, cells = argument("count", INT), argument("slots", INT), self.form.cells
+        roots = [*formulas.values(), *([] if ratio is None else [ratio])]
+        nodes = list(graph.walk(roots))
+        paired = sum(map(_is_normal, nodes)) % 2 == 1 and len(nodes) < _MOST_NODES_PAIRED
+
+        def assign(particle: Expression, stream: Stream, normals: list[Expression]) -> None:
+            state = {name: _load(cell, particle) for name, cell in cells.items()}
+            values = _sampled(graph.substitute(roots, {**point, **state}), stream, normals)
+            path = Path(self.form, Parameters(self._parameters.numbers))
+            path.time.value = point["t"]
+            path.write(state)
+            sources = {name: [formula] for name, formula in formulas.items()}
+            path.assign(dict(zip(formulas, values, strict=False)), sources, kind, 0)
+            for name, value in path.read(formulas).items():
+                _store(cells[name], particle, value)
+            if ratio is not None:
+                fail(~(values[-1] < np.inf), "proposal")
+                Buffer("log_weights")[particle] += values[-1]
+
+        with across(0, where(count < slots, count, slots)) as slot:
+            stream, normals = Stream(slot + source[0], source[1]), list[Expression]()
+            with span(0, count, slots * (1 + paired)) as base, masked(slot + base < count):
+                assign(slot + base, stream, normals)
+                if paired:
+                    with masked(slot + (base + slots) < count):
+                        assign(slot + (base + slots), stream, normals)
+
+    @functools.cached_property
+    def weigh(self) -> Kernel:
+        """Adds the row's log density to the normalised log weights, and works out the let values."""
+
+        def describe() -> None:
+            point, cells = self._observations.load(self._parameters, argument("row", INT)), self.form.cells
+            formulas = [
+                self._observations.log_density,
+                *(term.expression for term in self._equations.lets.values()),
+            ]
+            level = Buffer("level")[0]
+            with across(0, argument("count", INT)) as particle:
+                state = {name: _load(cell, particle) for name, cell in cells.items()}
+                density, *lets = graph.substitute(formulas, point | state)
+                fail(~(density < np.inf), "density", *state.values())
+                Buffer("log_weights")[particle] += density - level
+                for quantity, value in enumerate(lets, start=len(cells)):
+                    _store(quantity, particle, value)
+
+        return Kernel(describe)
+
+    @functools.cached_property
+    def jitter(self) -> Kernel | None:
+        """Moves each parameter by a normal step of "spreads"[row], in a scale that keeps it within "ranges"."""
+
+        def describe() -> None:
+            spread = element("spreads", argument("row", INT))
+            with across(0, SLOTS) as slot:
+                stream = Stream(slot + argument("stream", INT), JITTER)
+
+                def move(particle: Expression) -> None:
+                    normals = [each for _ in self.moving[::2] for each in stream.normal_pair()]
+                    for at, name in enumerate(self.moving):
+                        limits = (element("ranges", 3 * at + part) for part in range(3))
+                        cell = self.form.cells[name]
+                        _store(
+                            cell, particle, _jittered(_load(cell, particle), spread * normals[at], *limits)
+                        )
+
+                _each_in_slot(slot, move)
+
+        return Kernel(describe) if self.moving else None
+
+
+def _jittered(value: Expression, step: Expression, *limits: Expression) -> Expression:
+    low, high, scale = limits
+    above, below = (value - low) * exp(step), high - value
+    between = low + (high - low) * (above / (above + below))
+    beside = where(isfinite(low), low + above, high - below * exp(step))
+    unbounded = value + step * sqrt(scale * scale + value * value)
+    return where(
+        isfinite(low) & isfinite(high), between, where(isfinite(low) | isfinite(high), beside, unbounded)
+    )
+
+
+def _is_normal(each: Expression) -> bool:
+    return each.operation == "draw" and isinstance(distribution_of(each), FromNormal)
+
+
+def _sampled(roots: list[Expression], stream: Stream, normals: list[Expression]) -> list[Expression]:
+    def sample(each: Expression) -> Expression | None:
+        if each.operation != "draw":
+            return None
+        law = distribution_of(each)
+        if not isinstance(law, FromNormal):
+            return law.draw(stream)
+        if not normals:
+            normals.extend(stream.normal_pair())
+        return law.draw_from(normals.pop(0))
+
+    return graph.rewrite(roots, sample)

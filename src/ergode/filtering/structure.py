@@ -1,0 +1,106 @@
+"""What can be read from the form of a random formula: whether it is linear, and its density."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ergode.distributions import distribution_of
+from ergode.engine import graph
+from ergode.engine.expression import Expression, cast, where
+from ergode.engine.functions import isnan, log
+from ergode.formulas.examples import has_draws
+
+# The coefficient of each unknown, and under None the rest.
+Linear = dict[Expression | None, Expression]
+
+
+def linear_forms(roots: Iterable[Expression], unknown: Callable[[Expression], bool]) -> list[Linear] | None:
+    """Each root as a linear function of the unknown nodes, or None if one is not."""
+    roots = list(roots)
+    forms: dict[Expression, Linear | None] = {}
+    for each in graph.walk(roots):
+        if unknown(each):
+            forms[each] = {each: cast(1.0)}
+        elif any(argument in forms for argument in each.arguments):
+            parts = [forms.get(argument, {None: argument}) for argument in each.arguments]
+            known = [part for part in parts if part is not None]
+            forms[each] = _combined(each.operation, known) if len(known) == len(parts) else None
+    found = [form for root in roots if (form := forms.get(root, {None: root})) is not None]
+    return found if len(found) == len(roots) else None
+
+
+def _combined(operation: str, parts: list[Linear]) -> Linear | None:
+    first, last = parts[0], parts[-1]
+    fixed = [part[None] if part.keys() == {None} else None for part in parts]
+
+    def paired(join: Callable[[Any, Any], Any], left: Linear, right: Linear) -> Linear:
+        return {key: join(left.get(key, 0.0), right.get(key, 0.0)) for key in {**left, **right}}
+
+    match operation:
+        case "add":
+            return paired(lambda a, b: a + b, first, last)
+        case "subtract":
+            return paired(lambda a, b: a - b, first, last)
+        case "negative":
+            return {key: -value for key, value in first.items()}
+        case "multiply" if fixed[0] is not None:
+            return {key: fixed[0] * value for key, value in last.items()}
+        case "multiply" if fixed[1] is not None:
+            return {key: value * fixed[1] for key, value in first.items()}
+        case "divide" if fixed[1] is not None:
+            return {key: value / fixed[1] for key, value in first.items()}
+        case "multiply_add" if (product := _combined("multiply", parts[:2])) is not None:
+            return _combined("add", [product, last])
+        case "where" if fixed[0] is not None:
+            return paired(lambda a, b: where(fixed[0], a, b), parts[1], last)
+    return None
+
+
+class Case(NamedTuple):
+    """Where `condition` holds, the value is `offset + scale*draw`, or just `offset` if there is no draw."""
+
+    condition: Expression
+    offset: Expression
+    scale: Expression
+    draw: Expression | None
+
+
+def cases(value: Expression) -> list[Case] | None:
+    """The alternatives of a formula that has a known law, or None if it has none."""
+    if value.operation == "where" and has_draws([value]) and not has_draws(value.arguments[:1]):
+        condition, *branches = value.arguments
+        chosen, otherwise = map(cases, branches)
+        if chosen is None or otherwise is None:
+            return None
+        return [
+            case._replace(condition=side & case.condition)
+            for side, branch in ((condition, chosen), (~condition, otherwise))
+            for case in branch
+        ]
+    draws = [each for each in graph.walk([value]) if each.operation == "draw"]
+    forms = linear_forms([value], lambda each: each.operation == "draw")
+    if forms is None or len(draws) > 1:
+        return None
+    draw = draws[0] if draws else None
+    return [
+        Case(
+            cast(True), forms[0].get(None, cast(0.0)), forms[0][draw] if draw is not None else cast(0.0), draw
+        )
+    ]
+
+
+def log_density(alternatives: list[Case], point: Expression) -> Expression:
+    """The log density at a point; for a whole law or a fixed value, the log probability."""
+    result = _log_density(alternatives[-1], point)
+    for case in alternatives[:-1]:
+        result = where(case.condition, _log_density(case, point), result)
+    return result
+
+
+def _log_density(case: Case, point: Expression) -> Expression:
+    if case.draw is None:
+        return where(point == case.offset, 0.0, where(isnan(case.offset), np.nan, -np.inf))
+    law = distribution_of(case.draw)
+    density = law.logpdf((point - case.offset) / case.scale)
+    return density if law.is_whole else density - log(abs(case.scale))
