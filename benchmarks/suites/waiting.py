@@ -72,8 +72,10 @@ def job_new_model():
 
 def job_memory():
     script = (
-        f"import resource, ergode as eg; result = {WELL}.simulate([0.5, 1], 10**8, rng=1, dt=0.02, keep='summary'); "
-        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, float(result.x_stderr[-1] / result.x_sd[-1]))"
+        f"import resource, ergode as eg; result = {WELL}.simulate([0.5, 1], 10**8, rng=1, dt=0.02, "
+        "keep='summary'); "
+        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, float(result.x_stderr[-1] / "
+        "result.x_sd[-1]))"
     )
     peak, ratio = map(float, python("-c", script).split())
     yield Row(

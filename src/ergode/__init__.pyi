@@ -43,7 +43,11 @@ from .errors import AccuracyWarning as AccuracyWarning
 from .errors import ModelError as ModelError
 from .errors import SimulationError as SimulationError
 from .errors import SpeedWarning as SpeedWarning
+from .files import load as load
+from .files import model_text as model_text
 from .files import read_model as read_model
+from .files import read_table as read_table
+from .files import save as save
 from .formulas.parameters import Table as Table
 from .formulas.parts import Discrete as Discrete
 from .formulas.parts import Event as Event

@@ -236,3 +236,18 @@ def test_a_branch_on_a_draw_sees_the_same_draw(near):
 
     x = ends(eg.Process({"x": folded}))
     assert x.min() > 0 and near(x, math.sqrt(2 / math.pi))
+
+
+def test_a_drift_that_flips_holds_a_path_on_the_switch():
+    result = eg.Process({"x": 3.0}, drift={"x": "0.5 - (x > 0)"}).simulate([1, 20])
+    np.testing.assert_allclose(result.x[0], [2.5, 0], atol=1e-4)
+
+
+def test_one_step_against_a_wall_is_exact_for_a_constant_drift():
+    model = eg.Process({"x": 0.0}, {}, {"x": 1}, {"x": 1}, domain={"x": eg.Reflecting(None, 0)})
+    assert stats.kstest(-ends(model, 30, dt=30), stats.expon(scale=0.5).cdf).pvalue > 1e-3
+
+
+def test_a_wall_that_is_also_watched(near):
+    model = eg.Process({"x": 0.0}, noise={"x": 1}, domain={"x": eg.Reflecting(0, 1)})
+    assert near(model.simulate(20, PATHS, rng=1, until="x >= 1").stop_time, 1)

@@ -24,7 +24,7 @@ class Cells:
             self.scratch[index] = value
 
     def each(self, body: Callable[[Any], object], start: int = 0, stop: int | None = None) -> None:
-        """Call `body(index)`: once, inside a loop, if stored, so that the code does not grow with the size."""
+        """Call `body(index)`: if stored, once inside a loop, so that the code stays short."""
         stop = self.size if stop is None else stop
         if self.scratch is None:
             for position in range(start, stop):

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -20,10 +20,10 @@ INTERPRETED_LANES = 8192
 _LONGEST_DOUBLED_PROGRAM = 2500
 
 
-class Fault(Exception):  # noqa: N818
+class Fault(Exception):
     """A kernel met its `fail` statement. The caller turns this into a sentence."""
 
-    def __init__(self, reason: Hashable, values: np.ndarray) -> None:
+    def __init__(self, reason: Any, values: np.ndarray) -> None:
         super().__init__(reason, values)
         self.reason, self.values = reason, values
 

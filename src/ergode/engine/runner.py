@@ -130,7 +130,7 @@ class Runner:
 
     def _submitter(self, work: Callable[[int, int], Any], cancel: np.ndarray) -> Callable[[int, int], Any]:
         if self.executor is None or isinstance(self.executor, ThreadPoolExecutor):
-            pool = self.executor or _pool(self.workers)
+            pool: Any = self.executor or _pool(self.workers)
             return functools.partial(pool.submit, _run_cancellably, work, cancel)
         # Plain pickle, which executors use, cannot carry lambdas.
         return functools.partial(self.executor.submit, _run_pickled, cloudpickle.dumps(work))

@@ -96,7 +96,7 @@ def _economised(taylor: list[float], reach: float, terms: int) -> list[float]:
     """A shorter polynomial that matches a Taylor series on (0, reach) to rounding."""
     tail = np.polynomial.Polynomial([0.0] * terms + taylor[terms:])
     short = tail.convert(kind=np.polynomial.Chebyshev, domain=(0, reach)).truncate(terms)
-    return list(taylor[:terms] + short.convert(kind=np.polynomial.Polynomial).coef)
+    return list(np.add(taylor[:terms], short.convert(kind=np.polynomial.Polynomial).coef))
 
 
 # 2 atanh(r)/r, and sin(a)/u and cos(a) over root 2 for a = u pi/2, each in the square of its argument.

@@ -1,4 +1,4 @@
-"""Formulas given as Python functions: bind their arguments by name, and find the fastest tier that is right."""
+"""Formulas given as Python functions: bind their arguments, and find the fastest tier that is right."""
 
 import inspect
 import math
@@ -161,8 +161,8 @@ def _read(
         chosen = choice.compiled()
     except Exception as error:
         warn(
-            f"{label[0].upper()}{label[1:]} runs in the Python interpreter, which is slower: {_reason(error)}. "
-            "Functions that use only math, NumPy and plain Python are compiled.",
+            f"{label[0].upper()}{label[1:]} runs in the Python interpreter, which is slower: "
+            f"{_reason(error)}. Functions that use only math, NumPy and plain Python are compiled.",
             SpeedWarning,
         )
     return _shaped_like(sample, chosen(*chosen.inputs))

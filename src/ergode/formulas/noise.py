@@ -135,7 +135,7 @@ def _root(matrix: np.ndarray) -> np.ndarray:
         values, vectors = np.linalg.eigh(matrix)
     if values[0] < -_ROUNDING * len(matrix):
         raise ModelError(
-            f"The correlations contradict each other: their matrix has the negative eigenvalue {values[0]:.3g}. "
-            "Check them, or shrink them toward 0."
+            f"The correlations contradict each other: their matrix has the negative eigenvalue "
+            f"{values[0]:.3g}. Check them, or shrink them toward 0."
         )
-    return np.ascontiguousarray(np.linalg.qr((vectors * np.sqrt(np.maximum(values, 0))).T, mode="r").T)
+    return np.ascontiguousarray(np.linalg.qr((vectors * np.sqrt(np.maximum(values, 0))).T).R.T)

@@ -142,7 +142,7 @@ class Parameters:
 
     def load_pieces(self, time: Any) -> dict[str, Expression]:
         """In a kernel: the values of the tables' symbols from `time` up to their next rows."""
-        pieces = {}
+        pieces: dict[str, Expression] = {}
         for name in self.tables:
             row = Variable(0, uniform=not cast(time).varying)
             reach = Variable(argument(f"{name}.rows", INT), uniform=True)

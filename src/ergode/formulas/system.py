@@ -49,7 +49,7 @@ class System:
         self.cache: dict[Any, Any] = {}
 
     def values(self, time: Any = 0.0) -> dict[str, Any]:
-        """For `graph.evaluate`: everything but the variables. A parameter that events assign is as at first."""
+        """For `graph.evaluate`: all but the variables. A parameter that events assign is as at first."""
         return {**self.parameters.at(time), **self.buffers}
 
     def _fixed_starts(self, values: dict[str, Any]) -> dict[str, float]:

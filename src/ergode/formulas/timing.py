@@ -18,7 +18,8 @@ _STAIRS = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide"})
 
 def clock_only(roots: Iterable[Expression], variables: Iterable[str]) -> list[Expression]:
     """The nodes that depend on time, and on no variable and no draw."""
-    variables, timed, tainted = set(variables), {}, set()
+    variables, tainted = set(variables), set()
+    timed: dict[Expression, None] = {}
     for each in graph.walk(roots):
         is_variable = each.operation == "symbol" and each.payload in variables
         if is_variable or each.operation == "draw" or any(part in tainted for part in each.arguments):

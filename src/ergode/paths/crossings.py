@@ -21,7 +21,7 @@ from ergode.paths.path import DETAIL, Path
 Point = Mapping[str, Any]
 
 # A crossing less likely than exp(-37) is below the resolution of a uniform number.
-_REACH = 37.0
+REACH = 37.0
 _PLAIN_ITERATIONS, _MOST_ITERATIONS = 2, 12
 
 
@@ -81,7 +81,8 @@ class Crossing:
 
     def _spread(self, boundary: Boundary) -> tuple[Expression, dict[str, Expression]]:
         """The level's variance per unit time, and its covariance with each variable."""
-        noise, loadings = self._path.equations.noise, {}
+        noise = self._path.equations.noise
+        loadings: dict[int, Expression] = {}
         for name, slope in boundary.slopes.items():
             for source, factor in noise.factors.get(name, {}).items():
                 loadings[source] = loadings.get(source, 0.0) + slope * factor
@@ -114,7 +115,7 @@ class Crossing:
         after, holds = graph.substitute([boundary.level, boundary.comparison], self._end)
         variance = self._spread(boundary)[0] * (self._end["t"] - self._start["t"])
         passed = (held ^ holds) | (before * after < 0)
-        with when(armed & (passed | (2 * before * after < _REACH * variance))):
+        with when(armed & (passed | (2 * before * after < REACH * variance))):
             stream = self._path.streams[DETAIL]
             unseen = (
                 cast(False) if variance.equals(0) else stream.exponential() * variance > 2 * before * after
@@ -133,7 +134,7 @@ class Crossing:
                 self._which.value = where(sooner, position, self._which.value)
 
     def _time_of_crossing(self, near: Expression, far: Expression, variance: Expression) -> Expression:
-        """f/(1 - f) is inverse Gaussian; drawn as by Michael, Schucany and Haas (1976), in a form safe at 0."""
+        """f/(1 - f) is inverse Gaussian; drawn as by Michael, Schucany and Haas (1976)."""
         if variance.equals(0):
             return where(near > 0, near / (near + far), 0.0)
         stream = self._path.streams[DETAIL]
@@ -145,7 +146,7 @@ class Crossing:
         )
 
     def land(self, point: Mapping[str, Variable]) -> Expression:
-        """Move the variables and the time onto the boundary. The result says whether its condition then holds."""
+        """Move the variables and the time onto the boundary, and say whether its condition then holds."""
         landed = Variable(False)
         for position, boundary in enumerate(self._edges):
             with when(self._which.value == position):

@@ -61,7 +61,7 @@ class Driver:
             with repeat(
                 lambda: (rounds.value < self.rounds) & any_lane(path.running.value), interruptible=False
             ):
-                with masked(path.running.value):
+                with when(path.running.value):  # The branch tells a single lane that it needs no mask.
                     self.advance()
                 rounds.value += 1
             self.between_rounds()

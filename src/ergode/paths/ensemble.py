@@ -32,6 +32,10 @@ _VALUES_PER_SUMMARY_CHUNK = 2**17
 Layout = Mapping[str, tuple[tuple[int, ...], type]]
 
 
+def _allocate(layout: Layout, paths: int) -> dict[str, np.ndarray]:
+    return {name: np.empty((paths, *shape), dtype) for name, (shape, dtype) in layout.items()}
+
+
 @dataclass(frozen=True)
 class Run:
     """One set of parameters: its schedule, and the steps in each segment if the method takes steps."""
@@ -56,7 +60,7 @@ class _Work:
         for number in range(start // self.paths, (stop - 1) // self.paths + 1):
             first, last = max(start, number * self.paths), min(stop, (number + 1) * self.paths)
             given, offset = self.arguments[number], first - number * self.paths
-            own = {name: array[first - start : last - start] for name, array in rows.items()}
+            own: dict[str, Any] = {name: array[first - start : last - start] for name, array in rows.items()}
             own |= {name: given[name][offset:] for name in given["by path"]}
             own |= {"paths": last - first, "first_path": given["first_path"] + offset}
             self._launch({**given, **own}, number)
@@ -67,7 +71,7 @@ class _Work:
         except Fault as fault:
             first = fault
             try:
-                if fault.reason[0] in ("step", "falls"):  # type: ignore[index]
+                if fault.reason[0] in ("step", "falls"):
                     self.kernel.launch({**arguments, "sprints": 0}, arguments["paths"], self.width)
             except Fault as exact:
                 first = exact
@@ -78,7 +82,7 @@ class _Work:
         number, position = divmod(index, -(-self.paths // chunk))
         start = number * self.paths + position * chunk
         stop = min(start + chunk, (number + 1) * self.paths)
-        rows = {name: np.empty((stop - start, *shape), dtype) for name, (shape, dtype) in self.layout.items()}
+        rows = _allocate(self.layout, stop - start)
         self.fill(start, stop, rows)
         return Summary.of(rows, times)
 
@@ -146,7 +150,7 @@ class Ensemble:
         total = self.paths * len(self.runs)
         size = 8.0 * total * sum(math.prod(shape) for shape, _ in self.layout.values())
         require_memory(size, "Use keep='summary', fewer paths or fewer times.")
-        outputs = {name: np.empty((total, *shape), dtype) for name, (shape, dtype) in self.layout.items()}
+        outputs = _allocate(self.layout, total)
         chunk = self._chunk(runner)
         with self._explaining():
             runner.fill(self._work(chunk).fill, outputs, chunk)
@@ -162,7 +166,8 @@ class Ensemble:
             * 16
         )
         chunk = min(INTERPRETED_LANES, max(chunk, 2**22 // values)) if self._interpreted else chunk
-        chunks, summaries = -(-self.paths // chunk), []
+        chunks = -(-self.paths // chunk)
+        summaries: list[Summary] = []
         work = functools.partial(self._work(chunk).summarise, chunk, self.times)
         with self._explaining():
             for index, part in enumerate(runner.map(work, chunks * len(self.runs), 1)):

@@ -27,7 +27,7 @@ class PathError(SimulationError):
 class _Report:
     def __init__(self, fault: Fault, form: Form, system: System) -> None:
         self.form, self.system, self.equations = form, system, system.equations
-        self.kind, shown = fault.reason  # type: ignore[misc]
+        self.kind, shown = fault.reason
         self.time, self.detail, *numbers = fault.values.tolist()
         self.shown = dict(zip(shown, numbers, strict=False))
         self.state = dict(zip(form.cells, numbers[len(shown) :], strict=False))
@@ -67,7 +67,8 @@ class _Report:
         if self.unstable or not broken:
             self.unstable = True
             return (
-                f"{self.place()}: the next step, of {self.detail:.3g}, overflows. Either the model explodes, or the "
+                f"{self.place()}: the next step, of {self.detail:.3g}, overflows. Either the model explodes, "
+                "or the "
                 "step is too long for it: leave dt out, lower it, or use method='implicit' for a stiff drift."
             )
         negative = [name for name in self.used_by(broken[0]) if self.state[name] < 0]
@@ -80,7 +81,10 @@ class _Report:
     def newton(self) -> str:
         if any(term.complaint(self.values) for term in self.equations.flow_terms):
             return self.blame(self.equations.flow_terms)
-        return f"{self.place()}: the implicit step of {self.detail:.3g} has no solution nearby. Lower dt, or check whether the model explodes."
+        return (
+            f"{self.place()}: the implicit step of {self.detail:.3g} has no solution nearby. Lower dt, or "
+            "check whether the model explodes."
+        )
 
     def rate(self) -> str:
         terms = [jump.rate for jump in self.equations.jumps]
@@ -118,18 +122,28 @@ class _Report:
 
     def condition(self) -> str:
         term = self.form.conditions[int(self.detail)]
-        return f"{self.place()}: {term.complaint(self.values) or term.label + ' compares a NaN'}. Check the formula."
+        return (
+            f"{self.place()}: {term.complaint(self.values) or term.label + ' compares a NaN'}. Check the "
+            "formula."
+        )
 
     def cascade(self) -> str:
-        return f"{self.place()}: events set each other off more than {MOST_CASCADING_ROUNDS} times. Check their conditions."
+        return (
+            f"{self.place()}: events set each other off more than {MOST_CASCADING_ROUNDS} times. Check their "
+            "conditions."
+        )
 
     def huge_count(self) -> str:
-        return f"{self.place()}: a count has passed 2**53, beyond which it is not exact. Make it continuous, or rescale it."
+        return (
+            f"{self.place()}: a count has passed 2**53, beyond which it is not exact. Make it continuous, or "
+            "rescale it."
+        )
 
     def falls(self) -> str:
         name = next(iter(self.shown))
         return (
-            f"{self.place([name])}: {name!r} is declared NonNegative, but at 0 its drift is negative or its noise "
+            f"{self.place([name])}: {name!r} is declared NonNegative, but at 0 its drift is negative or its "
+            "noise "
             "does not vanish. For a wall at 0, use Reflecting(0, None)."
         )
 
@@ -141,7 +155,10 @@ class _Report:
         values = self.shown or self.state
         if problem == "fraction":
             name = next(iter(values))
-            return f"{self.place([name])}: {cause} makes the count {name!r} {values[name]:.15g}, which is not whole."
+            return (
+                f"{self.place([name])}: {cause} makes the count {name!r} {values[name]:.15g}, which is not "
+                "whole."
+            )
         name, (low, high) = next(
             (name, ends)
             for name, ends in self.system.ends.items()
@@ -149,7 +166,10 @@ class _Report:
         )
         limit = f"below {low:g}" if values[name] < low else f"above {high:g}"
         if source == "start":
-            return f"At the start, {name!r} is drawn as {values[name]:.6g}, {limit}. Use a Truncated distribution."
+            return (
+                f"At the start, {name!r} is drawn as {values[name]:.6g}, {limit}. Use a Truncated "
+                "distribution."
+            )
         remedy = (
             "Make its rate 0 where that would happen." if source == "jump" else "Change it, or the domain."
         )

@@ -79,7 +79,7 @@ def _jacobian(equations: Equations) -> tuple[list[str], dict[tuple[int, int], Ex
 
 
 class _Banded:
-    """Gaussian elimination on the identity plus a banded matrix. Pivots are chosen by swaps that every lane runs."""
+    """Gaussian elimination on the identity plus a banded matrix, with swaps that every lane runs."""
 
     def __init__(self, size: int, band: int) -> None:
         self._size, self._band = size, band

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 _MOST_CACHED = 128
 # A walk through the tree costs about as much as this many rates; paths on lanes share that cost.
-_RATES_PER_TREE_WALK_ALONE, _RATES_PER_TREE_WALK_IN_LANES = 40, 400
+_RATES_PER_TREE_WALK_ALONE, _RATES_PER_TREE_WALK_IN_LANES = 40, 250
 
 
 def cached(cache: dict[Any, Any], key: Any, make: Callable[[], Result]) -> Result:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ergode.engine import graph
+from ergode.engine.expression import Expression
 from ergode.errors import choices
+from ergode.formulas.equations import Equations
 from ergode.formulas.timing import clock_only
 from ergode.paths import gillespie, implicit, iteration, schemes, tau_leap, transitions
 from ergode.paths.crossings import boundaries
@@ -41,12 +43,17 @@ def _scheme(
     return Method(driver, functools.partial(_order, second_order))
 
 
+def has_kinks(equations: Equations, formulas: list[Expression]) -> bool:
+    """Whether some formula may fail to be smooth in the state."""
+    clock = set(clock_only(formulas, equations.variables))
+    return any(each.operation in _KINKS and each not in clock for each in graph.walk(formulas))
+
+
 def _order(second_order: Callable[[Form], bool], form: Form) -> float:
     equations, noisy = form.equations, len(form.equations.noise) > 0
     if noisy and not boundaries(form)[1]:  # A condition is then looked at only after each step.
         return 0.5
-    clock = set(clock_only(equations.dynamics, equations.variables))
-    kinked = any(each.operation in _KINKS and each not in clock for each in graph.walk(equations.dynamics))
+    kinked = has_kinks(equations, equations.dynamics)
     walled = any(name in equations.flowing and not walls.wraps for name, walls in equations.walls.items())
     return 2.0 if second_order(form) and not (kinked or walled or (noisy and form.conditions)) else 1.0
 

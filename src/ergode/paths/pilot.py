@@ -19,7 +19,7 @@ from ergode.paths import bias
 from ergode.paths.ensemble import Ensemble, Run
 from ergode.paths.faults import PathError
 from ergode.paths.form import Form
-from ergode.paths.methods import METHODS
+from ergode.paths.methods import METHODS, has_kinks
 from ergode.paths.schedule import Schedule
 
 FEWEST_PATHS_ASSUMED = 10_000
@@ -81,6 +81,16 @@ def _trial_schedule(system: System, times: np.ndarray, breaks: np.ndarray) -> Sc
     return Schedule(system, np.unique(np.concatenate([checkpoints, *between])), breaks)
 
 
+def _may_stall(form: Form) -> bool:
+    """Where a drift flips with no noise to blur it, a path can stall at one point for a step and its half.
+
+    The trials then start finer, and compare steps that are no multiples of each other.
+    """
+    equations = form.equations
+    bare = [drift for name, drift in equations.drift.items() if name not in equations.noise.factors]
+    return has_kinks(equations, bare)
+
+
 class _Search:
     """The search for one scheme's step. `steps` are those of the coarse run, in each segment."""
 
@@ -98,7 +108,7 @@ class _Search:
         self.choice: Choice | None = None
         self.error: PathError | None = None
         self.stiff = False
-        self._boost = 1
+        self._boost, self._may_stall = 1, _may_stall(form)
 
     @property
     def cost(self) -> float:
@@ -113,8 +123,11 @@ class _Search:
         )
         return int(max(min(max(cheap, self.paths / 128) * self._boost, room), 32))
 
+    def _finer(self) -> np.ndarray:
+        return 2 * self.steps + (self.steps > 0) * self._may_stall
+
     def _observe(self, coarse: bool) -> np.ndarray:
-        run = Run(self.system, self.schedule, self.steps if coarse else 2 * self.steps)
+        run = Run(self.system, self.schedule, self.steps if coarse else self._finer())
         rows = Ensemble(self.form, self.method, [run], self._trial_paths(), _SEED, coarse=coarse).record(
             self.runner
         )
@@ -189,7 +202,8 @@ def choose(
     end = float(times[-1])
     breaks = timing.break_times(system, 0.0, end, form.watched)
     schedule = _trial_schedule(system, times, breaks)
-    first = Run(system, schedule, schedule.steps_within(min(timing.resolving_step(system, breaks, end), end)))
+    longest = min(timing.resolving_step(system, breaks, end), end / 1024 if _may_stall(form) else end)
+    first = Run(system, schedule, schedule.steps_within(longest))
     searches = [_Search(form, method or _first_method(form), first, paths, runner)]
     while True:
         # Always the one that is cheapest so far, so that a hopeless scheme costs no more than the best.

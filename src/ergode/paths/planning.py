@@ -103,7 +103,8 @@ def _piloted(
     choice = found[0] if len(found) == 1 else pilot.tightest(found)
     if not choice.settled:
         warn(
-            f"The result still changed with the step at dt = {choice.limits.min():.3g}, as it does for chaotic "
+            f"The result still changed with the step at dt = {choice.limits.min():.3g}, as it does for "
+            "chaotic "
             "dynamics without noise. Late times may be inaccurate. Shorten the run, or set dt yourself."
         )
     return choice

@@ -114,7 +114,8 @@ def _averaged_factors(step: Step, factors: Factors, probe: Any) -> Factors:
 
 def _feedback(step: Step, probe: Any) -> dict[str, Expression]:
     """What each noise does, within the step, through the factors that depend on the variables it moves."""
-    noise, factors, result = step.noise, step.factors(), {}
+    noise, factors = step.noise, step.factors()
+    result: dict[str, Expression] = {}
     kicks = shaken({}, factors, step.increments)
     for (name, source), movers in noise.feedback.items():
         for mover in movers:
@@ -129,7 +130,7 @@ def _feedback(step: Step, probe: Any) -> dict[str, Expression]:
 
 
 def _secant(step: Step, factor: Expression, mover: str, row: Mapping[int, Expression]) -> Expression:
-    """The slope over one standard deviation of the step, which stays finite where a square root's does not."""
+    """The slope over one standard deviation of the step, which is finite even for a square root at 0."""
     if len(row) == 1:
         reach = next(iter(row.values())) * sqrt(step.length)
     else:

@@ -12,6 +12,7 @@ from ergode.paths.crossings import Crossing, boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
 from ergode.paths.path import CHANCE, DETAIL, WIENER, Path, State
+from ergode.paths.reflection import pushed_off_walls
 from ergode.paths.schemes import Step
 from ergode.paths.wiener import Wiener
 
@@ -36,7 +37,7 @@ class Stepping(Driver):
         self._origin, self._end, self._length, self._root, self._taken, self._steps = (
             Variable(0.0) for _ in range(6)
         )
-        # One variable's steps wait for each other and for their normals, unless those are drawn a round early.
+        # With one noise there is little else to do while waiting for normals, so they are drawn early.
         self._ahead = [self._wiener.vector() for _ in range(2 * (len(self.equations.noise) == 1))]
         small = sum(1 for _ in graph.walk(self.equations.dynamics)) <= _LARGEST_SPRINTING_MODEL
         # A user's loop might never end on a NaN, and a resumed run may be impossible to repeat.
@@ -129,6 +130,7 @@ class Stepping(Driver):
                 self.path.fail((step.state[name] < 0) & falls, "falls", 0.0, {name: step.state[name]})
 
     def _accept(self, state: State, time: Expression) -> None:
+        state = pushed_off_walls(self.path, state, time - self.path.time.value)
         latent = {name: state[name] for name in self.form.clipped}
         self.path.write(self.path.confined(state) | latent)
         self.path.time.value = time
@@ -175,7 +177,7 @@ class InterruptedStepping(Stepping):
             going.value &= ~path.stopped.value & (path.time.value < end)
 
     def _forget(self, pending: Cells, end: Expression) -> None:
-        """After a crossing, what was seen of the rest of the step is biased, and by Markov's property not needed."""
+        """After a crossing, what was seen of the rest of the step is biased, and is not needed."""
         fresh = self._wiener.normal_pairs(self.path.streams[DETAIL])[0]
         pending.assign(lambda index: fresh[index] * sqrt(maximum(end - self.path.time.value, 0.0)))
 

@@ -53,7 +53,8 @@ def _interpreted(instruction: Instruction) -> bool:
 
 def _outliving_a_suspension(program: Program) -> set[int]:
     """The values that are used after a return to the caller, or a loop head that may follow one."""
-    period, born, kept = 0, {}, set()
+    period, kept = 0, set()
+    born: dict[int, int] = {}
     starts = {each.target: each.operands[0] for each in program if each.operation == "ramp"}
     for instruction in program:
         kept |= {operand for operand in instruction.operands if born[operand] != period}
@@ -110,8 +111,9 @@ class _Function(Memory):
             raise TypeError(f"The kernel uses its argument {name!r} with two different types.")
         if name not in self._fetched:
             value = self._fetched[name] = self.fresh("%argument")
+            position = FIRST_ARGUMENT + len(self._fetched) - 1
             self.stack += [
-                f"{value}.at = getelementptr i64, ptr %arguments, i64 {FIRST_ARGUMENT + len(self._fetched) - 1}",
+                f"{value}.at = getelementptr i64, ptr %arguments, i64 {position}",
                 f"{value} = load {llvm_type}, ptr {value}.at",
             ]
         return self._fetched[name]
