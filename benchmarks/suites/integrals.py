@@ -3,8 +3,9 @@
 Ergode runs with its defaults and a tolerance, on an integrand written in NumPy. Each rival gets the same
 integrand in its own batch form, with settings and a number of points found beforehand, for free, as the
 least that reach the tolerance. Times are means over 8 seeds, and the answers give the root mean square of
-the true relative errors. Multilevel `expect` runs once; one level takes the same finest step, with its bias
-ignored, on a part of the paths, and its time is scaled to the tolerance. Coverage is the share of 200 seeds whose 95% interval holds the true value.
+the true relative errors. Multilevel `expect` runs once. One level takes the fewest steps whose bias is half
+the tolerance, on a part of the paths, and its time is scaled to a sampling error of the whole tolerance.
+Coverage is the share of 200 seeds whose 95% interval holds the true value.
 """
 
 import math
@@ -72,13 +73,24 @@ def squared_length(rows):
 
 
 def job_peak():
-    for dimensions, tolerance, points, target in ((8, 1e-4, 2**19, 4), (30, 1e-3, 2**16, None)):
+    for dimensions, tolerance, target, settings in (
+        (8, 1e-4, 4, {"points": 2**19, "training_points": 30_000, "training_rounds": 20, "beta": 0}),
+        (
+            30,
+            1e-3,
+            None,
+            {
+                "points": 2**18,
+                "training_points": 20_000,
+                "training_rounds": 30,
+                "nstrat": [1] * 30,
+                "maxinc_axis": 200,
+            },
+        ),
+    ):
         bounds = [(0, 1)] * dimensions
         ours = by_ergode(lambda x: np.exp(-25 * np.sum((x - 0.5) ** 2)), bounds, tolerance)
-        settings = {"beta": 0} if dimensions == 8 else {"nstrat": [1] * dimensions}
-        rival = by_vegas(
-            lambda x: np.exp(-25 * squared_length(x - 0.5)), bounds, points, 20_000, 15, **settings
-        )
+        rival = by_vegas(lambda x: np.exp(-25 * squared_length(x - 0.5)), bounds, **settings)
         job = f"Gaussian peak in {dimensions} dimensions, to {tolerance:g}"
         yield race(job, peak_integral(25, dimensions), tolerance, ours, "vegas, tuned", rival, target)
 
@@ -99,7 +111,8 @@ def multilevel_race(job, model, payoff, atol, target=None, **options):
     model.expect(payoff, 1, atol=30 * atol, rng=0, **options)
     start = time.perf_counter()
     ours = model.expect(payoff, 1, atol=atol, rng=1, **options)
-    seconds, steps = time.perf_counter() - start, ours.details["steps"][-1]
+    seconds = time.perf_counter() - start
+    steps = math.ceil(ours.details["steps"][-1] * min(2 * ours.bias / atol, 1))
     single = {"dt": 1 / steps, "method": ours.method.split()[-1], "paths": 2**28 // steps, "rng": 2}
     part_seconds, part = best_time(lambda: model.expect(payoff, 1, **single), repeats=1)
     check = agree("price", ours.value, part.value, 5 * part.stderr)
@@ -110,9 +123,9 @@ def multilevel_race(job, model, payoff, atol, target=None, **options):
 def job_multilevel():
     call = "exp(-0.05) * max(s - 100, 0)"
     stock = eg.Process({"s": 100.0}, drift={"s": "0.05*s"}, noise={"s": "0.5*s"})
-    yield multilevel_race(
-        "Call on a stock of volatility 0.5, by Euler", stock, call, 0.004, 10, method="euler"
-    )
+    job = "Call on a stock of volatility 0.5"
+    yield multilevel_race(f"{job}, by Milstein's scheme", stock, call, 0.004, 10, method="milstein")
+    yield multilevel_race(f"{job}, by Euler's scheme", stock, call, 0.004, method="euler")
     heston = eg.Process(
         {"s": 100.0, "v": 0.04},
         drift={"s": "0.05*s", "v": "2*(0.04 - v)"},

@@ -131,14 +131,14 @@ def _box(bounds: Mapping[str, Any], constants: Scope) -> tuple[Box, Layout]:
 
 
 def _range(pair: Any, name: str, constants: Scope) -> tuple[float, float]:
-    if isinstance(pair, str) or not np.iterable(pair) or len(pair) != 2:
+    if isinstance(pair, str) or not np.iterable(pair) or len(pair := tuple(pair)) != 2:
         raise ValueError(f"The bounds of {name} must be a pair (low, high), not {pair!r}. {_BOUNDS_FORMS}")
     low, high = (
         _end(each, default, name, constants) for each, default in zip(pair, (-np.inf, np.inf), strict=True)
     )
     if not low < high:
         raise ValueError(
-            f"The bounds of {name} are ({low:g}, {high:g}). The lower must come first, and be less than the upper."
+            f"The bounds of {name} are ({low:g}, {high:g}). The lower must come first, and be less."
         )
     if np.isfinite(low) and np.isfinite(high) and high - low == np.inf:
         raise ValueError(f"The range of {name} is too wide for floating point. Use infinite bounds.")
@@ -149,15 +149,11 @@ def _end(given: Any, default: float, name: str, constants: Scope) -> float:
     if given is None or isinstance(given, numbers.Real):
         return default if given is None else float(given)
     try:
-        return number_from(given, f"a bound of {name}", constants)
+        return constants.examples.of([constants.scalar(given, f"a bound of {name}").expression])[0]
     except ModelError as error:
         raise ModelError(
             f"{error} A bound may use parameters; for one that depends on a variable, use `where`."
         ) from None
-
-
-def number_from(formula: Any, label: str, constants: Scope) -> float:
-    return constants.examples.of([constants.scalar(formula, label).expression])[0]
 
 
 def _proposals(proposal: Any, box: Box, layout: Layout, constants: Scope) -> dict[int, Distribution]:
@@ -175,8 +171,8 @@ def _proposals(proposal: Any, box: Box, layout: Layout, constants: Scope) -> dic
         low, high = constants.examples.of(law.support())
         if low > box.lows[axis] or high < box.highs[axis]:
             raise ValueError(
-                f"The proposal for {box.names[axis]} covers only ({low:g}, {high:g}), so it would miss part of the "
-                f"bounds ({box.lows[axis]:g}, {box.highs[axis]:g}). Narrow the bounds, or use a wider law."
+                f"The proposal for {box.names[axis]} covers only ({low:g}, {high:g}), so it would miss "
+                f"part of ({box.lows[axis]:g}, {box.highs[axis]:g}). Narrow the bounds, or use a wider law."
             )
     return laws
 

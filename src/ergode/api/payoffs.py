@@ -40,7 +40,7 @@ def stopping(stop_times: np.ndarray, time: float) -> Ends:
 
 
 class _Formulas(NamedTuple):
-    """The symbols in `varying` have a value for each path. Equal expressions are one object, so this is a key."""
+    """The symbols in `varying` have a value for each path. As a key, it compares expressions by identity."""
 
     roots: tuple[Expression, ...]
     varying: frozenset[str]

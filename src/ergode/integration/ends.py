@@ -18,13 +18,13 @@ _GONE = -70.0
 
 @dataclass(frozen=True)
 class Ends:
-    """`singular` is (axis, end): whether the integrand grows without bound there, infinite axes being folded.
+    """`growth` is (axis, end): above 0 where the integrand is singular, infinite axes being folded.
 
     The worst of them is `place`, with growth as the distance to the power -`exponent`. `unresolved` is the
     share of the integral that lies nearer to an end than floating point can reach.
     """
 
-    singular: np.ndarray
+    growth: np.ndarray
     exponent: float = 0.0
     place: str = ""
     unresolved: float = 0.0
@@ -73,11 +73,11 @@ def examine(integrand: Integrand) -> Ends:
     shallow, deep, deeper = np.where(np.isfinite(growth), growth, 0.0)
     exponents = np.minimum(deep, deeper)
     grows = (exponents > _LEAST_GROWTH / 2) | (shallow > _LEAST_GROWTH)
-    singular = np.zeros((len(box), 2), bool)
+    singular = np.zeros((len(box), 2))
     for approach in np.flatnonzero(grows):
         ends = np.column_stack([sides[approach] < 0, sides[approach] > 0])
-        if not (singular & ends).any():  # A singular face explains its corners.
-            singular |= ends
+        if not singular[ends].any():  # A singular face explains its corners.
+            singular[ends] = max(min(exponents[approach], shallow[approach]), 1e-9)
     if not grows.any():
         return Ends(singular)
     worst = int(exponents.argmax())

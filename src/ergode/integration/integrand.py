@@ -16,7 +16,7 @@ from ergode.formulas.parameters import Parameters
 from ergode.formulas.scope import Term, tier_of
 
 _MOST_COORDINATES_SHOWN = 12
-_STEPPING_OPERATIONS = frozenset("floor ceil trunc rint remainder fmod floor_divide copysign".split())
+_STEPPING_OPERATIONS = {"floor", "ceil", "trunc", "rint", "remainder", "fmod", "floor_divide", "copysign"}
 # The share of the work that a formula gets by default, since the lower tiers take longer.
 _EFFORT = {"lanes": 1.0, "scalar": 1 / 8, "interpreter": 1 / 64}
 _ROUTINE_COST = 25

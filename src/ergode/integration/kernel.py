@@ -28,9 +28,12 @@ NOTHING, BINS_KEPT, POINTS_KEPT = range(3)
 
 
 @functools.lru_cache(maxsize=64)
-def summing_kernel(design: Design, random: bool) -> Kernel:
-    """With `random`, the digits that the buffer "loose" marks are drawn afresh for each point."""
-    return Kernel(functools.partial(_describe, design, random))
+def summing_kernel(design: Design, random: bool, bare: bool) -> Kernel:
+    """With `random`, the digits that the buffer "loose" marks are drawn afresh for each point.
+
+    A `bare` kernel has no map and keeps nothing, which spares it a branch on every axis.
+    """
+    return Kernel(functools.partial(_describe, design, random, bare))
 
 
 class _Words:
@@ -87,15 +90,15 @@ def _lowest_bit(number: Expression) -> Expression:
     return (to_bits(cast(number & -number, FLOAT)) >> 52) - 1023
 
 
-def _describe(design: Design, random: bool) -> None:
+def _describe(design: Design, random: bool, bare: bool) -> None:
     lanes, block_bits, keep = (argument(name, INT) for name in ("lanes", "block_bits", "keep"))
-    length = 1 << block_bits
+    length, keep = 1 << block_bits, cast(NOTHING) if bare else keep
     with across(0, lanes) as lane:
         first, replicate = (
             argument("first", INT) + ((lane >> REPLICATE_BITS) << block_bits),
             lane & (REPLICATES - 1),
         )
-        point = Point(design, adaptive=not random)
+        point = Point(design, adaptive=not (random or bare))
         words = _Words(point.coordinates, first, replicate)
         stream = Stream((first << REPLICATE_BITS) + replicate) if random else None
         sums = [_Sums(design.integrand.log) for _ in design.integrand.components]

@@ -22,6 +22,7 @@ _FILTERS = np.exp(
     -0.5 * np.outer([0.6, 1.2, 2.5, 5, 10, 20, 40, 1e4], np.arange(BINS + 1) * np.pi / BINS) ** 2
 )
 _LEAST_SHARE = 1e-4
+_STEEPEST = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +33,13 @@ class Map:
     tapered: np.ndarray
 
     @classmethod
-    def identity(cls, tapered: np.ndarray) -> "Map":
-        return cls(np.tile(_CONTROLS, (len(tapered), 1)), tapered)
+    def against(cls, exponents: np.ndarray) -> "Map":
+        """The map that cancels growth toward each (axis, end) as the distance to the power -exponent."""
+        if not exponents.any():
+            return cls(np.tile(_CONTROLS, (len(exponents), 1)), exponents > 0)
+        low, high = 1 / (1 - np.minimum(exponents, _STEEPEST).T[..., None])
+        rising, falling = _CONTROLS**low, (1 - _CONTROLS) ** high
+        return cls(np.where(low * high > 1, rising / (rising + falling), _CONTROLS), exponents > 0)
 
     @functools.cached_property
     def table(self) -> np.ndarray:

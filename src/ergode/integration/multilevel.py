@@ -61,7 +61,7 @@ class Levels(abc.ABC):
 
     @abc.abstractmethod
     def sample(self, term: Term, first: int, count: int) -> tuple[Moments, ...]:
-        """Moments of the term's samples from number `first` on; the first pairs add those of their two halves."""
+        """Moments of the samples from number `first` on. The first pairs add those of their two halves."""
 
     def cost(self, term: Term) -> float:
         return 1.0
@@ -88,14 +88,14 @@ class Expectation:
                 if not self._advance():
                     return self._estimate(seed)
             except SimulationError:
-                self._abandon_failed_level()
+                if not self._abandon_failed_level():
+                    raise
 
-    def _abandon_failed_level(self) -> None:
+    def _abandon_failed_level(self) -> bool:
         """A step that is too coarse can blow up, or leave the formula's domain, where finer ones do not."""
         self._lowest = self._failing.level + (not self._failing.paired)
-        if self._levels.order is None or self._lowest > self._levels.top + _LEVELS_TO_A_REAL_FAULT:
-            raise  # noqa: PLE0704
         self._top = max(self._top, self._lowest + 1)
+        return self._levels.order is not None and self._lowest <= self._levels.top + _LEVELS_TO_A_REAL_FAULT
 
     def _count(self, term: Term) -> int:
         return self._found[term][0].count if term in self._found else 0
@@ -131,7 +131,9 @@ class Expectation:
             self._base = self._top
             for level in range(self._top, self._lowest, -1):
                 pair = Term(level, True)
-                self._fill(pair, self._first(pair))
+                # A long run can afford to know its choice better.
+                affordable = min(self._work / 500 / self._levels.cost(pair), 32 * _FIRST_PAIRS)
+                self._fill(pair, max(self._first(pair), affordable * (affordable > 2 * self._count(pair))))
                 split = self._effort(pair) + self._effort(Term(level - 1, False))
                 # Where it is close, keep the samples that a base already has.
                 reluctance = (
@@ -213,41 +215,42 @@ class Expectation:
         return value, variance
 
     def _allowed(self, value: np.ndarray) -> np.ndarray:
-        base = self._found[self._terms[0]][0]
+        base = self._base_sample
         if self._goal.has_tolerance:
             return self._goal.allowed(value, base.size)
         return np.maximum(1.2 * np.sqrt(base.variance / self._goal.budget), base.size / self._goal.budget)
 
+    @property
+    def _base_sample(self) -> Moments:
+        return self._found[self._terms[0]][0]
+
     def _advance(self) -> bool:
         """Take stock, and take more samples or add a level. False if there is nothing more to do."""
         (value, variance), (bias, noise) = self._reading(), self._bias()
-        allowed, base = self._allowed(value), self._terms[0]
-        self._rounds.append((self._paths, value, np.sqrt(variance + bias**2)))
-        self._shortfall = shortfall(self._rounds[-1][2], allowed)
-        moments = self._found[base][0]
-        wanted = {term: float(self._count(term)) for term in self._terms}
+        allowed, error, base = self._allowed(value), np.sqrt(variance + bias**2), self._base_sample
+        self._rounds.append((self._paths, value, error))
+        self._shortfall, heavy = shortfall(error, allowed), base.tail > INFINITE_VARIANCE
         if not self._goal.has_tolerance and self._levels.order is None:
-            return self._spend(
-                {base: min(self._goal.budget, 2 * moments.count) if self._levels.is_random else 1}
-            )
-        doubtful = moments.is_dominated or moments.tail > INFINITE_VARIANCE or not np.isfinite(variance).all()
-        if doubtful and (moments.count < _PATHS_TO_JUDGE_A_TAIL or not np.isfinite(variance).all()):
-            return self._spend({base: 4 * moments.count})
-        if self._shortfall <= 1 or (
-            moments.tail > INFINITE_VARIANCE and moments.count > 4 * _PATHS_TO_JUDGE_A_TAIL
-        ):
+            return self._spend({self._terms[0]: 2 * base.count})
+        if np.isinf(variance).any() or ((heavy or base.is_dominated) and base.count < _PATHS_TO_JUDGE_A_TAIL):
+            return self._spend({self._terms[0]: 4 * base.count})
+        if self._shortfall <= 1 or (heavy and base.count > 4 * _PATHS_TO_JUDGE_A_TAIL):
             return False
         # A first value that happens to lie near 0 must not call for endless levels.
-        allowed = np.maximum(allowed, self._goal.rtol * np.sqrt(variance))
+        return self._improve(np.maximum(allowed, self._goal.rtol * np.sqrt(variance)), variance, bias, noise)
+
+    def _improve(
+        self, allowed: np.ndarray, variance: np.ndarray, bias: np.ndarray, noise: np.ndarray
+    ) -> bool:
         room = _BIAS_SHARE * allowed
-        if ((bias > room) & ((bias > 2.5 * noise) | (noise < 0.65 * room))).any():
+        if ((bias > room) & ((bias > 2.5 * noise) | (noise < 0.5 * room))).any():
             return self._add_level()
         # Until the bias is known to fit, it may yet prove to be nothing, so none of the room is held for it.
         target = np.maximum(allowed**2 - np.where(bias > room, 0, bias) ** 2, np.finfo(float).tiny)
-        wanted |= self._allocation(target, variance)
+        wanted = self._allocation(target, variance)
         if (bias > room).any():
             last = Term(self._top, True)
-            growth = min(max(shortfall(noise, 0.6 * room) ** 2, 1.5), _MOST_GROWTH)
+            growth = min(max(shortfall(noise, 0.6 * room) ** 2, 1.5), 4)
             wanted[last] = max(wanted.get(last, 0), growth * self._count(last))
         return self._spend(wanted)
 
@@ -260,7 +263,9 @@ class Expectation:
         variances[0] = np.maximum(variance - (variances[1:] / counts[1:, None]).sum(axis=0), 0) * counts[0]
         with np.errstate(over="ignore", invalid="ignore"):
             best = np.sqrt(variances / costs) * np.sqrt(variances * costs).sum(axis=0) / target
-        best = np.minimum(1.03 * np.nan_to_num(best).max(axis=1) + 1, _MOST_GROWTH * counts)
+        best = 1.02 * np.nan_to_num(best).max(axis=1) + 1
+        # Come near first, since the levels and the variances may yet change.
+        best = np.minimum(np.where(best > 3 * counts, best / 2, best), _MOST_GROWTH * counts)
         return dict(
             zip(terms, np.where(best > counts, np.maximum(best, 1.03 * counts), counts).tolist(), strict=True)
         )
@@ -295,49 +300,42 @@ class Expectation:
         self._top += 1
         return True
 
-    def _doubts(self, value: np.ndarray, error: np.ndarray) -> list[str]:
-        base = self._found[self._terms[0]][0]
-        if (
-            self._levels.is_random
-            and (self._shortfall > 1 or np.isinf(error).any())
-            and ((base.size == 0).any())
-        ):
-            return [
+    def _doubt(self, value: np.ndarray, error: np.ndarray) -> str | None:
+        """The gravest reason not to trust the result."""
+        base = self._base_sample
+        if self._levels.is_random and self._shortfall > 1 and (base.size == 0).any():
+            return (
                 f"The formula was 0 on all {base.count:,} paths, so its mean is not known to the tolerance. "
                 "If the event is rare, use first_passage or evolve, which do not sample."
-            ]
+            )
         if base.tail > INFINITE_VARIANCE:
-            return [
-                "The formula has rare, huge values, and its variance seems infinite, so the error may be much "
-                "larger than stated. Bound the formula, or take its logarithm."
-            ]
+            return (
+                "The formula has rare, huge values, and its variance seems infinite, so the error may be "
+                "much larger than stated. Bound the formula, or take its logarithm."
+            )
         if self._goal.has_tolerance and self._shortfall > 1:
-            return [self._goal.missed(self._paths, self._shortfall, bool((abs(value) < 3 * error).any()))]
+            return self._goal.missed(self._paths, self._shortfall, bool((abs(value) < 3 * error).any()))
         if base.is_dominated and 3 * error.max() > abs(value).max():
-            return [
-                f"A handful of the {base.count:,} paths decide the result, so its error is uncertain. Allow more paths."
-            ]
-        return []
+            return f"A handful of the {base.count:,} paths decide the result. Allow more paths."
+        return None
 
     def _estimate(self, seed: int) -> Estimate:
         _, value, error = self._rounds[-1]
-        doubts, shape = self._doubts(value, error), functools.partial(shaped, shape=self._levels.shape)
-        met = self._goal.has_tolerance and self._shortfall <= 1
+        doubt, shape = self._doubt(value, error), functools.partial(shaped, shape=self._levels.shape)
+        stopped = "budget"
+        if (self._goal.has_tolerance and self._shortfall <= 1) or self._base_sample.tail > INFINITE_VARIANCE:
+            stopped = "doubt" if doubt else self._goal.met_by(error)
         return Estimate(
             shape(value),
             shape(error),
             self._paths,
             f"multilevel {self._levels.method}" if self._base < self._top else self._levels.method,
-            "doubt"
-            if doubts and (met or self._found[self._terms[0]][0].tail > INFINITE_VARIANCE)
-            else "budget"
-            if not met
-            else self._goal.met_by(error),
-            converged=not doubts,
+            stopped,
+            converged=doubt is None,
             bias=shape(self._bias()[0] + np.zeros_like(value)),
             degrees_of_freedom=self._count(self._terms[0]) - 1 or math.inf,
             seed=seed,
-            notes=tuple(doubts),
+            notes=(doubt,) if doubt else (),
             details={
                 "samples": [self._count(term) for term in self._terms],
                 **self._levels.describe(self._base, self._top),

@@ -90,8 +90,8 @@ def sample(
 def _explain(fault: Fault, integrand: Integrand, envelope: float, patience: int) -> str:
     if fault.reason == "patience":
         return (
-            f"None of {patience:,} proposals in a row was accepted. Tighten the bounds or the envelope, check "
-            "that the region is not empty, or use eg.sample, which needs no envelope."
+            f"None of {patience:,} proposals in a row was accepted. Tighten the bounds or the envelope, "
+            "check that the region is not empty, or use eg.sample, which needs no envelope."
         )
     if fault.reason == "not finite":
         return integrand.complaint(fault.values)
@@ -103,8 +103,9 @@ def _explain(fault: Fault, integrand: Integrand, envelope: float, patience: int)
             f"At {integrand.box.show(point)}, the density is negative. If it is a logarithm, pass log=True."
         )
     what = "the density over the proposal's" if integrand.proposals else "the density"
+    what = f"the logarithm of {what}" if integrand.log else what
+    remedy = ", or use a proposal with heavier tails" if integrand.proposals else ""
     return (
-        f"The envelope is violated: at {integrand.box.show(point)}, {'the logarithm of ' * integrand.log}{what} is "
-        f"{height:.8g}, above the envelope {envelope:.8g}. The draws would be biased. Raise `envelope`"
-        f"{', or use a proposal with heavier tails' * bool(integrand.proposals)}."
+        f"The envelope is violated: at {integrand.box.show(point)}, {what} is {height:.8g}, above "
+        f"{envelope:.8g}. The draws would be biased. Raise `envelope`{remedy}."
     )

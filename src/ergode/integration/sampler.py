@@ -78,7 +78,7 @@ class Sampler:
         arguments = box.buffers | self.integrand.parameters.buffers | buffers
         return Run(
             self,
-            summing_kernel(design, random),
+            functools.partial(summing_kernel, design, random),
             arguments | {name: each.view(np.int64) for name, each in words.items()},
         )
 
@@ -115,7 +115,7 @@ class Run:
 
     tally: Tally
 
-    def __init__(self, sampler: Sampler, kernel: Kernel, arguments: dict[str, Any]) -> None:
+    def __init__(self, sampler: Sampler, kernel: Callable[[bool], Kernel], arguments: dict[str, Any]) -> None:
         self._sampler, self._kernel, self._arguments = sampler, kernel, arguments
         self.count = 0
 
@@ -139,8 +139,14 @@ class Run:
         rows = -(-count // REPLICATES) - first
         lanes = INTERPRETED_LANES if integrand.tier == "interpreter" else _LANES
         settings = {"keep": keep, "limit": count, "lanes": lanes, "horizon": sampler.horizon}
+        bare = keep == NOTHING and not np.any(self._arguments.get("mapped", 0))
         work = _Launch(
-            self._kernel, self._arguments | settings, len(integrand.components), integrand.log, first, digest
+            self._kernel(bare),
+            self._arguments | settings,
+            len(integrand.components),
+            integrand.log,
+            first,
+            digest,
         )
         per_row = REPLICATES * integrand.cost
         largest = _LARGEST_CHUNK if keep == NOTHING else _LARGEST_KEPT_CHUNK

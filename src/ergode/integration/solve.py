@@ -28,9 +28,25 @@ _SMALLEST_TRAINING_ROUND = 2**11
 _COST_OF_TRAINING = 2**28
 # Bounded weights can look heavy-tailed in a small sample. They get this many points to show their bound.
 _POINTS_TO_JUDGE_A_TAIL = 2**22
-_LIGHT_TAIL = 0.3
-# Growth toward an end, as a power of the distance, that tapering cannot tame, and that has no integral.
-_UNTAMED, _DIVERGENT = 0.87, 0.995
+_LIGHT_TAIL, _SUSPECT_TAIL = 0.3, 0.42
+# Growth toward an end, as a power of the distance, from which there is no variance, and no integral.
+_NO_VARIANCE, _DIVERGENT = 0.495, 0.995
+# Tapering tames more. A proposal may tame anything, so there only the weights can tell.
+_UNTAMED_BY = {"auto": 0.87, "vegas": 0.87, "importance": 1.0}
+
+_UNSEEN = (
+    "None of {count:,} points hit {region}a place where {subject} is other than 0, so the error is unknown. "
+    "Tighten the bounds, give a `proposal`, or use log=True if the integrand underflows."
+)
+_SPARSE = "Only {hits} of {count:,} points hit the integrand, too few for an error bar. Tighten the bounds."
+_HEAVY = (
+    "The integrand {cause}, and its variance seems infinite, so the error may be much larger than stated. "
+    "Put any singular point on a bound, change variables, or give a `proposal` with heavier tails."
+)
+_STUCK = (
+    "Part of the integral lies nearer to {place} than floating point can reach, so the tolerance cannot be "
+    "met. Change variables so that the singular point is a lower bound of 0."
+)
 
 
 def default_budget(integrand: Integrand) -> int:
@@ -52,7 +68,7 @@ class Integration:
         self._sampler = Sampler(integrand, seed, runner)
         self._adapts = method in ("auto", "vegas")
         self._ends = ends.examine(integrand)
-        self._map = Map.identity(self._ends.singular & self._adapts)
+        self._map = Map.against(self._ends.growth * self._adapts)
         self._keep = (POINTS_KEPT, dict) if keep else (NOTHING, None)
         self.kept: list[dict[str, Any]] = []
         self._rounds: list[tuple[int, Any, Any]] = []
@@ -90,13 +106,13 @@ class Integration:
             self.run = self._sampler.random(count // REPLICATES if self._method == "stratified" else 1)
         else:
             self.run = self._sampler.sobol(self._map)
-        self.kept, self._suspected = [], False
+        self.kept = []
         self._extend(count)
 
     def _extend(self, count: int) -> None:
         self.kept += self.run.extend(count, *self._keep)
         tally = self.run.tally
-        self._suspected = bool(tally.tail.max() > (_LIGHT_TAIL if self._suspected else INFINITE_VARIANCE))
+        self._suspected = bool(tally.tail.max() > (_LIGHT_TAIL if self._suspected else _SUSPECT_TAIL))
         value, error, _ = self._reading(tally)
         self._rounds.append((self._sampler.spent, value, error))
         allowed = self._goal.allowed(value, tally.size)
@@ -136,7 +152,7 @@ class Integration:
     def _is_done(self) -> bool:
         count, tail = self.run.count, self.run.tally.tail.max()
         undecided = self._suspected and count < _POINTS_TO_JUDGE_A_TAIL * self._integrand.effort
-        # Under any unbounded weights, a small sample that meets the goal is likely one that lacks the largest.
+        # With unbounded weights, a small sample that meets the goal is likely one that lacks the largest.
         undecided |= tail > 0 and count * self._integrand.cost < _COST_OF_TRAINING / 8
         return (
             (self._shortfall <= 1 or self._is_stuck)
@@ -198,48 +214,34 @@ class Integration:
             self._map = trained
         self._start(held.count)
 
-    def _doubts(self, value: np.ndarray, error: np.ndarray) -> list[str]:
+    def _doubt(self, value: np.ndarray, error: np.ndarray) -> str | None:
+        """The gravest reason not to trust the result."""
         tally, exponent, place = self.run.tally, self._ends.exponent, self._ends.place
         if exponent >= _DIVERGENT:
-            return [
-                f"The integral seems to diverge at {place}, so this value means nothing. Check the formula and the bounds."
-            ]
+            return f"The integral seems to diverge at {place}. Check the formula and the bounds."
         if self._unseen(tally).any():
-            return [
-                f"None of {tally.count:,} points hit {'the region, or ' * (self._integrand.region is not None)}a place "
-                f"where {'a component of ' * bool(tally.hits.any())}the integrand is other than 0, so the error is unknown. "
-                "Tighten the bounds, give a `proposal`, or use log=True if the integrand underflows."
-            ]
+            region = "" if self._integrand.region is None else "the region, or "
+            subject = "a component of the integrand" if tally.hits.any() else "the integrand"
+            return _UNSEEN.format(count=tally.count, region=region, subject=subject)
         if self._is_sparse():
-            hits = int(tally.hits[tally.hits > 0].min())
-            return [
-                f"Only {hits} of {tally.count:,} points hit the integrand, too few for an error bar. Tighten the bounds."
-            ]
-        tamed = (
-            _UNTAMED if self._adapts else 1.0 if self._method == "importance" else INFINITE_VARIANCE - 0.005
-        )
-        if exponent >= tamed or tally.tail.max() > INFINITE_VARIANCE:
-            cause = f"is singular at {place}" if exponent >= tamed else "has rare, huge weights"
-            return [
-                f"The integrand {cause}, and its variance seems infinite, so the error may be much larger than "
-                "stated. Put any singular point on a bound, change variables, or give a `proposal` with heavier tails."
-            ]
+            return _SPARSE.format(hits=int(tally.hits[tally.hits > 0].min()), count=tally.count)
+        if exponent >= _UNTAMED_BY.get(self._method, _NO_VARIANCE):
+            return _HEAVY.format(cause=f"is singular at {place}")
+        if tally.tail.max() > INFINITE_VARIANCE:
+            return _HEAVY.format(cause="has rare, huge weights")
         if self._is_stuck:
-            return [
-                f"Part of the integral lies nearer to {place} than floating point can reach, so the tolerance "
-                "cannot be met. Change variables so that the singular point is a lower bound of 0."
-            ]
+            return _STUCK.format(place=place)
         if self._goal.has_tolerance and self._shortfall > 1:
             looks_zero = not self._integrand.log and bool((abs(value) < 3 * error).any())
-            return [self._goal.missed(self._sampler.spent, self._shortfall, looks_zero)]
-        return []
+            return self._goal.missed(self._sampler.spent, self._shortfall, looks_zero)
+        return None
 
     def _estimate(self) -> Estimate:
         value, error, bias = self._reading(self.run.tally)
-        doubts, shape = self._doubts(value, error), functools.partial(shaped, shape=self._integrand.shape)
+        doubt, shape = self._doubt(value, error), functools.partial(shaped, shape=self._integrand.shape)
         stopped = "budget"
         if self._is_done() or self._ends.exponent >= _DIVERGENT:
-            stopped = "doubt" if doubts else self._goal.met_by(error)
+            stopped = "doubt" if doubt else self._goal.met_by(error)
         method = ("vegas" if self._map.buffers["mapped"].any() else "sobol") if self._adapts else self._method
         return Estimate(
             shape(value),
@@ -247,11 +249,11 @@ class Integration:
             self._sampler.spent,
             method,
             stopped,
-            converged=not doubts,
+            converged=doubt is None,
             bias=shape(bias),
             degrees_of_freedom=REPLICATES - 1,
             seed=self._seed,
-            notes=(*doubts, *self._remarks()),
+            notes=tuple(filter(None, [doubt, *self._remarks()])),
             details={
                 "tier": self._integrand.tier,
                 "training": self._sampler.spent - self.run.count,
@@ -262,19 +264,17 @@ class Integration:
 
     def _remarks(self) -> list[str]:
         remarks = []
-        if self._adapts and INFINITE_VARIANCE - 0.005 <= self._ends.exponent < _UNTAMED:
-            remarks.append(
-                f"Even sampling has infinite variance at {self._ends.place}. Crowding points there made it finite."
-            )
+        if self._adapts and _NO_VARIANCE <= self._ends.exponent < _UNTAMED_BY[self._method]:
+            remarks.append(f"Crowding points toward {self._ends.place} made an infinite variance finite.")
         if math.isfinite(self._sampler.horizon):
             remarks.append(
-                f"The formula overflows beyond {self._sampler.horizon:.3g}, after dying away. It counts as 0 there."
+                f"Overflow beyond {self._sampler.horizon:.3g}, where the integrand has died, counts as 0."
             )
         return remarks
 
 
 def _is_better(trial: Tally, held: Tally) -> bool:
-    """A run that has missed part of the integrand looks steady, so finding more counts before a small error."""
+    """A run that missed part of the integrand looks steady, so finding more counts before a small error."""
     with np.errstate(all="ignore"):
         gain = np.log(trial.size / held.size) + (trial.scale - held.scale)
         noise = 5 * np.hypot(np.nan_to_num(trial.spread / trial.size), np.nan_to_num(held.spread / held.size))

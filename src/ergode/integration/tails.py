@@ -14,6 +14,12 @@ def tail_index(largest: np.ndarray) -> float:
     A tail that falls as x**-a has the index 1/a, and a bounded one has an index below 0. The estimate is
     Zhang and Stephens's: the likelihood's mean over a grid, which is steadier than its maximum.
     """
+    index = _fitted(largest)
+    # A few strays above a crowd of bounded values can pass for a heavy tail, but not among the very largest.
+    return min(index, _fitted(largest[-2 * _FEWEST :]) + 0.6) if index > INFINITE_VARIANCE else index
+
+
+def _fitted(largest: np.ndarray) -> float:
     excess = largest[1:] - largest[:1]
     if len(excess) < _FEWEST or not excess[len(excess) // 4] > 1e-12 * largest[-1]:
         return 0.0

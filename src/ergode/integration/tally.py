@@ -86,7 +86,7 @@ class Tally:
         """The tail index of the weights, or 0 where the largest are too small to sway the error."""
         indices = np.zeros(len(self.peaks))
         top = self.peaks[:, -max(self.blocks // 3, 1) :]
-        sway = (top[:, -1] - top[:, 0]) / self.count
+        sway = np.ptp(top[:, -REPLICATES:], axis=1) / self.count
         for component in np.flatnonzero(sway > 0.25 * self.spread):
             indices[component] = tail_index(top[component][top[component] > 0])
         return indices
@@ -94,9 +94,11 @@ class Tally:
     def stderr(self, has_steps: bool) -> np.ndarray:
         """The spread, widened where it is known to run low."""
         # Under a heavy tail, most samples lack the rare large weights, and so look steadier than they are.
-        error = self.spread * (1 + 1.5 * np.clip(self.tail, 0, 2) + 4 * np.clip(self.tail - 0.5, 0, 2))
+        error = self.spread * (1 + 2 * np.clip(self.tail, 0, 2) + 4 * np.clip(self.tail - 0.5, 0, 2))
         if has_steps:  # Replicates can agree by chance on how many points lie beyond a step.
-            error = np.maximum(error, 1.5 * self.size / np.maximum(self.hits, 1))
+            error = np.hypot(
+                error, np.minimum(self.peaks[:, -1] / self.count, 4 * self.size / np.maximum(self.hits, 1))
+            )
         return error
 
     @property

@@ -11,7 +11,7 @@ from ergode.integration.sampler import Sampler, floor_to_power_of_two
 from ergode.integration.tally import Tally
 
 _MOST_ROUNDS = 40
-_HITS_WANTED = 256
+_HITS_PER_AXIS = 64
 # A round counts as progress if it cuts the error to this share of the best so far.
 _PROGRESS = 0.75
 
@@ -53,7 +53,9 @@ def train(sampler: Sampler, start: Map, count: int, hit_rate: float, allowance: 
     current, best, least, stalls = start, start, np.inf, 0
     limit = sampler.spent + allowance
     for _ in range(_MOST_ROUNDS):
-        size = floor_to_power_of_two(max(count, min(2 * _HITS_WANTED / hit_rate, allowance / 4)))
+        size = floor_to_power_of_two(
+            max(count, min(_HITS_PER_AXIS * (1 + len(start.controls)) / hit_rate, allowance / 4))
+        )
         if sampler.spent + size > limit:
             break
         run = sampler.sobol(current)
