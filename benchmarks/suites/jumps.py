@@ -4,12 +4,19 @@ The rival is rebop, called through its inner binding, which skips xarray, in the
 sparse modes, on two warm processes (one for a single path). rebop returns one species and Ergode all of
 them. The random networks have a quarter as many species as reactions: a ring of conversions, and
 exchanges between random pairs. Tau-leaping, at its default accuracy, is set beside Ergode's own exact method.
+
+The Discrete Stochastic Models Test Suite is read from `../shared/data/dsmts` and run with 10,000 paths. A miss
+is a time at which a species' mean is over 3 standard errors out, or its variance over 5. By the suite's rule
+one miss is allowed, and more call for a rerun; a case fails here if the rerun has more too.
 """
 
 import multiprocessing
+import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import rebop
 
 import ergode as eg
@@ -129,3 +136,53 @@ def job_networks():
     yield beside_rebop("200 reactions, 64 runs", random_network(200, 10), 64, modes=[True])
     yield beside_rebop("200 reactions, one path", random_network(200, 200), 1, 1, modes=[True])
     yield beside_rebop("2,000 reactions, 16 runs", random_network(2000, 0.5), 16, modes=[True])
+
+
+def leap_beside_exact(job, model, times, paths, watched, exact_paths):
+    ours, leapt = best_time(lambda: model.simulate(times, paths, rng=1, method="tau-leap", progress=False), 3)
+    rival, exact = best_time(lambda: model.simulate(times, exact_paths, rng=2, progress=False), 1)
+    check = agreement(watched, leapt[watched].values, exact[watched].values)
+    return Row(
+        job, ours, f"exact, scaled from {exact_paths:,} runs", rival * paths / exact_paths, check=check
+    )
+
+
+def job_tau_leap():
+    times = np.linspace(0, 160, 17)
+    for population, exact_paths in ((10**4, 2000), (10**6, 256), (10**7, 32)):
+        model = eg.models.sir(population=population, infected=population // 1000)
+        job = f"Tau-leaping: SIR of {population:,}, 2,000 runs"
+        yield leap_beside_exact(job, model, times, 2000, "I", exact_paths)
+    reactions = {"off <-> on": (1, 1), "on -> on + P": 1e5, "P -> 0": 1}
+    gene = eg.reactions(reactions, {"off": 1, "on": 0, "P": 0})
+    yield leap_beside_exact(
+        "Tau-leaping: one gene, 5e4 proteins, 2,000 runs", gene, np.arange(11), 2000, "P", 256
+    )
+
+
+def misses(file, seed, paths=10_000):
+    """The most misses of any one species."""
+    table = pd.read_csv(file.with_name(f"{file.parent.name}-results.csv"))
+    result, counts = eg.read_model(file).simulate(table.time, paths, rng=seed, progress=False), []
+    for name in (column.removesuffix("-mean") for column in table if column.endswith("-mean")):
+        gaps, spread = result[name].values - table[f"{name}-mean"].values, table[f"{name}-sd"].values
+        if gaps[:, spread == 0].any():
+            raise AssertionError(f"{file.name}: {name} differs where it is not random")
+        wrong_mean = abs(gaps.mean(0)) > 3 * spread / np.sqrt(paths)
+        wrong_variance = abs((gaps**2).mean(0) - spread**2) > 5 * spread**2 / np.sqrt(paths / 2)
+        counts.append(wrong_mean.sum() + wrong_variance.sum())
+    return max(counts)
+
+
+def job_dsmts():
+    files = sorted((Path(__file__).resolve().parents[3] / "shared/data/dsmts").glob("*/*-sbml-l3v1.xml"))
+    if not files:
+        return
+    start = time.perf_counter()
+    rerun = [file for file in files if misses(file, int(file.parent.name)) > 1]
+    seconds = time.perf_counter() - start
+    failed = [file for file in rerun if misses(file, 1000 + int(file.parent.name)) > 1]
+    if failed:
+        raise AssertionError(f"These cases failed twice: {[file.parent.name for file in failed]}")
+    check = f"all pass, {len(rerun)} on a rerun"
+    yield Row(f"DSMTS: {len(files)} SBML cases, with reading and compiling", seconds, check=check)

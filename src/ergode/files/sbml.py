@@ -64,10 +64,7 @@ def _process(model: Any) -> Process:
         drift={names[each]: _drift(each, symbols) for each in symbols.rates},
         jumps=jumps,
         events=events,
-        let={
-            names[each]: symbols.amount(each, rule, "assignment rule").text
-            for each, rule in symbols.rules.items()
-        },
+        let={name: formula.text for name, formula in symbols.definitions.items()},
         domain={name: Discrete(low=0) for jump in jumps for name in jump.change},
     )
 

@@ -54,6 +54,10 @@ def _read(event: Any, label: str, symbols: Symbols, alone: bool) -> _Read:
     return _Read(event, label, symbols.read(event.getTrigger().getMath(), f"the trigger of {label}"), values)
 
 
+def _reads(formula: Formula, names: set[str], symbols: Symbols) -> bool:
+    return any(each.names & names for each in (formula, *symbols.rules_behind(formula)))
+
+
 def read_events(model: Any, symbols: Symbols) -> list[Event]:
     """This may add to `symbols.params`, to hold values between an event's triggering and its turn."""
     live = [each for each in model.getListOfEvents() if each.isSetTrigger() and each.getTrigger().isSetMath()]
@@ -63,7 +67,6 @@ def read_events(model: Any, symbols: Symbols) -> list[Event]:
     ]
     # Timed events go before conditional ones in Ergode, so the two kinds must not be mixed here.
     timed = all(each.time for each in found)
-    derived = {symbols.names[each] for each in symbols.rules}
     holding, assigning = [], []
     written: set[str] = set()
     for each in found:
@@ -71,15 +74,15 @@ def read_events(model: Any, symbols: Symbols) -> list[Event]:
         moment: dict[str, Any] = (
             {"at": each.time} if timed else {"when": each.trigger.text, "at_start": at_start}
         )
-        stale = written and written | derived
         values = dict(each.values)
         if each.event.getUseValuesFromTriggerTime():
-            held = {name: symbols.fresh(f"next_{name}") for name in values if values[name].names & stale}
+            stale = [name for name in values if _reads(values[name], written, symbols)]
+            held = {name: symbols.fresh(f"next_{name}") for name in stale}
             if held:
                 holding.append(Event({held[name]: values[name].text for name in held}, **moment))
                 symbols.params |= dict.fromkeys(held.values(), 0.0)
                 values |= {name: sbml_math.name(holder) for name, holder in held.items()}
-        if not each.event.getTrigger().getPersistent() and each.trigger.names & stale:
+        if not each.event.getTrigger().getPersistent() and _reads(each.trigger, written, symbols):
             pattern = "({} if {} else {})"
             values = {name: filled(pattern, [values[name], each.trigger, Formula(name)]) for name in values}
         assigning.append(Event({name: value.text for name, value in values.items()}, **moment))

@@ -102,7 +102,7 @@ def _operands(node: Any) -> list[Any]:
 
 def _piecewise(parts: Sequence[Formula]) -> Formula:
     otherwise = [] if len(parts) % 2 else [number(math.nan)]
-    return filled(f"({'{} if {} else ' * (len(parts) // 2)}{{}})", [*parts, *otherwise])
+    return filled(f"({'{} if {} else ' * (len(parts) // 2)}{{}})", [*parts, *otherwise], "if")
 
 
 def _applied(node: Any, parts: Sequence[Formula]) -> Formula:
@@ -191,10 +191,8 @@ def has_difference(formula: Formula) -> bool:
         return True
     if formula.operator == "-":
         return formula.parts[1].value is None or has_difference(formula.parts[0])
-    looked_at = (
-        formula.parts if formula.operator in ("+", "*") else formula.parts[:1] * (formula.operator == "/")
-    )
-    return any(map(has_difference, looked_at))
+    signed = {"+": slice(None), "*": slice(None), "/": slice(1), "if": slice(0, None, 2)}
+    return any(map(has_difference, formula.parts[signed.get(formula.operator, slice(0))]))
 
 
 def two_way(net: Formula, used: Iterable[str], made: Iterable[str]) -> tuple[Formula, Formula] | None:

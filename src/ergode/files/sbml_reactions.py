@@ -30,7 +30,7 @@ def read_reaction(reaction: Any, symbols: Symbols) -> list[Jump]:
             Jump(rates[0].text, forward, name=name),
             Jump(rates[1].text, backward, name=f"{name} reversed"),
         ]
-    if has_difference(rate):
+    if any(map(has_difference, [rate, *symbols.rules_behind(rate)])):
         raise ModelError(
             f"The reaction {name!r} is reversible, and its net rate cannot be split into a forward and a "
             "backward one. Write it as two reactions, or set reversible='false' if it runs one way."

@@ -1,5 +1,6 @@
 """What each identifier of an SBML model means: at the start, during the run, and as a name in Ergode."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -166,6 +167,23 @@ class Symbols:
         """MathML that gives the identifier a value, as what Ergode holds for it."""
         value = self.read(node, f"the {kind} for {identifier!r}", at_start)
         return joined("*", [value, *self.size(identifier, at_start)])
+
+    @functools.cached_property
+    def definitions(self) -> dict[str, Formula]:
+        """What the assignment rules give, by Ergode's names."""
+        return {
+            self.names[each]: self.amount(each, rule, "assignment rule") for each, rule in self.rules.items()
+        }
+
+    def rules_behind(self, formula: Formula) -> list[Formula]:
+        """The definitions that a formula uses, directly or not."""
+        found: dict[str, Formula] = {}
+        pending = [*formula.names]
+        while pending:
+            if (name := pending.pop()) in self.definitions and name not in found:
+                found[name] = self.definitions[name]
+                pending += found[name].names
+        return list(found.values())
 
     def start(self, identifier: str) -> Formula:
         if identifier not in self._initial:

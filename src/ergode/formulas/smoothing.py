@@ -82,10 +82,10 @@ def _inferred_walls(system: System) -> dict[str, Domain]:
     """A wall at 0 for each count without a domain that its own jumps can never take below 0."""
     equations = system.equations
     assigned = {name for event in equations.events for name in event.values}
-    # A lone counter is better left free: a Poisson process then becomes exactly a Wiener process.
-    felt = graph.symbols_in(*equations.dynamics)
-    shared = {name for jump in equations.jumps if len(jump.change) > 1 for name in jump.change}
-    safe = {name for name in system.discrete & (felt | shared) if system.start.get(name, -1) >= 0}
+    # A mere counter is better left free: a Poisson process then becomes exactly a Wiener process.
+    felt = graph.symbols_in(*equations.dynamics) & system.discrete
+    linked = {name for jump in equations.jumps if not felt.isdisjoint(jump.change) for name in jump.change}
+    safe = {name for name in system.discrete & linked if system.start.get(name, -1) >= 0}
     safe -= {*assigned, *equations.walls}
     generator = np.random.default_rng(0)
     anywhere = system.values(0.37) | {name: generator.uniform(2, 50, 8) for name in system.parameters.numbers}

@@ -26,7 +26,7 @@ MOST_JUMPS = 500
 
 _FEWEST_PATHS_ASSUMED = 10_000
 # A leap costs about as much as this many exact jumps.
-_JUMPS_WORTH_A_LEAP = 30.0
+_JUMPS_WORTH_A_LEAP = 50.0
 _EXACT_JUMPS_BETWEEN_LOOKS = 64
 # Critical jumps are proposed at this multiple of their rate, which leaves room for it to grow during a leap.
 _HEADROOM = 2.0
