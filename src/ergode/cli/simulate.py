@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
+import ergode
 from ergode.cli import common
 
-_QUANTILES = (0.05, 0.5, 0.95)
+_QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 
 
 def simulate(
@@ -14,66 +15,99 @@ def simulate(
     to: Annotated[float, typer.Option("--to", help="The last time.")],
     paths: Annotated[float, typer.Option(metavar="INTEGER", help="How many paths; 1e6 will do.")] = 1000,
     points: Annotated[int, typer.Option(min=1, help="How many evenly spaced times to record.")] = 101,
-    until: Annotated[str | None, typer.Option(help="Stop each path when this holds.")] = None,
+    until: Annotated[str | None, typer.Option(help="Stop a path when this holds, or at this state.")] = None,
     dt: Annotated[float | None, typer.Option(help="The step; chosen for you if left out.")] = None,
     method: Annotated[str | None, typer.Option(help="The scheme; chosen for you if left out.")] = None,
     summary: Annotated[bool, typer.Option("--summary", help="Keep only means and spreads.")] = False,
     settings: common.Settings = None,
     seed: common.SeedOption = None,
-    out: common.OutFile = None,
-    plot: common.PlotFile = None,
     threads: common.Threads = None,
+    *,
+    output: common.Output,
 ) -> None:
     """Simulate paths of a model, and summarise them."""
-    import numpy as np
-
-    import ergode
-
-    common.check_destinations(out, plot)
+    output.check(model)
     process = common.load_model(model, settings)
-    if not 0 < to < np.inf:
-        raise ValueError(f"--to must be a time after 0, not {to:g}.")
-    times = np.linspace(0, to, points) if points > 1 else np.array([to])
+    hidden = getattr(process, "hidden", process)
+    states = getattr(hidden, "states", None)
+    if states is not None and (dt is not None or method is not None):
+        raise ValueError("A chain is simulated exactly. Leave out --dt and --method.")
+    stop = until if states is None or until is None else common.states_named([until], states)
     options: dict[str, Any] = {
         "dt": dt,
         "method": method,
-        "until": until,
+        "until": stop,
         "keep": "summary" if summary else None,
     }
-    if not isinstance(getattr(process, "hidden", process), ergode.Process):  # Whole steps, then.
-        times = np.union1d(np.floor(times), [to])
     given = {name: value for name, value in options.items() if value is not None}
-    result = process.simulate(times, paths, seed, threads=threads, **given)
-    _report(result, summary)
-    if out is not None:
-        from ergode.files.results import save
-
-        save(result, out)
-    if plot is not None:
-        from ergode.plot.paths import fan_chart
-
-        fan_chart(result)[0].figure.savefig(plot, dpi=130)
+    result = process.simulate(_times(hidden, to, points), paths, seed, threads=threads, **given)
+    fields = _described(result.isel(time=-1), states, summary)
+    output.deliver(result, fields, lambda: _show(fields), process)
 
 
-def _report(result: Any, summary: bool) -> None:
+def _times(model: Any, to: float, points: int) -> Any:
     import numpy as np
 
-    last, attrs = result.isel(time=-1), result.attrs
-    step = f", dt = {attrs['dt']:.3g}" if "dt" in attrs else ""
-    title = f"{attrs['paths']:,} paths at t = {float(last.time):g} (method {attrs['method']}{step}, seed {attrs['seed']})"
-    columns, rows = ["variable", "mean", "stderr", "sd"], []
+    from ergode.engine.runner import require_memory
+
+    if not 0 < to < np.inf:
+        raise ValueError(f"--to must be a time after 0, not {to:g}.")
+    require_memory(24 * points, "Ask for fewer --points.")
+    times = np.linspace(0, to, points) if points > 1 else np.array([to])
+    if isinstance(model, ergode.Process | ergode.ContinuousChain):
+        return times
+    if to % 1:
+        raise ValueError(f"This model moves in whole steps, so --to must be a whole number, not {to:g}.")
+    return np.unique(np.rint(times))
+
+
+def _described(last: Any, states: Any, summary: bool) -> dict[str, Any]:
+    """The settings, and the law at the last time."""
+    import numpy as np
+
     if summary:
         names = [name.removesuffix("_mean") for name in last if name.endswith("_mean")]
-        rows = [[name, *(float(last[f"{name}_{column}"]) for column in columns[1:])] for name in names]
+        found = {
+            name: {each: float(last[f"{name}_{each}"]) for each in ("mean", "stderr", "sd")} for name in names
+        }
     else:
-        columns += [f"{quantile:.0%}" for quantile in _QUANTILES]
-        for name, variable in last.items():
-            if len(values := variable.values[~np.isnan(variable.values)]):
-                sd = values.std(ddof=1) if len(values) > 1 else np.nan
-                rows.append(
-                    [name, values.mean(), sd / len(values) ** 0.5, sd, *np.quantile(values, _QUANTILES)]
-                )
-    common.print_table(title, columns, rows)
-    if "stop_time" in last or "stop_time_mean" in last:
-        share = float(last["stopped"] if summary else last["stop_time"].notnull().mean())
-        print(f"{share:.2%} of the paths stopped; stop_time describes those.")
+        known = {name: each.values[~np.isnan(each.values)] for name, each in last.items()}
+        found = {name: _moments(values) for name, values in known.items() if len(values)}
+    fields = {**last.attrs, "time": float(last.time), "variables": found}
+    if states is not None:  # The mean of positions says nothing about labels.
+        del found["state"]
+        shares = (
+            last["occupancy"].values
+            if summary
+            else np.bincount(last["state"], None, len(states)) / last["state"].size
+        )
+        fields |= {"states": states.tolist(), "shares": shares}
+    if summary and "stopped" in last:
+        fields["stopped"] = float(last["stopped"])
+    elif "stop_time" in last:
+        fields["stopped"] = float(last["stop_time"].notnull().mean())
+    return fields
+
+
+def _moments(values: Any) -> dict[str, float]:
+    import numpy as np
+
+    sd = values.std(ddof=1) if len(values) > 1 else np.nan
+    quantiles = zip(_QUANTILES, np.quantile(values, list(_QUANTILES.values())), strict=True)
+    return {"mean": values.mean(), "stderr": sd / len(values) ** 0.5, "sd": sd, **dict(quantiles)}
+
+
+def _show(fields: dict[str, Any]) -> None:
+    import pandas as pd
+
+    step = f", dt = {fields['dt']:.3g}" if "dt" in fields else ""
+    title = f"{fields['paths']:,} path{'s' * (fields['paths'] > 1)} at t = {fields['time']:g} "
+    title += f"(method {fields['method']}{step}, seed {fields['seed']})"
+    if "shares" in fields:
+        shares = pd.DataFrame({"share": fields["shares"]}, pd.Index(fields["states"], tupleize_cols=False))
+        common.print_frame(title, shares, "state")
+        title = "Over the same paths"
+    if fields["variables"]:
+        common.print_frame(title, pd.DataFrame(fields["variables"]).T, "variable")
+    if "stopped" in fields:
+        print(f"{fields['stopped']:.2%} of the paths stopped; stop_time describes those.")

@@ -17,7 +17,8 @@ LARGEST_FILE = 50_000_000
 
 _SHARED = ("state", "params", "let", "domain")
 _CONTINUOUS = ("drift", "noise", "jumps", "events", "correlation", "calculus")
-_KEYS = ("format", "title", *_SHARED, *_CONTINUOUS, "reactions", "step", "chain", "observe", "reset")
+_OBSERVATIONS = ("observe", "reset", "covariates")
+_KEYS = ("format", "title", *_SHARED, *_CONTINUOUS, "reactions", "step", "chain", *_OBSERVATIONS)
 _CHAIN_KEYS = ("states", "matrix", "rates", "start", "start_law", "absorbing", "normalize")
 _DOMAINS = {kind.__name__.lower(): kind for kind in (Reflecting, Periodic, NonNegative, Discrete)}
 
@@ -146,7 +147,7 @@ def _params(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _chain(document: Mapping[str, Any]) -> Any:
-    allowed = {"format", "title", "chain", *(("observe", "params") if "observe" in document else ())}
+    allowed = {"format", "title", "chain", *((*_OBSERVATIONS, "params") if "observe" in document else ())}
     for key in document.keys() - allowed:
         raise ModelError(f"[chain] is a whole model, which cannot have {key!r} too.")
     fields = _fields(document["chain"], "[chain]", _CHAIN_KEYS)
@@ -198,13 +199,14 @@ def _process(document: Mapping[str, Any]) -> Any:
 
 def _build(given: dict[str, Any]) -> Any:
     version = next((value for key, value in given.items() if key.lower() == "format"), FORMAT)
-    if version != FORMAT:
+    if version not in (FORMAT, str(FORMAT)):
         raise ModelError(
             f"It has format = {version!r}, and this Ergode reads format {FORMAT}. Upgrade Ergode."
         )
     document = _fields(given, "The file", _KEYS, () if "chain" in map(str.lower, given) else ("state",))
     hidden = _chain(document) if "chain" in document else _process(document)
-    if "observe" not in document and "reset" not in document:
+    if document.keys().isdisjoint(_OBSERVATIONS):
         return hidden
     own = _params(document) if "chain" in document else None
-    return ergode.StateSpace(hidden, _table(document, "observe"), own, _entries(document, "reset"))
+    reset, covariates = _entries(document, "reset"), _entries(document, "covariates")
+    return ergode.StateSpace(hidden, _table(document, "observe"), own, reset, covariates)

@@ -42,10 +42,8 @@ def _document(model: Any) -> dict[str, Any]:
     if isinstance(model, Chain):
         return {"chain": _chain(model)}
     if hasattr(model, "hidden"):
-        hidden = _document(model.hidden)
-        own = {name: value for name, value in model.params.items() if name not in hidden.get("params", ())}
-        params = hidden.get("params", {}) | own
-        return hidden | {"params": params, "observe": model.observe, "reset": list(model.reset)}
+        seen = {"observe": model._observe, "reset": model.reset, "covariates": model._observations.covariates}
+        return _document(model.hidden) | {"params": _params(model._parameters), **seen}
     if not hasattr(model, "_description"):
         raise ValueError(f"A {type(model).__name__} has no model file. Give a process, chain or StateSpace.")
     parts = {"state": None, "params": _params(model._system.parameters), **vars(model._description)}

@@ -16,11 +16,9 @@ from pyarrow import compute, csv
 from ergode.files import results_json
 from ergode.files.atomic import replacing
 from ergode.files.stored import Groups, is_table
+from ergode.files.tables_values import guarded, unguarded
 
 _CELLS_A_BATCH = 1 << 20
-# What a spreadsheet would run gets an apostrophe before it. So does what has one, to be told apart on reading.
-_FORMULA = r"^('*(?:[\t\r]|\s*[=+\-@]))"
-_NUMBER = r"^[+-]\d+\.?\d*$"
 _DRAWS = ("chain", "draw")
 
 
@@ -61,12 +59,12 @@ def _arrange(groups: Groups) -> tuple[list[_Block], dict[tuple[str, str], Any]]:
     """Variables along unrelated dimensions go in blocks one below the other, and are never crossed."""
     blocks: list[_Block] = []
     shapes = [_row_sizes(each.variable) for group in groups.values() for each in group.data_vars.values()]
-    for sizes in sorted(shapes, key=len, reverse=True):
+    for sizes in sorted(shapes, key=lambda sizes: ("time" in sizes, len(sizes)), reverse=True):
         if not any(block.holds(sizes) for block in blocks):
             blocks.append(_Block(sizes, sum(block.rows for block in blocks)))
     places: dict[tuple[str, str], Any] = {}
     for block in blocks:
-        if not is_table(groups):
+        if not (is_table(groups) and block.sizes == groups["/"].sizes):
             block.columns = _labels(block.sizes, groups)
     for place, group in groups.items():
         for name in map(str, (*group.coords, *group.data_vars)):
@@ -91,16 +89,11 @@ def _labels(sizes: Mapping[str, int], groups: Groups) -> dict[str, xr.Variable]:
     return {dim: group[dim].variable for dim, group in owners.items()}
 
 
-def _as_text(texts: pa.Array) -> pa.Array:
-    guarded = compute.replace_substring_regex(texts, _FORMULA, r"'\1")
-    return compute.if_else(compute.match_substring_regex(texts, _NUMBER), texts, guarded)
-
-
 def _cells(values: np.ndarray) -> pa.Array:
     if values.dtype.kind == "M":
         return pa.array(np.datetime_as_string(values, unit="auto"))
     if values.dtype.kind in "OU":
-        return _as_text(pa.array(values, pa.string()))
+        return guarded(pa.array(values, pa.string()))
     return pa.array(values.view(np.int64) if values.dtype.kind == "m" else values, from_pandas=True)
 
 
@@ -125,7 +118,7 @@ def _digest(path: Path) -> str:
 def write(groups: Groups, path: Path) -> None:
     blocks, places = _arrange(groups)
     names = list(dict.fromkeys(name for block in blocks for name in block.columns))
-    header = [name.as_py() for name in _as_text(pa.array(names, pa.string()))]
+    header = [name.as_py() for name in guarded(pa.array(names, pa.string()))]
     with replacing(companion(path)) as description, replacing(path) as table:
         with table.open("wb") as file:
             quoted = ('"' + n.replace('"', '""') + '"' if re.search(r'[",;\s]', n) else n for n in header)
@@ -164,7 +157,7 @@ def _values(table: pa.Table, entry: Mapping[str, Any]) -> Any:
     for name in entry["columns"]:
         texts = table[name].take(wanted)
         if dtype.kind in "OUM":
-            texts = compute.replace_substring_regex(texts, "^'" + _FORMULA[1:], r"\1")
+            texts = unguarded(texts)
         else:
             kind = pa.int64() if dtype.kind == "m" else pa.from_numpy_dtype(dtype)
             texts = compute.if_else(compute.equal(texts, ""), "nan", texts).cast(kind)

@@ -22,6 +22,7 @@ FORMAT = 1
 _LAYOUT = "ergode_layout"
 # Marks an array of labels, such as tuples, each of which is kept as its JSON text.
 _ENCODED = "ergode_labels"
+_DRAWS = "/draws"
 _FIT_FIELDS = ("log_likelihood", "free_parameters", "observations")
 
 Groups = dict[str, xr.Dataset]
@@ -50,6 +51,11 @@ def take_apart(result: Any, model: Any = None) -> Groups:
         groups = {"/": root}
     if isinstance(result, Estimate) and result.points is not None:
         groups["/points"] = result.points
+    if isinstance(result, Fit) and hasattr(result, "posterior"):
+        groups |= {
+            _DRAWS + node.path.rstrip("/"): node.to_dataset(inherit=False)
+            for node in result.posterior.subtree
+        }
     groups = {path: _with_plain_arrays(group) for path, group in groups.items()}
     model = result.model if model is None and isinstance(result, Fit) else model
     attrs = groups["/"].attrs
@@ -158,7 +164,7 @@ def put_together(groups: Groups) -> Any:
         case "Series":
             return _to_frame(root, layout).iloc[:, 0].rename(as_label(layout["name"]))
         case "Fit":
-            return _to_fit(_to_frame(root, layout))
+            return _to_fit(_to_frame(root, layout), groups)
         case "Estimate":
             return _to_estimate(root, groups.get("/points"))
     return root
@@ -172,14 +178,18 @@ def _to_frame(root: xr.Dataset, layout: Mapping[str, Any]) -> pd.DataFrame:
     return frame
 
 
-def _to_fit(params: pd.DataFrame) -> Fit:
+def _to_fit(params: pd.DataFrame, groups: Groups) -> Fit:
     attrs, params.attrs = dict(params.attrs), {}
     del attrs["aic"]
     try:
         model = model_from_text(attrs.get("model", ""))
     except ModelError:  # It has Python functions, which attrs["model"] describes.
         model = None
-    return Fit(model, params, **{name: attrs.pop(name) for name in _FIT_FIELDS}, attrs=attrs)
+    fit = Fit(model, params, **{name: attrs.pop(name) for name in _FIT_FIELDS}, attrs=attrs)
+    if _DRAWS in groups:
+        draws = {path.removeprefix(_DRAWS) or "/": group for path, group in groups.items() if path != "/"}
+        vars(fit)["posterior"] = xr.DataTree.from_dict(draws)
+    return fit
 
 
 def _to_estimate(root: xr.Dataset, points: xr.Dataset | None) -> Estimate:

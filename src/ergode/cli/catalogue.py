@@ -1,0 +1,59 @@
+"""`ergode models`."""
+
+import inspect
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ergode
+from ergode.cli import common
+
+
+def models(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this model's file.")] = None,
+    settings: common.Settings = None,
+    out: Annotated[Path | None, typer.Option(help="Write the file here; it must be new.")] = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """List the catalogue, or write one of its models as a starter file."""
+    from ergode.errors import choices
+    from ergode.files import model_text
+    from ergode.files.atomic import replacing
+
+    known = {each: _summary(build) for each, build in sorted(ergode.models.CATALOGUE.items())}
+    if name is None:
+        if out or settings:
+            raise ValueError("Name a model, as in: ergode models sir --out sir.toml")
+        if as_json:
+            return common.print_json(known)
+        return common.print_table(
+            "For a starter file: ergode models NAME --out FILE.toml", ["name", "model"], known.items()
+        )
+    if (name := name.lower().replace("-", "_")) not in known:
+        raise ValueError(f"The catalogue has no model {name!r}. {choices(name, known)}")
+    written = model_text(_built(name, common.numbers(settings, "--set")), known[name])
+    if out is not None:
+        if out.exists():
+            raise ValueError(f"{out} exists, and may have been edited. Delete it, or choose another name.")
+        with replacing(out) as temporary:
+            temporary.write_text(written, encoding="utf-8")
+    if as_json:
+        return common.print_json({"name": name, "text": written})
+    return print(written.rstrip() if out is None else f"Wrote {out}. Next: ergode simulate {out} --to 10")
+
+
+def _summary(build: Any) -> str:
+    return " ".join((inspect.getdoc(build) or "").partition("\n\n")[0].replace("`", "").split())
+
+
+def _built(name: str, values: dict[str, Any]) -> Any:
+    """A value goes to the function if it takes one of that name, such as `dim`, and otherwise to the model."""
+    build = ergode.models.CATALOGUE[name]
+    parameters = inspect.signature(build).parameters
+    for each in parameters.values():
+        if each.default is each.empty and each.name not in values:
+            raise ValueError(f"The model {name!r} needs --set {each.name}=VALUE.")
+    model = build(**{key: value for key, value in values.items() if key in parameters})
+    rest = {key: value for key, value in values.items() if key not in parameters}
+    return model.with_params(**rest) if rest else model

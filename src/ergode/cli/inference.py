@@ -1,0 +1,180 @@
+"""`ergode filter` and `ergode fit`: a model file and a data file."""
+
+import re
+from typing import Annotated, Any
+
+import typer
+
+import ergode
+from ergode.cli import common, observations
+
+Particles = Annotated[int | None, typer.Option(help="How many; an exact method is used if there is one.")]
+Method = Annotated[str | None, typer.Option(help="Chosen for you if left out.")]
+
+_ROWS_SHOWN = 12
+
+
+def filter(
+    model: common.ModelFile,
+    data: observations.DataFile,
+    smooth: Annotated[bool, typer.Option("--smooth", help="Use all the data at every time.")] = False,
+    forecast: Annotated[int | None, typer.Option(min=1, metavar="ROWS", help="Look this far ahead.")] = None,
+    particles: Particles = None,
+    method: Method = None,
+    dt: Annotated[float | None, typer.Option(help="The step between observations of a diffusion.")] = None,
+    settings: common.Settings = None,
+    seed: common.SeedOption = None,
+    threads: common.Threads = None,
+    *,
+    columns: observations.Columns,
+    output: common.Output,
+    style: common.TableOptions,
+) -> None:
+    """Estimate the hidden state behind noisy data."""
+    output.check(model, data)
+    space = common.load_model(model, settings)
+    if not hasattr(space, "observed"):
+        raise ValueError(
+            f'{model.name} does not say what is observed. Add [observe], with y = "Normal(x, 1)" or the like.'
+        )
+    if smooth and forecast:
+        raise ValueError("Choose either --smooth or --forecast.")
+    table, clock = columns.series(space, data, style)
+    options = _given(particles=particles, rng=seed, method=method, dt=dt, threads=threads) | clock
+    if forecast:
+        times, labels = observations.later_rows(space, table.index, forecast, clock)
+        result = space.forecast(table, times, **options).assign_coords(time=labels.to_numpy())
+    else:
+        result = (space.smooth if smooth else space.filter)(table, **options)
+    title = "Forecast" if forecast else "Smoothed state" if smooth else "Filtered state"
+    # What only serves to continue the filter, such as its last particles, would clutter a table.
+    course = result[[name for name, each in result.items() if "time" in each.dims or not each.ndim]]
+    fields = course.attrs | {name: each.values for name, each in course.variables.items()}
+    saved = result if output.out and output.out.suffix.lower() == ".nc" else course
+    output.deliver(saved, fields, lambda: _show_states(title, course), space, drawn=result)
+    if result["log_likelihood"] == -float("inf"):
+        raise typer.Exit(common.DOUBTFUL)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _settings(attrs: dict[str, Any]) -> str:
+    shown = ", ".join(f"{name} {attrs[name]}" for name in ("method", "particles", "seed") if name in attrs)
+    return f" ({shown})" if shown else ""
+
+
+def _show_states(title: str, result: Any) -> None:
+    import pandas as pd
+
+    columns = {name: each.values for name, each in result.items() if each.dims == ("time",)}
+    if "probability" in result:
+        columns |= {f"P({state})": each for state, each in result["probability"].to_pandas().items()}
+    table = pd.DataFrame(columns, result.get_index("time")).drop(
+        columns="row_log_likelihood", errors="ignore"
+    )
+    if "particles" not in result.attrs:
+        table = table.drop(columns="ess", errors="ignore")
+    print(f"Log-likelihood {float(result['log_likelihood']):.7g}{_settings(result.attrs)}\n")
+    common.print_frame(title, table, most=_ROWS_SHOWN)
+
+
+def fit(
+    model: common.ModelFile,
+    data: observations.DataFile,
+    free: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="What to estimate; else all.")
+    ] = None,
+    bounds: common.Bounds = None,
+    prior: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=LAW", help="Such as 'sd=Exponential(1)', for a posterior."),
+    ] = None,
+    subject: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For a chain: tells sequences apart.")
+    ] = None,
+    exact: Annotated[
+        list[str] | None, typer.Option(metavar="STATE", help="For a chain: entry is timed exactly.")
+    ] = None,
+    particles: Particles = None,
+    method: Method = None,
+    settings: common.Settings = None,
+    seed: common.SeedOption = None,
+    *,
+    columns: observations.Columns,
+    output: common.Output,
+    style: common.TableOptions,
+) -> None:
+    """Estimate a model's parameters from data. With --out NAME.toml, save the fitted model."""
+    output.check(model, data, model_file=True)
+    start = common.load_model(model, settings)
+    if isinstance(start, ergode.MarkovChain):
+        raise ValueError("A chain in discrete time needs no model file. Use: ergode fit-chain")
+    given = _given(
+        free=free,
+        bounds=bounds,
+        prior=prior,
+        particles=particles,
+        method=method,
+        subject=subject,
+        exact=exact,
+    )
+    _refuse_unused(start, given)
+    if isinstance(start, ergode.ContinuousChain):
+        table, names = columns.panel(start, data, style, subject)
+        result = start.fit(table, **names, **_given(exact=common.states_named(exact, start.states) or None))
+    else:
+        table, clock = columns.series(start, data, style)
+        result = start.fit(
+            table,
+            free=common.states_named(free, ()) or None,
+            bounds=common.ranges(bounds) or None,
+            **_given(method=method, rng=seed, particles=particles, priors=_priors(prior) or None),
+            **clock,
+        )
+    measures = {name: getattr(result, name) for name in ("log_likelihood", "aic", "bic", "observations")}
+    estimates = {_name(label): row for label, row in result.params.to_dict("index").items()}
+    title = f"{result.observations:,} observations: log-likelihood {result.log_likelihood:.7g}, AIC {result.aic:.7g}"
+    fields = {**result.attrs, **measures, "params": estimates}
+    output.deliver(
+        result,
+        fields,
+        lambda: common.print_frame(title + _settings(result.attrs), result.params),
+        result.model,
+    )
+    if not result.attrs.get("converged", True):
+        raise typer.Exit(common.DOUBTFUL)
+
+
+def _refuse_unused(model: Any, given: dict[str, Any]) -> None:
+    if isinstance(model, ergode.ContinuousChain):
+        allowed = {"subject", "exact"}
+    else:
+        allowed = {
+            "free",
+            "bounds",
+            "method",
+            *(("prior", "particles") if hasattr(model, "observed") else ()),
+        }
+    for option in sorted(given.keys() - allowed):
+        raise ValueError(f"--{option} does not apply to a {type(model).__name__}. Leave it out.")
+
+
+def _name(label: Any) -> str:
+    return " -> ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def _priors(given: list[str] | None) -> dict[str, Any]:
+    form, priors = "NAME=LAW, such as 'sd=Exponential(1)' or 'mu=Normal(0, 10)'", {}
+    for name, text in common.assignments(given, "--prior", form).items():
+        family, _, arguments = text.removesuffix(")").partition("(")
+        law = getattr(ergode, family) if family in dir(ergode) and re.match("[A-Z]", family) else None
+        try:
+            numbers = [float(each) for each in arguments.split(",") if each.strip()]
+            if not (isinstance(law, type) and issubclass(law, ergode.Distribution)):
+                raise TypeError
+            priors[name] = law(*numbers)
+        except (TypeError, ValueError):
+            raise ValueError(f"--prior takes {form}, with valid numbers, not '{name}={text}'.") from None
+    return priors

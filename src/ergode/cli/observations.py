@@ -1,0 +1,134 @@
+"""Match the columns of a data file to a model's series and to its clock."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ergode
+from ergode.cli import common
+
+DataFile = Annotated[Path, typer.Argument(metavar="DATA", help="A table with a row for each time.")]
+
+_CLOCKS = ("time", "t", "date", "datetime", "timestamp", "day", "days", "week", "month", "year", "years")
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SERIES=NAME", help="The column for a series, if it has another name."),
+    ] = None
+    time: Annotated[str | None, typer.Option(metavar="NAME", help="The column of times or dates.")] = None
+    origin: Annotated[str | None, typer.Option(help="The time or date at which the model starts.")] = None
+    time_unit: Annotated[str | None, typer.Option(help="For dates: day, year, 6h, ...")] = None
+
+    def series(self, model: Any, path: Path, style: common.TableOptions) -> tuple[Any, dict[str, Any]]:
+        """The data under the model's names, and the keywords for its clock."""
+        import pandas as pd
+
+        names = list(model.observed if hasattr(model, "observed") else model.variables)
+        names += model._observations.covariates if hasattr(model, "observed") else ()
+        sources = self._sources(names)
+        sheet = style.open(path, [*sources.values(), self.time])
+        time = self._clock_column(sheet, sources, required=not is_discrete(model))
+        others = [name for place, name in enumerate(sheet.names) if not time or place != sheet.place(time)]
+        if len(names) == len(others) == 1 and not self.column:
+            sources = {names[0]: others[0]}
+        for name, source in sources.items():
+            if source == name and source not in sheet:
+                raise ValueError(
+                    f"{sheet.source} has no column {name!r}. Say which of {', '.join(others[:12])} holds that "
+                    f"series, as in --column {name}={(others or ['NAME'])[-1]}."
+                )
+        index = pd.Index(sheet.times(time), name=time) if time else None
+        if index is not None and not self.time and is_discrete(model) and not index.is_unique:
+            index = None  # Such as the years of quarterly rows.
+        table = pd.DataFrame({name: sheet.numbers(source) for name, source in sources.items()}, index)
+        return table, self._clock(table.index)
+
+    def panel(
+        self, chain: Any, path: Path, style: common.TableOptions, subject: str | None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Visits at which a chain's state was seen, and the keywords that name their columns."""
+        import pandas as pd
+
+        sources = self._sources(["state"])
+        sheet = style.open(path, [sources["state"], self.time, subject])
+        time = self._clock_column(sheet, sources, required=True)
+        (states,), known = sheet.labels(sources["state"]), {str(state): state for state in chain.states}
+        table = pd.DataFrame(
+            {"state": states.rename_categories(lambda each: known.get(str(each), each))}, sheet.rows
+        )
+        table["time"] = sheet.times(time)
+        if subject:
+            (table["subject"],) = sheet.labels(subject)
+        if self.origin is not None:
+            raise ValueError("Each sequence of a chain starts at its first row. Leave out --origin.")
+        names = {"state": "state", "time": "time", "subject": "subject" if subject else None}
+        return table, names | self._clock(table["time"])
+
+    def _sources(self, names: Sequence[str]) -> dict[str, str]:
+        from ergode.errors import choices
+
+        given = [
+            each if "=" in each or len(names) > 1 else f"{names[0]}={each}" for each in self.column or ()
+        ]
+        renamed = common.assignments(given, "--column", f"SERIES=NAME, such as {names[0]}=cases")
+        for name in renamed.keys() - set(names):
+            raise ValueError(
+                f"--column names {name!r}, which the model does not observe. {choices(name, names)}"
+            )
+        return {name: renamed.get(name, name) for name in names}
+
+    def _clock_column(self, sheet: Any, sources: dict[str, str], required: bool) -> str | None:
+        if self.time:
+            return self.time
+        taken = {source.lower() for source in sources.values()}
+        found = [name for name in _CLOCKS if name in sheet and name not in taken]
+        if required and len(found) != 1:
+            raise ValueError(
+                f"The model runs in continuous time. Say with --time which column of {sheet.source} holds "
+                f"the times: {', '.join(sheet.names[:12])}."
+            )
+        return found[0] if found and (required or _holds_times(sheet, found[0])) else None
+
+    def _clock(self, times: Any) -> dict[str, Any]:
+        clock: dict[str, Any] = {"origin": self.origin, "time_unit": self.time_unit}
+        if self.origin is not None and times.dtype.kind != "M":
+            clock |= common.numbers([f"origin={self.origin}"], "--origin")
+        return {name: value for name, value in clock.items() if value is not None}
+
+
+def _holds_times(sheet: Any, name: str) -> bool:
+    """A column such as "day" may hold names, which do as well as none."""
+    from ergode.files.tables_values import CellError
+
+    try:
+        sheet.times(name)
+    except CellError:
+        return False
+    return True
+
+
+def is_discrete(model: Any) -> bool:
+    return isinstance(getattr(model, "hidden", model), ergode.DiscreteProcess | ergode.MarkovChain)
+
+
+def later_rows(model: Any, index: Any, rows: int, clock: dict[str, Any]) -> tuple[Any, Any]:
+    """So many rows after the data, at its usual spacing: their times for `forecast`, and their labels."""
+    import numpy as np
+    import pandas as pd
+
+    ahead, dated = np.arange(1, rows + 1), index.dtype.kind == "M"
+    if len(index) < 2:
+        raise ValueError("--forecast continues the spacing of the rows, and so needs two of them.")
+    if dated and index.inferred_freq:
+        labels = pd.date_range(index[-1], periods=rows + 1, freq=index.inferred_freq)[1:]
+    else:
+        labels = pd.Index(index[-1] + ahead * (index[1:] - index[:-1]).sort_values()[(len(index) - 1) // 2])
+    if is_discrete(model):
+        return len(index) - 1 + ahead, labels
+    return labels if dated else labels - clock.get("origin", 0), labels

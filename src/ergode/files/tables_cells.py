@@ -1,0 +1,175 @@
+"""A file as a grid of cells, before anything is known of its header or its types."""
+
+import collections
+import csv
+import io
+import itertools
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from pyarrow import compute
+
+from ergode.engine.runner import require_memory
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+HEAD_ROWS = 60
+
+# With every encoding allowed, a few accents in a table of numbers are often taken for another language's.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_SAMPLE_CHARACTERS = 1 << 20
+_BLOCK_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Columns of trimmed text. `rows` numbers the rows as a spreadsheet does; `separator` is a text file's."""
+
+    columns: list[pa.ChunkedArray]
+    rows: np.ndarray
+    separator: str | None = None
+
+    def cells(self, start: int, stop: int) -> list[tuple[str, ...]]:
+        return list(zip(*(column[start:stop].to_pylist() for column in self.columns), strict=True))
+
+    def part(self, start: int, stop: int) -> "Grid":
+        return Grid([column[start:stop] for column in self.columns], self.rows[start:stop], self.separator)
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The text of a file, which may be compressed, or of standard input for "-"."""
+    import chardet
+
+    with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+        data = file.read()
+    if path.suffix.lower() in (".gz", ".bz2", ".zst"):
+        codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}[path.suffix.lower()]
+        data = pa.input_stream(pa.py_buffer(data), compression=codec).read()
+    require_memory(5 * len(data), "Split the file, or save it as Parquet.")
+    try:
+        found = (
+            encoding
+            or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+        )
+        return data.decode(found or "utf-8").removeprefix("\ufeff")
+    except (LookupError, UnicodeError) as error:
+        raise ValueError(f"It cannot be read as text: {error}. If it is text, give encoding=.") from None
+
+
+def _separator(text: str, spaces: bool) -> str:
+    from clevercsv.consistency import ConsistencyDetector
+    from clevercsv.dialect import SimpleDialect
+
+    lines = text[:_SAMPLE_CHARACTERS].splitlines()[:HEAD_ROWS]
+    if lines and lines[0].lower().startswith("sep=") and len(lines[0]) == 5:  # Excel's own notation.
+        return lines[0][4]
+    sample = "\n".join(line for line in lines if line.strip() and not line.startswith("#"))
+    dialects = [SimpleDialect(each, '"', "") for each in "\t;,|" + " " * spaces if each in sample]
+    if len(dialects) < 2:
+        return dialects[0].delimiter if dialects else ","
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
+    return max(dialects, key=lambda dialect: (scores[dialect].P, scores[dialect].T)).delimiter
+
+
+def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
+    text = read_text(path, encoding)
+    # In a CSV file a space is part of a label. Lists of edges and NumPy's matrices are split at spaces.
+    separator = separator or _separator(text, spaces=".csv" not in map(str.lower, path.suffixes))
+    if len(separator) != 1 or not separator.isascii():
+        raise ValueError(f"separator= must be one character, not {separator!r}.")
+    if separator == " ":
+        text = "\n".join(" ".join(line.split()) for line in text.splitlines())
+    try:
+        columns = _split(text, separator) if text.strip() else []
+    except (csv.Error, pa.ArrowInvalid) as error:
+        raise ValueError(f"It cannot be split into cells: {error}. Look for a quote left open.") from None
+    for column in columns:
+        if "\n" in (last := column[-1].as_py()) and text.rstrip().endswith(last.rstrip()[-50:]):
+            raise ValueError(f"A quote in row {len(column)} is never closed.")
+    return _grid(columns, separator)
+
+
+def _split(text: str, separator: str) -> list[pa.ChunkedArray]:
+    """Arrow reads the rows of the usual width. The few others, such as titles, are put back among them."""
+
+    def records(part: str) -> Any:
+        return csv.reader(io.StringIO(part, newline=""), delimiter=separator, skipinitialspace=True)
+
+    def set_aside(row: Any) -> str:
+        others[row.number - 1] = row.text
+        return "skip"
+
+    head = itertools.islice(filter(None, records(text[:_SAMPLE_CHARACTERS])), HEAD_ROWS)
+    widths = collections.Counter(map(len, head))
+    names = list(map(str, range(max(widths, key=lambda width: (widths[width], width), default=1))))
+    others: dict[int, str] = {}
+    table = pyarrow.csv.read_csv(
+        pa.py_buffer((text if text.endswith(("\n", "\r")) else text + "\n").encode()),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    )
+    if not others:
+        return table.columns
+    count, rows = len(table), [next(records(each), []) for each in others.values()]
+    order = np.insert(
+        np.arange(count), np.array(list(others)) - np.arange(len(rows)), count + np.arange(len(rows))
+    )
+    extras = itertools.zip_longest([""] * len(names), *rows, fillvalue="")
+    blank = pa.chunked_array([pa.repeat("", count)])
+    return [
+        pa.chunked_array([*(blank if column is None else column).chunks, pa.array(extra[1:])]).take(order)
+        for column, extra in itertools.zip_longest(table.columns, extras)
+    ]
+
+
+def sheet_grids(path: Path) -> dict[str, Grid]:
+    """The visible sheets that hold anything."""
+    import python_calamine as calamine
+
+    try:
+        with path.open("rb") as file:
+            book = calamine.CalamineWorkbook.from_filelike(file)
+        sheets = {
+            sheet.name: book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+            for sheet in book.sheets_metadata
+            if sheet.visible == calamine.SheetVisibleEnum.Visible
+            and sheet.typ == calamine.SheetTypeEnum.WorkSheet
+        }
+    except calamine.CalamineError as error:
+        raise ValueError(f"It is damaged, protected or no workbook: {error}.") from None
+    return {
+        name: _grid([pa.chunked_array([list(map(_cell_text, column))]) for column in zip(*rows, strict=True)])
+        for name, rows in sheets.items()
+        if rows
+    }
+
+
+def _cell_text(cell: Any) -> str:
+    return repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+
+
+def _grid(columns: list[pa.ChunkedArray], separator: str | None = None) -> Grid:
+    """Without empty rows and columns."""
+    columns = list(map(_trimmed, columns))
+    filled = [compute.binary_length(column).to_numpy() > 0 for column in columns]
+    kept = np.logical_or.reduce(filled) if filled else np.zeros(0, bool)
+    columns = [column for column, cells in zip(columns, filled, strict=True) if cells.any()]
+    if not kept.all():
+        columns = [column.filter(kept) for column in columns]
+    return Grid(columns, np.flatnonzero(kept) + 1, separator)
+
+
+def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if compute.any(compute.starts_with(column, ' "')).as_py():  # After a space, Arrow leaves quotes on.
+        column = compute.replace_substring_regex(column, r'^ "(.*)"\s*$', r"\1")
+    return compute.utf8_trim(column, " \t\r\n\0\xa0\u2009\u200b\u202f\u3000\ufeff")

@@ -1,0 +1,216 @@
+"""A column of text as labels, numbers or dates. Where it can be read in two ways, neither is guessed."""
+
+import contextlib
+import re
+import unicodedata
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pandas.tseries.api import guess_datetime_format
+from pyarrow import compute
+
+# Among numbers and dates. Among labels, only an empty cell is a gap.
+GAPS = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-", "\N{EN DASH}", "\N{EM DASH}", ".", "?")
+
+# What a spreadsheet would run gets an apostrophe. So does what has one, to be told apart on reading.
+_FORMULA = r"('*(?:[\t\r]|\s*[=+\-@]))"
+_WHOLE = r"^-?(0|[1-9]\d{0,14})([.,]0{1,2}|\.0{4,})?$|^-?\d(\.\d+)?[eE][-+](0\d|1[0-4]|\d)$"
+_LOOKALIKES = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(
+    (0xA0, 0x202F, 0x3000), 32
+)
+_PADDED = r"^[-+]?0\d"
+_EITHER_MARK = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+_DATE = re.compile(
+    r"\d{4}[-/.]\d\d?([-/.]\d\d?)?\b|\d{4}-?Q[1-4]$|\d\d?([-/.])\d\d?\2\d\d|.*[A-Za-z]{3}.*\b\d{4}\b|\d\d?-[A-Za-z]{3}-\d\d"
+)
+
+Texts = pa.ChunkedArray
+
+
+class CellError(ValueError):
+    """The cell at `position` is not what its column should hold."""
+
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(reason)
+        self.position = position
+
+
+class AmbiguousCellError(CellError):
+    """It has two meanings, and nothing in the file says which is meant."""
+
+
+def folded(name: Any) -> str:
+    """A column's name, whatever its letter case, spaces and underscores."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().replace("_", " ").split())
+
+
+def guarded(texts: pa.Array) -> pa.Array:
+    """Text that no spreadsheet takes for a formula."""
+    marked = compute.replace_substring_regex(texts, f"^{_FORMULA}", r"'\1")
+    return compute.if_else(compute.match_substring_regex(texts, r"^[+-]\d+\.?\d*$"), texts, marked)
+
+
+def unguarded(texts: Any) -> Any:
+    return compute.replace_substring_regex(texts, f"^'{_FORMULA}", r"\1")
+
+
+def _matches(texts: Any, pattern: str) -> np.ndarray:
+    return np.asarray(compute.match_substring_regex(texts, pattern).fill_null(False))
+
+
+def _with_gaps(texts: Any) -> Any:
+    return compute.if_else(compute.is_in(compute.ascii_lower(texts), pa.array(GAPS)), None, texts)
+
+
+def is_padded(texts: Texts) -> bool:
+    """Whether some are written like 01, as names are and quantities are not."""
+    starts = compute.and_(compute.starts_with(texts, "0"), compute.invert(compute.starts_with(texts, "0.")))
+    return bool(_matches(texts.filter(starts), _PADDED).any())
+
+
+def as_typed(texts: Any) -> Any:
+    """Text that looks the same is made the same: accents, kinds of space and full-width letters."""
+    if compute.any(compute.starts_with(texts, "'")).as_py():
+        texts = unguarded(texts)
+    if compute.all(compute.string_is_ascii(texts)).as_py():
+        return texts
+    return pa.array([unicodedata.normalize("NFC", text).translate(_LOOKALIKES) for text in texts.to_pylist()])
+
+
+def labels(texts: Texts) -> pd.Categorical:
+    """Names as they are written, in order. If all are plain whole numbers, they are integers."""
+    encoded = texts.combine_chunks().dictionary_encode()
+    written = as_typed(encoded.dictionary)
+    names = compute.if_else(compute.equal(written, ""), None, written)
+    if (np.asarray(names.is_null()) | _matches(written, _WHOLE)).all():
+        values = compute.replace_substring(names, ",", ".").cast(pa.float64())
+        with contextlib.suppress(pa.ArrowInvalid):  # Such as 1.5e+00.
+            names = values.cast(pa.int64())
+    distinct = names.unique().drop_null().sort()
+    codes = np.asarray(compute.index_in(names, distinct).fill_null(-1))[np.asarray(encoded.indices)]
+    return pd.Categorical.from_codes(codes, pd.Index(distinct.to_pandas()), validate=False)
+
+
+def near_twins(names: pd.Index) -> list[str]:
+    """Two labels that differ only as a slip in typing would make them, if there are such."""
+    if names.dtype.kind == "i":
+        return []
+    keys = compute.utf8_rtrim(compute.utf8_lower(pa.array(names)), ".,;").to_pandas()
+    repeats = keys[keys.duplicated()]
+    return names[keys == repeats.iloc[0]][:2].tolist() if len(repeats) else []
+
+
+def _pattern(decimal: str) -> str:
+    mark, other = (r"\.", ",") if decimal == "." else (",", r"\.")
+    whole = rf"(\d+|[1-9]\d{{0,2}}(({other}\d{{3}})+|([ '\x{{2019}}]\d{{3}})+))"
+    return rf"^[-+]?(({whole}({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
+
+
+def _tidied(texts: Any) -> Any:
+    """Without typography: full-width digits, no-break spaces, and negatives as accountants write them."""
+    if not compute.all(compute.string_is_ascii(texts)).as_py():
+        texts = compute.replace_substring(compute.utf8_normalize(texts, "NFKC"), "\N{MINUS SIGN}", "-")
+    if any(compute.any(compute.ends_with(texts, end)).as_py() for end in ")-"):
+        texts = compute.replace_substring_regex(texts, r"^(?:\((.+)\)|(.+)-)$", r"-\1\2")
+    return compute.replace_substring_regex(texts, r" ?%$", "") if _percents(texts).any() else texts
+
+
+def _percents(texts: Any) -> np.ndarray:
+    return np.asarray(compute.ends_with(texts, "%").fill_null(False))
+
+
+def decimal_marks(texts: Any) -> set[str]:
+    """The marks that some cell proves: 1,5 proves the comma, and 1,500 proves nothing."""
+    tidy = _tidied(texts)
+    point, comma = (_matches(tidy, _pattern(mark)) for mark in ".,")
+    return {mark for mark, only in {".": point & ~comma, ",": comma & ~point}.items() if only.any()}
+
+
+def numbers(texts: Texts, decimal: str | None, points_are_decimal: bool) -> np.ndarray:
+    """Integers if all are written so, and otherwise floats with NaN for gaps. 5% is 0.05."""
+    if decimal == "." or (decimal is None and points_are_decimal):
+        try:
+            return _plain(texts)
+        except pa.ArrowInvalid:
+            pass  # Not written as programs write them.
+    given = _with_gaps(texts)
+    tidy = _tidied(given)
+    mark = decimal or _decimal_mark(tidy, points_are_decimal)
+    if not (valid := _matches(tidy, _pattern(mark)) | np.asarray(given.is_null())).all():
+        raise CellError(int(valid.argmin()), "which is not a number")
+    tidy = compute.replace_substring_regex(tidy, rf"[ '\x{{2019}}{',' if mark == '.' else '.'}]|^\+", "")
+    values, percents = _plain(compute.replace_substring(tidy, ",", ".")), _percents(given)
+    if not percents.any():
+        return values
+    if (bare := ~percents & (abs(values) > 0)).any():
+        raise AmbiguousCellError(int(bare.argmax()), "among percentages. Write all with % or all without")
+    return values / 100
+
+
+def _plain(texts: Texts) -> np.ndarray:
+    values = np.asarray(texts.cast(pa.float64()))
+    if not (values[:1000] == np.rint(values[:1000])).all():
+        return values
+    try:
+        return np.asarray(texts.cast(pa.int64()))
+    except pa.ArrowInvalid:  # Such as 2.0, or beyond 64 bits.
+        return values
+
+
+def _decimal_mark(tidy: Any, points_are_decimal: bool) -> str:
+    if marks := decimal_marks(tidy):
+        return max(marks, key=lambda mark: (_matches(tidy, _pattern(mark)).sum(), mark))
+    doubtful = _matches(tidy, _EITHER_MARK)
+    if (doubtful & _matches(tidy, "," if points_are_decimal else "[.,]")).any():
+        raise AmbiguousCellError(
+            int(doubtful.argmax()),
+            "which may have decimals or thousands. Give the decimal mark, as decimal='.' or decimal=','",
+        )
+    return "."
+
+
+def dates(texts: Texts, dayfirst: bool | None) -> pd.DatetimeIndex:
+    """Dates in one style throughout. Those with offsets become UTC."""
+    cells = pd.Index(_with_gaps(texts).to_pandas())
+    known = np.asarray(cells.notna())
+    first = str(cells[known.argmax()])
+    if not _DATE.match(first):
+        raise CellError(int(known.argmax()), "which is not a date")
+    if "Q" in first:
+        cells, styles = (
+            cells.str.replace(r"-?Q([1-4])$", lambda m: f"-{3 * int(m[1]) - 2:02}", regex=True),
+            ["%Y-%m"],
+        )
+    else:
+        styles = _styles(first, dayfirst)
+    readings = [
+        pd.to_datetime(cells, format=each, errors="coerce", utc=True).tz_localize(None) for each in styles
+    ]
+    faults = [known & reading.isna() for reading in readings] or [known]
+    whole = [reading for reading, fault in zip(readings, faults, strict=False) if not fault.any()]
+    if not whole:
+        raise CellError(int(min(faults, key=np.sum).argmax()), "which is not a date like the others")
+    if (differ := known & (whole[0] != whole[-1])).any():
+        raise AmbiguousCellError(
+            int(differ.argmax()),
+            "which may begin with the day or the month. Give dayfirst=True or dayfirst=False",
+        )
+    return whole[0]
+
+
+def _styles(first: str, dayfirst: bool | None) -> list[str]:
+    if re.match(r"\d{4}-\d\d", first):
+        return ["ISO8601"]
+    orders = [True, False] if dayfirst is None else [dayfirst]
+    if re.match(r"\d{4}", first):
+        orders = [False]
+    elif re.match(r"\d\d?\.\d", first) and dayfirst is None:  # Nobody writes the month first with points.
+        orders = [True]
+    # pandas guesses no style for a year of two digits.
+    full = re.sub(r"^(\d\d?[-/.]\w{1,3}[-/.])(\d\d)\b", r"\g<1>20\2", first)
+    with warnings.catch_warnings(action="ignore"):  # That only the other order fits.
+        styles = [guess_datetime_format(full, dayfirst=order) for order in orders]
+    return [style if full == first else style.replace("%Y", "%y") for style in styles if style]
