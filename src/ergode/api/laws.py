@@ -12,9 +12,10 @@ from ergode.checks import increasing_times, positive_number, whole_number
 from ergode.engine.generator import Seed
 from ergode.errors import warn
 from ergode.laws import evolution, passage, stationary
-from ergode.laws.law import Law
+from ergode.laws.frames import following
 from ergode.laws.model import Model
 from ergode.laws.request import Request
+from ergode.laws.threads import one_blas_thread
 from ergode.paths.kernels import cached
 
 Grid = Mapping[str, Sequence[float]] | None
@@ -58,7 +59,10 @@ class Laws(Simulation):
         if not 0 <= since <= times[0]:
             raise ValueError(f"since must lie from 0 to the first time, {times[0]:g}, not at {since!r}.")
         request = self._request(self._equation(), grid, tolerance, variables, start=start, since=float(since))
-        return law_labels.labelled(_vetted(evolution.evolve(request, times), request), request, times)
+        with one_blas_thread():
+            law = evolution.evolve(request, times)
+        _warn_of(law.error, law.lost, request)
+        return law_labels.labelled(law, request, times)
 
     def stationary(
         self,
@@ -72,7 +76,10 @@ class Laws(Simulation):
         If there is none, or there are several, the error says why.
         """
         request = self._request(self._equation(), grid, tolerance, variables)
-        return law_labels.labelled(_vetted(stationary.stationary(request), request), request, None)
+        with one_blas_thread():
+            law = stationary.stationary(request)
+        _warn_of(law.error, law.lost, request)
+        return law_labels.labelled(law, request, None)
 
     def first_passage(
         self,
@@ -101,8 +108,10 @@ class Laws(Simulation):
         asked = np.empty(0) if times is None else increasing_times(times)
         exits = law_exits.read(until, self._condition, self._equation())
         model = Model(self._system, list(exits.values()))
+        model = model if grid else following(model)
         request = self._request(model, grid, tolerance, None, start=start, until=until)
-        found = passage.first_passage(request, asked)
+        with one_blas_thread():
+            found = passage.first_passage(request, asked)
         _warn_of(found.error, found.lost if grid else 0.0, request)
         return law_labels.labelled_passage(found, list(exits), None if times is None else asked, request)
 
@@ -144,11 +153,6 @@ class Laws(Simulation):
             law,
             since,
         )
-
-
-def _vetted(law: Law, request: Request) -> Law:
-    _warn_of(law.error, law.lost, request)
-    return law
 
 
 def _warn_of(error: float, lost: float, request: Request) -> None:

@@ -5,8 +5,8 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 
 | Step | Modules |
 |---|---|
-| Read the process | `model`, `outcomes`, `starts` |
-| Choose the states | `sites`, `exploration`, `axes`, `meshes`, `landmarks`, `domain` |
+| Read the process | `model`, `outcomes`, `starts`, `frames` |
+| Choose the states | `sites`, `exploration`, `axes`, `meshes`, `landmarks`, `spans`, `domain` |
 | Build the generator | `space`, `flow`, `generator` |
 | Solve on those states | `operator`, `exponential`, `stepping`, `marching`, `balance`, `arrival` |
 | Refine and answer | `law`, `refinement`, `evolution`, `stationary`, `passage` |

@@ -24,7 +24,12 @@ class Axis:
     """Each cell's probability sits on its node, which is its centre except beside a STILL end."""
 
     edges: np.ndarray
+    centres: np.ndarray
     ends: tuple[End, End]
+
+    @classmethod
+    def between(cls, edges: np.ndarray, ends: tuple[End, End]) -> "Axis":
+        return cls(edges, edges[:-1] + np.diff(edges) / 2, ends)
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -35,7 +40,7 @@ class Axis:
 
     @functools.cached_property
     def nodes(self) -> np.ndarray:
-        nodes = self.edges[:-1] + np.diff(self.edges) / 2
+        nodes = self.centres.copy()
         for side in (0, -1):
             if self.ends[side] is End.STILL:
                 nodes[side] = self.edges[side]
@@ -44,7 +49,7 @@ class Axis:
     @functools.cached_property
     def padded_nodes(self) -> np.ndarray:
         """With two more beyond each end: mirror images, or the nodes from the other end."""
-        centres, (low, high) = self.edges[:-1] + np.diff(self.edges) / 2, self.edges[[0, -1]]
+        centres, (low, high) = self.centres, self.edges[[0, -1]]
         first, last = centres[np.arange(2) % len(self)], centres[np.arange(-2, 0) % len(self)]
         if self.wraps:
             return np.concatenate([last - (high - low), self.nodes, first + (high - low)])

@@ -9,7 +9,7 @@ from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held
 
 _FIRST_SITES = 1000
-_MANY_STATES, _MOST_EXPLORED_FOR_WELLS = 4000, 300_000
+_MOST_EXPLORED_FOR_WELLS = 300_000
 _AHEAD = np.geomspace(0.02, 100, 60)
 _SLOWEST_FACTORING = 1.0
 NO_LAW = "This process has no stationary law"
@@ -30,7 +30,10 @@ def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[S
         seeds, wanted = generator.rim.values[:, open_rim], 8 if space.axes else _FIRST_SITES
         if not (is_first and open_rim.any() and len(space.sites) < wanted):
             initial = start.space.sites.spread(start.masses.reshape(start.space.shape), space.sites).ravel()
-            masses, spilt = _solve(operator, initial, scheme.signed)
+            is_covered = initial[operator.fates < 0].any()  # The law may live far from the start.
+            masses, spilt = _solve(
+                operator, initial if is_covered else initial + 1 / space.size, scheme.signed
+            )
             if spilt[model.faults].max() > 100 * loss:
                 raise generator.fault(spilt, masses, np.inf)
             beyond = spilt[model.sinks :] * open_rim
@@ -49,7 +52,7 @@ def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[S
 def _refuse_escape(
     explorer: Explorer, space: Space, centre: np.ndarray, edge: np.ndarray, spilt: float
 ) -> None:
-    if space.size > _MANY_STATES and spilt > 1e-5 and (explorer.outlook(centre, edge) >= 0).all():
+    if spilt > 1e-5 and explorer.escapes(space.size, centre, edge):
         name = space.model.counted[np.abs(edge - centre).argmax()]
         raise ValueError(
             f"{NO_LAW}: nothing draws {name!r} back from far away, so it grows or spreads without limit. "

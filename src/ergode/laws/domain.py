@@ -29,7 +29,7 @@ _LEVELS = {
     3: (2, 3, 4, 6, 8, 11, 15),
 }
 _MOST_REFINED = {1: 300_000, 2: 500_000, 3: 1_500_000}
-_MOST_ROUGH_CELLS = 20_000
+_ROUGH_RUNG, _MOST_ROUGH_CELLS = {1: 3, 2: 2, 3: 1}, 7000
 _FEWEST_GIVEN, _MOST_GIVEN = {1: 128, 2: 36, 3: 21}, {1: 256, 2: 72, 3: 30}
 # The result's cells to a standard deviation, and the least and the most of them along one variable.
 _RESULT_CELLS = {1: (40, 400, 20_000), 2: (10, 80, 400), 3: (5, 40, 100)}
@@ -71,7 +71,8 @@ class Domain:
         self.rough = rough_variables(self.model)
         self.levels = _LEVELS[self.dimensions]
         self.closes_in = self.dimensions == 1 and bool(self.free)
-        self._first_lengths: list[float] = []
+
+    def require_start(self) -> None:
         for span in self.spans:
             if span.given and not span.reach[0] <= span.centre <= span.reach[1]:
                 raise ValueError(
@@ -89,7 +90,6 @@ class Domain:
             span.guess(np.inf if times is None else times[-1] - self.request.since)
         if self.free and not self.closes_in and (times is None or times[-1] > self.request.since):
             self._scout(times, wells)
-        self._first_lengths = [span.length for span in self.spans]
 
     def _scout(self, times: np.ndarray | None, wells: np.ndarray) -> None:
         found = self._scouted_quantiles(times)
@@ -152,6 +152,13 @@ class Domain:
                 return True
         return False
 
+    def expect_atoms(self) -> None:
+        """An atom may be anywhere along a rough variable, so the cells there are even, and fine from the first."""
+        for span in self.free:
+            if span.name in self.rough:
+                span.level()
+                self.levels = _LEVELS[self.dimensions][_ROUGH_RUNG[self.dimensions] :]
+
     def widen(self, losses: np.ndarray, threshold: float) -> bool:
         """Move out each end that is ours to choose and loses more than the threshold."""
         widened = False
@@ -162,9 +169,7 @@ class Domain:
         return widened
 
     def has_spread(self, factor: float) -> bool:
-        return any(
-            span.length > factor * first for span, first in zip(self.spans, self._first_lengths, strict=True)
-        )
+        return any(span.spread > factor for span in self.spans)
 
     def axes(self, level: int) -> list[Axis]:
         return [span.axis(level, self._given_cells(span, level)) for span in self.spans]
@@ -183,7 +188,7 @@ class Domain:
     def affords(self, level: int, sites: int) -> bool:
         cells = [len(axis) for axis in self.axes(level)]
         return math.prod(cells) * sites <= _MOST_REFINED[self.dimensions] and not (
-            self.rough and max(cells) > _MOST_ROUGH_CELLS
+            self.levels != _LEVELS[self.dimensions] and max(cells) > _MOST_ROUGH_CELLS
         )
 
     def result_edges(self, rows: int) -> dict[str, np.ndarray]:
@@ -196,7 +201,7 @@ class Domain:
             if span.given is not None:
                 edges[span.name] = np.linspace(*span.given[:2], span.given[2] + 1)
             elif span.name in self.rough or span.length / most < span.broadest / (8 if len(kept) == 1 else 3):
-                wanted = 0 if span.name in self.rough else density * span.length / max(span.finest, 1e-300)
+                wanted = density * (80 if span.name in self.rough else span.length / max(span.finest, 1e-300))
                 edges[span.name] = np.linspace(*span.reach, int(np.clip(wanted, least, most)) + 1)  # type: ignore[call-overload]
             else:
                 edges[span.name] = span.axis(density if len(kept) == 1 else density // 2, 0).edges

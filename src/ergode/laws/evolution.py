@@ -22,12 +22,11 @@ _ENTRIES_AT_ONCE = 4_000_000
 
 def evolve(request: Request, times: np.ndarray) -> Law:
     domain = Domain(request)
+    domain.require_start()
     domain.survey(times)
     if domain.closes_in:
         _close_in(domain, times)
-    for span in domain.free:
-        if span.name in domain.rough:
-            span.level()
+    domain.expect_atoms()
     while True:
         try:
             return _refined(domain, times)
@@ -108,7 +107,7 @@ def _refined(domain: Domain, times: np.ndarray) -> Law:
     opening = []
     if times[0] == request.since and len(times) > 1 and model.spatial:
         coarse = zip(model.spatial, domain.axes(domain.levels[0]), strict=True)
-        axes = [Axis(edges.get(name, axis.edges), axis.ends) for name, axis in coarse]
+        axes = [Axis.between(edges.get(name, axis.edges), axis.ends) for name, axis in coarse]
         opening = [_solve(request, axes, Scheme(False, 32), request.accuracy, times[:1], reduce)[0]]
 
     def solve(level: int) -> Law:

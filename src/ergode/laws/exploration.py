@@ -13,6 +13,7 @@ from ergode.laws.sites import Sites, keys_of
 from ergode.laws.space import Space
 
 MOST_STATES = 5_000_000
+_SEARCHED_ON_LINE, _SEARCHED = 10_000, 100_000
 _FAR = np.array([1e1, 1e3, 1e6])
 
 Limits = Mapping[str, tuple[float, float]]
@@ -112,6 +113,14 @@ class Explorer:
         """Whether a jump leads on from a site in this direction."""
         self._most = 0
         return bool((outward @ (self._successors(site[:, None]) - site[:, None]) > 0).any())
+
+    def escapes(self, states: int, centre: np.ndarray, edge: np.ndarray) -> bool:
+        """Whether, after a fair search, nothing is seen to draw the counts back from beyond an edge."""
+        if states < (_SEARCHED_ON_LINE if self.is_line else _SEARCHED):
+            return False
+        # One count can carry another outward for a while, so the farthest must also escape by itself.
+        alone = np.where(np.arange(len(edge)) == np.abs(edge - centre).argmax(), centre, edge)
+        return all((self.outlook(each, edge) >= 0).all() for each in [centre, *[alone] * (not self.is_line)])
 
     def outlook(self, centre: np.ndarray, edge: np.ndarray, multiples: np.ndarray = _FAR) -> np.ndarray:
         """The mean outward speed, over the distance, at points far along the line from a centre through an edge.

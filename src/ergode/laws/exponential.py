@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg import blas
 
 from ergode.laws.operator import Operator, Solver
 
@@ -20,6 +21,9 @@ _MOST_WAITS = 2048
 _BASIS_ENTRIES = 4e7
 _FEW_STATES = 100
 _ROUNDING = 1e-16
+_ABOVE_UNDERFLOW = 1e-140  # Added to every state, since arithmetic on subnormal tails is many times slower.
+_TRIFLING_COST, _PER_ORTHOGONALISED = 2e-3, 2e-6
+_UNIFORM_ADVANTAGE, _UNIFORM_LEGS, _LEG_JUMPS = 2.2, 4, 400
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class Stretch:
     times: np.ndarray
     weights: np.ndarray
     basis: np.ndarray
+    products: int = 0
+
+    @property
+    def last(self) -> np.ndarray:
+        return self.weights[-1] @ self.basis
 
     @classmethod
     def of(cls, time: float, law: np.ndarray) -> "Stretch":
@@ -48,13 +57,30 @@ def propagate(
     is_small = len(law) <= _FEW_STATES and len(times) <= _MOST_WAITS and tolerance < 1e-9
     if operator.is_positive and (is_small or is_too_stiff(operator, duration, tolerance)):
         return _exact(operator, law, now, times)
-    jumps = 2 * operator.fastest * duration
-    products = max(jumps / 5, math.sqrt(20 * jumps))
-    windows = 2 + math.log(duration / (times[0] - now), _WIDEST_WINDOW)
-    implicit = windows * (2.5 * operator.factoring_cost + 40 * operator.product_cost)
-    if implicit < products * operator.product_cost or operator.factoring_cost < 5e-7 * operator.size:
-        return _implicit(operator, law, now, times, tolerance)
-    return _explicit(operator, law, now, times, tolerance)
+    law = law + _ABOVE_UNDERFLOW
+    if operator.factoring_cost < _TRIFLING_COST:
+        return _implicit(operator, law, now, times, tolerance, np.inf, 0.0)
+    return _raced(operator, law, now, times, tolerance)
+
+
+def _raced(
+    operator: Operator, law: np.ndarray, now: float, times: np.ndarray, tolerance: float
+) -> Iterator[Stretch]:
+    """Use products until they have cost as much as factoring would, then whichever proves the quicker."""
+    window = operator.factoring_cost * 2 + 40 * operator.product_cost + _PER_ORTHOGONALISED * operator.size
+    began, spent = now, 0.0
+    for stretch in _explicit(operator, law, now, times, tolerance):
+        yield stretch
+        law, now, spent = stretch.last, stretch.times[-1], spent + stretch.products * operator.product_cost
+        worthwhile = window * (now - began) / spent
+        if spent > window / 2 and times[-1] - now > 3 * worthwhile:
+            break
+    else:
+        return
+    for stretch in _implicit(operator, law, now, times, tolerance, 6 * worthwhile, worthwhile):
+        yield stretch
+        law, now = stretch.last, stretch.times[-1]
+    yield from _explicit(operator, law, now, times, tolerance)
 
 
 def _exact(operator: Operator, law: np.ndarray, now: float, times: np.ndarray) -> Iterator[Stretch]:
@@ -78,10 +104,17 @@ def _stops(times: np.ndarray, now: float, reach: float) -> np.ndarray:
 
 
 def _implicit(
-    operator: Operator, law: np.ndarray, now: float, times: np.ndarray, tolerance: float
+    operator: Operator,
+    law: np.ndarray,
+    now: float,
+    times: np.ndarray,
+    tolerance: float,
+    reach: float,
+    least: float,
 ) -> Iterator[Stretch]:
-    reach, shift = np.inf, np.inf
-    while now < times[-1]:
+    """In steps that start at `reach`. It gives up if they fall below `least`."""
+    shift = np.inf
+    while now < times[-1] and reach >= least:
         stops = _stops(times, now, min(reach, _WIDEST_WINDOW * (times[times > now][0] - now)))
         waits = stops - now
         ideal = math.sqrt(waits[0] * waits[-1]) / 10
@@ -91,7 +124,7 @@ def _implicit(
         if len(weights) < len(waits):
             reach = waits[len(weights) - 1] if len(weights) else waits[-1] / 3
         elif waits[-1] > reach / 3:
-            reach *= 2 if len(basis) < _IMPLICIT_SIZES[-1] else 1.1
+            reach *= 3 if len(basis) < _IMPLICIT_SIZES[-1] else 1.3
         if len(weights):
             yield Stretch(stops[: len(weights)], weights, basis)
             law, now = weights[-1] @ basis, stops[len(weights) - 1]
@@ -169,8 +202,31 @@ def _explicit(
             reach = min(reach, stops[-1] - now) * (1.25 if converged == len(stops) else 0.75)
             if converged > len(stops) / 2:
                 break
-        yield Stretch(stops[:converged], weights[:converged], basis)
+        yield Stretch(stops[:converged], weights[:converged], basis, len(basis))
         law, now = weights[converged - 1] @ basis, stops[converged - 1]
+        is_drifting = reach * operator.fastest < _UNIFORM_ADVANTAGE * len(basis) and operator.is_positive
+        for _ in range(_UNIFORM_LEGS if is_drifting else 0):
+            if now == times[-1] or (times[times > now][0] - now) * operator.fastest < _LEG_JUMPS / 4:
+                break
+            stop = _stops(times, now, _LEG_JUMPS / operator.fastest)[0]
+            law, products = _uniformised(operator, law, stop - now, tolerance)
+            now = stop
+            yield Stretch(np.array([now]), np.ones((1, 1)), law[None], products // 3)
+
+
+def _uniformised(
+    operator: Operator, law: np.ndarray, wait: float, tolerance: float
+) -> tuple[np.ndarray, int]:
+    """Where the law drifts, Arnoldi's method needs a product for each jump too, and its own cost is wasted."""
+    mean = operator.fastest * wait
+    weights = np.exp(np.cumsum(np.log(mean / np.arange(1, mean + 10 * math.sqrt(mean)))) - mean)
+    weights = weights[np.cumsum(weights[::-1])[::-1] > tolerance / 10]
+    total = law * math.exp(-mean)
+    for weight in weights:
+        law = operator.uniform_step @ law
+        if weight > 1e-20:
+            total = blas.daxpy(law, total, a=weight)
+    return total, len(weights)
 
 
 def _products(operator: Operator, law: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, bool]:
@@ -179,7 +235,7 @@ def _products(operator: Operator, law: np.ndarray, size: int) -> tuple[np.ndarra
     for count in range(1, size + 1):
         vector, recent = operator.forward @ basis[count - 1], slice(max(count - 2, 0), count)
         reduced[recent, count - 1] = basis[recent] @ vector
-        vector -= reduced[recent, count - 1] @ basis[recent]
+        vector = blas.dgemv(-1.0, basis[recent].T, reduced[recent, count - 1], 1.0, vector, overwrite_y=True)
         length = reduced[count, count - 1] = math.sqrt(vector @ vector)
         if length <= _ROUNDING * operator.fastest:
             return basis[:count], reduced[:count, :count], True

@@ -1,9 +1,9 @@
 """Drift and noise as rates between neighbouring cells.
 
-The rates give each step the model's own mean and covariance, so the grid need not be even. The positive scheme
-fits them exponentially (Allen and Southwell's form of the Scharfetter-Gummel rates), which widens the law
-where drift dominates. The signed scheme instead takes the drift from a cubic through four nodes, leaning
-downstream, which damps only ripples of the size of a cell.
+The rates give each step the model's own mean and covariance, so the grid need not be even. The positive
+scheme fits them exponentially (Allen and Southwell's form of the Scharfetter-Gummel rates), which widens the
+law where drift dominates. The signed scheme instead takes the drift from two cubics, and leans on the one
+downstream just enough to damp ripples of the size of a cell.
 """
 
 import functools
@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from ergode.engine import graph
 from ergode.laws.axes import End
 from ergode.laws.space import Links, Space
 
 _SCAN = np.arange(1, 65) / 64
 _SCANS = 3
+_LEAN = 0.3
 
 Offset = tuple[int, ...]
 
@@ -24,6 +26,9 @@ Offset = tuple[int, ...]
 class Flow:
     def __init__(self, space: Space, signed: bool) -> None:
         self._space, self._signed = space, signed
+        # What depends only on the cells and the exits, kept from one time to the next.
+        self._shapes: dict[int, tuple] = {}
+        self._exits_move = "t" in graph.symbols_in(*space.model.exits)
 
     @functools.cached_property
     def _padded(self) -> np.ndarray:
@@ -40,7 +45,10 @@ class Flow:
         return numbers
 
     def _offset(self, *steps: tuple[int, int]) -> Offset:
-        return tuple(dict(steps).get(number, 0) for number in range(len(self._space.axes)))
+        offset = [0] * len(self._space.axes)
+        for number, step in steps:
+            offset[number] = step
+        return tuple(offset)
 
     def _neighbours(self, offset: Offset) -> np.ndarray:
         cuts = (
@@ -61,8 +69,10 @@ class Flow:
         gaps = {}
         with np.errstate(all="ignore"):
             for number, drift in enumerate(values[: len(model.drift)]):
-                gaps[number] = {step: self._gap(number, step, time, ended) for step in (-1, 1)}
-                along = self._along(number, drift, covariance[number, number], gaps[number], ended)
+                if self._exits_move or number not in self._shapes:
+                    self._shapes[number] = self._shape(number, time, ended)
+                gaps[number] = self._shapes[number][0]
+                along = self._along(drift, covariance[number, number], *self._shapes[number])
                 for step, rate in along.items():
                     rates[self._offset((number, step))] = rate
             for pair in [pair for pair in covariance if pair[0] != pair[1]]:
@@ -74,29 +84,42 @@ class Flow:
         broken = ~np.isfinite(stacked).all(axis=0).ravel()
         return (np.tile(np.arange(space.size), len(rates)), targets, stacked.ravel()), broken
 
-    def _along(self, number: int, drift: Any, variance: Any, gaps: dict, ended: np.ndarray | None) -> dict:
+    def _shape(self, number: int, time: float, ended: np.ndarray | None) -> tuple:
+        gaps = {step: self._gap(number, step, time, ended) for step in (-1, 1)}
+        if not self._signed:
+            return gaps, None, None
+        return gaps, self._is_clear(number, ended), [self._slopes(number, sign) for sign in (1, -1)]
+
+    def _along(self, drift: Any, variance: Any, gaps: dict, clear: Any, slopes: Any) -> dict:
         down, up = gaps[-1], gaps[1]
-        rising = drift > 0
+        rising, speed = drift > 0, np.abs(drift)
         ahead, behind = np.where(rising, up, down), np.where(rising, down, up)
-        pull = np.abs(drift) * ahead
+        pull = speed * ahead
         fitted = np.where(pull > 1e-12 * variance, 2 * pull / np.expm1(2 * pull / variance), variance)
         against = fitted / (behind * (up + down))
-        onward = (np.abs(drift) + against * behind) / ahead
+        onward = (speed + against * behind) / ahead
         rates = {-1: np.where(rising, against, onward), 1: np.where(rising, onward, against)}
         if not self._signed or not np.any(drift):
             return rates
-        far = np.where(rising, self._distance(number, 2), -self._distance(number, -2))
-        speed = np.abs(drift)
-        farthest = -speed * ahead * behind / (far * (far - ahead) * (far + behind))
-        onward = (speed * behind * far / (far - ahead) + variance) / (ahead * (up + down))
-        against = (variance - speed * ahead * far / (far + behind)) / (behind * (up + down))
-        clear = self._is_clear(number, ended)
+        lean = _LEAN * speed * pull / (pull + variance + 1e-300)
+        upper, lower = (drift + lean) / 2, (drift - lean) / 2
+        diffusion = variance / (up + down)
+        (back, next_up, far_up), (forth, next_down, far_down) = slopes
         return {
-            -2: np.where(clear & ~rising, farthest, 0.0),
-            -1: np.where(clear, np.where(rising, against, onward), rates[-1]),
-            1: np.where(clear, np.where(rising, onward, against), rates[1]),
-            2: np.where(clear & rising, farthest, 0.0),
+            -2: np.where(clear, lower * far_down, 0.0),
+            -1: np.where(clear, upper * back + lower * next_down + diffusion / down, rates[-1]),
+            1: np.where(clear, upper * next_up + lower * forth + diffusion / up, rates[1]),
+            2: np.where(clear, upper * far_up, 0.0),
         }
+
+    def _slopes(self, number: int, sign: int) -> list[np.ndarray]:
+        """The weights of one node behind and two ahead in the slope of the cubic through them and this one."""
+        a, b, c = (self._distance(number, sign * step) for step in (-1, 1, 2))
+        return [
+            b * c / (a * (a - b) * (a - c)),
+            a * c / (b * (b - a) * (b - c)),
+            a * b / (c * (c - a) * (c - b)),
+        ]
 
     def _is_clear(self, number: int, ended: np.ndarray | None) -> np.ndarray:
         """Whether two neighbours on each side are ordinary states."""

@@ -65,7 +65,7 @@ class Generator:
         space, model = self.space, self.space.model
         fates = space.flat(space.exit_at(space.coordinates, time))
         parts = [(np.empty(0, int), np.empty(0, int), np.empty(0))]
-        if model.equations.flowing:
+        if model.is_flowing:
             links, broken = self._flow.links(time, (fates >= 0).reshape(space.shape) if model.exits else None)
             fates[broken & (fates < 0)] = model.faults.start
             parts.append(links)

@@ -136,6 +136,12 @@ class Landmarks:
         defined = np.isfinite(drift + variance) | (moves == 0)
         return [drift[defined], variance[defined]]
 
+    def fades(self, number: int, point: float) -> bool:
+        """Whether a noisy variable has neither noise nor drift at a point."""
+        return (
+            self.model.noisy[number] and bool(np.isfinite(point)) and not np.any(self._beside(number, point))
+        )
+
     def wall_kind(self, number: int, point: float, inward: int) -> End:
         step = inward * 1e-9 * (abs(self.centre[self.model.spatial[number]] - point) or abs(point) or 1e-3)
         (drift, at), (_, near), (_, far) = (

@@ -92,7 +92,7 @@ class March:
                             Stretch(stretch.times[chosen], stretch.weights[chosen], stretch.basis),
                         )
                 if good < len(spilling):
-                    failed = stretch.weights[-1] @ stretch.basis
+                    failed = stretch.last
                     self._widen(explorer, generator, failed, open_rim, prune=self.now > since)
                     break
 
@@ -128,8 +128,9 @@ class March:
                 (np.abs(self.held.masses) + np.abs(failed[: space.size])).reshape(-1, len(sites)).sum(axis=0)
             )
             order = np.argsort(weights)
-            sites = Sites(sites.values[:, np.sort(order[np.cumsum(weights[order]) > loss / 2])])
-        seeds = generator.rim.values[:, spilt > 0.01 * loss / len(spilt)]
+            kept = np.sort(order[np.cumsum(weights[order]) > loss / 500])
+            sites = Sites(sites.values[:, kept]) if len(kept) < 0.7 * len(sites) else sites
+        seeds = generator.rim.values[:, spilt > 1e-4 * loss / len(spilt)]
         wanted = len(sites) * (3 if space.size < 2000 else 1) if len(sites) < _MANY_SITES else len(sites) // 2
         self._regrow(explorer.grow(sites, seeds, wanted + 1))
 

@@ -1,5 +1,6 @@
 """Graded grids that can be refined smoothly, and the cell sizes that a law calls for."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,11 +57,17 @@ def score_quantiles(edges: np.ndarray, masses: np.ndarray) -> np.ndarray:
     return quantiles_of(edges, masses, special.ndtr(SCORES))
 
 
-def blocks(low: float, high: float, sizes: Sizes, anchors: np.ndarray) -> np.ndarray:
-    """The edges of blocks from low to high that follow the sizes, and include the anchors."""
+def blocks(low: float, high: float, sizes: Sizes, anchors: np.ndarray) -> list[np.ndarray]:
+    """The edges of blocks that follow the sizes, for each stretch into which the anchors cut low to high."""
     margin = 1e-9 * sizes.at(anchors)
     stops = np.concatenate([[low], anchors[(anchors > low + margin) & (anchors < high - margin)], [high]])
-    points = np.union1d(stops, np.clip(sizes.places, low, high))
+    places = sizes.places
+    if (
+        len(places) and high - low > 1e6 * np.ptp(places) > 0
+    ):  # Far ends are approached in stages, for rounding's sake.
+        stages = np.geomspace(np.ptp(places), high - low, 30)
+        places = np.concatenate([places, places.min() - stages, places.max() + stages])
+    points = np.union1d(stops, np.clip(places, low, high))
     lengths = sizes.at(points)
     peaks = (points[1:] + points[:-1]) / 2 + np.nan_to_num(np.diff(np.minimum(lengths, 1e300))) / (
         2 * _GRADING
@@ -73,24 +80,29 @@ def blocks(low: float, high: float, sizes: Sizes, anchors: np.ndarray) -> np.nda
     counts = np.append(0, np.cumsum(np.diff(points) / (lengths[:-1] * special.exprel(growth))))
     marks = counts[np.searchsorted(points, stops)]
     numbers = np.maximum(np.rint(np.diff(marks)), 1).astype(int)
-    wanted = np.interp(np.arange(numbers.sum()), np.append(0, np.cumsum(numbers)), marks)
+    firsts = np.append(0, np.cumsum(numbers))
+    wanted = np.interp(np.arange(firsts[-1]), firsts, marks)
     piece = np.searchsorted(counts, wanted, "right") - 1
     advance = wanted - counts[piece]
     share = advance / np.diff(counts)[piece]
     edges = np.append(points[piece] + lengths[piece] * advance * special.exprel(growth[piece] * share), high)
-    edges[np.append(0, np.cumsum(numbers))] = stops
-    return edges
+    edges[firsts] = stops
+    return [edges[first : last + 1] for first, last in itertools.pairwise(firsts)]
 
 
-def subdivided(edges: np.ndarray, cells: int, ends: tuple[End, End]) -> Axis:
-    """Cut each block into cells whose widths vary smoothly, as extrapolation to zero width needs."""
-    if len(edges) == 2:
-        return Axis(np.linspace(*edges, cells + 1), ends)
-    widths = np.diff(edges)
-    slopes = 2 / (1 / widths[1:] + 1 / widths[:-1])
-    slopes = np.concatenate([[(3 * widths[0] - slopes[0]) / 2], slopes, [(3 * widths[-1] - slopes[-1]) / 2]])
-    part = np.arange(cells)[:, None] / cells
-    rise = part**2 * (3 - 2 * part) * widths + part * (1 - part) * (
-        (1 - part) * slopes[:-1] - part * slopes[1:]
+def subdivided(stretches: list[np.ndarray], cells: int, ends: tuple[End, End]) -> Axis:
+    """With this many cells to a block, whose widths vary smoothly, as extrapolation to zero width needs."""
+    part = np.arange(cells) / cells
+    # A cubic B-spline, with the blocks' edges for control points, is smooth and always rises.
+    kernel = np.array(
+        [(1 - part) ** 3, 4 - 3 * part**2 * (2 - part), 1 + 3 * part * (1 + part - part**2), part**3]
     )
-    return Axis(np.append((edges[:-1] + rise).T.ravel(), edges[-1]), ends)
+    pieces = []
+    for edges in stretches:
+        controls = np.concatenate([[2 * edges[0] - edges[1]], edges, [2 * edges[-1] - edges[-2]]])
+        offsets = controls[np.arange(len(edges) - 1)[:, None] + np.arange(4)] - edges[:-1, None]
+        pieces.append(np.append(edges[0], (edges[:-1, None] + offsets @ kernel / 6).ravel()[1:]))
+    edges = np.concatenate([*pieces, stretches[-1][-1:]])
+    centres = edges[:-1] + np.diff(edges) / 2
+    # The rates treat a node as holding the probability up to halfway to its neighbours.
+    return Axis(np.concatenate([edges[:1], (centres[1:] + centres[:-1]) / 2, edges[-1:]]), centres, ends)

@@ -134,17 +134,22 @@ class Model:
         return not all(rate.equals(0) for rate in derivatives(signals, {"t": 1.0}))
 
     @functools.cached_property
+    def is_flowing(self) -> bool:
+        return any(self.noisy) or not all(each.equals(0) for each in self.drift)
+
+    @property
     def _formulas(self) -> list[Expression]:
-        return [*(each for jump in self.jumps for each in jump.results.values()), *self.exits]
+        moves = (each for jump in self.jumps for each in (jump.rate, *jump.results.values()))
+        return [*self.drift, *self.covariance.values(), *moves, *self.exits]
 
     @functools.cached_property
     def is_steady(self) -> bool:
         """Whether the generator is constant between the breaks."""
-        return not self.varies(*self.equations.dynamics, *self._formulas)
+        return not self.varies(*self._formulas)
 
     @functools.cached_property
     def is_autonomous(self) -> bool:
-        return not self.events and "t" not in graph.symbols_in(*self.equations.dynamics, *self._formulas)
+        return not self.events and "t" not in graph.symbols_in(*self._formulas)
 
     def breaks(self, start: float, end: float) -> np.ndarray:
         """The times in [start, end] at which an event may fire or a formula switches."""

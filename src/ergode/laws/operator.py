@@ -49,6 +49,11 @@ class Operator:
         return sparse.csr_array((np.append(self.rates, -self.exits), (rows, columns)), (total, total))
 
     @functools.cached_property
+    def uniform_step(self) -> sparse.csr_array:
+        """One jump at the fastest rate, often to the same state."""
+        return self.forward / self.fastest + sparse.eye_array(self.size + self.sinks, format="csr")
+
+    @functools.cached_property
     def _leaving(self) -> Links:
         return self.sources[~self._inner], self.targets[~self._inner] - self.size, self.rates[~self._inner]
 

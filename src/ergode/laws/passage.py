@@ -23,7 +23,7 @@ from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held, starting
 
 _NEGLIGIBLE, _SMALL = 1e-14, 1e-8
-_FIRST_SITES, _MANY_STATES = 1000, 50_000
+_FIRST_SITES = 1000
 _LEAST = 1e-300
 
 
@@ -48,6 +48,7 @@ class _Verdict:
 
     returns: bool = True
     converges: bool = True
+    doubt: float = 0.0
 
 
 def first_passage(request: Request, times: np.ndarray) -> Passage:
@@ -65,6 +66,7 @@ class _Problem:
 
     def answer(self) -> Passage:
         domain = self._domain
+        domain.require_start()
         domain.survey(None)
         if domain.free:
             self._find_ends()
@@ -81,40 +83,38 @@ class _Problem:
     def _mean(self, arrival: Arrival) -> float:
         return float(arrival.moments[self._exits].sum() / max(arrival.chances[self._exits].sum(), _LEAST))
 
-    def _is_enough(self, before: Arrival | None, after: Arrival) -> bool:
-        lost = self._lost(after)
-        if lost < _NEGLIGIBLE or (before is None and lost < _SMALL and self._domain.dimensions > 1):
+    def _judge(self, before: Arrival | None, after: Arrival, is_last: bool) -> bool:
+        """Whether the ends are far enough, judging by how the answer changed when they were last moved."""
+        lost, is_costly = self._lost(after), self._domain.dimensions > 1 or not self._model.is_autonomous
+        # The paths that leave by the ends may be few, and yet so long that they would dominate the mean.
+        times = np.abs(after.moments)
+        is_brief = times.sum() - times[self._exits].sum() <= 1e-4 * times[self._exits].sum()
+        if lost < (1e-5 if is_costly else _SMALL) and is_brief:
             return True
-        limit = 1e-5 if self._domain.dimensions > 1 or not self._model.is_autonomous else _SMALL
-        return (
-            before is not None
-            and lost < limit
-            and abs(self._mean(after) - self._mean(before)) <= 1e-2 * self._mean(before)
-        )
-
-    def _judge(self, before: Arrival | None, after: Arrival) -> None:
-        if before is not None and not self._is_enough(before, after):
-            returns = self._lost(after) < 0.9 * self._lost(before)
-            self._verdict = _Verdict(returns, self._mean(after) <= 1.05 * self._mean(before))
+        if before is None:
+            return is_last
+        change = abs(lost - self._lost(before))
+        if not (is_last or lost < _NEGLIGIBLE or (change < 1e-7 * lost and self._domain.has_spread(1e8))):
+            return False
+        returns = lost < 0.9 * self._lost(before)
+        converges = is_brief or abs(self._mean(after) - self._mean(before)) <= 0.02 * self._mean(before)
+        doubt = change if not returns else lost if len(self._model.exits) > 1 or lost > 2e-3 else 0.0
+        self._verdict = _Verdict(returns, converges, doubt)
+        return True
 
     def _find_ends(self) -> None:
         domain, before = self._domain, None
-        level, far = (PILOT_LEVEL, 1e8) if domain.dimensions == 1 else (domain.levels[0], 300)
+        level, far = (PILOT_LEVEL, 1e60) if domain.dimensions == 1 else (domain.levels[0], 1000)
+        far = far if self._model.is_autonomous else min(far, 1e6)
         while True:
             start, arrival = self._arrive(domain.axes(level), level)
             if before is None and domain.closes_in and self._model.is_autonomous and arrival.occupancy.any():
-                span, law = (
-                    domain.spans[0],
-                    law_on(start.space, arrival.occupancy / np.abs(arrival.occupancy).sum()),
-                )
+                span, law = domain.spans[0], law_on(start.space, arrival.occupancy / arrival.occupancy.max())
                 span.include(score_quantiles(law.edges[span.name], law.marginal(span.name)))
-            threshold = min(self._lost(arrival) / 100, _SMALL)
-            if (
-                self._is_enough(before, arrival)
-                or domain.has_spread(far)
-                or not domain.widen(arrival.chances, threshold)
-            ):
-                return self._judge(before, arrival)
+            if self._judge(before, arrival, domain.has_spread(far)):
+                return
+            if not domain.widen(arrival.chances, min(self._lost(arrival) / 100, _SMALL)):
+                return
             before = arrival
 
     def _start(self, axes: list[Axis], scheme: Scheme) -> Held:
@@ -155,13 +155,12 @@ class _Problem:
             held = Held(space, masses, start.sunk)
             arrival, self._sites = solved_arrival(generator, held), sites
             spilt = arrival.chances[model.sinks :] * open_rim
-            if spilt.sum() < (request.accuracy.loss if axes else _NEGLIGIBLE) or self._is_enough(
-                before, arrival
-            ):
+            if spilt.sum() < (request.accuracy.loss if axes else _NEGLIGIBLE) and (axes or before is None):
                 return held, arrival
-            is_large = before is not None and space.size > _MANY_STATES
-            if is_large and (explorer.outlook(centre, rim[:, spilt.argmax()]) >= 0).all():
-                self._judge(before, arrival)
+            is_last = not spilt.any() or explorer.escapes(
+                space.size // (10 if explorer.is_line else 1), centre, rim[:, spilt.argmax()]
+            )
+            if self._judge(before, arrival, is_last):
                 return held, arrival
             seeds = rim[:, spilt > 1e-6 * min(spilt.max(), _SMALL)]
             sites, before = explorer.grow(sites, seeds, len(sites) * (3 if explorer.is_line else 2)), arrival
@@ -231,8 +230,7 @@ class _Problem:
         is_certain = verdict.returns and not arrival.trapped and not arrival.undecided and is_possible.any()
         bounded = self._request.grid or self._request.limits
         chances /= chances.sum() if is_certain else max(chances.sum(), 1.0)
-        if verdict.returns and (bounded or not is_certain or is_possible.sum() > 1):
-            error += lost
+        error += verdict.doubt + arrival.undecided + (lost if bounded and verdict.returns else 0.0)
         shares = chances[is_possible] / chances.sum()
         conditional = (
             float(shares @ means[is_possible]) if is_possible.any() and not arrival.undecided else np.nan
@@ -250,7 +248,7 @@ class _Problem:
             survival,
             densities,
             lost,
-            error + arrival.undecided,
+            error,
         )
 
 

@@ -13,6 +13,8 @@ from ergode.laws.outcomes import TooLargeError
 
 Answer = TypeVar("Answer")
 
+_BLURS = 100
+
 
 class OutgrownError(Exception):
     """The domain has been widened, so that the solutions so far do not fit it."""
@@ -55,7 +57,7 @@ def refine(
 def refine_law(
     domain: Domain, solve: Callable[[int], Law], order: int | None, rough: Sequence[str] = ()
 ) -> Law:
-    """Along `rough` variables the law may have atoms, so that only its cumulative form converges."""
+    """Along `rough` variables the law may have atoms, so that it converges only when blurred."""
 
     def counted(level: int) -> tuple[Law, int]:
         law = solve(level)
@@ -72,11 +74,13 @@ def _beyond(fine: Law, coarse: Law, weight: float) -> Law:
 
 
 def _distance(first: Law, second: Law, rough: Sequence[str]) -> float:
-    """The L1 distance at the worst time. Along a rough variable, the earth mover's over a third of its range."""
+    """The L1 distance at the worst time, after blurring each rough variable over a hundredth of its range."""
     difference = np.subtract(*aligned([first, second])[1])
     for number, name in enumerate(first.edges, 1):
         if name in rough:
-            difference = np.cumsum(difference, axis=number) * (3 / difference.shape[number])
+            places = np.linspace(0, _BLURS, difference.shape[number])
+            blur = np.exp(-((places[:, None] - np.arange(-3, _BLURS + 4)) ** 2) / 2) / np.sqrt(2 * np.pi)
+            difference = np.moveaxis(np.moveaxis(difference, number, -1) @ blur, -1, number)
     return float(np.abs(difference, out=difference).reshape(len(difference), -1).sum(axis=1).max())
 
 

@@ -31,6 +31,12 @@ class Span:
         # The narrowest and the widest standard deviation that the law shows, for choosing the result's cells.
         self.finest = self.broadest = np.inf
         self._widenings = [0, 0]
+        # A passage may fail by drifting for ever toward a wall where the noise fades: that is a far end.
+        sides = zip(self.walls, self._kinds, strict=True)
+        self._fading = [
+            bool(model.exits) and kind is End.WALL and landmarks.fades(number, wall) for wall, kind in sides
+        ]
+        self._first_extent = 0.0
 
     def _find_walls(self) -> tuple[list[float], list[End]]:
         landmarks, system = self._landmarks, self._landmarks.model.system
@@ -51,7 +57,9 @@ class Span:
             [wall for wall, kind in zip(self.walls, self._kinds, strict=True) if kind is End.STILL]
         )
         for side, far in enumerate((-np.inf, np.inf)):
-            is_reached = self.walls[side] == self._declared[side] or self._kinds[side] is End.STILL
+            is_reached = self._kinds[side] is End.STILL or not self._landmarks.fades(
+                self._number, self.walls[side]
+            )
             if self.walls[side] in self.goals and is_reached and self._kinds[side] is not End.WRAP:
                 self.walls[side], self._kinds[side] = far, End.OPEN
 
@@ -76,6 +84,32 @@ class Span:
             self.walls[0] if low - self.walls[0] < near else low - pad,
             self.walls[1] if self.walls[1] - high < near else high + pad,
         ]
+        for side in (0, 1):
+            if self._fading[side] and self.walls[side] != self.centre:
+                self._approach(side, 1e-3)
+        self._first_extent = (
+            max(self._first_extent, self._extent) if not any(self._widenings) else self._first_extent
+        )
+
+    def _approach(self, side: int, share: float) -> None:
+        """End short of a wall, by this share of the distance from the centre."""
+        wall = self.walls[side]
+        gap = max(abs(self.centre - wall) * share, 1e-9 * abs(wall))
+        self.reach[side] = wall - gap if side else wall + gap
+        self._fixed |= Sizes.of(self.reach[side], gap / 2)
+
+    @property
+    def _extent(self) -> float:
+        shares = (self._gap_share(side) for side in (0, 1) if self._fading[side])
+        return self.length / min((share for share in shares if share), default=1.0)
+
+    def _gap_share(self, side: int) -> float:
+        return abs(self.reach[side] - self.walls[side]) / (abs(self.centre - self.walls[side]) or 1.0)
+
+    @property
+    def spread(self) -> float:
+        """How many times further the ends have been moved out than they first were."""
+        return self._extent / self._first_extent if self._first_extent else 1.0
 
     def require(self, places: np.ndarray, lengths: np.ndarray, margin: float) -> None:
         """Always resolve these places, and cover `margin` lengths on each side of them."""
@@ -141,9 +175,12 @@ class Span:
             if np.isfinite(self.walls[side]):
                 self._kinds[side] = End.WALL
         self._widenings[side] += 1
-        step = max(abs(self.reach[side] - self.centre), self.length / 4) * min(
-            boldness * 2 ** self._widenings[side], 100
-        )
+        count = self._widenings[side]
+        factor = boldness * 2.0 ** (count if boldness < 1 else count * (count + 1) // 2)
+        if self._fading[side] and self._gap_share(side):
+            self._approach(side, self._gap_share(side) / (10 * factor))
+            return
+        step = max(abs(self.reach[side] - self.centre), self.length / 4) * factor
         self.reach[side] += step if side else -step
         self.reach = [max(self.reach[0], self.walls[0]), min(self.reach[1], self.walls[1])]
 
@@ -153,7 +190,7 @@ class Span:
             edges = meshes.blocks(*self.reach, self.sizes | self._fixed, self._anchors)  # type: ignore[call-arg,arg-type]
             return meshes.subdivided(edges, level, self.ends)
         if not len(self.goals):
-            return meshes.subdivided(np.array(self.reach), given_cells, self.ends)
+            return Axis.between(np.linspace(self.reach[0], self.reach[1], given_cells + 1), self.ends)
         pad = np.where(np.isin(self.reach, self.goals), self.length / 8, 0.0) * [-1, 1]
         even = Sizes.of(np.linspace(*self.reach, 64), self.length / 8)  # type: ignore[call-overload]
         edges = meshes.blocks(*(self.reach + pad), even, self.goals)  # type: ignore[call-arg,arg-type]

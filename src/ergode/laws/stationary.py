@@ -35,7 +35,7 @@ def stationary(request: Request) -> Law:
         try:
             return _refined(domain, signed)
         except OutgrownError:
-            _require_bounded(domain)
+            _require_bounded(domain, 1e15 if domain.dimensions == 1 else 1e3)
         except SlowMixingError:
             if not signed or not all(domain.model.noisy):
                 raise
@@ -49,9 +49,9 @@ def _solve(request: Request, axes: list[Axis], scheme: Scheme, guess: Law | None
     return replace(law_on(space, masses), lost=lost)
 
 
-def _require_bounded(domain: Domain) -> None:
-    if domain.has_spread(1e15 if domain.dimensions == 1 else 1e3):
-        name = max(domain.free, key=lambda span: span.length / span.broadest).name
+def _require_bounded(domain: Domain, spread: float) -> None:
+    if domain.has_spread(spread):
+        name = max(domain.free, key=lambda span: span.spread).name
         raise ValueError(
             f"{NO_LAW}: however wide the grid, {name!r} spreads or drifts to its edge. Use evolve for the law at "
             "given times, or confine the variable with a domain."
@@ -65,8 +65,12 @@ def _close_in(domain: Domain) -> None:
         return law, domain.edge_masses(law)
 
     laws: list[Law] = []
-    is_found = domain.close_in(pilot, _EDGE_MASS)
-    _require_bounded(domain)
+    try:
+        is_found = domain.close_in(pilot, _EDGE_MASS)
+    except ValueError:  # On a grid that has grown without end, the solver may give up first.
+        _require_bounded(domain, 1e3)
+        raise
+    _require_bounded(domain, 1e15)
     span = domain.spans[0]
     masses = laws[-1].marginal(span.name)[0]
     if masses.max() > 0.999 or (not is_found and np.sort(masses)[-6:].sum() > 0.9):

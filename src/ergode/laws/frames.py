@@ -1,0 +1,99 @@
+"""A change of variable that holds moving thresholds still.
+
+A boundary that sweeps across a grid disturbs the solution at every node it passes. In a frame that moves with
+it, the boundary is fixed and the motion becomes a smooth drift. The frame is the identity at time 0.
+"""
+
+import copy
+from dataclasses import replace
+
+from ergode.engine import graph
+from ergode.engine.calculus import derivative
+from ergode.engine.expression import Expression, apply, cast, symbol
+from ergode.engine.functions import maximum
+from ergode.formulas import timing
+from ergode.laws.model import Model, Move
+
+_NARROWEST = 1e-4  # Boundaries that meet leave this share of their gap, from which everything exits at once.
+
+
+def following(model: Model) -> Model:
+    """The same passage problem, with the one or two moving thresholds of each variable held still."""
+    for name in model.spatial:
+        bounds = _bounds(model, name)
+        levels = list(dict.fromkeys(bounds.values()))
+        if name not in model.system.ends and 0 < len(levels) <= 2 and model.varies(*levels):
+            if all(_is_continuous(model, each) for each in levels):
+                model = _in_frame(model, name, bounds, levels)
+    return model
+
+
+def _bounds(model: Model, name: str) -> dict[tuple[Expression, bool], Expression]:
+    """Each comparison of the variable, or its size, with a level: that level, and for a size its negative too."""
+    bounds, variable = {}, symbol(name)
+    for each in graph.walk(model.exits):
+        if each.operation in ("less", "less_equal"):
+            for side, other in (each.arguments, each.arguments[::-1]):
+                if (side is variable or side is abs(variable)) and not model.involves_state(other):
+                    bounds[each, False] = other
+                    bounds |= {} if side is variable else {(each, True): -other}
+    return bounds
+
+
+def _is_continuous(model: Model, level: Expression) -> bool:
+    """Whether its only switches are those of a maximum or a minimum."""
+    kinks = {frozenset(each.arguments[1:]) for each in graph.walk([level]) if each.operation == "where"}
+    switches = timing.switches_in([level], model.equations.variables)
+    steps = {
+        f"{name}.level" for name, each in model.system.parameters.tables.items() if each.kind != "linear"
+    }
+    return all(frozenset(each.arguments) in kinks for each in switches) and not steps & graph.symbols_in(
+        level
+    )
+
+
+def _in_frame(model: Model, name: str, bounds: dict, levels: list[Expression]) -> Model:
+    firsts = dict(zip(levels, map(float, graph.evaluate(levels, model.system.values())), strict=True))
+    gap = firsts[levels[-1]] - firsts[levels[0]]
+    if len(levels) > 1 and not gap:
+        return model
+    stretch = maximum((levels[-1] - levels[0]) / gap, _NARROWEST) if gap else cast(1.0)
+    origin, first = (levels[0] + levels[-1]) / 2, (firsts[levels[0]] + firsts[levels[-1]]) / 2
+    original = origin + (symbol(name) - first) * stretch
+    number = model.spatial.index(name)
+
+    def seen(expression: Expression) -> Expression:
+        return graph.substitute([expression], {name: original})[0]
+
+    def moved(move: Move) -> Move:
+        results = {each: seen(value) for each, value in move.results.items()}
+        if name in results:
+            results[name] = first + (results[name] - origin) / stretch
+        return replace(move, results=results, rate=seen(move.rate))
+
+    # Comparisons that are held still use a stand-in, so that the substitution passes them by.
+    still = {
+        comparison: apply(
+            comparison.operation,
+            *(
+                cast(firsts[level]) if part is level else graph.substitute([part], {name: symbol(" ")})[0]
+                for part in comparison.arguments
+            ),
+        )
+        for (comparison, is_mirrored), level in bounds.items()
+        if not is_mirrored
+    }
+    framed = copy.copy(model)
+    for cached in ("is_steady", "is_autonomous", "is_flowing"):
+        vars(framed).pop(cached, None)
+    framed.exits = graph.substitute(
+        graph.rewrite(model.exits, still.get), {name: original, " ": symbol(name)}
+    )
+    framed.drift = [seen(each) for each in model.drift]
+    framed.drift[number] = (framed.drift[number] - derivative(original, "t")) / stretch
+    framed.covariance = {
+        pair: seen(each) / stretch ** pair.count(number) for pair, each in model.covariance.items()
+    }
+    framed.jumps, framed.events = list(map(moved, model.jumps)), list(map(moved, model.events))
+    framed.moves = [*framed.jumps, *framed.events]
+    return framed
