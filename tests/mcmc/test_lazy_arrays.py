@@ -73,6 +73,8 @@ def in_place(a, b, c, y, g):
         lambda a, b, c, y, g: (
             stats.poisson.logpmf(COUNTS, np.exp(b[g])).sum() + stats.halfcauchy.logpdf(a, 0, 5)
         ),
+        lambda a, b, c, y, g: np.sum((y[y > a] - c[0]) ** 2) + b[b < 0].mean() + special.softmax(b)[3],
+        lambda a, b, c, y, g: stats.multivariate_normal.logpdf(c, [a, 0, 1], np.eye(3) + 0.5),
         in_place,
     ],
 )

@@ -99,7 +99,7 @@ def change_point(k, early, late, y):
 
 def coal_by_gibbs(step, start, y):
     conditionals = {
-        "early": lambda k, before: eg.Gamma(1 + before[k], 1 + k),
+        "early": lambda k, y: eg.Gamma(1 + y[:k].sum(), 1 + k),
         "late": "Gamma(1 + sum(y) - before[k], 1 + len(y) - k)",
         "k": step,
     }

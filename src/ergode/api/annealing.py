@@ -43,8 +43,8 @@ def anneal(
 
     Args:
         temperatures: The first and the last of a geometric schedule, which a quench follows. Left out, they
-            come from the changes in energy near the start.
-        sweeps: For each chain. A sweep tries to move each entry once, or makes one `proposal`.
+            lie around the temperature at which a quick trial freezes the chains.
+        sweeps: For each chain, besides that trial. A sweep is a step for each entry, or one `proposal`.
 
     The other arguments are those of `sample`.
 
@@ -72,6 +72,7 @@ def anneal(
             build,
             lambda model: [updates.hastings(model, density_of(model), proposal, list(starts))],
             discrete,
+            starts,
         )
         assert isinstance(update, updates.Hastings)
         density, running = (
@@ -81,7 +82,7 @@ def anneal(
     count = _DEFAULT_SWEEPS[running.tier] if sweeps is None else whole_number(sweeps, "sweeps")
     cooling = Cooling(running, density.value)
     first = cooling.lowest.min()
-    levels, history = cooling.run(*(schedule or cooling.default_temperatures()), count)
+    levels, history = cooling.run(*(schedule or cooling.default_temperatures(count)), count)
     return _result(cooling, first, levels, history, count)
 
 
@@ -104,8 +105,8 @@ def _result(
     agreeing = int((lowest <= lowest[best] + _AGREEMENT * fall + 1e-9 * abs(lowest[best])).sum())
     if agreeing == 1 < chains.count:
         warn(
-            f"Only one of {chains.count} chains reached the energy {lowest[best]:.6g}, so there may be a lower one. "
-            "Raise sweeps or chains."
+            f"Only one of {chains.count} chains reached the energy {lowest[best]:.6g}, "
+            "so there may be a lower one. Raise sweeps or chains."
         )
     variables = variables_of(chains.sampler.layout, cooling.best[: chains.sampler.size, best], ())
     variables |= {

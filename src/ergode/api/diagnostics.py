@@ -1,7 +1,7 @@
 """Summaries and convergence diagnostics of draws.
 
-Each function takes a result of `sample` or `gibbs`, a Dataset or DataArray over `chain` and `draw`, or an array
-`(chain, draw, ...)`. A flat array is one chain.
+Each function takes a result of `sample` or `gibbs`, a Dataset or DataArray over `chain` and `draw`, or an
+array `(chain, draw, ...)`. A flat array is one chain.
 """
 
 from typing import Any

@@ -41,7 +41,7 @@ class Slice(_Step):
 
 @dataclass(frozen=True, eq=False)
 class Metropolis(_Step):
-    """Update by a random walk whose width is tuned in warm-up, or by `proposal`, which gives a distribution."""
+    """Update by a random walk that is tuned in warm-up, or by `proposal`, which gives a distribution."""
 
     _: KW_ONLY
     discrete: bool = False
@@ -50,7 +50,7 @@ class Metropolis(_Step):
 
 @dataclass(frozen=True, eq=False)
 class Tabulated(_Step):
-    """Draw from a table of the conditional: over the only possible `values`, or over `cells` between `bounds`.
+    """Draw from a table of the conditional: over all possible `values`, or `cells` between `bounds`.
 
     A draw from cells is accepted by Metropolis's rule, which removes the error of the grid.
     """
@@ -98,10 +98,10 @@ def gibbs(
     """Draw from a joint law by updating each unknown in turn, given the newest values of the others.
 
     Args:
-        conditionals: For each unknown, a formula that gives its full conditional; or a `Slice`, `Metropolis` or
-            `Tabulated` step. The entries of an array are drawn together, and independently.
+        conditionals: For each unknown, a formula that gives its full conditional; or a `Slice`,
+            `Metropolis` or `Tabulated` step. The entries of an array are drawn together, independently.
         let: Named intermediate values. One that is random is drawn afresh in each update that uses it.
-        scan: "fixed" goes through the conditionals in order. "random" picks each of as many updates at random.
+        scan: "fixed" goes through the conditionals in order. "random" picks as many at random.
 
     The other arguments and the result are those of `sample`. A draw is one sweep, unless `thin` is given.
     """
@@ -124,6 +124,7 @@ def gibbs(
         lambda discrete: inputs.model_of(starts, bounds, discrete, data, let, random_let=True),
         lambda model: [_update(model, name, step) for name, step in conditionals.items()],
         _declared_whole(conditionals),
+        starts,
     )
     return results.run_sweeps(
         model, Sweeps(model.layout, tuple(steps), scan == "random"), start, "gibbs", draws, plan

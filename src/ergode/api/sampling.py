@@ -58,8 +58,8 @@ def sample(
         bounds: `(low, high)` by name, with None for no bound. The Jacobian is added for you.
         let: Named intermediate values, which the result also holds unless they are long.
         method: "metropolis", "slice", "nuts", "tempering" or "smc".
-        draws: For each chain, after warm-up. Left out, the run goes on until every R-hat is under 1.01 and every
-            effective size is over 2,000, or until a budget ends.
+        draws: For each chain, after warm-up. Left out, the run goes on until every R-hat is under 1.01
+            and every effective size is over 2,000, or until a budget ends.
         warmup: Sweeps for tuning. Left out, as many as it takes.
         thin: Steps for each draw. Left out, enough that neighbouring draws are only mildly correlated.
         prior: Distributions by name, whose log densities are added and whose supports are the default bounds.
@@ -96,6 +96,7 @@ def sample(
             build,
             lambda model: [updates.hastings(model, density_of(model), proposal, list(starts))],
             discrete,
+            starts,
         )
         return results.run_sweeps(
             model, sweeps.Sweeps(model.layout, tuple(steps)), start, "hastings", draws, plan
@@ -186,7 +187,8 @@ def _gradient(model: Model, value: Expression, gradient: Any) -> tuple[Entries, 
         term = model.read(gradient[unknown.name], f"the derivative by {unknown.name!r}")
         if np.shape(term.value) != unknown.shape:
             raise ModelError(
-                f"The derivative by {unknown.name!r} has the shape {np.shape(term.value)}, not {unknown.shape}."
+                f"The derivative by {unknown.name!r} has the shape {np.shape(term.value)}, "
+                f"not {unknown.shape}."
             )
         found.append(entries_of([term.value], unknown.shape, term.failed))
     return tuple(found)
@@ -219,6 +221,7 @@ def _by_particles(
     verdict = stopping.judge(model.layout, trace, stopping.PASSABLE_SIZE)
     if verdict.shortfall > 1 or np.ptp(logs) > 2 * _LARGEST_EVIDENCE_ERROR:
         warn(
-            f"The runs of SMC disagree: their log evidences span {np.ptp(logs):.2g}; {verdict.complaint}. Raise draws."
+            f"The runs of SMC disagree: their log evidences span {np.ptp(logs):.2g}; "
+            f"{verdict.complaint}. Raise draws."
         )
     return results.labelled(running, trace, attrs)

@@ -50,7 +50,9 @@ def numbers(value: Any, label: str) -> np.ndarray:
 
 def starts_of(start: Any) -> Starts:
     """Each unknown's start along a first axis, which has one entry for all chains or one for each."""
-    if hasattr(start, "children") and "posterior" in start.children:
+    if hasattr(start, "children"):
+        if "sample_stats" not in start.children or "unknowns" not in start["sample_stats"].attrs:
+            raise ModelError("Only a whole result of sample or gibbs can be continued. Pass a first point.")
         last = start["posterior"].isel(draw=-1)
         return {
             name: last[name].values.astype(float) for name in start["sample_stats"].attrs["unknowns"].split()
@@ -107,7 +109,8 @@ def _limits(name: str, pair: Any, start: np.ndarray, whole: bool) -> tuple[np.nd
         low, high = (np.broadcast_to(np.asarray(end, float), start.shape[1:]) for end in ends)
     except (TypeError, ValueError):
         raise ModelError(
-            f"The bounds of {name!r} must be (low, high), each None, a number or an array of its shape, not {pair!r}."
+            f"The bounds of {name!r} must be (low, high), each None, a number or an array of its shape, "
+            f"not {pair!r}."
         ) from None
     if not (low < high).all() or any(np.isinf(end).any() != np.isinf(end).all() for end in (low, high)):
         raise ModelError(
@@ -155,15 +158,23 @@ def with_whole_unknowns(
     build: Callable[[Collection[str]], Model],
     read: Callable[[Model], list[Update]],
     declared: Collection[str],
+    starts: Starts,
 ) -> tuple[Model, list[Update]]:
-    """A model and its updates. Only reading them shows which unknowns are whole, so it may take two readings."""
+    """A model and its updates. Only reading them shows which unknowns are whole, so it may read twice."""
     with warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always")
-        found = read(model := build(declared))
-    drawn_whole = {name for update in found for name in update.whole}
-    if drawn_whole <= set(declared):
+        try:
+            assumed = set(declared)
+            found = read(model := build(assumed))
+        except ModelError as error:  # A formula may need a count or an index as an integer.
+            assumed |= {name for name, start in starts.items() if (start == np.floor(start)).all()}
+            try:
+                found = read(model := build(assumed))
+            except ModelError:
+                raise error from None
+    whole = {*declared, *(name for update in found for name in update.whole)}
+    if whole == assumed:
         for notice in notices:
             warn(str(notice.message), notice.category)
         return model, found
-    model = build({*declared, *drawn_whole})
-    return model, read(model)
+    return (model := build(whole)), read(model)

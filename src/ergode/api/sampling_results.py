@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from xarray.indexes import PandasIndex
 
 from ergode.checks import whole_number
 from ergode.errors import warn
@@ -39,7 +41,6 @@ def labelled(chains: Chains, trace: np.ndarray, attrs: Mapping[str, Any]) -> xr.
     lengths = {
         name: n for own, values in variables.values() for name, n in zip(own, values.shape, strict=True)
     }
-    posterior = xr.Dataset(variables, {name: np.arange(length) for name, length in lengths.items()}, attrs)
     statistics = {
         name: (dimensions, columns[..., place].astype(_WHOLE_STATISTICS.get(name, float), copy=False))
         for place, name in enumerate(names, -len(names))
@@ -48,14 +49,19 @@ def labelled(chains: Chains, trace: np.ndarray, attrs: Mapping[str, Any]) -> xr.
     saved = {f"{_SETTING}{name.replace(' ', '_')}": value for name, value in chains.settings.items()}
     saved |= {"state": chains.state.ravel(), "drawn": chains.drawn, "limits": _limits(chains)}
     saved["unknowns"] = " ".join(unknown.name for unknown in chains.sampler.layout)
-    coordinates = xr.Coordinates(
-        {name: posterior.coords.variables[name] for name in dimensions},
-        {name: posterior.xindexes[name] for name in dimensions},
-    )
-    stats = xr.Dataset(statistics, coordinates, saved)
-    return xr.DataTree(
-        xr.Dataset(attrs=attrs), {"posterior": xr.DataTree(posterior), "sample_stats": xr.DataTree(stats)}
-    )
+    indexes = {name: PandasIndex(pd.RangeIndex(length), name) for name, length in lengths.items()}
+    groups = {
+        "posterior": _group(variables, indexes, attrs),
+        "sample_stats": _group(statistics, {name: indexes[name] for name in dimensions}, saved),
+    }
+    tree = xr.DataTree(children=groups)
+    tree.attrs = attrs
+    return tree
+
+
+def _group(variables: Mapping[str, Any], indexes: dict[Any, Any], attrs: Mapping[str, Any]) -> xr.DataTree:
+    coordinates = {name: index.create_variables()[name] for name, index in indexes.items()}
+    return xr.DataTree(xr.Dataset(variables, xr.Coordinates(coordinates, indexes), attrs))
 
 
 def _limits(chains: Chains) -> np.ndarray:
@@ -85,12 +91,12 @@ def restore(chains: Chains, result: xr.DataTree, method: str) -> np.ndarray:
         )
     chains.state = np.array(saved["state"]).reshape(-1, shape[0])
     for name, value in saved.items():
-        if name.startswith(_SETTING):
-            own = name.removeprefix(_SETTING).replace("_", " ")
+        if str(name).startswith(_SETTING):
+            own = str(name).removeprefix(_SETTING).replace("_", " ")
             chains.settings[own] = np.array(value, ndmin=1) if own in ("centre", "factor", "bends") else value
     chains.drawn = int(saved["drawn"])
     chains.reseed(int(result.attrs["seed"]))
-    parts = [posterior[unknown.name] for unknown in layout] + [
+    parts: list[Any] = [posterior[unknown.name] for unknown in layout] + [
         statistics[name] for name in chains.sampler.statistics
     ]
     return np.concatenate([part.values.reshape(*shape, -1) for part in parts], axis=2, dtype=float).transpose(

@@ -38,7 +38,7 @@ def _partials(each: Expression, weight: Expression) -> list[Expression]:
 
 
 def propagate(lowering: Lowering, root: Expression, weight: Expression, deposit: Deposit) -> None:
-    """In a kernel: call `deposit(name, index, amount)` for each share of `weight` times the gradient of `root`."""
+    """In a kernel: call `deposit(name, index, amount)` for each share of the gradient, times `weight`."""
     shares: dict[Expression, list[Expression]] = {root: [weight]}
     for each in reversed(list(graph.walk([root]))):
         if each not in shares or each.kind is not FLOAT or each.is_constant or each.operation == "captured":

@@ -37,8 +37,12 @@ class Deferred:
         raise NotImplementedError
 
 
-# While this is set, work on long arrays of numbers is deferred too. Only `engine.sums` can compile the result.
+# While this is set, work on long arrays of numbers is deferred too, for `engine.sums` to compile.
 deferring: ContextVar[type[Deferred] | None] = ContextVar("deferring", default=None)
+
+
+def holds_expressions(array: np.ndarray) -> bool:
+    return array.dtype == object and any(isinstance(entry, Expression) for entry in array.flat)
 
 
 def _deferrer(values: tuple[Any, ...]) -> type[Deferred] | None:
@@ -48,7 +52,7 @@ def _deferrer(values: tuple[Any, ...]) -> type[Deferred] | None:
         if isinstance(value, Deferred):
             chosen = type(value)
         elif isinstance(value, np.ndarray) and value.size > SHORT:
-            if value.dtype == object:  # Its entries exist already, and a loop could not index them cheaply.
+            if holds_expressions(value):  # They exist already, and a loop could not index them cheaply.
                 return None
             chosen = chosen or deferring.get()
     return chosen
@@ -86,7 +90,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{f"logical_{name}": _logical(functools.partial(apply, name)) for name in ("and", "or", "xor", "not")},
     **{f"bitwise_{name}": functools.partial(apply, name) for name in ("and", "or", "xor")},
     **{
-        name: _real(function)
+        name: _real(function)  # type: ignore[arg-type]
         for name, function in {
             "power": power,
             "float_power": power,
@@ -235,7 +239,7 @@ def _answer_ufunc(
     return out[0]
 
 
-def _norm(values: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:  # noqa: A002
+def _norm(values: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if ord is not None and (ord != 2 or (axis is None and np.ndim(values) != 1)):
         raise TypeError("Only the Euclidean norm can be traced.")
     return np.sqrt(_reduce("add", values * values, axis, keepdims))
@@ -257,6 +261,7 @@ def _interpolate(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) 
         raise TypeError("The table is too long to trace.")
 
     def at(point: Expression) -> Expression:
+        slope: Any
         knot, level, slope = knots[0], levels[0] if left is None else left, 0.0
         for start, end, low, high in zip(knots, knots[1:], levels, levels[1:], strict=False):
             past, rise = point >= start, cast(high - low, FLOAT) / (end - start)
@@ -304,7 +309,7 @@ class SymbolicArray(np.ndarray):
     """An object array of expressions and numbers, whose comparisons and functions stay symbolic."""
 
     __array_ufunc__ = _answer_ufunc
-    __array_function__ = _answer_function
+    __array_function__: Any = _answer_function
 
     def dot(self, other: Any) -> Any:  # type: ignore[override]
         return _matrix_product(self, other)

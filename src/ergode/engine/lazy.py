@@ -16,6 +16,7 @@ import numpy as np
 from ergode.engine import arrays, functions
 from ergode.engine.arrays import SHORT
 from ergode.engine.expression import BOOL, FLOAT, INT, Expression, cast, element, kind_of, node, where
+from ergode.engine.selections import Selection, has_unknown_ends, within
 from ergode.engine.sums import Captured, sum_over
 
 Index = tuple[Any, ...]
@@ -73,7 +74,7 @@ class LazyArray(arrays.Deferred, np.lib.mixins.NDArrayOperatorsMixin):
         self.at = at
 
     def at_flat(self, position: Any) -> Any:
-        index = []
+        index: list[Any] = []
         for length in self.shape[:0:-1]:
             position, index = position // length, [position % length, *index]
         return self.at((position, *index) if self.shape else ())
@@ -171,11 +172,14 @@ class LazyArray(arrays.Deferred, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         parts = tuple(map(_whole_if_known, key if isinstance(key, tuple) else (key,)))
+        if self.ndim == len(parts) == 1 and has_unknown_ends(key):
+            return Selection(self.copy(), within(key, as_lazy(np.arange(len(self)))))
+        if self.ndim == len(parts) == 1 and _is_unknown_mask(key, self.shape):
+            return Selection(self.copy(), as_lazy(key).copy())
         if any(map(arrays.is_symbolic, parts)):
             return self._at_unknown(parts)
-        if len(parts) == self.ndim and all(type(part) is int for part in parts):
-            if all(0 <= part < length for part, length in zip(parts, self.shape, strict=True)):
-                return self.at(parts)
+        if len(parts) == self.ndim and all(map(_is_position, parts, self.shape)):
+            return self.at(parts)
         return self.rearranged(lambda values: values[parts])
 
     def _at_unknown(self, parts: Index) -> Any:
@@ -267,8 +271,8 @@ class Known(np.ndarray):
 
     def __getitem__(self, key: Any) -> Any:
         parts = tuple(map(_whole_if_known, key if isinstance(key, tuple) else (key,)))
-        if any(map(arrays.is_symbolic, parts)):
-            return as_lazy(self)[parts]
+        if any(map(arrays.is_symbolic, parts)) or has_unknown_ends(key):
+            return as_lazy(self)[key]
         return super().__getitem__(parts)
 
     def __iter__(self) -> Iterator[Any]:
@@ -284,8 +288,8 @@ def as_lazy(value: Any) -> LazyArray:
     if isinstance(value, Expression | int | float | np.generic):
         return LazyArray((), lambda _: value)
     array = np.array(value)
-    if array.dtype != object:
-        return _numbers(array, FLOAT)
+    if not arrays.holds_expressions(array):
+        return _numbers(array.astype(float) if array.dtype == object else array, FLOAT)
     return LazyArray(
         array.shape,
         lambda index: (
@@ -327,12 +331,22 @@ def _index_rule(places: np.ndarray) -> Callable[[Index], Any]:
     )
 
 
+def _is_position(part: Any, length: int) -> bool:
+    return type(part) is int and 0 <= part < length
+
+
+def _is_unknown_mask(key: Any, shape: tuple[int, ...]) -> bool:
+    return arrays.is_symbolic(key) and np.shape(key) == shape and kind_of(as_lazy(key).at((0,))) is BOOL
+
+
 def _whole_if_known(part: Any) -> Any:
     if isinstance(part, Expression) and part.is_constant and part.kind is not BOOL:
         part = part.payload
-    if isinstance(part, float | np.floating | np.integer) or getattr(part, "dtype", None) == np.float64:
-        if not arrays.is_symbolic(part) and np.all(part == np.floor(part)):
-            return np.asarray(part).astype(np.int64) if np.ndim(part) else int(part)
+    numbers = isinstance(part, float | np.floating | np.integer) or (
+        isinstance(part, np.ndarray) and part.dtype == float
+    )
+    if numbers and np.all(part == np.floor(part)):
+        return np.asarray(part).astype(np.int64) if np.ndim(part) else int(part)
     return part
 
 
@@ -347,7 +361,8 @@ def _spelled(value: Any) -> Any:
 
 
 def _converted(values: LazyArray, dtype: Any) -> Any:
-    return {"f": np.positive, "i": np.trunc, "b": lambda each: each != 0}[np.dtype(dtype).kind](values)
+    kind = np.dtype(dtype).kind
+    return values != 0 if kind == "b" else +values if kind == "f" else np.trunc(values)
 
 
 def _reduction(name: str) -> Callable[..., Any]:
@@ -364,7 +379,7 @@ def _variance(values: LazyArray, axis: Any = None, ddof: int = 0) -> Any:
     return sums / (values.size // getattr(sums, "size", 1) - ddof)
 
 
-def _norm(values: LazyArray, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:  # noqa: A002
+def _norm(values: LazyArray, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if ord is not None:
         return np.linalg.norm(values.entries(), ord, axis, keepdims)
     return np.sqrt((values * values).reduced("add", axis, keepdims))
@@ -379,10 +394,10 @@ def _stack(layers: Sequence[Any], axis: int = 0) -> Any:
             return functions.pick(index[0], [cast(rule(index[1:]), FLOAT) for rule in rules])
         return rules[index[0]](index[1:])
 
-    return np.moveaxis(LazyArray((len(rules), *shape), entry), 0, axis)
+    return LazyArray((len(rules), *shape), entry).rearranged(lambda each: np.moveaxis(each, 0, axis))
 
 
-def _differences(values: LazyArray, n: int = 1, axis: int = -1) -> Any:
+def _differences(values: Any, n: int = 1, axis: int = -1) -> Any:
     moved = np.moveaxis(values, axis, 0)
     for _ in range(n):
         moved = moved[1:] - moved[:-1]
@@ -404,9 +419,12 @@ _MOVES = frozenset(
     | {np.broadcast_to, np.tile, np.repeat, np.take, np.diagonal, np.atleast_1d, np.atleast_2d}
 )
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{np.sum: _reduction("add"), np.prod: _reduction("multiply")},
-    **{np.max: _reduction("maximum"), np.min: _reduction("minimum")},
-    **{np.any: _reduction("logical_or"), np.all: _reduction("logical_and")},
+    np.sum: _reduction("add"),
+    np.prod: _reduction("multiply"),
+    np.max: _reduction("maximum"),
+    np.min: _reduction("minimum"),
+    np.any: _reduction("logical_or"),
+    np.all: _reduction("logical_and"),
     np.mean: _mean,
     np.var: _variance,
     np.std: lambda *arguments, **options: np.sqrt(_variance(*arguments, **options)),

@@ -1,8 +1,9 @@
-"""Stand-ins for the log densities in `scipy.stats` that Ergode also has, so that models written with them are traced."""
+"""Stand-ins for SciPy's common log densities, so that models written with them are traced."""
 
 import functools
 import inspect
 import math
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -69,12 +70,29 @@ def _log_sum_exp(values: Any, axis: Any = None) -> Any:
     return np.logaddexp.reduce(values, axis=axis)
 
 
+def _softmax(values: Any, axis: Any = None) -> Any:
+    weights = np.exp(values - np.max(values, axis=axis, keepdims=True))
+    return weights / np.sum(weights, axis=axis, keepdims=True)
+
+
+def _multivariate_normal(x: Any, mean: Any = None, cov: Any = 1) -> Any:
+    """For one point or a row of them, and a covariance matrix of known numbers."""
+    root = np.linalg.cholesky(np.asarray(cov, float))
+    z = np.subtract(as_lazy(x), 0.0 if mean is None else as_lazy(mean)) @ np.linalg.inv(root).T
+    return np.sum(laws.Normal().logpdf(z), axis=-1) - np.log(np.diag(root)).sum()
+
+
+_FUNCTIONS: dict[str, Any] = {"logsumexp": _log_sum_exp, "softmax": _softmax}
+
+
 def stand_in(value: Any) -> Any:
     """What replaces one of SciPy's objects while a log density is traced: itself, if nothing does."""
     if arrays.deferring.get() is None or not (getattr(value, "__module__", None) or "").startswith("scipy."):
         return value
-    if getattr(value, "__name__", None) == "logsumexp":
-        return _log_sum_exp
+    if getattr(value, "__name__", None) in _FUNCTIONS:
+        return _FUNCTIONS[value.__name__]
+    if type(value).__name__ == "multivariate_normal_gen":
+        return types.SimpleNamespace(logpdf=_multivariate_normal)
     family = getattr(value, "dist", value)
     if type(family).__name__.removesuffix("_gen") not in _STANDARD:
         return value

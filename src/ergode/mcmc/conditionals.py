@@ -1,4 +1,4 @@
-"""Gibbs updates for an unknown whose conditional is known only as a log density. Each takes one entry at a time."""
+"""Gibbs updates for an unknown whose conditional is known only as a log density."""
 
 import abc
 from dataclasses import dataclass

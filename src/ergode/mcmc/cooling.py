@@ -11,8 +11,10 @@ from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import MetropolisSampler
 
 _STAGES = 100
-# The default range of temperatures, and the further fall in which each chain settles into its minimum.
-_RANGE, _QUENCH = 1e-4, 1e-10
+# The last fall in temperature, in which each chain settles into its minimum.
+_QUENCH = 1e-10
+_TRIAL_COOLING = 0.7
+_ABOVE_FREEZING = 30
 _QUENCHED_STAGES = 25
 _PROBES = 8
 # On the real line that bounds are mapped to, longer steps would only land beside a bound.
@@ -30,7 +32,7 @@ class Cooling:
         if self._adaptive:
             bounded = all(each.below and each.above for each in chains.sampler.layout)
             reach = _LONGEST_BOUNDED_STEP if bounded else 10 * max(abs(chains.settings["centre"]).max(), 1.0)
-            chains.settings |= {"single": 1, "longest single": reach}
+            chains.settings |= {"single": 1, "leaping": 1, "longest single": reach}
 
     def energies(self) -> np.ndarray:
         chains, size = self.chains, self.chains.sampler.size
@@ -46,15 +48,27 @@ class Cooling:
         self.best[:, better], self.lowest[better] = self.chains.state[:, better], energies[better]
         return energies
 
-    def default_temperatures(self) -> tuple[float, float]:
-        """From the size of the changes in energy when every step is accepted, near the start."""
+    def _hot_enough(self) -> float:
+        """The size of the changes in energy when every step is accepted, near the start."""
         start, first, changes = self.chains.state.copy(), self.energies(), []
         for _ in range(_PROBES):
             changes.append(abs(self.stage(1e300, 1, rate=0.0) - first))
             self.chains.state = start.copy()
         seen = np.concatenate(changes)
-        hottest = float(np.median(seen[seen > 0])) if seen.any() else 1.0
-        return hottest, hottest * _RANGE
+        return float(np.median(seen[seen > 0])) if seen.any() else 1.0
+
+    def default_temperatures(self, sweeps: int) -> tuple[float, float]:
+        """Around the one at which a quick trial freezes the chains, which decides the outcome."""
+        hottest = temperature = fluid = self._hot_enough()
+        # In balance around one minimum, energies spread by the temperature times the root of half the size.
+        usual = 2 * (1 + self.chains.sampler.size / 2) ** 0.5
+        for _ in range(_STAGES):
+            if self.stage(temperature, math.ceil(sweeps / 2 / _STAGES)).std() < usual * temperature:
+                fluid = temperature
+            elif temperature < fluid / _ABOVE_FREEZING:
+                return min(_ABOVE_FREEZING * fluid, hottest), fluid / 2
+            temperature *= _TRIAL_COOLING
+        return hottest, temperature
 
     def run(self, hottest: float, coldest: float, sweeps: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the temperature of each stage and the energies `(chain, stage)` at its end."""

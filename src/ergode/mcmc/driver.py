@@ -2,8 +2,9 @@
 
 import abc
 import functools
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,6 +26,7 @@ CHAIN_BITS = 24
 _CHUNK = 8
 # Less work than this, in additions, is over before a thread could take it up.
 _LEAST_SHARED_WORK = 5e6
+_WORK_IN_A_PART, _PARTS = 1e10, 50
 
 
 class Trouble(NamedTuple):
@@ -111,7 +113,7 @@ def _kernel(sampler: Sampler, derived: tuple[Entries, ...]) -> tuple[Kernel, dic
 
 @dataclass
 class Chains:
-    """Chains in mid-run. `state` is `(row, chain)`, `settings` are the kernel's, and `cost` is that of a step."""
+    """Chains in mid-run. `state` is `(row, chain)`, `settings` are the kernel's, `cost` is a step's."""
 
     model: Model
     sampler: Sampler
@@ -147,13 +149,11 @@ class Chains:
         arguments = {**self.model.buffers, **captured, **self.settings, **changes}
         arguments |= {"state": self.state, "keys": self._keys, "chains": self.count, "columns": columns}
         arguments |= {"thin": thin, "warming": warming, "watched": self.sampler.watched if warming else 0}
-        arguments |= {"trace": trace, "draws": draws, "drawn": self.drawn}
-
-        def launch(first: int, last: int) -> None:
-            kernel.launch({**arguments, "first": first, "last": last}, last - first)
-
+        work = thin * self.count * self.cost
         try:
-            self._share(launch, draws * thin * self.count * self.cost, warming)
+            for start, stop in [(0, draws)] if warming else self._stretches(draws, work):
+                stretch = {"trace": trace[start:], "draws": stop - start, "drawn": self.drawn + start}
+                self._share(kernel, arguments | stretch, work * (stop - start))
         except Fault as fault:
             assert isinstance(fault.reason, Trouble)
             raise SimulationError(self.explain(fault.reason, fault.values[: self.sampler.size])) from None
@@ -164,17 +164,27 @@ class Chains:
     def in_python(self) -> bool:
         return self.tier in ("interpreter", "noisy")
 
-    def _share(self, launch: Callable[[int, int], None], work: float, warming: bool) -> None:
+    def _stretches(self, draws: int, work: float) -> Iterable[tuple[int, int]]:
+        """A long run in parts, between which the progress bar moves."""
+        length = math.ceil(draws / _PARTS if self.in_python else _WORK_IN_A_PART / work)
+        if length >= draws:
+            return [(0, draws)]
+        return self.runner.map(lambda start, stop: (start, stop), draws, length)
+
+    def _share(self, kernel: Kernel, arguments: dict[str, Any], work: float) -> None:
+        def launch(first: int, last: int) -> None:
+            kernel.launch({**arguments, "first": first, "last": last}, last - first)
+
         # Python code runs on the caller's thread, where others would only queue for the interpreter.
         if self.runner.threads is None if self.in_python else work < _LEAST_SHARED_WORK:
             launch(0, self.count)
             return
         unit = 1 if self.in_python else _CHUNK if self.count > _CHUNK else _CHUNK // 2
         chunk = -(-self.count // (self.runner.workers * unit)) * unit
-        runner = Runner(self.runner.threads, progress=False) if warming else self.runner
-        deque(runner.map(launch, self.count, chunk), maxlen=0)
+        deque(Runner(self.runner.threads, progress=False).map(launch, self.count, chunk), maxlen=0)
 
     def explain(self, trouble: Trouble, point: np.ndarray) -> str:
         label, place = trouble.label, shown(self.sampler.layout, point)
         cause = self.model.complaint(label, point)
-        return f"{label[0].upper()}{label[1:]} {trouble.fault} at {place}{f': {cause}' if cause else ''}. {trouble.remedy}"
+        ending = f": {cause}" if cause else ""
+        return f"{label[0].upper()}{label[1:]} {trouble.fault} at {place}{ending}. {trouble.remedy}"

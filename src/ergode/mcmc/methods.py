@@ -138,8 +138,10 @@ def warm_up(chains: Chains, method: str, plan: Plan) -> tuple[int, int]:
     steps, last = warmup.settle(
         chains, first, most - 2 * reserved, wanted, rate, method != "tempering", exact
     )
-    last = reserved if exact else math.ceil(last / 2)
-    needed, steps = warmup.polish(chains, last, wanted, rate) if last else 1.0, steps + 2 * last
+    last = (
+        reserved if exact else math.ceil(max(last / 2, min(stopping.trivial_steps(chains) / 20, 50 * sweep)))
+    )
+    needed, steps = warmup.polish(chains, last, max(wanted, 2000), rate) if last else 1.0, steps + 2 * last
     least = size if method == "slice" else 1
     longest = 1 if noisy or method == "nuts" else 30 + 5 * size
     return spent + steps // sweep, plan.thin or min(max(round(needed), least), longest)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ergode.distributions import Gamma
 from ergode.engine.expression import INT, Expression, cast, where
-from ergode.engine.functions import exp, log, minimum, multiply_add, sqrt
+from ergode.engine.functions import clip, exp, log, minimum, multiply_add, sqrt
 from ergode.engine.lanes import Variable, argument, masked, when
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.frame import Frame, Rows, flag
@@ -50,7 +50,7 @@ class MetropolisSampler(Whitened):
     def first_settings(self) -> dict[str, Any]:
         halved = 0.5 if self.density.noisy else 1.0  # Noise rejects steps however short they are.
         aims = {"single aim": 0.44 * halved, "joint aim": 0.234 + 0.2 / self.size, "longest single": np.inf}
-        moves = {"single": 0, "walks": CYCLE // 2, "degrees": 5.0, "core": 5.0}
+        moves = {"single": 0, "leaping": 0, "walks": CYCLE // 2, "degrees": 5.0, "core": 5.0}
         return {
             **aims,
             **moves,
@@ -71,7 +71,11 @@ class MetropolisSampler(Whitened):
         correction, jump = Variable(0.0), Variable(0.0)
         with when(single):
             there.z.copy(here.z)
-            there.z[coordinate] += where(flag("still"), 0.0, own[scale_row] * frame.stream.normal())
+            normal, other = frame.stream.normal_pair()
+            # A ratio of normals is a Cauchy step, which can leave a well even if the scale has shrunk to it.
+            stride = own[scale_row] * where(flag("leaping"), normal / abs(other), normal)
+            longest = argument("longest single")
+            there.z[coordinate] += where(flag("still"), 0.0, clip(stride, -longest, longest))
         with when(~single):
             correction.value, jump.value = self._propose(frame, here.z, there.z, own[scale_row], pulling != 0)
         self.evaluate(frame, there)

@@ -23,7 +23,7 @@ _COST_OF_A_DATUM = 40
 
 
 class Model:
-    """`starts` is `(entry, chain)`. `bounds` holds the arrays "low" and "high", with an entry for each row."""
+    """`starts` is `(entry, chain)`. `bounds` holds the arrays "low" and "high", by entry."""
 
     def __init__(
         self,
@@ -106,7 +106,8 @@ class Model:
                 )
         except ValueError as error:
             return str(error).rstrip(".")
-        return None
+        gaps = [name for name, value in self.data.items() if np.isnan(value).any()]
+        return f"the data {gaps[0]!r} holds NaN, which may be the cause" if gaps else None
 
     def evaluate(self, root: Expression, point: np.ndarray) -> float:
         return float(graph.evaluate([root], self.values_at(point))[0])

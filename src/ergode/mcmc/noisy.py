@@ -1,4 +1,4 @@
-"""A log density that is a random estimate, such as a particle filter's: called as it is, once for each proposal."""
+"""A log density that is a random estimate, such as a particle filter's."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from ergode.mcmc.unknowns import Layout
 
 
 class NoisyFunction(Opaque):
-    """The inputs are a seed and then the unknowns. A function that names `rng` gets a generator from that seed.
+    """The inputs are a seed and then the unknowns. A function that names `rng` gets a generator from it.
 
     What it raises reaches the user unchanged.
     """

@@ -1,4 +1,4 @@
-"""Tempered sequential Monte Carlo: carry particles from the prior to the posterior, and gather the evidence."""
+"""Tempered sequential Monte Carlo: carry particles from the prior to the posterior, for the evidence."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ import numpy as np
 
 from ergode.distributions import Distribution
 from ergode.errors import SimulationError
-from ergode.mcmc import warmup
+from ergode.mcmc import shaping, warmup
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import CYCLE, SCALE
 from ergode.mcmc.unknowns import wholeness
@@ -53,7 +53,7 @@ def _move(chains: Chains, beta: float) -> None:
     """Metropolis steps, until the particles have forgotten which one they were copied from."""
     size = chains.sampler.size
     scale_row = 2 * size + 2 + SCALE
-    warmup.fit_shape(chains, chains.state[size : 2 * size].copy(), 1e3 * chains.count)
+    shaping.fit_shape(chains, chains.state[size : 2 * size].copy(), 1e3 * chains.count)
     before = chains.state[size : 2 * size].copy()
     for _ in range(_MOST_MOVES):
         # Scales are set from all particles together. Each tuning its own would bias the evidence.

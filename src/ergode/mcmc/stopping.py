@@ -34,6 +34,11 @@ def budget(chains: Chains) -> float:
     return (_MOST_CALLS[chains.tier] if chains.in_python else _MOST_WORK / chains.cost) / chains.count
 
 
+def trivial_steps(chains: Chains) -> float:
+    """The steps that each chain can make in about the time that any call takes anyway."""
+    return 0.0 if chains.in_python else _TRIVIAL_WORK / (chains.cost * chains.count)
+
+
 def _judged(layout: Layout, draws: np.ndarray, wanted: float, largest: float) -> Verdict:
     found = convergence.diagnose(draws)
     least, r_hat = found.least, np.nan_to_num(found.r_hat, nan=1.0, posinf=np.inf)
@@ -60,8 +65,10 @@ def judge(layout: Layout, trace: np.ndarray, wanted: float, largest: float = LAR
     draws = trace[:, : layout[-1].rows.stop].transpose(1, 2, 0)
     # If every so-manieth draw is enough, then all are, and most of the work is saved.
     stride = min(len(trace) * trace.shape[2] // _SCREENED_DRAWS, len(trace) // 100)
-    if stride > 1 and (verdict := _judged(layout, draws[..., ::stride], wanted, largest)).shortfall <= 1:
-        return verdict
+    while stride > 1:
+        if (verdict := _judged(layout, draws[..., ::stride], wanted, largest)).shortfall <= 1:
+            return verdict
+        stride //= 4
     return _judged(layout, draws, wanted, largest)
 
 
@@ -69,7 +76,7 @@ def run_until_converged(chains: Chains, thin: int, trace: np.ndarray | None) -> 
     """Extend a trace, or begin one. A model that costs next to nothing gets more draws than it needs."""
     most_draws = min(_MOST_DRAWS, _MOST_NUMBERS / (chains.sampler.size + 2)) / chains.count
     most = max(int(min(budget(chains) / thin, most_draws)), 100) + (0 if trace is None else len(trace))
-    cheap = 0 if chains.in_python else _TRIVIAL_WORK / (chains.cost * thin)
+    cheap = trivial_steps(chains) * chains.count / thin
     draws = min(
         max(math.ceil(min(max(cheap, _FEWEST_FIRST_DRAWS), _MOST_FIRST_DRAWS) / chains.count), 100), most
     )

@@ -1,4 +1,4 @@
-"""Samplers that apply updates to the unknowns themselves, one after another: Gibbs and Metropolis-Hastings."""
+"""Samplers that update the unknowns themselves, in turn: Gibbs and Metropolis-Hastings."""
 
 import abc
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Update(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, frame: Frame) -> Expression | None:
-        """In a kernel: update the state. Return the share of its proposals that was accepted, if it makes any."""
+        """In a kernel: update the state. Return the share of proposals accepted, if it makes any."""
 
     def check(self, chains: Chains) -> None:  # noqa: B027
         """Refuse a start from which it cannot run."""

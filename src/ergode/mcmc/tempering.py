@@ -1,4 +1,4 @@
-"""Parallel tempering. Each chain owns a whole ladder of ever flatter targets, and reports its coldest rung."""
+"""Parallel tempering. Each chain owns a ladder of ever flatter targets, and reports its coldest rung."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Updates that draw from the user's distributions: exact conditionals, and proposals with Hastings's correction."""
+"""Updates that draw from the user's distributions: exact conditionals, and Hastings's proposals."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ def level_at(frame: Frame, label: str, density: Expression, point: Rows) -> Expr
 
 @dataclass(frozen=True)
 class Law:
-    """For each entry of an unknown, the parameters of its distribution; or its value, if there is no recipe."""
+    """For each entry of an unknown, the parameters of its distribution; without a recipe, its value."""
 
     unknown: Unknown
     label: str
@@ -84,8 +84,8 @@ def read_law(model: Model, unknown: Unknown, formula: Any, label: str) -> Law:
     # One distribution may serve all entries, each with a draw of its own. One draw may not.
     if shape != unknown.shape and not (is_law and shape == unknown.shape[len(unknown.shape) - len(shape) :]):
         raise ModelError(
-            f"{label[0].upper()}{label[1:]} has the shape {shape}, but {unknown.name!r} starts with the shape "
-            f"{unknown.shape}. Make them agree: a sum may be missing, or the start may need to be an array."
+            f"{label[0].upper()}{label[1:]} has the shape {shape}, but {unknown.name!r} starts with "
+            f"the shape {unknown.shape}. A sum may be missing, or the start may need to be an array."
         )
     recipe, leaves = term.value._parts if is_law else (None, [term.value])
     return Law(
@@ -184,8 +184,8 @@ def hastings(model: Model, density: Density, proposal: Mapping[str, Any], names:
     for law in laws:
         if law.recipe is None or has_draws(law.formulas):
             raise ModelError(
-                f"The proposal for {law.unknown.name!r} must give a distribution, whose density Hastings's rule "
-                "needs: LogNormal(log(x), 0.5), say, and not x*LogNormal(0, 0.5). For steps of one up or down, "
-                "leave the proposal out and list the unknown in discrete=."
+                f"The proposal for {law.unknown.name!r} must give a distribution, whose density "
+                "Hastings's rule needs: LogNormal(log(x), 0.5), say, and not x*LogNormal(0, 0.5). For a walk "
+                "on the whole numbers, leave the proposal out and list the unknown in discrete."
             )
     return Hastings(density, laws, len(unknowns) == len(model.layout))
