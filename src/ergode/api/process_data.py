@@ -1,0 +1,170 @@
+"""From a process and a table to a `Fit`: which columns and parameters count, and what is wrong with a row."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ergode.api.data import Data, read_data
+from ergode.api.fit import Fit
+from ergode.api.model import Model
+from ergode.api.process_routes import formulas_of, independent_parts, route_for
+from ergode.engine import graph
+from ergode.engine.generator import Seed, resolve_seed
+from ergode.errors import choices
+from ergode.fitting.free import Free
+from ergode.fitting.likelihood import checked_level
+from ergode.fitting.refinement import estimate, implied_bounds
+from ergode.fitting.transitions import USE_A_FILTER, Record, Route, Setting
+from ergode.formulas.discrete import DiscreteEquations
+from ergode.formulas.system import System
+
+_METHODS = ("exact", "bridge", "euler")
+
+
+class _Observed:
+    """The series that were given, end to end. A variable may be absent if none of the others depends on it."""
+
+    def __init__(self, system: System, data: Any, clock: Mapping[str, Any]) -> None:
+        equations = system.equations
+        discrete = isinstance(equations, DiscreteEquations)
+        required, tables = equations.names * (len(equations.names) == 1), _series_in(data)
+        self._tables = [
+            read_data(each, required, discrete, **clock, optional=equations.names) for each in tables
+        ]
+        self.times = np.concatenate([table.times for table in self._tables])
+        self.series = np.repeat(np.arange(len(tables)), [len(table) for table in self._tables])
+        columns = {
+            name: np.concatenate([_column(table, name) for table in self._tables]) for name in equations.names
+        }
+        self.columns = {name: column for name, column in columns.items() if not np.isnan(column).all()}
+        if not self.columns:
+            raise ValueError(
+                f"The data hold no values of {', '.join(map(repr, equations.names))}. Rename the columns."
+            )
+        for name in self.columns:
+            for other in sorted(
+                graph.symbols_in(*formulas_of(equations, name)) & columns.keys() - self.columns.keys()
+            ):
+                raise ValueError(
+                    f"The data have no column {other!r}, on which {name!r} depends. {USE_A_FILTER}"
+                )
+            self._check(system, name)
+        system.parameters.knots(self.times.min(), self.times.max() - discrete)
+
+    def _check(self, system: System, name: str) -> None:
+        column, (low, high) = self.columns[name], system.ends.get(name, (-np.inf, np.inf))
+        if (outside := (column < low) | (column > high)).any():
+            row = outside.argmax()
+            raise ValueError(
+                f"{name!r} is {column[row]:g} in {self.row(row)}, outside its domain, {low:g} to {high:g}."
+            )
+
+    def row(self, position: Any) -> str:
+        number = self.series[position]
+        row = self._tables[number].row(int(position - np.searchsorted(self.series, number)))
+        return row + f" of series {number}" * (len(self._tables) > 1)
+
+    def record(self, names: Sequence[str]) -> Record:
+        record = Record(self.times, np.array([self.columns[name] for name in names]), self.series)
+        if not len(record.complete):
+            raise ValueError(f"No row has all of {', '.join(map(repr, names))}. {USE_A_FILTER}")
+        return record
+
+
+def _series_in(data: Any) -> list[Any]:
+    if isinstance(data, xr.Dataset | xr.DataArray) and data.sizes.get("path", 0) > 1:
+        return [data.isel(path=path) for path in range(data.sizes["path"])]
+    tables = (Mapping, pd.DataFrame, pd.Series, xr.DataArray, np.ndarray, list)
+    is_several = isinstance(data, list | tuple) and data and all(isinstance(each, tables) for each in data)
+    return list(data) if is_several else [data]
+
+
+def _column(table: Data, name: str) -> np.ndarray:
+    return table.columns[name] if name in table.columns else np.full(len(table), np.nan)
+
+
+def _used_parameters(setting: Setting, names: Sequence[str]) -> list[str]:
+    equations, parameters = setting.equations, setting.parameters
+    formulas = [formula for name in names for formula in formulas_of(equations, name)]
+    used = {each.payload.removesuffix("[]") for each in graph.walk(formulas) if isinstance(each.payload, str)}
+
+    def correlates(name: str) -> bool:
+        try:
+            other = setting.updated({name: 0.9 * parameters.values[name] + 1e-3})
+        except ValueError:
+            return True
+        return not np.array_equal(other.buffers["correlation"], setting.buffers["correlation"])
+
+    numeric = [name for name in parameters.values if name not in parameters.tables]
+    return [name for name in numeric if name in used or (equations.noise.mixed and correlates(name))]
+
+
+def _check_start(
+    route: Route, names: Sequence[str], observed: _Observed, setting: Setting, free: Free
+) -> None:
+    if not len(route.rows):
+        raise ValueError(f"The data hold no move of {', '.join(map(repr, names))} from one row to the next.")
+    logs = route.log_densities(setting)
+    if not np.isfinite(logs).all():
+        row, found = route.rows[np.isfinite(logs).argmin()], logs[np.isfinite(logs).argmin()]
+        values = ", ".join(f"{name} = {observed.columns[name][row]:g}" for name in names)
+        problem = "is impossible" if found < 0 else "has no finite density"
+        raise ValueError(
+            f"The move to {observed.row(row)}, where {values}, {problem} with {free.shown(free.start)}. Check that "
+            "row and the one before, mark a value as a gap with NaN, or start elsewhere with with_params."
+        )
+
+
+def _unused_values(route: Route, record: Record) -> int:
+    """How many values are in no term of the likelihood, apart from the rows that series begin with."""
+    counts = (~np.isnan(record.values)).sum(axis=0)
+    counts[route.rows] = 0
+    counts[record.complete[np.diff(record.series[record.complete], prepend=-1) > 0]] = 0
+    return int(counts.sum())
+
+
+def fit_process(
+    model: Model,
+    data: Any,
+    free: Any,
+    bounds: Any,
+    method: Any,
+    rng: Seed,
+    clock: Mapping[str, Any],
+    level: float,
+) -> Fit:
+    if method is not None and method not in _METHODS:
+        raise ValueError(f"There is no method {method!r}. {choices(method, _METHODS)}")
+    system, seed, level = model._system, resolve_seed(rng), checked_level(level)
+    observed, setting = _Observed(system, data, clock), Setting(system.equations, system.parameters)
+    chosen = Free(
+        model.params, _used_parameters(setting, list(observed.columns)) if free is None else free, bounds
+    )
+    setting = setting.updated(chosen.values(chosen.start))
+    routes, unused = [], 0
+    with np.errstate(all="ignore"):
+        for names in independent_parts(system.equations, list(observed.columns)):
+            record = observed.record(names)
+            routes.append(route_for(names, record, setting, method, seed))
+            _check_start(routes[-1], names, observed, setting, chosen)
+            unused += _unused_values(routes[-1], record)
+        chosen = Free(
+            model.params, chosen.names, {**(bounds or {}), **implied_bounds(routes, setting, chosen)}
+        )
+        optimum, errors = estimate(routes, setting, chosen)
+    methods = list(dict.fromkeys(route.name for route in routes))
+    attrs = {
+        "method": ", ".join(methods),
+        "level": level,
+        "converged": optimum.converged,
+        "unused": unused,
+        **errors,
+    }
+    attrs |= {"seed": seed} if "bridge" in methods else {}
+    attrs["covariance"] = pd.DataFrame(optimum.covariance, chosen.labels, chosen.labels)
+    moves = len(np.unique(np.concatenate([route.rows for route in routes])))
+    fitted = model.with_params(**optimum.values)
+    return Fit(fitted, optimum.table(level), optimum.log_likelihood, len(chosen), moves, attrs)

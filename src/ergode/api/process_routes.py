@@ -1,0 +1,225 @@
+"""Choose, from the form of a model's equations, the way to the transition density of each independent part."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from ergode.distributions import distribution_of
+from ergode.engine import graph
+from ergode.engine.expression import Expression, cast, symbol
+from ergode.engine.functions import log1p, total
+from ergode.engine.kernel import Kernel
+from ergode.filtering.structure import linear_forms
+from ergode.fitting.bridge_kernel import BridgeKernel
+from ergode.fitting.bridges import Bridges, EulerStep
+from ergode.fitting.closed_forms import Arrivals, NormalJumps, SquareRoot
+from ergode.fitting.gaussian import LinearGaussian
+from ergode.fitting.steps import Steps, gaussian_moments
+from ergode.fitting.transitions import Leap, NoDensityError, Part, Record, Route, Setting
+from ergode.formulas.discrete import DiscreteEquations
+from ergode.formulas.equations import Equations
+from ergode.formulas.examples import has_draws
+from ergode.paths.kernels import cached
+from ergode.paths.solvable import powers_of
+
+_MOST_BRIDGED_VARIABLES = 12
+
+
+def formulas_of(equations: Equations, name: str) -> list[Expression]:
+    """All that moves one variable."""
+    if isinstance(equations, DiscreteEquations):
+        return [equations.step[name].expression if name in equations.step else symbol(name)]
+    jumps = [jump for jump in equations.jumps if name in jump.change]
+    return [
+        equations.drift.get(name, cast(0.0)),
+        *equations.noise.factors.get(name, {}).values(),
+        *(term.expression for jump in jumps for term in (jump.rate, jump.change[name])),
+    ]
+
+
+def independent_parts(equations: Equations, names: Sequence[str]) -> list[list[str]]:
+    """The variables in sets that share no formula, draw, jump or noise."""
+    parts: list[tuple[set[object], list[str]]] = []
+    for name in names:
+        formulas, sources = formulas_of(equations, name), equations.noise.factors.get(name, {})
+        ties: set[object] = {name, *graph.symbols_in(*formulas) & {*names}}
+        ties |= {each.payload for each in graph.walk(formulas) if each.operation == "draw"}
+        ties |= {jump for jump in equations.jumps if name in jump.change}
+        ties |= {None if source in equations.noise.mixed else source for source in sources}
+        joined = [part for part in parts if part[0] & ties]
+        members = [each for part in joined for each in part[1]]
+        parts = [part for part in parts if not part[0] & ties]
+        parts.append((ties.union(*(part[0] for part in joined)), [*members, name]))
+    return [members for _, members in parts]
+
+
+def route_for(names: list[str], record: Record, setting: Setting, method: str | None, seed: int) -> Route:
+    equations = setting.equations
+    if isinstance(equations, DiscreteEquations):
+        if method not in (None, "exact"):
+            raise ValueError(f"A DiscreteProcess has only method='exact', not {method!r}.")
+        return _discrete_route(equations, names, record)
+    if equations.events:
+        remedy = "Write a change at a known time as a formula of t or a Table, or fit a StateSpace."
+        raise NoDensityError("it has events", remedy)
+    part = cached(equations.cache, (Part, *names), lambda: _part(equations, names))
+    still = [name for name in names if name not in equations.noise.factors]
+    if method in (None, "exact") and (known := _closed_form(equations, part, record)) is not None:
+        return known
+    if method in (None, "exact") and part.jumps and not {*names} & {*equations.flowing}:
+        from ergode.fitting.counts import Counts  # Only this route needs Numba.
+
+        return Counts(part, record.moves(), setting)
+    if method == "exact":
+        raise NoDensityError("its law has no closed form", "Leave out method, to have it computed.")
+    if still:
+        raise NoDensityError(f"{still[0]!r} has no noise of its own")
+    if method == "euler":
+        if part.jumps or any(walls.confines for walls in part.walls.values()):
+            raise NoDensityError("an Euler step has no jumps and no walls", "Leave out method.")
+        return EulerStep(part, record.moves())
+    _require_bridgeable(part)
+    kernel = cached(
+        equations.cache, (Bridges, *names), lambda: Kernel(BridgeKernel(part, setting.parameters))
+    )
+    return Bridges(part, record.moves(), kernel, setting, seed)
+
+
+def _part(equations: Equations, names: list[str]) -> Part:
+    factors = [equations.noise.factors.get(name, {}) for name in names]
+    jumps = [
+        Leap(
+            jump.label,
+            jump.rate.expression,
+            [jump.change[name].expression if name in jump.change else cast(0.0) for name in names],
+        )
+        for jump in equations.jumps
+        if jump.change.keys() & names
+    ]
+    return Part(
+        names,
+        [equations.drift.get(name, cast(0.0)) for name in names],
+        [[equations.noise.covariance(first, second) for second in factors] for first in factors],
+        jumps,
+        {name: walls for name, walls in equations.walls.items() if name in names},
+    )
+
+
+def _require_bridgeable(part: Part) -> None:
+    if len(part.names) > _MOST_BRIDGED_VARIABLES:
+        raise NoDensityError(
+            f"more than {_MOST_BRIDGED_VARIABLES} of its variables move together, not linearly"
+        )
+    for leap in part.jumps:
+        for draw in (each for each in graph.walk(leap.changes) if each.operation == "draw"):
+            tested = any(
+                each.operation == "where" and has_draws(each.arguments[:1])
+                for each in graph.walk(leap.changes)
+            )
+            if distribution_of(draw).is_whole or has_draws(draw.arguments) or tested:
+                remedy = "Give each case a Jump of its own, or fit a StateSpace."
+                raise NoDensityError(
+                    f"the size of {leap.label} is not a smooth function of continuous draws", remedy
+                )
+
+
+def _affine(formulas: Sequence[Expression], names: Sequence[str]) -> list[list[Expression]] | None:
+    """For each formula its slopes and then its level, if those are constants."""
+    variables = [symbol(name) for name in names]
+    forms = linear_forms(formulas, set(variables).__contains__)
+    if forms is None or "t" in graph.symbols_in(*formulas):
+        return None
+    return [[form.get(key, cast(0.0)) for key in (*variables, None)] for form in forms]
+
+
+def _discrete_route(equations: DiscreteEquations, names: list[str], record: Record) -> Route:
+    for name in names:
+        if name in equations.walls and equations.walls[name].confines:
+            raise NoDensityError(f"the steps of {name!r} are folded into its domain")
+    formulas = {name: formulas_of(equations, name)[0] for name in names}
+    moments = gaussian_moments(list(formulas.values()), linear_forms)
+    if moments is not None and (drift := _affine(moments[0], names)) is not None:
+        noise = [entry for row in moments[1] for entry in row]
+        has_noise = all(has_draws([formula]) for formula in formulas.values())
+        if has_noise and not graph.symbols_in(*noise) & {*names, "t"}:
+            return LinearGaussian(record, drift, moments[1], [False] * len(names), discrete=True)
+    return Steps(formulas, record.moves(longest=1), linear_forms)
+
+
+def _closed_form(equations: Equations, part: Part, record: Record) -> Route | None:
+    names, moving = part.names, {*part.names, "t"}
+    if any(walls.confines for walls in part.walls.values()):
+        return None
+    powers = [_noise_power(equations, name, moving) for name in names]
+    if any(
+        power is None or (power[0] == 0 and name in part.walls and power[1])
+        for name, power in zip(names, powers, strict=True)
+    ):
+        return None
+    orders, factors = zip(*filter(None, powers), strict=True)
+    covariance = [[equations.noise.covariance(first, second) for second in factors] for first in factors]
+    if (drift := _affine(part.drift, names)) is None:
+        return None
+    if 0.5 in orders:
+        is_alone = len(names) == 1 and not part.jumps and not drift[0][1].equals(0)
+        return SquareRoot(record.moves(), drift[0][1], drift[0][0], covariance[0][0]) if is_alone else None
+    logged = [order == 1 for order in orders]
+    for axis in np.flatnonzero(logged):
+        others = [
+            *drift[axis][:axis],
+            *drift[axis][axis + 1 :],
+            *(row[axis] for row in drift if row is not drift[axis]),
+        ]
+        if not all(each.equals(0) for each in others):
+            return None
+        drift[axis] = [*[cast(0.0)] * len(names), drift[axis][axis] - covariance[axis][axis] / 2]
+    if part.jumps:
+        is_steady = len(names) == len(part.jumps) == 1 and drift[0][0].equals(0)
+        return _with_jumps(part, record, drift[0][1], covariance[0][0], logged[0]) if is_steady else None
+    return LinearGaussian(record, drift, covariance, logged, discrete=False) if any(factors) else None
+
+
+def _noise_power(
+    equations: Equations, name: str, moving: Collection[str]
+) -> tuple[float, dict[int, Expression]] | None:
+    """The one power of a variable that all its noises have, and their coefficients."""
+    found = {
+        source: powers_of(each, name, moving)
+        for source, each in equations.noise.factors.get(name, {}).items()
+    }
+    orders = {order for powers in found.values() for order in powers or ()}
+    if None in found.values() or len(orders) > 1:
+        return None
+    return max(orders, default=0), {
+        source: total(powers.values()) for source, powers in found.items() if powers
+    }
+
+
+def _with_jumps(
+    part: Part, record: Record, drift: Expression, variance: Expression, logged: bool
+) -> Route | None:
+    (name,), (leap,) = part.names, part.jumps
+    size, moving = leap.changes[0], {name, "t"}
+    powers = powers_of(size, name, moving)
+    if graph.symbols_in(leap.rate) & moving or not powers or powers.keys() != {int(logged)}:
+        return None
+    if variance.equals(0) and not drift.equals(0):
+        return None
+    if variance.equals(0) and not has_draws([size]):
+        return Arrivals(record.moves(), leap.rate, size)
+    size = _log_of_one_plus(powers[1]) if logged else size
+    if (moments := gaussian_moments([size], linear_forms)) is None:
+        return None
+    return NormalJumps(record.moves(), [drift, variance, leap.rate, moments[0][0], moments[1][0][0]], logged)
+
+
+def _log_of_one_plus(share: Expression) -> Expression:
+    if share.operation == "expm1":
+        return share.arguments[0]
+    if (
+        share.operation == "subtract"
+        and share.arguments[1].equals(1)
+        and share.arguments[0].operation == "exp"
+    ):
+        return share.arguments[0].arguments[0]
+    return log1p(share)

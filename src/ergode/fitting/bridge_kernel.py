@@ -1,0 +1,290 @@
+"""The kernel that weighs paths which are steered from one observation to the next.
+
+Steps follow Durham and Gallant's modified bridge, extended to allow for the jumps that are still to come.
+Each sample is four paths on the same random numbers: with whole steps and with half steps, which extrapolation
+combines, and the mirror image of each. A path is smooth in the parameters, and so is the likelihood.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ergode.distributions import distribution_of
+from ergode.engine import graph
+from ergode.engine.calculus import derivative, derivatives
+from ergode.engine.expression import INT, Expression, apply, cast, element, symbol, where
+from ergode.engine.functions import all_of, clip, exp, isfinite, log, log1p, maximum, minimum, sqrt, total
+from ergode.engine.lanes import Buffer, Variable, across, argument, span, when
+from ergode.engine.streams import Stream
+from ergode.fitting.transitions import Leap, Part
+from ergode.fitting.triangles import Matrix, Vector, cholesky, determinant, dot, solve_lower, solve_upper
+from ergode.formulas.parameters import Parameters
+
+_HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
+_AIMING_ROUNDS = 3
+_HUGE = 1e300
+
+
+def _softplus(value: Expression) -> Expression:
+    return maximum(value, 0.0) + log1p(exp(-abs(value)))
+
+
+class _Sizes:
+    """A jump's changes in terms of scores: about standard normal, and free of the ends of their draws' laws."""
+
+    def __init__(self, leap: Leap) -> None:
+        draws = [each for each in graph.walk(leap.changes) if each.operation == "draw"]
+        self.scores = [f"score {number}" for number in range(len(draws))]
+        drawn, densities = {}, []
+        for draw, score in zip(draws, self.scores, strict=True):
+            law = distribution_of(draw)
+            softness = sqrt(law.var()) / 2
+            value = plain = law.mean() + 2 * softness * symbol(score)
+            for end, side in zip(law.support(), (1, -1), strict=True):
+                if not cast(end).equals(-side * math.inf):
+                    value += side * softness * _softplus(side * (clip(end, -_HUGE, _HUGE) - plain) / softness)
+            drawn[draw] = value
+            densities.append(law.logpdf(value) + log(derivative(value, score)) + _HALF_LOG_TWO_PI)
+        self.rate, self.log_density = leap.rate, total(densities)
+        self.changes = graph.rewrite(leap.changes, drawn.get)
+        self.slopes = [derivatives(self.changes, {score: 1.0}) for score in self.scores]
+
+
+class _Place:
+    """The coefficients at a point. Beyond a wall they are those of its mirror image."""
+
+    def __init__(self, kernel: "BridgeKernel", point: Vector, time: Expression, step: Expression) -> None:
+        part, self._sizes = kernel.part, kernel.sizes
+        self._values = {**kernel.parameters.loads(), **kernel.parameters.load_pieces(time), "t": time}
+        self._values |= dict(zip(part.names, point, strict=True))
+        self._sides, distances = [cast(1.0)] * len(point), {}
+        for axis, name in enumerate(part.names):
+            if (walls := part.walls.get(name)) is not None and walls.confines:
+                folded = walls.confine(symbol(name))
+                side, distance = derivative(folded, name), minimum(folded - walls.low, walls.high - folded)
+                self._values[name], side, distance = self.bind([folded, side, distance])
+                if not walls.wraps:
+                    self._sides[axis], distances[axis] = side, distance
+        covariance, sides = [self.bind(row) for row in part.covariance], list(self._sides)
+        for axis, distance in distances.items():  # A drift that flips at once would make weights jump.
+            sides[axis] *= apply("tanh", 2 * distance / sqrt(covariance[axis][axis] * step))
+        self.drift = [side * each for side, each in zip(sides, self.bind(part.drift), strict=True)]
+        self.covariance = [
+            [each if i == j or each.equals(0) else sides[i] * sides[j] * each for j, each in enumerate(row)]
+            for i, row in enumerate(covariance)
+        ]
+        self.rates = self.bind([each.rate for each in kernel.sizes])
+
+    def bind(self, expressions: Sequence[Expression], scores: Vector = ()) -> list[Expression]:
+        named = {f"score {number}": score for number, score in enumerate(scores)}
+        return graph.substitute(expressions, self._values | named)
+
+    def jump(self, sizes: _Sizes, scores: Vector) -> tuple[Vector, Matrix]:
+        """The change, and its slope along each score."""
+        change, *slopes = (
+            [side * each for side, each in zip(self._sides, self.bind(row, scores), strict=True)]
+            for row in (sizes.changes, *sizes.slopes)
+        )
+        return change, slopes
+
+    def outlook(self, length: Expression, counts: Vector) -> tuple[Vector, Matrix]:
+        """The rough mean and covariance of the change over this time and this many jumps of each kind."""
+        mean = [each * length for each in self.drift]
+        spread = [[dot([each], [length]) for each in row] for row in self.covariance]
+        for sizes, count in zip(self._sizes, counts, strict=True):
+            change, slopes = self.jump(sizes, [0.0] * len(sizes.scores))
+            for i, row in enumerate(spread):
+                mean[i] += count * change[i]
+                row[:] = [each + count * total(s[i] * s[j] for s in slopes) for j, each in enumerate(row)]
+        return mean, spread
+
+
+def _conditioned(slopes: Matrix, spread: Matrix, residual: Vector) -> tuple[Vector, Matrix]:
+    """The mean of standard normals that explain `residual` through `slopes`, and the root of their precision."""
+    root = cholesky(spread)
+    columns, target = [solve_lower(root, slope) for slope in slopes], solve_lower(root, residual)
+    precision = cholesky([[dot(a, b) + (a is b) for b in columns] for a in columns])
+    pull = [dot(column, target) for column in columns]
+    return solve_upper(precision, solve_lower(precision, pull)), precision
+
+
+class _Path:
+    def __init__(self, kernel: "BridgeKernel", sign: float) -> None:
+        self._kernel, self._sign = kernel, sign
+        self._state, self.log_weight = [Variable(each) for each in kernel.start], Variable(0.0)
+
+    def _place(self, time: Expression, step: Expression) -> tuple[_Place, Vector]:
+        point = [each.value for each in self._state]
+        remainder = [end - each for end, each in zip(self._kernel.end, point, strict=True)]
+        return _Place(self._kernel, point, time, step), remainder
+
+    def _move(self, change: Vector, log_weight: Expression) -> None:
+        for variable, each in zip(self._state, change, strict=True):
+            variable.value += each
+        self.log_weight.value += log_weight
+
+    def step(self, time: Expression, length: Expression, steps: Expression, normals: Vector) -> None:
+        """The first of so many equal steps to the end. The caller supplies the normals' part of the weight."""
+        place, remainder = self._place(time + length / 2, length)
+        root, reach = cholesky(place.covariance), self._sign * sqrt(length) * sqrt(1 - 1 / steps)
+        change = [
+            each * (1 / steps) + reach * dot(row, normals) for each, row in zip(remainder, root, strict=True)
+        ]
+        self._move(change, _log_euler(place, root, change, length))
+
+    def finish(self, time: Expression, length: Expression) -> None:
+        place, remainder = self._place(time + length / 2, length)
+        root = cholesky(place.covariance)
+        self.log_weight.value += _log_euler(place, root, remainder, length) - log(determinant(root))
+
+    def step_before_jumps(
+        self, time: Expression, length: Expression, counts: Vector, normals: Vector
+    ) -> None:
+        place, remainder = self._place(time + length / 2, length)
+        mean, spread = place.outlook(self._kernel.horizon - time - length, counts)
+        root, size = cholesky(place.covariance), len(remainder)
+        slopes = [[row[j] * sqrt(length) if j < len(row) else cast(0.0) for row in root] for j in range(size)]
+        residual = [remainder[i] - mean[i] - place.drift[i] * length for i in range(size)]
+        noise, log_weight = self._drawn(*_conditioned(slopes, spread, residual), normals)
+        change = [place.drift[i] * length + sqrt(length) * dot(root[i], noise) for i in range(size)]
+        self._move(change, log_weight - dot(noise, noise) / 2 - total(place.rates) * length)
+
+    def _drawn(self, mean: Vector, precision: Matrix, normals: Vector) -> tuple[Vector, Expression]:
+        drawn = [a + self._sign * b for a, b in zip(mean, solve_upper(precision, normals), strict=True)]
+        return drawn, dot(normals, normals) / 2 - log(determinant(precision))
+
+    def jump(self, kind: int, time: Expression, counts: Vector, normals: Vector) -> None:
+        """Aim by a few rounds of Gauss and Newton's method, since a last jump must land close to the end."""
+        sizes, left = self._kernel.sizes[kind], self._kernel.horizon - time
+        place, remainder = self._place(time, left)
+        scores, log_weight = [Variable(0.0) for _ in sizes.scores], Variable(0.0)
+        for_good = [Variable(0.0) for _ in sizes.scores]
+        if scores:
+            with span(0, _AIMING_ROUNDS):
+                guess = [each.value for each in scores]
+                change, slopes = place.jump(sizes, guess)
+                landing = [each.value + move for each, move in zip(self._state, change, strict=True)]
+                mean, spread = _Place(self._kernel, landing, time, left).outlook(left, counts)
+                residual = [
+                    remainder[i] - change[i] - mean[i] + dot([slope[i] for slope in slopes], guess)
+                    for i in range(len(change))
+                ]
+                aim, precision = _conditioned(slopes, spread, residual)
+                drawn, log_weight.value = self._drawn(aim, precision, normals)
+                for variable, value in zip((*scores, *for_good), (*aim, *drawn), strict=True):
+                    variable.value = value
+        final = [each.value for each in for_good]
+        log_density = place.bind([sizes.log_density], final)[0]
+        self._move(place.jump(sizes, final)[0], log_weight.value + log_density + log(place.rates[kind]))
+
+
+def _log_euler(place: _Place, root: Matrix, change: Vector, length: Expression) -> Expression:
+    """The exponent of a step's density, with the chance that no jump comes."""
+    noise = solve_lower(
+        root, [each - drift * length for each, drift in zip(change, place.drift, strict=True)]
+    )
+    return dot(noise, noise) * (-0.5 / length) - dot(place.rates and [total(place.rates)], [length])
+
+
+class BridgeKernel:
+    """For each move, the log of the mean weight with whole steps ("coarse") and with half steps ("fine").
+
+    The weight is the density of the move together with having the jumps that "counts" lists.
+    """
+
+    start: Vector
+    end: Vector
+    horizon: Expression
+
+    def __init__(self, part: Part, parameters: Parameters) -> None:
+        self.part, self.parameters, self.sizes = part, parameters, [_Sizes(leap) for leap in part.jumps]
+
+    def __call__(self) -> None:
+        size, count = len(self.part.names), argument("count", INT)
+        with across(argument("first", INT), argument("last", INT)) as move:
+            self.start, self.end = (
+                [Buffer(name)[move + i * count] for i in range(size)] for name in ("start", "end")
+            )
+            time, length = Buffer("time")[move], Buffer("length")[move]
+            self.horizon, self._stream = time + length, Stream(Buffer("rows", np.int64)[move])
+            sums = [(Variable(-_HUGE), Variable(0.0)) for _ in range(2)]
+            with span(0, argument("samples", INT), interruptible=True):
+                for (peak, mass), log_weights in zip(sums, self._sample(time), strict=True):
+                    log_weights = [where(each < math.inf, each, -math.inf) for each in log_weights]
+                    highest = functools.reduce(maximum, log_weights, peak.value)
+                    added = total(exp(each - highest) for each in log_weights)
+                    mass.value, peak.value = mass.value * exp(peak.value - highest) + added, highest
+            constant = where(self._is_valid(time, length), -log(2 * argument("samples", INT)), math.nan)
+            for name, (peak, mass) in zip(("coarse", "fine"), sums, strict=True):
+                Buffer(name)[move] = peak.value + log(mass.value) + constant
+
+    def _is_valid(self, time: Expression, length: Expression) -> Expression:
+        """A path that strays where the formulas fail has no weight, but at the data they must hold."""
+        place = _Place(self, self.start, time + length / 2, length)
+        densities = [place.bind([each.log_density], [0.0] * len(each.scores))[0] for each in self.sizes]
+        checks = [determinant(cholesky(place.covariance)) > 0, *map(isfinite, place.drift)]
+        return all_of([*checks, *(rate >= 0 for rate in place.rates), *(each == each for each in densities)])
+
+    def _normals(self, size: int) -> tuple[Vector, Vector, Vector]:
+        """For two half steps, and for the whole step that they make."""
+        first, second = zip(*(self._stream.normal_pair() for _ in range(size)), strict=True)
+        return first, second, [(a + b) * math.sqrt(0.5) for a, b in zip(first, second, strict=True)]
+
+    def _sample(self, time: Expression) -> list[list[Expression]]:
+        coarse, fine = ([_Path(self, sign) for sign in (1.0, -1.0)] for _ in range(2))
+        size, steps = len(self.part.names), argument("steps", INT)
+        if self.sizes:
+            time = self._make_jumps(coarse, fine, time)
+        length, squares = (self.horizon - time) / steps, [Variable(0.0), Variable(0.0)]
+        with span(0, steps) as step:
+            now, left, (first, second, whole) = (
+                time + step * length,
+                1.0 * (steps - step),
+                self._normals(size),
+            )
+            for path in fine:
+                path.step(now, length / 2, 2 * left, first)
+            squares[1].value += dot(first, first)
+            with when(left > 1):
+                for path, other in zip(fine, coarse, strict=True):
+                    path.step(now + length / 2, length / 2, 2 * left - 1, second)
+                    other.step(now, length, left, whole)
+                squares[0].value += dot(whole, whole)
+                squares[1].value += dot(second, second)
+        # Over all steps, the scales of the proposals and of the model multiply out to this.
+        constant = size * (log(self.horizon - time) / 2 + _HALF_LOG_TWO_PI)
+        for paths, last in ((coarse, length), (fine, length / 2)):
+            for path in paths:
+                path.finish(self.horizon - last, last)
+        return [
+            [path.log_weight.value + square.value / 2 - constant for path in paths]
+            for paths, square in zip((coarse, fine), squares, strict=True)
+        ]
+
+    def _make_jumps(self, coarse: list[_Path], fine: list[_Path], time: Any) -> Expression:
+        """Jumps come at uniform times and in random order. Gives the time of the last."""
+        clock, steps = Variable(time), argument("steps", INT)
+        counts = [Variable(element("counts", kind)) for kind in range(len(self.sizes))]
+        with span(argument("jumps", INT), 0, -1) as left:
+            time, ahead = clock.value, [each.value for each in counts]
+            wait = (self.horizon - time) * (1 - exp(-self._stream.exponential() / left))
+            length = wait / steps
+            with span(0, steps) as step:
+                now, (first, second, whole) = time + step * length, self._normals(len(self.part.names))
+                for path, other in zip(fine, coarse, strict=True):
+                    path.step_before_jumps(now, length / 2, ahead, first)
+                    path.step_before_jumps(now + length / 2, length / 2, ahead, second)
+                    other.step_before_jumps(now, length, ahead, whole)
+            clock.value = time + wait
+            place, below = self._stream.uniform() * left, cast(0.0)
+            for kind, sizes in enumerate(self.sizes):
+                with when((place >= below) & (place < below + ahead[kind])):
+                    counts[kind].value -= 1
+                    normals = [self._stream.normal() for _ in sizes.scores]
+                    for path in (*coarse, *fine):
+                        path.jump(kind, time + wait, [each.value for each in counts], normals)
+                below += ahead[kind]
+        return clock.value

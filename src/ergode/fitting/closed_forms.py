@@ -1,0 +1,118 @@
+"""Transition densities of one variable that are known but not Gaussian."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.polynomial.polynomial import polyval
+from scipy import special
+
+from ergode.distributions import Poisson
+from ergode.engine.expression import Expression
+from ergode.fitting.transitions import Moves, Route, Setting
+
+# From this value of hypot(order, argument), four terms of Debye's series are right to about 1e-10.
+_DEBYE_RADIUS = 80.0
+# Debye's polynomials u_k(p) / p^k, in powers of p^2.
+_DEBYE = (
+    np.array([3, -5]) / 24,
+    np.array([81, -462, 385]) / 1152,
+    np.array([30375, -369603, 765765, -425425]) / 414720,
+    np.array([4465125, -94121676, 349922430, -446185740, 185910725]) / 39813120,
+)
+_MOST_JUMPS = 5000
+
+
+def accumulated(slope: float, length: np.ndarray) -> np.ndarray:
+    """The integral of exp(slope s) from 0 to `length`."""
+    return np.expm1(slope * length) / slope if slope else length
+
+
+def log_scaled_bessel(order: float, argument: np.ndarray) -> np.ndarray:
+    """log(exp(-z) I(order, z)) for an order above -1, also where the function itself underflows."""
+    radius = np.sqrt(order * order + argument * argument)
+    inverse = 1 / radius
+    square, series = (order * inverse) ** 2, 0.0
+    for coefficients in reversed(_DEBYE):
+        series = (series + polyval(square, coefficients)) * inverse
+    result = order * order / (radius + argument) - order * np.arcsinh(order / argument)
+    result += np.log((1 + series) * np.sqrt(inverse / (2 * np.pi)))
+    near = np.flatnonzero(radius < _DEBYE_RADIUS)
+    exact = special.ive(order, argument[near])
+    result[near[exact > 0]] = np.log(exact[exact > 0])
+    return result
+
+
+class SquareRoot(Route):
+    """dx = (level + slope x) dt + sqrt(variance x) dW, whose law is a noncentral chi-square."""
+
+    def __init__(self, moves: Moves, level: Expression, slope: Expression, variance: Expression) -> None:
+        self.rows, self._length, self._coefficients = moves.rows, moves.length, [level, slope, variance]
+        self._start, self._end = np.sqrt(moves.start[0]), np.sqrt(moves.end[0])
+        self._log_ratio, self._from_zero = np.log(self._end / self._start), np.flatnonzero(self._start == 0)
+
+    def log_densities(self, setting: Setting) -> np.ndarray:
+        level, slope, variance = setting.numbers(self._coefficients)
+        if not (level > 0 and variance > 0):
+            return np.full(len(self.rows), np.nan)
+        order, scale = 2 * level / variance - 1, 2 / variance / accumulated(slope, self._length)
+        growth = slope / 2 * self._length
+        kept = self._start * np.exp(growth)
+        result = np.log(scale) - scale * (kept - self._end) ** 2 + order * (self._log_ratio - growth)
+        result += log_scaled_bessel(order, 2 * scale * kept * self._end)
+        if len(rows := self._from_zero):
+            reached = scale[rows] * self._end[rows] ** 2
+            result[rows] = np.log(scale[rows]) + order * np.log(reached) - reached - math.lgamma(order + 1)
+        return result
+
+
+class NormalJumps(Route):
+    """Brownian motion with normal jumps at a constant rate, of the variable or of its logarithm.
+
+    `coefficients` are the drift, the variance, the rate, and the mean and the variance of a jump.
+    """
+
+    def __init__(self, moves: Moves, coefficients: Sequence[Expression], logged: bool) -> None:
+        self.rows, self._coefficients = moves.rows, coefficients
+        start, end = moves.start[0], moves.end[0]
+        self._change = np.log(end / start) if logged else end - start
+        self._jacobian = (-np.log(abs(end)) if logged else 0.0) - math.log(2 * math.pi) / 2
+        self._length = moves.length[:1] if np.ptp(moves.length) < 1e-10 * moves.length[0] else moves.length
+
+    def log_densities(self, setting: Setting) -> np.ndarray:
+        drift, variance, rate, jump_mean, jump_variance = setting.numbers(self._coefficients)
+        expected, residual = rate * self._length, self._change - drift * self._length
+        result = np.full(len(self.rows), -np.inf)
+        if not (0 <= expected.max() < _MOST_JUMPS / 2 and variance > 0):
+            return result * np.nan
+        total, going, rising = np.zeros(len(result)), np.arange(len(result)), expected.max()
+        length, previous = self._length, result.copy()
+        # The terms rise and then fall, so each move stops once its own have become negligible.
+        for count in range(_MOST_JUMPS):
+            spread = variance * length + count * jump_variance
+            term = special.xlogy(count, rate * length) - rate * length - math.lgamma(count + 1)
+            term = term - np.log(spread) / 2 - (residual - count * jump_mean) ** 2 / (2 * spread)
+            peak = np.maximum(result[going], term)
+            total[going] = total[going] * np.exp(result[going] - peak) + np.exp(term - peak)
+            result[going] = peak
+            if count > rising + 2:
+                kept = (term > peak - 25) | (term > previous)
+                going, residual, term = going[kept], residual[kept], term[kept]
+                length = length[kept] if len(length) > 1 else length
+                if not len(going):
+                    break
+            previous = term
+        return result + np.log(total) + self._jacobian
+
+
+class Arrivals(Route):
+    """One kind of jump, of a fixed size, at a constant rate."""
+
+    def __init__(self, moves: Moves, rate: Expression, size: Expression) -> None:
+        self.rows, self._moves, self._coefficients = moves.rows, moves, [rate, size]
+
+    def log_densities(self, setting: Setting) -> np.ndarray:
+        rate, size = setting.numbers(self._coefficients)
+        steps = (self._moves.end[0] - self._moves.start[0]) / size
+        count = np.rint(steps)
+        return np.where(abs(steps - count) < 1e-6, Poisson(rate * self._moves.length).logpdf(count), -np.inf)

@@ -1,0 +1,122 @@
+"""What the routes to a transition density share: the observed moves, the parameters, and one contract."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.engine.expression import Expression
+from ergode.formulas.equations import Equations
+from ergode.formulas.parameters import Parameters
+from ergode.formulas.walls import Walls
+
+USE_A_FILTER = "Describe how it is observed with StateSpace(model, observe=...), and fit that."
+
+
+class NoDensityError(ValueError):
+    """No route gives this model's transition density."""
+
+    def __init__(self, reason: str, remedy: str = USE_A_FILTER) -> None:
+        super().__init__(f"The model cannot be fitted by its transition density, since {reason}. {remedy}")
+
+
+class Moves(NamedTuple):
+    """Pairs of complete rows. `rows` are those at which they end; `start` and `end` have a row a variable."""
+
+    rows: np.ndarray
+    time: np.ndarray
+    length: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+
+
+@dataclass(frozen=True)
+class Record:
+    """Several series end to end. `values` has a row for each variable, and `series` numbers the columns."""
+
+    times: np.ndarray
+    values: np.ndarray
+    series: np.ndarray
+
+    @functools.cached_property
+    def complete(self) -> np.ndarray:
+        return np.flatnonzero(~np.isnan(self.values).any(axis=0))
+
+    def moves(self, longest: float = np.inf) -> Moves:
+        before, after = self.complete[:-1], self.complete[1:]
+        kept = (self.series[before] == self.series[after]) & (after - before <= longest)
+        before, after = before[kept], after[kept]
+        start, end = (self.values.take(rows, axis=1) for rows in (before, after))
+        return Moves(after, self.times[before], self.times[after] - self.times[before], start, end)
+
+
+class Setting:
+    """One choice of the parameters, without the checks of the start that a whole `System` makes."""
+
+    def __init__(self, equations: Equations, parameters: Parameters) -> None:
+        self.equations, self.parameters = equations, parameters
+        self._values = parameters.at(0.0)
+        self._noise = equations.noise.buffers(self._values)
+        self.buffers = {**parameters.buffers, **self._noise}
+
+    def updated(self, changes: Mapping[str, Any]) -> "Setting":
+        return Setting(self.equations, self.parameters.updated(changes))
+
+    def values(self, time: Any = None) -> dict[str, Any]:
+        """For `graph.evaluate`: everything but the variables."""
+        return {**(self._values if time is None else self.parameters.at(time)), **self._noise}
+
+    def at(self, names: Sequence[str], moves: Moves) -> dict[str, Any]:
+        """The values at the start of each move, with the symbols "next x" and "the length"."""
+        values = self.values(moves.time) | {"the length": moves.length}
+        for name, start, end in zip(names, moves.start, moves.end, strict=True):
+            values |= {name: start, f"next {name}": end}
+        return values
+
+    def numbers(self, constants: Sequence[Expression]) -> np.ndarray:
+        return np.array(graph.evaluate(constants, self.values()), float)
+
+
+class Leap(NamedTuple):
+    """A kind of jump, with a change for each variable of its `Part`."""
+
+    label: str
+    rate: Expression
+    changes: list[Expression]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Variables of a `Process` that move independently of all others."""
+
+    names: list[str]
+    drift: list[Expression]
+    covariance: list[list[Expression]]
+    jumps: list[Leap]
+    walls: Mapping[str, Walls]
+
+
+class Route:
+    """A way to the log density of each observed move. `rows` are the rows at which those end."""
+
+    name = "exact"
+    # Whether there is nothing to refine.
+    is_final = True
+    rows: np.ndarray
+
+    def log_densities(self, setting: Setting) -> np.ndarray:
+        raise NotImplementedError
+
+    def log_likelihood(self, setting: Setting) -> float:
+        return float(self.log_densities(setting).sum())
+
+    def refined(self, setting: Setting) -> Self | None:
+        """A closer approximation near these parameters; None if that would cost too much."""
+        return self
+
+    def measured(self, setting: Setting) -> tuple[float, float]:
+        """The log-likelihood as precisely as one call can afford, and its Monte Carlo variance."""
+        return self.log_likelihood(setting), 0.0
