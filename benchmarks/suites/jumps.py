@@ -5,9 +5,9 @@ sparse modes, on two warm processes (one for a single path). rebop returns one s
 them. The random networks have a quarter as many species as reactions: a ring of conversions, and
 exchanges between random pairs. Tau-leaping, at its default accuracy, is set beside Ergode's own exact method.
 
-The Discrete Stochastic Models Test Suite is read from `../shared/data/dsmts` and run with 10,000 paths. A miss
-is a time at which a species' mean is over 3 standard errors out, or its variance over 5. By the suite's rule
-one miss is allowed, and more call for a rerun; a case fails here if the rerun has more too.
+The Discrete Stochastic Models Test Suite is read from `../shared/data/dsmts` and run with 10,000 paths. A
+miss is a time at which a species' mean is over 3 standard errors out, or its variance over 5. By the suite's
+rule one miss is allowed, and more call for a rerun; a case fails here if the rerun has more too.
 """
 
 import multiprocessing

@@ -60,7 +60,7 @@ def test_rates_that_mean_nothing_between_small_counts_still_work():
 
 def test_an_epidemic_can_still_die_out_early():
     final = eg.models.sir().langevin().simulate(200, 1000, rng=1).R
-    # The diffusion dies out with the chance exp(-2 (beta - gamma) / (beta + gamma)) = 0.37, the counts with 1/3.
+    # The diffusion dies with the chance exp(-2 (beta - gamma) / (beta + gamma)) = 0.37, the counts with 1/3.
     assert 0.28 < (final < 100).mean() < 0.44
 
 

@@ -10,9 +10,8 @@ from scipy import stats
 import ergode as eg
 
 # The parts of a model, in the order that level 2 demands.
-LISTS = (
-    "functionDefinitions compartments species parameters initialAssignments rules constraints reactions events"
-).split()
+LISTS = "functionDefinitions compartments species parameters initialAssignments rules constraints".split()
+LISTS += ["reactions", "events"]
 CELL = '<compartment id="cell" size="2" constant="true"/>'
 
 
@@ -26,14 +25,18 @@ def mathml(text):
     )  # For identifiers that libSBML's parser would take as its own.
 
 
-def species(name, start='initialAmount="0"', amounts=True, boundary=False, more=""):
-    flags = f'hasOnlySubstanceUnits="{amounts}" boundaryCondition="{boundary}" constant="false"'
-    return f'<species id="{name}" compartment="cell" {start} {flags.replace("True", "true").replace("False", "false")} {more}/>'
+def species(name, start='initialAmount="0"', amounts=True, more=""):
+    flags = f'hasOnlySubstanceUnits="{int(amounts)}" boundaryCondition="false" constant="false"'
+    return f'<species id="{name}" compartment="cell" {start} {flags} {more}/>'
 
 
 def parameter(name, value=None):
     given = "" if value is None else f'value="{value}"'
     return f'<parameter id="{name}" {given} constant="false"/>'
+
+
+def function(name, text):
+    return f'<functionDefinition id="{name}">{mathml(f"lambda({text})")}</functionDefinition>'
 
 
 def assignment(kind, name, text):
@@ -52,7 +55,8 @@ def reaction(
         for side, names in (("Reactants", used), ("Products", made))
         if names
     )
-    return f'<reaction id="{name}" reversible="{reversible}">{sides}<kineticLaw>{mathml(law)}{local}</kineticLaw></reaction>'
+    kinetics = f"<kineticLaw>{mathml(law)}{local}</kineticLaw>"
+    return f'<reaction id="{name}" reversible="{reversible}">{sides}{kinetics}</reaction>'
 
 
 def event(name, trigger, values, initial="false", persistent="true", early="true", more=""):
@@ -133,7 +137,7 @@ def test_every_level_gives_the_same_paths(level, version, shared_data, read):
 )
 def test_mathematics(text, value, read):
     model = read(
-        functionDefinitions=f'<functionDefinition id="twice">{mathml("lambda(a, 2*a)")}</functionDefinition>',
+        functionDefinitions=function("twice", "a, 2*a"),
         parameters=parameter("a", 3) + parameter("y"),
         rules=assignment("assignmentRule", "y", text),
     )
@@ -175,7 +179,7 @@ def test_reserved_and_clashing_names(read, follows):
 @pytest.mark.parametrize("law", ["A - 3*B", "cell*(A - 3*B)/2", "cell*net(A, B)/2"])
 def test_a_net_rate_is_split_in_two(law, read, follows):
     model = read(
-        functionDefinitions=f'<functionDefinition id="net">{mathml("lambda(x, y, x - 3*y)")}</functionDefinition>',
+        functionDefinitions=function("net", "x, y, x - 3*y"),
         species=species("A", 'initialAmount="20"') + species("B"),
         reactions=reaction("swap", "A", "B", law, reversible="true"),
     )
@@ -183,7 +187,8 @@ def test_a_net_rate_is_split_in_two(law, read, follows):
 
 
 def test_level_2_defaults_and_stoichiometry_math(read):
-    math_reference = f'<speciesReference species="Y"><stoichiometryMath>{mathml("n + 1")}</stoichiometryMath></speciesReference>'
+    count = f"<stoichiometryMath>{mathml('n + 1')}</stoichiometryMath>"
+    math_reference = f'<speciesReference species="Y">{count}</speciesReference>'
     pairing = reaction("pair", "X X", "Y", "X*(X - 1)/2", reference="").replace(' reversible="false"', "")
     model = read(
         level=2,
@@ -310,7 +315,7 @@ PACKAGE = 'xmlns:{0}="http://www.sbml.org/sbml/level3/version1/{0}/version1" {0}
         ({"initialAssignments": assignment("initialAssignment", "X", "X + 1")}, "circle"),
         (
             {
-                "functionDefinitions": f'<functionDefinition id="f">{mathml("lambda(x, f(x))")}</functionDefinition>',
+                "functionDefinitions": function("f", "x, f(x)"),
                 "reactions": reaction("r", "X", "", "f(X)"),
             },
             "calls itself",

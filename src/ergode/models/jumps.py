@@ -1,4 +1,4 @@
-"""The classical jump processes. `simulate(..., keep="events")` gives the time of every arrival or other jump."""
+"""The classical jump processes. `simulate(..., keep="events")` gives the time of every arrival."""
 
 from collections.abc import Mapping
 from typing import Any

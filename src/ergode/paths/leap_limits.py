@@ -38,9 +38,9 @@ def _has_fixed_change(jump: JumpRule, moving: set[str]) -> bool:
 
 
 class LeapLimits:
-    """`changes` holds, by number, the jumps that can be leapt over at all, and `leaps` whether each may be now.
+    """`changes` holds, by number, the jumps that can ever be leapt over, and `leaps` whether each may now.
 
-    `pace` is the share by which some gauge would move in unit time, if all those jumps pushed it the same way.
+    `pace` is the share by which some gauge would move in unit time, if all those jumps pushed it one way.
     That also bounds the fastest rate of relaxation, so a leap that is short against it is stable.
     """
 

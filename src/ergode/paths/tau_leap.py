@@ -1,8 +1,8 @@
 """The kernel for tau-leaping: many jumps at once where counts are large, and one by one where they are not.
 
 A leap draws two Poisson counts for each jump, the second from the rates at the random midpoint, which gives
-weak order 2 (the weak trapezoidal method of Anderson, Koyama and Mattingly). Their means are corrected so that
-the deterministic part follows the classical Runge-Kutta step: at large counts its error outgrows the noise.
+weak order 2 (the weak trapezoidal method of Anderson, Koyama and Mattingly). Their means are corrected so
+that the deterministic part follows the classical Runge-Kutta step, or its error would outgrow the noise.
 """
 
 import math
@@ -45,7 +45,7 @@ def obstacle(form: Form) -> str | None:
 
 
 def arguments(paths: int, dt: float | None) -> dict[str, float]:
-    """The bias allowed, in standard deviations, and the longest leap. A given dt frees paths from their number."""
+    """The bias allowed, in standard deviations, and the longest leap. With dt, neither depends on paths."""
     counted = max(paths if dt is None else 0, _FEWEST_PATHS_ASSUMED)
     return {"tolerance": counted**-0.5, "longest leap": dt or math.inf}
 
@@ -91,7 +91,7 @@ class TauLeap(Driver):
             self._burst()
 
     def _burst(self) -> None:
-        """Waiting times have no memory, so the exact method can take over at any time, and leave at any jump."""
+        """Waits have no memory, so the exact method can take over at any time, and leave at any jump."""
         path, exact = self.path, self._exact
         exact.refresh()
         exact.enter(self._segment.value)
@@ -106,7 +106,7 @@ class TauLeap(Driver):
 
 
 class _Leap:
-    """One leap from the present state. Its length is settled before any count is drawn, which keeps them fair."""
+    """One leap from the present state. Its length must be settled before any count is drawn."""
 
     def __init__(
         self, path: Path, limits: LeapLimits, jumps: Jumps, end: Expression, certain_at: Expression
@@ -140,7 +140,7 @@ class _Leap:
     def _allowed_share(self, flow: Expression) -> Expression:
         """The share s by which a gauge may move.
 
-        Variances err by about s^2/6. Of n jumps in a run, about n s^4/120 are wrong, against a noise of sqrt(n).
+        Variances err by about s^2/6. Of n jumps in a run, n s^4/120 are wrong, against a noise of sqrt(n).
         """
         tolerance = argument("tolerance")
         run = element("edges", argument("stops", INT)) - element("edges", 0)
@@ -158,7 +158,7 @@ class _Leap:
         )
 
     def _fit_to_time(self, flow: Expression) -> None:
-        """Shorten the leap until no rate can swing within it. Bounds, unlike samples, miss no narrow pulse."""
+        """Shorten the leap until no rate can swing within it. Bounds, unlike samples, miss no pulse."""
         bounds = intervals.bounds(self._jumps.rates, "t", symbol("t"), symbol("leap end"))
         loose = Variable(True)
         with repeat(lambda: loose.value & (flow * self._length.value > _JUMPS_WORTH_A_LEAP), False):
@@ -191,7 +191,7 @@ class _Leap:
         return self._rates_after({number: rate * length for number, rate in rates.items()}, length)
 
     def _expected_rest(self) -> ByJump:
-        """Shorten the leap until rates are steady along its mean. Return the second counts' means, less a term.
+        """Shorten the leap until rates are steady along its mean. Return the late counts' means, less a term.
 
         That term is the length times the rates at the random midpoint, which is not drawn yet.
         """
@@ -218,7 +218,7 @@ class _Leap:
         return {number: cells[position] for position, number in enumerate(means)}
 
     def take(self) -> Expression:
-        """Leap, and say whether that worked. One that would leave the domain, which is very rare, does not."""
+        """Leap, and say whether that worked. The rare leap that would leave the domain does not."""
         path = self._path
         uniform, exponential = path.streams[CHANCE].uniform_and_exponential()
         wait = exponential / abs(self._ceiling.value)
