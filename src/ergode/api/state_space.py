@@ -264,7 +264,8 @@ class StateSpace:
         level
             That of the intervals.
         """
-        from ergode.api.state_space_fit import Request, fit
+        from ergode.api.state_space_fit import fit
+        from ergode.api.state_space_problem import Request
 
         lengths = {"draws": draws, "warmup": warmup, "chains": chains}
         request = Request(

@@ -13,7 +13,7 @@ from ergode.api.chain import MarkovChain
 from ergode.api.chain_states import label_at
 from ergode.api.fit import Fit
 from ergode.api.state_space import StateSpace
-from ergode.api.state_space_fit import Problem, Request
+from ergode.api.state_space_problem import Problem, Request
 from ergode.api.state_space_solvers import ChainSolver
 from ergode.chains.matrices import off_diagonal, plus_diagonal, row_sums
 from ergode.errors import choices, warn
@@ -267,6 +267,10 @@ def _table(
     return Optimum(entries, _flat(values), covariance, optimum.log_likelihood).table(level)
 
 
+def _assessed_table(problem: Problem, layout: _Layout, values: Values, level: float) -> pd.DataFrame:
+    return _table(layout, values, *_examined(problem, layout, values, assess)[1:], level)
+
+
 def fit_chain(problem: Problem, request: Request) -> Fit:
     layout, space = _Layout(problem, request), problem.space
     closed = ClosedForm(space._observations, space._parameters, layout.seen, len(space.hidden.states))
@@ -296,10 +300,7 @@ def fit_chain(problem: Problem, request: Request) -> Fit:
             f"EM did not converge in {most} step{'s' * (most > 1)}: {moving!r} was still moving. Allow more "
             "iterations, or leave method out to finish by quasi-Newton steps."
         )
-
-    def lazy_table() -> pd.DataFrame:
-        return _table(layout, values, *_examined(problem, layout, values, assess)[1:], request.level)
-
+    lazy_table = functools.partial(_assessed_table, problem, layout, values, request.level)
     log_likelihood = (
         history[-1] if moving is None else functools.partial(replace(problem, space=model).log_likelihood, {})
     )

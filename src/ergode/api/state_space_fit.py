@@ -1,8 +1,8 @@
 """Fit a state-space model: by its exact likelihood, by iterated filtering, or by sampling its posterior."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,13 @@ from ergode.api.chain_base import Chain
 from ergode.api.fit import Fit
 from ergode.api.state_space import StateSpace
 from ergode.api.state_space_particles import ParticleSolver, particle_solver
+from ergode.api.state_space_problem import Problem, Request
 from ergode.api.state_space_solvers import Options, solver_for
 from ergode.checks import whole_number
 from ergode.distributions import Distribution
-from ergode.engine import graph
-from ergode.engine.expression import symbol
 from ergode.engine.generator import resolve_seed
-from ergode.engine.runner import Runner
 from ergode.errors import SimulationError, choices, warn
 from ergode.filtering.iterated import iterate
-from ergode.filtering.observations import Rows
-from ergode.filtering.structure import linear_forms
 from ergode.fitting import noisy
 from ergode.fitting.free import Free
 from ergode.fitting.likelihood import maximize
@@ -37,102 +33,10 @@ _FEWEST_PARTICLES, _MOST_PARTICLES, _MOST_NOISE = 128, 50_000, 3.0
 _REPEATS = 16
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `StateSpace.fit`. `lengths` are those for `sample`."""
-
-    free: Sequence[str] | None
-    bounds: Mapping[str, Any] | None
-    method: str | None
-    priors: Mapping[str, Any] | None
-    iterations: int | None
-    lengths: Mapping[str, Any]
-    level: float
-
-
 class PosteriorFit(Fit):
     """The estimates are posterior means, and `posterior` has the draws as `sample` returns them."""
 
     posterior: xr.DataTree
-
-
-@dataclass(frozen=True)
-class Problem:
-    """A model and its data."""
-
-    space: StateSpace
-    rows: Rows
-    options: Options
-
-    @property
-    def observations(self) -> int:
-        return sum(int(np.count_nonzero(~np.isnan(self.rows.columns[name]))) for name in self.space.observed)
-
-    def log_likelihood(self, values: Mapping[str, Any], **changes: Any) -> float:
-        terms = solver_for(self.space.with_params(**values), replace(self.options, **changes)).terms(
-            self.rows
-        )
-        return float(terms.sum()) if np.isfinite(terms[-1]) else -np.inf
-
-    def attempt(self, values: Mapping[str, Any], **changes: Any) -> float:
-        """NaN where the model refuses the values."""
-        try:
-            return self.log_likelihood(values, **changes)
-        except ValueError:
-            return np.nan
-
-    def estimates(self, points: Sequence[Mapping[str, Any]], generator: np.random.Generator) -> np.ndarray:
-        """A filter for each point, several at a time."""
-        seeds = generator.integers(2**63, size=len(points))
-        runner = Runner(self.options.threads, progress=False)
-        return np.array(
-            list(runner.map(lambda at, _: self.attempt(points[at], rng=seeds[at], threads=1), len(points), 1))
-        )
-
-    def bounds(self, names: Sequence[str], given: Mapping[str, Any] | None) -> dict[str, Any]:
-        """The given bounds, and for the other names those that the model implies."""
-        rows = self.rows
-        # Invalid values show in any stretch of data, and with a few particles.
-        first = max(int(np.isnan(rows.columns[self.space.observed[0]]).argmin()) - 1, 0)
-        short = Rows(
-            rows.times[: first + 20],
-            {name: each[: first + 20] for name, each in rows.columns.items()},
-            rows.name,
-        )
-        trial = Problem(
-            self.space, short, replace(self.options, particles=self.options.particles and 64, rng=0)
-        )
-        given, own = dict(given or {}), trial.attempt({})
-        return {name: trial._implied(name, own) for name in names if name not in given} | given
-
-    def _implied(self, name: str, own: float) -> tuple[float | None, float | None]:
-        value = np.asarray(self.space.params[name])
-
-        def fails(other: Any) -> bool:
-            return math.isnan(self.attempt({name: other + 0 * value})) and not math.isnan(own)
-
-        low = None
-        if (value > 0).all() and (fails(-0.01 * value) or self._is_noise(name) or self._is_even(name, own)):
-            low = 0.0
-        elif (value > -1).all() and fails(-1.001):
-            low = 0.0 if (value >= 0).all() and fails(-0.001) else -1.0
-        return low, 1.0 if (value < 1).all() and fails(1.001) else None
-
-    def _is_noise(self, name: str) -> bool:
-        """Whether the parameter only scales a Wiener process, which hides its sign."""
-        if isinstance(self.space.hidden, Chain):
-            return False
-        equations = self.space.hidden._system.equations
-        factors = [factor for each in equations.noise.factors.values() for factor in each.values()]
-        forms = linear_forms(factors, lambda each: each is symbol(name)) or []
-        scaled = [form for form in forms if symbol(name) in form]
-        elsewhere = graph.symbols_in(*equations.drift.values(), self.space._observations.log_density)
-        alone = all(len(each) == 1 for each in equations.noise.factors.values())
-        return alone and name not in elsewhere and {len(form) for form in scaled} == {1}
-
-    def _is_even(self, name: str, own: float) -> bool:
-        value = self.space.params[name]
-        return self.attempt({name: -value}) == own != self.attempt({name: 1.001 * value})
 
 
 def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit:
@@ -164,13 +68,13 @@ def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit
             if request.priors
             else _iterate(problem, request, options.particles)
         )
-    solver.require_possible(solver.terms(rows), rows)
-    if request.priors:
-        return _sample(problem, request, None)
-    if isinstance(space.hidden, Chain):
+    if isinstance(space.hidden, Chain) and not request.priors:
         from ergode.api.state_space_chain_fit import fit_chain
 
         return fit_chain(problem, replace(request, method=method))
+    solver.require_possible(solver.terms(rows), rows)
+    if request.priors:
+        return _sample(problem, request, None)
     if method == "em":
         raise ValueError(
             "EM is for a hidden chain. Leave method out, to maximise the exact likelihood directly."

@@ -192,6 +192,7 @@ class KalmanSolver(Solver):
             start = np.array([after[f"{name}_mean"].values[-1] for name in names]), after["covariance"].values
         beliefs = self._run(rows, start)[1]
         variables = self._described(names, beliefs.means, beliefs.variances, levels) | _exact(len(rows))
+        variables |= {axis: (axis, list(names)) for axis in ("variable", "other")}
         return beliefs.terms, variables | {"covariance": (("variable", "other"), beliefs.covariances[-1])}
 
     def smooth(self, rows: Rows, levels: np.ndarray) -> Answer:

@@ -4,8 +4,10 @@ For loops whose rounds last microseconds. The caller keeps a vector of integers,
 argument of a kernel may move in step with one entry of it.
 """
 
+import contextlib
 import ctypes
 import functools
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -22,7 +24,7 @@ from ergode.engine.kernel import Kernel, _aligned_frames, _pack, _serve
 from ergode.engine.native import native_with
 
 # Counting references to shared arrays would have the threads fight over the counts. It compiles slowly too.
-without_allocation = native_with(_nrt=False)
+without_allocation = native_with(_nrt=False, forceinline=True)
 
 
 class Moving(NamedTuple):
@@ -115,6 +117,17 @@ def yield_address() -> int:
     if sys.platform == "win32":
         return ctypes.cast(ctypes.windll.kernel32.SwitchToThread, ctypes.c_void_p).value or 0
     return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+
+
+def take_own_core(worker: int, workers: int) -> None:
+    """If there is a worker for each core, move this thread to its own, without tying it there.
+
+    Linux can leave threads that keep yielding to each other on one core for seconds, while another idles.
+    """
+    if workers > 1 and hasattr(os, "sched_setaffinity") and len(cores := os.sched_getaffinity(0)) == workers:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, [sorted(cores)[worker]])
+            os.sched_setaffinity(0, cores)
 
 
 @intrinsic

@@ -8,6 +8,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -165,6 +166,16 @@ class HiddenChain:
         list(self._fill(table, None))
         return table
 
+    def summed(self, work: Callable[[int, int], Any], count: int) -> Any:
+        """Add `work` up over stretches of rows that stay in cache, and on which BLAS starts no threads."""
+        size = len(self.transitions.first)
+        tile = max(_VALUES_A_CHUNK // max(size, 4) ** 2, 256)
+
+        def tiles(first: int, last: int) -> Any:
+            return sum(work(start, min(start + tile, last)) for start in range(first, last, tile))
+
+        return sum(self._map(tiles, count))
+
     @functools.cached_property
     def _matrix(self) -> np.ndarray | None:
         size, links = len(self.transitions.first), self.transitions.links
@@ -236,19 +247,15 @@ class HiddenChain:
             (self._recursion(matrix.T.copy(), table, futures, sums[1], -1), count - 1),
         ]
         list(self._map(lambda first, last: [advance(0, rows) for advance, rows in passes[first:last]], 2, 1))
-        tile = max(4 * _VALUES_A_TILE // len(matrix), 16)
 
         def combine(first: int, last: int) -> np.ndarray:
-            pairs = np.zeros(matrix.shape)
-            for start in range(first, last, tile):
-                stop = min(start + tile, last)
-                now, later = laws[:, start:stop], futures[:, start + 1 : stop + 1]
-                ahead = matrix @ later
-                now *= 1 / np.einsum("st,st->t", now, ahead)
-                pairs += now @ later.T
-                now *= ahead
+            now, later = laws[:, first:last], futures[:, first + 1 : last + 1]
+            ahead = matrix @ later
+            now *= 1 / np.einsum("st,st->t", now, ahead)
+            pairs = now @ later.T
+            now *= ahead
             return pairs
 
-        counts = matrix * sum(self._map(combine, count - 1))
+        counts = matrix * self.summed(combine, count - 1)
         used = counts[self.transitions.sources, self.transitions.links.targets]
         return Posterior(np.add(peaks, np.log(sums[0]), out=peaks), laws, used[None])

@@ -81,12 +81,16 @@ class Expectation:
             weights = np.array([np.bincount(places, law, len(values)) for law in laws])
             return Tally(np.broadcast_to(values, weights.shape), weights)
         # A normal's log density is quadratic, so two points with the right mean and variance are exact.
-        centre, mass = series.mean(), laws.sum(axis=1)
-        offsets = series - centre
-        mean = laws @ offsets / np.maximum(mass, 1e-300)
-        squares = np.square(offsets, out=offsets)
-        variance = laws @ squares / np.maximum(mass, 1e-300) - mean**2
-        sd = np.sqrt(np.where(variance > _COLLAPSED * squares.mean(), variance, 0.0))
+        centre = series.mean()
+
+        def sums(first: int, last: int) -> np.ndarray:
+            offsets = series[first:last] - centre
+            return laws[:, first:last] @ np.array([np.ones(last - first), offsets, offsets**2]).T
+
+        mass, moment, square = self._chain.summed(sums, len(series)).T
+        mean = moment / np.maximum(mass, 1e-300)
+        variance = square / np.maximum(mass, 1e-300) - mean**2
+        sd = np.sqrt(np.where(variance > _COLLAPSED * square.sum() / len(series), variance, 0.0))
         return Tally((centre + mean)[:, None] + np.outer(sd, [-1, 1]), np.outer(mass, [0.5, 0.5]))
 
     def _condensed(self) -> tuple[Rows, np.ndarray]:
@@ -127,7 +131,7 @@ class Expectation:
 
 def expected_log(weights: np.ndarray, logs: np.ndarray) -> float:
     """What has no weight counts for nothing, even if it is impossible."""
-    return float(np.vdot(weights, np.where(weights > 0, logs, 0.0)))
+    return float((weights * np.where(weights > 0, logs, 0.0)).sum())
 
 
 class ClosedForm:

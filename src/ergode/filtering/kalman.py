@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ergode.engine.from_numba import without_allocation
+from ergode.engine.native import native_with
 from ergode.engine.runner import require_memory
 
 # Control returns to Python, and so to Ctrl-C, after about this many operations.
@@ -83,26 +84,31 @@ def smooth(matrices: Matrices, beliefs: Beliefs) -> None:
 # A matrix of `work` has one row more than columns, for the mean that goes with it.
 
 
+@native_with(_nrt=False, fastmath={"reassoc", "contract"})
+def _add_products(left: np.ndarray, right: np.ndarray, result: np.ndarray, symmetric: bool) -> None:
+    """`result += left @ right.T` on the square parts, two rows at a time to reuse each load."""
+    size = left.shape[1]
+    for i in range(0, size, 2):
+        other = min(i + 1, size - 1)
+        for j in range(other + 1 if symmetric else size):
+            first, second = result[i, j], result[other, j]
+            for k in range(size):
+                first += left[i, k] * right[j, k]
+                second += left[other, k] * right[j, k]
+            result[i, j], result[other, j] = first, second
+    for i in range(size if symmetric else 0):
+        for j in range(i):
+            result[j, i] = result[i, j]
+
+
 @without_allocation
 def _transform(matrix: np.ndarray, covariance: np.ndarray, half: np.ndarray, result: np.ndarray) -> None:
     """Add `matrix @ covariance @ matrix.T` to the result, and leave the first product in `half`."""
-    size = matrix.shape[1]
-    for i in range(size):
-        for j in range(size):
+    for i in range(half.shape[1]):
+        for j in range(half.shape[1]):
             half[i, j] = 0.0
-        for k in range(size):
-            factor = matrix[i, k]
-            if factor != 0:
-                for j in range(size):
-                    half[i, j] += factor * covariance[k, j]
-    for i in range(size):
-        for k in range(size):
-            factor = matrix[i, k]
-            if factor != 0:
-                for j in range(i + 1):
-                    result[i, j] += factor * half[j, k]
-        for j in range(i):
-            result[j, i] = result[i, j]
+    _add_products(matrix, covariance, half, np.bool_(False))
+    _add_products(half, matrix, result, np.bool_(True))
 
 
 @without_allocation

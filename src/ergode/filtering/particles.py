@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ergode.engine.from_numba import Call, Calls, Moving, yield_address
+from ergode.engine.from_numba import Call, Calls, Moving, take_own_core, yield_address
 from ergode.engine.kernel import INTERPRETED_LANES, Fault
 from ergode.engine.runner import Runner, cancel_flag, require_memory
 from ergode.errors import SimulationError
@@ -26,6 +26,7 @@ from ergode.paths.methods import METHODS
 # A block's arrays stay in the first-level cache. Paths are dearer, so smaller blocks of them are worth sharing.
 _BLOCK, _SMALLEST_BLOCK_OF_PATHS = 1024, 128
 _VALUES_A_BATCH = 2**22
+_STEPS_WORTH_A_THREAD = 2**20
 
 
 @dataclass(frozen=True)
@@ -119,10 +120,13 @@ class ParticleFilter:
         blocks = -(-count // block)
         workers = 1 if self._interpreted else min(self.settings.runner.workers, blocks)
         self._reset = np.array([name in self.hidden.reset for name in cells])
+        padded = -(-count // SLOTS) * SLOTS
+        log_weights = _aligned(padded)
+        log_weights[count:] = -np.inf
         self.swarm = loop.Swarm(
-            _aligned(2, quantities, -(-count // LINE) * LINE),
-            _aligned(count),
-            _aligned(count),
+            _aligned(2, quantities, padded),
+            log_weights[:count],
+            _aligned(padded)[:count],
             np.empty(count, np.int32),
             np.array([np.log(count)]),
             len(cells),
@@ -268,9 +272,19 @@ class ParticleFilter:
         )
 
         def take_part(worker: int, _stop: int) -> None:
+            take_own_core(worker, len(room.frames))
             loop.work(worker, *given, cancel_flag(), yield_address())
 
-        list(Runner(settings.runner.threads, progress=False).map(take_part, len(room.frames), 1))
+        steps = settings.particles * (self.rows.edges[last] - self.rows.edges[kept_from])
+        if (
+            self.plan is None
+            and len(room.frames) == 1
+            and steps < _STEPS_WORTH_A_THREAD
+            and not self._interpreted
+        ):
+            take_part(0, 1)
+        else:  # On other threads, so that this one can answer Ctrl-C.
+            list(Runner(settings.runner.threads, progress=False).map(take_part, len(room.frames), 1))
         for worker in np.flatnonzero(room.failures >= 0):
             try:
                 self._calls.raise_failure(room.failures[worker], worker)

@@ -20,8 +20,8 @@ from ergode.filtering.stages import transition_density
 from ergode.paths.kernels import cached
 
 _TRIES = 4
-# A lag is cut short once its ancestors are this many times fewer than the filter's own effective size.
-_THINNING = 8
+# A shorter lag must still span enough data to thin the filter's effective size this many times over.
+_THINNING = 3
 # A shorter lag is refused if it moves a mean by more than this many standard errors.
 _SIGNIFICANT = 3.5
 
@@ -110,16 +110,25 @@ def _follow_ancestors(record: Record) -> Iterator[np.ndarray]:
             weights = np.bincount(record.ancestors[row], weights, count)
         return weights
 
-    anchor, weights, patience, weakest = rows - 1, _weights(record, rows - 1), 1.0, record.ess[-1]
+    anchor, weights, next_try = rows - 1, _weights(record, rows - 1), rows
     for row in range(rows - 1, -1, -1):
-        size, weakest = 1 / np.square(weights).sum(), min(weakest, record.ess[row])
-        if size < patience * min(count ** (2 / 3), weakest / _THINNING):
+        if row < next_try and _size(weights) < count ** (2 / 3):
             nearer = (row + anchor + 1) // 2
             other = passed_back(_weights(record, nearer), nearer, row)
-            values = record.values[row] - (record.values[row] @ other)[:, None]
-            if ((values @ weights) ** 2 * size > _SIGNIFICANT**2 * (values**2 @ other)).any():
-                patience /= 2
-            else:
-                anchor, weights, patience, weakest = nearer, other, 1.0, record.ess[row : nearer + 1].min()
+            if _size(other) < record.ess[row] / _THINNING and _agree(record.values[row], weights, other):
+                anchor, weights = nearer, other
+            next_try = row - (anchor - row) // 8
         yield weights
         weights = passed_back(weights, row, row - 1)
+
+
+def _size(weights: np.ndarray) -> float:
+    return 1 / np.square(weights).sum()
+
+
+def _agree(values: np.ndarray, rough: np.ndarray, fine: np.ndarray) -> bool:
+    """Whether two weightings give the same means, within the noise of the rougher."""
+    offsets = values - values[:, :1]  # Exactly 0 for a variable in which all particles agree.
+    offsets -= np.einsum("qp,p->q", offsets, fine)[:, None]
+    shifts, variances = np.einsum("qp,p->q", offsets, rough), np.einsum("qp,p->q", offsets**2, fine)
+    return bool((shifts**2 * _size(rough) <= _SIGNIFICANT**2 * variances + 1e-20 * offsets.var(axis=1)).all())

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ergode.distributions import distribution_of
+from ergode.distributions import distribution_of, realize
 from ergode.distributions.continuous import FromNormal
 from ergode.engine import graph
 from ergode.engine.expression import FLOAT, INT, Expression, cast, element, symbol, where
@@ -52,7 +52,8 @@ def _larger(first: Expression, second: Expression) -> Expression:
 
 
 def _each_in_slot(slot: Expression, body: Callable[[Expression], None]) -> None:
-    with span(0, argument("count", INT), SLOTS) as base, masked(slot + base < argument("count", INT)):
+    """This may run past "count", into padding whose weight is 0."""
+    with span(0, argument("count", INT), SLOTS) as base:
         body(slot + base)
 
 
@@ -77,11 +78,12 @@ def summing() -> Kernel:
         with across(0, SLOTS) as slot:
             (parts[slot],) = summed(slot, lambda most, at: _larger(most, logs[at]), start=-np.inf)
         peak = functools.reduce(_larger, (parts[slot] for slot in range(SLOTS)))
+        shift = Variable(where(isfinite(peak), peak, 0.0), uniform=True).value
         with across(0, SLOTS) as slot:
             sums = Variable(0.0), Variable(0.0)
 
             def weigh(particle: Expression) -> None:
-                weights[particle] = weight = exp(logs[particle] - where(isfinite(peak), peak, 0.0))
+                weights[particle] = weight = exp(logs[particle] - shift)
                 sums[0].value, sums[1].value = (
                     sums[0].value + weight,
                     multiply_add(weight, weight, sums[1].value),
@@ -92,7 +94,7 @@ def summing() -> Kernel:
             parts[slot], parts[slot + SLOTS], parts[slot + 2 * SLOTS] = peak, mass, sums[1].value
             with span(0, argument("quantities", INT)) as row:
                 (moment,) = summed(slot, lambda sum, at: multiply_add(weights[at], _load(row, at), sum))
-                mean = where(mass > 0, moment / mass, 0.0)
+                mean = Variable(where(mass > 0, moment / mass, 0.0)).value
                 (spread,) = summed(
                     slot, lambda sum, at: multiply_add(weights[at], (_load(row, at) - mean) ** 2, sum)
                 )
@@ -223,7 +225,7 @@ class Stages:
 
         def assign(particle: Expression, stream: Stream, normals: list[Expression]) -> None:
             state = {name: _load(cell, particle) for name, cell in cells.items()}
-            values = _sampled(graph.substitute(roots, {**point, **state}), stream, normals)
+            values = realize(graph.substitute(roots, {**point, **state}), stream, normals)
             path = Path(self.form, Parameters(self._parameters.numbers))
             path.time.value = point["t"]
             path.write(state)
@@ -300,17 +302,3 @@ def _jittered(value: Expression, step: Expression, *limits: Expression) -> Expre
 
 def _is_normal(each: Expression) -> bool:
     return each.operation == "draw" and isinstance(distribution_of(each), FromNormal)
-
-
-def _sampled(roots: list[Expression], stream: Stream, normals: list[Expression]) -> list[Expression]:
-    def sample(each: Expression) -> Expression | None:
-        if each.operation != "draw":
-            return None
-        law = distribution_of(each)
-        if not isinstance(law, FromNormal):
-            return law.draw(stream)
-        if not normals:
-            normals.extend(stream.normal_pair())
-        return law.draw_from(normals.pop(0))
-
-    return graph.rewrite(roots, sample)

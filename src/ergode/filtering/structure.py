@@ -1,14 +1,16 @@
 """What can be read from the form of a random formula: whether it is linear, and its density."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ergode.distributions import distribution_of
+from ergode.distributions import Normal, distribution_of
+from ergode.distributions.special import LOG_ROOT_TWO_PI
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, where
-from ergode.engine.functions import isnan, log
+from ergode.engine.functions import exp, isnan, log, multiply_add, total
 from ergode.formulas.examples import has_draws
 
 # The coefficient of each unknown, and under None the rest.
@@ -102,5 +104,24 @@ def _log_density(case: Case, point: Expression) -> Expression:
     if case.draw is None:
         return where(point == case.offset, 0.0, where(isnan(case.offset), np.nan, -np.inf))
     law = distribution_of(case.draw)
-    density = law.logpdf((point - case.offset) / case.scale)
+    value = (point - case.offset) / case.scale
+    log_sd = _logarithm(case.draw.arguments[1]) if isinstance(law, Normal) else None
+    if log_sd is None:
+        density = law.logpdf(value)
+    else:  # As in volatility models, which this spares a logarithm and a division for every particle.
+        score = (value - case.draw.arguments[0]) * math.sqrt(0.5) * exp(-log_sd)
+        density = multiply_add(-score, score, -LOG_ROOT_TWO_PI - log_sd)
     return density if law.is_whole else density - log(abs(case.scale))
+
+
+def _logarithm(value: Expression) -> Expression | None:
+    """The logarithm of an exponential, or of a root or a multiple of one."""
+    if value.operation == "exp":
+        return value.arguments[0]
+    inner = [_logarithm(each) for each in value.arguments if value.operation in ("sqrt", "multiply")]
+    if all(each is None for each in inner):
+        return None
+    logs = total(
+        log(plain) if each is None else each for plain, each in zip(value.arguments, inner, strict=True)
+    )
+    return logs / 2 if value.operation == "sqrt" else logs

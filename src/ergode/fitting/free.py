@@ -84,6 +84,11 @@ class Free:
             inside = np.where(self._has_low & self._has_high, between, beside)
             return np.where(self.bounded, inside, self.scale * np.cosh(point))
 
+    def natural_covariance(self, point: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+        """A covariance in unbounded coordinates, to first order in natural ones."""
+        with np.errstate(all="ignore"):
+            return covariance * np.outer(self.slopes(point), self.slopes(point))
+
 
 def _ends(name: str, pair: Any) -> tuple[float, float]:
     try:

@@ -219,9 +219,8 @@ def _assess(surface: _Surface, point: np.ndarray, value: float) -> Optimum:
             f"The fit did not converge: the log-likelihood still rises along {free.labels[left.argmax()]!r} "
             f"at {free.shown(estimate)}. Start elsewhere with with_params, give bounds, or free fewer."
         )
-    slopes = free.slopes(point)
     return Optimum(
-        free, estimate, covariance * np.outer(slopes, slopes), value, converged, surface.evaluations
+        free, estimate, free.natural_covariance(point, covariance), value, converged, surface.evaluations
     )
 
 

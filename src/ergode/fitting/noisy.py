@@ -71,8 +71,7 @@ def refine(
             f"The fit did not converge: {moving!r} was still moving at {free.shown(free.natural(centre))}. "
             "Use more particles, start elsewhere with with_params, give bounds, or free fewer."
         )
-    slopes = free.slopes(centre)
-    return Optimum(free, free.natural(centre), covariance * np.outer(slopes, slopes), np.nan, converged)
+    return Optimum(free, free.natural(centre), free.natural_covariance(centre, covariance), np.nan, converged)
 
 
 def _regress(offsets: np.ndarray, values: np.ndarray) -> _Quadratic:
