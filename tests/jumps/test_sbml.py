@@ -125,7 +125,7 @@ def test_every_level_gives_the_same_paths(level, version, shared_data, read):
         ),
         ("piecewise(1, a < 2, 2, 2 < a < 4, 3) + piecewise(5, false, 7)", 9),
         (
-            "xor(a > 1, a > 2, true) + 2*xor(a > 1, a > 2) + 4*implies(a < 1, false) + 8*(!(a == 3) || a != 3)",
+            "xor(a>1, a>2, true) + 2*xor(a>1, a>2) + 4*implies(a<1, false) + 8*(!(a == 3) || a != 3)",
             5,
         ),
         ("min(a, 5, 4) + max(a) + rem(-7, a) + quotient(-7, a)", 3),
