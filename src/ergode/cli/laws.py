@@ -1,6 +1,7 @@
 """`ergode evolve`, `ergode stationary` and `ergode passage`."""
 
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -20,7 +21,7 @@ Variables = Annotated[
 Points = Annotated[int, typer.Option(min=1, help="How many evenly spaced times to record.")]
 
 _QUANTILES = (0.05, 0.5, 0.95)
-_MEANS_DRAWN = 4
+_MEANS_DRAWN, _STATES_SHOWN = 4, 20
 
 
 def evolve(
@@ -31,16 +32,15 @@ def evolve(
     tolerance: Tolerance = None,
     variables: Variables = None,
     settings: common.Settings = None,
-    out: common.OutFile = None,
-    plot: common.PlotFile = None,
+    *,
+    output: common.Output,
 ) -> None:
     """Solve for a model's law over time, without sampling."""
-    common.check_destinations(out, plot)
+    output.check(model)
     process = common.load_model(model, settings)
-    options = _given(grid=_grid(grid), tolerance=tolerance, variables=variables)
+    options = _given(process, grid=_grid(grid), tolerance=tolerance, variables=variables)
     law = process.evolve(_times(process, to, points), **options)
-    _report_law(law.isel(time=-1), f"The law at t = {to:g}")
-    _deliver(law, process, out, plot)
+    _deliver_law(law, f"The law at t = {float(law['time'][-1]):g}", process, output)
 
 
 def stationary(
@@ -49,15 +49,14 @@ def stationary(
     tolerance: Tolerance = None,
     variables: Variables = None,
     settings: common.Settings = None,
-    out: common.OutFile = None,
-    plot: common.PlotFile = None,
+    *,
+    output: common.Output,
 ) -> None:
     """Solve for the law that a model settles into."""
-    common.check_destinations(out, plot)
+    output.check(model)
     process = common.load_model(model, settings)
-    law = process.stationary(**_given(grid=_grid(grid), tolerance=tolerance, variables=variables))
-    _report_law(law, "The stationary law")
-    _deliver(law, process, out, plot)
+    law = process.stationary(**_given(process, grid=_grid(grid), tolerance=tolerance, variables=variables))
+    _deliver_law(law, "The stationary law", process, output)
 
 
 def passage(
@@ -68,17 +67,19 @@ def passage(
     grid: Grids = None,
     tolerance: Tolerance = None,
     settings: common.Settings = None,
-    out: common.OutFile = None,
-    plot: common.PlotFile = None,
+    *,
+    output: common.Output,
 ) -> None:
     """Solve for whether and when a condition first holds."""
-    common.check_destinations(out, plot)
-    process, options = common.load_model(model, settings), _given(grid=_grid(grid), tolerance=tolerance)
-    if to is None and plot is not None:
-        to = _MEANS_DRAWN * float(process.first_passage(until, **options)["conditional_mean"])
+    output.check(model)
+    process = common.load_model(model, settings)
+    options = _given(process, grid=_grid(grid), tolerance=tolerance)
+    target = common.states_named([until], process.states) if _is_chain(process) else until
+    if to is None and output.plot is not None:
+        to = _MEANS_DRAWN * float(process.first_passage(target, **options)["conditional_mean"])
         if not 0 < to < float("inf"):
             raise ValueError("The passage has no finite mean time to scale a figure by. Give --to.")
-    result = process.first_passage(until, None if to is None else _times(process, to, points), **options)
+    result = process.first_passage(target, None if to is None else _times(process, to, points), **options)
     rows = [
         [name.replace("_", " "), float(result[name])] for name in ("probability", "mean", "conditional_mean")
     ]
@@ -87,12 +88,16 @@ def passage(
         rows += [[f"probability of exit {name}", float(chance)] for name, chance in chances]
     if to is not None:
         rows.append([f"survival at t = {float(result['time'][-1]):g}", float(result["survival"][-1])])
-    common.print_table(f"First passage to {until}{_accuracy(result)}", ["quantity", "value"], rows)
-    _deliver(result, process, out, plot)
+    fields = {**result.attrs, **{str(name): each.values for name, each in result.variables.items()}}
+    title = f"First passage to {until}{_accuracy(result)}"
+    _deliver(result, fields, lambda: common.print_table(title, ["quantity", "value"], rows), process, output)
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def _given(process: Any, **options: Any) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    if given and _is_chain(process):
+        raise ValueError("A chain is solved exactly, and takes no --grid, --tolerance or --variable.")
+    return given
 
 
 def _grid(texts: list[str] | None) -> dict[str, tuple[float, ...]] | None:
@@ -122,35 +127,40 @@ def _accuracy(result: Any) -> str:
     return f" (estimated error {result.attrs['error']:.1e})" if "error" in result.attrs else ""
 
 
-def _report_law(law: Any, title: str) -> None:
+def _deliver_law(law: Any, title: str, process: Any, output: common.Output) -> None:
     from ergode.api.law_summary import LawSummary
 
-    if law.dims == ("state",):
-        likeliest = law.to_series().nlargest(20)
-        common.print_table(title, ["state", "probability"], likeliest.items())
-        return
-    summary = LawSummary(law)
-    rows = [
-        [
-            name,
-            *map(
-                float,
-                (summary.mean(name), summary.sd(name), *(summary.quantile(q, name) for q in _QUANTILES)),
-            ),
-        ]
-        for name in summary.variables
-    ]
-    columns = ["variable", "mean", "sd", *(f"{share:.0%}" for share in _QUANTILES)]
-    common.print_table(title + _accuracy(law), columns, rows)
+    last = law.isel(time=-1) if "time" in law.dims else law
+    if _is_chain(process):
+        series = last.to_series()
+        fields = {"state": series.index.to_numpy(), "probability": series.to_numpy()}
+        columns, rows = list(fields), [list(pair) for pair in series.nlargest(_STATES_SHOWN).items()]
+    else:
+        summary, columns = (
+            LawSummary(last),
+            ["variable", "mean", "sd", *(f"{share:.0%}" for share in _QUANTILES)],
+        )
+        rows = [[name, float(summary.mean(name)), float(summary.sd(name))] for name in summary.variables]
+        rows = [row + [float(summary.quantile(share, str(row[0]))) for share in _QUANTILES] for row in rows]
+        fields = {
+            **law.attrs,
+            "variables": {row[0]: dict(zip(columns[1:], row[1:], strict=True)) for row in rows},
+        }
+    _deliver(law, fields, lambda: common.print_table(title + _accuracy(law), columns, rows), process, output)
 
 
-def _deliver(result: Any, process: Any, out: Path | None, plot: Path | None) -> None:
-    if out is not None:
-        from ergode.files.results import save
+def _is_chain(process: Any) -> bool:
+    return hasattr(process, "states")
 
-        save(result, out)
-    if plot is not None:
+
+def _deliver(
+    result: Any, fields: Mapping[str, Any], show: Callable[[], Any], process: Any, output: common.Output
+) -> None:
+    replace(output, plot=None).deliver(result, fields, show, process)
+    if output.plot is not None:
+        from ergode.files.atomic import replacing
         from ergode.plot.laws import law_chart, passage_chart
 
-        chart = passage_chart if "probability" in getattr(result, "data_vars", ()) else law_chart
-        chart(result)[0].figure.savefig(plot, dpi=130)  # type: ignore[union-attr]
+        panel: Any = (passage_chart if hasattr(result, "data_vars") else law_chart)(result)[0]
+        with replacing(output.plot) as temporary:
+            panel.figure.savefig(temporary, dpi=130)

@@ -113,11 +113,12 @@ def _implicit(
     least: float,
 ) -> Iterator[Stretch]:
     """In steps that start at `reach`. It gives up if they fall below `least`."""
-    shift = np.inf
+    shift, began = np.inf, now
     while now < times[-1] and reach >= least:
-        stops = _stops(times, now, min(reach, _WIDEST_WINDOW * (times[times > now][0] - now)))
+        age = times[times > now][0] - began  # The law has no feature much quicker than this.
+        stops = _stops(times, now, min(reach, _WIDEST_WINDOW * age))
         waits = stops - now
-        ideal = math.sqrt(waits[0] * waits[-1]) / 10
+        ideal = math.sqrt(max(waits[0], waits[-1] / _WIDEST_WINDOW) * waits[-1]) / 10
         if not ideal / 2 < shift < 2 * ideal:
             shift, solve = ideal, operator.resolvent(ideal)
         basis, weights = _project(solve, law, waits / shift, tolerance)

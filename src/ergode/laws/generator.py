@@ -37,7 +37,7 @@ class Generator:
         self.rim = Sites.among(*beyond)
         self.sinks = model.sinks + len(self.rim)
         self._kernels = {jump: self._kernel(jump, landings) for jump, landings in landed.items()}
-        self._latest = np.nan, None  # type: tuple[float, Operator | None]
+        self._time, self._operator = times[0], self._assemble(times[0])
 
     def _landings(self, jump: Move, time: float) -> Landings:
         space = self.space
@@ -57,9 +57,9 @@ class Generator:
         return merged.row, merged.col, merged.data
 
     def at(self, time: float) -> Operator:
-        if self._latest[0] != time or self._latest[1] is None:
-            self._latest = time, self._assemble(time)
-        return self._latest[1]  # type: ignore[return-value]
+        if time != self._time and not self.space.model.is_steady:
+            self._time, self._operator = time, self._assemble(time)
+        return self._operator
 
     def _assemble(self, time: float) -> Operator:
         space, model = self.space, self.space.model
@@ -96,7 +96,7 @@ class Generator:
 
     def fault(self, sunk: np.ndarray, law: np.ndarray, time: float) -> SimulationError:
         """The error for the fault whose sink holds most, at the faulty state nearest to the law."""
-        space, model, operator = self.space, self.space.model, self.at(self._latest[0])
+        space, model, operator = self.space, self.space.model, self._operator
         number = int(np.argmax(sunk[model.faults]))
         sink = model.faults.start + number
         states = np.flatnonzero(operator.fates == sink)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ergode.engine import graph, operations
 from ergode.engine.calculus import derivative
-from ergode.engine.expression import Expression, cast
+from ergode.engine.expression import Expression, symbol
 from ergode.engine.functions import total
 from ergode.laws.axes import End
 from ergode.laws.law import Law
@@ -29,6 +29,7 @@ class Landmarks:
         self.model = model
         self.spread = _model_spread(model) if start is None else _given_spread(start)
         self.centre = {name: float(each[len(SCORES) // 2]) for name, each in self.spread.items()}
+        self._thresholds: dict[tuple, np.ndarray] = {}
         self._constants = {**model.system.values(), **self.centre}
 
     def evaluate(self, expressions: Sequence[Expression], values: dict[str, Any]) -> list[Any]:
@@ -88,6 +89,12 @@ class Landmarks:
 
     def thresholds(self, name: str, expressions: Sequence[Expression]) -> np.ndarray:
         """Where comparisons of this variable with constants switch."""
+        key = (name, frozenset(expressions))
+        if key not in self._thresholds:
+            self._thresholds[key] = self._find_thresholds(name, expressions)
+        return self._thresholds[key]
+
+    def _find_thresholds(self, name: str, expressions: Sequence[Expression]) -> np.ndarray:
         others = {*self.model.equations.variables, "t"} - {name}
         nodes = [
             each
@@ -104,9 +111,12 @@ class Landmarks:
                 and all(part.operation != "draw" for part in graph.walk([each]))
             ):
                 is_kink = each.operation in ("absolute", "copysign")
-                signal = each.arguments[-1] if is_kink else cast(each, each.kind)
+                signal = each.arguments[-1] if is_kink else each
                 condition = signal if each.operation in operations.COMPARISONS else signal > 0
-                found = np.union1d(found, self.switches(name, condition, found)[0])
+                levels = [part for part in each.arguments if name not in graph.symbols_in(part)]
+                is_plain = signal is each and len(levels) == 1 and symbol(name) in {*each.arguments}
+                points = self.evaluate(levels, {}) if is_plain else self.switches(name, condition, found)[0]
+                found = np.union1d(found, np.compress(np.isfinite(points), points))
         return found
 
     def natural_walls(self, number: int) -> list[float]:

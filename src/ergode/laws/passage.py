@@ -68,7 +68,7 @@ class _Problem:
         domain = self._domain
         domain.require_start()
         domain.survey(None)
-        if domain.free:
+        if domain.free and not (domain.closes_in and domain.spans[0].is_enclosed):
             self._find_ends()
         order = 2 if self._signed or all(self._model.noisy) else 1
         figures, error = refine(domain, self._figures, _beyond, self._distance, order)

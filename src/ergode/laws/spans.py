@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ergode.engine.functions import any_of
 from ergode.laws import meshes
 from ergode.laws.axes import Axis, End
 from ergode.laws.landmarks import Landmarks
@@ -69,6 +70,16 @@ class Span:
             self._kinds[side] if self.reach[side] == self.walls[side] else End.OPEN for side in (0, 1)
         )
         return (End.OPEN, End.OPEN) if (low is End.WRAP) != (high is End.WRAP) else (low, high)
+
+    @property
+    def is_enclosed(self) -> bool:
+        """Whether an exit's threshold lies on each side of the start, and the exit holds beyond both."""
+        if not (
+            len(self.goals) and self.reach[0] < self.goals[0] < self.centre < self.goals[-1] < self.reach[1]
+        ):
+            return False
+        exits = self._landmarks.model.exits
+        return bool(np.all(self._landmarks.evaluate([any_of(exits)], {self.name: np.array(self.reach)})[0]))
 
     @property
     def length(self) -> float:

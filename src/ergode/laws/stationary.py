@@ -68,7 +68,7 @@ def _close_in(domain: Domain) -> None:
     try:
         is_found = domain.close_in(pilot, _EDGE_MASS)
     except ValueError:  # On a grid that has grown without end, the solver may give up first.
-        _require_bounded(domain, 1e3)
+        _require_bounded(domain, 10)
         raise
     _require_bounded(domain, 1e15)
     span = domain.spans[0]

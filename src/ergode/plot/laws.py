@@ -17,6 +17,10 @@ _INK = "#16324f"
 
 def law_chart(law: xr.DataArray) -> Sequence[Axes]:
     """Each variable's marginal at a few times, and the last joint law if there are just two variables."""
+    if (
+        "state" in law.dims and "tolerance" not in law.attrs
+    ):  # A chain's states are labels: draw their positions.
+        law = law.assign_coords(state=np.arange(law.sizes["state"]))
     summary = LawSummary(law)
     names = summary.variables[:_MOST_PANELS]
     last = law.isel(time=-1) if "time" in law.dims else law
@@ -83,7 +87,7 @@ def passage_chart(passage: xr.Dataset) -> Sequence[Axes]:
     left, right = figure.subplots(1, 2)
     left.plot(passage["time"], passage["survival"], color=_INK)
     right.plot(passage["time"], passage["density"], color=_INK, label="all exits")
-    if passage.sizes["exit"] > 1:
+    if passage.sizes.get("exit", 0) > 1:
         for name in passage["exit"].values:
             label = f"{name} ({float(passage['exit_probability'].sel(exit=name)):.3g})"
             right.plot(passage["time"], passage["exit_density"].sel(exit=name), "--", label=label)

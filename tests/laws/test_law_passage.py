@@ -1,0 +1,111 @@
+"""Passage times against closed forms."""
+
+import numpy as np
+import pytest
+from scipy import integrate, stats
+
+import ergode as eg
+
+TIMES = np.linspace(0, 4, 201)
+
+
+def brownian(drift=0.0, **options):
+    return eg.Process({"x": 0.0}, drift={"x": drift}, noise={"x": 1}, **options)
+
+
+def figures(passage):
+    return [float(passage[name]) for name in ("probability", "mean", "conditional_mean")]
+
+
+@pytest.mark.parametrize(
+    "until", ["abs(x) >= 1", "x <= -1 or x >= 1", lambda x: x * x >= 1, {"a": "x <= -1", "b": "x > 1"}]
+)
+def test_leaving_an_interval(until):
+    assert figures(brownian().first_passage(until)) == pytest.approx([1, 1, 1], rel=1e-5)
+    passage = brownian(1).first_passage(until, TIMES)
+    assert passage["exit_probability"].values == pytest.approx([0.119203, 0.880797], abs=1e-5)
+    assert float(passage["mean"]) == pytest.approx(0.761594, abs=1e-5)
+    assert passage["exit_density"].min() >= 0
+    assert float(passage["density"].integrate("time") + passage["survival"][-1]) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("drift", "expected"), [(2, [1, 0.5, 0.5]), (0, [1, np.inf, np.inf]), (-1, [np.exp(-2), np.inf, 1])]
+)
+def test_one_level_on_the_whole_line(drift, expected):
+    passage, times = brownian(drift).first_passage("x >= 1", TIMES), TIMES[1:]
+    assert figures(passage) == pytest.approx(expected, rel=3e-4)
+    density = stats.norm.pdf(1, drift * times, np.sqrt(times)) / times
+    assert np.abs(passage["density"][1:] - density).sum() * 0.02 < 5e-4
+
+
+def test_an_escape_far_too_long_to_simulate():
+    well = eg.Process({"x": -1.0}, drift={"x": "x - x^3"}, noise={"x": "sqrt(0.5/40)"})
+    points = np.linspace(-1.6, 1, 260_001)
+    energy = 40 * (points**2 - 1) ** 2
+    inner = integrate.cumulative_trapezoid(np.exp(-energy), points, initial=0)
+    exact = 160 * np.trapezoid((np.exp(energy) * inner)[points >= -1], points[points >= -1])
+    passage = well.first_passage("x >= 1", [exact])
+    assert float(passage["mean"]) == pytest.approx(exact, rel=1e-3)
+    assert float(passage["survival"][0]) == pytest.approx(1 / np.e, abs=1e-3)
+
+
+def test_a_target_at_a_wall_and_a_start_in_the_target():
+    assert float(
+        brownian(domain={"x": eg.Reflecting(0, 2)}).first_passage("x >= 2")["mean"]
+    ) == pytest.approx(4, rel=1e-4)
+    passage = brownian().first_passage("x >= -1", [0, 1])
+    assert figures(passage) == pytest.approx([1, 0, 0])
+    assert not passage["survival"].any()
+
+
+def test_a_martingale_that_may_fade_to_zero_instead():
+    passage = eg.Process({"x": 1.0}, noise={"x": "x"}).first_passage("x >= 2")
+    assert figures(passage) == pytest.approx([0.5, np.inf, 2 * np.log(2)], rel=1e-4)
+
+
+def test_fixation_of_a_gene():
+    passage = eg.Process({"x": 0.3}, noise={"x": "sqrt(x*(1 - x))"}).first_passage("x <= 0 or x >= 1")
+    assert float(passage["exit_probability"].sel(exit="x >= 1")) == pytest.approx(0.3, rel=1e-4)
+    assert float(passage["mean"]) == pytest.approx(2 * stats.entropy([0.3, 0.7]), rel=1e-4)
+
+
+def test_a_moving_level():
+    passage = brownian().first_passage("x >= 1 - t", TIMES)
+    assert float(passage["mean"]) == pytest.approx(1, rel=1e-3)
+    np.testing.assert_allclose(passage["survival"], stats.invgauss(1).sf(TIMES), atol=5e-4)
+
+
+def test_leaving_a_disc():
+    plane = eg.Process({"x": 0.5, "y": 0.0}, noise={"x": 1, "y": 1})
+    assert float(plane.first_passage("x^2 + y^2 >= 1")["mean"]) == pytest.approx(0.375, rel=1e-3)
+
+
+def test_the_first_jump_of_a_diffusion():
+    model = eg.Process({"x": 0.0, "n": 0}, noise={"x": 1}, jumps=[eg.Jump(2, {"x": 1, "n": 1})])
+    passage = model.first_passage("n >= 1", TIMES)
+    assert float(passage["mean"]) == pytest.approx(0.5, rel=1e-4)
+    np.testing.assert_allclose(passage["density"], 2 * np.exp(-2 * TIMES), atol=1e-4)
+
+
+def test_walks_on_the_integers():
+    def walk(down):
+        return eg.Process({"n": 0}, jumps=[eg.Jump(1, {"n": 1}), eg.Jump(down, {"n": -1})])
+
+    ruin = walk(1).first_passage("n <= -2 or n >= 3")
+    assert ruin["exit_probability"].values == pytest.approx([0.6, 0.4])
+    assert float(ruin["mean"]) == pytest.approx(3)
+    assert figures(walk(2).first_passage("n == 3")) == pytest.approx([1 / 8, np.inf, 3])
+    assert figures(walk(0).first_passage("n >= 5000")) == pytest.approx([1, 5000, 5000])
+
+
+def test_extinction_may_come_before_the_target():
+    model = eg.Process({"n": 1}, jumps=[eg.Jump("n", {"n": 1}), eg.Jump("n", {"n": -1})])
+    assert figures(model.first_passage("n >= 10"))[:2] == pytest.approx([0.1, np.inf])
+    assert figures(model.first_passage("n < 0"))[:2] == [0, np.inf]
+
+
+def test_a_rate_that_depends_on_time():
+    passage = eg.Process({"n": 0}, jumps=[eg.Jump("2*t", {"n": 1})]).first_passage("n >= 1", [1.0])
+    assert float(passage["mean"]) == pytest.approx(np.pi**0.5 / 2, rel=1e-5)
+    assert float(passage["density"][0]) == pytest.approx(2 / np.e, rel=1e-5)
