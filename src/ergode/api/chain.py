@@ -128,6 +128,26 @@ class ContinuousChain(Chain):
         matrix = evolution.transition_matrix(self._matrix, positive_number(interval, "interval"))
         return MarkovChain._from_checked(matrix, self.states, self._start)
 
+    def fit(
+        self,
+        panel: Any,
+        subject: Any = None,
+        time: Any = "time",
+        state: Any = "state",
+        exact: Any = None,
+        *,
+        level: float = 0.95,
+    ) -> Fit:
+        """Estimate this chain's nonzero rates from a long table with a row for each visit to a subject.
+
+        `subject`, `time` and `state` name its columns. What happened between visits is unknown, but `exact`
+        lists states, such as death, whose rows give the very time at which they were entered. With dates,
+        rates are per day. `params` is indexed by `from` and `to`, with intervals at `level`.
+        """
+        from ergode.api.chain_panel import fit_panel  # Other uses of a chain need none of this.
+
+        return fit_panel(self, panel, subject, time, state, exact, level)
+
     @classmethod
     def fit_paths(
         cls,
