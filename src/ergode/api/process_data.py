@@ -13,7 +13,7 @@ from ergode.api.model import Model
 from ergode.api.process_routes import formulas_of, independent_parts, route_for
 from ergode.engine import graph
 from ergode.engine.generator import Seed, resolve_seed
-from ergode.errors import choices
+from ergode.errors import choices, warn
 from ergode.fitting.free import Free
 from ergode.fitting.likelihood import checked_level
 from ergode.fitting.refinement import estimate, implied_bounds
@@ -22,6 +22,7 @@ from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.system import System
 
 _METHODS = ("exact", "bridge", "euler")
+_MOST_UNUSED = 0.3
 
 
 class _Observed:
@@ -44,6 +45,8 @@ class _Observed:
             raise ValueError(
                 f"The data hold no values of {', '.join(map(repr, equations.names))}. Rename the columns."
             )
+        if isinstance(equations, DiscreteEquations):
+            self._add_lags(equations)
         for name in self.columns:
             for other in sorted(
                 graph.symbols_in(*formulas_of(equations, name)) & columns.keys() - self.columns.keys()
@@ -53,6 +56,15 @@ class _Observed:
                 )
             self._check(system, name)
         system.parameters.knots(self.times.min(), self.times.max() - discrete)
+
+    def _add_lags(self, equations: DiscreteEquations) -> None:
+        """A variable that only remembers another's last value needs no column."""
+        follows = np.diff(self.series, prepend=-1) == 0
+        for _ in range(len(equations.names) - len(self.columns)):
+            for name, term in equations.step.items():
+                source = term.expression.payload if term.expression.operation == "symbol" else None
+                if name not in self.columns and source in self.columns:
+                    self.columns[name] = np.where(follows, np.roll(self.columns[source], 1), np.nan)
 
     def _check(self, system: System, name: str) -> None:
         column, (low, high) = self.columns[name], system.ends.get(name, (-np.inf, np.inf))
@@ -155,6 +167,8 @@ def fit_process(
             model.params, chosen.names, {**(bounds or {}), **implied_bounds(routes, setting, chosen)}
         )
         optimum, errors = estimate(routes, setting, chosen)
+    if unused > _MOST_UNUSED * len(observed.times):
+        warn(f"Gaps kept {unused:,} values out of the likelihood, which widens the intervals. {USE_A_FILTER}")
     methods = list(dict.fromkeys(route.name for route in routes))
     attrs = {
         "method": ", ".join(methods),

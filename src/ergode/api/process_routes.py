@@ -151,10 +151,7 @@ def _closed_form(equations: Equations, part: Part, record: Record) -> Route | No
     if any(walls.confines for walls in part.walls.values()):
         return None
     powers = [_noise_power(equations, name, moving) for name in names]
-    if any(
-        power is None or (power[0] == 0 and name in part.walls and power[1])
-        for name, power in zip(names, powers, strict=True)
-    ):
+    if None in powers:
         return None
     orders, factors = zip(*filter(None, powers), strict=True)
     covariance = [[equations.noise.covariance(first, second) for second in factors] for first in factors]

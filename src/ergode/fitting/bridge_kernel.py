@@ -62,7 +62,9 @@ class _Place:
         self._values |= dict(zip(part.names, point, strict=True))
         self._sides, distances = [cast(1.0)] * len(point), {}
         for axis, name in enumerate(part.names):
-            if (walls := part.walls.get(name)) is not None and walls.confines:
+            if (walls := part.walls.get(name)) is not None and not walls.confines:
+                self._values[name] = where(point[axis] < 0, math.nan, point[axis])
+            elif walls is not None:
                 folded = walls.confine(symbol(name))
                 side, distance = derivative(folded, name), minimum(folded - walls.low, walls.high - folded)
                 self._values[name], side, distance = self.bind([folded, side, distance])
@@ -75,6 +77,10 @@ class _Place:
         self.covariance = [
             [each if i == j or each.equals(0) else sides[i] * sides[j] * each for j, each in enumerate(row)]
             for i, row in enumerate(covariance)
+        ]
+        self.slopes = [
+            [dot([each], [sides[i] * sides[j]]) for j, each in enumerate(self.bind(row))]
+            for i, row in enumerate(kernel.slopes)
         ]
         self.rates = self.bind([each.rate for each in kernel.sizes])
 
@@ -133,12 +139,12 @@ class _Path:
         change = [
             each * (1 / steps) + reach * dot(row, normals) for each, row in zip(remainder, root, strict=True)
         ]
-        self._move(change, _log_euler(place, root, change, length))
+        self._move(change, _log_step(place, root, change, length))
 
     def finish(self, time: Expression, length: Expression) -> None:
         place, remainder = self._place(time + length / 2, length)
         root = cholesky(place.covariance)
-        self.log_weight.value += _log_euler(place, root, remainder, length) - log(determinant(root))
+        self.log_weight.value += _log_step(place, root, remainder, length) - log(determinant(root))
 
     def step_before_jumps(
         self, time: Expression, length: Expression, counts: Vector, normals: Vector
@@ -150,7 +156,7 @@ class _Path:
         residual = [remainder[i] - mean[i] - place.drift[i] * length for i in range(size)]
         noise, log_weight = self._drawn(*_conditioned(slopes, spread, residual), normals)
         change = [place.drift[i] * length + sqrt(length) * dot(root[i], noise) for i in range(size)]
-        self._move(change, log_weight - dot(noise, noise) / 2 - total(place.rates) * length)
+        self._move(change, log_weight + _log_step(place, root, change, length))
 
     def _drawn(self, mean: Vector, precision: Matrix, normals: Vector) -> tuple[Vector, Expression]:
         drawn = [a + self._sign * b for a, b in zip(mean, solve_upper(precision, normals), strict=True)]
@@ -181,12 +187,18 @@ class _Path:
         self._move(place.jump(sizes, final)[0], log_weight.value + log_density + log(place.rates[kind]))
 
 
-def _log_euler(place: _Place, root: Matrix, change: Vector, length: Expression) -> Expression:
-    """The exponent of a step's density, with the chance that no jump comes."""
-    noise = solve_lower(
-        root, [each - drift * length for each, drift in zip(change, place.drift, strict=True)]
-    )
-    return dot(noise, noise) * (-0.5 / length) - dot(place.rates and [total(place.rates)], [length])
+def _log_step(place: _Place, root: Matrix, change: Vector, length: Expression) -> Expression:
+    """The log of a step's density, but for the noise's scale, with the chance that no jump comes.
+
+    The drift is taken halfway along the step. Taken at its start, it would make weights vary far more.
+    """
+    slopes, size = place.slopes, len(change)
+    drifts = [drift + dot(row, change) / 2 for drift, row in zip(place.drift, slopes, strict=True)]
+    noise = solve_lower(root, [each - drift * length for each, drift in zip(change, drifts, strict=True)])
+    trace = total(slopes[i][i] for i in range(size))
+    square = total(dot(slopes[i], [row[i] for row in slopes]) for i in range(size))
+    loss = total([*place.rates, trace / 2]) + square * (length / 8)
+    return dot(noise, noise) * (-0.5 / length) - loss * length
 
 
 class BridgeKernel:
@@ -201,6 +213,7 @@ class BridgeKernel:
 
     def __init__(self, part: Part, parameters: Parameters) -> None:
         self.part, self.parameters, self.sizes = part, parameters, [_Sizes(leap) for leap in part.jumps]
+        self.slopes = [[derivative(each, name) for name in part.names] for each in part.drift]
 
     def __call__(self) -> None:
         size, count = len(self.part.names), argument("count", INT)

@@ -140,7 +140,8 @@ class Bridges(Route):
             logs[:, term.among] = (
                 weighed if len(self._terms) == 1 else np.logaddexp(logs[:, term.among], weighed)
             )
-        return np.where(logs[0] == -np.inf, logs[1], 2 * logs[1] - logs[0])
+        # Without a limit, a search would seek out parameters at which the whole steps break down.
+        return np.where(logs[1] == -np.inf, -np.inf, logs[1] + np.tanh(logs[1] - logs[0]))
 
     def _pruned(self, setting: Setting, negligible: float) -> list[_Term]:
         """Each term only for the moves to which it adds something."""
@@ -168,8 +169,8 @@ class Bridges(Route):
             finer._terms = finer._pruned(setting, _NEGLIGIBLE_SHARE)
         wanted = finer._samples * finer._variance(setting) / (_MOVE_VARIANCE * len(self.rows))
         affordable = finer._samples * _MOST_WORK / finer._work()
-        finer._samples = math.ceil(min(max(wanted, 1.5 * self._samples), affordable))
-        return finer if finer._samples >= max(self._samples / 2, 2) else None
+        finer._samples = math.ceil(min(max(wanted, 4), affordable))
+        return finer if affordable >= max(wanted / 8, 2) else None
 
     def measured(self, setting: Setting) -> tuple[float, float]:
         variance, sharper = self._variance(setting), copy.copy(self)

@@ -83,12 +83,12 @@ class NormalJumps(Route):
         drift, variance, rate, jump_mean, jump_variance = setting.numbers(self._coefficients)
         expected, residual = rate * self._length, self._change - drift * self._length
         result = np.full(len(self.rows), -np.inf)
-        if not (0 <= expected.max() < _MOST_JUMPS / 2 and variance > 0):
+        if not (0 <= expected.max() < _MOST_JUMPS / 2 and variance + jump_variance > 0):
             return result * np.nan
         total, going, rising = np.zeros(len(result)), np.arange(len(result)), expected.max()
         length, previous = self._length, result.copy()
         # The terms rise and then fall, so each move stops once its own have become negligible.
-        for count in range(_MOST_JUMPS):
+        for count in range(int(variance == 0), _MOST_JUMPS):
             spread = variance * length + count * jump_variance
             term = special.xlogy(count, rate * length) - rate * length - math.lgamma(count + 1)
             term = term - np.log(spread) / 2 - (residual - count * jump_mean) ** 2 / (2 * spread)
@@ -102,7 +102,9 @@ class NormalJumps(Route):
                 if not len(going):
                     break
             previous = term
-        return result + np.log(total) + self._jacobian
+        result += np.log(total) + self._jacobian
+        # Without noise, standing still has a probability, which outranks any density.
+        return result if variance else np.where(self._change == 0, -expected, result)
 
 
 class Arrivals(Route):

@@ -70,6 +70,9 @@ class LinearGaussian(Route):
         self.rows = self._after[self._informative]
         self._layers = np.split(np.argsort(depth, kind="stable"), np.cumsum(np.bincount(depth))[1:-1])
         self._constant = -np.nansum(_LOG_TWO_PI / 2 + self._values[self._after] * logged, axis=1)
+        # A variable with a logarithm cannot reach 0, or pass it.
+        crosses = record.values[:, self._after] * record.values[:, used[anchor[order]]] <= 0
+        self._constant[crosses[np.array(logged)].any(axis=0)] = -np.inf
         self._group(record.times[self._after] - record.times[self._before])
         self._pooled = self._pool() if seen[self._after].all() else None
 

@@ -12,11 +12,14 @@ from ergode.fitting.free import Free
 from ergode.fitting.likelihood import Optimum, maximize
 from ergode.fitting.transitions import Route, Setting
 
-# In standard errors: how far a refinement may move the estimates, and beyond which the search starts anew.
-_SETTLED, _FAR = 0.1, 0.7
+Function = Callable[[np.ndarray], float]
+
+# In standard errors: how far a last refinement may move the estimates, and a last step of Newton's.
+_SETTLED, _NEAR = 0.15, 0.6
+_MOST_NEWTON_STEPS = 8
 
 
-def _likelihood(routes: Sequence[Route], setting: Setting, free: Free) -> Callable[[np.ndarray], float]:
+def _likelihood(routes: Sequence[Route], setting: Setting, free: Free) -> Function:
     def log_likelihood(vector: np.ndarray) -> float:
         try:
             moved = setting.updated(free.values(vector))
@@ -57,19 +60,17 @@ def estimate(routes: Sequence[Route], setting: Setting, free: Free) -> tuple[Opt
     """The optimum and, if the density is approximate, measures of the error that is left."""
     if all(route.is_final for route in routes):
         return maximize(_likelihood(routes, setting, free), free), {}
-    optimum, doubts = _search(routes, setting, free, free.start)
-    shift = np.inf
+    (optimum, doubts), shift = _search(_likelihood(routes, setting, free), free, free.start), np.inf
     while shift > _SETTLED:
         finer = [route.refined(setting.updated(optimum.values)) for route in routes]
         if None in finer:
             break
         routes, before = [route for route in finer if route is not None], optimum.estimate
-        optimum, shift = _newton_step(_likelihood(routes, setting, free), optimum)
-        if shift > _FAR:
-            optimum, doubts = _search(routes, setting, free, optimum.estimate)
-            shift = np.nanmax(
-                abs(optimum.estimate - before) / np.sqrt(np.diag(optimum.covariance)), initial=0
-            )
+        function = _likelihood(routes, setting, free)
+        # A parameter that was stuck at first may come loose, but only once is that worth a whole search.
+        polished = None if doubts and shift == np.inf else _polished(function, optimum)
+        optimum, doubts = _search(function, free, before) if polished is None else (polished, doubts)
+        shift = np.nanmax(abs(optimum.estimate - before) / np.sqrt(np.diag(optimum.covariance)), initial=0)
     if shift > 2 * _SETTLED:
         doubts.append(
             "The transition density did not settle within the limit on work: its last refinement moved the "
@@ -82,26 +83,53 @@ def estimate(routes: Sequence[Route], setting: Setting, free: Free) -> tuple[Opt
     return replace(optimum, log_likelihood=values.sum()), errors
 
 
-def _search(
-    routes: Sequence[Route], setting: Setting, free: Free, start: np.ndarray
-) -> tuple[Optimum, list[str]]:
+def _search(function: Function, free: Free, start: np.ndarray) -> tuple[Optimum, list[str]]:
     """The warnings are held back, since a finer density may lift them."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        optimum = maximize(_likelihood(routes, setting, free), free, start)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        optimum = maximize(function, free, start)
     return optimum, [str(each.message) for each in caught]
 
 
-def _newton_step(function: Callable[[np.ndarray], float], optimum: Optimum) -> tuple[Optimum, float]:
-    """Move toward the peak of a nearby likelihood. Also gives the length of the move, in standard errors."""
-    free, point, stderr = optimum.free, optimum.estimate, np.sqrt(np.diag(optimum.covariance))
-    known = np.isfinite(stderr)
-    reach = np.minimum(0.002 * stderr, np.minimum(point - free.low, free.high - point) / 2)[known]
-    moves = np.eye(len(point))[known] * reach[:, None]
-    gradient = np.array([function(point + move) - function(point - move) for move in moves]) / (2 * reach)
-    step = np.zeros(len(point))
-    step[known] = optimum.covariance[np.ix_(known, known)] @ gradient
-    shift, moved = np.max(abs(step / stderr)[known], initial=0), point + step
-    if not (shift < _FAR and ((moved > free.low) & (moved < free.high))[known].all()):
-        return optimum, np.inf
-    return replace(optimum, estimate=moved), shift
+def _polished(function: Function, optimum: Optimum) -> Optimum | None:
+    """Newton's method from the peak of a similar likelihood, or None if that is too far away."""
+    free, known = optimum.free, np.isfinite(np.diag(optimum.covariance))
+    point, covariance = free.unbounded(optimum.estimate), optimum.covariance.copy()
+    slopes = free.slopes(point)[known]
+    # A row for each direction in which the likelihood falls like a standard normal's.
+    axes = np.zeros((known.sum(), len(point)))
+    sizes, directions = np.linalg.eigh(covariance[np.ix_(known, known)] / np.outer(slopes, slopes))
+    axes[:, known] = (directions * np.sqrt(sizes.clip(0))).T
+    for _ in range(_MOST_NEWTON_STEPS):
+        value, gradient, information = _quadratic(lambda at: function(free.natural(at)), point, axes)
+        if not (np.isfinite(information).all() and (np.linalg.eigvalsh(information) > 1e-3).all()):
+            return None
+        whitening = np.linalg.inv(np.linalg.cholesky(information))
+        axes, step = whitening @ axes, whitening @ gradient
+        if np.linalg.norm(step) < _NEAR:
+            point = point + step @ axes
+            axes = axes * free.slopes(point)
+            return replace(optimum, estimate=free.natural(point), covariance=axes.T @ axes + 0 * covariance)
+        moves = (share * step @ axes for share in (1, 0.3, 0.1))
+        if (
+            move := next((each for each in moves if function(free.natural(point + each)) > value), None)
+        ) is None:
+            return None
+        point = point + move
+    return None
+
+
+def _quadratic(
+    function: Function, point: np.ndarray, axes: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The value, the gradient and the information along the axes.
+
+    The steps are a good part of a standard error, so that the ripples of a simulated density do not count.
+    """
+    steps = np.minimum(0.3, 0.05 / abs(axes).max(axis=1, initial=0))
+    moves, value = axes * steps[:, None], function(point)
+    up, down = (np.array([function(point + sign * move) for move in moves]) for sign in (1, -1))
+    bends = np.diag(2 * value - up - down)
+    for row, column in zip(*np.tril_indices(len(axes), -1), strict=True):
+        bend = up[row] + up[column] - value - function(point + moves[row] + moves[column])
+        bends[row, column] = bends[column, row] = bend
+    return value, (up - down) / (2 * steps), bends / np.outer(steps, steps)
