@@ -125,7 +125,7 @@ def job_multilevel():
     stock = eg.Process({"s": 100.0}, drift={"s": "0.05*s"}, noise={"s": "0.5*s"})
     job = "Call on a stock of volatility 0.5"
     yield multilevel_race(f"{job}, by Milstein's scheme", stock, call, 0.004, 10, method="milstein")
-    yield multilevel_race(f"{job}, by Euler's scheme", stock, call, 0.004, method="euler")
+    yield multilevel_race(f"{job}, by Euler's scheme", stock, call, 0.008, method="euler")
     heston = eg.Process(
         {"s": 100.0, "v": 0.04},
         drift={"s": "0.05*s", "v": "2*(0.04 - v)"},
@@ -133,7 +133,7 @@ def job_multilevel():
         correlation={("s", "v"): -0.7},
         domain={"v": eg.NonNegative()},
     )
-    yield multilevel_race("Call under Heston's model, by the default scheme", heston, call, 0.005)
+    yield multilevel_race("Call under Heston's model, by the default scheme", heston, call, 0.008)
 
 
 def job_coverage():

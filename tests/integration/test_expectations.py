@@ -74,6 +74,10 @@ def test_variance_reduction_saves_paths(options, saving, method):
     assert reduced.evaluations < plain.evaluations / saving
 
 
+def test_mirrored_paths_may_cancel_exactly():
+    assert_agrees(BROWNIAN.expect("x", 1, antithetic=True, rng=1), 0, 1e-3)
+
+
 def test_leaving_an_interval():
     walker = eg.Process({"x": 0.0}, drift={"x": 1}, noise={"x": 1})
     estimate = walker.expect(
@@ -160,6 +164,7 @@ def test_doubtful_results_are_reported(formula, options, message):
     [
         ("log(x)", 1, {}, "ends with x = -.*NaN"),
         ("log(x)", 1, {"method": "euler"}, "ends with x = -.*NaN"),
+        ("1e200*x", 1, {}, "Rescale"),
         ("stopped", 1, {}, "'stopped'"),
         ("x", [1, 2], {}, "one time"),
         ("x", 1, {"controls": {"x": "x"}}, "must be a constant"),

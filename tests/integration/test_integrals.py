@@ -28,7 +28,7 @@ SQUARE = {"x": (-1, 1), "y": (-1, 1)}
 def assert_agrees(estimate, exact, rtol=1e-3):
     assert np.all(abs(estimate.value - np.array(exact)) <= 4.5 * estimate.stderr), repr(estimate)
     assert np.all(estimate.stderr <= 1.01 * rtol * abs(np.array(exact))), repr(estimate)
-    assert estimate.converged
+    assert estimate.converged and np.shape(estimate.value) == np.shape(exact)
 
 
 @pytest.mark.parametrize("method", ["auto", "vegas", "sobol", "stratified", "plain"])
@@ -55,6 +55,9 @@ def test_the_area_of_a_circle(method, radius):
         ("exp(-x/1e6)", {"x": (0, None)}, {}, 1e6),
         ("exp(-(x - 300)^2)", {"x": (-INF, INF)}, {}, math.sqrt(math.pi)),
         ("exp(x) / (1 + exp(x))^2", {"x": (-INF, INF)}, {}, 1),
+        ("sqrt(x) / (exp(x) - 1)", {"x": (0, INF)}, {}, special.gamma(1.5) * special.zeta(1.5)),
+        ("1/(1 - prod(cos(x)))", [(0, math.pi)] * 3, {}, 1.3932039297 * math.pi**3),
+        (np.sin, [(0, math.pi)], {}, 2),
         ("x^-1.5", {"x": (1, INF)}, {}, 2),
         ("x^-0.75", UNIT, {}, 4),
         ("1 / sqrt(1 - x^2)", {"x": (-1, 1)}, {}, math.pi),
@@ -151,6 +154,17 @@ def test_the_log_scale_holds_what_floats_cannot():
     assert estimate.stopped == "atol"
     cut = eg.integrate("[900 + log(x), 0]", UNIT, where="x > 0.5", log=True, method="plain", rng=1)
     assert np.all(abs(cut.value - [900 + math.log(0.375), math.log(0.5)]) < 4.5 * cut.stderr)
+
+
+@pytest.mark.parametrize(("dimensions", "reach", "log"), [(5, 8, False), (10, INF, True)])
+def test_a_diagonal_ridge(dimensions, reach, log):
+    covariance = 0.9 ** abs(np.subtract.outer(range(dimensions), range(dimensions)))
+    formula = "-(x @ (A @ x))/2" if log else "exp(-(x @ (A @ x))/2)"
+    params, exact = {"A": np.linalg.inv(covariance)}, math.sqrt(np.linalg.det(2 * math.pi * covariance))
+    estimate = eg.integrate(formula, [(-reach, reach)] * dimensions, params=params, log=log, rng=1)
+    assert_agrees(estimate, math.log(exact) if log else exact)
+    assert estimate.evaluations < 3e7
+    assert estimate.history["evaluations"][-1] == estimate.evaluations
 
 
 def test_a_function_that_cannot_be_compiled():

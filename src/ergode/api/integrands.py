@@ -1,5 +1,6 @@
 """Read the formula, bounds, region and proposal that `integrate` and `rejection_sample` share."""
 
+import dataclasses
 import inspect
 import numbers
 from collections.abc import Mapping
@@ -55,6 +56,8 @@ def read(
         return Term(role, row != 0 if role == "`where`" else row, term.failures)
 
     term = term_of(formula, label)
+    if len(box) == 1 and getattr(term.value, "shape", ()) == (1,):  # As `x**2` is, over [(0, 1)].
+        term = dataclasses.replace(term, value=term.value[0])
     if not arrays.plain(term.value).size:
         raise ModelError(f"{label.capitalize()} is an empty array.")
     region = None if where is None else term_of(where, "`where`")

@@ -28,6 +28,10 @@ _COST_OF_A_STEP = {"euler": 1.0, "milstein": 1.2, "weak2": 2.0}
 _MOST_STEPS = 2**35
 
 
+def _mean(mirrored: list[np.ndarray]) -> np.ndarray:
+    return (mirrored[0] + mirrored[1]) / 2 if mirrored[1:] else mirrored[0]
+
+
 class PathLevels(Levels):
     """Level 0 is as coarse as the schedule allows, and `top` is at least as fine as the plan."""
 
@@ -103,24 +107,20 @@ class PathLevels(Levels):
         return merged(self._runner.map(work, count, chunk))
 
     def _reduce(self, term: Term, first: int, start: int, stop: int) -> tuple[Moments, ...]:
-        def values(level: int, coarse: bool) -> np.ndarray:
-            runner = replace(
-                self._runner,
-                progress=False,
-                threads=1 if self._runner.executor is None else self._runner.threads,
-            )
-            each = [
-                self._payoff(
-                    self._ends(level, coarse, sign, first + start, stop - start, runner), stop - start
-                )
-                for sign in self._signs
-            ]
-            return each[0] if len(each) == 1 else (each[0] + each[1]) / 2
+        threads = 1 if self._runner.executor is None else self._runner.threads
+        runner, count = replace(self._runner, progress=False, threads=threads), stop - start
 
-        fine = values(term.level, False)
+        def values(level: int, coarse: bool) -> list[np.ndarray]:
+            ends = (self._ends(level, coarse, sign, first + start, count, runner) for sign in self._signs)
+            return [self._payoff(each, count) for each in ends]
+
+        mirrored = values(term.level, False)
+        fine = _mean(mirrored)
         if not term.paired:
-            return (Moments.of(fine),)
-        coarse = values(term.level - 1, True)
+            moments = Moments.of(fine)
+            # Mirrored paths may cancel exactly, which must not pass for a formula that is always 0.
+            return (replace(moments, size=abs(mirrored[0]).mean(axis=1)) if mirrored[1:] else moments,)
+        coarse = _mean(values(term.level - 1, True))
         if first + start - self._origin(term) >= _PAIRS_LOOKED_INTO:
             return (Moments.of(fine - coarse),)
         return Moments.of(fine - coarse), Moments.of(fine), Moments.of(coarse)

@@ -11,6 +11,7 @@ from ergode.integration.integrand import Box, Integrand
 _MOST_AXES_FOR_ALL_CORNERS = 4
 _LEAST_GROWTH = 0.02
 _DEPTHS = 5
+_WIDEST_MARGIN = 1e-7
 _NEAREST_OVERFLOW = 20.0
 # The logarithm of the factor by which an integrand must have fallen to count as gone.
 _GONE = -70.0
@@ -72,12 +73,15 @@ def examine(integrand: Integrand) -> Ends:
         growth = np.diff(sizes, axis=0)[[0, 2, 3]] / (np.log(ratio) * np.count_nonzero(sides, axis=1))
     shallow, deep, deeper = np.where(np.isfinite(growth), growth, 0.0)
     exponents = np.minimum(deep, deeper)
+    steady = np.where(np.isfinite(growth[1:]).all(axis=0), exponents, shallow)
     grows = (exponents > _LEAST_GROWTH / 2) | (shallow > _LEAST_GROWTH)
     singular = np.zeros((len(box), 2))
-    for approach in np.flatnonzero(grows):
+    found: list[np.ndarray] = []
+    for approach in sorted(np.flatnonzero(grows), key=lambda each: np.count_nonzero(sides[each])):
         ends = np.column_stack([sides[approach] < 0, sides[approach] > 0])
-        if not singular[ends].any():  # A singular face explains its corners.
-            singular[ends] = max(min(exponents[approach], shallow[approach]), 1e-9)
+        if all((earlier & ~ends).any() for earlier in found):  # A singular face explains its corners.
+            found.append(ends)
+            singular[ends] = max(min(steady[approach], shallow[approach]), 1e-9)
     if not grows.any():
         return Ends(singular)
     worst = int(exponents.argmax())
@@ -110,3 +114,13 @@ def overflow_horizon(integrand: Integrand, point: np.ndarray) -> float | None:
     if first < 1 or distances[first] < _NEAREST_OVERFLOW or sizes[first - 1] > sizes[:first].max() + _GONE:
         return None
     return float(distances[first - 1])
+
+
+def rounding_margins(box: Box, point: np.ndarray) -> np.ndarray:
+    """If a point is a hair from finite ends, the (axis, end) distances to keep from them; otherwise zeros.
+
+    There a formula such as x / (exp(x) - 1) divides by 0 through rounding alone.
+    """
+    distances = np.column_stack([point - box.lows, box.highs - point])
+    lengths = abs(box.lengths)[:, None]
+    return np.where(distances < _WIDEST_MARGIN * lengths, np.maximum(4 * distances, 1e-15 * lengths), 0.0)

@@ -29,7 +29,8 @@ class Moments:
         centre = first + (samples[:, :_PEAKS_KEPT] - first).mean(axis=1, keepdims=True)
         work = samples - centre
         shift = work.sum(axis=1) / count
-        squares = np.maximum(np.einsum("ij,ij->i", work, work) - count * shift**2, 0.0)
+        with np.errstate(over="ignore", invalid="ignore"):  # Values that large are refused later.
+            squares = np.maximum(np.einsum("ij,ij->i", work, work) - count * shift**2, 0.0)
         blocks = min(count, 2 * _PEAKS_KEPT)
         peaks = np.abs(work, out=work)[:, : count - count % blocks].reshape(len(work), -1, blocks).max(axis=1)
         size = np.abs(samples, out=work).sum(axis=1) / count

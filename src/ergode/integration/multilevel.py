@@ -21,6 +21,9 @@ from ergode.results import Estimate, shaped
 
 _FIRST_PATHS, _FIRST_PAIRS = 8192, 1024
 _PATHS_TO_JUDGE_A_TAIL = 2**21
+_PATHS_TO_SEARCH = 2**25
+# Beyond this factor either way, squares leave the range of floating point.
+_MOST_EXTREME = 1e120
 _BIAS_SHARE = 0.5
 _MOST_GROWTH = 16
 # A failure this many levels above the first top is the model's own, and not a coarse step's.
@@ -208,10 +211,8 @@ class Expectation:
             variances, found[0].variance / found[0].count * (1 + 1.5 * max(found[0].tail - 0.25, 0)) ** 2
         )
         if self._levels.is_random:  # No spread so far shows only that any other outcome is rare.
-            unseen = np.where(value == 0, self._levels.reach or np.inf, self._levels.reach or abs(value))
-            variance = np.where(
-                found[0].squares > 0, variance, variance + (1.5 * unseen / found[0].count) ** 2
-            )
+            unseen = 1.5 * (self._levels.reach or found[0].size) / found[0].count
+            variance = np.where(found[0].squares > 0, variance, variance + unseen**2)
         return value, variance
 
     def _allowed(self, value: np.ndarray) -> np.ndarray:
@@ -226,16 +227,23 @@ class Expectation:
 
     def _advance(self) -> bool:
         """Take stock, and take more samples or add a level. False if there is nothing more to do."""
+        _require_moderate(self._base_sample.size)
         (value, variance), (bias, noise) = self._reading(), self._bias()
         allowed, error, base = self._allowed(value), np.sqrt(variance + bias**2), self._base_sample
+        # A component that was 0 on every path has no scale, unless it is a condition.
+        blank = (base.size == 0) & self._levels.is_random
+        error = np.where(blank & (self._levels.reach == 0), np.inf, error)
         self._rounds.append((self._paths, value, error))
         self._shortfall, heavy = shortfall(error, allowed), base.tail > INFINITE_VARIANCE
         if not self._goal.has_tolerance and self._levels.order is None:
             return self._spend({self._terms[0]: 2 * base.count})
-        if np.isinf(variance).any() or ((heavy or base.is_dominated) and base.count < _PATHS_TO_JUDGE_A_TAIL):
+        blank &= error > allowed
+        searching = blank.any() and base.count < _PATHS_TO_SEARCH and self._work < self._levels.most_work / 64
+        if searching or ((heavy or base.is_dominated) and base.count < _PATHS_TO_JUDGE_A_TAIL):
             return self._spend({self._terms[0]: 4 * base.count})
-        if self._shortfall <= 1 or (heavy and base.count > 4 * _PATHS_TO_JUDGE_A_TAIL):
+        if (blank | (error <= allowed)).all() or (heavy and base.count > 4 * _PATHS_TO_JUDGE_A_TAIL):
             return False
+        allowed = np.where(blank, np.inf, allowed)
         # A first value that happens to lie near 0 must not call for endless levels.
         return self._improve(np.maximum(allowed, self._goal.rtol * np.sqrt(variance)), variance, bias, noise)
 
@@ -342,3 +350,8 @@ class Expectation:
             },
             rounds=[(paths, shape(value), shape(error)) for paths, value, error in self._rounds],
         )
+
+
+def _require_moderate(sizes: np.ndarray) -> None:
+    for size in sizes[(sizes > _MOST_EXTREME) | ((sizes > 0) & (sizes < 1 / _MOST_EXTREME))]:
+        raise ValueError(f"The formula's values are near {size:.0e}, too extreme for a variance. Rescale it.")

@@ -71,6 +71,7 @@ class Sampler:
         self.generator = np.random.default_rng(seed)
         self.spent = 0
         self.horizon = np.inf
+        self.margins = np.zeros((len(integrand.box), 2))
 
     def _run(self, design: Design, random: bool, directions: np.ndarray, **buffers: np.ndarray) -> "Run":
         box = self.integrand.box
@@ -96,18 +97,22 @@ class Sampler:
         return self._run(Design(self.integrand), True, grid, loose=loose, keys=keys)
 
     def guarded(self, attempt: Callable[[], Result]) -> Result:
-        """Make the attempt, again if it only met an overflow far out, and explain any other NaN."""
+        """Make the attempt, again after overflow far out or rounding at an end. Explain any other NaN."""
         while True:
             try:
                 return attempt()
             except Fault as fault:
                 horizon = ends.overflow_horizon(self.integrand, fault.values)
-                if horizon is None or horizon >= self.horizon:
+                margins = ends.rounding_margins(self.integrand.box, fault.values)
+                if horizon is not None and horizon < self.horizon:
+                    self.horizon = horizon
+                elif (margins > self.margins).any():
+                    self.margins = np.maximum(margins, self.margins)
+                else:
                     raise SimulationError(
                         f"{self.integrand.complaint(fault.values)} Narrow the bounds, leave such points out "
                         "with `where`, or, if it overflows, give its logarithm with log=True."
                     ) from None
-                self.horizon = horizon
 
 
 class Run:
@@ -138,7 +143,13 @@ class Run:
         first = self.count // REPLICATES
         rows = -(-count // REPLICATES) - first
         lanes = INTERPRETED_LANES if integrand.tier == "interpreter" else _LANES
-        settings = {"keep": keep, "limit": count, "lanes": lanes, "horizon": sampler.horizon}
+        settings: dict[str, Any] = {"keep": keep, "limit": count, "lanes": lanes, "horizon": sampler.horizon}
+        if sampler.margins.any():
+            box = integrand.box.buffers
+            settings |= {
+                "least": box["least"] + sampler.margins[:, 0],
+                "greatest": box["greatest"] - sampler.margins[:, 1],
+            }
         bare = keep == NOTHING and not np.any(self._arguments.get("mapped", 0))
         work = _Launch(
             self._kernel(bare),

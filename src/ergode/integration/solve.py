@@ -2,12 +2,14 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ergode.engine.runner import Runner
-from ergode.integration import ends, training
+from ergode.errors import SimulationError
+from ergode.integration import ends, frames, training
 from ergode.integration.goal import Goal, shortfall
 from ergode.integration.integrand import Integrand
 from ergode.integration.kernel import NOTHING, POINTS_KEPT, REPLICATES
@@ -28,6 +30,7 @@ _SMALLEST_TRAINING_ROUND = 2**11
 _COST_OF_TRAINING = 2**28
 # Bounded weights can look heavy-tailed in a small sample. They get this many points to show their bound.
 _POINTS_TO_JUDGE_A_TAIL = 2**22
+_MOST_POINTS_FOR_A_FRAME = 2**18
 _LIGHT_TAIL, _SUSPECT_TAIL = 0.3, 0.42
 # Growth toward an end, as a power of the distance, from which there is no variance, and no integral.
 _NO_VARIANCE, _DIVERGENT = 0.495, 0.995
@@ -62,7 +65,14 @@ class Integration:
     run: Run
 
     def __init__(
-        self, integrand: Integrand, goal: Goal, method: str, seed: int, runner: Runner, keep: bool
+        self,
+        integrand: Integrand,
+        goal: Goal,
+        method: str,
+        seed: int,
+        runner: Runner,
+        keep: bool,
+        turns: int = 3,
     ) -> None:
         self._integrand, self._goal, self._method, self._seed = integrand, goal, method, seed
         self._sampler = Sampler(integrand, seed, runner)
@@ -73,6 +83,7 @@ class Integration:
         self.kept: list[dict[str, Any]] = []
         self._rounds: list[tuple[int, Any, Any]] = []
         self._suspected = False
+        self._turns_left = 0 if keep or not 2 <= len(integrand.box) <= frames.MOST_AXES else turns
         self._budget = min(goal.budget, _MOST_POINTS)
         if self._ends.exponent >= _DIVERGENT:
             self._budget = min(self._budget, _POINTS_TO_JUDGE_A_TAIL // 16)
@@ -82,7 +93,8 @@ class Integration:
         if not self._goal.has_tolerance and not self._adapts:
             first = min(first, 2**8)  # Small first rounds give the history something to show.
         if self._adapts and self._budget >= 16 * _SMALLEST_TRAINING_ROUND:
-            self._adapt(min(first, floor_to_power_of_two(self._budget / 8)))
+            if found := self._adapt(min(first, floor_to_power_of_two(self._budget / 8))):
+                return found
         else:
             self._start(floor_to_power_of_two(first))
         self._refine(self._budget)
@@ -98,6 +110,12 @@ class Integration:
         if self._method in ("plain", "importance"):
             return 2.0
         return 1.5 if self._integrand.has_steps and len(self._integrand.box) > 2 else 0.8
+
+    @property
+    def _unresolved(self) -> float:
+        """The share of the integral that lies too near an end for floating point."""
+        shares = self._sampler.margins / abs(self._integrand.box.lengths)[:, None]
+        return max(self._ends.unresolved, (shares ** np.maximum(1 - self._ends.growth, 1e-3)).max())
 
     def _start(self, count: int) -> None:
         if self._method in ("plain", "importance", "stratified"):
@@ -120,11 +138,11 @@ class Integration:
             allowed = np.full_like(value, max(self._goal.atol, self._goal.rtol))
         self._shortfall = shortfall(error, allowed)
         # More points cannot shrink the part of the integral that floating point does not reach.
-        self._is_stuck = self._shortfall > 1 and self._ends.unresolved > 4 * tally.merit
+        self._is_stuck = self._shortfall > 1 and self._unresolved > 4 * tally.merit
 
     def _reading(self, tally: Tally) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The value, its error and the bound on its bias, as the user gets them."""
-        value, bias = tally.mean, tally.size * self._ends.unresolved
+        value, bias = tally.mean, tally.size * self._unresolved
         error = np.hypot(tally.stderr(self._integrand.has_steps or self._replicates_tie(tally)), bias)
         if self._integrand.log:
             with np.errstate(all="ignore"):
@@ -176,8 +194,11 @@ class Integration:
                 return
             (self._start if self._method == "stratified" else self._extend)(wanted)
 
-    def _adapt(self, count: int) -> None:
-        """Alternate between sampling and training, each on a growing scale, while much work remains."""
+    def _adapt(self, count: int) -> Estimate | None:
+        """Alternate between sampling and training, each on a growing scale, while much work remains.
+
+        If the job is better finished in other variables, return that result.
+        """
         self._start(count)
         trained, obliged = self._map, self._method == "vegas"
         while (obliged or not self._is_done()) and self._left >= 6 * self.run.count:
@@ -193,8 +214,11 @@ class Integration:
                 self._choose(trained, obliged)
                 self._refine(8 * count)
                 obliged = False
+                if self._may_turn() and (found := self._turned(trained)):
+                    return found
             if self.run.count == count and not self._is_done():
-                return
+                break
+        return None
 
     def _untrained_finish(self) -> int:
         """The points that should finish the job, if they cost less than training would, or else 0."""
@@ -213,6 +237,44 @@ class Integration:
         if obliged or _is_better(trial.tally, held):
             self._map = trained
         self._start(held.count)
+
+    def _may_turn(self) -> bool:
+        much_remains = self._shortfall > 4 or self._suspected
+        smooth_ends = not self._ends.growth.any()
+        return self._turns_left > 0 and much_remains and smooth_ends and self._left >= 16 * self.run.count
+
+    def _turned(self, trained: Map) -> Estimate | None:
+        """Try the variables in which the weight is uncorrelated, and finish in them if they do far better."""
+        self._turns_left -= 1
+        held = self.run.tally
+
+        def attempt(integrand: Integrand, goal: Goal) -> Integration:
+            seed = int(self._sampler.generator.integers(2**63))
+            return Integration(integrand, goal, "auto", seed, self._sampler.runner, keep=False, turns=0)
+
+        try:
+            count = min(held.count // 4, _MOST_POINTS_FOR_A_FRAME)
+            if (integrand := frames.turned(self._sampler, trained, count)) is None:
+                return None
+            trial = attempt(integrand, Goal(0.0, 0.0, 2 * held.count))
+            self._sampler.spent += trial.solve().evaluations
+            if not _is_better(trial.run.tally, held, margin=2):
+                return None
+            found = attempt(integrand, replace(self._goal, budget=self._left)).solve()
+        except SimulationError:  # If the NaN matters, it will come again, in the user's own variables.
+            return None
+        before = self._estimate()
+        return replace(
+            found,
+            evaluations=before.evaluations + found.evaluations,
+            method="vegas",
+            seed=self._seed,
+            details={**found.details, "training": before.evaluations + found.details["training"]},
+            rounds=[
+                *before.rounds,
+                *((before.evaluations + spent, value, error) for spent, value, error in found.rounds),
+            ],
+        )
 
     def _doubt(self, value: np.ndarray, error: np.ndarray) -> str | None:
         """The gravest reason not to trust the result."""
@@ -273,7 +335,7 @@ class Integration:
         return remarks
 
 
-def _is_better(trial: Tally, held: Tally) -> bool:
+def _is_better(trial: Tally, held: Tally, margin: float = 1) -> bool:
     """A run that missed part of the integrand looks steady, so finding more counts before a small error."""
     with np.errstate(all="ignore"):
         gain = np.log(trial.size / held.size) + (trial.scale - held.scale)
@@ -281,4 +343,4 @@ def _is_better(trial: Tally, held: Tally) -> bool:
     # The magnitude has kinks that the integrand lacks, so it is known less well than the value.
     if (differs := abs(gain) > noise + 0.02).any():
         return bool(gain[differs].sum() > 0)
-    return trial.merit < held.merit
+    return margin * trial.merit < held.merit

@@ -14,6 +14,7 @@ _MOST_ROUNDS = 40
 _HITS_PER_AXIS = 64
 # A round counts as progress if it cuts the error to this share of the best so far.
 _PROGRESS = 0.75
+_LOST = 5.0
 
 
 def _hits(on_log_scale: bool, outputs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -27,25 +28,34 @@ def _hits(on_log_scale: bool, outputs: dict[str, Any]) -> tuple[np.ndarray, np.n
         return bins, weights if on_log_scale else np.log(abs(weights))
 
 
-def _tempered(log_weights: np.ndarray, wanted: float) -> tuple[np.ndarray, bool]:
-    """Squared weights, or a lower power of them if too few points would carry them all; and which it is."""
-    shifted = log_weights - log_weights.max()
-    for halvings in range(40):
-        powers = np.exp(np.maximum(shifted * 2.0 ** (1 - halvings), -300.0))
-        if powers.sum() ** 2 >= wanted * np.square(powers).sum():
-            break
-    return powers, halvings > 0
+def capped(log_weights: np.ndarray, wanted: int) -> tuple[np.ndarray, float]:
+    """Squared weights, capped if too few points would carry them all, and the logarithm of the cut.
+
+    A lower power would spread the weight too, but would shrink the map onto the middle of a diagonal ridge.
+    """
+    top = log_weights.max()
+    squares = np.exp(2 * np.maximum(log_weights - top, -150.0))
+    if squares.sum() ** 2 >= wanted * np.square(squares).sum():
+        return squares, 0.0
+    cap = np.partition(log_weights, -1 - wanted // 2)[-1 - wanted // 2]
+    return np.exp(2 * np.clip(log_weights - cap, -150.0, 0.0)), top - cap
 
 
-def _histograms(chunks: list[tuple[np.ndarray, np.ndarray]], tally: Tally) -> tuple[np.ndarray, bool]:
+def weighed(sampler: Sampler, through: Map, count: int) -> tuple[Tally, np.ndarray, np.ndarray]:
+    """New points: their totals, and the bins and one log weight of each that has a weight."""
+    run = sampler.sobol(through)
+    chunks = run.extend(count, BINS_KEPT, functools.partial(_hits, sampler.integrand.log))
     bins, log_weights = (np.concatenate(each, axis=1) for each in zip(*chunks, strict=True))
+    tally, seen = run.tally, run.tally.magnitude > 0
     if len(log_weights) > 1:  # Each component counts in proportion to its own size.
-        seen = tally.magnitude > 0
         log_weights = log_weights[seen] - (np.log(tally.magnitude[seen]) + tally.scale[seen])[:, None]
-    wanted = min(bins.shape[1] / 4, max(64, 12 * len(bins)))
-    powers, tempered = _tempered(log_weights.max(axis=0), wanted)
-    halves = np.array([np.bincount(row, powers, 2 * BINS) for row in bins])
-    return halves.reshape(len(bins), 2, BINS).swapaxes(0, 1), tempered
+    return tally, bins, log_weights.max(axis=0, initial=-np.inf)
+
+
+def _histograms(bins: np.ndarray, log_weights: np.ndarray) -> tuple[np.ndarray, float]:
+    squares, cut = capped(log_weights, min(len(log_weights) // 4, max(64, 12 * len(bins))))
+    halves = np.array([np.bincount(row, squares, 2 * BINS) for row in bins])
+    return halves.reshape(len(bins), 2, BINS).swapaxes(0, 1), cut
 
 
 def train(sampler: Sampler, start: Map, count: int, hit_rate: float, allowance: int) -> Map:
@@ -58,21 +68,20 @@ def train(sampler: Sampler, start: Map, count: int, hit_rate: float, allowance: 
         )
         if sampler.spent + size > limit:
             break
-        run = sampler.sobol(current)
-        chunks = run.extend(size, BINS_KEPT, functools.partial(_hits, sampler.integrand.log))
-        hits = run.tally.hits.max()
+        tally, bins, log_weights = weighed(sampler, current, size)
+        hits = len(log_weights)
         hit_rate = max(hits, 1) / size
         if hits < 2:
             continue
-        halves, tempered = _histograms(chunks, run.tally)
-        merit = run.tally.merit * np.sqrt(size)
-        # While a few points carry all the weight, the error says little about the map.
-        lost = tempered and run.tally.merit > 0.1
+        halves, cut = _histograms(bins, log_weights)
+        merit = tally.merit * np.sqrt(size)
+        # While the best points dwarf the next best, the error says little about the map.
+        lost = cut > _LOST
         stalls = 0 if merit < _PROGRESS * least or lost else stalls + 1
         refined = current.refined(halves)
         if merit < least or lost:
             best, least = refined if lost else current, np.inf if lost else merit
-        if stalls > tempered:
+        if stalls > (cut > 0):
             break
         current = refined
     return best
