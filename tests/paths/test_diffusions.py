@@ -251,3 +251,11 @@ def test_one_step_against_a_wall_is_exact_for_a_constant_drift():
 def test_a_wall_that_is_also_watched(near):
     model = eg.Process({"x": 0.0}, noise={"x": 1}, domain={"x": eg.Reflecting(0, 1)})
     assert near(model.simulate(20, PATHS, rng=1, until="x >= 1").stop_time, 1)
+
+
+def test_a_conserved_let_value_does_not_drive_the_step_to_nothing(near):
+    noise, let = {"x": {"w": "-y"}, "y": {"w": "x"}}, {"excess": "x^2 + y^2 - 1"}
+    result = eg.Process({"x": 1.0, "y": 0.0}, noise=noise, let=let, calculus="stratonovich").simulate(
+        1, 10_000, rng=1
+    )
+    assert near(result.x, math.exp(-0.5)) and result.attrs["steps"] < 1000

@@ -53,6 +53,10 @@ def _order(second_order: Callable[[Form], bool], form: Form) -> float:
     equations, noisy = form.equations, len(form.equations.noise) > 0
     if noisy and not boundaries(form)[1]:  # A condition is then looked at only after each step.
         return 0.5
+    watched, factors = graph.symbols_in(*form.watched), (term.expression for term in equations.noise.terms)
+    roots = (each for each in graph.walk(factors) if each.operation in ("sqrt", "power", "output"))
+    if watched.intersection(equations.flowing) & graph.symbols_in(*roots):  # It may vanish at the boundary.
+        return 0.5
     kinked = has_kinks(equations, equations.dynamics)
     walled = any(name in equations.flowing and not walls.wraps for name, walls in equations.walls.items())
     return 2.0 if second_order(form) and not (kinked or walled or (noisy and form.conditions)) else 1.0

@@ -12,10 +12,12 @@ from ergode.errors import warn
 from ergode.formulas import timing
 from ergode.formulas.system import System
 from ergode.paths import methods, pilot, transitions
+from ergode.paths.choice import Choice, tightest
 from ergode.paths.ensemble import Run
 from ergode.paths.form import Form
 from ergode.paths.kernels import cached
 from ergode.paths.schedule import Schedule
+from ergode.paths.search import FEWEST_PATHS_ASSUMED
 
 _SETS_TRIED = 24
 
@@ -58,7 +60,7 @@ def plan(
         own = methods.METHODS[method].arguments(paths, dt)
         return Plan(method, [Run(*pair, arguments=own) for pair in zip(systems, schedules, strict=True)])
     if dt is not None or times[-1] == 0:
-        choice = pilot.Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
+        choice = Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
     else:
         choice = _piloted(
             replace(form, logs=False) if form.logs else form, systems, times, paths, method, runner
@@ -79,18 +81,18 @@ def _schedule(form: Form, system: System, times: np.ndarray) -> Schedule:
 
 def _piloted(
     form: Form, systems: Sequence[System], times: np.ndarray, paths: int, method: str | None, runner: Runner
-) -> pilot.Choice:
+) -> Choice:
     quiet, paths = (
         Runner(runner.threads, progress=False),
-        max(paths, pilot.FEWEST_PATHS_ASSUMED * (paths > 2048)),
+        max(paths, FEWEST_PATHS_ASSUMED * (paths > 2048)),
     )
 
-    def choose(system: System, method: str | None) -> pilot.Choice:
+    def choose(system: System, method: str | None) -> Choice:
         key = (form, method, paths if paths > 2048 else 0, hash(times.tobytes()))
         return cached(
             system.cache,
             key,
-            lambda: pilot.tightest([pilot.choose(form, system, times, key[2], method, quiet)]),
+            lambda: tightest([pilot.choose(form, system, times, key[2], method, quiet)]),
         )
 
     tried = _telling_sets(systems)
@@ -100,7 +102,7 @@ def _piloted(
         each if each.method == hardest else choose(system, hardest)
         for each, system in zip(found, tried, strict=True)
     ]
-    choice = found[0] if len(found) == 1 else pilot.tightest(found)
+    choice = found[0] if len(found) == 1 else tightest(found)
     if not choice.settled:
         warn(
             f"The result still changed with the step at dt = {choice.limits.min():.3g}, as it does for "
