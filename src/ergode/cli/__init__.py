@@ -1,7 +1,6 @@
 """The command line. Commands import the library inside their functions, so that help appears at once."""
 
 import importlib
-import importlib.util
 import io
 import re
 import sys
@@ -34,15 +33,15 @@ _COMMANDS = {
 # A formula may begin with a minus sign, and must not be taken for options.
 _FORMULA_FIRST = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 _BAD_INPUT, _BAD_COMMAND, _INTERRUPTED = 1, 2, 130
-_KEYWORD = re.compile(r"(?<![\w'\"-])(\w+)=(True|False|\[\.\.\.\]|'.'|[\d-]+(?:\.\d+)?|(?=[\s.,;]|$))")
+_KEYWORD = re.compile(
+    r"(?<![\w'\"-])(\w+)=(True|False|\[\.\.\.\]|'[^' ]{1,3}'|[\d-]+(?:\.\d+)?|(?=[\s.,;]|$))"
+)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name, _module in _COMMANDS.items():
-    if importlib.util.find_spec(f"{__name__}.{_module}"):
-        _function = getattr(importlib.import_module(f"{__name__}.{_module}"), _name.replace("-", "_"))
-        app.command(_name, context_settings=_FORMULA_FIRST if _name in ("sample", "integrate") else None)(
-            common.with_groups(_function)
-        )
+    _function = getattr(importlib.import_module(f"{__name__}.{_module}"), _name.replace("-", "_"))
+    _settings = _FORMULA_FIRST if _name in ("sample", "integrate") else None
+    app.command(_name, context_settings=_settings)(common.with_groups(_function))
 
 
 def _show_version(wanted: bool) -> None:
@@ -97,7 +96,7 @@ def run(arguments: Sequence[str]) -> int:
     except Exception as error:
         if not hasattr(error, "format_message"):  # Typer does not export the class of its usage errors.
             raise
-        say("error", f"{error.format_message()} See 'ergode {name}{' ' * bool(name)}--help'.")
+        say("error", f"{error.format_message().rstrip('.')} (see ergode {name}{' ' * bool(name)}--help)")
         return _BAD_COMMAND
     return _BAD_INPUT
 

@@ -48,7 +48,7 @@ def _summary(build: Any) -> str:
 
 
 def _built(name: str, values: dict[str, Any]) -> Any:
-    """A value goes to the function if it takes one of that name, such as `dim`, and otherwise to the model."""
+    """A value goes to the function if it takes that name, such as `dim`, and otherwise to the model."""
     build = ergode.models.CATALOGUE[name]
     parameters = inspect.signature(build).parameters
     for each in parameters.values():

@@ -48,16 +48,14 @@ def fit_chain(
         table, order, prior, absorbing=closed, subject=subject, time=time, state=column
     )
     fields = _fit_fields(fit) if output.as_json else {}
-    output.deliver(fit, fields, lambda: _show_fit(fit), fit.model)
+    output.deliver(fit, fields, lambda: _show_fit(fit, column), fit.model)
 
 
 def _state_column(sheet: Any, *taken: str | None) -> str:
     used = [sheet.place(name) for name in taken if name]
     others = [name for place, name in enumerate(sheet.names) if place not in used]
     if len(others) != 1 and "state" not in sheet:
-        raise ValueError(
-            f"Say with --column which column of {sheet.source} holds the states: {', '.join(others)}."
-        )
+        raise ValueError(f"Say with --column which holds the states in {sheet.source}: {', '.join(others)}.")
     return others[0] if len(others) == 1 else "state"
 
 
@@ -69,9 +67,8 @@ def _question_labels(labels: Any) -> None:
     texts = labels.astype(str)
     suspects = texts.str.lower().isin(GAPS) | texts.str.match(r"#[A-Z/0]+[!?]$")
     if suspects.any() and all(map(is_value, texts[~suspects])):
-        warn(
-            f"{texts[suspects][0]!r} is taken as a state. If it marks a gap, give --missing {texts[suspects][0]}."
-        )
+        first = texts[suspects][0]
+        warn(f"{first!r} is taken as a state. If it marks a gap, give --missing {first}.")
 
 
 def _fit_fields(fit: Any) -> dict[str, Any]:
@@ -91,10 +88,10 @@ def _fit_fields(fit: Any) -> dict[str, Any]:
     }
 
 
-def _show_fit(fit: Any) -> None:
+def _show_fit(fit: Any, column: str) -> None:
     model = fit.model
     print(
-        f"{len(model.states):,} states, {fit.observations:,} transitions: "
+        f"Column {column!r} has {len(model.states):,} states and {fit.observations:,} transitions: "
         f"log-likelihood {fit.log_likelihood:.7g}, AIC {fit.aic:.7g}\n"
     )
     if len(model.states) <= _MOST_STATES_IN_A_MATRIX:

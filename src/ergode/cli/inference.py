@@ -135,12 +135,13 @@ def fit(
         )
     measures = {name: getattr(result, name) for name in ("log_likelihood", "aic", "bic", "observations")}
     estimates = {_name(label): row for label, row in result.params.to_dict("index").items()}
-    title = f"{result.observations:,} observations: log-likelihood {result.log_likelihood:.7g}, AIC {result.aic:.7g}"
+    title = f"{result.observations:,} observations: log-likelihood {result.log_likelihood:.7g}, "
+    title += f"AIC {result.aic:.7g}{_settings(result.attrs)}"
     fields = {**result.attrs, **measures, "params": estimates}
     output.deliver(
         result,
         fields,
-        lambda: common.print_frame(title + _settings(result.attrs), result.params),
+        lambda: common.print_frame(title, result.params),
         result.model,
     )
     if not result.attrs.get("converged", True):

@@ -34,19 +34,13 @@ class Columns:
         sources = self._sources(names)
         sheet = style.open(path, [*sources.values(), self.time])
         time = self._clock_column(sheet, sources, required=not is_discrete(model))
-        others = [name for place, name in enumerate(sheet.names) if not time or place != sheet.place(time)]
-        if len(names) == len(others) == 1 and not self.column:
-            sources = {names[0]: others[0]}
-        for name, source in sources.items():
-            if source == name and source not in sheet:
-                raise ValueError(
-                    f"{sheet.source} has no column {name!r}. Say which of {', '.join(others[:12])} holds that "
-                    f"series, as in --column {name}={(others or ['NAME'])[-1]}."
-                )
+        sources = self._found(sheet, sources, time)
         index = pd.Index(sheet.times(time), name=time) if time else None
         if index is not None and not self.time and is_discrete(model) and not index.is_unique:
             index = None  # Such as the years of quarterly rows.
         table = pd.DataFrame({name: sheet.numbers(source) for name, source in sources.items()}, index)
+        for name in table.columns[table.isna().all()]:
+            raise ValueError(f"The column {sources[name]!r} of {sheet.source} holds no numbers.")
         return table, self._clock(table.index)
 
     def panel(
@@ -62,13 +56,24 @@ class Columns:
         table = pd.DataFrame(
             {"state": states.rename_categories(lambda each: known.get(str(each), each))}, sheet.rows
         )
-        table["time"] = sheet.times(time)
+        table["time"] = self._elapsed(pd.Index(sheet.times(time)))
         if subject:
             (table["subject"],) = sheet.labels(subject)
         if self.origin is not None:
             raise ValueError("Each sequence of a chain starts at its first row. Leave out --origin.")
         names = {"state": "state", "time": "time", "subject": "subject" if subject else None}
-        return table, names | self._clock(table["time"])
+        return table, names
+
+    def _elapsed(self, times: Any) -> Any:
+        """Dates in model time."""
+        import pandas as pd
+
+        from ergode.api.data import read_data
+
+        if times.dtype.kind != "M" and self.time_unit is None:
+            return times
+        clock: Any = read_data(pd.DataFrame(index=[times.min()]), [], False, time_unit=self.time_unit).clock
+        return clock.times(times)
 
     def _sources(self, names: Sequence[str]) -> dict[str, str]:
         from ergode.errors import choices
@@ -82,6 +87,21 @@ class Columns:
                 f"--column names {name!r}, which the model does not observe. {choices(name, names)}"
             )
         return {name: renamed.get(name, name) for name in names}
+
+    def _found(self, sheet: Any, sources: dict[str, str], time: str | None) -> dict[str, str]:
+        """A model with one series takes the only column there is."""
+        from ergode.errors import warn
+
+        others = [name for place, name in enumerate(sheet.names) if not time or place != sheet.place(time)]
+        for name in (name for name, source in sources.items() if source == name and name not in sheet):
+            if len(sources) == len(others) == 1:
+                warn(f"{sheet.source} has no column {name!r}, so that series is read from {others[0]!r}.")
+                return {name: others[0]}
+            raise ValueError(
+                f"{sheet.source} has no column {name!r}. Say which of {', '.join(others[:12])} holds that "
+                f"series, as in --column {name}={(others or ['NAME'])[-1]}."
+            )
+        return sources
 
     def _clock_column(self, sheet: Any, sources: dict[str, str], required: bool) -> str | None:
         if self.time:

@@ -128,7 +128,8 @@ def _refuse_possible_weights(sheet: Any, ends: tuple[str, str]) -> None:
     (other,) = (name for place, name in enumerate(sheet.names) if place not in map(sheet.place, ends))
     if is_value(sheet.texts(other)[0].as_py()):
         raise ValueError(
-            f"The column {other!r} may hold weights. Give --weight {other} or, to leave it out, --source and --target."
+            f"The column {other!r} may hold weights. Give --weight {other} or, to leave it out, "
+            "--source and --target."
         )
 
 
@@ -173,4 +174,4 @@ def _nodes(sheet: Any, linked: Any) -> Any:
         by_text = {str(label): label for label in linked}
         labels = pd.Index([by_text.get(str(label), label) for label in labels])
     titled = [name for name in ("name", "label") if name in sheet and sheet.place(name) != sheet.place(key)]
-    return pd.DataFrame({"name": sheet.texts(name).to_pylist() for name in titled[:1]}, labels)
+    return pd.DataFrame({"name": sheet.texts(titled[0]).to_pylist()} if titled else {}, labels)

@@ -60,7 +60,7 @@ def sample(
         threads=threads,
     )
     summary, sizes = ergode.diagnostics.summary(result), dict(result["posterior"].sizes)
-    fields = {
+    fields: dict[Any, Any] = {
         **result.attrs,
         "chains": sizes["chain"],
         "draws": sizes["draw"],
@@ -77,7 +77,7 @@ def sample(
 def _starts(given: list[str]) -> dict[str, Any]:
     import numpy as np
 
-    starts = {}
+    starts: dict[str, Any] = {}
     for name, value in common.numbers(given, "--start").items():
         sized = re.fullmatch(r"(\w+)\[([1-9]\d{0,6})\]", name)
         starts |= {sized[1]: np.full(int(sized[2]), value)} if sized else {name: value}

@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 import typer
 
-import ergode
 from ergode.cli import common
 
 _QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
@@ -40,25 +39,9 @@ def simulate(
         "keep": "summary" if summary else None,
     }
     given = {name: value for name, value in options.items() if value is not None}
-    result = process.simulate(_times(hidden, to, points), paths, seed, threads=threads, **given)
+    result = process.simulate(common.even_times(hidden, to, points), paths, seed, threads=threads, **given)
     fields = _described(result.isel(time=-1), states, summary)
     output.deliver(result, fields, lambda: _show(fields), process)
-
-
-def _times(model: Any, to: float, points: int) -> Any:
-    import numpy as np
-
-    from ergode.engine.runner import require_memory
-
-    if not 0 < to < np.inf:
-        raise ValueError(f"--to must be a time after 0, not {to:g}.")
-    require_memory(24 * points, "Ask for fewer --points.")
-    times = np.linspace(0, to, points) if points > 1 else np.array([to])
-    if isinstance(model, ergode.Process | ergode.ContinuousChain):
-        return times
-    if to % 1:
-        raise ValueError(f"This model moves in whole steps, so --to must be a whole number, not {to:g}.")
-    return np.unique(np.rint(times))
 
 
 def _described(last: Any, states: Any, summary: bool) -> dict[str, Any]:

@@ -99,14 +99,15 @@ def _domain(name: str, text: Any) -> Domain:
     ends = _split_at_commas(match[2] or "") if match else []
     if kind is None or len(ends) > (0 if kind is NonNegative else 2):
         raise ModelError(
-            f'The domain of {name!r} must be like "Reflecting(0, None)", "Periodic(0, 2*pi)", "NonNegative()" '
-            f'or "Discrete()", not {text!r}.'
+            f'The domain of {name!r} must be like "Reflecting(0, None)", "Periodic(0, 2*pi)", '
+            f'"NonNegative()" or "Discrete()", not {text!r}.'
         )
     return kind(*(None if end.lower() == "none" else end for end in ends))
 
 
 def _split_at_commas(text: str) -> list[str]:
-    parts, depth, start = [], 0, 0
+    parts: list[str] = []
+    depth = start = 0
     for position, character in enumerate(text):
         depth += (character in "([") - (character in ")]")
         if character == "," and not depth:
@@ -179,7 +180,7 @@ def _matrix(given: Any, chain: Mapping[str, Any]) -> Any:
 
 
 def _process(document: Mapping[str, Any]) -> Any:
-    shared = {
+    shared: dict[str, Any] = {
         "state": _table(document, "state"),
         "params": _params(document),
         "let": _table(document, "let"),

@@ -69,10 +69,11 @@ def _arrange(groups: Groups) -> tuple[list[_Block], dict[tuple[str, str], Any]]:
     for place, group in groups.items():
         for name in map(str, (*group.coords, *group.data_vars)):
             variable = group.variables[name]
-            block = next((each for each in blocks if each.holds(_row_sizes(variable))), None)
-            if block is None:
+            holders = [each for each in blocks if each.holds(_row_sizes(variable))]
+            if not holders:
                 places[place, name] = {"data": variable.values}
                 continue
+            block = holders[0]
             taken = name in block.columns and not block.columns[name].equals(variable)
             columns = _columns(f"{place}/{name}".lstrip("/") if taken else name, variable)
             block.columns |= columns

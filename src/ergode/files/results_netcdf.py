@@ -18,9 +18,14 @@ def write(groups: Groups, path: Path) -> None:
         for place, group in groups.items():
             # A slash would begin a group.
             group = group.rename({name: name.replace("/", "%2F") for name in map(str, group.variables)})
-            for holder in (group, *group.variables.values()):
+            for holder in _holders(group):
                 holder.attrs = _encoded(holder.attrs)
             group.to_netcdf(temporary, "w" if place == "/" else "a", group=place, engine="h5netcdf")
+
+
+def _holders(group: xr.Dataset) -> list[Any]:
+    """All that has attributes."""
+    return [group, *group.variables.values()]
 
 
 def _encoded(attrs: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +48,7 @@ def read(path: Path) -> Groups:
         for group in opened.values():
             group.close()
     for place, group in groups.items():
-        for holder in (group, *group.variables.values()):
+        for holder in _holders(group):
             texts = json.loads(holder.attrs.pop(_AS_JSON, "[]"))
             holder.attrs = {
                 name: json.loads(value)

@@ -56,6 +56,8 @@ def take_apart(result: Any, model: Any = None) -> Groups:
             _DRAWS + node.path.rstrip("/"): node.to_dataset(inherit=False)
             for node in result.posterior.subtree
         }
+    if not any(group.data_vars for group in groups.values()):
+        raise ValueError("The result has no variables to save.")
     groups = {path: _with_plain_arrays(group) for path, group in groups.items()}
     model = result.model if model is None and isinstance(result, Fit) else model
     attrs = groups["/"].attrs
@@ -76,7 +78,9 @@ def _as_dataset(result: Any) -> tuple[xr.Dataset, dict[str, Any]]:
         return result, {"kind": "Dataset"}
     if isinstance(result, xr.DataArray):
         name = "value" if result.name is None else str(result.name)
-        dataset = result.drop_attrs(deep=False).to_dataset(name=name + "_value" * (name in result.coords))
+        dataset = result.drop_attrs(deep=False).to_dataset(
+            name=name + "_value" * (name in {*result.coords, *result.dims})
+        )
         return dataset.assign_attrs(result.attrs), {"kind": "DataArray", "name": plain(result.name)}
     if isinstance(result, pd.Series):
         dataset, layout = _from_frame(result.to_frame("value" if result.name is None else result.name))
@@ -119,8 +123,8 @@ def _with_plain_arrays(group: xr.Dataset) -> xr.Dataset:
         if values.dtype.kind in "cSV":
             raise ValueError(f"Cannot save {name!r}, of type {values.dtype}. Convert it to real numbers.")
         if values.dtype == object and pd.api.types.infer_dtype(values.ravel(), skipna=False) != "string":
-            encode = np.frompyfunc(lambda label: json.dumps(plain(label), ensure_ascii=False), 1, 1)
-            values, attrs = np.asarray(encode(values), object), {**attrs, _ENCODED: "JSON"}
+            texts = [json.dumps(plain(label), ensure_ascii=False) for label in values.flat]
+            values, attrs = np.array(texts, object).reshape(values.shape), {**attrs, _ENCODED: "JSON"}
         variables[str(name)] = xr.Variable(variable.dims, values, attrs)
     return assembled(variables, list(map(str, group.coords)), plain(group.attrs))
 

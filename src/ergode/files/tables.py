@@ -1,10 +1,10 @@
 """Read tables as people save them: CSV, TSV, workbooks and Parquet."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _ROWS_FOR_EVIDENCE, _COLUMNS_FOR_EVIDENCE = 1000, 30
 _SERIAL_DAYS = (10_000, 80_000)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Style:
     """How a file is written. What is left out is found from the file, or asked for if it is ambiguous."""
 
@@ -36,7 +36,7 @@ class Style:
     encoding: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Sheet:
     """Named columns, each converted only when it is asked for. `rows` numbers them as a spreadsheet does."""
 
@@ -47,6 +47,7 @@ class Sheet:
     style: Style
     separator: str | None = None
     has_header: bool = True
+    is_typed: bool = False
 
     def __contains__(self, name: str) -> bool:
         return folded(name) in self._places
@@ -74,9 +75,7 @@ class Sheet:
             pa.chunked_array([part for name in names for part in self.texts(name).chunks])
         )
         if twins := tables_values.near_twins(together.categories):
-            warn(
-                f"{self.source} has both {twins[0]!r} and {twins[1]!r} in {' and '.join(names)}. They are kept apart."
-            )
+            warn(f"{self.source} has both {twins[0]!r} and {twins[1]!r}. They are kept apart.")
         return [together[start : start + len(self.rows)] for start in range(0, len(together), len(self.rows))]
 
     def numbers(self, name: str, gaps: bool = True) -> np.ndarray:
@@ -116,26 +115,25 @@ class Sheet:
                     errors, key=lambda each: (isinstance(each, AmbiguousCellError), each.position)
                 ) from None
         if folded(name) == "date" and ((values > _SERIAL_DAYS[0]) & (values < _SERIAL_DAYS[1])).all():
-            warn(
-                f"{self.source} has numbers such as {values[0]} in {name!r}. They are read as a spreadsheet's days."
-            )
+            warn(f"{self.source} has {values[0]} as a date. Such numbers are read as a spreadsheet's days.")
             return pd.to_datetime(values, unit="D", origin="1899-12-30").round("ms")
         return values
 
     def values(self, name: str) -> Any:
         """Numbers or dates if all the cells are, and otherwise text."""
         column = self.columns[self.place(name)]
-        if column.type not in (pa.string(), pa.large_string()):
+        if self.is_typed:
             return column.to_pandas(date_as_object=False).array
+        texts = self.texts(name)
         try:
-            if not tables_values.is_padded(column) or ("." in column[0].as_py() or "/" in column[0].as_py()):
+            if not tables_values.holds_codes(texts):
                 return self.times(name)
         except AmbiguousCellError:
             raise
-        except CellError:
-            pass
-        labels = tables_values.labels(self.texts(name))
-        return labels.categories.array.take(labels.codes, allow_fill=True)
+        except CellError as error:
+            if tables_values.is_mostly_numbers(texts):
+                warn(f"{error} The column is read as text.")
+        return tables_values.as_text(texts).to_pandas().array
 
     def where(self, name: str, value: str) -> "Sheet":
         """The rows in which a column has a value."""
@@ -150,9 +148,7 @@ class Sheet:
         others = [place for place in range(len(self.names)) if place != self.place(name)]
         columns = [self.columns[place].filter(kept) for place in others]
         names = [self.names[place] for place in others]
-        return Sheet(
-            self.source, names, columns, self.rows[kept], self.style, self.separator, self.has_header
-        )
+        return dataclasses.replace(self, names=names, columns=columns, rows=self.rows[kept])
 
     @functools.cached_property
     def _places(self) -> dict[str, list[int]]:
@@ -218,9 +214,8 @@ def _parquet(path: Path, style: Style) -> Sheet:
         compute.if_else(compute.is_nan(each), None, each) if pa.types.is_floating(each.type) else each
         for each in table.columns
     ]
-    return Sheet(
-        path.name, [name.strip() for name in table.column_names], columns, np.arange(len(table)) + 1, style
-    )
+    names = [name.strip() for name in table.column_names]
+    return Sheet(path.name, names, columns, np.arange(len(table)) + 1, style, is_typed=True)
 
 
 def _chosen(grids: Mapping[str, Grid], sheet: str | None, expected: Collection[str]) -> Grid:
@@ -245,7 +240,8 @@ def _chosen(grids: Mapping[str, Grid], sheet: str | None, expected: Collection[s
 
 def _named(header: Sequence[str] | None, body: Grid) -> tuple[list[str], list[pa.ChunkedArray]]:
     """A column without a name is called by its number."""
-    names, columns = [], []
+    names: list[str] = []
+    columns = []
     last = (
         max(place for place, name in enumerate(header) if name or not place) if header else len(body.columns)
     )
@@ -259,7 +255,7 @@ def _named(header: Sequence[str] | None, body: Grid) -> tuple[list[str], list[pa
                 f"quotes round cells that hold {body.separator or ','!r}. If it is one column with decimal "
                 "commas, give separator=';'."
             )
-        names.append(name or str(len(names) + 1))
+        names.append(name or f"{'column ' * bool(header)}{len(names) + 1}")
         columns.append(column)
     return tables_values.as_typed(pa.array(names)).to_pylist(), columns
 
@@ -285,7 +281,8 @@ def read_table(
         `sheet`, `header`, `decimal`, `dayfirst`, `separator` and `encoding`, for a file that is ambiguous
         without them, and `missing`, more texts that mark a gap.
     """
-    columns, labels = ([each] if isinstance(each, str) else each for each in (columns, labels))
+    columns = [columns] if isinstance(columns, str) else columns
+    labels = [labels] if isinstance(labels, str) else labels
     if isinstance(style.get("missing"), str):
         style["missing"] = [style["missing"]]
     asked = [*(columns or ()), *labels, *([index] if index else ())]

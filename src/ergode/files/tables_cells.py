@@ -21,13 +21,14 @@ HEAD_ROWS = 60
 
 # With every encoding allowed, a few accents in a table of numbers are often taken for another language's.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_COMMENTS = ("# ", "% ")
 _SAMPLE_CHARACTERS = 1 << 20
 _BLOCK_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Columns of trimmed text. `rows` numbers the rows as a spreadsheet does; `separator` is a text file's."""
+    """Columns of trimmed text. `rows` numbers the rows as a spreadsheet does."""
 
     columns: list[pa.ChunkedArray]
     rows: np.ndarray
@@ -48,7 +49,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         data = file.read()
     if path.suffix.lower() in (".gz", ".bz2", ".zst"):
         codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}[path.suffix.lower()]
-        data = pa.input_stream(pa.py_buffer(data), compression=codec).read()
+        try:
+            data = pa.input_stream(pa.py_buffer(data), compression=codec).read()
+        except OSError:
+            raise ValueError(f"It is damaged, or is not compressed by {codec}.") from None
     require_memory(5 * len(data), "Split the file, or save it as Parquet.")
     try:
         found = (
@@ -67,22 +71,28 @@ def _separator(text: str, spaces: bool) -> str:
     lines = text[:_SAMPLE_CHARACTERS].splitlines()[:HEAD_ROWS]
     if lines and lines[0].lower().startswith("sep=") and len(lines[0]) == 5:  # Excel's own notation.
         return lines[0][4]
-    sample = "\n".join(line for line in lines if line.strip() and not line.startswith("#"))
-    dialects = [SimpleDialect(each, '"', "") for each in "\t;,|" + " " * spaces if each in sample]
-    if len(dialects) < 2:
-        return dialects[0].delimiter if dialects else ","
-    scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
-    return max(dialects, key=lambda dialect: (scores[dialect].P, scores[dialect].T)).delimiter
+    lines = [line for line in lines if line.strip() and not line.startswith(_COMMENTS)]
+    sample = "\n".join(lines)
+    dialects = [SimpleDialect(each, '"', "") for each in "\t;,|" if each in sample]
+    if len(dialects) > 1:
+        scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
+        return max(dialects, key=lambda dialect: scores[dialect].Q).delimiter
+    if dialects:
+        return dialects[0].delimiter
+    widths = {len(line.split()) for line in lines}
+    return " " if spaces and len(widths) == 1 and widths != {1} else ","
 
 
 def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
     text = read_text(path, encoding)
     # In a CSV file a space is part of a label. Lists of edges and NumPy's matrices are split at spaces.
     separator = separator or _separator(text, spaces=".csv" not in map(str.lower, path.suffixes))
+    separator = "\t" if separator in ("tab", r"\t") else separator
     if len(separator) != 1 or not separator.isascii():
         raise ValueError(f"separator= must be one character, not {separator!r}.")
     if separator == " ":
-        text = "\n".join(" ".join(line.split()) for line in text.splitlines())
+        lines = ("" if line.startswith(_COMMENTS) else line for line in text.splitlines())
+        text = "\n".join(" ".join(line.split()) for line in lines)
     try:
         columns = _split(text, separator) if text.strip() else []
     except (csv.Error, pa.ArrowInvalid) as error:
@@ -90,7 +100,8 @@ def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
     for column in columns:
         if "\n" in (last := column[-1].as_py()) and text.rstrip().endswith(last.rstrip()[-50:]):
             raise ValueError(f"A quote in row {len(column)} is never closed.")
-    return _grid(columns, separator)
+    is_bare = text.isascii() and not any(each in text for each in ' "\t\0' if each != separator)
+    return _grid(columns if is_bare else list(map(_trimmed, columns)), separator)
 
 
 def _split(text: str, separator: str) -> list[pa.ChunkedArray]:
@@ -120,7 +131,8 @@ def _split(text: str, separator: str) -> list[pa.ChunkedArray]:
     )
     if not others:
         return table.columns
-    count, rows = len(table), [next(records(each), []) for each in others.values()]
+    count = len(table)
+    rows: list[list[str]] = [next(records(each), []) for each in others.values()]
     order = np.insert(
         np.arange(count), np.array(list(others)) - np.arange(len(rows)), count + np.arange(len(rows))
     )
@@ -140,7 +152,9 @@ def sheet_grids(path: Path) -> dict[str, Grid]:
         with path.open("rb") as file:
             book = calamine.CalamineWorkbook.from_filelike(file)
         sheets = {
-            sheet.name: book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+            sheet.name: book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(
+                skip_empty_area=False
+            )
             for sheet in book.sheets_metadata
             if sheet.visible == calamine.SheetVisibleEnum.Visible
             and sheet.typ == calamine.SheetTypeEnum.WorkSheet
@@ -148,7 +162,12 @@ def sheet_grids(path: Path) -> dict[str, Grid]:
     except calamine.CalamineError as error:
         raise ValueError(f"It is damaged, protected or no workbook: {error}.") from None
     return {
-        name: _grid([pa.chunked_array([list(map(_cell_text, column))]) for column in zip(*rows, strict=True)])
+        name: _grid(
+            [
+                _trimmed(pa.chunked_array([list(map(_cell_text, column))]))
+                for column in zip(*rows, strict=True)
+            ]
+        )
         for name, rows in sheets.items()
         if rows
     }
@@ -160,7 +179,6 @@ def _cell_text(cell: Any) -> str:
 
 def _grid(columns: list[pa.ChunkedArray], separator: str | None = None) -> Grid:
     """Without empty rows and columns."""
-    columns = list(map(_trimmed, columns))
     filled = [compute.binary_length(column).to_numpy() > 0 for column in columns]
     kept = np.logical_or.reduce(filled) if filled else np.zeros(0, bool)
     columns = [column for column, cells in zip(columns, filled, strict=True) if cells.any()]

@@ -24,9 +24,16 @@ def is_value(cell: str) -> bool:
     return bool(_VALUE.fullmatch(cell if cell.isascii() else folded(cell)))
 
 
+def is_word(cell: str) -> bool:
+    return cell.lower() not in GAPS and not is_value(cell)
+
+
 def _is_remark(row: Row) -> bool:
-    first = next(filter(None, row))
-    return first.startswith(("#", "```", "sep=")) or first.endswith(":")
+    """A comment, or a detail such as "Exported:" and a date."""
+    first, *rest = filter(None, row)
+    if first.startswith(("# ", "```", "sep=")) or (first[0] == "#" and len(row) > 1 and not rest):
+        return True
+    return first.endswith(":") and len(row) > 1 and not any(cell.endswith(":") for cell in rest)
 
 
 def _filled(row: Row) -> int:
@@ -45,7 +52,7 @@ def _numeric_columns(head: Sequence[Row]) -> list[int]:
 def _names_numbers(row: Row, numeric: Sequence[int]) -> bool:
     """Whether a row has words, and nothing else, above the numbers."""
     cells = [row[place] for place in numeric]
-    return not any(map(is_value, cells)) and any(cell.lower() not in GAPS for cell in cells)
+    return not any(map(is_value, cells)) and any(map(is_word, cells))
 
 
 def _spans_the_table(head: Sequence[Row], place: int, used: Sequence[int], numeric: Sequence[int]) -> bool:
@@ -57,18 +64,16 @@ def _spans_the_table(head: Sequence[Row], place: int, used: Sequence[int], numer
         return True
     if _names_numbers(row, numeric):  # A header with a name missing, unless the real one is below it.
         return _filled(row) > 1 and not _names_numbers(below, numeric)
-    return (
-        _filled(row) > 1
-        and any(is_value(row[column]) for column in numeric)
-        and not _names_numbers(below, numeric)
-    )
+    has_values = any(is_value(row[column]) for column in numeric)
+    return _filled(row) > 1 and has_values and not _names_numbers(below, numeric)
 
 
 def _first_rows(grid: Grid, head: Sequence[Row], numeric: Sequence[int]) -> list[int]:
     """In each block of rows between empty ones, the first that is as wide as the table."""
     tail = head[len(head) // 2 :]
     used = [place for place in range(len(head[0])) if 2 * sum(bool(row[place]) for row in tail) >= len(tail)]
-    found, searching = [], True
+    found: list[int] = []
+    searching = True
     for place in range(len(head)):
         searching |= place > 0 and grid.rows[place] > grid.rows[place - 1] + 1
         if searching and _spans_the_table(head, place, used, numeric):
@@ -76,106 +81,118 @@ def _first_rows(grid: Grid, head: Sequence[Row], numeric: Sequence[int]) -> list
     return found
 
 
+def _recurs(grid: Grid, cells: Row, place: int) -> bool:
+    """Whether any of the cells comes again below row `place`, as labels do and names of columns do not."""
+    wanted = pa.array(list(filter(None, cells)), pa.string())
+    return any(compute.any(compute.is_in(column[place + 1 :], wanted)).as_py() for column in grid.columns)
+
+
 def first_row(grid: Grid, head: Sequence[Row]) -> int:
     """Where the table begins, with its header if it has one."""
     numeric = _numeric_columns(head)
-    starts = _first_rows(grid, head, numeric) or [0]
-    later = [place for place in starts[1:] if place <= _MOST_ROWS_OF_DETAILS]
-    if len(grid.columns) == 1 and not numeric and starts[:2] == [0, 1] and not _recurs(grid, head[1], 1):
-        return 1
-    return next((place for place in later if _names_numbers(head[place], numeric)), starts[0])
+    first, *later = _first_rows(grid, head, numeric) or [0]
+    for place in (place for place in later if place <= _MOST_ROWS_OF_DETAILS):
+        if numeric and _names_numbers(head[place], numeric):
+            if len(grid.columns) > 1 or not _recurs(grid, head[place], place):
+                return place
+        elif len(grid.columns) == 1 and not numeric and _is_heading(grid, head, place):
+            return place
+    return first
 
 
-def _recurs(grid: Grid, row: Row, place: int) -> bool:
-    cells = [cell for cell in row if cell]
-    return any(
-        compute.any(compute.is_in(column[place + 1 :], pa.array(cells))).as_py() for column in grid.columns
-    )
+def _is_heading(grid: Grid, head: Sequence[Row], place: int) -> bool:
+    """In one column of labels, only their coming again tells them from a title and a header."""
+    unique = not any(_recurs(grid, head[above], above) for above in range(place + 1))
+    return unique and len(set(head[place:])) < len(head[place:])
+
+
+def _named_row(grid: Grid, head: Sequence[Row], place: int, expected: Collection[str]) -> int | None:
+    """The row near `place` that has the most of the expected names, unless they are labels there."""
+    wanted, near = set(map(folded, expected)), head[: place + _MOST_ROWS_OF_DETAILS]
+    hits = [len(wanted & set(map(folded, _uncommented(row)))) for row in near]
+    best = hits.index(max(hits))
+    if not hits[best] or 2 * _filled(head[best]) <= _filled(head[place]):
+        return None
+    if best <= place and hits[best] >= min(2, len(wanted)):
+        return best
+    return None if _recurs(grid, head[best], best) else best
+
+
+def _uncommented(row: Row) -> list[str]:
+    return [row[0].removeprefix("# "), *row[1:]]
 
 
 def _is_header(grid: Grid, head: Sequence[Row], place: int) -> bool:
-    row, numeric = head[place], _numeric_columns(head)
-    if any(
-        row[column] and not is_value(row[column]) and row[column].lower() not in GAPS for column in numeric
-    ):
+    row, numeric, number = head[place], _numeric_columns(head), grid.rows[place]
+    if len(row) > 1 and any(is_word(row[column]) for column in numeric):
         return True
-    words = [cell for cell in row if cell and not is_value(cell)]
-    if not words or _recurs(grid, words, place):
-        if len(row) == 1 and words:
-            warn(
-                f"{words[0]!r} in row {grid.rows[place]} is taken as data. If it names the column, give header=True."
-            )
+    recurring = [_recurs(grid, [cell], place) for cell in row if cell and not is_value(cell)]
+    if all(recurring):
+        if len(row) == 1 and recurring:
+            warn(f"{row[0]!r} in row {number} is taken as data. If it names the column, give header=True.")
+        elif grid.separator == "," and len(row) == 2 and place and grid.rows[place - 1] == number - 1:
+            _refuse_decimal_commas(head[place - 1], row, number)
         return False
-    if any(is_value(row[column]) for column in numeric):
+    if any(recurring) or any(is_value(row[column]) for column in numeric):
         raise ValueError(
-            f"Row {grid.rows[place]} ({', '.join(row[:4])}) could be the header or data. "
+            f"Row {number} ({', '.join(row[:4])}) could be the header or data. "
             "Say which with header=True or header=False."
         )
     return True
 
 
-def _uncommented(row: Row) -> list[str]:
-    cells = [row[0].lstrip("#").strip(), *row[1:]]
-    return cells[1:] if row[0] == "#" and len(cells) > 1 else cells
+def _refuse_decimal_commas(above: Row, row: Row, number: int) -> None:
+    if row[1].isdigit() and "." not in row[0] and not _is_remark(above):
+        raise ValueError(
+            f"Row {number} has {','.join(row)} under the one name {above[0]!r}. If that is a decimal comma, "
+            "give separator=';'. If there are two columns under a title, give header=False."
+        )
 
 
 def split(grid: Grid, expected: Collection[str], header: bool | None) -> tuple[list[str] | None, Grid]:
-    """The header, if there is one, and the rows of data. A row with an `expected` name is the header."""
-    head = grid.cells(0, HEAD_ROWS)
-    place, wanted = first_row(grid, head), set(map(folded, expected))
-    hits = [
-        len(wanted & set(map(folded, _uncommented(row)))) for row in head[: place + _MOST_ROWS_OF_DETAILS]
-    ]
-    named = hits.index(max(hits)) if any(hits) and header is not False else None
-    # Below the top, a name that also occurs further on is a label.
-    if (
-        named is not None
-        and named != place
-        and (_recurs(grid, head[named], named) or 2 * _filled(head[named]) <= _filled(head[place]))
-    ):
-        named = None
-    if named is not None:
+    """The header, if there is one, and the rows of data. `expected` names help to find the header."""
+    head, given = grid.cells(0, HEAD_ROWS), header is not None
+    place = first_row(grid, head)
+    if header is not False and (named := _named_row(grid, head, place, expected)) is not None:
         place, header = named, True
-    elif header is None:
-        header = _is_header(grid, head, place)
-    names = list(head[place]) if header else None
-    if header is not False and place == named and head[place][0].startswith("# "):
-        names = [*_uncommented(head[place]), ""][: len(grid.columns)]
+    header = _is_header(grid, head, place) if header is None else header
     body = without_footer(grid.part(place + header, len(grid.rows)))
     if not len(body.rows):
         raise ValueError("It has a header but no rows of data.")
-    if header:
-        _refuse_second_header(body, _numeric_columns(head))
+    if header and not given and len(grid.columns) > 1:
+        _refuse_second_header(body, head[place], _numeric_columns(head))
     if len(grid.columns) == 1 and (skips := np.flatnonzero(np.diff(body.rows) > 1)).size:
-        warn(
-            f"Row {body.rows[skips[0]] + 1} is empty, and is skipped. For a gap, write NA and give missing=."
-        )
-    return names, body
+        empty = body.rows[skips[0]] + 1
+        warn(f"Row {empty} is empty, and is skipped. If it is a gap, write NA there and give missing='NA'.")
+    return _uncommented(head[place]) if header else None, body
 
 
-def _refuse_second_header(body: Grid, numeric: Sequence[int]) -> None:
+def _refuse_second_header(body: Grid, header: Row, numeric: Sequence[int]) -> None:
     (row,) = body.cells(0, 1)
-    dashes = bool(numeric) and set(row) <= {"", "-"}
-    if len(row) > 1 and (dashes or _names_numbers(row, numeric)):
+    if (numeric and set(row) <= {"", "-"}) or _names_numbers(row, numeric):
         raise ValueError(
             f"Row {body.rows[0]} ({', '.join(filter(None, row))[:60]}) has text where the rows below have "
-            "numbers. If it holds units or a second header, delete it."
+            "numbers. If it holds units or a second header, delete it. If it is data, give header=True."
         )
+    again = compute.index(body.columns[-1], header[-1]).as_py() if header[-1] else -1
+    if again >= 0 and body.cells(again, again + 1)[0] == header:
+        raise ValueError(f"Row {body.rows[again]} repeats the header. Delete it, or split the file there.")
 
 
 def without_footer(body: Grid) -> Grid:
+    """Without the notes below the data, and then without a row of totals."""
     count = len(body.rows)
-    while count and (row := body.cells(count - 1, count)[0]):
+    for place in reversed(range(max(count - HEAD_ROWS, 1), count)):
+        (row,) = body.cells(place, place + 1)
         first = next(filter(None, row))
-        apart = count > 1 and body.rows[count - 1] > body.rows[count - 2] + 1
-        alone = _filled(row) == 1 < len(row) and first == row[0] and not is_value(first)
-        if len(row) > 1 and TOTAL.fullmatch(first) and not _is_label_above(body, first, count - 1):
-            warn(f"Row {body.rows[count - 1]}, {first!r}, is taken for a row of totals and left out.")
-        elif not (first.startswith(("# ", "```")) or (alone and (apart or ": " in first))):
+        is_comment = first.startswith(("# ", "```"))
+        if not (is_comment or (_filled(row) == 1 < len(row) and is_word(row[0]))):
             break
-        count -= 1
+        if is_comment or ": " in first or body.rows[place] > body.rows[place - 1] + 1:
+            count = place
+    if count > 1 and len(body.columns) > 1:
+        first = next(filter(None, body.cells(count - 1, count)[0]))
+        if TOTAL.fullmatch(first) and not _recurs(body.part(0, count - 1), [first], -1):
+            count -= 1
+            warn(f"Row {body.rows[count]}, {first!r}, is taken for a row of totals and left out.")
     return body.part(0, count)
-
-
-def _is_label_above(body: Grid, cell: str, stop: int) -> bool:
-    return _recurs(body.part(0, stop), [cell], -1)

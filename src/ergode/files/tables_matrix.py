@@ -25,19 +25,15 @@ def split_matrix(grid: Grid, expected: Collection[str], header: bool | None) -> 
         header = _has_header(
             head[place], head[place + 1 :], len(tables_layout.without_footer(grid).rows) - place - 1
         )
-    return tables_layout.split(grid, head[place] if header else (), header)
-
-
-def _is_word(cell: str) -> bool:
-    return cell not in _ZEROS and cell.lower() not in tables_values.GAPS and not tables_layout.is_value(cell)
+    return tables_layout.split(grid, expected, header)
 
 
 def _has_header(row: Sequence[str], below: Sequence[Sequence[str]], count: int) -> bool:
     corner, firsts = row[0], [each[0] for each in below]
-    if any(map(_is_word, row[1:])):
+    if any(map(tables_layout.is_word, row[1:])):
         return True
-    if _is_word(corner):  # It is the first row's label, or it heads labels that are numbers.
-        return not any(map(_is_word, firsts)) or set(firsts) <= set(row)
+    if tables_layout.is_word(corner):  # It is the first row's label, or it heads labels that are numbers.
+        return not any(map(tables_layout.is_word, firsts)) or set(firsts) <= set(row)
     if corner in _ZEROS and set(firsts) <= set(row) and len(set(firsts)) == len(firsts) > 1:
         return True
     return count == len(row) and corner not in _ZEROS
@@ -83,7 +79,9 @@ def _holds_remarks(sheet: Sheet, name: str) -> bool:
     cells = sheet.texts(name)
     if tables_layout.is_value(cells[0].as_py()):
         return False
-    return not any(map(tables_layout.is_value, cells.to_pylist())) and any(map(_is_word, cells.to_pylist()))
+    return not any(map(tables_layout.is_value, cells.to_pylist())) and any(
+        map(tables_layout.is_word, cells.to_pylist())
+    )
 
 
 def _labels(texts: list[str]) -> pd.Index:

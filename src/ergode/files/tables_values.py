@@ -21,13 +21,11 @@ _WHOLE = r"^-?(0|[1-9]\d{0,14})([.,]0{1,2}|\.0{4,})?$|^-?\d(\.\d+)?[eE][-+](0\d|
 _LOOKALIKES = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(
     (0xA0, 0x202F, 0x3000), 32
 )
-_PADDED = r"^[-+]?0\d"
+_FIRST_CELLS = 1000
 _EITHER_MARK = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 _DATE = re.compile(
     r"\d{4}[-/.]\d\d?([-/.]\d\d?)?\b|\d{4}-?Q[1-4]$|\d\d?([-/.])\d\d?\2\d\d|.*[A-Za-z]{3}.*\b\d{4}\b|\d\d?-[A-Za-z]{3}-\d\d"
 )
-
-Texts = pa.ChunkedArray
 
 
 class CellError(ValueError):
@@ -65,10 +63,21 @@ def _with_gaps(texts: Any) -> Any:
     return compute.if_else(compute.is_in(compute.ascii_lower(texts), pa.array(GAPS)), None, texts)
 
 
-def is_padded(texts: Texts) -> bool:
-    """Whether some are written like 01, as names are and quantities are not."""
-    starts = compute.and_(compute.starts_with(texts, "0"), compute.invert(compute.starts_with(texts, "0.")))
-    return bool(_matches(texts.filter(starts), _PADDED).any())
+def holds_codes(texts: pa.ChunkedArray) -> bool:
+    """Whether some are digits that name something: 01, or more of them than a number keeps."""
+    digits = texts.filter(compute.ascii_is_decimal(texts))
+    lengths = np.asarray(compute.binary_length(digits))
+    padded = np.asarray(compute.starts_with(digits, "0")) & (lengths > 1)
+    return bool((padded | (lengths > 18)).any())
+
+
+def is_mostly_numbers(texts: pa.ChunkedArray) -> bool:
+    head = _with_gaps(texts[:_FIRST_CELLS]).drop_null()
+    return len(head) > 0 and _matches(head, r"^[-+]?[\d.,]+$").mean() >= 0.75
+
+
+def as_text(texts: Any) -> Any:
+    return compute.if_else(compute.equal(texts, ""), None, as_typed(texts))
 
 
 def as_typed(texts: Any) -> Any:
@@ -80,12 +89,11 @@ def as_typed(texts: Any) -> Any:
     return pa.array([unicodedata.normalize("NFC", text).translate(_LOOKALIKES) for text in texts.to_pylist()])
 
 
-def labels(texts: Texts) -> pd.Categorical:
+def labels(texts: pa.ChunkedArray) -> pd.Categorical:
     """Names as they are written, in order. If all are plain whole numbers, they are integers."""
     encoded = texts.combine_chunks().dictionary_encode()
-    written = as_typed(encoded.dictionary)
-    names = compute.if_else(compute.equal(written, ""), None, written)
-    if (np.asarray(names.is_null()) | _matches(written, _WHOLE)).all():
+    names = as_text(encoded.dictionary)
+    if (np.asarray(names.is_null()) | _matches(names, _WHOLE)).all():
         values = compute.replace_substring(names, ",", ".").cast(pa.float64())
         with contextlib.suppress(pa.ArrowInvalid):  # Such as 1.5e+00.
             names = values.cast(pa.int64())
@@ -129,18 +137,22 @@ def decimal_marks(texts: Any) -> set[str]:
     return {mark for mark, only in {".": point & ~comma, ",": comma & ~point}.items() if only.any()}
 
 
-def numbers(texts: Texts, decimal: str | None, points_are_decimal: bool) -> np.ndarray:
+def numbers(texts: pa.ChunkedArray, decimal: str | None, points_are_decimal: bool) -> np.ndarray:
     """Integers if all are written so, and otherwise floats with NaN for gaps. 5% is 0.05."""
-    if decimal == "." or (decimal is None and points_are_decimal):
-        try:
-            return _plain(texts)
-        except pa.ArrowInvalid:
-            pass  # Not written as programs write them.
+    if len(texts) > _FIRST_CELLS:  # The first cells usually settle the mark, or show that it is all text.
+        head = _tidied(_with_gaps(texts[:_FIRST_CELLS]))
+        _require_numbers(head, ".,")
+        if decimal is None and len(marks := decimal_marks(head)) == 1:
+            (decimal,) = marks
+    is_point = decimal == "." or (decimal is None and points_are_decimal)
+    if (values := _without_typography(texts, is_point, decimal == ",")) is not None:
+        return values
     given = _with_gaps(texts)
+    if (values := _without_typography(given, is_point, decimal == ",")) is not None:
+        return values
     tidy = _tidied(given)
     mark = decimal or _decimal_mark(tidy, points_are_decimal)
-    if not (valid := _matches(tidy, _pattern(mark)) | np.asarray(given.is_null())).all():
-        raise CellError(int(valid.argmin()), "which is not a number")
+    _require_numbers(tidy, mark)
     tidy = compute.replace_substring_regex(tidy, rf"[ '\x{{2019}}{',' if mark == '.' else '.'}]|^\+", "")
     values, percents = _plain(compute.replace_substring(tidy, ",", ".")), _percents(given)
     if not percents.any():
@@ -150,14 +162,27 @@ def numbers(texts: Texts, decimal: str | None, points_are_decimal: bool) -> np.n
     return values / 100
 
 
-def _plain(texts: Texts) -> np.ndarray:
-    values = np.asarray(texts.cast(pa.float64()))
-    if not (values[:1000] == np.rint(values[:1000])).all():
-        return values
+def _without_typography(texts: pa.ChunkedArray, is_point: bool, is_comma: bool) -> np.ndarray | None:
+    """The quick way, for numbers as programs write them."""
+    if not is_point and compute.any(compute.match_substring(texts, ".")).as_py():
+        return None
     try:
-        return np.asarray(texts.cast(pa.int64()))
-    except pa.ArrowInvalid:  # Such as 2.0, or beyond 64 bits.
-        return values
+        return _plain(compute.replace_substring(texts, ",", ".") if is_comma else texts)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _require_numbers(tidy: Any, marks: str) -> None:
+    valid = np.asarray(tidy.is_null()) | _matches(tidy, "|".join(map(_pattern, marks)))
+    if not valid.all():
+        raise CellError(int(valid.argmin()), "which is not a number")
+
+
+def _plain(texts: pa.ChunkedArray) -> np.ndarray:
+    if compute.all(compute.ascii_is_decimal(compute.ascii_ltrim(texts[:_FIRST_CELLS], "-"))).as_py():
+        with contextlib.suppress(pa.ArrowInvalid):  # Such as 2.0 further down, or beyond 64 bits.
+            return np.asarray(texts.cast(pa.int64()))
+    return np.asarray(texts.cast(pa.float64()))
 
 
 def _decimal_mark(tidy: Any, points_are_decimal: bool) -> str:
@@ -172,13 +197,16 @@ def _decimal_mark(tidy: Any, points_are_decimal: bool) -> str:
     return "."
 
 
-def dates(texts: Texts, dayfirst: bool | None) -> pd.DatetimeIndex:
+def dates(texts: pa.ChunkedArray, dayfirst: bool | None) -> pd.DatetimeIndex:
     """Dates in one style throughout. Those with offsets become UTC."""
-    cells = pd.Index(_with_gaps(texts).to_pandas())
-    known = np.asarray(cells.notna())
-    first = str(cells[known.argmax()])
+    given = _with_gaps(texts)
+    known = np.asarray(given.is_valid())
+    first = str(given[int(known.argmax())])
     if not _DATE.match(first):
         raise CellError(int(known.argmax()), "which is not a date")
+    with contextlib.suppress(pa.ArrowInvalid):  # Plain ISO dates, far faster than by pandas.
+        return pd.DatetimeIndex(given.cast(pa.timestamp("us")).to_pandas())
+    cells = pd.Index(given.to_pandas())
     if "Q" in first:
         cells, styles = (
             cells.str.replace(r"-?Q([1-4])$", lambda m: f"-{3 * int(m[1]) - 2:02}", regex=True),
@@ -209,8 +237,25 @@ def _styles(first: str, dayfirst: bool | None) -> list[str]:
         orders = [False]
     elif re.match(r"\d\d?\.\d", first) and dayfirst is None:  # Nobody writes the month first with points.
         orders = [True]
-    # pandas guesses no style for a year of two digits.
-    full = re.sub(r"^(\d\d?[-/.]\w{1,3}[-/.])(\d\d)\b", r"\g<1>20\2", first)
+    # pandas guesses no style for a year of two digits, a month without a day, or a clock of twelve hours.
+    day, clock = re.split(r"(?=,? \d\d?:\d\d)|$", first, maxsplit=1)
+    full = re.sub(r"^(\d\d?[-/.]\w{1,3}[-/.])(\d\d)$", r"\g<1>20\2", day)
     with warnings.catch_warnings(action="ignore"):  # That only the other order fits.
-        styles = [guess_datetime_format(full, dayfirst=order) for order in orders]
-    return [style if full == first else style.replace("%Y", "%y") for style in styles if style]
+        styles = [style for order in orders if (style := guess_datetime_format(full, dayfirst=order))]
+    if "May" in day:  # Both short and long.
+        styles = [
+            style.replace("%B", "%b").replace("%b", month) for style in styles for month in ("%b", "%B")
+        ]
+    hour = "%I" if re.search("[AaPp][Mm]$", clock) else "%H"
+    for pattern, code in {
+        r"\d+(?=:)": hour,
+        r"(?<=:)\d\d": "%M",
+        r"(?<=%M:)\d\d": "%S",
+        r"(?<=\.)\d+": "%f",
+        "[AaPp][Mm]$": "%p",
+    }.items():
+        clock = re.sub(pattern, code, clock, count=1)
+    return [
+        (style if full == day else style.replace("%Y", "%y")) + clock
+        for style in styles or ("%b %Y", "%B %Y")
+    ]
