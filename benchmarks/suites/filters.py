@@ -1,10 +1,11 @@
 """Filters.
 
-The volatility model has 1,000 observations, and both sides resample systematically when the effective size falls
-under a half. JAX, in 64-bit mode and compiled beforehand, gives only the likelihood; Ergode also gives the mean
-and sd at every row. The hidden chain has 8 states and 1,000,000 Gaussian points; the likelihood comes from
-`filter`, which returns every row's probabilities too. The jump process is an epidemic among 10,000 people, seen on
-40 days; its rival is a hand-written Numba filter on two threads. The Kalman filter's rival is a NumPy loop.
+The volatility model has 1,000 observations, and both sides resample systematically when the effective size
+falls under a half. JAX, in 64-bit mode and compiled beforehand, gives only the likelihood; Ergode also gives
+the mean and sd at every row. The hidden chain has 8 states and 1,000,000 Gaussian points; the likelihood
+comes from `filter`, which returns every row's probabilities too. The jump process is an epidemic among 10,000
+people, seen on 40 days; its rival is a hand-written Numba filter on two threads. The Kalman filter's rival is
+a NumPy loop.
 """
 
 import warnings

@@ -159,6 +159,13 @@ def test_a_continuous_chain_with_two_series_and_a_covariate(times):
     check_chain(model, data, linalg.expm(rates * times[0])[0], matrices, np.nansum(parts, axis=0))
 
 
+def test_a_chain_of_many_states():
+    generator, mu = np.random.default_rng(0), np.linspace(-3, 3, 37)
+    matrix, y = generator.dirichlet(np.ones(37), 37), generator.normal(size=3)
+    model = eg.models.gaussian_hmm(matrix, mu)
+    check_chain(model, y, np.full(37, 1 / 37), [matrix] * 2, stats.norm(mu).logpdf(y[:, None]))
+
+
 def test_a_state_returns_from_beyond_underflow():
     model = eg.models.gaussian_hmm([[0.99, 0.01], [0, 1]], [0, 5.0], start=0)
     y = np.repeat([5.0, 0.0], [100, 300])

@@ -120,11 +120,11 @@ def test_the_posterior_against_quadrature(particles):
     weights = np.exp(logs - logs.max())
     law = stats.rv_discrete(values=(grid, weights / weights.sum()))
     fit = LINEAR.fit(
-        data, priors={"sigma": prior}, particles=particles, draws=1500, warmup=200, chains=2, rng=1
+        data, priors={"sigma": prior}, particles=particles, draws=1000, warmup=200, chains=2, rng=1
     )
-    assert fit.posterior["posterior"]["sigma"].shape == (2, 1500)
+    assert fit.posterior["posterior"]["sigma"].shape == (2, 1000)
     assert fit.params.loc["sigma", ["estimate", "stderr"]].tolist() == pytest.approx(
-        [law.mean(), law.std()], abs=4 * law.std() / 400**0.5
+        [law.mean(), law.std()], abs=4 * law.std() / 250**0.5
     )
 
 

@@ -52,7 +52,7 @@ class StateSpace:
 
     particles, method
         A hidden chain or a linear Gaussian model is solved exactly, and anything else by 10,000 particles.
-        `method` is "exact", "bootstrap" or "guided"; giving `particles` asks for them unless the model is a chain.
+        `method` is "exact", "bootstrap" or "guided". For a linear model, `particles` alone asks for them.
     origin, time_unit
         In continuous time: the index value at time 0 and, for dates, the length of a unit of model time.
     resampling, threshold
@@ -170,9 +170,9 @@ class StateSpace:
     ) -> xr.Dataset:
         """The hidden state at each row, given the data up to it. The class lists the `options`.
 
-        Gives `log_likelihood` and, over `time`, `row_log_likelihood`, `x_mean`, `x_sd`, `ess`, and `x_quantile`
-        for any `quantiles`. A hidden chain gives `probability(time, state)`; a particle filter adds the last
-        `x_particles` and their `weight`. With `after`, an earlier result, the data are the rows that follow it.
+        Gives `log_likelihood` and, over `time`, `row_log_likelihood`, `x_mean`, `x_sd`, `ess`, and for any
+        `quantiles`, `x_quantile`. A hidden chain gives `probability(time, state)`; a particle filter adds the
+        last `x_particles` and their `weight`. With `after`, an earlier result, the data continue it.
         """
         solver, rows, labels = self._prepare(data, Options.of(particles, rng, options), after)
         levels = levels_of(quantiles)
@@ -211,10 +211,10 @@ class StateSpace:
         covariates: Any = None,
         **options: Any,
     ) -> xr.Dataset:
-        """The state and the observations at `times` after the data: `y_mean`, `y_sd`, `y_low`, `y_high` and so on.
+        """The state and the observations at `times` after the data: `y_mean`, `y_sd`, `y_low`, `y_high`.
 
-        `times` count from the model's time 0, or are dates or years that continue the data's index. The interval
-        holds the share `level`. `covariates` has a row for each time.
+        `times` count from the model's time 0, or are dates or years that continue the data's index. The
+        interval holds the share `level`. `covariates` has a row for each time.
         """
         solver, rows, labels = self._prepare(data, Options.of(particles, rng, options))
         levels, tail = levels_of(quantiles), (1 - checked_level(level)) / 2
@@ -258,7 +258,7 @@ class StateSpace:
             "exact" maximises an exact likelihood and "em" does so by EM alone, for a hidden chain. "if2" is
             iterated filtering. "pmmh" samples the posterior, and is the default given `priors`.
         priors, draws, warmup, chains
-            A distribution for each free parameter, and the settings of `sample`. The fit's `posterior` has the draws.
+            A law for each free parameter, and the settings of `sample`. The fit's `posterior` has the draws.
         iterations
             The most steps of EM, or the passes of iterated filtering.
         level

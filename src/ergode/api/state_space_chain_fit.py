@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class _Layout:
     def __init__(self, problem: Problem, request: Request) -> None:
         self.space = space = problem.space
         self.discrete = isinstance(space.hidden, MarkovChain)
+        self.least_probability = _UNUSED / problem.observations
         self.own = "matrix" if self.discrete else "rates"
         known = [self.own, *(name for name in space.params if name not in space._parameters.tables)]
         self.names = list(dict.fromkeys(known if request.free is None else request.free))
@@ -137,23 +139,25 @@ class _Step:
             )
 
 
+def _held(layout: _Layout, name: str, value: Any) -> np.ndarray:
+    return (np.ravel(value) < layout.least_probability) & (name in layout.groups)
+
+
 class _Coordinates:
     """Values near a centre as a `Free` vector. Probabilities are ratios to the largest of their group."""
 
-    def __init__(
-        self, layout: _Layout, centre: Values, names: Sequence[str], held: Mapping[str, np.ndarray]
-    ) -> None:
+    def __init__(self, layout: _Layout, centre: Values, names: Sequence[str]) -> None:
         self._layout, self._centre, self._moving, self._largest = layout, centre, {}, {}
         start, labels = {}, []
         for name in names:
             flat = np.ravel(centre[name])
-            moving = ~held.get(name, np.zeros(len(flat), bool))
+            moving = ~_held(layout, name, flat)
             if (groups := layout.groups.get(name)) is not None:
                 order = np.lexsort((flat, groups))
                 self._largest[name] = order[np.searchsorted(groups[order], groups, "right") - 1]
                 flat, moving = (
                     flat / flat[self._largest[name]],
-                    moving & (flat > 0) & (self._largest[name] != np.arange(len(flat))),
+                    moving & (self._largest[name] != np.arange(len(flat))),
                 )
             if moving.any():
                 self._moving[name], start[name] = moving, flat[moving]
@@ -188,7 +192,7 @@ def _maximised(layout: _Layout, step: _Step, closed: ClosedForm) -> Values:
         values |= closed.maximum(step.seen.tallies, step.model._parameters, layout.limits)
         rest = [name for name in rest if name not in layout.seen]
     if rest:
-        near = _Coordinates(layout, values, rest, {})
+        near = _Coordinates(layout, values, rest)
         values = near.values(
             improve(lambda vector: step.expected(near.values(vector)), near.free, near.free.start)
         )
@@ -198,7 +202,7 @@ def _maximised(layout: _Layout, step: _Step, closed: ClosedForm) -> Values:
 def _em(
     problem: Problem, layout: _Layout, closed: ClosedForm, most: int
 ) -> tuple[Values, str | None, list[float]]:
-    """The values reached, the entry that moved most unless they have settled, and the log-likelihood before each step."""
+    """The values reached, an entry that has not settled if there is one, and each step's log-likelihood."""
     values, history = layout.start, list[float]()
     for _ in range(most):
         step = _Step(problem, layout, values)
@@ -221,9 +225,10 @@ def _flat(values: Values) -> np.ndarray:
 def _require_spread(layout: _Layout, step: _Step, values: Values) -> None:
     if collapse := step.seen.collapse(layout.model(values)._parameters):
         name, state, value = collapse
+        label = label_at(layout.space.hidden.states, state)
         raise ValueError(
-            f"The likelihood has no maximum: state {label_at(layout.space.hidden.states, state)!r} has shrunk onto "
-            f"the single value {name} = {value:.6g}. Use fewer states or a law for counts, or give its sd a lower bound."
+            f"The likelihood has no maximum: state {label!r} has shrunk onto the value {name} = {value:.6g}. "
+            "Use fewer states or a law for counts, or give its sd a lower bound."
         )
 
 
@@ -231,8 +236,7 @@ def _examined(
     problem: Problem, layout: _Layout, values: Values, search: Callable[..., Optimum]
 ) -> tuple[Values, Optimum, Any]:
     """The values that `search` ends at, its result, and the derivative of every entry by its coordinates."""
-    held = {name: np.ravel(values[name]) * problem.observations < _UNUSED for name in layout.groups}
-    near = _Coordinates(layout, values, layout.names, held)
+    near = _Coordinates(layout, values, layout.names)
 
     def log_likelihood(vector: np.ndarray) -> float:
         return replace(problem, space=layout.model(near.values(vector))).log_likelihood({})
@@ -256,15 +260,21 @@ def _examined(
 def _table(
     layout: _Layout, values: Values, optimum: Optimum, slopes: np.ndarray, level: float
 ) -> pd.DataFrame:
-    covariance = slopes @ np.nan_to_num(optimum.covariance) @ slopes.T
-    # A probability at 0 leaves the others in its row their standard errors.
-    unknown = np.flatnonzero(np.diag(covariance) == 0)
     entries = Free(values, layout.names, {name: layout.bounds[name] for name in layout.names})
-    entries.labels = layout.all_labels
-    lost = {optimum.free.labels[at] for at in np.flatnonzero(np.isnan(np.diag(optimum.covariance)))}
-    for at in {*unknown, *(at for at, label in enumerate(entries.labels) if label in lost)}:
-        covariance[at, at] = np.nan
-    return Optimum(entries, _flat(values), covariance, optimum.log_likelihood).table(level)
+    entries.labels, estimate = layout.all_labels, _flat(values)
+    variances = np.einsum("ij,jk,ik->i", slopes, np.nan_to_num(optimum.covariance), slopes)
+    # A probability at 0 has no standard error, but leaves the others in its row theirs.
+    lost = np.array(optimum.free.labels)[np.isnan(np.diag(optimum.covariance))]
+    held = _flat({name: _held(layout, name, each) for name, each in values.items()})
+    variances[held | (variances == 0) | np.isin(entries.labels, lost)] = np.nan
+    table = Optimum(entries, estimate, np.diag(variances), optimum.log_likelihood).table(level)
+    # An interval in logarithms says next to nothing of an entry that cannot be told from 0.
+    reach = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(variances)
+    near = (estimate - reach < entries.low) | (estimate + reach > entries.high)
+    table.loc[near, ["low", "high"]] = np.clip(
+        [estimate - reach, estimate + reach], entries.low, entries.high
+    ).T[near]
+    return table
 
 
 def _assessed_table(problem: Problem, layout: _Layout, values: Values, level: float) -> pd.DataFrame:
@@ -284,7 +294,7 @@ def fit_chain(problem: Problem, request: Request) -> Fit:
         len(np.unique(groups)) + np.count_nonzero(layout.start[name] == 0)
         for name, groups in layout.groups.items()
     )
-    attrs = {
+    attrs: dict[str, Any] = {
         "method": "em" if alone else "exact",
         "level": request.level,
         "iterations": len(history),
@@ -293,7 +303,9 @@ def fit_chain(problem: Problem, request: Request) -> Fit:
     if not alone:
         values, optimum, slopes = _examined(problem, layout, values, maximize)
         table, attrs["converged"] = _table(layout, values, optimum, slopes, request.level), optimum.converged
-        return Fit(layout.model(values), table, optimum.log_likelihood, count, problem.observations, attrs)
+        return Fit(
+            layout.model(values), table, optimum.log_likelihood, int(count), problem.observations, attrs
+        )
     attrs["converged"], model = moving is None, layout.model(values)
     if moving is not None:
         warn(
@@ -304,4 +316,4 @@ def fit_chain(problem: Problem, request: Request) -> Fit:
     log_likelihood = (
         history[-1] if moving is None else functools.partial(replace(problem, space=model).log_likelihood, {})
     )
-    return Fit(model, lazy_table, log_likelihood, count, problem.observations, attrs)
+    return Fit(model, lazy_table, log_likelihood, int(count), problem.observations, attrs)

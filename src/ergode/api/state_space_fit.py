@@ -103,7 +103,7 @@ def _settled(problem: Problem, values: Mapping[str, Any]) -> Problem:
     if plan is None or plan.runs[0].steps is None or not plan.automatic:
         return replace(problem, space=space)
     lengths, steps = plan.runs[0].schedule.lengths, plan.runs[0].steps
-    shortest = float(np.min(lengths[steps > 1] / steps[steps > 1], initial=plan.dt))
+    shortest = float(np.min(lengths[steps > 1] / steps[steps > 1], initial=plan.dt or np.inf))
     return Problem(space, problem.rows, replace(problem.options, dt=shortest, scheme=plan.method))
 
 
@@ -121,11 +121,11 @@ def _conclusion(problem: Problem, generator: np.random.Generator) -> tuple[float
         solver.require_possible(solver.terms(problem.rows), problem.rows)
     if (noise := _noise(estimates)) > _MOST_NOISE:
         warn(
-            f"The fit is unreliable: with {problem.options.particles:,} particles the log-likelihood has an sd of "
-            f"{noise:.2g}. Use more, or check that the model can explain the data."
+            f"The fit is unreliable: with {problem.options.particles:,} particles the log-likelihood has an "
+            f"sd of {noise:.2g}. Use more, or check that the model can explain the data."
         )
     ratios = np.exp(estimates - estimates.max())
-    attrs = {"particles": problem.options.particles, "seed": problem.options.rng}
+    attrs: dict[str, Any] = {"particles": problem.options.particles, "seed": problem.options.rng}
     attrs["log_likelihood_stderr"] = float(ratios.std(ddof=1) / ratios.mean() / _REPEATS**0.5)
     return float(estimates.max() + np.log(ratios.mean())), attrs
 
@@ -133,7 +133,7 @@ def _conclusion(problem: Problem, generator: np.random.Generator) -> tuple[float
 def _approached(
     problem: Problem, free: Free, request: Request, wanted: float | None
 ) -> tuple[Problem, dict[str, Any]]:
-    """Values near the peak, by iterated filtering, and the problem there with particles for the noise wanted."""
+    """Values near the peak, by iterated filtering, and the problem there with enough particles."""
     # Off the whole numbers, so that a variable which these parameters change is not taken for a count.
     values = free.values(free.natural(free.unbounded(free.start) + 1e-9))
     limits = dict(zip(free.labels, zip(free.low, free.high, free.scale, strict=True), strict=True))
@@ -197,7 +197,7 @@ def _sample(problem: Problem, request: Request, particles: int | None) -> Fit:
 
     settings = {"bounds": request.bounds, "prior": priors, "rng": problem.options.rng, **request.lengths}
     tree = sample(estimate, start, **settings)
-    posterior = tree["posterior"]
+    posterior = tree["posterior"].to_dataset()
     draws = np.hstack(
         [posterior[name].values.reshape(-1, math.prod(free.shapes[name])) for name in free.names]
     )

@@ -54,6 +54,10 @@ def _guide(
 
 
 class ParticleSolver(Solver):
+    settings: Settings
+    hidden: Hidden
+    ess: np.ndarray
+    _names: list[str]
     _under = (
         "for every particle, so the log-likelihood is -inf. Check the row and the parameters; "
         "if the row is only unlikely, use more particles."
@@ -106,8 +110,8 @@ class ParticleSolver(Solver):
         row, others = int(self.ess.argmin()), int(few.sum()) - 1
         return (
             f"The weights collapsed in {rows.name(row)}{f' and {others} more' * (others > 0)}: of "
-            f"{self.settings.particles:,} particles, effectively {self.ess[row]:.1f} are left, so the result is "
-            "unreliable. Check the row and the parameters, or use more particles or a proposal."
+            f"{self.settings.particles:,} particles, effectively {self.ess[row]:.1f} are left, so the "
+            "result is unreliable. Check the row and the parameters, or use more particles or a proposal."
         )
 
     def terms(self, rows: Rows) -> np.ndarray:
@@ -129,7 +133,9 @@ class ParticleSolver(Solver):
             )[places]
         if not len(levels):
             run.run()
-        variables = summaries(self._names, *run.moments[:, places], quantiles) | {"ess": ("time", run.ess)}
+        variables = summaries(self._names, run.moments[0, places], run.moments[1, places], quantiles) | {
+            "ess": ("time", run.ess)
+        }
         variables |= {f"{name}_particles": ("particle", values) for name, values in run.particles.items()}
         with np.errstate(invalid="ignore"):
             weights = np.exp(run.swarm.log_weights - run.swarm.log_weights.max())
@@ -153,7 +159,7 @@ class ParticleSolver(Solver):
             )
             if len(levels):
                 quantiles[:, row] = weighted_quantiles(record.values[row], weights, levels)
-        variables = summaries(self._names, *moments[:, places], quantiles[places])
+        variables = summaries(self._names, moments[0, places], moments[1, places], quantiles[places])
         return run.terms, variables | {"ess": ("time", self.ess)}
 
     def forecast(self, rows: Rows, future: Rows, wanted: np.ndarray, levels: np.ndarray) -> Answer:
@@ -241,7 +247,7 @@ def hidden_paths(
     solver = ParticleSolver(space, options)
     run = solver.start(rows, threshold=0.0)
     states = run.run(keep=True, weighted=False).values
-    attrs = {"method": "iteration"} if run.plan is None else run.plan.settings
+    attrs: dict[str, Any] = {"method": "iteration"} if run.plan is None else run.plan.settings
     return (
         run.stages.quantities,
         states,

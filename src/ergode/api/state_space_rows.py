@@ -83,7 +83,7 @@ def future_rows(
     ahead = increasing_times(_model_times(table, index))
     if ahead[0] <= last:
         raise ValueError(
-            f"A forecast is for times after the last row, which is at t = {last:g}, but the first is {ahead[0]:g}. "
+            f"A forecast is for times after the last row, at t = {last:g}, but the first is {ahead[0]:g}. "
             "Times count from the model's time 0."
         )
     wanted = np.arange(len(ahead))

@@ -167,9 +167,8 @@ class KalmanSolver(Solver):
         space = self.space
         matrices = self._model.matrices(space._parameters, space.hidden._system.buffers, rows)
         observed = np.column_stack([rows.columns[name] for name in space.observed])
-        beliefs = kalman.run_filter(
-            matrices, observed, *(start or self._model.start(space._parameters)), keep
-        )
+        mean, covariance = start or self._model.start(space._parameters)
+        beliefs = kalman.run_filter(matrices, observed, mean, covariance, keep)
         if np.isnan(beliefs.terms[row := int(np.isfinite(beliefs.terms).argmin())]):
             raise space._observations.error(
                 space._parameters, rows, row, dict.fromkeys(space.hidden.variables, 0.0)

@@ -44,7 +44,7 @@ class Call(NamedTuple):
 
     kernel: Kernel
     arguments: Mapping[str, Any]
-    count: int
+    lanes: int
     width: int | None = None
 
 
@@ -69,7 +69,7 @@ class Calls:
         )
 
     def _describe(self, call: Call) -> list[tuple[int, int, int]]:
-        translation, code = call.kernel.compile(call.width or call.kernel.width_for(call.count))
+        translation, code = call.kernel.compile(call.width or call.kernel.width_for(call.lanes))
         function: Any = code.run
         if translation.suspends:
             function = _SIGNATURE(functools.partial(self._launch, call))
@@ -94,7 +94,7 @@ class Calls:
             for name, each in call.arguments.items()
         }
         try:
-            call.kernel.launch(arguments, call.count, call.width)
+            call.kernel.launch(arguments, call.lanes, call.width)
             ctypes.c_int64.from_address(frame).value = FINISHED
         except BaseException as error:  # It cannot pass through machine code.
             self._error = error
@@ -106,7 +106,7 @@ class Calls:
             raise self._error
         if call is None or state == CANCELLED:
             raise CancelledError
-        width = call.width or call.kernel.width_for(call.count)
+        width = call.width or call.kernel.width_for(call.lanes)
         site = call.kernel.compile(width)[0].sites[state]
         _serve(site, self.frames[worker : worker + 1].view(float), np.array([True]), width, {})
 
@@ -143,7 +143,7 @@ def call_address(_context: Any, address: Any, arguments: Any) -> Any:
 
 
 def _on_an_entry(operate: Any) -> Any:
-    """An intrinsic `(array, index, value)` on a contiguous vector of int64, which gives the entry's old value."""
+    """An intrinsic `(array, index, value)` on a contiguous int64 vector. It gives the entry's old value."""
 
     def operation(_context: Any, array: Any, index: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:

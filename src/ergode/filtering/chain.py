@@ -1,6 +1,6 @@
 """Exact inference for a hidden chain. Arrays are `(state, row)`, so that lanes run along the rows.
 
-A small chain with one matrix goes through a recursion in plain probabilities, compiled for its size. That
+A dense chain with one matrix goes through a recursion in plain probabilities, unrolled if it is small. That
 gives up if a state becomes so unlikely that underflow could matter, and `chain_logs` takes over.
 """
 
@@ -27,10 +27,12 @@ from ergode.filtering.observations import Observations, Rows
 from ergode.formulas.parameters import Parameters
 from ergode.paths.kernels import cached
 
-_MOST_UNROLLED_STATES = 32
+_MOST_UNROLLED_STATES, _WIDE_LANES = 16, 32
+# A matrix is treated as dense if at least one entry in so many is stored.
+_SPARSEST = 16
 # While every state keeps this much probability, whatever underflows is negligible.
 _LEAST_SAFE = 1e-120
-_VALUES_A_CHUNK, _VALUES_A_TILE = 2**18, 2**13
+_VALUES_A_CHUNK, _VALUES_A_TILE, _SHORTEST_TILE = 2**18, 2**13, 256
 
 
 def transitions_of(matrix: Matrix, law: np.ndarray, rows: Rows, discrete: bool) -> Transitions:
@@ -58,7 +60,7 @@ def transitions_of(matrix: Matrix, law: np.ndarray, rows: Rows, discrete: bool) 
 
 
 def _describe_densities(observations: Observations, parameters: Parameters) -> None:
-    """Log densities, or with "scaled" the densities over each row's greatest, whose logarithm goes to "peaks"."""
+    """Log densities, or with "scaled" the densities over each row's greatest, whose log goes to "peaks"."""
     table, stride, states = Buffer("table"), argument("stride", INT), argument("states", INT)
     with span(argument("first", INT), argument("last", INT), argument("tile", INT)) as first:
         last = where(
@@ -117,6 +119,37 @@ def _recursion(size: int) -> Kernel:
     return Kernel(describe)
 
 
+@functools.cache
+def _wide_recursion() -> Kernel:
+    """The same for any size, with lanes running along the states."""
+
+    def describe() -> None:
+        size, stride = argument("states", INT), argument("stride", INT)
+        carry, joint = Buffer("carry"), Buffer("joint")
+        scale = Variable(carry[size], uniform=True)
+        with span(0, argument("count", INT), interruptible=True) as step:
+            row = argument("first", INT) + step * argument("direction", INT)
+            with across(0, size) as state:
+                joint[state] = carry[state] * (Buffer("table")[row + state * stride] * scale.value)
+            mass = Variable(0.0, uniform=True)
+            with span(0, size) as source:
+                mass.value += joint[source]
+            scale.value = 1 / mass.value
+            with across(0, size) as state:
+                Buffer("laws")[row + state * stride], chance = joint[state] * scale.value, Variable(0.0)
+                with span(0, size) as source:
+                    chance.value = multiply_add(
+                        joint[source], Buffer("matrix")[state + source * size], chance.value
+                    )
+                carry[state] = chance.value
+                fail(~(chance.value * scale.value > _LEAST_SAFE), "underflow")
+                with when(state == 0):
+                    Buffer("sums")[row] = mass.value
+        carry[size] = scale.value
+
+    return Kernel(describe)
+
+
 @dataclass(frozen=True)
 class Posterior:
     """`terms` of the log-likelihood, the `laws`, and after smoothing the expected `counts` of each link."""
@@ -167,9 +200,12 @@ class HiddenChain:
         return table
 
     def summed(self, work: Callable[[int, int], Any], count: int) -> Any:
-        """Add `work` up over stretches of rows that stay in cache, and on which BLAS starts no threads."""
+        """Add `work` up over stretches of rows that stay in cache."""
         size = len(self.transitions.first)
-        tile = max(_VALUES_A_CHUNK // max(size, 4) ** 2, 256)
+        tile = _VALUES_A_CHUNK // max(size, 4) ** 2  # Too short for BLAS to start threads of its own.
+        if tile < _SHORTEST_TILE:  # Such matrices are worth BLAS's threads, which ours would only disturb.
+            tile = max(_VALUES_A_CHUNK // size, _SHORTEST_TILE)
+            return sum(work(first, min(first + tile, count)) for first in range(0, count, tile))
 
         def tiles(first: int, last: int) -> Any:
             return sum(work(start, min(start + tile, last)) for start in range(first, last, tile))
@@ -179,7 +215,7 @@ class HiddenChain:
     @functools.cached_property
     def _matrix(self) -> np.ndarray | None:
         size, links = len(self.transitions.first), self.transitions.links
-        if size > _MOST_UNROLLED_STATES or len(links.which):
+        if size**2 > _SPARSEST * len(links.targets) or len(links.which):
             return None
         matrix = np.zeros((size, size))
         matrix[self.transitions.sources, links.targets] = links.values[0]
@@ -228,12 +264,21 @@ class HiddenChain:
     def _recursion(
         self, matrix: np.ndarray, table: np.ndarray, laws: np.ndarray, sums: np.ndarray, direction: int
     ) -> Callable[[int, int], None]:
+        size = len(matrix)
         arguments = {"matrix": matrix, "table": table, "laws": laws, "sums": sums, "direction": direction}
-        arguments |= {"stride": len(self.rows), "carry": np.ones(len(matrix) + 1)}
+        arguments |= {
+            "stride": len(self.rows),
+            "carry": np.ones(size + 1),
+            "joint": np.empty(size),
+            "states": size,
+        }
+        kernel, width = (
+            (_recursion(size), 1) if size <= _MOST_UNROLLED_STATES else (_wide_recursion(), _WIDE_LANES)
+        )
 
         def advance(first: int, last: int) -> None:
             start = first if direction > 0 else len(self.rows) - 1 - first
-            _recursion(len(matrix)).launch({**arguments, "first": start, "count": last - first}, 1)
+            kernel.launch({**arguments, "first": start, "count": last - first}, size, width)
 
         return advance
 

@@ -43,7 +43,7 @@ class Transitions:
 
 
 def forward(transitions: Transitions, logs: np.ndarray) -> np.ndarray:
-    """Turn log densities `(row, state)`, the first row's with its law, into log filtered laws. Gives the terms."""
+    """Turn log densities `(row, state)`, the first with its law, into log filtered laws. Gives the terms."""
     terms, links, work = np.full(len(logs), np.nan), transitions.incoming(), np.empty((3, logs.shape[1]))
     for first, last in transitions.stretches(len(logs)):
         if not _forward(links, logs, first, last, work, terms):
@@ -53,7 +53,7 @@ def forward(transitions: Transitions, logs: np.ndarray) -> np.ndarray:
 
 
 def backward(transitions: Transitions, densities: np.ndarray, laws: np.ndarray) -> np.ndarray:
-    """Turn log filtered laws into smoothed laws, spoiling the log densities. Gives the expected use of each link."""
+    """Turn log filtered laws into smoothed laws, spoiling the densities. Gives each link's expected use."""
     counts, work = np.zeros(transitions.links.values.shape), np.empty((3, laws.shape[1]))
     laws[-1] = np.exp(laws[-1])
     for first, last in reversed(transitions.stretches(len(laws) - 1)):

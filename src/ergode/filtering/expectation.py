@@ -114,7 +114,7 @@ class Expectation:
         return Rows(times, dict.fromkeys(self._chain.observations.covariates, times) | columns, str), weights
 
     def collapse(self, parameters: Parameters) -> tuple[str, int, float] | None:
-        """A series, a state and the value, if the state explains only that one, with an sd on its way to 0."""
+        """A series, a state and a value, if the state explains only that, with an sd on its way to 0."""
         for name, (values, weights) in self.tallies.items():
             if isinstance(distribution_of(self.draws[name]), Normal) and values.size:
                 sds = _leaves(self.draws[name], parameters, len(values))[1]
@@ -192,7 +192,7 @@ class ClosedForm:
     def _averages(
         self, name: str, tally: Tally, leaves: np.ndarray, spreads: bool
     ) -> list[tuple[np.ndarray, ...]]:
-        """For some of a law's parameters, by state: their places, what they should be, and with what weight."""
+        """For some of a law's parameters, by state: their places, best values and weights."""
         law, places, mass = distribution_of(self._draws[name]), self._places[name], tally.weights.sum(axis=1)
         if isinstance(law, Normal) and spreads:
             return [(places[1], tally.mean_of((tally.values - leaves[0][:, None]) ** 2), mass)]

@@ -85,7 +85,7 @@ def smooth(matrices: Matrices, beliefs: Beliefs) -> None:
 
 
 @native_with(_nrt=False, fastmath={"reassoc", "contract"})
-def _add_products(left: np.ndarray, right: np.ndarray, result: np.ndarray, symmetric: bool) -> None:
+def _add_products(left: np.ndarray, right: np.ndarray, result: np.ndarray, symmetric: np.bool_) -> None:
     """`result += left @ right.T` on the square parts, two rows at a time to reuse each load."""
     size = left.shape[1]
     for i in range(0, size, 2):
@@ -185,7 +185,7 @@ def _filter(
 
 @without_allocation
 def _solve(matrix: np.ndarray, sides: np.ndarray, diagonal: np.ndarray) -> None:
-    """Replace `sides` by a solution of `matrix @ x = sides`, where the matrix is a covariance, perhaps singular."""
+    """Replace `sides` by a solution of `matrix @ x = sides`, for a covariance that may be singular."""
     size = len(diagonal)
     for k in range(size):
         diagonal[k] = matrix[k, k]

@@ -55,7 +55,7 @@ class _Table:
         self.symbols = graph.symbols_in(*self._entries.values())
 
     def evaluate(self, values: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Slopes, offsets and loadings. The first axis runs over the rows, or has length 1 if they are alike."""
+        """Slopes, offsets and loadings. The first axis runs over the rows, unless they are all alike."""
         count = max((np.size(values[name]) for name in self.symbols), default=1)
         require_memory(24.0 * count * math.prod(self._shape), "Filter the rows in parts, with after=.")
         table = np.zeros((count, *self._shape))
@@ -67,7 +67,7 @@ class _Table:
 
 
 class LinearModel:
-    """Raises NotLinearError unless the start, the dynamics and the observations are all linear and Gaussian."""
+    """Raises NotLinearError unless the start, the dynamics and the observations are linear and Gaussian."""
 
     def __init__(self, equations: Equations, observations: Observations, reset: Collection[str]) -> None:
         if equations.jumps or equations.events or equations.walls:
@@ -149,7 +149,7 @@ class LinearModel:
 def _integrated(
     slopes: np.ndarray, offset: np.ndarray, diffusion: np.ndarray, gaps: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The exact move over each gap: a series over a short step, doubled. Van Loan's matrix overflows if stiff."""
+    """The exact move over each gap: a series for a short step, doubled, which survives stiffness."""
     reach = np.abs(slopes).sum(axis=1).max() * gaps.max()
     doublings = max(math.frexp(reach / _SHORT_STEP)[1], 0)
     longest = math.ldexp(gaps.max(), -doublings)
@@ -158,7 +158,7 @@ def _integrated(
     for order in range(2, _TAYLOR_TERMS + 1):
         change, shift, spread = (slopes @ each * (longest / order) for each in terms[-1])
         terms.append((change, shift, spread + spread.T))
-    # The move is kept as its difference from the identity, in which a slow rate is not lost beside a fast one.
+    # The move is kept as its difference from the identity, lest a slow rate be lost beside a fast one.
     change, shift, spread = (np.tensordot(shares, np.array(each), 1) for each in zip(*terms, strict=True))
     identity = np.eye(len(slopes))
     with np.errstate(all="ignore"):

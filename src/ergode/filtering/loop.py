@@ -22,8 +22,8 @@ from ergode.filtering.resampling import resample_block
 
 # The kernels that a block goes through, in order.
 JITTER, START, MOVE, WEIGH, SUM = range(5)
-# What a kernel's arguments may move with: PLACE is the block's offset in `values`, and SEGMENT and STOPS locate
-# the row's part of a schedule.
+# What a kernel's arguments may move with: PLACE is the block's offset in `values`, and SEGMENT and STOPS
+# locate the row's part of a schedule.
 ENTRIES = 8
 ROW, FIRST, COUNT, PLACE, WORKER, STREAM, SEGMENT, STOPS = range(ENTRIES)
 # The entries of `control`. Those that threads contend for have cache lines to themselves.
@@ -108,7 +108,7 @@ def work(
     cancel: np.ndarray,
     give_way: int,
 ) -> None:
-    """Take part until the row `control[UNTIL]`, an impossible row, or a failure, whose call `failures` gets."""
+    """Take part until the row `control[UNTIL]`, an impossible row, or a call noted in `failures`."""
     control, blocks, seen, spins = room.control, len(room.sums), 0, 0
     while not atomic_read(cancel, 0, 0):
         phase = atomic_read(control, PHASE, 0)
@@ -178,7 +178,7 @@ def _advance(
                 for particle in range(begin, end):
                     handover.starts[worker, particle - begin, cell] = values[cell, particle]
         if (is_first or call != START) and not run_call(
-            table, call, position, room.frames[worker], np.int64(cancel)
+            table, call, position, room.frames[worker], int(cancel)
         ):
             room.failures[worker] = call
             return False
@@ -199,7 +199,7 @@ def _advance(
 
 
 @without_allocation
-def _inherit(swarm: Swarm, side: int, resampled: int, begin: int, end: int) -> None:
+def _inherit(swarm: Swarm, side: int, resampled: int, begin: np.uint64, end: np.uint64) -> None:
     for quantity in range(swarm.carried):
         own, parents = swarm.values[side, quantity], swarm.values[1 - side, quantity]
         if swarm.reset[quantity]:
@@ -214,7 +214,9 @@ def _inherit(swarm: Swarm, side: int, resampled: int, begin: int, end: int) -> N
 
 
 @without_allocation
-def _keep(swarm: Swarm, record: Record, row: int, side: int, resampled: int, begin: int, end: int) -> None:
+def _keep(
+    swarm: Swarm, record: Record, row: int, side: int, resampled: int, begin: np.uint64, end: np.uint64
+) -> None:
     for quantity in range(swarm.values.shape[1]):
         for particle in range(begin, end):
             record.values[row, quantity, particle] = swarm.values[side, quantity, particle]

@@ -63,7 +63,7 @@ def seen(name: str) -> Expression:
 
 
 class Observations:
-    """`hidden` is the scope of the hidden model, and `parameters` has its parameters and the observations' own."""
+    """`hidden` is the scope of the hidden model, and `parameters` has its own and the observations'."""
 
     def __init__(
         self, observe: Mapping[str, Any], hidden: Scope, parameters: Parameters, covariates: Sequence[str]

@@ -23,7 +23,7 @@ from ergode.paths.faults import explain
 from ergode.paths.kernels import cached, kernel_for
 from ergode.paths.methods import METHODS
 
-# A block's arrays stay in the first-level cache. Paths are dearer, so smaller blocks of them are worth sharing.
+# A block's arrays stay in the first-level cache. Paths are dearer, so smaller blocks are worth sharing.
 _BLOCK, _SMALLEST_BLOCK_OF_PATHS = 1024, 128
 _VALUES_A_BATCH = 2**22
 _STEPS_WORTH_A_THREAD = 2**20
@@ -41,7 +41,7 @@ class Hidden:
 
 @dataclass(frozen=True)
 class Jitter:
-    """The parameters that particles carry, each with its low end, high end and scale, and their steps by row."""
+    """The parameters that particles carry, each with its ends and scale, and their steps by row."""
 
     ranges: Mapping[str, tuple[float, float, float]] = field(default_factory=dict)
     spreads: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -68,7 +68,9 @@ def _aligned(*shape: int) -> np.ndarray:
 
 
 class ParticleFilter:
-    """`given` has values for some quantities, and for all that are carried if earlier rows have been filtered."""
+    """`given` has values for some quantities, and after earlier rows for all that are carried."""
+
+    _room: loop.Room
 
     def __init__(
         self,
@@ -186,15 +188,15 @@ class ParticleFilter:
             else self._path_call(self.plan, arguments)
         )
         return [
-            stages.jitter and Call(stages.jitter, arguments, SLOTS),
-            None if self.rows.earlier else stages.start and Call(stages.start, arguments, lanes),
+            None if stages.jitter is None else Call(stages.jitter, arguments, SLOTS),
+            None if self.rows.earlier or stages.start is None else Call(stages.start, arguments, lanes),
             move,
             Call(stages.weigh, arguments, lanes),
             Call(summing(), arguments, SLOTS),
         ]
 
     def _path_call(self, plan: planning.Plan, shared: Mapping[str, Any]) -> Call:
-        """The schedule is cut into one for each row, laid end to end, each with an entry more than its stops."""
+        """The schedule is cut into one for each row, laid end to end, each one longer than its stops."""
         run, handover, lanes = plan.runs[0], self._handover, self._handover.starts.shape[1]
         schedule = run.schedule
         ends = np.searchsorted(schedule.stops, schedule.times) + 1
@@ -285,7 +287,7 @@ class ParticleFilter:
             take_part(0, 1)
         else:  # On other threads, so that this one can answer Ctrl-C.
             list(Runner(settings.runner.threads, progress=False).map(take_part, len(room.frames), 1))
-        for worker in np.flatnonzero(room.failures >= 0):
+        for worker in np.flatnonzero(room.failures >= 0).tolist():
             try:
                 self._calls.raise_failure(room.failures[worker], worker)
             except Fault as fault:

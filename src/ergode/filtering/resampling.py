@@ -44,7 +44,7 @@ def resample_block(
     ancestors: np.ndarray,
     points: np.ndarray,
 ) -> None:
-    """One block's share of the work, in any order or side by side. `points` is room for the unordered schemes."""
+    """One block's share of the work, which may run beside the others. `points` is room for sorted draws."""
     state = open_stream(key, index)
     if scheme >= RESIDUAL:
         if block == 0:
@@ -59,7 +59,7 @@ def resample_block(
         ancestors[slot] = 0
     # Each particle marks where its offspring begin, and a childless one is overwritten. Nothing branches.
     for particle in range(np.uint64(block * size), np.uint64(min(block * size + size, count))):
-        parent = np.int64(particle) if weights[particle] > 0 else parent
+        parent = int(np.int64(particle)) if weights[particle] > 0 else parent
         if place < end:
             ancestors[np.uint64(place)] = parent
         level += weights[particle] * scale
@@ -72,7 +72,7 @@ def resample_block(
 @without_allocation
 def _points_below(level: float, shift: float, seed: np.uint64) -> int:
     """With one point in each unit interval: at `shift`, or if there is a seed, at a place hashed from it."""
-    whole = np.int64(level)
+    whole = int(level)
     if seed:
         shift = np.int64(generator.scramble(seed + _GOLDEN * np.uint64(whole)) >> np.uint64(11)) * 2.0**-53
     return whole + (shift < level - whole)
@@ -92,7 +92,7 @@ def _draw_freely(
     count, draws, mass = len(weights), len(weights), 0.0
     for particle in range(count):
         expected = weights[particle] * scales[particle // size]
-        certain = np.int64(expected) if residual else 0
+        certain = int(expected) if residual else 0
         draws, mass = draws - certain, mass + (expected - certain)
     reach = 0.0
     for point in range(draws + 1):
@@ -103,7 +103,7 @@ def _draw_freely(
     level, drawn, filled, parent = 0.0, 0, 0, 0
     for particle in range(count):
         expected = weights[particle] * scales[particle // size]
-        offspring = np.int64(expected) if residual else 0
+        offspring = int(expected) if residual else 0
         level, parent = level + (expected - offspring), particle if expected > 0 else parent
         while drawn < draws and points[drawn] * mass < level * reach:
             drawn, offspring = drawn + 1, offspring + 1

@@ -101,7 +101,7 @@ def _sample_backward(run: ParticleFilter, record: Record, density: Expression) -
 def _follow_ancestors(record: Record) -> Iterator[np.ndarray]:
     """Weigh particles by their descendants at a later row, the anchor, which moves nearer as they die out.
 
-    It moves only if that changes no mean beyond the noise, so data stop counting only once they stop mattering.
+    It moves only if that changes no mean beyond the noise, so data count for as long as they matter.
     """
     rows, count = record.log_weights.shape
 

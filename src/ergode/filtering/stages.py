@@ -59,7 +59,7 @@ def _each_in_slot(slot: Expression, body: Callable[[Expression], None]) -> None:
 
 @functools.cache
 def summing() -> Kernel:
-    """Turn log weights into weights, and write each slot's sums to "parts" as `loop._merge_slots` reads them."""
+    """Turn log weights into weights, and write each slot's sums to "parts" for `loop._merge_slots`."""
     parts, logs, weights = Buffer("parts"), Buffer("log_weights"), Buffer("weights")
 
     def summed(
@@ -104,7 +104,7 @@ def summing() -> Kernel:
 
 
 def transition_density(terms: Mapping[str, Term], names: Sequence[str]) -> Expression | None:
-    """The log density with which the named formulas give the symbols "next NAME", or None if there is none."""
+    """The log density with which the named formulas give the symbols "next NAME", if there is one."""
     draws = {
         name: {each for each in graph.walk([term.expression]) if each.operation == "draw"}
         for name, term in terms.items()
@@ -194,8 +194,8 @@ class Stages:
             or any(self._equations.walls[name].confines for name in self._equations.walls.keys() & proposal)
         ):
             raise ModelError(
-                f"A proposal for {', '.join(map(repr, proposal))} needs densities: there, and in the model, each must "
-                "be one distribution of its own, such as 'Normal(rho*x, sigma)', with no wall."
+                f"A proposal for {', '.join(map(repr, proposal))} needs densities: there and in the model, "
+                "each must be one distribution of its own, such as 'Normal(rho*x, sigma)', with no wall."
             )
         (ratio,) = graph.substitute(
             [densities[0] - densities[1]], {f"next {name}": each for name, each in proposed.items()}
@@ -268,7 +268,7 @@ class Stages:
 
     @functools.cached_property
     def jitter(self) -> Kernel | None:
-        """Moves each parameter by a normal step of "spreads"[row], in a scale that keeps it within "ranges"."""
+        """Moves each parameter by a normal step of "spreads"[row], on a scale that respects "ranges"."""
 
         def describe() -> None:
             spread = element("spreads", argument("row", INT))

@@ -21,7 +21,7 @@ _POINTS_PER_COEFFICIENT, _FEWEST_POINTS, _FINAL_FACTOR = 5, 60, 5
 
 
 class _Quadratic(NamedTuple):
-    """The curvature `sizes` along the columns of `axes`, the `move` to the peak, and the share of failures."""
+    """The curvature `sizes` along the columns of `axes`, the `move` to the peak, and the share `failed`."""
 
     sizes: np.ndarray
     axes: np.ndarray

@@ -42,7 +42,7 @@ def stochastic_volatility(mu: float = -1.0, rho: float = 0.95, sigma: float = 0.
 
 
 def gaussian_hmm(matrix: Any, mu: Any, sd: Any = 1.0, start: Any = None, states: Any = None) -> StateSpace:
-    """A chain seen as Normal(mu[state], sd[state]). One `sd` is shared. By default all starts are equally likely."""
+    """A chain seen as Normal(mu[state], sd[state]), or one `sd` for all. The default start is uniform."""
     size = len(MarkovChain(matrix, states).states)
     if np.shape(mu) != (size,) or np.shape(sd) not in ((), (size,)):
         raise ModelError(f"mu needs a value for each of the {size} states, and sd that or a single one.")
@@ -61,7 +61,7 @@ def linear_gaussian(
     variables: Sequence[str] | None = None,
     observed: Sequence[str] | None = None,
 ) -> StateSpace:
-    """x' = `transition` @ x + noise, seen as `observation` @ x + noise. The start is standard normal by default.
+    """x' = `transition` @ x + noise, seen as `observation` @ x + noise, by default from N(0, I).
 
     The names are x and y, or x0, x1, ... and y0, y1, ... Among the parameters are the first two matrices,
     the triangular `transition_root` and the vector `observation_sd`. Errors that are
@@ -122,7 +122,7 @@ def _matrix(given: Any, name: str, *shape: int) -> np.ndarray:
 
 
 def _factors(given: Any, name: str, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """A covariance as `lower @ diag(sds**2) @ lower.T`, with ones on the diagonal of `lower`. It may be singular."""
+    """A covariance as `lower @ diag(sds**2) @ lower.T`, with ones on the diagonal of `lower`."""
     covariance = _matrix(given, name, size, size)
     rest, lower, sds = covariance.copy(), np.eye(size), np.zeros(size)
     for at in range(size):
