@@ -10,6 +10,7 @@ from scipy import sparse
 
 from ergode.api import chain_paths
 from ergode.api.chain_states import label_at, mask_of, start_law, values_by_state
+from ergode.api.expectation import ChainExpectations
 from ergode.chains import evolution, linear, passage, spectrum, stationary, structure
 from ergode.chains.matrices import Matrix, as_dense, exit_rates, restricted, scaled, transposed
 from ergode.chains.sampling import Moves, Simulation, moves_of
@@ -20,7 +21,7 @@ from ergode.engine.runner import Runner, require_memory
 _MOST_STATES_SHOWN = 12
 
 
-class Chain:
+class Chain(ChainExpectations):
     """The base of `MarkovChain` and `ContinuousChain`. In every call, `start` overrides the chain's own."""
 
     _discrete: ClassVar[bool]

@@ -13,6 +13,7 @@ from ergode.filtering.structure import linear_forms
 from ergode.fitting.bridge_kernel import BridgeKernel
 from ergode.fitting.bridges import Bridges, EulerStep
 from ergode.fitting.closed_forms import Arrivals, NormalJumps, SquareRoot
+from ergode.fitting.coordinates import exponent_in, flattened
 from ergode.fitting.gaussian import LinearGaussian
 from ergode.fitting.steps import Steps, gaussian_moments
 from ergode.fitting.transitions import Leap, NoDensityError, Part, Record, Route, Setting
@@ -79,10 +80,33 @@ def route_for(names: list[str], record: Record, setting: Setting, method: str | 
             raise NoDensityError("an Euler step has no jumps and no walls", "Leave out method.")
         return EulerStep(part, record.moves())
     _require_bridgeable(part)
-    kernel = cached(
-        equations.cache, (Bridges, *names), lambda: Kernel(BridgeKernel(part, setting.parameters))
-    )
+    powers = _noise_exponents(equations, part, record)
+    part = cached(equations.cache, (flattened, *names, None, *powers), lambda: flattened(part, powers))
+    kernel = cached(equations.cache, part, lambda: Kernel(BridgeKernel(part, setting.parameters)))
     return Bridges(part, record.moves(), kernel, setting, seed)
+
+
+def _noise_exponents(equations: Equations, part: Part, record: Record) -> dict[str, Expression]:
+    """For each variable that stays positive and whose noise is a power of it, that power."""
+    found, moving = {}, {*part.names, "t"}
+    for axis, name in enumerate(part.names):
+        power, *others = {exponent_in(each, name, moving) for each in equations.noise.factors[name].values()}
+        leaps = (
+            exponent_in(leap.changes[axis], name, moving)
+            for leap in part.jumps
+            if not leap.changes[axis].equals(0)
+        )
+        is_free = not (name in part.walls and part.walls[name].confines) and all(
+            each is cast(1.0) for each in leaps
+        )
+        if (
+            power is not None
+            and not (others or power.equals(0))
+            and is_free
+            and np.nanmin(record.values[axis]) > 0
+        ):
+            found[name] = power
+    return found
 
 
 def _part(equations: Equations, names: list[str]) -> Part:

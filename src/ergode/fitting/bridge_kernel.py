@@ -15,7 +15,7 @@ import numpy as np
 from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.calculus import derivative, derivatives
-from ergode.engine.expression import INT, Expression, apply, cast, element, symbol, where
+from ergode.engine.expression import INT, Expression, cast, element, symbol, where
 from ergode.engine.functions import all_of, clip, exp, isfinite, log, log1p, maximum, minimum, sqrt, total
 from ergode.engine.lanes import Buffer, Variable, across, argument, span, when
 from ergode.engine.streams import Stream
@@ -53,6 +53,13 @@ class _Sizes:
         self.slopes = [derivatives(self.changes, {score: 1.0}) for score in self.scores]
 
 
+def _oriented(matrix: Matrix, sides: Vector) -> Matrix:
+    return [
+        [each if i == j else dot([each], [sides[i] * sides[j]]) for j, each in enumerate(row)]
+        for i, row in enumerate(matrix)
+    ]
+
+
 class _Place:
     """The coefficients at a point. Beyond a wall they are those of its mirror image."""
 
@@ -67,21 +74,24 @@ class _Place:
             elif walls is not None:
                 folded = walls.confine(symbol(name))
                 side, distance = derivative(folded, name), minimum(folded - walls.low, walls.high - folded)
-                self._values[name], side, distance = self.bind([folded, side, distance])
+                away = where(folded - walls.low < walls.high - folded, 1.0, -1.0)
+                self._values[name], side, *nearness = self.bind([folded, side, distance, away])
                 if not walls.wraps:
-                    self._sides[axis], distances[axis] = side, distance
+                    self._sides[axis], distances[axis] = side, nearness
         covariance, sides = [self.bind(row) for row in part.covariance], list(self._sides)
-        for axis, distance in distances.items():  # A drift that flips at once would make weights jump.
-            sides[axis] *= apply("tanh", 2 * distance / sqrt(covariance[axis][axis] * step))
-        self.drift = [side * each for side, each in zip(sides, self.bind(part.drift), strict=True)]
-        self.covariance = [
-            [each if i == j or each.equals(0) else sides[i] * sides[j] * each for j, each in enumerate(row)]
-            for i, row in enumerate(covariance)
-        ]
-        self.slopes = [
-            [dot([each], [sides[i] * sides[j]]) for j, each in enumerate(self.bind(row))]
-            for i, row in enumerate(kernel.slopes)
-        ]
+        drift, slopes = self.bind(part.drift), [self.bind(row) for row in kernel.slopes]
+        for axis, (distance, away) in distances.items():
+            # A drift that flipped at once at the wall would make weights jump.
+            # Beside the 0 of a square root it is infinite, and needs a wider layer to keep steps one to one.
+            steepness = (0.7 if part.names[axis] in part.powers else 2) / sqrt(covariance[axis][axis] * step)
+            near = minimum(distance * steepness, 1.0)
+            share, rise = near * near * (3 - 2 * near), 6 * near * (1 - near) * steepness * away
+            slopes[axis] = [dot([each], [share]) for each in slopes[axis]]
+            slopes[axis][axis] += drift[axis] * rise
+            drift[axis] *= share
+            sides[axis] *= share
+        self.drift = [side * each for side, each in zip(self._sides, drift, strict=True)]
+        self.slopes, self.covariance = _oriented(slopes, self._sides), _oriented(covariance, sides)
         self.rates = self.bind([each.rate for each in kernel.sizes])
 
     def bind(self, expressions: Sequence[Expression], scores: Vector = ()) -> list[Expression]:
@@ -120,7 +130,8 @@ def _conditioned(slopes: Matrix, spread: Matrix, residual: Vector) -> tuple[Vect
 class _Path:
     def __init__(self, kernel: "BridgeKernel", sign: float) -> None:
         self._kernel, self._sign = kernel, sign
-        self._state, self.log_weight = [Variable(each) for each in kernel.start], Variable(0.0)
+        self._state = [Variable(each) for each in kernel.start]
+        self._log_weight, self._jacobian = Variable(0.0), Variable(1.0)
 
     def _place(self, time: Expression, step: Expression) -> tuple[_Place, Vector]:
         point = [each.value for each in self._state]
@@ -130,7 +141,22 @@ class _Path:
     def _move(self, change: Vector, log_weight: Expression) -> None:
         for variable, each in zip(self._state, change, strict=True):
             variable.value += each
-        self.log_weight.value += log_weight
+        self._log_weight.value += log_weight
+
+    def _advance(self, time: Expression, length: Expression, root: Matrix, change: Vector) -> None:
+        """Weigh a step by its density, but for the noise's scale, and by the chance that no jump comes.
+
+        The drift is taken halfway along the step. Taken at its start, it would make weights vary far more.
+        """
+        middle = [variable.value + each / 2 for variable, each in zip(self._state, change, strict=True)]
+        place, size = _Place(self._kernel, middle, time + length / 2, length), len(change)
+        noise = solve_lower(root, [a - b * length for a, b in zip(change, place.drift, strict=True)])
+        # The determinant of I - slopes*length/2, to second order.
+        for axis in range(size):
+            self._jacobian.value *= maximum(1 - place.slopes[axis][axis] * (length / 2), 0.0)
+        loops = total(dot(place.slopes[i][:i], [row[i] for row in place.slopes]) for i in range(size))
+        loss = total([*place.rates, dot([loops], [length / 4])])
+        self._move(change, dot(noise, noise) * (-0.5 / length) - dot([loss], [length]))
 
     def step(self, time: Expression, length: Expression, steps: Expression, normals: Vector) -> None:
         """The first of so many equal steps to the end. The caller supplies the normals' part of the weight."""
@@ -139,12 +165,14 @@ class _Path:
         change = [
             each * (1 / steps) + reach * dot(row, normals) for each, row in zip(remainder, root, strict=True)
         ]
-        self._move(change, _log_step(place, root, change, length))
+        self._advance(time, length, root, change)
 
-    def finish(self, time: Expression, length: Expression) -> None:
+    def finish(self, time: Expression, length: Expression) -> Expression:
+        """Take the last step, and give the log weight."""
         place, remainder = self._place(time + length / 2, length)
         root = cholesky(place.covariance)
-        self.log_weight.value += _log_step(place, root, remainder, length) - log(determinant(root))
+        self._advance(time, length, root, remainder)
+        return self._log_weight.value + log(self._jacobian.value / determinant(root))
 
     def step_before_jumps(
         self, time: Expression, length: Expression, counts: Vector, normals: Vector
@@ -156,7 +184,8 @@ class _Path:
         residual = [remainder[i] - mean[i] - place.drift[i] * length for i in range(size)]
         noise, log_weight = self._drawn(*_conditioned(slopes, spread, residual), normals)
         change = [place.drift[i] * length + sqrt(length) * dot(root[i], noise) for i in range(size)]
-        self._move(change, log_weight + _log_step(place, root, change, length))
+        self._log_weight.value += log_weight
+        self._advance(time, length, root, change)
 
     def _drawn(self, mean: Vector, precision: Matrix, normals: Vector) -> tuple[Vector, Expression]:
         drawn = [a + self._sign * b for a, b in zip(mean, solve_upper(precision, normals), strict=True)]
@@ -185,20 +214,6 @@ class _Path:
         final = [each.value for each in for_good]
         log_density = place.bind([sizes.log_density], final)[0]
         self._move(place.jump(sizes, final)[0], log_weight.value + log_density + log(place.rates[kind]))
-
-
-def _log_step(place: _Place, root: Matrix, change: Vector, length: Expression) -> Expression:
-    """The log of a step's density, but for the noise's scale, with the chance that no jump comes.
-
-    The drift is taken halfway along the step. Taken at its start, it would make weights vary far more.
-    """
-    slopes, size = place.slopes, len(change)
-    drifts = [drift + dot(row, change) / 2 for drift, row in zip(place.drift, slopes, strict=True)]
-    noise = solve_lower(root, [each - drift * length for each, drift in zip(change, drifts, strict=True)])
-    trace = total(slopes[i][i] for i in range(size))
-    square = total(dot(slopes[i], [row[i] for row in slopes]) for i in range(size))
-    loss = total([*place.rates, trace / 2]) + square * (length / 8)
-    return dot(noise, noise) * (-0.5 / length) - loss * length
 
 
 class BridgeKernel:
@@ -269,12 +284,9 @@ class BridgeKernel:
                 squares[1].value += dot(second, second)
         # Over all steps, the scales of the proposals and of the model multiply out to this.
         constant = size * (log(self.horizon - time) / 2 + _HALF_LOG_TWO_PI)
-        for paths, last in ((coarse, length), (fine, length / 2)):
-            for path in paths:
-                path.finish(self.horizon - last, last)
         return [
-            [path.log_weight.value + square.value / 2 - constant for path in paths]
-            for paths, square in zip((coarse, fine), squares, strict=True)
+            [path.finish(self.horizon - last, last) + square.value / 2 - constant for path in paths]
+            for paths, last, square in zip((coarse, fine), (length, length / 2), squares, strict=True)
         ]
 
     def _make_jumps(self, coarse: list[_Path], fine: list[_Path], time: Any) -> Expression:

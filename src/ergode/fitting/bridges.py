@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import special
 
 from ergode.engine import graph
 from ergode.engine.expression import symbol
@@ -19,7 +20,7 @@ from ergode.fitting.transitions import Moves, NoDensityError, Part, Route, Setti
 from ergode.fitting.triangles import cholesky, determinant, dot, solve_lower
 
 # In steps of one variable: the most for one likelihood, and for the last, which is made only once.
-_MOST_WORK, _FINAL_WORK = 6e7, 2e8
+_MOST_WORK, _FINAL_WORK = 3e7, 1e8
 _WORK_PER_CHUNK = 50_000
 # The Monte Carlo variance wanted of one move's log density, and of the reported log-likelihood.
 _MOVE_VARIANCE, _TOTAL_VARIANCE = 4e-4, 0.01
@@ -56,7 +57,7 @@ class Bridges(Route):
             self._terms = self._pruned(setting, 1e-12)
 
     def _all_terms(self, setting: Setting) -> list[_Term]:
-        part, moves = self._part, self._moves
+        part, moves = self._part, self._placed(self._moves, setting)[0]
         rates = graph.evaluate([leap.rate for leap in part.jumps], setting.at(part.names, moves))
         expected = np.nan_to_num([np.max(rate * moves.length, initial=0) for rate in rates]).clip(
             0, _MOST_TERMS
@@ -68,7 +69,7 @@ class Bridges(Route):
         pairs = itertools.product(
             itertools.islice(counts, _MOST_TERMS + 1), itertools.product(*self._images())
         )
-        return [_Term(*pair, np.arange(len(moves.rows)), moves) for pair in pairs]
+        return [_Term(*pair, np.arange(len(moves.rows)), self._moves) for pair in pairs]
 
     def _images(self) -> Iterator[list[tuple[int, int]]]:
         """For each variable: whether the end is mirrored, as a sign, and by how many periods it is moved."""
@@ -82,15 +83,22 @@ class Bridges(Route):
                 is_open = walls.low.equals(-math.inf) or walls.high.equals(math.inf)
                 yield list(itertools.product((1, -1), [0] if is_open else range(-2, 3)))
 
-    def _end(self, term: _Term, setting: Setting) -> np.ndarray:
-        end = term.moves.end.copy()
+    def _placed(self, moves: Moves, setting: Setting) -> tuple[Moves, Any]:
+        """The moves in the part's coordinates, and the log of the Jacobian at their ends."""
+        start, end, jacobian, powers = moves.start.copy(), moves.end.copy(), 0.0, self._part.powers
+        for name, power in zip(powers, setting.numbers(list(powers.values())), strict=True):
+            axis = self._part.names.index(name)
+            jacobian -= power * np.log(end[axis])
+            start[axis], end[axis] = special.boxcox([start[axis], end[axis]], 1 - power)
+        return moves._replace(start=start, end=end), jacobian
+
+    def _mirror(self, end: np.ndarray, term: _Term, setting: Setting) -> None:
         for row, name, (sign, turns) in zip(end, self._part.names, term.image, strict=True):
             if (sign, turns) != (1, 0):
                 walls = self._part.walls[name]
                 low, high = setting.numbers([walls.low, walls.high])
                 row[:] = row if sign > 0 else 2 * (low if np.isfinite(low) else high) - row
                 row += turns and turns * (high - low) * (1 if walls.wraps else 2)
-        return end
 
     def _samples_of(self, term: _Term) -> int:
         return math.ceil(self._samples * term.effort)
@@ -104,11 +112,11 @@ class Bridges(Route):
 
     def _weigh(self, term: _Term, setting: Setting, batch: int) -> np.ndarray:
         count, jumps = len(term.among), sum(term.counts)
-        logs = np.empty((2, count))
+        logs, (moves, jacobian) = np.empty((2, count)), self._placed(term.moves, setting)
+        self._mirror(moves.end, term, setting)
         arguments: dict[str, Any] = {
             **setting.buffers,
-            **term.moves._asdict(),
-            "end": self._end(term, setting),
+            **moves._asdict(),
             "counts": np.array(term.counts, float),
             "jumps": jumps,
             "count": count,
@@ -131,7 +139,7 @@ class Bridges(Route):
                     launch, count, 8 * math.ceil(count / 8 / min(2 * runner.workers, work // _WORK_PER_CHUNK))
                 )
             )
-        return logs + (jumps * np.log(term.moves.length) - sum(math.lgamma(n + 1) for n in term.counts))
+        return logs + (jacobian + jumps * np.log(moves.length) - sum(math.lgamma(n + 1) for n in term.counts))
 
     def log_densities(self, setting: Setting, batch: int = 0) -> np.ndarray:
         logs = np.full((2, len(self.rows)), -np.inf)
@@ -174,7 +182,8 @@ class Bridges(Route):
 
     def measured(self, setting: Setting) -> tuple[float, float]:
         variance, sharper = self._variance(setting), copy.copy(self)
-        factor = max(min(variance / _TOTAL_VARIANCE, _FINAL_WORK / self._work()), 1.0)
+        sharper._steps *= 2  # A bias too small to move the estimates still adds up over the moves.
+        factor = max(min(variance / _TOTAL_VARIANCE, _FINAL_WORK / sharper._work()), 1.0)
         sharper._samples = math.ceil(self._samples * factor)
         return sharper.log_likelihood(setting), variance / factor
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -97,6 +97,8 @@ class Part:
     covariance: list[list[Expression]]
     jumps: list[Leap]
     walls: Mapping[str, Walls]
+    # For variables that stand for a Box-Cox coordinate of the data, the power of their noise.
+    powers: Mapping[str, Expression] = field(default_factory=dict)
 
 
 class Route:
