@@ -7,8 +7,8 @@ import ergode as eg
 
 STEPS, PATHS = 2000, 200
 
-moves = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
-free = moves[np.random.default_rng(1).integers(4, size=(PATHS, STEPS + 1))].cumsum(axis=1)
+free = eg.models.lattice_walk(2).simulate(range(STEPS + 1), PATHS, rng=1)
+free = np.stack([free["x"], free["y"]], axis=-1)
 avoiding = eg.self_avoiding_walk(STEPS, paths=PATHS, rng=1)["position"].values
 
 figure, (shapes, spread) = plt.subplots(1, 2, figsize=(10, 4.5), layout="constrained")

@@ -5,7 +5,8 @@ import numpy as np
 
 import ergode as eg
 
-x = eg.gaussian_process(lambda lag: np.exp(-lag), np.arange(10_000) * 0.02, paths=20, rng=1)["x"]
+model = eg.models.ornstein_uhlenbeck(kappa=1, sigma=np.sqrt(2), start=eg.Normal(0, 1))
+x = model.simulate(np.arange(10_000) * 0.02, paths=20, rng=1)["x"]
 covariance = eg.statistics.autocovariance(x, max_lag=5)
 spectrum = eg.statistics.power_spectrum(x).sel(frequency=slice(0.005, 5))
 print(

@@ -9,16 +9,11 @@ import ergode as eg
 from ergode.api import statistics
 
 
-def simulate(advance, start, times, seed):
-    generator, rows = np.random.default_rng(seed), [np.asarray(start, float)]
-    for step in np.diff(times):
-        rows.append(advance(rows[-1], step, generator))
-    return xr.DataArray(np.transpose(rows), {"time": times}, ("path", "time"))
+RELAXING = eg.models.ornstein_uhlenbeck(sigma=0.7)
 
 
-def relax(x, step, generator):
-    """The exact transition of dx = -x dt + 0.7 dW."""
-    return generator.normal(x * np.exp(-step), 0.7 * np.sqrt(-np.expm1(-2 * step) / 2))
+def simulate(model, paths, times, seed, **options):
+    return model.simulate(times, paths, rng=seed, **options)[model.variables[0]]
 
 
 def scores(result, name, exact):
@@ -35,7 +30,7 @@ def assert_recovered(result, **exact):
 @pytest.mark.parametrize("uneven", [False, True])
 def test_coarse_sampling_leaves_no_bias_of_first_order(uneven):
     spacings = np.random.default_rng(1).uniform(0.01, 0.05, 500) if uneven else np.full(500, 0.03)
-    paths = simulate(relax, np.zeros(2000), spacings.cumsum(), 2)
+    paths = simulate(RELAXING, 2000, spacings.cumsum(), 2)
     result = statistics.coefficients(paths)
     assert_recovered(result, drift=-result["x"], diffusion=0.49, jump_rate=0)
     for name, exact in [("drift", -result["x"]), ("diffusion", 0.49)]:
@@ -44,11 +39,9 @@ def test_coarse_sampling_leaves_no_bias_of_first_order(uneven):
 
 
 def test_a_double_well_with_jumps_that_partly_hide_in_the_noise():
-    def advance(x, step, generator):
-        jumps = generator.poisson(2 * step, len(x))
-        return generator.normal(x + (x - x**3) * step, np.sqrt(0.49 * step + 0.25 * jumps))
-
-    paths = simulate(advance, np.linspace(-1.5, 1.5, 2000), np.arange(1000) / 1000, 3)
+    jumps = [eg.Jump(2, {"x": eg.Normal(0, 0.5)})]
+    model = eg.Process({"x": eg.Uniform(-1.5, 1.5)}, drift={"x": "x - x^3"}, noise={"x": 0.7}, jumps=jumps)
+    paths = simulate(model, 2000, np.arange(1000) / 1000, 3, dt=0.001)
     result = statistics.coefficients(paths, bins=20)
     assert_recovered(result, drift=result["x"] - result["x"] ** 3, diffusion=0.49, jump_rate=2)
     overall = statistics.coefficients(paths, bins=1)
@@ -63,49 +56,35 @@ def test_a_double_well_with_jumps_that_partly_hide_in_the_noise():
 
 
 def test_brownian_motion_with_unit_jumps():
-    def advance(x, step, generator):
-        return generator.normal(x, step**0.5) + generator.poisson(2 * step, len(x))
-
-    result = statistics.coefficients(simulate(advance, np.zeros(1000), np.arange(1000) / 100, 4), bins=1)
+    model = eg.Process({"x": 0}, noise={"x": 1}, jumps=[eg.Jump(2, {"x": 1})])
+    result = statistics.coefficients(simulate(model, 1000, np.arange(1000) / 100, 4), bins=1)
     assert_recovered(result, drift=0, diffusion=1, jump_rate=2)
 
 
 def test_noise_that_grows_with_the_state_is_not_taken_for_jumps():
-    def advance(x, step, generator):
-        return x * generator.lognormal((0.5 - 0.125) * step, 0.5 * step**0.5, len(x))
-
-    paths = simulate(advance, np.ones(2000), np.arange(500) / 250, 5)
+    paths = simulate(eg.models.geometric_brownian(0.5, 0.5), 2000, np.arange(500) / 250, 5).rename("x")
     result = statistics.coefficients(paths, np.geomspace(0.5, 8, 50))
     assert_recovered(result, diffusion=0.25 * result["x"] ** 2, jump_rate=0)
     assert result.sizes["jump"] < 10
 
 
 def test_a_square_root_diffusion_that_touches_zero_has_no_jumps():
-    def advance(x, step, generator):
-        return (
-            -0.08 * np.expm1(-step / 2) * generator.noncentral_chisquare(0.5, x / (0.08 * np.expm1(step / 2)))
-        )
-
-    result = statistics.coefficients(simulate(advance, np.full(500, 0.04), np.arange(1000) / 250, 9), bins=8)
+    result = statistics.coefficients(
+        simulate(eg.models.cir(sigma=0.4), 500, np.arange(1000) / 250, 9), bins=8
+    )
     assert_recovered(result, drift=0.5 * (0.04 - result["x"]), diffusion=0.16 * result["x"], jump_rate=0)
 
 
 def test_shot_noise_is_drift_and_jumps_alone():
-    def advance(x, step, generator):
-        return x * np.exp(-step) + generator.gamma(generator.poisson(step, len(x)))
-
-    result = statistics.coefficients(simulate(advance, np.ones(500), np.arange(1000) / 100, 10), bins=5)
+    model = eg.Process({"x": 1}, drift={"x": "-x"}, jumps=[eg.Jump(1, {"x": eg.Exponential(1)})])
+    result = statistics.coefficients(simulate(model, 500, np.arange(1000) / 100, 10), bins=5)
     assert_recovered(result, drift=-result["x"], jump_rate=1)
     assert result["diffusion"].max() < 0.01**2  # What is left is of second order in the spacing.
 
 
 def test_counts_have_a_jump_rate_for_each_state_and_nothing_else():
-    def advance(x, step, generator):
-        return generator.binomial(x.astype(int), np.exp(-step)) + generator.poisson(
-            -4 * np.expm1(-step), len(x)
-        )
-
-    paths = simulate(advance, np.full(2000, 4), np.arange(500) / 100, 6).to_dataset(name="n")
+    model = eg.Process({"n": 4}, jumps=[eg.Jump(4, {"n": 1}), eg.Jump("n", {"n": -1})])
+    paths = model.simulate(np.arange(500) / 100, 2000, rng=6)
     result = statistics.coefficients(paths).sel(n=slice(10))
     np.testing.assert_array_equal(result["n"], np.arange(11))
     assert abs(scores(result, "n_jump_rate", 4 + result["n"])).max() < 4.5
@@ -114,7 +93,7 @@ def test_counts_have_a_jump_rate_for_each_state_and_nothing_else():
 
 
 def test_a_stopped_path_adds_nothing_after_it_stops():
-    paths = simulate(relax, np.zeros(500), np.arange(400) / 100, 7)
+    paths = simulate(RELAXING, 500, np.arange(400) / 100, 7)
     stop_time = xr.DataArray(np.tile([1.0, np.nan], 250), dims="path")
     frozen = paths.where(~(paths["time"] > stop_time), paths.sel(time=1.0, drop=True))
     result = statistics.coefficients(xr.Dataset({"x": frozen, "y": paths, "stop_time": stop_time}), bins=1)

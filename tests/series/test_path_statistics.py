@@ -61,8 +61,8 @@ def test_an_autoregression_with_coefficient_nine_tenths_takes_nineteen_steps():
 @pytest.mark.parametrize("shape", [(1, 400_000), (200, 2000)])
 def test_ornstein_uhlenbeck_has_an_exponential_autocovariance_and_a_lorentzian_spectrum(shape):
     rate, variance, step = 2.0, 0.25, 0.02
-    values = variance**0.5 * autoregression(np.exp(-rate * step), shape, 4)
-    paths = xr.DataArray(values + 3, {"time": step * np.arange(shape[1])}, ("path", "time"))
+    model = eg.models.ornstein_uhlenbeck(rate, 3, (2 * rate * variance) ** 0.5, eg.Normal(3, variance**0.5))
+    paths = model.simulate(step * np.arange(shape[1]), shape[0], rng=4)["x"]
 
     result = statistics.autocovariance(paths, max_lag=2)
     assert result["lag"][-1] == pytest.approx(2)
@@ -70,7 +70,7 @@ def test_ornstein_uhlenbeck_has_an_exponential_autocovariance_and_a_lorentzian_s
     assert abs(scores(result, "autocovariance", variance * np.exp(-1.3 * rate * result["lag"]))).max() > 4.5
 
     spectrum = statistics.power_spectrum(paths, segment=2000)
-    assert spectrum["power"].integrate("frequency") == pytest.approx(values.var(), rel=0.03)
+    assert spectrum["power"].integrate("frequency") == pytest.approx(paths.var().item(), rel=0.03)
     low = spectrum.sel(frequency=slice(3))  # Far below the sampling frequency, where aliasing is slight.
     lorentzian = 4 * variance * rate / (rate**2 + (2 * np.pi * low["frequency"]) ** 2)
     assert (
@@ -120,8 +120,7 @@ def test_displacement_keeps_its_digits_far_from_the_origin():
 
 
 def test_a_self_avoiding_walk_outruns_a_random_one():
-    moves = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
-    free = moves[np.random.default_rng(8).integers(4, size=(5000, 13))].cumsum(axis=1)
+    free = eg.models.lattice_walk(2).simulate(range(13), 5000, rng=8).to_dataarray("axis")
     result = statistics.mean_squared_displacement(free, from_start=True).isel(lag=slice(2, None))
     assert abs(scores(result, "msd", result["lag"])).max() < 4.5
     walks = eg.self_avoiding_walk(12, paths=5000, rng=9)["position"]

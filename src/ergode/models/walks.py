@@ -24,7 +24,8 @@ def _axes(dim: int) -> list[str]:
 
 
 def _lattice_steps(axes: list[str]) -> dict[str, str]:
-    return {name: f"{name} + (move == {2 * k}) - (move == {2 * k + 1})" for k, name in enumerate(axes)}
+    step = "{} + (1 if move == {} else -1 if move == {} else 0)"
+    return {name: step.format(name, 2 * axis, 2 * axis + 1) for axis, name in enumerate(axes)}
 
 
 def lattice_walk(dim: int = 1) -> DiscreteProcess:
