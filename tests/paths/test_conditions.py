@@ -136,3 +136,11 @@ def test_a_neuron_that_resets_fires_as_often_as_its_input_allows(near):
     for dt in (None, 2.5):
         result = model.simulate(5, PATHS, rng=1, dt=dt)
         assert near(result.n, expected) and near((result.x + result.n - 5) ** 2, 5)
+
+
+def test_absorption_where_the_noise_vanishes(near):
+    """Wright and Fisher's diffusion converges slowly, and coarse steps agree on a wrong answer."""
+    result = eg.Process({"x": 0.3}, noise={"x": "sqrt(x*(1 - x))"}).simulate(
+        20, 10_000, rng=1, until="x <= 0 or x >= 1"
+    )
+    assert near(result.stop_time, -2 * (0.3 * math.log(0.3) + 0.7 * math.log(0.7))) and near(result.x, 0.3)

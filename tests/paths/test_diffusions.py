@@ -259,3 +259,20 @@ def test_a_conserved_let_value_does_not_drive_the_step_to_nothing(near):
         1, 10_000, rng=1
     )
     assert near(result.x, math.exp(-0.5)) and result.attrs["steps"] < 1000
+
+
+def test_a_variable_that_is_pinned_at_the_end(near):
+    model = eg.Process({"x": 0.0}, drift={"x": "(1 - x)/(1 - t)"}, noise={"x": 1})
+    x = model.simulate([0.5, 1], 10_000, rng=1, method="weak2").x
+    assert near((x[:, 0] - 0.5) ** 2, 0.25) and abs(x[:, 1] - 1).max() < 0.1
+
+
+def test_one_long_path(near):
+    model = eg.Process({"x": 0.0}, drift={"x": "-x^3"}, noise={"x": 1})
+    assert near(model.simulate(np.arange(1, 2001) * 20.0, rng=1).x ** 4, 0.5)
+
+
+def test_branches_may_return_different_families(near):
+    change = {"x": lambda side: eg.Normal(1, 1) if side > 0 else eg.Exponential(0.5)}
+    model = eg.Process({"x": 0.0}, {"side": 1}, jumps=[eg.Jump(1, change)])
+    assert near(ends(model), 1) and near(ends(model.with_params(side=-1)), 2)

@@ -149,3 +149,19 @@ def test_a_breakdown_names_the_variable_among_many_and_the_row_of_a_sweep():
 )
 def test_an_invalid_table(arguments, message):
     fails_with(message, lambda: eg.Table(*arguments), eg.ModelError)
+
+
+@pytest.mark.parametrize(
+    ("rate", "message"),
+    [("1/t", "explodes"), ("1 - 100*exp(-((t - 1)*1e3)^2)", "cannot be negative"), ("n^1.1", "explodes")],
+)
+def test_a_rate_that_cannot_be_followed(rate, message):
+    fails_with(
+        message,
+        lambda: eg.Process({"n": 1}, jumps=[eg.Jump(rate, {"n": 1})]).simulate(3 if "t" in rate else 100),
+    )
+
+
+def test_a_huge_rate_that_switches_on_is_no_error():
+    model = eg.Process({"n": 1000}, jumps=[eg.Jump("1e15*n*(t > 1e3)", {"n": -1})])
+    assert model.simulate([1e3, 2e3], rng=1).n.values.tolist() == [[1000, 0]]

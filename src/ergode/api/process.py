@@ -6,6 +6,7 @@ from typing import Any
 from ergode.api.approximations import Approximations
 from ergode.api.expectation import Expectations
 from ergode.api.laws import Laws
+from ergode.api.process_fit import Fitting
 from ergode.api.simulation import Simulation
 from ergode.errors import ModelError
 from ergode.formulas.equations import Description
@@ -20,7 +21,7 @@ def _listed(given: Any, kind: type, label: str) -> tuple[Any, ...]:
     return items
 
 
-class Process(Laws, Approximations, Expectations, Simulation):
+class Process(Laws, Fitting, Approximations, Expectations, Simulation):
     """A process described once, to be asked anything.
 
     Wherever a quantity is needed, give a formula: a number, a string such as "kappa*(theta - v)", a function

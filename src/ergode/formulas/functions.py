@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ergode.distributions import Distribution
+from ergode.distributions import Distribution, Mixture
 from ergode.engine import arrays
 from ergode.engine.expression import Expression
 from ergode.errors import ModelError, SpeedWarning, choices, warn
@@ -84,7 +84,9 @@ class _Choice:
         with failures.collecting() as found:
             value = trace(self.plain.function, arguments, self.plain.positional)
         entries = _entries(value)
-        if not self.agrees(lambda variant: self.examples.of(entries, variant)):
+        # Branches that return different families make a mixture, whose parameters are not theirs.
+        merged = isinstance(value, Mixture) and not all(isinstance(each, Mixture) for each in self.results)
+        if not merged and not self.agrees(lambda variant: self.examples.of(entries, variant)):
             raise TypeError("it gives another result on symbolic values")
         failures.report(found)
         return value

@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# A variable without any spread is resolved to this share of the range that it covers.
-_DETERMINISTIC_TOLERANCE = 1e-6
+# A variable without any spread is resolved to this share of the range that it covers: the first
+# while that is cheap, the second once it takes a million steps.
+_DETERMINISTIC_TOLERANCES = (1e-6, 1e-4)
+_TOLERANCE_PER_STEP = 1e-10
 _SIGNIFICANT_ERRORS = 4.0
 _WILD_RATIO = 6.0
 _SHRINKING = 0.85
@@ -32,14 +34,15 @@ class Judge:
         self._paths = paths
         self._shrinkings: Any = 0
 
-    def compare(self, coarse: np.ndarray, fine: np.ndarray, lets: slice) -> Bias:
+    def compare(self, coarse: np.ndarray, fine: np.ndarray, steps: float, lets: slice) -> Bias:
         runs = np.ascontiguousarray(np.stack([coarse, fine]).transpose(0, 2, 3, 1))
         runs -= runs[1, :, :1].mean(axis=-1, keepdims=True)
         reach = np.abs(runs[1]).max(axis=(1, 2))[:, None]
         reach[reach == 0] = 1.0
         runs /= reach[..., None]  # Squares of very large or small values would not fit.
         spreads = runs.std(axis=-1)
-        least_spread = (_DETERMINISTIC_TOLERANCE + 1e-12 * np.abs(fine[0]) / reach) * np.sqrt(self._paths)
+        tolerance = np.clip(steps * _TOLERANCE_PER_STEP, *_DETERMINISTIC_TOLERANCES)
+        least_spread = (tolerance + 1e-12 * np.abs(fine[0]) / reach) * np.sqrt(self._paths)
         scale = np.maximum(np.hypot(*spreads) / np.sqrt(2), least_spread)
         scale[self._only_error(runs, spreads, lets)] = np.inf
         return self._differences((runs - runs[1].mean(axis=-1, keepdims=True)) / scale[..., None])

@@ -101,8 +101,8 @@ class _Report:
 
     def explosion(self) -> str:
         return (
-            f"{self.place()}: the process explodes. Its jumps come ever faster, so that time cannot go on. "
-            "Stop it with until=, end the run earlier, or limit the rates."
+            f"{self.place()}: the process explodes. Its jumps come too fast, and ever faster, to be followed. "
+            "Stop it with until=, end the run earlier, limit the rates, or try method='tau-leap'."
         )
 
     def jump(self) -> str:

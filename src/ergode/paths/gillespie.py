@@ -19,6 +19,7 @@ from ergode.paths.path import CHANCE, Path
 # A window holds about this many proposals, and the run at least this many windows.
 _PROPOSALS_PER_WINDOW = 4.0
 _FEWEST_WINDOWS = 64
+_WINDOWS_NEAR_A_DIP = 256
 
 
 def obstacle(form: Form) -> str | None:
@@ -128,6 +129,7 @@ class Thinning(Gillespie):
 
     def __init__(self, path: Path, direct: Sequence[int], network: Network | None) -> None:
         super().__init__(path, direct, network)
+        self._refused = Variable(False)
         self._bounds = _rate_bounds(self._jumps.rates)
         self._window, self._ceiling, self._proposing = Variable(0.0), Variable(0.0), Variable(False)
 
@@ -137,14 +139,24 @@ class Thinning(Gillespie):
 
     def begin(self) -> None:
         super().begin()
-        self._window.value = self._widest
+        self._window.value, self._refused.value = self._widest, False
 
     def at_rest(self) -> Expression:
         return cast(False)
 
     def _act(self, uniform: Expression) -> None:
         self._measure()
-        self._fire(where(self._proposing.value, uniform * self._ceiling.value, np.inf), always=False)
+        target = where(self._proposing.value, uniform * self._ceiling.value, np.inf)
+        self._refused.value = target >= self._total.value
+        self._fire(target, always=False)
+
+    def _check_integrable(self, instant: Expression) -> None:
+        """A rate that is infinite for an instant is stepped over if, like 1/sqrt(t), it adds up to nothing."""
+        rate = total(self._jumps.rates)
+        beside = graph.substitute(
+            [rate], self.path.point(graph.symbols_in(rate), self.path.time.value + instant)
+        )
+        self.path.fail(beside[0] * instant > 1e-3, "explosion")
 
     def _plan(self, exponential: Expression) -> None:
         now, loose = self.path.time.value, Variable(True)
@@ -155,13 +167,19 @@ class Thinning(Gillespie):
             rest = self._tree.total() if self._tree else 0.0
             low, high = (bound + rest for bound in graph.substitute(self._bounds, point))
             useful = (high * window <= 4 * _PROPOSALS_PER_WINDOW) | ((high <= 2 * low) & (high < np.inf))
-            loose.value = ~useful & (window > narrowest)
+            # Rates are checked only where they are looked at, so a dip below 0 is approached in short windows.
+            dips = (low < 0) & (window > self._widest / _WINDOWS_NEAR_A_DIP)
+            loose.value = (~useful | dips) & (window > narrowest)
+            with when(~loose.value & (high == np.inf)):
+                self._check_integrable(narrowest)
             self._window.value = where(loose.value, window / 4, window)
-            # A rate that is infinite at one instant, as 1/sqrt(t) is, is stepped over.
             self._ceiling.value = where((high > 0) & (high < np.inf), high, 0.0)
         wait, window = exponential / self._ceiling.value, self._window.value
         self._proposing.value = wait <= window
-        self._next.value = now + minimum(wait, window)
+        # Without this, proposals closer together than time can tell apart could be refused for ever.
+        self._next.value = now + maximum(
+            minimum(wait, window), where(self._refused.value, narrowest / 2, 0.0)
+        )
         self._window.value = minimum(
             minimum(2 * window, _PROPOSALS_PER_WINDOW / self._ceiling.value), self._widest
         )

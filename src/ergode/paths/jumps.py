@@ -16,7 +16,8 @@ _BLOCK = 4
 _LARGEST_SELECTED_CHANGE = 12
 
 _FIRST_LOOK_AT_GROWTH = 2.0**17
-_HOPELESS_EVENTS = 1e12
+# The jumps still to come would outnumber those so far by e to this power.
+_HOPELESS_GROWTHS = 12.0
 
 
 def running_totals(rates: Sequence[Expression]) -> list[Expression]:
@@ -124,26 +125,31 @@ class Log:
 
 
 class Growth:
-    """Notices a total rate that grows so much faster than the number of jumps that time cannot move on.
+    """Notices a total rate that keeps up with the number of jumps, or outruns it, with far still to go.
 
-    It looks each time that number doubles. Linear growth only doubles the rate, and is no explosion.
+    It looks each time that number doubles. Faster than linear growth is an explosion. Linear growth is
+    exponential in time, and is given longer in case it levels off.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._events, self._look_at, self._rate, self._streak = (Variable(0.0) for _ in range(4))
+        self._events, self._look_at, self._rate, self._linear, self._faster = (
+            Variable(0.0) for _ in range(5)
+        )
 
     def begin(self) -> None:
         self._events.value, self._look_at.value = 0.0, _FIRST_LOOK_AT_GROWTH
-        self._rate.value, self._streak.value = np.inf, 0.0
+        self._rate.value, self._linear.value, self._faster.value = np.inf, 0.0, 0.0
 
     def count(self, events: float, rate: Expression) -> None:
         path = self._path
         self._events.value += events
         with when(self._events.value >= self._look_at.value):
-            self._streak.value = where(rate > 2.4 * self._rate.value, self._streak.value + 1, 0.0)
+            for streak, factor in ((self._linear, 1.9), (self._faster, 2.4)):
+                streak.value = where(rate > factor * self._rate.value, streak.value + 1, 0.0)
             self._rate.value, self._look_at.value = rate, 2 * self._look_at.value
             ahead = rate * (element("edges", argument("stops", INT)) - path.time.value)
-            # A condition may yet end the growth, so it is given longer.
-            hopeless = (self._streak.value >= (9 if path.form.conditions else 5)) & (ahead > _HOPELESS_EVENTS)
+            grace = 3 if path.form.conditions else 0  # A condition may yet end the growth.
+            growing = (self._faster.value >= 8 + grace) | (self._linear.value >= 10 + grace)
+            hopeless = growing & (ahead > _HOPELESS_GROWTHS * self._events.value)
             path.fail(hopeless | (rate * path.time.value > 2.0**54), "explosion", rate)

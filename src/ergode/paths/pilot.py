@@ -37,7 +37,7 @@ def _first_method(form: Form) -> str:
     size = sum(1 for _ in graph.walk(equations.dynamics)) + 40 * sum(
         map(len, equations.noise.feedback.values())
     )
-    return "weak2" if size <= _LARGEST_MODEL_FOR_WEAK2 else "euler"
+    return "weak2" if size <= _LARGEST_MODEL_FOR_WEAK2 or not equations.noise.feedback else "euler"
 
 
 def choose(

@@ -22,7 +22,9 @@ class Schedule:
             "stops": len(self.stops),
             "columns": len(times),
             # For each stop, and past the last, how many output times come before it.
-            "recorded": np.append(np.searchsorted(times, self.stops), len(times)),
+            "recorded": np.append(np.searchsorted(times, self.stops), len(times))
+            if len(breaks)
+            else np.arange(len(times) + 1),
             "breaks": self._among(breaks),
         }
         for number, event_times in enumerate(system.event_times):

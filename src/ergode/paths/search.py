@@ -23,6 +23,7 @@ _MOST_TRIAL_VALUES = 2**21
 _STEPS_OF_A_CHEAP_TRIAL = 2_000_000
 _INTERPRETER_SLOWDOWN = 1000
 _FURTHEST_EXTRAPOLATION = 4
+_MOST_DOUBT_FOR_FEW_PATHS = 12
 # Past the first, a search that makes no progress is given up; past the second, any search.
 _STEPS_TO_SHOW_PROGRESS, _MOST_STEPS = 2**19, 2**27
 # An unstable scheme overflows early, or at least no longer at steps this many times refined.
@@ -42,7 +43,10 @@ def may_stall(form: Form) -> bool:
 
 
 class Search:
-    """`steps` are those of the coarse run, in each segment. The search ends with a `choice` or an `error`."""
+    """`steps` are those of the coarse run, in each segment. The search ends with a `choice` or an `error`.
+
+    `paths` is 0 for a run of so few that the trials are sized by their own cost alone.
+    """
 
     def __init__(self, form: Form, method: str, run: Run, paths: int, runner: Runner) -> None:
         order = METHODS[method].order
@@ -96,7 +100,7 @@ class Search:
         flowing = [reals.index(name) for name in equations.flowing]
         with np.errstate(all="ignore"):
             found = self._judge.compare(
-                coarse, fine, lets=slice(len(reals) - len(equations.lets), len(reals))
+                coarse, fine, self.steps.sum(), slice(len(reals) - len(equations.lets), len(reals))
             )
             wild = bias.is_wild(coarse[:, flowing], fine[:, flowing]) or not np.isfinite(found.most).all()
         self._late_faults = 0
@@ -140,7 +144,9 @@ class Search:
         self.steps, self._targets = self.steps * np.where(factors > 1, np.where(factors > 6, 4, 2), 1), []
 
     def _extrapolate(self, found: bias.Bias) -> None:
-        target = np.ceil(2 * self.steps * np.maximum(self._factors(found.most), 0.5))
+        # A few paths do not pay for a large trial, and a small one on chaos shows nothing but its noise.
+        doubt = found.most if self.paths else np.minimum(found.most, _MOST_DOUBT_FOR_FEW_PATHS)
+        target = np.ceil(2 * self.steps * np.maximum(self._factors(doubt), 0.5))
         if (target > 2 * self.steps * _FURTHEST_EXTRAPOLATION).any() and self._enlarge_trial(target):
             return
         # Where coupling does not improve, finer trials show no more, and an earlier one's target stands.
