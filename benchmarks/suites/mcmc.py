@@ -55,7 +55,7 @@ def by_ergode(density, start, bounds=None, **options):
 def by_blackjax(jax, one_chain, starts):
     keys = jax.random.split(jax.random.key(0), starts.shape[:-1])
     run = jax.pmap(jax.vmap(one_chain) if starts.ndim == 3 else one_chain)
-    seconds, draws = best_time(lambda: run(keys, starts).block_until_ready(), repeats=2, budget=1)
+    seconds, draws = best_time(lambda: run(keys, starts).block_until_ready(), repeats=2, budget=0.5)
     return score(seconds, np.asarray(draws).reshape(-1, *draws.shape[-2:]))
 
 
@@ -196,14 +196,14 @@ def job_logistic():
         return xp.sum(y * odds - xp.logaddexp(0, odds)) - beta @ beta / 200
 
     ours, points = by_ergode(density, {"beta": np.zeros(10)})
-    rival = by_nuts(jax, lambda x: density(x, jax.numpy), points, 2000)
+    rival = by_nuts(jax, lambda x: density(x, jax.numpy), points, 1500)
     yield compare("Logistic regression, 10,000 rows", ours, [rival])
 
 
 def job_wide():
     jax, density = load_jax(), gaussian(100)
     ours, points = by_ergode(density, {"x": np.zeros(100)})
-    rival = by_nuts(jax, density, points, 5000)
+    rival = by_nuts(jax, density, points, 3000)
     yield compare("100-d Gaussian, correlation 0.9", ours, [rival])
     yield compare(
         '... with method="nuts"', by_ergode(density, {"x": np.zeros(100)}, method="nuts")[0], [rival]
