@@ -108,6 +108,7 @@ compiled_helper = numba.njit(lambda y: math.tanh(y))
         (lambda x, M, mu: (mu * x) @ (M @ mu) + np.linalg.norm(mu - x) + compiled_helper(x), "lanes"),
         (lambda x: np.interp(x, [0, 1, 2], [5, 3, 4]) + np.clip(x, 0, 1), "lanes"),
         (filled, "lanes"),
+        (lambda x, mu: (np.sum(mu * x) < 1).astype(float) + (mu * x).astype(int).sum(), "lanes"),
         (halved, "scalar"),
         (repeated, "scalar"),
         (lambda x, k: CAPTURED[k] * helper(x), "scalar"),

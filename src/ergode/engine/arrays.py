@@ -321,10 +321,15 @@ class SymbolicArray(np.ndarray):
         return _variance(self, axis, ddof)
 
     def astype(self, dtype: Any, **_: Any) -> Any:  # type: ignore[override]
-        if np.dtype(dtype) != np.float64:
-            raise TypeError("Only a conversion to float can be traced.")
-        return elementwise(lambda value: cast(value, FLOAT), self)
+        # While a function is traced, `float` and `int` are stand-ins that carry the type they replace.
+        dtype = np.dtype(getattr(dtype, "__wrapped__", dtype))
+        if dtype.kind == "b":
+            return elementwise(lambda value: cast(value, BOOL), self)
+        if dtype not in (np.float64, np.int64):
+            raise TypeError("Only conversions to float, int and bool can be traced.")
+        return elementwise(ELEMENTWISE["trunc" if dtype.kind == "i" else "positive"], self)
 
 
+Expression.astype = SymbolicArray.astype  # type: ignore[attr-defined]
 Expression.__array_ufunc__ = _answer_ufunc
 Expression.__array_function__ = _answer_function  # type: ignore[attr-defined]

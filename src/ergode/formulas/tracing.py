@@ -37,6 +37,7 @@ def _either(original: Callable[..., Any], symbolic: Callable[..., Any]) -> Calla
             return symbolic(*map(_drawn, values), **options)
         return original(*values, **options)
 
+    call.__wrapped__ = original  # type: ignore[attr-defined]
     return call
 
 
