@@ -77,7 +77,7 @@ def test_array_code(name):
         np.sort,
         np.argmax,
         special.j0,
-        lambda x: x.astype(int),
+        lambda x: x.astype(np.float32),
         lambda x: np.linalg.norm(x, 1),
         lambda x: np.sum(x, where=np.array([True, False, True, True])),
         lambda x: x[0] * np.ones(arrays.MOST_TRACED_ENTRIES + 1),
