@@ -91,6 +91,11 @@ def test_chain_tells_labels_apart_and_knows_a_generator(ergode):
     assert ergode("chain m.csv --json", m_csv="a,0.5,0.5\nb,1,0\n").json["states"] == ["a", "b"]
 
 
+def test_entries_that_look_like_labels_stay_entries(ergode):
+    fields = ergode("chain m.csv --json", m_csv="0,1\n0,1\n1,0\n").json
+    assert (fields["matrix"], fields["period"]) == ([[0, 1], [1, 0]], 2)
+
+
 def test_chain_reads_published_tables(ergode, shared_data):
     run = ergode(f"chain {shared_data}/matrices/jlt_1997.csv --json")
     matrix = pd.read_csv(shared_data / "matrices/jlt_1997.csv", index_col=0).to_numpy()

@@ -101,6 +101,12 @@ def test_a_saved_run_repeats_from_its_own_record(ergode, tmp_path):
     xr.testing.assert_equal(eg.load(tmp_path / "r.nc"), first)
 
 
+def test_simulate_draws_its_figure(ergode, tmp_path):
+    ergode("simulate m.toml --to 1 --paths 20 --plot fan.PNG", m_toml=WIENER)
+    assert (tmp_path / "fan.PNG").read_bytes().startswith(b"\x89PNG")
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["fan.PNG", "m.toml"]
+
+
 def test_a_starter_file_runs(ergode):
     assert "heston" in ergode("models").out
     assert ergode("models --json").json.keys() == eg.models.CATALOGUE.keys()
@@ -164,6 +170,7 @@ def test_filter_follows_dates_in_continuous_time(ergode):
     model = WIENER + "[observe]\ny = 'Normal(x, 1)'\n"
     text = "Date;y\n05.03.2021;0,5\n08.03.2021;\n09.03.2021;2\n"
     assert "--time-unit" in ergode("filter m.toml d.csv", 1, m_toml=model, d_csv=text).err
+    assert "Leave out" in ergode("simulate m.toml --to 1 --summary", 1).err
     fields = ergode(
         "filter m.toml d.csv --time-unit day --origin 2021-03-04 --particles 40000 --seed 1 --json"
     ).json
@@ -178,6 +185,13 @@ def test_fit_gives_the_volatility_of_a_watched_path(ergode):
     )
     fields = ergode("fit m.toml d.csv --origin 2000 --json", m_toml=WIENER).json
     assert fields["params"]["sigma"]["estimate"] == pytest.approx(np.sqrt((9 + 4 + 1) / 3), rel=1e-3)
+
+
+@pytest.mark.parametrize(("part", "last", "months"), [("Quarter", 4, 3), ("month", 12, 1)])
+def test_years_and_their_parts_make_one_clock(ergode, part, last, months):
+    text = f"year,{part},y\n1999,{last},1\n2000,1,2\n2000,2,3\n"
+    times = ergode("filter m.toml d.csv --json", m_toml=NILE, d_csv=text).json["time"]
+    assert np.diff(np.array(times, "datetime64[M]")).astype(int).tolist() == [months, months]
 
 
 def test_a_panel_of_dates_gives_rates_in_the_unit_asked_for(ergode):

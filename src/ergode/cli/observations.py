@@ -1,7 +1,7 @@
 """Match the columns of a data file to a model's series and to its clock."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,11 +33,12 @@ class Columns:
         names += model._observations.covariates if hasattr(model, "observed") else ()
         sources = self._sources(names)
         sheet = style.open(path, [*sources.values(), self.time])
+        sheet = sheet if self.time else _with_dates(sheet, sources.values())
         time = self._clock_column(sheet, sources, required=not is_discrete(model))
         sources = self._found(sheet, sources, time)
         index = pd.Index(sheet.times(time), name=time) if time else None
         if index is not None and not self.time and is_discrete(model) and not index.is_unique:
-            index = None  # Such as the years of quarterly rows.
+            index = None  # Such as the days of hourly rows.
         table = pd.DataFrame({name: sheet.numbers(source) for name, source in sources.items()}, index)
         for name in table.columns[table.isna().all()]:
             raise ValueError(f"The column {sources[name]!r} of {sheet.source} holds no numbers.")
@@ -120,6 +121,21 @@ class Columns:
         if self.origin is not None and times.dtype.kind != "M":
             clock |= common.numbers([f"origin={self.origin}"], "--origin")
         return {name: value for name, value in clock.items() if value is not None}
+
+
+def _with_dates(sheet: Any, taken: Collection[str]) -> Any:
+    """A column of years and one of quarters or months, by number, become one of dates."""
+    import pyarrow as pa
+
+    for part, form in {"quarter": "{}Q{}", "month": "{}-{:02}"}.items():
+        if all(name in sheet and name not in taken for name in ("year", part)) and "date" not in sheet:
+            (years,), (parts,) = sheet.labels("year"), sheet.labels(part)
+            if years.categories.dtype.kind == parts.categories.dtype.kind == "i":
+                dates = pa.chunked_array([list(map(form.format, years, parts))])
+                kept = [at for at in range(len(sheet.names)) if at not in map(sheet.place, ("year", part))]
+                names, columns = [sheet.names[at] for at in kept], [sheet.columns[at] for at in kept]
+                return dataclasses.replace(sheet, names=["date", *names], columns=[dates, *columns])
+    return sheet
 
 
 def _holds_times(sheet: Any, name: str) -> bool:

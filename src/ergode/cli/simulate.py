@@ -31,6 +31,8 @@ def simulate(
     states = getattr(hidden, "states", None)
     if states is not None and (dt is not None or method is not None):
         raise ValueError("A chain is simulated exactly. Leave out --dt and --method.")
+    if hidden is not process and (until is not None or summary):
+        raise ValueError("A model with [observe] is simulated in full. Leave out --until and --summary.")
     stop = until if states is None or until is None else common.states_named([until], states)
     options: dict[str, Any] = {
         "dt": dt,

@@ -11,6 +11,7 @@ from ergode.errors import choices, warn
 from ergode.files import tables_layout, tables_values
 from ergode.files.tables import Sheet
 from ergode.files.tables_cells import HEAD_ROWS, Grid
+from ergode.files.tables_layout import is_value, is_word
 from ergode.files.tables_values import folded
 
 # Published tables leave out zeros.
@@ -30,10 +31,10 @@ def split_matrix(grid: Grid, expected: Collection[str], header: bool | None) -> 
 
 def _has_header(row: Sequence[str], below: Sequence[Sequence[str]], count: int) -> bool:
     corner, firsts = row[0], [each[0] for each in below]
-    if any(map(tables_layout.is_word, row[1:])):
+    if any(map(is_word, row[1:])):
         return True
-    if tables_layout.is_word(corner):  # It is the first row's label, or it heads labels that are numbers.
-        return not any(map(tables_layout.is_word, firsts)) or set(firsts) <= set(row)
+    if is_word(corner):  # It is the first row's label, or it heads labels that are numbers.
+        return not any(map(is_word, firsts)) or set(firsts) <= set(row)
     if corner in _ZEROS and set(firsts) <= set(row) and len(set(firsts)) == len(firsts) > 1:
         return True
     return count == len(row) and corner not in _ZEROS
@@ -59,29 +60,25 @@ def matrix_of(sheet: Sheet) -> pd.DataFrame:
         return pd.DataFrame(values, _labels(written))
     rows, columns = np.split(_labels([*written, *_spelt_like(names, written)]).to_numpy(), [len(written)])
     table = pd.DataFrame(values, pd.Index(rows), pd.Index(columns))
-    for faults, fault in [
-        (
-            table.index.duplicated(),
-            "repeats the state {}. If the file holds several matrices, choose one with where=.",
-        ),
-        (~table.index.isin(columns), "is for the state {}, which has no column. {}"),
-    ]:
-        if faults.any():
-            state = written[faults.argmax()]
-            raise ValueError(
-                f"{sheet.source}: row {sheet.rows[faults.argmax()]} "
-                + fault.format(repr(state), choices(state, columns))
-            )
+    if (repeats := table.index.duplicated()).any():
+        raise ValueError(
+            f"{sheet.source}: row {sheet.rows[repeats.argmax()]} repeats the state "
+            f"{written[repeats.argmax()]!r}. If the file holds several matrices, choose one with where=."
+        )
+    for place in np.flatnonzero(~table.index.isin(columns)):
+        raise ValueError(
+            f"{sheet.source}: row {sheet.rows[place]} is for the state {written[place]!r}, which has no "
+            f"column. {choices(written[place], columns)}"
+        )
     return table[[*rows, *table.columns.difference(rows, sort=False)]]
 
 
 def _holds_remarks(sheet: Sheet, name: str) -> bool:
     cells = sheet.texts(name)
-    if tables_layout.is_value(cells[0].as_py()):
+    if is_value(cells[0].as_py()):
         return False
-    return not any(map(tables_layout.is_value, cells.to_pylist())) and any(
-        map(tables_layout.is_word, cells.to_pylist())
-    )
+    texts = cells.to_pylist()
+    return not any(map(is_value, texts)) and any(map(is_word, texts))
 
 
 def _labels(texts: list[str]) -> pd.Index:
@@ -101,10 +98,10 @@ def _labelling_column(sheet: Sheet) -> str | None:
     ends = list(dict.fromkeys([*sheet.names[:3], sheet.names[-1]]))
     cells = {name: list(map(folded, sheet.texts(name).to_pylist())) for name in ends}
     first = sheet.names[0]
+    if (not sheet.has_header or len(sheet.names) == len(sheet.rows)) and not any(map(is_word, cells[first])):
+        return None
     if not sheet.has_header:
-        return first if len(sheet.names) == len(sheet.rows) + 1 > 2 else None
-    if len(sheet.names) == len(sheet.rows) and all(map(tables_layout.is_value, filter(None, cells[first]))):
-        return None if len(set(cells[first]) & states) < len(sheet.rows) else first
+        return first
     return max(ends, key=lambda name: (len(set(cells[name]) & states), name == first))
 
 
