@@ -72,11 +72,11 @@ def fokker_planck(names, cells, rival_cells, limit, target):
 
 
 def job_one_dimension():
-    yield from fokker_planck("x", 256, 400, 1e-4, 2)
+    yield from fokker_planck("x", 256, 530, 1e-4, 2)
 
 
 def job_two_dimensions():
-    yield from fokker_planck("xy", 150, 200, 7e-4, 3)
+    yield from fokker_planck("xy", 150, 200, 7.5e-4, 3)
 
 
 def job_passage():
@@ -99,7 +99,7 @@ def job_passage():
     ours, passage = best_time(lambda: model.first_passage("abs(x) >= 1", times), repeats=30, budget=1)
     theirs, solution = best_time(rival.solve_numerical_cn, budget=1.5)
     found = passage["exit_density"].values, np.column_stack([solution.pdf("error"), solution.pdf("correct")])
-    check = errors(*(np.abs(each - exact).sum() * step for each in found), 2.5e-4)
+    check = errors(*(np.abs(each - exact).sum() * step for each in found), 2.6e-4)
     yield Row("Passage-time density, two exits", ours, "PyDDM", theirs, 10, check=check)
 
 

@@ -172,7 +172,7 @@ def test_second_order_in_the_cells():
 def test_each_scheme_converges_at_second_order_before_extrapolation(signed):
     def error(cells):
         axis, scheme = Axis.between(np.linspace(-4, 5, cells + 1), (End.OPEN, End.OPEN)), Scheme(signed)
-        start = starting(Model(OU._system), [axis], Scheme(signed=True), None)
+        start = starting(Model(OU._system, ["x"]), [axis], Scheme(signed=True), None)
         march = March(start, 0.0, scheme, Accuracy(1e-9, 1e-9), {})
         list(march.through(np.array([1.0])))
         return np.abs(march.held.masses - np.diff(ou_at(1).cdf(axis.edges))).sum()

@@ -92,14 +92,17 @@ def test_the_published_suite(shared_data):
     for folder in folders:
         model = eg.read_model(folder / f"{folder.name}-sbml-l3v1.xml")
         table = pd.read_csv(folder / f"{folder.name}-results.csv")
-        names = [
-            name for name in model.variables if f"{name}-mean" in table and name not in ("Sink", "Source")
-        ]
-        law = model.evolve(table["time"], variables=names)
-        for name in names:
-            np.testing.assert_allclose(
-                law.ergode.mean(name), table[f"{name}-mean"], 1e-5, 1e-4, err_msg=folder.name
-            )
-            np.testing.assert_allclose(
-                law.ergode.sd(name), table[f"{name}-sd"], 1e-4, 1e-4, err_msg=folder.name
-            )
+        for name in (name for name in model.variables if f"{name}-mean" in table and name != "Sink"):
+            moments = model.evolve(table["time"], variables=name).ergode.moments()
+            for statistic, tolerance in (("mean", 1e-5), ("sd", 1e-4)):
+                found, published = moments[f"{name}_{statistic}"], table[f"{name}-{statistic}"]
+                np.testing.assert_allclose(found, published, tolerance, 1e-4, err_msg=folder.name)
+
+
+def test_a_marginal_ignores_what_cannot_affect_it():
+    jumps = [eg.Jump(4, {"n": 1, "served": 1}), eg.Jump("n", {"n": -1})]
+    model = eg.Process(
+        {"n": 0, "served": 0, **dict.fromkeys("wxyz", 0)}, noise=dict.fromkeys("wxyz", 1), jumps=jumps
+    )
+    assert_matches(model.stationary(variables="n"), stats.poisson(4))
+    assert float(model.first_passage("abs(z) >= 2")["mean"]) == pytest.approx(4, rel=1e-4)

@@ -11,7 +11,7 @@ from ergode.api.law_summary import LawSummary, edges_of
 _FALSE_ALARMS = 1e-4
 # The bias that simulate may leave in a probability: the sampling error of 10,000 paths or more.
 _UNBIASED_PATHS = 10_000
-_ATOM_CELLS = 4
+_ATOM_SLACK = 0.01
 
 
 def compare(laws: Sequence[xr.DataArray], paths: xr.Dataset) -> xr.Dataset:
@@ -42,7 +42,7 @@ def compare(laws: Sequence[xr.DataArray], paths: xr.Dataset) -> xr.Dataset:
 
 
 def _distance(law: xr.DataArray, name: str, sample: np.ndarray) -> float:
-    """The greatest difference between the cumulative laws. An atom may be a few cells out of place."""
+    """The greatest difference between the cumulative laws. An atom may be 1% of the range out of place."""
     sample = np.sort(sample)
     if not LawSummary(law).is_continuous(name):
         return float(
@@ -56,7 +56,7 @@ def _distance(law: xr.DataArray, name: str, sample: np.ndarray) -> float:
         np.unique(np.round((sample - edges[0]) / np.ptp(edges), 9), return_counts=True)[1].max()
         > 10 + len(sample) / 500
     )
-    slack, places = _ATOM_CELLS * has_atom, np.arange(len(edges))
+    slack, places = math.ceil(_ATOM_SLACK * len(edges)) * has_atom, np.arange(len(edges))
     at_most, below = (np.searchsorted(sample, edges, side) / len(sample) for side in ("right", "left"))
     excess = below - totals[np.minimum(places + slack, places[-1])]
     return float(max(excess.max(), (totals[np.maximum(places - slack, 0)] - at_most).max()))

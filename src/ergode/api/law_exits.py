@@ -11,18 +11,18 @@ from ergode.engine.expression import Expression, symbol
 from ergode.errors import ModelError
 from ergode.formulas.scope import Term
 from ergode.laws.landmarks import Landmarks
+from ergode.laws.law import Law
 from ergode.laws.model import Model
 
 
 def read(until: Any, condition: Callable[[Any], Term], model: Model) -> dict[str, Expression]:
-    """Conditions by name: as given, or the parts of an `or`, or the two sides of the start."""
+    """Conditions by name: as given, or the parts of an `or`."""
     if isinstance(until, Mapping):
         exits = {str(name): condition(each).value for name, each in until.items()}
     else:
         whole = condition(until).value
         parts = _alternatives(until) if isinstance(until, str) else ["until"]
-        exits = {part: condition(part).value for part in parts} if len(parts) > 1 else _sides(whole, model)
-        exits = exits or {parts[0]: whole}
+        exits = {part: condition(part).value for part in parts} if len(parts) > 1 else {parts[0]: whole}
     if not exits:
         raise ModelError("until must hold at least one condition, such as 'x >= 1'.")
     for each in graph.walk(exits.values()):
@@ -46,12 +46,13 @@ def _alternatives(text: str) -> list[str]:
     return [text]
 
 
-def _sides(whole: Expression, model: Model) -> dict[str, Expression]:
-    """For a condition on one variable that holds both below and above its start."""
+def sides(model: Model, start: Law | None) -> dict[str, Expression]:
+    """The two halves of a lone condition on one variable, if it holds both below and above the start."""
+    whole = model.exits[0]
     names = graph.symbols_in(whole) & {*model.equations.variables}
-    if len(names) != 1:
+    if len(names) != 1 or len(model.exits) != 1:
         return {}
-    landmarks, name = Landmarks(model, None), names.pop()
+    landmarks, name = Landmarks(model, start), names.pop()
     offsets = np.geomspace(1e-9, 1e12, 200)
     offsets = np.ceil(offsets) if name in model.counted else offsets
     centre = landmarks.centre[name]

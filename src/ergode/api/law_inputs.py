@@ -105,10 +105,9 @@ def read_start(start: Any, model: Model) -> Law:
 
 
 def scout(
-    process: Any, times: np.ndarray, until: Any, start: Law | None, since: float
+    process: Any, model: Model, until: Any, start: Law | None, times: np.ndarray
 ) -> dict[str, np.ndarray]:
     """A few paths, to show where the law goes. The grid is checked anyway, so they need not be exact."""
-    model = process._equation()
     if start is not None:
         process = _started_near(process, Landmarks(model, start))
     until = None if isinstance(until, Mapping) and len(until) != 1 else until

@@ -1,6 +1,8 @@
 """`evolve`, `stationary`, `first_passage` and `check`: a process's answers from its equation."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import xarray as xr
 from ergode.api import law_check, law_exits, law_inputs, law_labels
 from ergode.api.simulation import Simulation
 from ergode.checks import increasing_times, positive_number, whole_number
+from ergode.engine.expression import Expression
 from ergode.engine.generator import Seed
 from ergode.errors import warn
 from ergode.laws import evolution, passage, stationary
@@ -58,7 +61,7 @@ class Laws(Simulation):
         times = increasing_times(times)
         if not 0 <= since <= times[0]:
             raise ValueError(f"since must lie from 0 to the first time, {times[0]:g}, not at {since!r}.")
-        request = self._request(self._equation(), grid, tolerance, variables, start=start, since=float(since))
+        request = self._request(grid, tolerance, variables, start=start, since=float(since))
         with one_blas_thread():
             law = evolution.evolve(request, times)
         _warn_of(law.error, law.lost, request)
@@ -75,7 +78,7 @@ class Laws(Simulation):
 
         If there is none, or there are several, the error says why.
         """
-        request = self._request(self._equation(), grid, tolerance, variables)
+        request = self._request(grid, tolerance, variables)
         with one_blas_thread():
             law = stationary.stationary(request)
         _warn_of(law.error, law.lost, request)
@@ -106,10 +109,10 @@ class Laws(Simulation):
             The relative error allowed in the probability and the mean, and the absolute one in the curves.
         """
         asked = np.empty(0) if times is None else increasing_times(times)
-        exits = law_exits.read(until, self._condition, self._equation())
-        model = Model(self._system, list(exits.values()))
-        model = model if grid else following(model)
-        request = self._request(model, grid, tolerance, None, start=start, until=until)
+        exits = law_exits.read(until, self._condition, self._equation(self.variables))
+        request = self._request(grid, tolerance, None, start=start, exits=list(exits.values()), until=until)
+        if not isinstance(until, Mapping) and (halves := law_exits.sides(request.model, request.start)):
+            exits, request = halves, replace(request, model=request.model.with_exits(list(halves.values())))
         with one_blas_thread():
             found = passage.first_passage(request, asked)
         _warn_of(found.error, found.lost if grid else 0.0, request)
@@ -125,33 +128,45 @@ class Laws(Simulation):
         deviations from both sides are beside them. Other options, such as `dt`, go to `simulate`.
         """
         times, paths = increasing_times(times), whole_number(paths, "paths", least=100)
-        laws = [self.evolve(times, grid, variables=name) for name in self.variables]
-        return law_check.compare(laws, self.simulate(times, paths, rng, **options))
+        laws = {}
+        for group in filter(
+            None, [self.discrete, *((name,) for name in self.variables if name not in self.discrete)]
+        ):
+            request = self._request(grid, None, group)
+            with one_blas_thread():
+                law = evolution.evolve(request, times)
+            _warn_of(law.error, law.lost, request)
+            for name in group:
+                marginal = law.reduced(law.edges, [name] if name in self.discrete else [])
+                laws[name] = law_labels.labelled(marginal, replace(request, variables=[name]), times)
+        return law_check.compare(
+            [laws[name] for name in self.variables], self.simulate(times, paths, rng, **options)
+        )
 
-    def _equation(self) -> Model:
-        return cached(self._system.cache, "equation", lambda: Model(self._system))
+    def _equation(self, wanted: Sequence[str]) -> Model:
+        return cached(self._system.cache, ("equation", *wanted), lambda: Model(self._system, wanted))
 
     def _request(
         self,
-        model: Model,
         grid: Grid,
         tolerance: float | None,
         variables: Any,
         start: Any = None,
         since: float = 0.0,
+        exits: Sequence[Expression] = (),
         until: Any = None,
     ) -> Request:
-        cells, limits = law_inputs.read_grid(grid, model)
+        whole = self._equation(self.variables)
+        cells, limits = law_inputs.read_grid(grid, whole)
+        names = [] if exits else law_inputs.read_variables(variables, whole)
+        wanted = [*names, *cells, *limits] if start is None else self.variables
+        model = Model(self._system, wanted, exits) if exits else self._equation(wanted)
+        model.require_supported()
         law = None if start is None else law_inputs.read_start(start, model)
+        tolerance = None if tolerance is None else positive_number(tolerance, "tolerance")
+        scout = functools.partial(law_inputs.scout, self, model, until, law)
         return Request(
-            model,
-            law_inputs.read_variables(variables, model),
-            lambda times: law_inputs.scout(self, times, until, law, since),
-            cells,
-            limits,
-            None if tolerance is None else positive_number(tolerance, "tolerance"),
-            law,
-            since,
+            model if grid else following(model), names, scout, cells, limits, tolerance, law, since
         )
 
 

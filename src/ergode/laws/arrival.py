@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ergode.laws.balance import SlowMixingError
 from ergode.laws.generator import Generator
 from ergode.laws.marching import March
 from ergode.laws.operator import Operator
 from ergode.laws.starts import Held, settled
 
 _NOTICED_FAULT = 1e-7
-_SLOWEST_FACTORING = 1.0
 _GAUSS_NODES, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(10)
 _SPENT = 1e-7
 
@@ -37,7 +37,15 @@ def solved_arrival(generator: Generator, start: Held) -> Arrival:
     solve, caught = (
         _occupation(operator, start.masses) if operator.is_positive else _signed_occupation(operator)
     )
-    times = solve(start.masses)
+    try:
+        times = solve(start.masses)
+    except ValueError:
+        if (operator.targets[:, None] == operator.size + np.arange(model.faults.stop, model.sinks)).any():
+            raise
+        # No exit can be reached, and the far ends are never reached either.
+        return Arrival(
+            np.zeros(operator.sinks), np.zeros(operator.sinks), np.zeros(operator.size), trapped=1.0
+        )
     chances = operator.outflow(times) + np.pad(start.sunk, (0, operator.sinks - model.sinks))
     if chances[model.faults].max() > _NOTICED_FAULT:
         raise generator.fault(chances, times, np.inf)
@@ -69,13 +77,13 @@ def _occupation(operator: Operator, start: np.ndarray) -> tuple[Callable, np.nda
 
 
 def _signed_occupation(operator: Operator) -> tuple[Callable, np.ndarray]:
-    iterates = operator.factoring_cost > _SLOWEST_FACTORING
+    iterates = operator.is_hard_to_factor
     solve = operator.inverse(1e-15 * np.abs(operator.exits).min(), iterate_to=1e-9 if iterates else None)
 
     def checked(source: np.ndarray) -> np.ndarray:
         times = solve(source)
         if not np.abs(times * operator.exits).sum() < 1e12 * np.abs(source).sum() + 1e-300:
-            raise ValueError(
+            raise SlowMixingError(
                 "This passage is too rare to compute with noise that is correlated or missing in some variables. "
                 "Use a nearer target, or a model in fewer variables."
             )

@@ -11,7 +11,6 @@ from ergode.laws.starts import Held
 _FIRST_SITES = 1000
 _MOST_EXPLORED_FOR_WELLS = 300_000
 _AHEAD = np.geomspace(0.02, 100, 60)
-_SLOWEST_FACTORING = 1.0
 NO_LAW = "This process has no stationary law"
 
 
@@ -123,7 +122,7 @@ def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np
 
 def _inverted(operator: Operator, initial: np.ndarray, alive: np.ndarray) -> np.ndarray:
     """By inverse iteration from two starts, which must agree, or by correcting the law of a coarser grid."""
-    if operator.factoring_cost > _SLOWEST_FACTORING and np.count_nonzero(initial) > operator.size / 4:
+    if operator.is_hard_to_factor and np.count_nonzero(initial) > operator.size / 4:
         masses = initial + operator.inverse(1e-14 * operator.fastest, iterate_to=1e-8)(
             operator.forward @ initial
         )

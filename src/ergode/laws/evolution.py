@@ -9,7 +9,7 @@ from ergode.errors import SimulationError
 from ergode.laws.axes import Axis
 from ergode.laws.domain import Domain, sample_times
 from ergode.laws.law import Law, stacked
-from ergode.laws.marching import Accuracy, March
+from ergode.laws.marching import Accuracy
 from ergode.laws.refinement import OutgrownError, refine_law
 from ergode.laws.request import Request
 from ergode.laws.space import Scheme, Space
@@ -56,7 +56,7 @@ def _solve(
     reduce: Callable,
 ) -> tuple[Law, np.ndarray]:
     """The laws, each reduced as soon as it is known, and what has gone to each sink by the last time."""
-    march = March(
+    march = request.march(
         starting(request.model, axes, scheme, request.start), request.since, scheme, accuracy, request.limits
     )
     laws = []

@@ -77,6 +77,8 @@ class Explorer:
         reached = np.concatenate(found, axis=1)
         if self.is_line and not self._axes:
             reached = np.concatenate([reached, *self._rays(front)], axis=1)
+        elif not self._axes and not self._limits:
+            reached = np.concatenate([reached, *self._model.leaps(front, reached, self._most)], axis=1)
         return reached[:, self.allows(reached)]
 
     @functools.cached_property
@@ -87,11 +89,12 @@ class Explorer:
 
     def _steps(self) -> np.ndarray | None:
         model, steps = self._model, []
-        for rule in model.equations.jumps:
-            changes = [term.expression for term in rule.change.values()]
+        for rule in model.rules:
+            names = [name for name in rule.change if name in model.counted]
+            changes = [rule.change[name].expression for name in names]
             if draws_in(changes) or model.involves_state(*changes) or "t" in graph.symbols_in(*changes):
                 return None
-            values = dict(zip(rule.change, graph.evaluate(changes, model.system.values()), strict=True))
+            values = dict(zip(names, graph.evaluate(changes, model.system.values()), strict=True))
             steps.append([values.get(name, 0.0) for name in model.counted])
         return np.array([step for step in steps if any(step)]).reshape(-1, len(model.counted))
 
@@ -103,7 +106,8 @@ class Explorer:
             ray = front[:, [np.argmax(step @ front)]] + step[:, None] * np.arange(length)
             space = Space(model, (), Sites(ray))
             passable = space.exit_at(space.coordinates, self._times[0]) < 0
-            for name, (low, high) in model.system.ends.items():
+            for name in model.system.ends.keys() & model.kept:
+                low, high = model.system.ends[name]
                 passable &= (low <= space.coordinates[name]) & (space.coordinates[name] < high)
             passable[1:] &= self._rate(space, number)[:-1] > 0
             rays.append(ray[:, np.logical_and.accumulate(passable)])

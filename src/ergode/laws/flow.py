@@ -11,6 +11,7 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from ergode.engine import graph
 from ergode.laws.axes import End
@@ -19,6 +20,7 @@ from ergode.laws.space import Links, Space
 _SCAN = np.arange(1, 65) / 64
 _SCANS = 3
 _LEAN = 0.3
+_STEEPEST = 200.0  # A rate against a steeper drift would come too near underflow for elimination.
 
 Offset = tuple[int, ...]
 
@@ -95,7 +97,8 @@ class Flow:
         rising, speed = drift > 0, np.abs(drift)
         ahead, behind = np.where(rising, up, down), np.where(rising, down, up)
         pull = speed * ahead
-        fitted = np.where(pull > 1e-12 * variance, 2 * pull / np.expm1(2 * pull / variance), variance)
+        peclet = np.fmin(2 * pull / variance, _STEEPEST)
+        fitted = variance / special.exprel(peclet)
         against = fitted / (behind * (up + down))
         onward = (speed + against * behind) / ahead
         rates = {-1: np.where(rising, against, onward), 1: np.where(rising, onward, against)}

@@ -4,7 +4,6 @@ A boundary that sweeps across a grid disturbs the solution at every node it pass
 it, the boundary is fixed and the motion becomes a smooth drift. The frame is the identity at time 0.
 """
 
-import copy
 from dataclasses import replace
 
 from ergode.engine import graph
@@ -83,12 +82,8 @@ def _in_frame(model: Model, name: str, bounds: dict, levels: list[Expression]) -
         for (comparison, is_mirrored), level in bounds.items()
         if not is_mirrored
     }
-    framed = copy.copy(model)
-    for cached in ("is_steady", "is_autonomous", "is_flowing"):
-        vars(framed).pop(cached, None)
-    framed.exits = graph.substitute(
-        graph.rewrite(model.exits, still.get), {name: original, " ": symbol(name)}
-    )
+    exits = graph.rewrite(model.exits, still.get)
+    framed = model.with_exits(graph.substitute(exits, {name: original, " ": symbol(name)}))
     framed.drift = [seen(each) for each in model.drift]
     framed.drift[number] = (framed.drift[number] - derivative(original, "t")) / stretch
     framed.covariance = {

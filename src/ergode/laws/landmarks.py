@@ -19,6 +19,7 @@ from ergode.laws.outcomes import outcomes
 _OFFSETS = np.geomspace(1e-9, 1e12, 500)
 _SECTIONS = np.linspace(0, 1, 257)
 _MOST_POINTS = 24
+_POLES = ("divide", "power", "tan")
 _NEWTON_STARTS, _NEWTON_STEPS = 256, 40
 
 
@@ -120,7 +121,7 @@ class Landmarks:
         return found
 
     def natural_walls(self, number: int) -> list[float]:
-        """The nearest points below and above at which the noise dies out and the drift does not lead on."""
+        """The nearest points below and above that paths cannot cross: the noise dies out, or the drift repels."""
         model, name = self.model, self.model.spatial[number]
         walls, centre = [-np.inf, np.inf], self.centre[name]
         for factor in model.equations.noise.factors.get(name, {}).values():
@@ -134,6 +135,13 @@ class Landmarks:
                     is_inward = sign * (centre - point) >= 0 and (sign * drift >= 0).all()
                     if is_inward and not variance.any() and sign * point > sign * walls[side]:
                         walls[side] = point
+        if model.noisy[number] and any(
+            each.operation in _POLES for each in graph.walk([model.drift[number]])
+        ):
+            for point in self.switches(name, model.drift[number] > 0)[0]:
+                side = int(point > centre)
+                if point != centre and self.repels(number, point, 1 - 2 * side):
+                    walls[side] = min(walls[1], point) if side else max(walls[0], point)
         return walls if walls[0] < walls[1] else [walls[0], np.inf]
 
     def _beside(self, number: int, point: float) -> list[np.ndarray]:
@@ -152,8 +160,17 @@ class Landmarks:
             self.model.noisy[number] and bool(np.isfinite(point)) and not np.any(self._beside(number, point))
         )
 
+    def _step_from(self, number: int, point: float, inward: int) -> float:
+        return inward * 1e-9 * (abs(self.centre[self.model.spatial[number]] - point) or abs(point) or 1e-3)
+
+    def repels(self, number: int, point: float, inward: int) -> bool:
+        """Feller's test: whether the drift beside a point outweighs the noise so that it is never reached."""
+        step = self._step_from(number, point, inward)
+        drift, variance = self._beside(number, point + step)
+        return bool(((2.00001 * drift * step >= variance) & (variance > 0)).all())
+
     def wall_kind(self, number: int, point: float, inward: int) -> End:
-        step = inward * 1e-9 * (abs(self.centre[self.model.spatial[number]] - point) or abs(point) or 1e-3)
+        step = self._step_from(number, point, inward)
         (drift, at), (_, near), (_, far) = (
             self._beside(number, point + each * step) for each in (0, 1, 1000)
         )
@@ -191,6 +208,8 @@ class Landmarks:
 
     def well_widths(self, points: np.ndarray) -> np.ndarray:
         """In one dimension, the standard deviation in each well; 0 where there is no noise."""
+        if not len(points):
+            return points
         slope, variance = self.evaluate(
             [self._jacobian[0], self.model.covariance[0, 0]], {self.model.spatial[0]: points}
         )

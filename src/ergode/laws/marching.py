@@ -12,13 +12,14 @@ from ergode.laws.exponential import Stretch, is_too_stiff, propagate
 from ergode.laws.generator import Generator
 from ergode.laws.sites import Sites
 from ergode.laws.space import Scheme, Space
-from ergode.laws.starts import Held, moved, settled
+from ergode.laws.starts import Held, after_event, settled
 from ergode.laws.stepping import step_through
 
 _PROBES = (np.arange(8) + 0.5) / 8
 _FIRST_STATES = 64
 _MANY_SITES = 20_000
 _FINEST_STEPPING = 1e-8
+_PESSIMISM = 8  # A Runge-Kutta step estimates the error of a method one order lower than its own.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class March:
                 if not is_break:
                     continue
             for event in model.due(end) if is_break else ():
-                self.held = moved(self.held, event, end, self._scheme)
+                self.held = after_event(self.held, event, end, self._scheme)
             self._began = True
             if end in times:
                 generator = Generator(self.held.space, self._scheme, [end])
@@ -103,7 +104,10 @@ class March:
                 positive = Generator(generator.space, replace(self._scheme, signed=False), [time]).at(time)
                 operator = positive if positive.is_positive and all(self._model.noisy) else operator
             return propagate(operator, vector, self.now, goals, self._accuracy.step)
-        vector, tolerance = self._vector(generator, self.now), max(self._accuracy.step, _FINEST_STEPPING)
+        vector, tolerance = (
+            self._vector(generator, self.now),
+            max(_PESSIMISM * self._accuracy.step, _FINEST_STEPPING),
+        )
         return step_through(generator, vector, self.now, goals, tolerance, self._longest)
 
     def _accept(self, generator: Generator, time: float, vector: np.ndarray) -> None:
@@ -111,7 +115,7 @@ class March:
         sunk = vector[space.size : space.size + model.sinks].copy()
         sunk[model.stray] += vector[space.size + model.sinks :].sum()
         self.held, self.now = Held(space, vector[: space.size], sunk), time
-        self.error += self._accuracy.step if self._model.is_steady else self._accuracy.step / 20
+        self.error += self._accuracy.step / (1 if self._model.is_steady else _PESSIMISM)
         self._check(generator, before)
 
     def _widen(

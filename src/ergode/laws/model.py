@@ -1,7 +1,8 @@
 """A process as the equation sees it: counts, continuous variables, moves and the times of events."""
 
+import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +15,11 @@ from ergode.engine.expression import Expression, cast, symbol, where
 from ergode.engine.functions import floor
 from ergode.errors import ModelError, SimulationError
 from ergode.formulas import timing
+from ergode.formulas.equations import Equations
 from ergode.formulas.parts import Discrete
 from ergode.formulas.scope import Term
 from ergode.formulas.system import System
-from ergode.laws.outcomes import draws_in
+from ergode.laws.outcomes import Outcomes, draws_in, outcomes
 
 MOST_DIMENSIONS = 3
 
@@ -32,19 +34,43 @@ class Move:
     rate: Expression
 
 
+def _influencing(equations: Equations, names: set[str]) -> set[str]:
+    """These variables, and all on which their changes depend."""
+    causes: dict[str, list[Expression]] = {name: [] for name in equations.variables}
+    for name in equations.flowing:
+        causes[name] += [
+            equations.drift.get(name, cast(0.0)),
+            *equations.noise.factors.get(name, {}).values(),
+        ]
+    for name, term in equations.updates:
+        causes[name].append(term.expression)
+    for jump in equations.jumps:
+        for name in jump.change:
+            causes[name].append(jump.rate.expression)
+    kept = names & causes.keys() or set(causes)
+    waiting = list(kept)
+    while waiting:
+        found = graph.symbols_in(*causes[waiting.pop()]) & causes.keys() - kept
+        kept |= found
+        waiting += found
+    return kept
+
+
 class Model:
     """`counted` are the discrete variables and the parameters that events set; `spatial` are the others.
 
-    Probability leaves for good where one of the conditions in `exits` holds. Sinks are numbered in this order:
-    two ends for each spatial variable, `stray`, a fault for the flow and for each move, and the exits.
+    Only the `wanted` variables, those in `exits` and those that affect them are kept. Probability leaves for
+    good where one of the `exits` holds. Sinks are numbered in this order: two ends for each spatial variable,
+    `stray`, a fault for the flow and for each move, and the exits.
     """
 
-    def __init__(self, system: System, exits: Sequence[Expression] = ()) -> None:
+    def __init__(self, system: System, wanted: Collection[str], exits: Sequence[Expression] = ()) -> None:
         self.system, self.equations, self.exits = system, system.equations, list(exits)
         equations, noise = system.equations, system.equations.noise
-        self.spatial = [name for name in equations.names if name not in system.discrete]
-        self.counted = [name for name in equations.variables if name not in self.spatial]
-        self._refuse_unsupported()
+        self.kept = _influencing(equations, {*wanted, *graph.symbols_in(*exits)})
+        self.spatial = [name for name in equations.names if name in self.kept and name not in system.discrete]
+        self.counted = [name for name in equations.variables if name in self.kept - {*self.spatial}]
+        self.rules = [jump for jump in equations.jumps if jump.change.keys() & self.kept]
         self.drift = [equations.drift.get(name, cast(0.0)) for name in self.spatial]
         factors = [noise.factors.get(name, {}) for name in self.spatial]
         self.noisy = [bool(each) for each in factors]
@@ -53,22 +79,31 @@ class Model:
         self.covariance = {
             pair: each for pair, each in entries.items() if pair[0] == pair[1] or not each.equals(0)
         }
-        self.jumps = [
-            self._move(jump.label, jump.change, added=True, rate=jump.rate) for jump in equations.jumps
-        ]
+        self.jumps = [self._move(jump.label, jump.change, added=True, rate=jump.rate) for jump in self.rules]
         self.events = [
             self._move(f"event {number}", each.values) for number, each in enumerate(equations.events)
         ]
         self.moves = [*self.jumps, *self.events]
         self.stray = 2 * len(self.spatial)
         self.faults = slice(self.stray + 1, self.stray + 2 + len(self.moves))
-        self.sinks = self.faults.stop + len(self.exits)
 
-    def _refuse_unsupported(self) -> None:
+    @property
+    def sinks(self) -> int:
+        return self.faults.stop + len(self.exits)
+
+    def with_exits(self, exits: Sequence[Expression]) -> "Model":
+        """A copy, which has yet to work out anything that follows from its formulas."""
+        changed = copy.copy(self)
+        for name in ("is_steady", "is_autonomous", "is_flowing"):
+            vars(changed).pop(name, None)
+        changed.exits = list(exits)
+        return changed
+
+    def require_supported(self) -> None:
         if len(self.spatial) > MOST_DIMENSIONS:
             raise ModelError(
-                f"The equation is solved in at most {MOST_DIMENSIONS} continuous dimensions, and this model has "
-                f"{len(self.spatial)} ({', '.join(self.spatial[:8])}): too many for a grid. Use simulate instead."
+                f"The equation is solved in at most {MOST_DIMENSIONS} continuous dimensions, and this needs "
+                f"{len(self.spatial)} ({', '.join(self.spatial[:8])}): too many for a grid. Use simulate."
             )
         for number, event in enumerate(self.equations.events):
             if event.condition is not None and self.involves_state(event.condition.value):
@@ -93,11 +128,13 @@ class Model:
     ) -> Move:
         results = {}
         for name, term in terms.items():
+            if name not in self.kept:
+                continue
             value = symbol(name) + term.expression if added else term.expression
             results[name] = self._admitted(name, value, mirrored=True)
-        return Move(
-            label, results, [*terms.values(), *[rate] * bool(rate)], rate.expression if rate else cast(1.0)
-        )  # type: ignore[list-item]
+        if rate is None:
+            return Move(label, results, list(terms.values()), cast(1.0))
+        return Move(label, results, [rate, *terms.values()], rate.expression)
 
     def _admitted(self, name: str, value: Expression, mirrored: bool) -> Expression:
         walls = self.equations.walls.get(name)
@@ -116,8 +153,19 @@ class Model:
             if name in fixed
             else self._admitted(name, term.expression, mirrored=False)
             for name, term in terms.items()
+            if name in self.kept
         }
         return Move("the start", results, list(terms.values()), cast(1.0))
+
+    def outcomes_of(
+        self, move: Move, time: float, points: Any, count: int, resolution: float, axes: Sequence[Any]
+    ) -> Outcomes:
+        """Where a move leads from each point. A subclass may suit its rule for draws to the `axes`."""
+        return outcomes([*move.results.values()], self.system.values(time), points, count, resolution)
+
+    def leaps(self, front: np.ndarray, reached: np.ndarray, most: int) -> list[np.ndarray]:
+        """Further sites that surely follow those just `reached`, if they can be had in bulk."""
+        return []
 
     def varies(self, *expressions: Expression) -> bool:
         """Whether these change with time between the breaks."""
@@ -175,7 +223,7 @@ class Model:
 
     def fault(self, move: Move | None, point: Mapping[str, Any], time: float) -> SimulationError:
         """The error for probability that reaches a point where the flow, or a move, is not defined."""
-        values = {**self.system.values(time), **point}
+        values = {**self.equations.scope.examples.values, **self.system.values(time), **point}
         terms = self.equations.flow_terms if move is None else move.terms
         cause = next(filter(None, (term.complaint(values) for term in terms)), None)
         remedy = (

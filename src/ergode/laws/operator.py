@@ -103,6 +103,11 @@ class Operator:
         separator = len(np.unique(np.minimum(sources[crossing], targets[crossing])))
         return 4e-6 * self.size + 2e-9 * separator**3
 
+    @property
+    def is_hard_to_factor(self) -> bool:
+        """As in three dimensions, where the cost far outgrows the size."""
+        return self.factoring_cost > 0.3 + 4e-5 * self.size
+
     def resolvent(self, shift: float, iterate_to: float | None = None) -> Solver:
         """Applies (I - shift * forward)^-1, by factoring, or by iteration if given a tolerance for it."""
         solve = self.inverse(1 / shift, iterate_to)

@@ -1,6 +1,6 @@
 """Every value that random formulas can take, with its probability."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,10 @@ MOST_OUTCOMES = 30_000_000
 _NEGLECTED_TAIL = 1e-14
 _FARTHEST_SCORE = 6.0
 _WIDEST_SPACING = 0.8
+_COMBS, _GOLDEN = 16, (5**0.5 - 1) / 2
+
+# From a draw, its parameters, what is known at each point and their number, to the result of `_branches`.
+Rule = Callable[[Expression, list[Any], dict[Any, np.ndarray], int], tuple[np.ndarray, ...]]
 
 
 class TooLargeError(ValueError):
@@ -40,12 +44,15 @@ def outcomes(
     points: Mapping[str, np.ndarray],
     count: int,
     resolution: float = 1.0,
+    rule: Rule | None = None,
 ) -> Outcomes:
     """Evaluate at each of `count` points, for every value of each draw. Invalid parameters give NaN.
 
     Whole draws are listed in full. Others become a quadrature rule with `resolution` nodes to a standard
-    deviation, which several draws share.
+    deviation, which several draws share, or else go to `rule`.
     """
+    if not count:
+        return Outcomes(np.empty(0, int), np.empty(0), [np.empty(0) for _ in expressions])
     draws = draws_in(expressions)
     smooth = sum(not distribution_of(draw).is_whole for draw in draws)
     spacing = min(resolution ** (-1 / max(smooth, 1)), _WIDEST_SPACING)
@@ -56,7 +63,10 @@ def outcomes(
             [distribution_of(draw).valid(), *draw.arguments], {**constants, **known}
         )
         given = [np.where(valid, each, 1.0)[()] for each in given]
-        parents, values, chances = _branches(draw, given, len(origins), spacing)
+        if rule is None or distribution_of(draw).is_whole:
+            parents, values, chances = _branches(draw, given, len(origins), spacing)
+        else:
+            parents, values, chances = rule(draw, given, known, len(origins))
         values = np.where(np.broadcast_to(valid, origins.shape)[parents], values, np.nan)
         chances = weights[parents] * chances
         kept = ~(chances < _NEGLECTED_TAIL**1.2)
@@ -71,9 +81,15 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
     """For each value of a draw at each point: that point, the value and its chance."""
     law = draw.payload.recipe.assemble(iter(given))
     if not law.is_whole:
-        values, chances = _quadrature(law, spacing)
-        _require_room(count * len(values))
-        flat = (np.broadcast_to(each, (len(values), count)).T.ravel() for each in (values, chances))
+        # Each point takes every so many nodes of a finer rule, so that together they leave no gaps.
+        combs = _COMBS if count > _COMBS and not law.shape else 1
+        values, chances = _quadrature(law, spacing, combs)
+        _require_room(count * len(values) // combs)
+        if combs > 1:
+            chosen = (np.arange(count) * _GOLDEN % 1 * combs).astype(int)
+            values, chances = (each.reshape(-1, combs)[:, chosen] for each in (values, chances))
+        rule = (values, chances / chances.sum(axis=0))
+        flat = (np.broadcast_to(each, (len(values), count)).T.ravel() for each in rule)
         return np.repeat(np.arange(count), len(values)), *flat
     low, high = (np.broadcast_to(law.ppf(share), count) for share in (_NEGLECTED_TAIL, 1 - _NEGLECTED_TAIL))
     lengths = np.nan_to_num(high - low) + 1
@@ -84,11 +100,11 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
     return parents, values, np.exp(law.logpdf(values))
 
 
-def _quadrature(law: Distribution, spacing: float) -> tuple[np.ndarray, np.ndarray]:
+def _quadrature(law: Distribution, spacing: float, combs: int) -> tuple[np.ndarray, np.ndarray]:
     """The trapezoid rule in the normal score, which converges exponentially for a smooth quantile function."""
     if isinstance(law, Mixture):  # Its quantile function leaps between components.
         shares = np.moveaxis(np.asarray(law.parameters["weights"], float), -1, 0)
-        rules = [_quadrature(component, spacing) for component in law.parameters["components"]]
+        rules = [_quadrature(component, spacing, combs) for component in law.parameters["components"]]
         width = int(np.prod(law.shape))
         values = [np.broadcast_to(nodes, (len(nodes), width)) for nodes, _ in rules]
         chances = [
@@ -96,8 +112,8 @@ def _quadrature(law: Distribution, spacing: float) -> tuple[np.ndarray, np.ndarr
             for (_, weights), share in zip(rules, shares, strict=True)
         ]
         return np.concatenate(values), np.concatenate(chances)
-    half = int(_FARTHEST_SCORE / spacing)
-    scores = (np.arange(-half, half) + 0.5)[:, None] * spacing
+    half = int(_FARTHEST_SCORE / spacing) * combs
+    scores = (np.arange(-half, half) + 0.5)[:, None] * (spacing / combs)
     weights = np.exp(-(scores**2) / 2)
     return law.ppf(special.ndtr(scores)), weights / weights.sum()
 

@@ -10,12 +10,14 @@ import numpy as np
 
 from ergode.laws.arrival import Arrival, marched_arrival, solved_arrival
 from ergode.laws.axes import Axis
+from ergode.laws.balance import SlowMixingError
 from ergode.laws.domain import PILOT_LEVEL, Domain
 from ergode.laws.evolution import law_on
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
 from ergode.laws.marching import March
 from ergode.laws.meshes import score_quantiles
+from ergode.laws.outcomes import draws_in
 from ergode.laws.refinement import refine
 from ergode.laws.request import Request
 from ergode.laws.sites import Sites
@@ -52,15 +54,24 @@ class _Verdict:
 
 
 def first_passage(request: Request, times: np.ndarray) -> Passage:
-    return _Problem(request, times).answer()
+    model = request.model
+    # Without noise the positive scheme is only of first order, so it is kept for where nothing else will do.
+    is_smoothed = len(model.spatial) > 1 or any(draws_in([*jump.results.values()]) for jump in model.jumps)
+    if is_smoothed and not all(model.noisy):
+        try:
+            return _Problem(request, times, signed=True).answer()
+        except SlowMixingError:
+            if len(model.spatial) > 1:
+                raise
+    return _Problem(request, times, signed=False).answer()
 
 
 class _Problem:
-    def __init__(self, request: Request, times: np.ndarray) -> None:
+    def __init__(self, request: Request, times: np.ndarray, signed: bool) -> None:
         self._request, self._model, self._times = request, request.model, times
         self._exits = slice(self._model.faults.stop, self._model.sinks)
         self._domain = Domain(request)
-        self._signed = self._domain.dimensions > 1 and not all(self._model.noisy)
+        self._signed = signed
         self._sites: Sites | None = None
         self._verdict, self._latest = _Verdict(), None  # type: _Verdict, Arrival | None
 
@@ -94,11 +105,13 @@ class _Problem:
         if before is None:
             return is_last
         change = abs(lost - self._lost(before))
-        if not (is_last or lost < _NEGLIGIBLE or (change < 1e-7 * lost and self._domain.has_spread(1e8))):
+        if not (is_last or lost < _NEGLIGIBLE or (change < 0.02 * lost and self._domain.has_spread(1e8))):
             return False
-        returns = lost < 0.9 * self._lost(before)
+        returns = lost < 0.9 * self._lost(before) or not lost
         converges = is_brief or abs(self._mean(after) - self._mean(before)) <= 0.02 * self._mean(before)
-        doubt = change if not returns else lost if len(self._model.exits) > 1 or lost > 2e-3 else 0.0
+        doubt = (
+            change**2 / lost if not returns else lost if len(self._model.exits) > 1 or lost > 2e-3 else 0.0
+        )
         self._verdict = _Verdict(returns, converges, doubt)
         return True
 

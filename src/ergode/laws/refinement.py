@@ -46,8 +46,8 @@ def refine(
             break
         ratio, earlier, change = level / levels[rung], change, distance(fine, coarse)
         latest = fine if order is None else beyond(fine, coarse, 1 / (ratio**order - 1))
-        is_regular = order == 2 and change < earlier / ratio**1.5
-        error = change / (ratio**2 - 1 if is_regular else ratio - 1)
+        is_regular = order is not None and change < earlier / ratio ** (0.75 * order)
+        error = change / (ratio ** (order if order and is_regular else 1) - 1)
         if rung and is_regular:
             error = min(error, distance(latest, best))
         best, coarse = latest, fine

@@ -7,7 +7,7 @@ import numpy as np
 
 from ergode.laws.exploration import Limits
 from ergode.laws.law import Law
-from ergode.laws.marching import Accuracy
+from ergode.laws.marching import Accuracy, March
 from ergode.laws.model import Model
 
 # Sample paths at the given times, as (paths, times) for each variable; NaN once a path has stopped.
@@ -31,6 +31,7 @@ class Request:
     given_tolerance: float | None = None
     start: Law | None = None
     since: float = 0.0
+    march: type[March] = March
 
     @property
     def tolerance(self) -> float:

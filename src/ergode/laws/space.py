@@ -12,7 +12,6 @@ from ergode.engine import graph
 from ergode.engine.expression import Expression
 from ergode.laws.axes import Axis
 from ergode.laws.model import Model, Move
-from ergode.laws.outcomes import outcomes
 from ergode.laws.sites import Sites
 
 # Sources, targets and weights. A target past the last state is a sink.
@@ -80,9 +79,7 @@ class Space:
 
     def landings(self, move: Move, sources: np.ndarray, time: float, resolution: float) -> Landings:
         model, points = self.model, self.points(sources)
-        found = outcomes(
-            [*move.results.values()], model.system.values(time), points, len(sources), resolution
-        )
+        found = model.outcomes_of(move, time, points, len(sources), resolution, self.axes)
         values = {name: each[found.origins] for name, each in points.items() if name not in move.results}
         values |= dict(zip(move.results, found.values, strict=True))
         sinks = self.exit_at(values, time)

@@ -53,16 +53,19 @@ class Span:
         return walls, kinds
 
     def _open_walls_at_goals(self) -> None:
-        """An exit needs cells beyond it, even at a wall, unless the noise fades too fast to get there."""
+        """An exit needs cells beyond it, even at a wall, unless paths can never get there."""
         self._singular = np.array(
             [wall for wall, kind in zip(self.walls, self._kinds, strict=True) if kind is End.STILL]
         )
-        for side, far in enumerate((-np.inf, np.inf)):
-            is_reached = self._kinds[side] is End.STILL or not self._landmarks.fades(
-                self._number, self.walls[side]
-            )
-            if self.walls[side] in self.goals and is_reached and self._kinds[side] is not End.WRAP:
-                self.walls[side], self._kinds[side] = far, End.OPEN
+        for side, wall in enumerate(self.walls):
+            kind = self._kinds[side]
+            if wall not in self.goals or kind is End.WRAP:
+                continue
+            fades = kind is not End.STILL and self._landmarks.fades(self._number, wall)
+            if fades or self._landmarks.repels(self._number, wall, 1 - 2 * side):
+                self._kinds[side] = End.WALL
+            else:
+                self.walls[side], self._kinds[side] = (np.inf if side else -np.inf), End.OPEN
 
     @property
     def ends(self) -> tuple[End, End]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ergode.engine import graph
-from ergode.laws.axes import Axis
+from ergode.laws.axes import Axis, Rebinning
 from ergode.laws.law import Law
 from ergode.laws.model import Model, Move
 from ergode.laws.outcomes import draws_in
@@ -15,6 +15,7 @@ from ergode.laws.space import Scheme, Space
 
 _NOTICED_FAULT = 1e-9
 _START_RESOLUTION = 16
+_EVENT_POINTS, _MOST_PARTS = 2e6, 48
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | No
     nowhere = Space(model, axes, Sites(np.zeros((len(model.counted), 1))))
     source = Held(nowhere, np.eye(1, nowhere.size)[0], np.zeros(model.sinks))
     fine = replace(scheme, resolution=scheme.resolution * _START_RESOLUTION)
-    held = moved(source, replace(model.start, results=joint), 0.0, fine)
+    held = _moved(source, replace(model.start, results=joint), 0.0, fine, axes)
     masses = held.masses.reshape(held.space.shape)
     for number, factor in enumerate(factors.values()):
         if factor is not None:
@@ -62,8 +63,30 @@ def _cell_masses(model: Model, name: str, axis: Axis) -> np.ndarray | None:
     return masses if masses.max() < 0.5 else None
 
 
-def moved(held: Held, move: Move, time: float, scheme: Scheme) -> Held:
-    """After a move that is certain to happen."""
+def after_event(held: Held, event: Move, time: float, scheme: Scheme) -> Held:
+    """A smooth law is first cut into smaller cells, or it would land on finer ones as a comb."""
+    space, masses = held.space, held.masses.reshape(held.space.shape)
+    is_smooth = (
+        scheme.signed
+        and np.count_nonzero(masses) > masses.size / 4
+        and not draws_in([*event.results.values()])
+    )
+    axes, changed = list(space.axes), len(event.results.keys() & {*space.model.spatial})
+    parts = int(np.clip((_EVENT_POINTS / space.size) ** (1 / max(changed, 1)), 1, _MOST_PARTS))
+    for number, name in enumerate(space.model.spatial):
+        if is_smooth and name in event.results:
+            axis = axes[number]
+            edges = np.interp(np.arange(len(axis) * parts + 1) / parts, np.arange(len(axis) + 1), axis.edges)
+            axes[number], masses = (
+                Axis.between(edges, axis.ends),
+                Rebinning(axis.edges, edges)(masses, number),
+            )
+    finer = Held(Space(space.model, axes, space.sites), masses.ravel(), held.sunk)
+    return _moved(finer, event, time, scheme, space.axes)
+
+
+def _moved(held: Held, move: Move, time: float, scheme: Scheme, axes: Sequence[Axis]) -> Held:
+    """After a move that is certain to happen, on these axes."""
     old, model = held.space, held.space.model
     landings = old.landings(move, np.flatnonzero(held.masses), time, scheme.resolution)
     faulty = (landings.sinks >= model.faults.start) & (landings.sinks < model.faults.stop)
@@ -72,7 +95,7 @@ def moved(held: Held, move: Move, time: float, scheme: Scheme) -> Held:
         point = old.points(landings.sources[harm.argmax()]) if move in model.moves else {}
         raise model.fault(move, point, time)
     counts = old.sites_of(landings)
-    space = Space(model, old.axes, Sites.among(counts[:, ~faulty]))
+    space = Space(model, axes, Sites.among(counts[:, ~faulty]))
     sources, targets, weights = space.place(move, landings, scheme.signed, Sites(counts[:, :0]), old)
     masses = np.bincount(targets, weights * held.masses[sources], space.size + model.sinks)
     return Held(space, masses[: space.size], held.sunk + masses[space.size :])

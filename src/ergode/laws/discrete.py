@@ -1,0 +1,182 @@
+"""A process in discrete time as the equation sees it.
+
+Let it take its steps at the times of a Poisson process of rate 1. That changes neither its stationary law nor
+its chances and mean times of arrival, so those come from the solvers for continuous time. Only the law at a
+given step needs a march of its own.
+"""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from ergode.distributions import distribution_of
+from ergode.engine import graph
+from ergode.engine.expression import Expression, cast, symbol
+from ergode.engine.functions import any_of, rint, sqrt
+from ergode.errors import ModelError, SimulationError
+from ergode.formulas.system import System
+from ergode.laws.balance import NO_LAW
+from ergode.laws.discrete_draws import Pieces, has_density, is_fault
+from ergode.laws.discrete_edges import short_of_exits, spilling
+from ergode.laws.exploration import Explorer
+from ergode.laws.model import Model, Move
+from ergode.laws.outcomes import Outcomes, draws_in, outcomes
+from ergode.laws.sites import Sites
+from ergode.laws.space import Scheme, Space
+from ergode.laws.starts import starting
+
+_NARROW_FRONT = 24
+_LONGEST_LEAP = 2048
+_TELLING_SITES = 200
+_FAR = np.array([1e1, 1e3, 1e6])
+
+
+class DiscreteModel(Model):
+    """The step is the only jump. The step "at" a time is the one that leads into it."""
+
+    def __init__(self, system: System, wanted: Collection[str], exits: Sequence[Expression] = ()) -> None:
+        super().__init__(system, wanted, exits)
+        if len(self.spatial) > 1:
+            raise ModelError(
+                "In discrete time the equation takes one continuous variable, and this needs "
+                f"{len(self.spatial)} ({', '.join(self.spatial[:8])}). Use simulate instead."
+            )
+        self.step = self._move("the step", dict(self.equations.updates))
+        self.jumps, self.moves = [self.step], [self.step]
+        self.faults = slice(self.faults.start, self.faults.stop + 1)
+        self._pieces = self._pieces_of(self.step)
+        for name in self.spatial:
+            # These only guide the choice of the grid.
+            typical, beside = (_typical(self._with_density(name), deviations) for deviations in (0, 1))
+            self.drift, self.covariance = [typical - symbol(name)], {(0, 0): (beside - typical) ** 2}
+            self.noisy = [True]
+
+    @property
+    def is_flowing(self) -> bool:
+        return False
+
+    def _pieces_of(self, move: Move) -> Pieces:
+        return Pieces(move.results, graph.substitute(self.exits, move.results), self.spatial)
+
+    def _with_density(self, name: str) -> Expression:
+        term = dict(self.equations.updates).get(name)
+        if term is None or not has_density(term.expression):
+            raise ModelError(
+                f"{name!r} is not a count, and its step has no density: it can land on single points. "
+                "If it keeps to a lattice, rescale it to whole numbers. Otherwise use simulate."
+            )
+        return term.expression
+
+    def outcomes_of(
+        self, move: Move, time: float, points: Any, count: int, resolution: float, axes: Sequence[Any]
+    ) -> Outcomes:
+        is_step = move is self.step
+        pieces = self._pieces if is_step else self._pieces_of(move)
+        values = self.system.values(max(time - 1, 0.0))
+        rule = functools.partial(pieces.branches, values, axes[0].nodes if axes else None, resolution)
+        found = outcomes([*pieces.order, *move.results.values()], values, points, count, rule=rule)
+        found = replace(found, values=found.values[len(pieces.order) :])
+        if not axes or self.spatial[0] not in move.results:
+            return found
+        name, row = self.spatial[0], list(move.results).index(self.spatial[0])
+
+        def ends(trials: np.ndarray) -> np.ndarray:
+            state = {other: each[found.origins] for other, each in points.items()}
+            state |= dict(zip(move.results, found.values, strict=True)) | {name: trials}
+            (holds,) = graph.evaluate([any_of(self.exits)], self.system.values(time) | state)
+            return np.broadcast_to(holds, trials.shape)
+
+        if self.exits:
+            found = short_of_exits(found, row, axes[0], ends, signed=not is_step)
+        return spilling(found, row, points[name], axes[0]) if is_step else found
+
+    def leaps(self, front: np.ndarray, reached: np.ndarray, most: int) -> list[np.ndarray]:
+        """Along a line, layers hold few sites. So guess at sites further on, and keep those that connect."""
+        if not 0 < reached.shape[1] <= _NARROW_FRONT * front.shape[1] or most < _NARROW_FRONT:
+            return []
+        known = Sites.among(front, reached)
+        if len(known) > _NARROW_FRONT:
+            return []
+        length = min(most // 2, _LONGEST_LEAP)
+        shifts = np.kron(np.eye(len(front)), np.arange(-length, length + 1.0))
+        guessed = Sites.among((known.values[:, :, None] + shifts[:, None]).reshape(len(front), -1))
+        space = Space(self, (), guessed)
+        landings = space.landings(self.step, np.arange(len(guessed)), 0.0, 1.0)
+        targets = guessed.find(space.sites_of(landings))
+        linked = (targets >= 0) & (landings.sinks < 0)
+        links = np.ones(linked.sum()), (landings.sources[linked], targets[linked])
+        network = sparse.csr_array(links, (len(guessed),) * 2)
+        distances = csgraph.dijkstra(network, indices=guessed.find(reached), unweighted=True, min_only=True)
+        return [guessed.values[:, np.isfinite(distances)]]
+
+    def is_drawn_back(self, centre: np.ndarray, edges: np.ndarray) -> bool:
+        """Whether, far beyond every one of these sites, a typical step leads back towards the centre."""
+        axis = int(np.abs(edges - centre[:, None]).max(axis=1).argmax())
+        name, offsets = self.counted[axis], edges[axis] - centre[axis]
+        if name not in self.step.results:
+            return False
+        far = np.rint(edges[axis] + offsets * _FAR[:, None])
+        values = {**self.system.values(), **dict(zip(self.counted, edges, strict=True)), name: far}
+        (typical,) = graph.evaluate([_typical(self.step.results[name], 0, rounded=False)], values)
+        return bool(((typical - far) * offsets < 0).all(axis=1).any())
+
+    def refuse_free_counts(self) -> None:
+        """Refuse a count that nothing depends on, if two sites differ in it alone.
+
+        Any stationary law that one of them leads to, the other then leads to shifted.
+        """
+        results = self.step.results
+        for name in (each for each in results if _is_shifted(results[each], each)):
+            if self.spatial or name in graph.symbols_in(*(results[each] for each in results if each != name)):
+                continue
+            start = starting(self, [], Scheme(signed=False), None).space.sites
+            sites = Explorer(self, (), [0.0], {}).grow(
+                Sites(start.values[:, :0]), start.values, _TELLING_SITES
+            )
+            if len(Sites.among(np.delete(sites.values, self.counted.index(name), axis=0))) < len(sites):
+                raise ModelError(
+                    f"{NO_LAW}, or has several: nothing depends on {name!r}, so it wanders off or ends up "
+                    "anywhere. Use evolve for the law at given times, or ask only for the other variables."
+                )
+
+    def varies(self, *expressions: Expression) -> bool:
+        return "t" in graph.symbols_in(*expressions)
+
+    def breaks(self, start: float, end: float) -> np.ndarray:
+        self.system.parameters.knots(start, end)  # Refuses a table that is too short.
+        return np.empty(0)
+
+    def fault(self, move: Move | None, point: Mapping[str, Any], time: float) -> SimulationError:
+        return super().fault(move, point, max(time - 1, 0.0))
+
+
+def _is_shifted(result: Expression, name: str) -> bool:
+    """Whether this is the variable plus something that does not depend on it."""
+    if result.operation == "where" and name not in graph.symbols_in(result.arguments[0]):
+        return all(_is_shifted(each, name) or is_fault(each) for each in result.arguments[1:])
+    while result.operation in ("add", "subtract"):
+        first, second = result.arguments
+        holds = [name in graph.symbols_in(each) for each in (first, second)]
+        if all(holds) or (holds[1] and result.operation == "subtract"):
+            return False
+        result = second if holds[1] else first
+    return result is symbol(name)
+
+
+def _typical(result: Expression, deviations: float, rounded: bool = True) -> Expression:
+    """The result with each draw this many standard deviations above its mean."""
+
+    def fixed(each: Expression) -> Expression | None:
+        if each.operation != "draw":
+            return None
+        law = distribution_of(each)
+        if law.is_whole:
+            return rint(law.mean()) if rounded else cast(law.mean())
+        return law.mean() + deviations * sqrt(law.var())
+
+    return graph.rewrite([result], fixed)[0] if draws_in([result]) else result
