@@ -8,7 +8,6 @@ from scipy import stats
 import ergode as eg
 from ergode.api import statistics
 
-
 RELAXING = eg.models.ornstein_uhlenbeck(sigma=0.7)
 
 

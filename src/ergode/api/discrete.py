@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from ergode.api.discrete_laws import DiscreteLaws
 from ergode.api.expectation import Expectations
-from ergode.api.simulation import Simulation
+from ergode.api.process_fit import Fitting
 from ergode.checks import increasing_times
 from ergode.formulas.discrete import DiscreteDescription, DiscreteEquations
 from ergode.formulas.parts import Domain, named
 from ergode.paths.schedule import MOST_STEPS
 
 
-class DiscreteProcess(Expectations, Simulation):
+class DiscreteProcess(DiscreteLaws, Fitting, Expectations):
     """A process that moves in whole steps, described once, to be asked anything.
 
     Parameters
