@@ -1,6 +1,7 @@
 """`simulate`, for every model made of formulas: check the arguments, run the ensemble, label the result."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import xarray as xr
 
 import ergode
 from ergode.api.model import Model
+from ergode.api.store import Places, Store
 from ergode.checks import increasing_times, whole_number
+from ergode.engine.cuda.translation import UNTRACED
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.engine.runner import Runner, require_memory
 from ergode.errors import ModelError
@@ -38,6 +41,7 @@ class Simulation(Model):
         until: Any = None,
         keep: str = "paths",
         sweep: Any = None,
+        store: str | os.PathLike[str] | None = None,
         threads: int | None = None,
         device: str = "cpu",
         executor: Any = None,
@@ -63,39 +67,57 @@ class Simulation(Model):
         sweep
             A table with a column for each parameter to vary. Each row is run on the same random streams,
             along a dimension `set`.
+        store
+            The name of a folder to stream the paths to, as Zarr. The result is read from there on demand.
+            After an interruption, the same call goes on where it stopped.
         threads, device, executor, progress
             Where the work runs, and whether a bar shows. None of them changes the result.
         """
         if keep not in _KEEPERS:
             raise ValueError(f"keep must be 'paths', 'summary' or 'events', not {keep!r}.")
-        times, paths, seed = self._times(times), whole_number(paths, "paths"), resolve_seed(rng)
-        runner, table = Runner(threads, executor, progress, device), None if sweep is None else _table(sweep)
+        if store is not None and keep != "paths":
+            raise ValueError(f"A store holds whole paths. Leave out store, or keep={keep!r}.")
+        times, paths = self._times(times), whole_number(paths, "paths")
+        disk, table = None if store is None else Store(store), None if sweep is None else _table(sweep)
+        seed = resolve_seed(disk.seed if disk and rng is None else rng)
+        runner = Runner(threads, executor, progress, device, gpu_ready=True)
         systems = [self._system] if table is None else self._swept(table)
         form = self._form(systems, until, logs=keep == "events")
-        if keep == "paths":  # Before the pilot, whose work grows with the number of paths.
+        tier = max(form.equations.tier, tier_of(form.watched), key=TIERS.index)
+        # Both before the pilot, whose work grows with the number of paths.
+        if device == "cuda" and tier != "lanes":
+            raise ValueError(UNTRACED)
+        if keep == "paths" and disk is None:
             values = len(systems) * paths * len(times) * (len(form.reals) + len(form.counts))
-            require_memory(8.0 * values, "Use keep='summary', fewer paths or fewer times.")
+            require_memory(8.0 * values, "Use keep='summary', store=, fewer paths or fewer times.")
         planned = plan(form, systems, times.astype(float, copy=False), paths, dt, method, runner)
-        for attempt in range(_MOST_REFINEMENTS + 1):
+
+        def run(refinements: int) -> xr.Dataset:
+            ensemble = Ensemble(form, planned.method, planned.runs, paths, seed)
+            attrs = {**planned.settings, "paths": paths, "seed": seed, "tier": tier}
+            attrs["version"] = ergode.__version__
+            if keep == "events":
+                attrs["jumps"] = [jump.name for jump in form.equations.jumps]
+            if disk is None:
+                variables = _KEEPERS[keep](ensemble, runner)
+                return _dataset(variables, None if keep == "events" else times, table, attrs)
+            places = _places(form)
+            labels = xr.Dataset({}, _coordinates(times, table, places), attrs | {"refinements": refinements})
+            return disk.fill(ensemble, places, labels, runner)
+
+        refinements = disk.refinements if disk else 0
+        for _ in range(refinements):
+            planned = planned.refined()
+        while True:
             try:
-                variables = _KEEPERS[keep](Ensemble(form, planned.method, planned.runs, paths, seed), runner)
-                break
+                return run(refinements)
             except PathError as error:
                 # One path in a million can reach where the pilot's step is unstable.
-                if not (planned.automatic and error.unstable) or attempt == _MOST_REFINEMENTS:
+                if not (planned.automatic and error.unstable) or refinements == _MOST_REFINEMENTS:
                     raise
-                planned = planned.refined()
-        tier = max(form.equations.tier, tier_of(form.watched), key=TIERS.index)
-        attrs = {
-            **planned.settings,
-            "paths": paths,
-            "seed": seed,
-            "tier": tier,
-            "version": ergode.__version__,
-        }
-        if keep == "events":
-            attrs["jumps"] = [jump.name for jump in form.equations.jumps]
-        return _dataset(variables, None if keep == "events" else times, table, attrs)
+                planned, refinements = planned.refined(), refinements + 1
+                if disk:
+                    disk.discard()
 
     def _times(self, times: Any) -> np.ndarray:
         return increasing_times(times)
@@ -143,6 +165,10 @@ def _rows(form: Form) -> dict[str, tuple[str, int]]:
     if form.until is not None and "stop_time" in places:
         raise ModelError("With until, the name 'stop_time' is needed for the result. Rename the model's own.")
     return {name: places[name] for name in (*form.equations.variables, *form.equations.lets)}
+
+
+def _places(form: Form) -> Places:
+    return {**_rows(form), **({} if form.until is None else {"stop_time": ("stop_times", None)})}
 
 
 def _paths(ensemble: Ensemble, runner: Runner) -> Variables:
@@ -205,14 +231,20 @@ _KEEPERS: Mapping[str, Callable[[Ensemble, Runner], Variables]] = {
 }
 
 
+def _coordinates(
+    times: np.ndarray | None, table: pd.DataFrame | None, taken: Collection[str]
+) -> dict[str, Any]:
+    coordinates: dict[str, Any] = {} if times is None else {"time": times}
+    if table is not None:
+        coordinates["set"] = np.asarray(table.index) if table.index.nlevels == 1 else np.arange(len(table))
+        plain = (name for name in table.columns if name not in taken and table[name].dtype != object)
+        coordinates |= {name: ("set", table[name].to_numpy()) for name in plain}
+    return coordinates
+
+
 def _dataset(
     variables: Variables, times: np.ndarray | None, table: pd.DataFrame | None, attrs: dict[str, Any]
 ) -> xr.Dataset:
-    coordinates: dict[str, Any] = {} if times is None else {"time": times}
     if table is None:
         variables = {name: (dims[1:], values[0]) for name, (dims, values) in variables.items()}
-    else:
-        coordinates["set"] = np.asarray(table.index) if table.index.nlevels == 1 else np.arange(len(table))
-        plain = (name for name in table.columns if name not in variables and table[name].dtype != object)
-        coordinates |= {name: ("set", table[name].to_numpy()) for name in plain}
-    return xr.Dataset(variables, coordinates, attrs)
+    return xr.Dataset(variables, _coordinates(times, table, variables), attrs)

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from typing import Any
@@ -44,11 +45,25 @@ class Kernel:
     """`describe` runs once, now. The machine code for a width is made at its first launch."""
 
     def __init__(self, describe: Callable[[], object]) -> None:
-        self.program = record(describe)
-        self._compiled: dict[int, tuple[Translation, MachineCode]] = {}
+        self.__setstate__({"program": record(describe)})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"program": self.program, "_compiled": {}}
+        return {"program": self.program}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.program: Program = state["program"]
+        self._compiled: dict[int, tuple[Translation, MachineCode]] = {}
+        self._elsewhere: Kernel | None = None
+        self._lock = threading.Lock()
+
+    def on(self, device: str) -> "Kernel":
+        """The same program for "cpu" or "cuda"."""
+        if device == "cpu":
+            return self
+        from ergode.engine.cuda.kernel import GpuKernel
+
+        self._elsewhere = self._elsewhere or GpuKernel(self.program)
+        return self._elsewhere
 
     def width_for(self, count: int) -> int:
         """The fastest width for `count` independent pieces of work. Every width gives the same bits."""
@@ -59,7 +74,8 @@ class Kernel:
 
     def compile(self, width: int) -> tuple[Translation, MachineCode]:
         if width not in self._compiled:
-            self._compiled[width] = _compile(self.program, width)
+            with self._lock:  # Threads that arrive together would each compile it.
+                self._compiled[width] = _compile(self.program, width)
         return self._compiled[width]
 
     def launch(self, arguments: Mapping[str, Any], count: int, width: int | None = None) -> None:

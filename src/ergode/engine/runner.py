@@ -8,19 +8,20 @@ import functools
 import itertools
 import os
 import sys
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import cloudpickle
 import numpy as np
 import psutil
 
 from ergode.checks import whole_number
+from ergode.engine import workers
+from ergode.engine.cancellation import cancel_flag as cancel_flag
+from ergode.engine.cancellation import inside_chunk, run_cancellably
 
 Result = TypeVar("Result")
 Arrays = Mapping[str, np.ndarray]
@@ -28,23 +29,9 @@ Arrays = Mapping[str, np.ndarray]
 _SECONDS_BEFORE_PROGRESS = 1.0
 _SECONDS_BETWEEN_LOOKS = 0.1
 _CHUNKS_AHEAD_PER_WORKER = 4
+# One launches while the other works on the last results.
+_THREADS_PER_GPU = 2
 _BYTES_ALWAYS_AVAILABLE = 2**27
-
-
-class _Worker(threading.local):
-    cancel: np.ndarray | None = None
-
-
-_worker = _Worker()
-_NEVER_CANCELLED = np.zeros(1, np.int64)
-
-
-def cancel_flag() -> np.ndarray:
-    """One int64 that turns 1 when the chunk running on this thread should give up.
-
-    Lane kernels watch it by themselves. Other long work should look at it now and then.
-    """
-    return _NEVER_CANCELLED if _worker.cancel is None else _worker.cancel
 
 
 @functools.cache
@@ -70,56 +57,87 @@ def require_memory(size: float, remedy: str) -> None:
 
 @dataclass(frozen=True)
 class Runner:
-    """Where and how visibly chunks run. The fields are the keywords of every ensemble call."""
+    """Where and how visibly chunks run. The first four fields are the keywords of every ensemble call.
+
+    Only a caller that launches its kernels `on(runner.device)` may say `gpu_ready`. Others refuse a GPU.
+    """
 
     threads: int | None = None
     executor: Any = None
     progress: bool | None = None
     device: str = "cpu"
+    gpu_ready: bool = False
 
     def __post_init__(self) -> None:
         if self.threads is not None:
             object.__setattr__(self, "threads", whole_number(self.threads, "threads"))
         if self.executor is not None and not hasattr(self.executor, "submit"):
-            raise ValueError(f"executor must be a concurrent.futures executor, not {self.executor!r}.")
-        if self.device == "cuda":
-            raise ValueError("This version of Ergode has no GPU target. Use device='cpu'.")
-        if self.device != "cpu":
+            raise ValueError(
+                f"executor must be a concurrent.futures executor or a Dask client, not {self.executor!r}."
+            )
+        if self.device not in ("cpu", "cuda"):
             raise ValueError(f"device must be 'cpu' or 'cuda', not {self.device!r}.")
+        if self.device == "cuda" and not self.gpu_ready:
+            raise ValueError("This call does not run on a GPU. Use device='cpu'.")
+        if self.device == "cuda" and not self.is_remote:
+            from ergode.engine.cuda.driver import gpu
+
+            gpu()
 
     @property
+    def is_remote(self) -> bool:
+        """Whether chunks run in other processes, which share no memory with this one."""
+        return self.executor is not None and not isinstance(self.executor, ThreadPoolExecutor)
+
+    @functools.cached_property
     def workers(self) -> int:
-        return self.threads or available_cores()
+        own = None if self.executor is None else workers.worker_count(self.executor)
+        return own or self.threads or available_cores()
 
     def map(self, work: Callable[[int, int], Result], total: int, chunk: int) -> Iterator[Result]:
         """Yield `work(start, stop)` for each chunk of `range(total)`, in order."""
-        bounds = ((start, min(start + chunk, total)) for start in range(0, total, chunk))
-        if _worker.cancel is not None:  # Waiting for the pool from inside it could wait for ever.
+        starts = range(0, total, chunk)
+        bounds = ((start, min(start + chunk, total)) for start in starts)
+        if inside_chunk():  # Waiting for the pool from inside it could wait for ever.
             yield from itertools.starmap(work, bounds)
             return
-        cancel = np.zeros(1, np.int64)
-        submit = self._submitter(work, cancel)
-        jobs = ((stop, submit(start, stop)) for start, stop in bounds)
-        ahead = _CHUNKS_AHEAD_PER_WORKER * self.workers if self.executor is None else 256
-        pending = deque(itertools.islice(jobs, ahead))
+        progress = _Progress(total, self.progress)
+        wait = functools.partial(_wait, progress)
+        if self.is_remote:
+            results = workers.results(self.executor, work, starts, self.workers, wait)
+        else:
+            results = self._on_threads(work, bounds, wait)
+        with contextlib.closing(progress), contextlib.closing(results):
+            for number, result in enumerate(results, start=1):
+                progress.show(min(number * chunk, total))
+                yield result
+
+    def _on_threads(
+        self,
+        work: Callable[[int, int], Result],
+        bounds: Iterator[tuple[int, int]],
+        wait: Callable[[Any], Any],
+    ) -> Generator[Result, None, None]:
+        threads = self.workers if self.device == "cpu" else _THREADS_PER_GPU
+        pool, cancel = self.executor or _pool(threads), np.zeros(1, np.int64)
+        jobs = (pool.submit(run_cancellably, work, cancel, *pair) for pair in bounds)
+        pending: deque = deque()
         try:
-            with contextlib.closing(_Progress(total, self.progress)) as progress:
-                while pending:
-                    stop, future = pending[0]
-                    result = _wait(future, progress)
-                    pending.popleft()
-                    pending.extend(itertools.islice(jobs, 1))
-                    progress.show(stop)
-                    yield result
+            pending.extend(itertools.islice(jobs, _CHUNKS_AHEAD_PER_WORKER * threads))
+            while pending:
+                result = wait(pending[0])
+                pending.popleft()
+                pending.extend(itertools.islice(jobs, 1))
+                yield result
         finally:
             cancel[0] = 1
-            for _, future in pending:
+            for future in pending:
                 future.cancel()
 
     def fill(self, work: Callable[[int, int, Arrays], object], outputs: Arrays, chunk: int) -> None:
         """Call `work(start, stop, rows)` for each chunk, where `rows` are its rows of `outputs`."""
         total = len(next(iter(outputs.values())))
-        if self.executor is None:
+        if not self.is_remote:
             deque(self.map(functools.partial(_fill_in_place, work, outputs), total, chunk), maxlen=0)
             return
         layout = {name: (array.shape[1:], array.dtype) for name, array in outputs.items()}
@@ -127,28 +145,6 @@ class Runner:
         for index, rows in enumerate(copies):
             for name, array in outputs.items():
                 array[index * chunk : (index + 1) * chunk] = rows[name]
-
-    def _submitter(self, work: Callable[[int, int], Any], cancel: np.ndarray) -> Callable[[int, int], Any]:
-        if self.executor is None or isinstance(self.executor, ThreadPoolExecutor):
-            pool: Any = self.executor or _pool(self.workers)
-            return functools.partial(pool.submit, _run_cancellably, work, cancel)
-        # Plain pickle, which executors use, cannot carry lambdas.
-        return functools.partial(self.executor.submit, _run_pickled, cloudpickle.dumps(work))
-
-
-def _run_cancellably(work: Callable[[int, int], Result], cancel: np.ndarray, start: int, stop: int) -> Result:
-    _worker.cancel = cancel
-    try:
-        return work(start, stop)
-    finally:
-        _worker.cancel = None
-
-
-_unpickle = functools.lru_cache(maxsize=4)(cloudpickle.loads)
-
-
-def _run_pickled(work: bytes, start: int, stop: int) -> Any:
-    return _unpickle(work)(start, stop)
 
 
 def _fill_in_place(work: Callable[..., object], outputs: Arrays, start: int, stop: int) -> None:
@@ -161,7 +157,7 @@ def _fill_a_copy(work: Callable[..., object], layout: Mapping[str, Any], start: 
     return rows
 
 
-def _wait(future: Any, progress: "_Progress") -> Any:
+def _wait(progress: "_Progress", future: Any) -> Any:
     # Short waits keep the bar moving, and let Ctrl-C through on every platform.
     while not future.done():
         with contextlib.suppress(TimeoutError):

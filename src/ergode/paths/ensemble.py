@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from ergode.engine.cuda import driver
 from ergode.engine.kernel import INTERPRETED_LANES, Fault, Kernel
 from ergode.engine.runner import Arrays, Runner, require_memory
 from ergode.engine.streams import keys
@@ -28,12 +30,15 @@ _LARGEST_CHUNK = 2**15
 _STEPS_WORTH_A_CHUNK = 200_000
 # A chunk that is only summarised stays within a core's cache.
 _VALUES_PER_SUMMARY_CHUNK = 2**17
+# A chunk on a GPU takes 1 GiB at most. It is the same on every GPU, and so are the sums.
+_VALUES_PER_GPU_CHUNK, _LARGEST_GPU_CHUNK = 2**27, 2**22
+_PATHS_IN_A_FINGERPRINT = 64
 
 Layout = Mapping[str, tuple[tuple[int, ...], type]]
 
 
-def _allocate(layout: Layout, paths: int) -> dict[str, np.ndarray]:
-    return {name: np.empty((paths, *shape), dtype) for name, (shape, dtype) in layout.items()}
+def _allocate(layout: Layout, paths: int, empty: Callable[..., Any] = np.empty) -> dict[str, Any]:
+    return {name: empty((paths, *shape), dtype) for name, (shape, dtype) in layout.items()}
 
 
 @dataclass(frozen=True)
@@ -78,13 +83,36 @@ class _Work:
             first.add_note(str(run))
             raise first from None
 
-    def summarise(self, chunk: int, times: np.ndarray, index: int, _stop: int) -> Summary:
+    def _bounds(self, chunk: int, index: int) -> tuple[int, int]:
+        """The rows of chunk number `index`, where each run begins a new chunk."""
         number, position = divmod(index, -(-self.paths // chunk))
         start = number * self.paths + position * chunk
-        stop = min(start + chunk, (number + 1) * self.paths)
+        return start, min(start + chunk, (number + 1) * self.paths)
+
+    def block(self, chunk: int, skipped: int, index: int, _stop: int) -> Arrays:
+        start, stop = self._bounds(chunk, skipped + index)
         rows = _allocate(self.layout, stop - start)
         self.fill(start, stop, rows)
-        return Summary.of(rows, times)
+        return rows
+
+    def summarise(self, chunk: int, times: np.ndarray, index: int, stop: int) -> Summary:
+        return Summary.of(self.block(chunk, 0, index, stop), times)
+
+
+class _GpuWork(_Work):
+    def _filled(self, gpu: driver.Gpu, start: int, stop: int) -> dict[str, driver.DeviceArray]:
+        rows = _allocate(self.layout, stop - start, gpu.empty)
+        super().fill(start, stop, rows)
+        return rows
+
+    def fill(self, start: int, stop: int, rows: Arrays) -> None:
+        with driver.gpu().session() as gpu:
+            for name, array in self._filled(gpu, start, stop).items():
+                gpu.download(array, rows[name])
+
+    def summarise(self, chunk: int, times: np.ndarray, index: int, stop: int) -> Summary:
+        with driver.gpu().session() as gpu:
+            return Summary.on_gpu(gpu, self._filled(gpu, *self._bounds(chunk, index)), times)
 
 
 class Ensemble:
@@ -112,18 +140,28 @@ class Ensemble:
     def _interpreted(self) -> bool:
         return "interpreter" in (self.form.equations.tier, tier_of(self.form.watched))
 
-    def _work(self, chunk: int) -> _Work:
+    @property
+    def values(self) -> int:
+        """How many numbers a path leaves."""
+        return sum(math.prod(shape) for shape, _ in self.layout.values())
+
+    def _work(self, chunk: int, device: str) -> _Work:
         arguments, lanes = [], min(chunk, self.paths)
         for run in self.runs:
             kernel, peculiar, width = kernel_for(self.form, self.method, run.system, lanes)
             starts = np.array([run.system.start.get(name, 0.0) for name in self.form.cells])
             given = {"starts": starts, "steps": run.steps, **run.system.buffers, **run.schedule.arguments}
             arguments.append({**given, **run.arguments, **peculiar, **self._options})
-        width = width or kernel.width_for(lanes)
-        kernel.compile(width)  # Here and once, not in every worker.
-        return _Work(kernel, width, arguments, self.paths, self.layout)
+        if device == "cuda":
+            return _GpuWork(kernel.on(device), 1, arguments, self.paths, self.layout)
+        return _Work(kernel, width or kernel.width_for(lanes), arguments, self.paths, self.layout)
+
+    def _gpu_chunk(self) -> int:
+        return min(max(_VALUES_PER_GPU_CHUNK // self.values, 1), _LARGEST_GPU_CHUNK)
 
     def _chunk(self, runner: Runner) -> int:
+        if runner.device == "cuda":
+            return self._gpu_chunk()
         if self._interpreted:
             return min(max(-(-self.paths // runner.workers), INTERPRETED_LANES // 2), INTERPRETED_LANES)
         total, steps = self.paths * len(self.runs), self.runs[0].steps
@@ -148,17 +186,16 @@ class Ensemble:
     def record(self, runner: Runner) -> dict[str, np.ndarray]:
         """The arrays of `layout`, with a first axis over the paths of one run after another."""
         total = self.paths * len(self.runs)
-        size = 8.0 * total * sum(math.prod(shape) for shape, _ in self.layout.values())
-        require_memory(size, "Use keep='summary', fewer paths or fewer times.")
+        require_memory(8.0 * total * self.values, "Use keep='summary', fewer paths or fewer times.")
         outputs = _allocate(self.layout, total)
         chunk = self._chunk(runner)
         with self._explaining():
-            runner.fill(self._work(chunk).fill, outputs, chunk)
+            runner.fill(self._work(chunk, runner.device).fill, outputs, chunk)
         return outputs
 
     def summarise(self, runner: Runner) -> list[Summary]:
         """One summary for each run. The chunks are fixed, so the sums do not depend on the workers."""
-        values = sum(math.prod(shape) for shape, _ in self.layout.values())
+        values = self.values
         require_memory(8.0 * values * (32 * runner.workers + 4 * len(self.runs)), "Use fewer times.")
         chunk = (
             min(max(_VALUES_PER_SUMMARY_CHUNK // values, 64), max(self.paths // 16, 64), _LARGEST_CHUNK)
@@ -166,13 +203,35 @@ class Ensemble:
             * 16
         )
         chunk = min(INTERPRETED_LANES, max(chunk, 2**22 // values)) if self._interpreted else chunk
+        chunk = self._gpu_chunk() if runner.device == "cuda" else chunk
         chunks = -(-self.paths // chunk)
         summaries: list[Summary] = []
-        work = functools.partial(self._work(chunk).summarise, chunk, self.times)
+        work = functools.partial(self._work(chunk, runner.device).summarise, chunk, self.times)
         with self._explaining():
             for index, part in enumerate(runner.map(work, chunks * len(self.runs), 1)):
                 summaries.append(summaries.pop().merged(part) if index % chunks else part)
         return summaries
+
+    def blocks(self, runner: Runner, block: int, skipped: int) -> Iterator[Arrays]:
+        """What `record` gives, for `block` paths of one run at a time, without the first few blocks."""
+        work = functools.partial(self._work(block, runner.device).block, block, skipped)
+        with self._explaining():
+            yield from runner.map(work, -(-self.paths // block) * len(self.runs) - skipped, 1)
+
+    def fingerprint(self, block: int, names: Sequence[Any]) -> str:
+        """A digest of all that the blocks depend on, which is the same in any process."""
+        work, digest = self._work(block, "cpu"), hashlib.sha256(repr((self.paths, block, names)).encode())
+        described = [each[:-1] if each.operation == "call" else each for each in work.kernel.program]
+        digest.update(repr(described).encode())
+        given = list(work.arguments)
+        if any(each.operation == "call" for each in work.kernel.program):
+            with self._explaining():  # What cannot be looked into is known by what it does.
+                given.append(work.block(_PATHS_IN_A_FINGERPRINT, 0, 0, 1))
+        for arguments in given:
+            for name, value in sorted(arguments.items()):
+                digest.update(name.encode())
+                digest.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+        return digest.hexdigest()
 
     def log(self, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
         """Each path's number of jumps, and a column for every jump: time, number and the state after it.

@@ -56,6 +56,8 @@ class Module:
     """What the functions of one kernel share."""
 
     width: int
+    # What the target puts before the names of the C library's functions.
+    library_prefix: str = ""
     declarations: set[str] = field(default_factory=set)
     # (operation, arguments, lanes) of each vector math function, and the number of its uses.
     routines: dict[tuple[str, int, int], int] = field(default_factory=dict)
@@ -172,7 +174,9 @@ class Arithmetic:
 
     def _library_call(self, name: str, values: list[str], lanes: int) -> str:
         if lanes == 1:
-            return self.call("double", name, *(("double", value) for value in values))
+            return self.call(
+                "double", self.module.library_prefix + name, *(("double", value) for value in values)
+            )
         wide, result = vector("double", lanes), "poison"
         for lane in range(lanes):
             parts = [self.emit(f"extractelement {wide} {value}, i32 {lane}") for value in values]

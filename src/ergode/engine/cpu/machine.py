@@ -9,7 +9,7 @@ from collections.abc import Callable
 from llvmlite import binding
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
-_compiling = threading.Lock()
+compiling = threading.Lock()
 
 
 @functools.cache
@@ -46,7 +46,7 @@ class MachineCode:
     """The function `run` of a module. It releases the GIL, and lives as long as this object."""
 
     def __init__(self, text: str) -> None:
-        with _compiling:
+        with compiling:
             name, features = _processor()
             target = binding.Target.from_triple(binding.get_process_triple())
             machine = target.create_target_machine(name, features, opt=2, jit=True)

@@ -64,7 +64,7 @@ def _outliving_a_suspension(program: Program) -> set[int]:
     return kept | {start for ramp, start in starts.items() if ramp in kept}
 
 
-class _Function(Memory):
+class Function(Memory):
     def __init__(self, module: Module, width: int, program: Program) -> None:
         super().__init__(module, width)
         self.arguments: dict[str, object] = {}
@@ -258,9 +258,12 @@ class _Function(Memory):
     def _end_loop(self, instruction: Instruction) -> None:
         head, after = self._blocks.pop()
         if instruction.payload:
-            flag = self.emit("load volatile i64, ptr %cancel")
-            self.branch(self.emit(f"icmp eq i64 {flag}, 0"), self.fresh("onward"), "cancelled", _LIKELY)
+            self._look_for_cancellation()
         self.lines += [f"br label %{head}", f"{after}:"]
+
+    def _look_for_cancellation(self) -> None:
+        flag = self.emit("load volatile i64, ptr %cancel")
+        self.branch(self.emit(f"icmp eq i64 {flag}, 0"), self.fresh("onward"), "cancelled", _LIKELY)
 
     def _table_row(self, row: int) -> str:
         return self.entry("%frame", "double", str(HEADER_WORDS + row * self.width))
@@ -310,12 +313,12 @@ class _Function(Memory):
         return self.emit(f"load {self.type_of(instruction)}, ptr {home}, align 8")
 
 
-def _routines(module: Module) -> list[str]:
+def routines(module: Module) -> list[str]:
     """The vector math that the module uses, and whatever that uses in turn."""
     written: dict[tuple[str, int, int], str] = {}
     while missing := [key for key in module.routines if key not in written]:
         operation, arity, lanes = missing[0]
-        body = _Function(module, lanes, vector_math.program(operation, arity))
+        body = Function(module, lanes, vector_math.program(operation, arity))
         wide = vector("double", lanes)
         inputs = ", ".join(f"{wide} %input{position}" for position in range(arity))
         # Inlining every use in a large model would gain little and compile slowly.
@@ -329,7 +332,7 @@ def _routines(module: Module) -> list[str]:
 def translate(program: Program, width: int) -> Translation:
     """A module whose function `run(arguments, frames, instances)` advances every instance."""
     module = Module(width)
-    body = _Function(module, width, program)
+    body = Function(module, width, program)
     resumable = " ".join(
         f"i64 {number}, label %site{number}" for number, site in body.sites.items() if site.function
     )
@@ -344,7 +347,7 @@ def translate(program: Program, width: int) -> Translation:
         *body.lines,
         f"ret i64 {FINISHED}\n}}",
         _RUN.format(frame_words=body.frame_words),
-        *_routines(module),
+        *routines(module),
         *sorted(module.declarations),
         # Without this, LLVM would split 512-bit vectors in two on some processors that have them.
         'attributes #0 = { nounwind "min-legal-vector-width"="512" }',
