@@ -1,4 +1,4 @@
-"""With drift and diffusion only, the law after a short dt is normal, with mean y + A dt and covariance B dt."""
+"""With drift and diffusion only, a short dt gives a normal law with mean y + A dt and covariance B dt."""
 
 import matplotlib.pyplot as plt
 import numpy as np

@@ -1,4 +1,4 @@
-"""A Wiener process from x0 at t0 is normal with variance t - t0: by paths and by the Fokker-Planck equation."""
+"""A Wiener process from x0 at t0 is normal with variance t - t0: by paths and by its equation."""
 
 import matplotlib.pyplot as plt
 import numpy as np

@@ -1,10 +1,10 @@
 """Master and Fokker-Planck equations.
 
-Each error is the L1 distance from the closed form, and each side gets the cheapest setting that meets it.
-The Fokker-Planck rows evolve an Ornstein-Uhlenbeck process from N(2, 1/16) to t = 1. py-pde takes explicit steps
-at the limit of stability with its compiled stepper reused, so its seconds of compiling are not counted, while
-Ergode's time is the whole call: building, solving twice for the error estimate, and labelling. The passage is
-of a Brownian motion with unit drift out of (-1, 1), against PyDDM's Crank-Nicolson solver, at the same times.
+Each error is the L1 distance from the closed form; the rival's grid is just fine enough for the job.
+The Fokker-Planck rows evolve an Ornstein-Uhlenbeck process from N(2, 1/16) to t = 1. py-pde takes explicit
+steps at the limit of stability with its compiled stepper reused, so its seconds of compiling are not counted,
+while Ergode's time is the whole call: building, solving again for the error estimate, and labelling. The
+passage is of a Brownian motion with unit drift out of (-1, 1), against PyDDM's Crank-Nicolson solver.
 """
 
 import numpy as np

@@ -251,3 +251,10 @@ def test_three_dimensions():
         dict.fromkeys("xyz", 2.0), drift={each: f"-{each}" for each in "xyz"}, noise=dict.fromkeys("xyz", 1)
     )
     assert error_of(model.evolve(1, tolerance=0.02).ergode.marginal("z")[0], ou_at(1).cdf, "z") < 5e-3
+
+
+def test_a_drift_that_is_steep_or_has_a_pole():
+    steep = eg.Process({"x": 0.0}, drift={"x": "-sinh(x)"}, noise={"x": 1}).stationary()
+    assert_matches(steep, lambda x: stats.geninvgauss(0, 2).cdf(np.exp(x)))
+    radius = eg.Process({"x": 1.0}, drift={"x": "1/x - x"}, noise={"x": 1}).stationary()
+    assert_matches(radius, stats.maxwell(scale=0.5**0.5).cdf)

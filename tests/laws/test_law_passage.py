@@ -109,3 +109,22 @@ def test_a_rate_that_depends_on_time():
     passage = eg.Process({"n": 0}, jumps=[eg.Jump("2*t", {"n": 1})]).first_passage("n >= 1", [1.0])
     assert float(passage["mean"]) == pytest.approx(np.pi**0.5 / 2, rel=1e-5)
     assert float(passage["density"][0]) == pytest.approx(2 / np.e, rel=1e-5)
+
+
+def test_boundaries_that_close_in():
+    """By symmetry, the odds of the two exits at any time are exp(2 * drift * boundary)."""
+    passage = brownian(1).first_passage("abs(x) >= 1 - t/2", [0.5, 1])
+    lower, upper = passage["exit_density"].values.T
+    assert upper / lower == pytest.approx(np.exp([1.5, 1]), rel=2e-3)
+
+
+def test_the_ruin_of_an_insurer():
+    insurer = eg.Process({"x": 2.0}, drift={"x": 1.5}, jumps=[eg.Jump(1, {"x": "-Exponential(1)"})])
+    assert figures(insurer.first_passage("x < 0")) == pytest.approx(
+        [np.exp(-2 / 3) / 1.5, np.inf, 14 / 3], rel=1e-3
+    )
+
+
+def test_a_square_root_process_that_cannot_reach_zero():
+    cir = eg.Process({"x": 0.04}, drift={"x": "2*(0.04 - x)"}, noise={"x": "0.2*sqrt(x)"})
+    assert figures(cir.first_passage("x <= 0"))[:2] == [0, np.inf]

@@ -22,7 +22,8 @@ def random_model(kind, rng):
     state = {"x": pick(number(-1, 1), eg.Uniform(-1, 1))}
     drift = {"x": f"{number(-1, 1)} + {pick('-x', 'x - x^3', 'sin(3*x)', '-sign(x)')}"}
     noise = {"x": pick(number(0.3, 1.5), f"{number(0.3, 1)}*sqrt(1 + x^2)")}
-    parts = {"domain": {"x": each} for each in [pick(None, eg.Reflecting(-1, 2), eg.Periodic(-2, 2))] if each}
+    walls = pick(None, eg.Reflecting(-1, 2), eg.Periodic(-2, 2))
+    parts = {"domain": {"x": walls} if walls else {}}
     if kind == "diffusion":
         parts["events"] = [eg.Event({"x": pick("x/2", "x + Normal(0, 0.5)")}, at=number(0.2, 1.2))]
     if kind == "jump diffusion":

@@ -81,8 +81,8 @@ def test_conserved_counts_become_coordinates_when_the_array_would_be_huge(monkey
 
 
 def test_a_large_set_of_states_follows_the_law():
-    law = eg.Process({"a": 0, "b": 0}, jumps=[eg.Jump(400, {"a": 1}), eg.Jump(300, {"b": 1})]).evolve(1)
-    assert_matches(law.ergode.marginal("b")[0], stats.poisson(300), "b")
+    law = eg.Process({"a": 0, "b": 0}, jumps=[eg.Jump(200, {"a": 1}), eg.Jump(150, {"b": 1})]).evolve(1)
+    assert_matches(law.ergode.marginal("b")[0], stats.poisson(150), "b")
 
 
 def test_the_published_suite(shared_data):

@@ -15,7 +15,7 @@ _ATOM_SLACK = 0.01
 
 
 def compare(laws: Sequence[xr.DataArray], paths: xr.Dataset) -> xr.Dataset:
-    """`laws` holds each variable's marginal. The limit is the Dvoretzky-Kiefer-Wolfowitz bound, over all tests."""
+    """`laws` holds the marginals. The limit is the Dvoretzky-Kiefer-Wolfowitz bound, over all tests."""
     names, count = [str(law.dims[1]) for law in laws], paths.sizes["path"]
     chance = math.sqrt(math.log(2 * len(laws) * paths.sizes["time"] / _FALSE_ALARMS) / (2 * count))
     bias = 0.5 / math.sqrt(max(count, _UNBIASED_PATHS)) if "dt" in paths.attrs else 0.0

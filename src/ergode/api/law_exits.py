@@ -10,7 +10,7 @@ from ergode.engine import graph
 from ergode.engine.expression import Expression, symbol
 from ergode.errors import ModelError
 from ergode.formulas.scope import Term
-from ergode.laws.landmarks import Landmarks
+from ergode.laws.landmarks import landmarks_of
 from ergode.laws.law import Law
 from ergode.laws.model import Model
 
@@ -52,7 +52,7 @@ def sides(model: Model, start: Law | None) -> dict[str, Expression]:
     names = graph.symbols_in(whole) & {*model.equations.variables}
     if len(names) != 1 or len(model.exits) != 1:
         return {}
-    landmarks, name = Landmarks(model, start), names.pop()
+    landmarks, name = landmarks_of(model, start), names.pop()
     offsets = np.geomspace(1e-9, 1e12, 200)
     offsets = np.ceil(offsets) if name in model.counted else offsets
     centre = landmarks.centre[name]

@@ -179,6 +179,6 @@ def _warn_of(error: float, lost: float, request: Request) -> None:
         )
     elif not error <= 2 * allowed:
         warn(
-            f"The estimated error is {error:.2g}, above the tolerance of {allowed:g}, and a better answer would "
-            "cost too much. Ask for fewer variables or later times, accept a larger tolerance, or use simulate."
+            f"The estimated error is {error:.2g}, above the tolerance of {allowed:g}, and a better answer "
+            "would cost too much. Ask for fewer variables or later times, raise tolerance, or use simulate."
         )

@@ -9,5 +9,5 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 | Choose the states | `sites`, `exploration`, `axes`, `meshes`, `landmarks`, `spans`, `domain` |
 | Build the generator | `space`, `flow`, `generator` |
 | Solve on those states | `operator`, `exponential`, `stepping`, `marching`, `balance`, `arrival` |
-| Refine and answer | `law`, `refinement`, `evolution`, `stationary`, `passage` |
+| Refine and answer | `law`, `refinement`, `request`, `evolution`, `stationary`, `passage` |
 """

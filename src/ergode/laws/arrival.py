@@ -62,6 +62,8 @@ def _occupation(operator: Operator, start: np.ndarray) -> tuple[Callable, np.nda
     from ergode.chains import linear, matrices, structure  # They bring in Numba.
 
     rates, leaks = operator.closed().chain, operator.rates_into(np.arange(operator.sinks))
+    if operator.is_open_line:
+        return linear.LeakySystem(rates, leaks).solve_left, np.zeros(operator.size, bool)
     caught = ~structure.reachable(rates, leaks > 0, backward=True)
     live = ~caught & structure.reachable(rates, start != 0)
     inner, into_traps = matrices.restricted(rates, live)
@@ -84,8 +86,8 @@ def _signed_occupation(operator: Operator) -> tuple[Callable, np.ndarray]:
         times = solve(source)
         if not np.abs(times * operator.exits).sum() < 1e12 * np.abs(source).sum() + 1e-300:
             raise SlowMixingError(
-                "This passage is too rare to compute with noise that is correlated or missing in some variables. "
-                "Use a nearer target, or a model in fewer variables."
+                "This passage is too rare to compute with noise that is correlated or missing in some "
+                "variables. Use a nearer target, or a model in fewer variables."
             )
         return times
 
@@ -93,7 +95,7 @@ def _signed_occupation(operator: Operator) -> tuple[Callable, np.ndarray]:
 
 
 def marched_arrival(march: March, unit: float, certain: float, last: float) -> Arrival:
-    """For a generator that changes: follow the law over doubling spans, to `certain` and on to at most `last`."""
+    """For a generator that changes: follow the law over doubling spans, past `certain`, at most to `last`."""
     model = march.held.space.model
     exits = slice(model.faults.stop, model.sinks)
     integral, end, arrived, quiet = np.zeros(model.sinks), min(unit / 8, last), 0.0, 0

@@ -100,8 +100,8 @@ def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np
     traps = classes.closed & (np.bincount(classes.labels, leaks) == 0)
     if traps.sum() > 1:
         raise ValueError(
-            f"This process has several stationary laws: it can be trapped in {traps.sum():,} or more separate sets "
-            "of states, and which is a matter of chance. Use evolve to a late time, or first_passage."
+            f"This process has several stationary laws: it can be trapped in {traps.sum():,} or more "
+            "separate sets of states, by chance. Use evolve to a late time, or first_passage."
         )
     if classes.closed.sum() == 1:
         masses[kept] = stationary.stationary_law(rates)
@@ -135,7 +135,7 @@ def _inverted(operator: Operator, initial: np.ndarray, alive: np.ndarray) -> np.
         laws.append(masses)
     if not np.abs(laws[0] - laws[1]).sum() < 1e-5:
         raise SlowMixingError(
-            "This process has several stationary laws, or barriers too high to weigh with noise that is correlated "
-            "or missing in some variables. Use evolve for the law at given times."
+            "This process has several stationary laws, or barriers too high to weigh with noise that is "
+            "correlated or missing in some variables. Use evolve for the law at given times."
         )
     return laws[0]

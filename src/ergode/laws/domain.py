@@ -1,8 +1,8 @@
 """Finding where a law lives, and the ladder of ever finer grids on which it is solved there.
 
 In one dimension, coarse solutions show where the law is and the grid closes in on it. In more, a coarse grid
-would blur the law too much for that, and a few sample paths are used instead. Either way, an end through which
-probability is then seen to leave is moved out.
+would blur the law too much for that, and a few sample paths are used instead. Either way, an end through
+which probability is then seen to leave is moved out.
 """
 
 import math
@@ -13,7 +13,7 @@ from scipy import special
 
 from ergode.engine import graph
 from ergode.laws.axes import Axis, End
-from ergode.laws.landmarks import Landmarks
+from ergode.laws.landmarks import landmarks_of
 from ergode.laws.law import Law
 from ergode.laws.meshes import SCORES, quantiles_of, score_quantiles
 from ergode.laws.model import Model
@@ -30,7 +30,7 @@ _LEVELS = {
 }
 _MOST_REFINED = {1: 300_000, 2: 500_000, 3: 1_500_000}
 _ROUGH_RUNG, _MOST_ROUGH_CELLS = {1: 3, 2: 2, 3: 1}, 7000
-_FEWEST_GIVEN, _MOST_GIVEN = {1: 128, 2: 36, 3: 21}, {1: 256, 2: 72, 3: 30}
+_FEWEST_GIVEN, _MOST_GIVEN, _CHEAPLY_HALVED = {1: 128, 2: 36, 3: 21}, {2: 72, 3: 30}, 300
 # The result's cells to a standard deviation, and the least and the most of them along one variable.
 _RESULT_CELLS = {1: (40, 400, 20_000), 2: (10, 80, 400), 3: (5, 40, 100)}
 _RESULT_ENTRIES = 1e7
@@ -62,7 +62,7 @@ class Domain:
     def __init__(self, request: Request) -> None:
         self.request, self.model = request, request.model
         self.dimensions = len(self.model.spatial)
-        self.landmarks = Landmarks(self.model, request.start)
+        self.landmarks = landmarks_of(self.model, request.start)
         self.spans = [
             Span(self.landmarks, number, request.grid.get(name))
             for number, name in enumerate(self.model.spatial)
@@ -153,7 +153,7 @@ class Domain:
         return False
 
     def expect_atoms(self) -> None:
-        """An atom may be anywhere along a rough variable, so the cells there are even, and fine from the first."""
+        """An atom may be anywhere along a rough variable, so its cells are even, and fine from the first."""
         for span in self.free:
             if span.name in self.rough:
                 span.level()
@@ -164,7 +164,7 @@ class Domain:
         widened = False
         for span, pair in zip(self.spans, np.abs(losses[: 2 * self.dimensions]).reshape(-1, 2), strict=True):
             for side in np.flatnonzero(pair > threshold) if span.given is None else ():
-                span.widen(side, boldness=1.0 if self.dimensions == 1 else 0.25)
+                span.widen(int(side), boldness=1.0 if self.dimensions == 1 else 0.25)
                 widened = True
         return widened
 
@@ -175,13 +175,15 @@ class Domain:
         return [span.axis(level, self._given_cells(span, level)) for span in self.spans]
 
     def _given_cells(self, span: Span, level: int) -> int:
-        """A user's grid is the second rung of the ladder, unless it is very coarse or finer than was asked for."""
+        """A user's grid is the second rung of the ladder, unless it is very coarse, or needlessly fine."""
         if span.given is None:
             return 0
         low, high, cells = span.given
         cells = max(round(cells * span.length / (high - low)), 1)
-        if self.request.given_tolerance and cells > _MOST_GIVEN[self.dimensions] and self.dimensions > 1:
-            cells = _MOST_GIVEN[self.dimensions]
+        if self.request.given_tolerance:
+            cells = min(cells, _MOST_GIVEN.get(self.dimensions, cells))
+        if self.dimensions == 1 and cells < _CHEAPLY_HALVED:
+            cells *= 2  # Both rungs then nest in the user's cells, and nothing has to be interpolated.
         cells *= 2 ** max(math.ceil(math.log2(_FEWEST_GIVEN[self.dimensions] / cells)), 0)
         return round(cells * level / self.levels[1])
 
@@ -202,7 +204,9 @@ class Domain:
                 edges[span.name] = np.linspace(*span.given[:2], span.given[2] + 1)
             elif span.name in self.rough or span.length / most < span.broadest / (8 if len(kept) == 1 else 3):
                 wanted = density * (80 if span.name in self.rough else span.length / max(span.finest, 1e-300))
-                edges[span.name] = np.linspace(*span.reach, int(np.clip(wanted, least, most)) + 1)  # type: ignore[call-overload]
+                edges[span.name] = np.linspace(
+                    span.reach[0], span.reach[1], int(np.clip(wanted, least, most)) + 1
+                )
             else:
                 edges[span.name] = span.axis(density if len(kept) == 1 else density // 2, 0).edges
         return edges

@@ -37,8 +37,8 @@ def evolve(request: Request, times: np.ndarray) -> Law:
 def _require_bounded(domain: Domain) -> None:
     if domain.has_spread(1e15 if domain.dimensions == 1 else 1e8):
         raise SimulationError(
-            "Probability leaves every grid: the process explodes, or spreads over too many orders of magnitude. "
-            "Ask for earlier times, solve for the logarithm of the variable, or use simulate."
+            "Probability leaves every grid: the process explodes, or spreads over too many orders of "
+            "magnitude. Ask for earlier times, solve for the variable's logarithm, or use simulate."
         )
 
 

@@ -127,7 +127,7 @@ class Explorer:
         return all((self.outlook(each, edge) >= 0).all() for each in [centre, *[alone] * (not self.is_line)])
 
     def outlook(self, centre: np.ndarray, edge: np.ndarray, multiples: np.ndarray = _FAR) -> np.ndarray:
-        """The mean outward speed, over the distance, at points far along the line from a centre through an edge.
+        """The mean outward speed, over the distance, far along the line from a centre through an edge.
 
         It is NaN where the process cannot be, or where an exit holds.
         """

@@ -1,8 +1,8 @@
 """The law over time under a constant generator, by Arnoldi's method.
 
-Where factoring is cheap the basis comes from the resolvent, whose steps no stiffness limits. Otherwise it comes
-from products, each orthogonalised against the last two only. Unlike the solvers of `chains`, both accept
-negative rates, stop at a given tolerance, and report along the way.
+Where factoring is cheap the basis comes from the resolvent, whose steps no stiffness limits. Otherwise it
+comes from products, each orthogonalised against the last two only. Unlike the solvers of `chains`, both
+accept negative rates, stop at a given tolerance, and report along the way.
 """
 
 import math
@@ -218,7 +218,7 @@ def _explicit(
 def _uniformised(
     operator: Operator, law: np.ndarray, wait: float, tolerance: float
 ) -> tuple[np.ndarray, int]:
-    """Where the law drifts, Arnoldi's method needs a product for each jump too, and its own cost is wasted."""
+    """Where the law drifts, Arnoldi's method also needs a product for each jump, and costs more besides."""
     mean = operator.fastest * wait
     weights = np.exp(np.cumsum(np.log(mean / np.arange(1, mean + 10 * math.sqrt(mean)))) - mean)
     weights = weights[np.cumsum(weights[::-1])[::-1] > tolerance / 10]

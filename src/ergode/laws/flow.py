@@ -34,7 +34,7 @@ class Flow:
 
     @functools.cached_property
     def _padded(self) -> np.ndarray:
-        """The number of each state, with two more layers: the sink, or the state, that lies beyond each end."""
+        """The number of each state, with two more layers for the sink or the states beyond each end."""
         space = self._space
         numbers = np.arange(space.size).reshape(space.shape)
         for number, axis in enumerate(space.axes):
@@ -87,7 +87,11 @@ class Flow:
         return (np.tile(np.arange(space.size), len(rates)), targets, stacked.ravel()), broken
 
     def _shape(self, number: int, time: float, ended: np.ndarray | None) -> tuple:
-        gaps = {step: self._gap(number, step, time, ended) for step in (-1, 1)}
+        gaps = self._space.gaps.get(number) or {
+            step: self._gap(number, step, time, ended) for step in (-1, 1)
+        }
+        if not self._exits_move:
+            self._space.gaps[number] = gaps
         if not self._signed:
             return gaps, None, None
         return gaps, self._is_clear(number, ended), [self._slopes(number, sign) for sign in (1, -1)]
@@ -116,7 +120,7 @@ class Flow:
         }
 
     def _slopes(self, number: int, sign: int) -> list[np.ndarray]:
-        """The weights of one node behind and two ahead in the slope of the cubic through them and this one."""
+        """The weights of one node behind and two ahead in the slope of a cubic at this node."""
         a, b, c = (self._distance(number, sign * step) for step in (-1, 1, 2))
         return [
             b * c / (a * (a - b) * (a - c)),
@@ -131,8 +135,9 @@ class Flow:
         if not axis.wraps:
             clear[:2] = clear[-2:] = False
         clear = space.along(clear, number)
-        for step in (-2, -1, 1, 2) if ended is not None else ():
-            clear = clear & ~np.roll(ended, step, number)  # type: ignore[arg-type]
+        if ended is not None:
+            for step in (-2, -1, 1, 2):
+                clear = clear & ~np.roll(ended, step, number)
         return clear
 
     def _gap(self, number: int, step: int, time: float, ended: np.ndarray | None) -> np.ndarray:

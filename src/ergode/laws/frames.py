@@ -21,14 +21,14 @@ def following(model: Model) -> Model:
     for name in model.spatial:
         bounds = _bounds(model, name)
         levels = list(dict.fromkeys(bounds.values()))
-        if name not in model.system.ends and 0 < len(levels) <= 2 and model.varies(*levels):
-            if all(_is_continuous(model, each) for each in levels):
-                model = _in_frame(model, name, bounds, levels)
+        is_moving = name not in model.system.ends and 0 < len(levels) <= 2 and model.varies(*levels)
+        if is_moving and all(_is_continuous(model, each) for each in levels):
+            model = _in_frame(model, name, bounds, levels)
     return model
 
 
 def _bounds(model: Model, name: str) -> dict[tuple[Expression, bool], Expression]:
-    """Each comparison of the variable, or its size, with a level: that level, and for a size its negative too."""
+    """The level in each comparison with the variable or its size, and for a size the negative too."""
     bounds, variable = {}, symbol(name)
     for each in graph.walk(model.exits):
         if each.operation in ("less", "less_equal"):

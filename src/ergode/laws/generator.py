@@ -63,7 +63,7 @@ class Generator:
 
     def _assemble(self, time: float) -> Operator:
         space, model = self.space, self.space.model
-        fates = space.flat(space.exit_at(space.coordinates, time))
+        fates = space.flat(space.exit_at(space.coordinates, time) if model.exits else -1)
         parts = [(np.empty(0, int), np.empty(0, int), np.empty(0))]
         if model.is_flowing:
             links, broken = self._flow.links(time, (fates >= 0).reshape(space.shape) if model.exits else None)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from ergode.engine import graph, operations
 from ergode.engine.calculus import derivative
@@ -18,7 +19,7 @@ from ergode.laws.outcomes import outcomes
 
 _OFFSETS = np.geomspace(1e-9, 1e12, 500)
 _SECTIONS = np.linspace(0, 1, 257)
-_MOST_POINTS = 24
+_MOST_POINTS, _MOST_REMEMBERED = 24, 64
 _POLES = ("divide", "power", "tan")
 _NEWTON_STARTS, _NEWTON_STEPS = 256, 40
 
@@ -30,7 +31,7 @@ class Landmarks:
         self.model = model
         self.spread = _model_spread(model) if start is None else _given_spread(start)
         self.centre = {name: float(each[len(SCORES) // 2]) for name, each in self.spread.items()}
-        self._thresholds: dict[tuple, np.ndarray] = {}
+        self._thresholds = model.system.cache.setdefault("thresholds", {})
         self._constants = {**model.system.values(), **self.centre}
 
     def evaluate(self, expressions: Sequence[Expression], values: dict[str, Any]) -> list[Any]:
@@ -90,8 +91,10 @@ class Landmarks:
 
     def thresholds(self, name: str, expressions: Sequence[Expression]) -> np.ndarray:
         """Where comparisons of this variable with constants switch."""
-        key = (name, frozenset(expressions))
+        key = (name, self.centre[name], frozenset(expressions))
         if key not in self._thresholds:
+            if len(self._thresholds) > _MOST_REMEMBERED:
+                self._thresholds.clear()
             self._thresholds[key] = self._find_thresholds(name, expressions)
         return self._thresholds[key]
 
@@ -121,7 +124,7 @@ class Landmarks:
         return found
 
     def natural_walls(self, number: int) -> list[float]:
-        """The nearest points below and above that paths cannot cross: the noise dies out, or the drift repels."""
+        """The nearest point on each side that paths cannot cross, as the noise dies or the drift repels."""
         model, name = self.model, self.model.spatial[number]
         walls, centre = [-np.inf, np.inf], self.centre[name]
         for factor in model.equations.noise.factors.get(name, {}).values():
@@ -221,9 +224,15 @@ class Landmarks:
         )
 
 
-def _model_spread(model: Model) -> dict[str, np.ndarray]:
-    from scipy.special import ndtr
+def landmarks_of(model: Model, start: Law | None) -> Landmarks:
+    if start is not None:
+        return Landmarks(model, start)
+    if model.landmarks is None:
+        model.landmarks = Landmarks(model, None)
+    return model.landmarks
 
+
+def _model_spread(model: Model) -> dict[str, np.ndarray]:
     spread = {}
     for name, result in model.start.results.items():
         if name in model.system.start:
@@ -233,7 +242,7 @@ def _model_spread(model: Model) -> dict[str, np.ndarray]:
         order = np.argsort(found.values[0])[: np.isfinite(found.values[0]).sum()]
         if found.weights[order].sum() < 1 - 1e-6:
             raise model.fault(model.start, {}, 0.0)
-        places = np.searchsorted(np.cumsum(found.weights[order]), ndtr(SCORES))
+        places = np.searchsorted(np.cumsum(found.weights[order]), special.ndtr(SCORES))
         spread[name] = found.values[0][order[places]]
     return spread
 

@@ -53,7 +53,7 @@ def aligned(laws: Sequence[Law]) -> tuple[Sites, list[np.ndarray]]:
     entries = sum(law.masses[..., 0].size for law in laws) * len(sites)
     if entries > MOST_ENTRIES:
         raise TooLargeError(
-            f"The result would hold {entries:.3g} numbers. Ask for fewer times, or for a marginal with variables=."
+            f"The result would hold {entries:.3g} numbers. Ask for fewer times or fewer variables."
         )
     return sites, [law.sites.spread(law.masses, sites) for law in laws]
 

@@ -36,6 +36,7 @@ class March:
     def __init__(self, held: Held, now: float, scheme: Scheme, accuracy: Accuracy, limits: Limits) -> None:
         self.held, self.now, self.error = held, now, 0.0
         self._scheme, self._accuracy, self._limits, self._model = scheme, accuracy, limits, held.space.model
+        self._latest: Generator | None = None
         self._began, self._longest, self._centre = False, np.inf, held.space.sites.values.mean(axis=1)
 
     def through(self, times: np.ndarray) -> Iterator[tuple[Generator, Stretch]]:
@@ -44,7 +45,7 @@ class March:
         breaks = model.breaks(self.now, times[-1])
         if not model.is_steady:
             self._longest = timing.resolving_step(model.system, breaks, times[-1])
-        for end in np.union1d(breaks[breaks > self.now], [self.now, times[-1]]):
+        for end in sorted({self.now, *breaks[breaks > self.now], times[-1]}):
             is_break = end in breaks and (end > self.now or not self._began)
             if end > self.now:
                 inside = times[(times > self.now) & ((times < end) if is_break else (times <= end))]
@@ -55,8 +56,13 @@ class March:
                 self.held = after_event(self.held, event, end, self._scheme)
             self._began = True
             if end in times:
-                generator = Generator(self.held.space, self._scheme, [end])
+                generator = self._generator([end])
                 yield generator, Stretch.of(end, self._vector(generator, end))
+
+    def _generator(self, times: list[float]) -> Generator:
+        if not (self._latest and self._latest.space is self.held.space and self._model.is_autonomous):
+            self._latest = Generator(self.held.space, self._scheme, times)
+        return self._latest
 
     def _vector(self, generator: Generator, time: float) -> np.ndarray:
         before, self.held = self.held, settled(self.held, generator.at(time).fates)
@@ -71,9 +77,9 @@ class March:
         model, began = self._model, self.now
         probes = [(began + end) / 2] if model.is_steady else list(began + (end - began) * _PROBES)
         explorer = Explorer(model, self.held.space.axes, probes, self._limits)
-        goals = np.union1d(asked, [end])
+        goals, listed = np.append(asked[asked < end], end), np.append(asked, np.inf)
         while self.now < end:
-            generator, since = Generator(self.held.space, self._scheme, probes), self.now
+            generator, since = self._generator(probes), self.now
             space, open_rim = generator.space, explorer.allows(generator.rim.values)
             if open_rim.any() and space.size < _FIRST_STATES:
                 self._regrow(explorer.grow(space.sites, generator.rim.values[:, open_rim], _FIRST_STATES))
@@ -86,7 +92,9 @@ class March:
                     self._accept(
                         generator, stretch.times[good - 1], stretch.weights[good - 1] @ stretch.basis
                     )
-                    chosen = np.flatnonzero(np.isin(stretch.times[:good], asked))
+                    chosen = np.flatnonzero(
+                        listed[np.searchsorted(asked, stretch.times[:good])] == stretch.times[:good]
+                    )
                     if len(chosen):
                         yield (
                             generator,
@@ -142,8 +150,8 @@ class March:
         growth = explorer.outlook(self._centre, edge)
         if growth[0] > 0 and (growth[1:] > 2 * growth[:-1]).all():
             raise SimulationError(
-                f"The process explodes: after t = {self.now:g}, probability reaches infinity in a finite time, "
-                "because its rates grow faster than its counts. Check the rates, or ask for earlier times."
+                f"The process explodes: after t = {self.now:g}, probability reaches infinity, because "
+                "its rates grow faster than its counts. Check the rates, or ask for earlier times."
             )
 
     def _regrow(self, sites: Sites) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -21,8 +22,8 @@ class Sizes:
     lengths: np.ndarray
 
     @classmethod
-    def of(cls, places: object, lengths: object) -> "Sizes":
-        return cls(*(np.ravel(each).astype(float) for each in np.broadcast_arrays(places, lengths)))  # type: ignore[call-overload]
+    def of(cls, places: Any, lengths: Any) -> "Sizes":
+        return cls(*(np.ravel(each).astype(float) for each in np.broadcast_arrays(places, lengths)))
 
     @classmethod
     def resolving(cls, quantiles: np.ndarray, floor: float | np.ndarray) -> "Sizes":

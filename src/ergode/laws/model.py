@@ -84,6 +84,7 @@ class Model:
             self._move(f"event {number}", each.values) for number, each in enumerate(equations.events)
         ]
         self.moves = [*self.jumps, *self.events]
+        self.landmarks: Any = None  # Kept by `landmarks_of`.
         self.stray = 2 * len(self.spatial)
         self.faults = slice(self.stray + 1, self.stray + 2 + len(self.moves))
 
@@ -96,7 +97,7 @@ class Model:
         changed = copy.copy(self)
         for name in ("is_steady", "is_autonomous", "is_flowing"):
             vars(changed).pop(name, None)
-        changed.exits = list(exits)
+        changed.exits, changed.landmarks = list(exits), None
         return changed
 
     def require_supported(self) -> None:

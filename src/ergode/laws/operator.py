@@ -83,6 +83,15 @@ class Operator:
         return int(np.abs(sources - targets).max(initial=0))
 
     @property
+    def is_open_line(self) -> bool:
+        """Whether the states form a line with moves both ways, so that each leads to a sink."""
+        if self._band != 1:
+            return False
+        links = np.bincount(self.sources, minlength=self.size)
+        distinct = len(np.unique(self.sources * (self.size + self.sinks) + self.targets)) == len(self.sources)
+        return distinct and bool((links[self.fates < 0] == 2).all())
+
+    @property
     def _is_dense(self) -> bool:
         return self.size <= _LARGEST_DENSE and len(self.rates) > 0.04 * self.size**2
 
@@ -112,11 +121,12 @@ class Operator:
         """Applies (I - shift * forward)^-1, by factoring, or by iteration if given a tolerance for it."""
         solve = self.inverse(1 / shift, iterate_to)
 
+        size, (sources, sinks, rates) = self.size, self._leaving
+
         def apply(vector: np.ndarray) -> np.ndarray:
-            result = np.empty_like(vector)
-            result[: self.size] = solve(vector[: self.size] / shift)
-            result[self.size :] = vector[self.size :] + shift * self.outflow(result)
-            return result
+            times = solve(vector[:size])
+            sunk = vector[size:] + np.bincount(sinks, rates * times[sources], self.sinks)
+            return np.concatenate([times / shift, sunk])
 
         return apply
 

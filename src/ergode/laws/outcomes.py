@@ -101,7 +101,7 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
 
 
 def _quadrature(law: Distribution, spacing: float, combs: int) -> tuple[np.ndarray, np.ndarray]:
-    """The trapezoid rule in the normal score, which converges exponentially for a smooth quantile function."""
+    """The trapezoid rule in the normal score, which converges exponentially for smooth quantiles."""
     if isinstance(law, Mixture):  # Its quantile function leaps between components.
         shares = np.moveaxis(np.asarray(law.parameters["weights"], float), -1, 0)
         rules = [_quadrature(component, spacing, combs) for component in law.parameters["components"]]

@@ -1,7 +1,7 @@
 """Whether, when and through which exit a process first arrives.
 
-On an unbounded domain some probability leaves through the far ends. They are moved out until it is clear whether
-that share vanishes, so that arrival is certain, and whether the mean time converges.
+On an unbounded domain some probability leaves through the far ends. They are moved out until it is clear
+whether that share vanishes, so that arrival is certain, and whether the mean time converges.
 """
 
 from dataclasses import dataclass, replace
@@ -73,7 +73,8 @@ class _Problem:
         self._domain = Domain(request)
         self._signed = signed
         self._sites: Sites | None = None
-        self._verdict, self._latest = _Verdict(), None  # type: _Verdict, Arrival | None
+        self._verdict = _Verdict()
+        self._latest: Arrival | None = None
 
     def answer(self) -> Passage:
         domain = self._domain
@@ -189,7 +190,7 @@ class _Problem:
         return unit, known, min(covered, known * (1e6 if self._model.is_steady else 300))
 
     def _figures(self, level: int) -> tuple[np.ndarray, int]:
-        """Logarithms of the chances and mean times by exit, for their relative accuracy, and then the curves."""
+        """Logarithms of the chances and mean times by exit, for relative accuracy, and then the curves."""
         axes = self._domain.axes(level)
         start, self._latest = self._arrive(axes, level)
         chances = np.maximum(self._latest.chances[self._exits], _LEAST)
@@ -219,7 +220,7 @@ class _Problem:
         return chances, means, figures[2 * count :].reshape(-1, count + 1)
 
     def _distance(self, first: np.ndarray, second: np.ndarray) -> float:
-        """The worst of the relative errors of the chances and the mean, and the absolute ones of the curves."""
+        """The worst error: relative for the chances and the mean, and absolute for the curves."""
         (chances, means, curves), (others, other_means, other_curves) = map(self._unpacked, (first, second))
         gaps = [np.abs(chances - others).sum() / chances.sum()]
         if self._verdict.converges:
@@ -227,7 +228,6 @@ class _Problem:
         if len(curves):
             differences = np.abs(curves - other_curves)
             weights = np.diff(self._times, prepend=0.0)
-            # Where the times are far apart, each stands for no more than the time since the start.
             gaps += [differences[:, 0].max(), weights @ differences[:, 1:].sum(axis=1)]
         return float(max(gaps))
 

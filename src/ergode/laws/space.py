@@ -28,7 +28,7 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Landings:
-    """A move takes `sources[k]` to the k-th of `values` with chance `weights[k]`, or to a sink if that is >= 0."""
+    """With chance `weights[k]`, `sources[k]` goes to the k-th of `values`, or to `sinks[k]` if not -1."""
 
     sources: np.ndarray
     weights: np.ndarray
@@ -43,6 +43,8 @@ class Space:
         self.model, self.axes, self.sites = model, axes, sites
         self.shape = (*map(len, axes), len(sites))
         self.size = math.prod(self.shape)
+        # By axis, the distances to neighbours or to fixed exits, which the flow of any scheme may reuse.
+        self.gaps: dict[int, dict[int, np.ndarray]] = {}
 
     def along(self, values: np.ndarray, axis: int) -> np.ndarray:
         return values.reshape(-1, *[1] * (len(self.axes) - axis))

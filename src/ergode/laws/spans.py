@@ -200,12 +200,13 @@ class Span:
 
     def axis(self, level: int, given_cells: int) -> Axis:
         """With `level` cells to a block, or else `given_cells` over the grid that the user gave."""
+        low, high = self.reach
         if self.given is None:
-            edges = meshes.blocks(*self.reach, self.sizes | self._fixed, self._anchors)  # type: ignore[call-arg,arg-type]
+            edges = meshes.blocks(low, high, self.sizes | self._fixed, self._anchors)
             return meshes.subdivided(edges, level, self.ends)
         if not len(self.goals):
-            return Axis.between(np.linspace(self.reach[0], self.reach[1], given_cells + 1), self.ends)
+            return Axis.between(np.linspace(low, high, given_cells + 1), self.ends)
         pad = np.where(np.isin(self.reach, self.goals), self.length / 8, 0.0) * [-1, 1]
-        even = Sizes.of(np.linspace(*self.reach, 64), self.length / 8)  # type: ignore[call-overload]
-        edges = meshes.blocks(*(self.reach + pad), even, self.goals)  # type: ignore[call-arg,arg-type]
+        even = Sizes.of(np.linspace(low, high, 64), self.length / 8)
+        edges = meshes.blocks(low + pad[0], high + pad[1], even, self.goals)
         return meshes.subdivided(edges, math.ceil(given_cells / 8), self.ends)

@@ -37,9 +37,10 @@ def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | No
     factors = {name: _cell_masses(model, name, axis) for name, axis in zip(model.spatial, axes, strict=True)}
     joint = {name: each for name, each in model.start.results.items() if factors.get(name) is None}
     nowhere = Space(model, axes, Sites(np.zeros((len(model.counted), 1))))
-    source = Held(nowhere, np.eye(1, nowhere.size)[0], np.zeros(model.sinks))
-    fine = replace(scheme, resolution=scheme.resolution * _START_RESOLUTION)
-    held = _moved(source, replace(model.start, results=joint), 0.0, fine, axes)
+    held = Held(nowhere, np.eye(1, nowhere.size)[0], np.zeros(model.sinks))
+    if joint:
+        fine = replace(scheme, resolution=scheme.resolution * _START_RESOLUTION)
+        held = _moved(held, replace(model.start, results=joint), 0.0, fine, axes)
     masses = held.masses.reshape(held.space.shape)
     for number, factor in enumerate(factors.values()):
         if factor is not None:
@@ -54,8 +55,6 @@ def _cell_masses(model: Model, name: str, axis: Axis) -> np.ndarray | None:
     others = [term.expression for other, term in model.equations.start.items() if other != name]
     if draw.operation != "draw" or draws_in(draw.arguments) or draw in {*draws_in(others)} or model.exits:
         return None
-    if complaint := model.equations.start[name].complaint(values):
-        raise ValueError(f"{complaint[:1].upper()}{complaint[1:]}.")
     law = draw.payload.recipe.assemble(iter(graph.evaluate(draw.arguments, values)))
     if law.is_whole or (name in model.system.ends and np.ptp(law.cdf(model.system.ends[name])) < 1 - 1e-12):
         return None

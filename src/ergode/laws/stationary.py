@@ -24,7 +24,7 @@ _UNLISTED = 1e-30
 def stationary(request: Request) -> Law:
     if not request.model.is_autonomous:
         raise ModelError(
-            f"{NO_LAW}, because its formulas depend on time or it has events. Use evolve for the law at given times."
+            f"{NO_LAW}: it depends on time, or has events. Use evolve for the law at given times."
         )
     domain = Domain(request)
     domain.survey(None)
@@ -53,8 +53,8 @@ def _require_bounded(domain: Domain, spread: float) -> None:
     if domain.has_spread(spread):
         name = max(domain.free, key=lambda span: span.spread).name
         raise ValueError(
-            f"{NO_LAW}: however wide the grid, {name!r} spreads or drifts to its edge. Use evolve for the law at "
-            "given times, or confine the variable with a domain."
+            f"{NO_LAW}: however wide the grid, {name!r} spreads or drifts to its edge. Use evolve for the "
+            "law at given times, or confine the variable with a domain."
         )
 
 
@@ -76,13 +76,14 @@ def _close_in(domain: Domain) -> None:
     if masses.max() > 0.999 or (not is_found and np.sort(masses)[-6:].sum() > 0.9):
         point = round(laws[-1].edges[span.name][masses.argmax()], 9) + 0.0
         raise ValueError(
-            f"{NO_LAW} with a density: all its probability ends at the single point {span.name} = {point:.6g}. "
+            f"{NO_LAW} with a density: all its probability ends at {span.name} = {point:.6g}. "
             "Use evolve for the law at given times, or first_passage."
         )
 
 
 def _refined(domain: Domain, signed: bool) -> Law:
-    request, edges, coarser = domain.request, domain.result_edges(1), []
+    request, edges = domain.request, domain.result_edges(1)
+    coarser: list[Law] = []
 
     def solve(level: int) -> Law:
         law = _solve(request, domain.axes(level), Scheme(signed, level), coarser.pop() if coarser else None)
@@ -93,8 +94,8 @@ def _refined(domain: Domain, signed: bool) -> Law:
         cut_off = law.lost + _TAIL_TO_EDGE_MASS * at_edges.sum()
         if cut_off > 0.02:
             raise ValueError(
-                "Probability piles up at the edge of the given grid: either the grid is too narrow, or the process "
-                "has no stationary law. Widen the grid, or leave it out to have one chosen."
+                "Probability piles up at the edge of the given grid: either the grid is too narrow, or the "
+                "process has no stationary law. Widen the grid, or leave it out to have one chosen."
             )
         return _trimmed(replace(law, lost=cut_off).reduced(edges, request.counted))
 

@@ -1,4 +1,4 @@
-"""The law over time under a generator that changes, by Hairer and Wanner's L-stable SDIRK method of order 4."""
+"""The law under a generator that changes, by Hairer and Wanner's L-stable SDIRK method of order 4."""
 
 from collections.abc import Iterator
 

@@ -11,5 +11,5 @@ _controller = functools.cache(ThreadpoolController)
 
 
 def one_blas_thread() -> AbstractContextManager[Any]:
-    """The solvers make thousands of small calls. Threads gain nothing there, and on a busy machine cost 10x."""
+    """The solvers make thousands of small calls. Threads gain nothing there, and stall if cores are busy."""
     return _controller().limit(limits=1, user_api="blas")
