@@ -190,7 +190,7 @@ def test_paths_and_the_equation_agree_on_a_switching_autoregression():
         (lambda: models.lattice_walk().stationary(), "no stationary law"),
         (lambda: models.persistent_walk().stationary(), "nothing depends on 'x'"),
         (lambda: models.gaussian_walk().stationary(), "no stationary law"),
-        (lambda: process(0, "Poisson(1 + t)").stationary(), "depend on time"),
+        (lambda: process(0, "Poisson(1 + t)").stationary(), "depends on time"),
         (lambda: process(5, "Binomial(10, x/10)").stationary(), "several stationary laws"),
         (lambda: models.autoregressive([0.5, 0.2]).evolve(3), "one continuous variable"),
         (lambda: process(0.0, "max(0, x + Normal(-1, 1))").stationary(), "no density"),

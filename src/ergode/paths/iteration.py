@@ -1,8 +1,6 @@
 """The kernels for processes in discrete time. A path is the same under both, and whatever is recorded."""
 
-import itertools
-
-from ergode.distributions import distribution_of
+from ergode.distributions import realize
 from ergode.distributions.continuous import FromNormal
 from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, element
@@ -36,17 +34,9 @@ class _Step:
         self.normals = Normals(count, path.streams[WIENER])
 
     def take(self) -> None:
-        path, normals, positions = self._path, self.normals.next(), itertools.count()
-
-        def sampled(each: Expression) -> Expression | None:
-            if each.operation != "draw":
-                return None
-            law = distribution_of(each)
-            if isinstance(law, FromNormal):
-                return law.draw_from(normals[next(positions)])
-            return law.draw(path.streams[CHANCE])
-
-        values = graph.rewrite(graph.substitute(self._formulas.values(), path.point()), sampled)
+        path, normals = self._path, self.normals.next()
+        spare = [normals[position] for position in range(normals.size)]
+        values = realize(graph.substitute(self._formulas.values(), path.point()), path.streams[CHANCE], spare)
         sources = {name: [formula] for name, formula in self._formulas.items()}
         path.assign(dict(zip(self._formulas, values, strict=True)), sources, "iteration", 0)
         path.time.value += 1
