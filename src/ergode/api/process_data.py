@@ -1,6 +1,6 @@
 """From a process and a table to a `Fit`: which columns and parameters count, and what is wrong with a row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,17 @@ import xarray as xr
 from ergode.api.data import Data, read_data
 from ergode.api.fit import Fit
 from ergode.api.model import Model
-from ergode.api.process_routes import formulas_of, independent_parts, route_for
+from ergode.api.process_routes import absent_inputs, formulas_of, independent_parts, part_of, route_for
 from ergode.engine import graph
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.errors import choices, warn
 from ergode.fitting.free import Free
+from ergode.fitting.guess import Moments, guess
 from ergode.fitting.likelihood import checked_level
-from ergode.fitting.refinement import estimate, implied_bounds
-from ergode.fitting.transitions import USE_A_FILTER, Record, Route, Setting
+from ergode.fitting.refinement import estimate, likelihood_of, with_implied_bounds
+from ergode.fitting.transitions import USE_A_FILTER, NoDensityError, Record, Route, Setting
 from ergode.formulas.discrete import DiscreteEquations
+from ergode.formulas.examples import has_draws
 from ergode.formulas.system import System
 
 _METHODS = ("exact", "bridge", "euler")
@@ -26,7 +28,7 @@ _MOST_UNUSED = 0.3
 
 
 class _Observed:
-    """The series that were given, end to end. A variable may be absent if none of the others depends on it."""
+    """The given series, end to end. A variable may be absent if none of the others depends on it."""
 
     def __init__(self, system: System, data: Any, clock: Mapping[str, Any]) -> None:
         equations = system.equations
@@ -47,13 +49,12 @@ class _Observed:
             )
         if isinstance(equations, DiscreteEquations):
             self._add_lags(equations)
-        for name in self.columns:
-            for other in sorted(
-                graph.symbols_in(*formulas_of(equations, name)) & columns.keys() - self.columns.keys()
-            ):
+        for absent, name in absent_inputs(equations, self.columns).items():
+            if not discrete or has_draws(formulas_of(equations, absent)):
                 raise ValueError(
-                    f"The data have no column {other!r}, on which {name!r} depends. {USE_A_FILTER}"
+                    f"The data have no column {absent!r}, on which {name!r} depends. {USE_A_FILTER}"
                 )
+        for name in self.columns:
             self._check(system, name)
         system.parameters.knots(self.times.min(), self.times.max() - discrete)
 
@@ -83,6 +84,8 @@ class _Observed:
         record = Record(self.times, np.array([self.columns[name] for name in names]), self.series)
         if not len(record.complete):
             raise ValueError(f"No row has all of {', '.join(map(repr, names))}. {USE_A_FILTER}")
+        if not (np.diff(self.series[(~np.isnan(record.values)).any(axis=0)]) == 0).any():
+            raise ValueError(f"The data hold no move of {', '.join(map(repr, names))}: it takes two rows.")
         return record
 
 
@@ -100,7 +103,11 @@ def _column(table: Data, name: str) -> np.ndarray:
 
 def _used_parameters(setting: Setting, names: Sequence[str]) -> list[str]:
     equations, parameters = setting.equations, setting.parameters
-    formulas = [formula for name in names for formula in formulas_of(equations, name)]
+    formulas = [
+        formula
+        for name in (*names, *absent_inputs(equations, names))
+        for formula in formulas_of(equations, name)
+    ]
     used = {each.payload.removesuffix("[]") for each in graph.walk(formulas) if isinstance(each.payload, str)}
 
     def correlates(name: str) -> bool:
@@ -118,15 +125,18 @@ def _check_start(
     route: Route, names: Sequence[str], observed: _Observed, setting: Setting, free: Free
 ) -> None:
     if not len(route.rows):
-        raise ValueError(f"The data hold no move of {', '.join(map(repr, names))} from one row to the next.")
+        raise ValueError(
+            f"The data hold no move of {', '.join(map(repr, names))} from one complete row to the next. "
+            + USE_A_FILTER
+        )
     logs = route.log_densities(setting)
     if not np.isfinite(logs).all():
         row, found = route.rows[np.isfinite(logs).argmin()], logs[np.isfinite(logs).argmin()]
         values = ", ".join(f"{name} = {observed.columns[name][row]:g}" for name in names)
         problem = "is impossible" if found < 0 else "has no finite density"
         raise ValueError(
-            f"The move to {observed.row(row)}, where {values}, {problem} with {free.shown(free.start)}. Check that "
-            "row and the one before, mark a value as a gap with NaN, or start elsewhere with with_params."
+            f"The move to {observed.row(row)}, where {values}, {problem} with {free.shown(free.start)}. "
+            "Check that row and the one before, make a value a gap with NaN, or start elsewhere with with_params."
         )
 
 
@@ -136,6 +146,38 @@ def _unused_values(route: Route, record: Record) -> int:
     counts[route.rows] = 0
     counts[record.complete[np.diff(record.series[record.complete], prepend=-1) > 0]] = 0
     return int(counts.sum())
+
+
+def _starts(
+    parts: list[list[str]], records: list[Record], setting: Setting, free: Free, bounds: Any
+) -> list[Free]:
+    """The model's own values and, if they are far from the data, a guess."""
+    if isinstance(setting.equations, DiscreteEquations) or setting.equations.events:
+        return [free]
+    pairs = zip(parts, records, strict=True)
+    vector = guess(
+        [Moments(part_of(setting.equations, names), each.moves()) for names, each in pairs], setting, free
+    )
+    if vector is None or not np.isfinite(vector).all():
+        return [free]
+    return [free, Free({**setting.parameters.values, **free.values(vector)}, free.names, bounds)]
+
+
+def _best_start(
+    starts: list[Free], routes_near: Callable[[Free], list[Route]], setting: Setting
+) -> tuple[Free, list[Route]]:
+    found, refusals = [], []
+    for start in starts:
+        try:
+            found.append((start, routes_near(start)))
+        except NoDensityError as error:  # Wild rates can ask for too much work.
+            refusals.append(error)
+    if len(found) < 2:
+        if not found:
+            raise refusals[0]
+        return found[0]
+    own, guessed = (likelihood_of(routes, setting, start)(start.start) for start, routes in found)
+    return found[int(np.isfinite(guessed) and not own >= guessed)]
 
 
 def fit_process(
@@ -155,18 +197,21 @@ def fit_process(
     chosen = Free(
         model.params, _used_parameters(setting, list(observed.columns)) if free is None else free, bounds
     )
-    setting = setting.updated(chosen.values(chosen.start))
-    routes, unused = [], 0
+    parts = independent_parts(system.equations, list(observed.columns))
+    records = [observed.record(names) for names in parts]
+
+    def routes_near(start: Free) -> list[Route]:
+        near = setting.updated(start.values(start.start))
+        return [
+            route_for(names, record, near, method, seed) for names, record in zip(parts, records, strict=True)
+        ]
+
     with np.errstate(all="ignore"):
-        for names in independent_parts(system.equations, list(observed.columns)):
-            record = observed.record(names)
-            routes.append(route_for(names, record, setting, method, seed))
-            _check_start(routes[-1], names, observed, setting, chosen)
-            unused += _unused_values(routes[-1], record)
-        chosen = Free(
-            model.params, chosen.names, {**(bounds or {}), **implied_bounds(routes, setting, chosen)}
-        )
-        optimum, errors = estimate(routes, setting, chosen)
+        chosen, routes = _best_start(_starts(parts, records, setting, chosen, bounds), routes_near, setting)
+        for route, names in zip(routes, parts, strict=True):
+            _check_start(route, names, observed, setting.updated(chosen.values(chosen.start)), chosen)
+        optimum, errors = estimate(routes, setting, with_implied_bounds(routes, setting, chosen))
+    unused = sum(map(_unused_values, routes, records))
     if unused > _MOST_UNUSED * len(observed.times):
         warn(f"Gaps kept {unused:,} values out of the likelihood, which widens the intervals. {USE_A_FILTER}")
     methods = list(dict.fromkeys(route.name for route in routes))
@@ -179,6 +224,6 @@ def fit_process(
     }
     attrs |= {"seed": seed} if "bridge" in methods else {}
     attrs["covariance"] = pd.DataFrame(optimum.covariance, chosen.labels, chosen.labels)
-    moves = len(np.unique(np.concatenate([route.rows for route in routes])))
+    moves = int(np.count_nonzero(np.bincount(np.concatenate([route.rows for route in routes]))))
     fitted = model.with_params(**optimum.values)
     return Fit(fitted, optimum.table(level), optimum.log_likelihood, len(chosen), moves, attrs)

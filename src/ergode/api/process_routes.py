@@ -1,4 +1,4 @@
-"""Choose, from the form of a model's equations, the way to the transition density of each independent part."""
+"""Choose, from a model's equations, the way to the transition density of each independent part."""
 
 from collections.abc import Collection, Sequence
 
@@ -15,6 +15,7 @@ from ergode.fitting.bridges import Bridges, EulerStep
 from ergode.fitting.closed_forms import Arrivals, NormalJumps, SquareRoot
 from ergode.fitting.coordinates import exponent_in, flattened
 from ergode.fitting.gaussian import LinearGaussian
+from ergode.fitting.recursion import Recursion
 from ergode.fitting.steps import Steps, gaussian_moments
 from ergode.fitting.transitions import Leap, NoDensityError, Part, Record, Route, Setting
 from ergode.formulas.discrete import DiscreteEquations
@@ -38,8 +39,22 @@ def formulas_of(equations: Equations, name: str) -> list[Expression]:
     ]
 
 
+def absent_inputs(equations: Equations, observed: Collection[str]) -> dict[str, str]:
+    """Each other variable on which the observed ones depend, however indirectly, with one that uses it."""
+    found: dict[str, str] = {}
+    for name in (waiting := list(observed)):
+        for other in sorted(
+            graph.symbols_in(*formulas_of(equations, name)) & {*equations.names} - {*waiting}
+        ):
+            found[other] = name
+            waiting.append(other)
+    return found
+
+
 def independent_parts(equations: Equations, names: Sequence[str]) -> list[list[str]]:
     """The variables in sets that share no formula, draw, jump or noise."""
+    if absent_inputs(equations, names):
+        return [list(names)]
     parts: list[tuple[set[object], list[str]]] = []
     for name in names:
         formulas, sources = formulas_of(equations, name), equations.noise.factors.get(name, {})
@@ -59,11 +74,11 @@ def route_for(names: list[str], record: Record, setting: Setting, method: str | 
     if isinstance(equations, DiscreteEquations):
         if method not in (None, "exact"):
             raise ValueError(f"A DiscreteProcess has only method='exact', not {method!r}.")
-        return _discrete_route(equations, names, record)
+        return _discrete_route(equations, names, record, setting)
     if equations.events:
         remedy = "Write a change at a known time as a formula of t or a Table, or fit a StateSpace."
         raise NoDensityError("it has events", remedy)
-    part = cached(equations.cache, (Part, *names), lambda: _part(equations, names))
+    part = part_of(equations, names)
     still = [name for name in names if name not in equations.noise.factors]
     if method in (None, "exact") and (known := _closed_form(equations, part, record)) is not None:
         return known
@@ -107,6 +122,10 @@ def _noise_exponents(equations: Equations, part: Part, record: Record) -> dict[s
         ):
             found[name] = power
     return found
+
+
+def part_of(equations: Equations, names: list[str]) -> Part:
+    return cached(equations.cache, (Part, *names), lambda: _part(equations, names))
 
 
 def _part(equations: Equations, names: list[str]) -> Part:
@@ -156,18 +175,22 @@ def _affine(formulas: Sequence[Expression], names: Sequence[str]) -> list[list[E
     return [[form.get(key, cast(0.0)) for key in (*variables, None)] for form in forms]
 
 
-def _discrete_route(equations: DiscreteEquations, names: list[str], record: Record) -> Route:
-    for name in names:
+def _discrete_route(
+    equations: DiscreteEquations, names: list[str], record: Record, setting: Setting
+) -> Route:
+    absent = {name: formulas_of(equations, name)[0] for name in absent_inputs(equations, names)}
+    for name in (*names, *absent):
         if name in equations.walls and equations.walls[name].confines:
             raise NoDensityError(f"the steps of {name!r} are folded into its domain")
     formulas = {name: formulas_of(equations, name)[0] for name in names}
-    moments = gaussian_moments(list(formulas.values()), linear_forms)
+    recursion = Recursion(absent, names, record, setting) if absent else None
+    moments = None if absent else gaussian_moments(list(formulas.values()), linear_forms)
     if moments is not None and (drift := _affine(moments[0], names)) is not None:
         noise = [entry for row in moments[1] for entry in row]
         has_noise = all(has_draws([formula]) for formula in formulas.values())
         if has_noise and not graph.symbols_in(*noise) & {*names, "t"}:
             return LinearGaussian(record, drift, moments[1], [False] * len(names), discrete=True)
-    return Steps(formulas, record.moves(longest=1), linear_forms)
+    return Steps(formulas, record.moves(longest=1), linear_forms, recursion)
 
 
 def _closed_form(equations: Equations, part: Part, record: Record) -> Route | None:

@@ -1,8 +1,8 @@
 """The kernel that weighs paths which are steered from one observation to the next.
 
 Steps follow Durham and Gallant's modified bridge, extended to allow for the jumps that are still to come.
-Each sample is four paths on the same random numbers: with whole steps and with half steps, which extrapolation
-combines, and the mirror image of each. A path is smooth in the parameters, and so is the likelihood.
+Each sample is four paths on the same random numbers: with whole steps and with half steps, to be
+extrapolated, and the mirror image of each. A path is smooth in the parameters, and so is the likelihood.
 """
 
 import functools
@@ -19,6 +19,7 @@ from ergode.engine.expression import INT, Expression, cast, element, symbol, whe
 from ergode.engine.functions import all_of, clip, exp, isfinite, log, log1p, maximum, minimum, sqrt, total
 from ergode.engine.lanes import Buffer, Variable, across, argument, span, when
 from ergode.engine.streams import Stream
+from ergode.fitting.coordinates import is_smooth
 from ergode.fitting.transitions import Leap, Part
 from ergode.fitting.triangles import Matrix, Vector, cholesky, determinant, dot, solve_lower, solve_upper
 from ergode.formulas.parameters import Parameters
@@ -33,7 +34,7 @@ def _softplus(value: Expression) -> Expression:
 
 
 class _Sizes:
-    """A jump's changes in terms of scores: about standard normal, and free of the ends of their draws' laws."""
+    """A jump's changes in terms of scores: about standard normal, and without ends."""
 
     def __init__(self, leap: Leap) -> None:
         draws = [each for each in graph.walk(leap.changes) if each.operation == "draw"]
@@ -119,7 +120,7 @@ class _Place:
 
 
 def _conditioned(slopes: Matrix, spread: Matrix, residual: Vector) -> tuple[Vector, Matrix]:
-    """The mean of standard normals that explain `residual` through `slopes`, and the root of their precision."""
+    """The mean of standard normals that explain `residual` by `slopes`, and their precision's root."""
     root = cholesky(spread)
     columns, target = [solve_lower(root, slope) for slope in slopes], solve_lower(root, residual)
     precision = cholesky([[dot(a, b) + (a is b) for b in columns] for a in columns])
@@ -146,20 +147,24 @@ class _Path:
     def _advance(self, time: Expression, length: Expression, root: Matrix, change: Vector) -> None:
         """Weigh a step by its density, but for the noise's scale, and by the chance that no jump comes.
 
-        The drift is taken halfway along the step. Taken at its start, it would make weights vary far more.
+        The drift is taken halfway along the step. Taken at its start, it would make weights vary far more,
+        but a drift that jumps has no slope to make up for the difference, and must be taken there.
         """
-        middle = [variable.value + each / 2 for variable, each in zip(self._state, change, strict=True)]
+        share = 0.5 * self._kernel.is_smooth
+        middle = [
+            variable.value + dot([each], [share]) for variable, each in zip(self._state, change, strict=True)
+        ]
         place, size = _Place(self._kernel, middle, time + length / 2, length), len(change)
         noise = solve_lower(root, [a - b * length for a, b in zip(change, place.drift, strict=True)])
         # The determinant of I - slopes*length/2, to second order.
-        for axis in range(size):
+        for axis in range(size * self._kernel.is_smooth):
             self._jacobian.value *= maximum(1 - place.slopes[axis][axis] * (length / 2), 0.0)
         loops = total(dot(place.slopes[i][:i], [row[i] for row in place.slopes]) for i in range(size))
         loss = total([*place.rates, dot([loops], [length / 4])])
         self._move(change, dot(noise, noise) * (-0.5 / length) - dot([loss], [length]))
 
     def step(self, time: Expression, length: Expression, steps: Expression, normals: Vector) -> None:
-        """The first of so many equal steps to the end. The caller supplies the normals' part of the weight."""
+        """The first of so many equal steps to the end. The caller adds the normals' part of the weight."""
         place, remainder = self._place(time + length / 2, length)
         root, reach = cholesky(place.covariance), self._sign * sqrt(length) * sqrt(1 - 1 / steps)
         change = [
@@ -228,7 +233,11 @@ class BridgeKernel:
 
     def __init__(self, part: Part, parameters: Parameters) -> None:
         self.part, self.parameters, self.sizes = part, parameters, [_Sizes(leap) for leap in part.jumps]
-        self.slopes = [[derivative(each, name) for name in part.names] for each in part.drift]
+        self.is_smooth = is_smooth(part.drift, part)
+        self.slopes = [
+            [dot([derivative(each, name)], [1.0 * self.is_smooth]) for name in part.names]
+            for each in part.drift
+        ]
 
     def __call__(self) -> None:
         size, count = len(self.part.names), argument("count", INT)

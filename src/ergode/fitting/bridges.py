@@ -16,6 +16,7 @@ from ergode.engine.functions import log
 from ergode.engine.kernel import Kernel
 from ergode.engine.runner import Runner
 from ergode.engine.streams import keys
+from ergode.fitting.coordinates import is_smooth
 from ergode.fitting.transitions import Moves, NoDensityError, Part, Route, Setting
 from ergode.fitting.triangles import cholesky, determinant, dot, solve_lower
 
@@ -25,7 +26,7 @@ _WORK_PER_CHUNK = 50_000
 # The Monte Carlo variance wanted of one move's log density, and of the reported log-likelihood.
 _MOVE_VARIANCE, _TOTAL_VARIANCE = 4e-4, 0.01
 _NEGLIGIBLE_SHARE = 1e-5
-_MOST_TERMS = 400
+_MOST_TERMS, _MOST_STEPS = 400, 256
 
 _keys = functools.lru_cache(maxsize=256)(keys)
 
@@ -49,7 +50,9 @@ class Bridges(Route):
 
     def __init__(self, part: Part, moves: Moves, kernel: Kernel, setting: Setting, seed: int) -> None:
         self.rows, self._part, self._moves, self._kernel, self._seed = moves.rows, part, moves, kernel, seed
-        self._steps, self._samples = 1, 2
+        self._steps, self._samples, self._is_rough = 1, 2, not is_smooth(part.drift, part)
+        others = [*itertools.chain(*part.covariance), *(leap.rate for leap in part.jumps)]
+        self.ripple = 1.5 if self._is_rough or not is_smooth(others, part) else 0.3
         self._terms = self._all_terms(setting)
         if len(self._terms) > _MOST_TERMS:
             raise NoDensityError("too many jumps come between two rows, at the rates that it starts from")
@@ -148,6 +151,10 @@ class Bridges(Route):
             logs[:, term.among] = (
                 weighed if len(self._terms) == 1 else np.logaddexp(logs[:, term.among], weighed)
             )
+        if (
+            self._is_rough and self._steps == 1
+        ):  # Half steps would put ripples in the way of the first search.
+            return logs[0]
         # Without a limit, a search would seek out parameters at which the whole steps break down.
         return np.where(logs[1] == -np.inf, -np.inf, logs[1] + np.tanh(logs[1] - logs[0]))
 
@@ -171,7 +178,7 @@ class Bridges(Route):
     def refined(self, setting: Setting) -> Self | None:
         finer = copy.copy(self)
         finer._steps, finer._samples, finer._terms = 2 * self._steps, 8, self._all_terms(setting)
-        if len(finer._terms) > _MOST_TERMS or finer._work() > 10 * _MOST_WORK:
+        if len(finer._terms) > _MOST_TERMS or finer._steps > _MOST_STEPS or finer._work() > 10 * _MOST_WORK:
             return None
         if len(finer._terms) > 1:
             finer._terms = finer._pruned(setting, _NEGLIGIBLE_SHARE)

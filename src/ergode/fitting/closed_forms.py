@@ -4,23 +4,33 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.polynomial.polynomial import polyval
 from scipy import special
 
 from ergode.distributions import Poisson
 from ergode.engine.expression import Expression
-from ergode.fitting.transitions import Moves, Route, Setting
+from ergode.fitting.transitions import Constants, Moves, Route, Setting
 
 # From this value of hypot(order, argument), four terms of Debye's series are right to about 1e-10.
 _DEBYE_RADIUS = 80.0
-# Debye's polynomials u_k(p) / p^k, in powers of p^2.
-_DEBYE = (
-    np.array([3, -5]) / 24,
-    np.array([81, -462, 385]) / 1152,
-    np.array([30375, -369603, 765765, -425425]) / 414720,
-    np.array([4465125, -94121676, 349922430, -446185740, 185910725]) / 39813120,
-)
+# Debye's series: row j is the factor of order^2j, and column k that of hypot(order, argument)^-(k + 1).
+_DEBYE = np.zeros((5, 12))
+for _term, (_numerators, _denominator) in enumerate(
+    [
+        ([3, -5], 24),
+        ([81, -462, 385], 1152),
+        ([30375, -369603, 765765, -425425], 414720),
+        ([4465125, -94121676, 349922430, -446185740, 185910725], 39813120),
+    ]
+):
+    for _power, _numerator in enumerate(_numerators):
+        _DEBYE[_power, _term + 2 * _power] = _numerator / _denominator
 _MOST_JUMPS = 5000
+
+
+def _lengths(moves: Moves) -> np.ndarray:
+    """Just one, if they differ only by rounding."""
+    is_even = len(moves.length) and np.ptp(moves.length) < 1e-9 * moves.length[0]
+    return moves.length.mean(keepdims=True) if is_even else moves.length
 
 
 def accumulated(slope: float, length: np.ndarray) -> np.ndarray:
@@ -32,14 +42,16 @@ def log_scaled_bessel(order: float, argument: np.ndarray) -> np.ndarray:
     """log(exp(-z) I(order, z)) for an order above -1, also where the function itself underflows."""
     radius = np.sqrt(order * order + argument * argument)
     inverse = 1 / radius
-    square, series = (order * inverse) ** 2, 0.0
-    for coefficients in reversed(_DEBYE):
-        series = (series + polyval(square, coefficients)) * inverse
+    powers = np.empty((len(_DEBYE[0]), len(radius)))
+    powers[0] = inverse
+    for row in range(1, len(powers)):
+        np.multiply(powers[row - 1], inverse, out=powers[row])
+    series = np.einsum("i,ij->j", order ** np.arange(0, 2 * len(_DEBYE), 2) @ _DEBYE, powers)
     result = order * order / (radius + argument) - order * np.arcsinh(order / argument)
     result += np.log((1 + series) * np.sqrt(inverse / (2 * np.pi)))
-    near = np.flatnonzero(radius < _DEBYE_RADIUS)
-    exact = special.ive(order, argument[near])
-    result[near[exact > 0]] = np.log(exact[exact > 0])
+    if len(near := np.flatnonzero(radius < _DEBYE_RADIUS)):
+        exact = special.ive(order, argument[near])
+        result[near[exact > 0]] = np.log(exact[exact > 0])
     return result
 
 
@@ -47,12 +59,16 @@ class SquareRoot(Route):
     """dx = (level + slope x) dt + sqrt(variance x) dW, whose law is a noncentral chi-square."""
 
     def __init__(self, moves: Moves, level: Expression, slope: Expression, variance: Expression) -> None:
-        self.rows, self._length, self._coefficients = moves.rows, moves.length, [level, slope, variance]
+        self.rows, self._length, self._coefficients = (
+            moves.rows,
+            _lengths(moves),
+            Constants([level, slope, variance]),
+        )
         self._start, self._end = np.sqrt(moves.start[0]), np.sqrt(moves.end[0])
         self._log_ratio, self._from_zero = np.log(self._end / self._start), np.flatnonzero(self._start == 0)
 
     def log_densities(self, setting: Setting) -> np.ndarray:
-        level, slope, variance = setting.numbers(self._coefficients)
+        level, slope, variance = self._coefficients(setting)
         if not (level > 0 and variance > 0):
             return np.full(len(self.rows), np.nan)
         order, scale = 2 * level / variance - 1, 2 / variance / accumulated(slope, self._length)
@@ -61,6 +77,7 @@ class SquareRoot(Route):
         result = np.log(scale) - scale * (kept - self._end) ** 2 + order * (self._log_ratio - growth)
         result += log_scaled_bessel(order, 2 * scale * kept * self._end)
         if len(rows := self._from_zero):
+            scale = np.broadcast_to(scale, result.shape)
             reached = scale[rows] * self._end[rows] ** 2
             result[rows] = np.log(scale[rows]) + order * np.log(reached) - reached - math.lgamma(order + 1)
         return result
@@ -73,14 +90,14 @@ class NormalJumps(Route):
     """
 
     def __init__(self, moves: Moves, coefficients: Sequence[Expression], logged: bool) -> None:
-        self.rows, self._coefficients = moves.rows, coefficients
+        self.rows, self._coefficients = moves.rows, Constants(coefficients)
         start, end = moves.start[0], moves.end[0]
         self._change = np.log(end / start) if logged else end - start
         self._jacobian = (-np.log(abs(end)) if logged else 0.0) - math.log(2 * math.pi) / 2
-        self._length = moves.length[:1] if np.ptp(moves.length) < 1e-10 * moves.length[0] else moves.length
+        self._length = _lengths(moves)
 
     def log_densities(self, setting: Setting) -> np.ndarray:
-        drift, variance, rate, jump_mean, jump_variance = setting.numbers(self._coefficients)
+        drift, variance, rate, jump_mean, jump_variance = self._coefficients(setting)
         expected, residual = rate * self._length, self._change - drift * self._length
         result = np.full(len(self.rows), -np.inf)
         if not (0 <= expected.max() < _MOST_JUMPS / 2 and variance + jump_variance > 0):
@@ -111,10 +128,10 @@ class Arrivals(Route):
     """One kind of jump, of a fixed size, at a constant rate."""
 
     def __init__(self, moves: Moves, rate: Expression, size: Expression) -> None:
-        self.rows, self._moves, self._coefficients = moves.rows, moves, [rate, size]
+        self.rows, self._moves, self._coefficients = moves.rows, moves, Constants([rate, size])
 
     def log_densities(self, setting: Setting) -> np.ndarray:
-        rate, size = setting.numbers(self._coefficients)
+        rate, size = self._coefficients(setting)
         steps = (self._moves.end[0] - self._moves.start[0]) / size
         count = np.rint(steps)
         return np.where(abs(steps - count) < 1e-6, Poisson(rate * self._moves.length).logpdf(count), -np.inf)

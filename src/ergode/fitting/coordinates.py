@@ -1,18 +1,32 @@
 """Coordinates in which a noise that is a power of its variable becomes even (Lamperti's transform).
 
-Bridges are far more accurate there. For a noise x^p the coordinate is Box and Cox's, (x^(1 - p) - 1) / (1 - p).
+Bridges are far more accurate there. For a noise x^p it is Box and Cox's (x^(1 - p) - 1) / (1 - p).
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol, where
-from ergode.engine.functions import exp, expm1, log, log1p, maximum
+from ergode.engine.functions import exp, expm1, log, log1p, maximum, minimum
 from ergode.fitting.transitions import Leap, Part
 from ergode.formulas.parts import Reflecting
 from ergode.formulas.walls import Walls
+
+_ABRUPT = {
+    "floor",
+    "ceil",
+    "trunc",
+    "rint",
+    "floor_divide",
+    "remainder",
+    "fmod",
+    "copysign",
+    "arctan2",
+    "cast",
+    "call",
+}
 
 
 def exponent_in(formula: Expression, name: str, moving: Collection[str]) -> Expression | None:
@@ -30,6 +44,21 @@ def exponent_in(formula: Expression, name: str, moving: Collection[str]) -> Expr
     if formula.operation == "power":
         return None if graph.symbols_in(formula.arguments[1]) & {*moving} else first * formula.arguments[1]
     return {"multiply": first + last, "divide": first - last, "sqrt": first / 2}.get(formula.operation, first)
+
+
+def is_smooth(formulas: Sequence[Expression], part: Part) -> bool:
+    """Whether the formulas are sure to be continuous in the variables."""
+    moving: set[Expression] = {symbol(name) for name in part.names}
+    for each in graph.walk(formulas):
+        if any(argument in moving for argument in each.arguments):
+            moving.add(each)
+            if each.operation == "where" and each.arguments[0] in moving:
+                _, chosen, otherwise = each.arguments
+                if not any(each is extreme(otherwise, chosen) for extreme in (maximum, minimum)):
+                    return False
+            elif each.operation in _ABRUPT:
+                return False
+    return True
 
 
 def _coordinate(value: Expression, power: Expression) -> Expression:

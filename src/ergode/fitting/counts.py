@@ -30,7 +30,7 @@ _JUMPS_AT_ONCE = 500.0
 def _uniformized(
     law: np.ndarray, shares: np.ndarray, offsets: np.ndarray, jumps: float, target: int
 ) -> np.ndarray:
-    """The law after a Poisson number of steps. The last row of `shares` stays. `target` may be -1, for none."""
+    """The law after a Poisson number of steps. The last row of `shares` stays. A `target` of -1 is none."""
     size, weight, count = len(law), math.exp(-jumps), 0
     result, moved = weight * law, np.empty(len(law))
     while count < jumps or weight > max(1e-12 * result[target] if target >= 0 else 1e-25, 1e-290):
@@ -136,7 +136,7 @@ def _spanning(changes: np.ndarray, order: Sequence[int]) -> list[int]:
 
 
 class Counts(Route):
-    """`level` widens the boxes and, if rates vary in time, shortens the pieces over which they are held still."""
+    """`level` widens the boxes, and shortens the pieces of time over which varying rates are held still."""
 
     name = "master equation"
     is_final = False
@@ -182,7 +182,7 @@ class Counts(Route):
         spread = np.sqrt(np.square(changes).T @ np.nan_to_num(rates[:-1]).clip(0) * moves.length)
         turns = (changes.min(axis=0) < 0) & (changes.max(axis=0) > 0)
         margin = turns[:, None] * np.ceil(1.5**self._level * (2 * spread + 3 * abs(changes).clip(0, 2).max()))
-        axes = _spanning(changes, np.argsort(turns, kind="stable"))
+        axes = _spanning(changes, np.argsort(turns, kind="stable").tolist())
         low = (np.minimum(moves.start, moves.end) - margin)[axes]
         widths = (np.maximum(moves.start, moves.end) + margin)[axes] - low + 1
         if not widths.prod(axis=0).sum() * (len(changes) + 1) * self._pieces < _MOST_RATES:
@@ -205,7 +205,7 @@ class Counts(Route):
             place = (states[axes] - low[:, owners]) + changes[:, axes, None]
             self._open[:-1, cells] = inside = ((place > -0.5) & (place < widths[:, owners] - 0.5)).all(axis=1)
             kinds, sources = np.nonzero(
-                inside & (self._evaluated(setting, states, owners, 16) > 0).any(axis=0)[:-1]
+                inside & (np.fmax.reduce(self._evaluated(setting, states, owners, 16))[:-1] > 0)
             )
             reached, firsts = np.unique(
                 cells[sources] + self._offsets[owners[sources], kinds], return_index=True

@@ -7,7 +7,7 @@ import numpy as np
 
 from ergode.engine.expression import Expression
 from ergode.fitting.closed_forms import accumulated
-from ergode.fitting.transitions import Record, Route, Setting
+from ergode.fitting.transitions import Constants, Record, Route, Setting
 
 _TAYLOR_TERMS = 18
 _MOST_POOLED_LENGTHS = 64
@@ -42,9 +42,9 @@ def flow(drift: np.ndarray, covariance: np.ndarray, lengths: np.ndarray) -> tupl
 
 
 class LinearGaussian(Route):
-    """`drift` has a row for each variable: its slopes, then its level. In discrete time it gives the next mean.
+    """`drift` has a row for each variable: its slopes, then its level.
 
-    Where `logged`, the equations are those of the variable's logarithm.
+    In discrete time it gives the next mean. Where `logged`, the equations are those of the variable's logarithm.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class LinearGaussian(Route):
         discrete: bool,
     ) -> None:
         self._size, self._discrete = len(drift), discrete
-        self._coefficients = [entry for row in (*drift, *covariance) for entry in row]
+        self._coefficients = Constants([entry for row in (*drift, *covariance) for entry in row])
         self._values = np.where(logged, np.log(abs(record.values.T)), record.values.T)
         seen, anchored = ~np.isnan(self._values), np.zeros(len(record.times), bool)
         anchored[record.complete] = True
@@ -78,7 +78,9 @@ class LinearGaussian(Route):
 
     def _group(self, lengths: np.ndarray) -> None:
         # Differences of evenly spaced times vary by rounding.
-        _, self._kind = np.unique(np.round(np.log(lengths) * 1e9), return_inverse=True)
+        self._kind = np.zeros(len(lengths), int)
+        if len(lengths) and np.ptp(lengths) > 1e-9 * lengths[0]:
+            _, self._kind = np.unique(np.round(np.log(lengths) * 1e9), return_inverse=True)
         self._counts = np.bincount(self._kind)
         self._lengths = np.bincount(self._kind, lengths) / self._counts
 
@@ -97,7 +99,7 @@ class LinearGaussian(Route):
         return pooled.mT
 
     def _laws(self, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
-        numbers, size = setting.numbers(self._coefficients), self._size
+        numbers, size = np.array(self._coefficients(setting)), self._size
         drift, covariance = (
             numbers[: -size * size].reshape(size, -1),
             numbers[-size * size :].reshape(size, -1),
@@ -108,13 +110,19 @@ class LinearGaussian(Route):
         if self._pooled is None:
             return super().log_likelihood(setting)
         mean, spread = self._laws(setting)
-        root = np.linalg.cholesky(spread)
+
         residual = self._pooled[:, -self._size :] - mean @ self._pooled[:, : -self._size]
-        squares = np.square(np.linalg.solve(root, residual)).sum()
-        return self._total_constant - squares / 2 - self._counts @ np.log(root.diagonal(0, 1, 2)).sum(axis=1)
+        if self._size == 1:  # LAPACK's overhead would be most of the cost.
+            root = np.sqrt(spread)
+            noise = residual / root
+        else:
+            root = np.linalg.cholesky(spread)
+            noise = np.linalg.solve(root, residual)
+        scales = (self._counts @ np.log(root.diagonal(0, 1, 2))).sum()
+        return self._total_constant - np.vdot(noise, noise) / 2 - scales
 
     def log_densities(self, setting: Setting) -> np.ndarray:
-        """A Kalman filter without observation noise, run on all the stretches between complete rows at once."""
+        """A Kalman filter without observation noise, on all the stretches between complete rows at once."""
         means, spreads = self._laws(setting)
         state, result = self._values.copy(), self._constant.copy()
         doubt = np.zeros((len(state), self._size, self._size))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-
 from ergode.errors import warn
 from ergode.fitting.free import Free
 from ergode.fitting.likelihood import Optimum, invert_information
@@ -37,11 +36,11 @@ def distinct_visits(
 
 def _crude_rates(visits: Visits, links: Links) -> np.ndarray:
     """As if each change were one jump. The halves keep every link open."""
-    size, time = links.size, visits.count * visits.length
+    size, time = links.size, visits.copies * visits.length
     pairs, wanted = visits.start * size + visits.end, links.source * size + links.target
-    below = np.append(0, np.cumsum(visits.count))
+    below = np.append(0, np.cumsum(visits.copies))
     seen = below[np.searchsorted(pairs, wanted, "right")] - below[np.searchsorted(pairs, wanted)]
-    changes = visits.count @ (visits.start != visits.end) + 0.5
+    changes = visits.copies @ (visits.start != visits.end) + 0.5
     return (seen + 0.5) / (np.bincount(visits.start, time, size)[links.source] + time.sum() / changes)
 
 
@@ -102,7 +101,7 @@ def _named(labels: Sequence[str], mask: np.ndarray) -> str:
 
 
 def fit_rates(visits: Visits, links: Links, given: np.ndarray, labels: list[str]) -> Optimum:
-    """`given` are the chain's own rates. They are a second start if they explain the data better than a guess."""
+    """The `given` rates are a second start, if they explain the data better than a guess."""
     likelihood = PanelLikelihood(visits, links)
     room = _MOST_POWERS / max(links.size, 20) / np.bincount(links.source)[links.source] / visits.length.max()
     highest = np.minimum(_MOST_JUMPS_IN_SHORTEST / visits.length.min(), room)

@@ -22,7 +22,7 @@ class Visits(NamedTuple):
     end: np.ndarray
     exact: np.ndarray
     length: np.ndarray
-    count: np.ndarray
+    copies: np.ndarray
 
 
 class Links(NamedTuple):
@@ -95,7 +95,7 @@ def _from_one_state(
             for step in range(steps * (ending[state] > 0)):
                 chances[step] += laws[step, state] * ending[state]
         while visit < len(visits.end) and visits.end[visit] == end:
-            result += _mix(chances, fastest * visits.length[visit], visits.count[visit], pull, weights)
+            result += _mix(chances, fastest * visits.length[visit], visits.copies[visit], pull, weights)
             visit += 1
         for state in range(size):
             for step in range(steps * (ending[state] > 0)):

@@ -1,7 +1,7 @@
 """The density of one step of a discrete-time process, worked out from the form of its formulas.
 
-Each observed value is solved for the draw behind it. What is left must be a sum of normal draws, or have whole
-draws, which are summed over.
+Each observed value is solved for the draw behind it. What is left must be a sum of normal draws, or have
+whole draws, which are summed over.
 """
 
 import math
@@ -15,6 +15,7 @@ from ergode.engine import graph
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import BOOL, Expression, cast, symbol, where
 from ergode.engine.functions import exp, expm1, isnan, log, log1p, rint
+from ergode.fitting.recursion import Recursion
 from ergode.fitting.transitions import Moves, NoDensityError, Route, Setting
 from ergode.fitting.triangles import cholesky, determinant, dot, solve_lower
 
@@ -28,7 +29,7 @@ Linearise = Callable[..., list[dict[Expression | None, Expression]] | None]
 _ROUNDING = 1e-9
 _MOST_TERMS = 3e7
 _MOST_DEPTH = 8
-_INVERSES = {
+_INVERSES: dict[str, Callable[[Expression], Expression]] = {
     "exp": log,
     "log": exp,
     "expm1": log1p,
@@ -251,9 +252,19 @@ def gaussian_moments(
 
 
 class Steps(Route):
-    """`formulas` gives the next value of each named variable. Every move is one step."""
+    """`formulas` gives the next value of each named variable. Every move is one step.
 
-    def __init__(self, formulas: Mapping[str, Expression], moves: Moves, linearise: Linearise) -> None:
+    `recursion` supplies the variables that have no column.
+    """
+
+    def __init__(
+        self,
+        formulas: Mapping[str, Expression],
+        moves: Moves,
+        linearise: Linearise,
+        recursion: Recursion | None,
+    ) -> None:
+        self._recursion = recursion
         self.rows, self._moves, self._names = moves.rows, moves, list(formulas)
         equations = [(formula, symbol(f"next {name}")) for name, formula in formulas.items()]
         self._density = _Solver(linearise).density(_as_coins(equations))
@@ -261,5 +272,8 @@ class Steps(Route):
         self._extent = {"the largest": largest, "the shape": moves.rows.shape}
 
     def log_densities(self, setting: Setting) -> np.ndarray:
-        logs, _ = self._density(setting.at(self._names, self._moves) | self._extent)
+        values = setting.at(self._names, self._moves) | self._extent
+        if self._recursion is not None:
+            values |= {name: each[self.rows - 1] for name, each in self._recursion(setting).items()}
+        logs, _ = self._density(values)
         return np.broadcast_to(logs, self.rows.shape)

@@ -1,6 +1,7 @@
 """What the routes to a transition density share: the observed moves, the parameters, and one contract."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -8,12 +9,20 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ergode.engine import graph
-from ergode.engine.expression import Expression
+from ergode.engine.expression import FLOAT, Expression
 from ergode.formulas.equations import Equations
 from ergode.formulas.parameters import Parameters
 from ergode.formulas.walls import Walls
 
 USE_A_FILTER = "Describe how it is observed with StateSpace(model, observe=...), and fit that."
+_OPERATORS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "exp": np.exp,
+}
 
 
 class NoDensityError(ValueError):
@@ -54,20 +63,38 @@ class Record:
 
 
 class Setting:
-    """One choice of the parameters, without the checks of the start that a whole `System` makes."""
+    """One choice of the parameters. A search makes hundreds, so it skips the checks of a whole `System`."""
 
     def __init__(self, equations: Equations, parameters: Parameters) -> None:
         self.equations, self.parameters = equations, parameters
-        self._values = parameters.at(0.0)
-        self._noise = equations.noise.buffers(self._values)
-        self.buffers = {**parameters.buffers, **self._noise}
+        self._changes: dict[str, Any] = {}
+        self._values = parameters.at(0.0) | equations.noise.buffers(parameters.at(0.0))
 
     def updated(self, changes: Mapping[str, Any]) -> "Setting":
-        return Setting(self.equations, self.parameters.updated(changes))
+        """`parameters` keeps the first values, and serves only for their layout."""
+        other = object.__new__(Setting)
+        other.equations, other.parameters, other._changes = (
+            self.equations,
+            self.parameters,
+            dict(self._changes),
+        )
+        for name, value in changes.items():
+            other._changes |= (
+                {name: value} if name in self.parameters.numbers else {f"{name}[]": np.ravel(value)}
+            )
+        other._changes |= self.equations.noise.buffers(self._values | other._changes)
+        other._values = self._values | other._changes
+        return other
+
+    @functools.cached_property
+    def buffers(self) -> dict[str, Any]:
+        """For a kernel."""
+        numbers = np.array([self._values[name] for name in self.parameters.numbers], float)
+        return self._values | {"parameters": numbers}
 
     def values(self, time: Any = None) -> dict[str, Any]:
         """For `graph.evaluate`: everything but the variables."""
-        return {**(self._values if time is None else self.parameters.at(time)), **self._noise}
+        return self._values | ({} if time is None else self.parameters.at(time) | self._changes)
 
     def at(self, names: Sequence[str], moves: Moves) -> dict[str, Any]:
         """The values at the start of each move, with the symbols "next x" and "the length"."""
@@ -77,7 +104,29 @@ class Setting:
         return values
 
     def numbers(self, constants: Sequence[Expression]) -> np.ndarray:
-        return np.array(graph.evaluate(constants, self.values()), float)
+        return np.array(graph.evaluate(constants, self._values), float)
+
+
+class Constants:
+    """`Setting.numbers` with the order of work settled once, which is most of the cost of a small formula."""
+
+    def __init__(self, constants: Sequence[Expression]) -> None:
+        self._constants, nodes = constants, list(graph.walk(constants))
+        self._known = {each: np.float64(each.payload) for each in nodes if each.is_constant}
+        self._symbols = [each for each in nodes if each.operation == "symbol"]
+        self._steps: list[tuple[Expression, Any]] = [
+            (each, _OPERATORS.get(each.operation)) for each in nodes if each.arguments
+        ]
+        self._is_plain = all(function and each.kind is FLOAT for each, function in self._steps)
+
+    def __call__(self, setting: Setting) -> list[Any]:
+        if not self._is_plain:
+            return list(setting.numbers(self._constants))
+        values = setting.values()
+        known = self._known | {each: np.float64(values[each.payload]) for each in self._symbols}
+        for each, function in self._steps:
+            known[each] = function(*[known[argument] for argument in each.arguments])
+        return [known[each] for each in self._constants]
 
 
 class Leap(NamedTuple):
@@ -107,6 +156,8 @@ class Route:
     name = "exact"
     # Whether there is nothing to refine.
     is_final = True
+    # In standard errors: over how long a step the ripples of the approximation do not count.
+    ripple = 0.3
     rows: np.ndarray
 
     def log_densities(self, setting: Setting) -> np.ndarray:
