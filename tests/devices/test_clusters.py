@@ -12,8 +12,10 @@ import pytest
 import xarray as xr
 
 import ergode as eg
-from ergode.engine.kernel import compilations
+from ergode import cli
+from ergode.engine.kernel import Kernel, compilations
 from ergode.engine.runner import Runner, cancel_flag
+from ergode.mcmc import driver
 
 TIMES = np.linspace(0, 2, 9)
 WELL = eg.Process({"x": -1.0}, {"sigma": 0.7}, {"x": lambda x: x - x**3}, {"x": "sigma"})
@@ -46,6 +48,39 @@ def test_integrals_and_expectations(client):
         return integral.value, WELL.expect("x^2", 1, atol=2e-3, rng=2, **options).value
 
     assert values(executor=client) == values(threads=1)
+
+
+@pytest.mark.parametrize("method", ["metropolis", "nuts"])
+def test_markov_chain_monte_carlo(client, method, monkeypatch):
+    monkeypatch.setattr(driver, "_WORK_IN_A_PART", 3e6)
+    options = {"method": method, "chains": 20, "draws": 600, "rng": 1, "let": {"y": "2*x"}}
+    here = eg.sample(lambda x: -(x**2), {"x": 0.1}, threads=1, **options)
+    monkeypatch.setattr(Kernel, "launch", only_while_warming(Kernel.launch))
+    xr.testing.assert_identical(here, eg.sample(lambda x: -(x**2), {"x": 0.1}, executor=client, **options))
+
+
+def only_while_warming(launch):
+    def checked(kernel, arguments, *sizes):
+        assert arguments.get("warming", True)
+        launch(kernel, arguments, *sizes)
+
+    return checked
+
+
+def test_the_command_line_takes_a_scheduler(client, tmp_path, capsys):
+    model = tmp_path / "well.toml"
+    model.write_text(eg.model_text(eg.models.double_well()))
+    for command in (
+        ["simulate", str(model), "--to", "1", "--summary"],
+        ["integrate", "sin(x)", "--over", "x=0:1"],
+        ["sample", "-x^2", "--start", "x=0"],
+    ):
+        printed, tasks = [], client.run(lambda dask_worker: dask_worker.state.executed_count)
+        for extra in ([], ["--scheduler", client.scheduler.address]):
+            assert cli.run([*command, "--seed", "1", "--json", *extra]) == 0
+            printed.append(capsys.readouterr().out)
+        assert printed[0] == printed[1]
+        assert tasks != client.run(lambda dask_worker: dask_worker.state.executed_count)
 
 
 def test_each_worker_compiles_once(client):

@@ -1,6 +1,7 @@
 """Each kind of kernel on a GPU, beside the same kernel on lanes. See conftest.py for the two GPUs."""
 
 import _thread
+import json
 import math
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import xarray as xr
 
 import ergode as eg
+from ergode import cli
 from ergode.engine.cuda import assembly, driver
 from ergode.engine.cuda.translation import translate
 from ergode.engine.expression import INT, apply
@@ -90,6 +92,36 @@ def test_summaries_are_those_of_the_lanes_in_any_chunks(case, gpu, monkeypatch):
         found = model.simulate(times, 3001, 3, keep="summary", device="cuda", **options)
         xr.testing.assert_allclose(found, summary, rtol=1e-10, atol=1e-13)
     xr.testing.assert_allclose(model.simulate(times, 3001, 3, device="cuda", **options), paths, rtol=1e-12)
+
+
+@pytest.mark.parametrize("options", [{"antithetic": True}, {"until": "x > 0", "controls": {"1 + 0*x": 1}}])
+def test_expectations(options, gpu):
+    on_gpu, here = (WELL.expect("x^2", 1, atol=3e-3, rng=2, device=on, **options) for on in ("cuda", "cpu"))
+    assert (on_gpu.value, on_gpu.stderr) == pytest.approx((here.value, here.stderr), rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"method": name} for name in ("auto", "vegas", "sobol", "stratified", "plain")] + [{"log": True}],
+)
+def test_integrals(options, gpu):
+    def integral(device):
+        formula = "-x^2 - y^2" if "log" in options else "exp(-x^2 - y^2)"
+        bounds = {"x": (0, 3), "y": (-1, 2)}
+        return eg.integrate(formula, bounds, evaluations=3_000_001, rng=2, device=device, **options)
+
+    on_gpu, here = integral("cuda"), integral("cpu")
+    exact = math.pi / 4 * math.erf(3) * (math.erf(2) + math.erf(1))
+    assert abs(on_gpu.value - (math.log(exact) if "log" in options else exact)) < 5 * on_gpu.stderr
+    # Independent points come from one stream for each lane, and a GPU has more lanes.
+    same_points = options.get("method") not in ("stratified", "plain")
+    assert on_gpu.value == pytest.approx(here.value, abs=1e-12 if same_points else 7 * here.stderr)
+    assert on_gpu.evaluations == here.evaluations
+
+
+def test_the_command_line_takes_a_device(gpu, capsys):
+    assert cli.run(["integrate", "2*x", "--over", "x=0:1", "--device", "cuda", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["value"] == pytest.approx(1, abs=5e-3)
 
 
 def test_a_summary_leaves_the_paths_on_the_gpu(simulated):
@@ -197,6 +229,8 @@ def test_an_untraceable_formula_is_refused(simulated):
 
     with pytest.raises(ValueError, match="formulas that Ergode can trace"):
         eg.Process({"x": 1.0}, drift={"x": pull}).simulate(1, device="cuda")
+    with pytest.raises(ValueError, match="formulas that Ergode can trace"):
+        eg.integrate(pull, {"x": (0, 1)}, device="cuda")
 
 
 def test_a_model_beyond_a_thread_s_memory_is_refused():

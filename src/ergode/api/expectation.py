@@ -97,7 +97,8 @@ class Expectations(Simulation):
             As for `simulate`. With `dt`, the result is that step's own mean, and its bias is not counted.
         """
         times, seed = _one_time(self._times(time)).astype(float), resolve_seed(rng)
-        runner, equations = Runner(threads, executor, progress, device), self._system.equations
+        runner = Runner(threads, executor, progress, device, gpu_ready=True)
+        equations = self._system.equations
         goal, form = _goal(atol, rtol, paths, bool(equations.jumps)), self._form([self._system], until)
         if antithetic and not len(equations.noise):
             raise ValueError(
@@ -135,7 +136,7 @@ class ChainExpectations:
         as for `Process.expect`, and `options` are those of `simulate`: `threads`, `executor` and so on.
         """
         times, goal = _one_time(self._times(time)), _goal(atol, rtol, paths, has_jumps=True)
-        Runner(**options)
+        Runner(**options, gpu_ready=True)
         if not (isinstance(formula, str) or callable(formula) or np.isscalar(formula)):
             formula, params = (
                 "values[state]",

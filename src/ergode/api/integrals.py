@@ -66,7 +66,7 @@ def integrate(
     keep
         "points" puts the points behind the estimate in its `points`.
     """
-    runner, method = Runner(threads, executor, progress, device), _method(method, proposal)
+    runner, method = Runner(threads, executor, progress, device, gpu_ready=True), _method(method, proposal)
     if keep not in (None, "points"):
         raise ValueError(f"keep must be 'points' or None, not {keep!r}.")
     integrand, layout = integrands.read(formula, "the integrand", bounds, where, params, proposal, log)

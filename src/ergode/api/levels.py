@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from ergode.api.payoffs import Ends, Payoff, stopping
-from ergode.engine.runner import Runner
+from ergode.engine.runner import Arrays, Runner
 from ergode.integration.moments import Moments
 from ergode.integration.multilevel import Levels, Term, merged
 from ergode.paths.ensemble import Ensemble
@@ -26,6 +26,8 @@ _VALUES_PER_CHUNK, _STEPS_PER_CHUNK, _SMALLEST_CHUNK = 2**18, 2**24, 256
 _COST_OF_A_PATH = 12
 _COST_OF_A_STEP = {"euler": 1.0, "milstein": 1.2, "weak2": 2.0}
 _MOST_STEPS = 2**35
+# A GPU or a cluster is given the paths of many chunks at once.
+_VALUES_PER_BATCH = 2**22
 
 
 def _mean(mirrored: list[np.ndarray]) -> np.ndarray:
@@ -55,10 +57,8 @@ class PathLevels(Levels):
         slowness = {"lanes": 1, "scalar": 8, "interpreter": 64}[form.equations.tier]
         self.most_work = _MOST_STEPS / (slowness * len(form.cells)) / (1 if self.is_random else 64)
         if payoff.has_controls and self.is_random:
-            payoff.fit_controls(
-                self._ends(self.top, False, 1.0, -_PATHS_PER_TERM, _PATHS_FOR_CONTROLS, runner),
-                _PATHS_FOR_CONTROLS,
-            )
+            rows = self._rows(-_PATHS_PER_TERM, _PATHS_FOR_CONTROLS, runner, self.top, False, 1.0)
+            payoff.fit_controls(self._ends(rows), _PATHS_FOR_CONTROLS)
 
     def _steps_at(self, level: int) -> float:
         if self._steps is not None:
@@ -100,19 +100,34 @@ class PathLevels(Levels):
             // 16
             * 16
         )
-        work = functools.partial(self._reduce, term, first)
-        if self._runner.executor is not None or self._form.equations.tier == "interpreter" or count <= chunk:
-            # The ensemble then shares out each chunk itself. The chunks are the same, and so are the sums.
-            return merged(work(start, min(start + chunk, count)) for start in range(0, count, chunk))
-        return merged(self._runner.map(work, count, chunk))
+        runner, quiet = self._runner, replace(self._runner, progress=False)
+        if runner.is_remote or runner.device == "cuda":
+            batch = chunk * max(_VALUES_PER_BATCH // (chunk * len(self._form.cells)), 1)
+        elif self._form.equations.tier == "interpreter" or count <= chunk:
+            batch, quiet = chunk, replace(quiet, threads=1)
+        else:
+            work = functools.partial(self._chunks, term, first, chunk, quiet)
+            return merged(runner.map(lambda start, stop: next(work(start, stop)), count, chunk))
+        # The ensemble then shares out each batch itself. The chunks are the same, and so are the sums.
+        return merged(
+            moments
+            for start in range(0, count, batch)
+            for moments in self._chunks(term, first, chunk, quiet, start, min(start + batch, count))
+        )
 
-    def _reduce(self, term: Term, first: int, start: int, stop: int) -> tuple[Moments, ...]:
-        threads = 1 if self._runner.executor is None else self._runner.threads
-        runner, count = replace(self._runner, progress=False, threads=threads), stop - start
+    def _chunks(
+        self, term: Term, first: int, chunk: int, runner: Runner, start: int, stop: int
+    ) -> Iterator[tuple[Moments, ...]]:
+        rows = functools.cache(functools.partial(self._rows, first + start, stop - start, runner))
+        for offset in range(0, stop - start, chunk):
+            own = slice(offset, min(offset + chunk, stop - start))
+            yield self._reduce(term, first + start + offset, rows, own)
 
+    def _reduce(self, term: Term, first: int, rows: Callable[..., Arrays], own: slice) -> tuple[Moments, ...]:
         def values(level: int, coarse: bool) -> list[np.ndarray]:
-            ends = (self._ends(level, coarse, sign, first + start, count, runner) for sign in self._signs)
-            return [self._payoff(each, count) for each in ends]
+            batches = (rows(level, coarse, sign) for sign in self._signs)
+            ends = (self._ends({name: each[own] for name, each in batch.items()}) for batch in batches)
+            return [self._payoff(each, own.stop - own.start) for each in ends]
 
         mirrored = values(term.level, False)
         fine = _mean(mirrored)
@@ -121,18 +136,19 @@ class PathLevels(Levels):
             # Mirrored paths may cancel exactly, which must not pass for a formula that is always 0.
             return (replace(moments, size=abs(mirrored[0]).mean(axis=1)) if mirrored[1:] else moments,)
         coarse = _mean(values(term.level - 1, True))
-        if first + start - self._origin(term) >= _PAIRS_LOOKED_INTO:
+        if first - self._origin(term) >= _PAIRS_LOOKED_INTO:
             return (Moments.of(fine - coarse),)
         return Moments.of(fine - coarse), Moments.of(fine), Moments.of(coarse)
 
-    def _ends(self, level: int, coarse: bool, sign: float, first: int, count: int, runner: Runner) -> Ends:
-        form, time = self._form, float(self._run.schedule.times[-1])
+    def _rows(self, first: int, count: int, runner: Runner, level: int, coarse: bool, sign: float) -> Arrays:
         run = self._run if self._steps is None else replace(self._run, steps=self._steps * 2**level)
-        rows = Ensemble(
-            form, self.method, [run], count, self._seed, first_path=first, coarse=coarse, wiener_sign=sign
-        ).record(runner)
+        options = {"first_path": first, "coarse": coarse, "wiener_sign": sign}
+        return Ensemble(self._form, self.method, [run], count, self._seed, **options).record(runner)
+
+    def _ends(self, rows: Arrays) -> Ends:
+        form, time = self._form, float(self._run.schedule.times[-1])
         stops = stopping(rows["stop_times"], time) if "stop_times" in rows else {"t": time}
-        ends = run.system.values(stops["t"]) | stops
+        ends = self._run.system.values(stops["t"]) | stops
         for output, names in (("reals", form.reals), ("counts", form.counts)):
             ends |= {name: rows[output][:, row, 0] for row, name in enumerate(names)}
         return ends

@@ -47,6 +47,7 @@ def sample(
     gradient: Mapping[str, Any] | None = None,
     noisy: bool = False,
     threads: int | None = None,
+    executor: Any = None,
     progress: bool | None = None,
 ) -> xr.DataTree:
     """Draw from the law whose log density, up to a constant, is the formula `log_density`.
@@ -69,13 +70,14 @@ def sample(
         gradient: For "nuts": the derivative by each unknown, needed only if the density cannot be traced.
         noisy: The function gives the logarithm of an unbiased random estimate. It is called once for each
             proposal. An argument named `rng` implies this, and receives a seeded NumPy Generator.
+        threads, executor: Where the chains run. Neither changes the result.
 
     Returns:
         A tree with the groups `posterior` and `sample_stats`, over `chain` and `draw`, which ArviZ opens.
         An `AccuracyWarning` says if the chains have not converged.
     """
     starts = inputs.starts_of(start)
-    plan = inputs.plan_of(starts, chains, warmup, thin, rng, threads, progress)
+    plan = inputs.plan_of(starts, chains, warmup, thin, rng, threads, progress, executor)
     draws = None if draws is None else whole_number(draws, "draws")
     noisy = noisy or _takes_a_generator(log_density)
     _check_method(method, noisy, proposal, gradient)

@@ -22,7 +22,14 @@ Starts = dict[str, np.ndarray]
 
 
 def plan_of(
-    starts: Starts, chains: Any, warmup: Any, thin: Any, rng: Seed, threads: int | None, progress: bool | None
+    starts: Starts,
+    chains: Any,
+    warmup: Any,
+    thin: Any,
+    rng: Seed,
+    threads: int | None,
+    progress: bool | None,
+    executor: Any = None,
 ) -> Plan:
     given = len(next(iter(starts.values())))
     chains = None if chains is None else whole_number(chains, "chains")
@@ -34,7 +41,7 @@ def plan_of(
         raise ValueError(f"chains must be at most {2**CHAIN_BITS:,}. Make them longer instead.")
     warmup = None if warmup is None else whole_number(warmup, "warmup", least=0)
     thin = None if thin is None else whole_number(thin, "thin")
-    return Plan(chains, warmup, thin, resolve_seed(rng), Runner(threads, progress=progress))
+    return Plan(chains, warmup, thin, resolve_seed(rng), Runner(threads, executor, progress))
 
 
 def numbers(value: Any, label: str) -> np.ndarray:

@@ -6,13 +6,14 @@ slot's own state and its alias. One int64 holds a slot's threshold and alias, so
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from ergode.chains.matrices import Matrix, as_dense, as_sparse, off_diagonal, row_sums
+from ergode.engine.cuda import driver
 from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.functions import minimum, pick
 from ergode.engine.kernel import Kernel
@@ -23,6 +24,8 @@ from ergode.engine.streams import Stream, keys
 
 _MOST_IN_REGISTERS = 4
 _FEWEST_PACKED_TIMES = 64
+# Threads on a GPU count into tables of their own, which the host adds up.
+_PARTIAL_COUNTS, _MOST_STATES_COUNTED_ON_GPU = 2**20, 2**12
 
 
 def position_type(size: int) -> np.dtype:
@@ -219,6 +222,22 @@ def _kernel(form: _Form) -> Kernel:
     return Kernel(describe)
 
 
+@functools.cache
+def _counting_kernel(dtype: np.dtype) -> Kernel:
+    """Each lane counts the states at one time, over every so many paths."""
+
+    def describe() -> None:
+        times, groups, states = (argument(name, INT) for name in ("times", "groups", "states"))
+        counts = Buffer("counts", np.int64)
+        with across(0, groups * times) as lane:
+            counts.fill(lane * states, (lane + 1) * states, 0)
+            with span(lane // times, argument("paths", INT), groups) as path:
+                state = Buffer("state", dtype)[path * argument("columns", INT) + lane % times]
+                counts[lane * states + state] += 1
+
+    return Kernel(describe).on("cuda")
+
+
 class Simulation:
     """Fills rows of results for any range of paths. `times` is an array, or a range of whole steps."""
 
@@ -230,7 +249,9 @@ class Simulation:
         seed: int,
         target: np.ndarray | None = None,
         time_spent: bool = False,
+        device: str = "cpu",
     ) -> None:
+        self._device = device
         size, continuous = len(start), moves.waits is not None
         self.dtype, self.stops = position_type(size), target is not None
         # Storing eight bytes at once is what makes long paths quick; their rows are padded to whole words.
@@ -265,14 +286,26 @@ class Simulation:
     def fill(self, start: int, stop: int, rows: Arrays) -> None:
         """Write `state(path, columns)` or `time_spent(path, state)`, and `stop_time(path)` with a target."""
         outputs = dict(rows)
-        if self._form.output:
+        if not self._form.output:
+            rows["time_spent"][:] = 0
+        elif self._device == "cpu":
             outputs["state"] = rows["state"].view(self._form.output)
         else:
-            rows["time_spent"][:] = 0
+            with driver.gpu().session() as gpu:
+                gpu.download(self._on_gpu(gpu, start, stop, outputs), rows["state"])
+            return
+        self._launch(start, stop, outputs)
+
+    def _launch(self, start: int, stop: int, outputs: dict[str, Any]) -> None:
         if self._form.stops:
             outputs.setdefault("stop_time", np.empty(stop - start))[:] = np.nan
         arguments = {**self._arguments, **outputs, "first_path": start, "paths": stop - start}
-        _kernel(self._form).launch(arguments, stop - start)
+        _kernel(self._form).on(self._device).launch(arguments, stop - start)
+
+    def _on_gpu(self, gpu: driver.Gpu, start: int, stop: int, outputs: dict[str, Any]) -> driver.DeviceArray:
+        words = gpu.empty((stop - start, self._arguments["words"]), self._form.output)
+        self._launch(start, stop, outputs | {"state": words})
+        return replace(words, shape=(stop - start, self.columns), dtype=self.dtype)
 
     def positions(self, start: int, stop: int) -> np.ndarray:
         rows = np.empty((stop - start, self.columns), self.dtype)
@@ -281,7 +314,16 @@ class Simulation:
 
     def counts(self, times: int, start: int, stop: int) -> np.ndarray:
         """How many of these paths are in each state at each time."""
-        return tally([self.positions(start, stop)], times, self._arguments["states"])
+        states = self._arguments["states"]
+        if self._device == "cpu" or states > _MOST_STATES_COUNTED_ON_GPU:
+            return tally([self.positions(start, stop)], times, states)
+        groups = min(max(_PARTIAL_COUNTS // (times * states), 1), -(-(stop - start) // (8 * states)))
+        sizes = {"times": times, "groups": groups, "states": states, "paths": stop - start}
+        with driver.gpu().session() as gpu:
+            counts = gpu.empty((groups, times, states), np.int64)
+            arrays = {"state": self._on_gpu(gpu, start, stop, {}), "counts": counts}
+            _counting_kernel(self.dtype).launch({**sizes, **arrays, "columns": self.columns}, groups * times)
+            return gpu.download(counts).sum(axis=0)
 
 
 def tally(batches: Iterable[np.ndarray], times: int, size: int) -> np.ndarray:

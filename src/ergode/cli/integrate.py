@@ -33,24 +33,28 @@ def integrate(
     seed: common.SeedOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     threads: common.Threads = None,
+    scheduler: common.Scheduler = None,
+    device: common.Device = "cpu",
 ) -> None:
     """Integrate a formula, to a tolerance."""
     import ergode
 
-    estimate = ergode.integrate(
-        formula,
-        dict(_range(name, text) for name, text in _assignments(over, "--over", _RANGE_FORM).items()),
-        where=where,
-        params=_parameters(settings),
-        atol=atol,
-        rtol=rtol,
-        evaluations=evaluations,  # type: ignore[arg-type]
-        method=method,
-        proposal=_assignments(proposal, "--proposal", "NAME=LAW, such as 'x=Normal(4, 1)'") or None,
-        log=log,
-        rng=seed,
-        threads=threads,
-    )
+    with common.placement(scheduler, device) as placed:
+        estimate = ergode.integrate(
+            formula,
+            dict(_range(name, text) for name, text in _assignments(over, "--over", _RANGE_FORM).items()),
+            where=where,
+            params=_parameters(settings),
+            atol=atol,
+            rtol=rtol,
+            evaluations=evaluations,  # type: ignore[arg-type]
+            method=method,
+            proposal=_assignments(proposal, "--proposal", "NAME=LAW, such as 'x=Normal(4, 1)'") or None,
+            log=log,
+            rng=seed,
+            threads=threads,
+            **placed,
+        )
     print(_as_json(estimate) if as_json else f"{estimate}\n{estimate.account}, seed {estimate.seed}")
     if not estimate.converged:
         raise typer.Exit(_DOUBTFUL)

@@ -34,6 +34,7 @@ def sample(
     settings: common.Settings = None,
     seed: common.SeedOption = None,
     threads: common.Threads = None,
+    scheduler: common.Scheduler = None,
     *,
     output: common.Output,
     style: common.TableOptions,
@@ -45,20 +46,22 @@ def sample(
     # A name before a bracket is a function, and one after a point is a method.
     words = re.findall(r"(?<![\w.])[^\W\d]\w*\b(?!\s*\()", " ".join([log_density, *named.values()]))
     wanted = set(words) - {*starts, *named, *constants}
-    result = ergode.sample(
-        log_density,
-        starts,
-        data=(_data(data, wanted, style) if data else {}) | constants,
-        bounds=common.ranges(bounds),
-        let=named,
-        discrete=discrete or (),
-        method=method,
-        draws=draws,
-        warmup=warmup,
-        chains=chains,
-        rng=seed,
-        threads=threads,
-    )
+    with common.placement(scheduler) as placed:
+        result = ergode.sample(
+            log_density,
+            starts,
+            data=(_data(data, wanted, style) if data else {}) | constants,
+            bounds=common.ranges(bounds),
+            let=named,
+            discrete=discrete or (),
+            method=method,
+            draws=draws,
+            warmup=warmup,
+            chains=chains,
+            rng=seed,
+            threads=threads,
+            **placed,
+        )
     summary, sizes = ergode.diagnostics.summary(result), dict(result["posterior"].sizes)
     fields: dict[Any, Any] = {
         **result.attrs,

@@ -21,6 +21,8 @@ def simulate(
     settings: common.Settings = None,
     seed: common.SeedOption = None,
     threads: common.Threads = None,
+    scheduler: common.Scheduler = None,
+    device: common.Device = "cpu",
     *,
     output: common.Output,
 ) -> None:
@@ -41,7 +43,12 @@ def simulate(
         "keep": "summary" if summary else None,
     }
     given = {name: value for name, value in options.items() if value is not None}
-    result = process.simulate(common.even_times(hidden, to, points), paths, seed, threads=threads, **given)
+    if hidden is not process and (scheduler is not None or device != "cpu"):
+        raise ValueError("A model with observations is simulated here. Leave out --scheduler and --device.")
+    with common.placement(scheduler, device) as placed:
+        result = process.simulate(
+            common.even_times(hidden, to, points), paths, seed, threads=threads, **placed, **given
+        )
     fields = _described(result.isel(time=-1), states, summary)
     output.deliver(result, fields, lambda: _show(fields), process)
 

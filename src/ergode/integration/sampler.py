@@ -24,6 +24,8 @@ _LANES = 256
 # Chunks are sized in instructions: large enough to be worth a thread, and small enough to share.
 _SMALLEST_CHUNK, _LARGEST_CHUNK, _LARGEST_KEPT_CHUNK = 2**25, 2**28, 2**24
 _CHUNKS_WANTED = 8
+# A GPU has this many times the lanes, and takes chunks as many times larger.
+_GPU_SCALE = 256
 
 
 def floor_to_power_of_two(number: float) -> int:
@@ -142,7 +144,8 @@ class Run:
         sampler, integrand = self._sampler, self._sampler.integrand
         first = self.count // REPLICATES
         rows = -(-count // REPLICATES) - first
-        lanes = INTERPRETED_LANES if integrand.tier == "interpreter" else _LANES
+        scale = _GPU_SCALE if sampler.runner.device == "cuda" else 1
+        lanes = INTERPRETED_LANES if integrand.tier == "interpreter" else _LANES * scale
         settings: dict[str, Any] = {"keep": keep, "limit": count, "lanes": lanes, "horizon": sampler.horizon}
         if sampler.margins.any():
             box = integrand.box.buffers
@@ -152,7 +155,7 @@ class Run:
             }
         bare = keep == NOTHING and not np.any(self._arguments.get("mapped", 0))
         work = _Launch(
-            self._kernel(bare),
+            self._kernel(bare).on(sampler.runner.device),
             self._arguments | settings,
             len(integrand.components),
             integrand.log,
@@ -160,9 +163,9 @@ class Run:
             digest,
         )
         per_row = REPLICATES * integrand.cost
-        largest = _LARGEST_CHUNK if keep == NOTHING else _LARGEST_KEPT_CHUNK
+        largest = _LARGEST_CHUNK * scale if keep == NOTHING else _LARGEST_KEPT_CHUNK
         chunk = floor_to_power_of_two(
-            min(max(rows / _CHUNKS_WANTED, _SMALLEST_CHUNK / per_row), largest / per_row)
+            min(max(rows / _CHUNKS_WANTED, _SMALLEST_CHUNK * scale / per_row), largest / per_row)
         )
         # A block of Sobol points must start at a multiple of its length.
         chunk = min(chunk, (first & -first) * (lanes // REPLICATES)) if first else chunk

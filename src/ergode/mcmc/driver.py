@@ -5,7 +5,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -24,8 +24,8 @@ from ergode.mcmc.unknowns import Layout, shown, size_of
 # A draw's stream is numbered by its chain, in this many bits, and above them by its place in the chain.
 CHAIN_BITS = 24
 _CHUNK = 8
-# Less work than this, in additions, is over before a thread could take it up.
-_LEAST_SHARED_WORK = 5e6
+# Less work than this, in additions, is over before a thread, or a cluster, could take it up.
+_LEAST_SHARED_WORK, _LEAST_SENT_WORK = 5e6, 2e8
 _WORK_IN_A_PART, _PARTS = 1e10, 50
 
 
@@ -111,6 +111,16 @@ def _kernel(sampler: Sampler, derived: tuple[Entries, ...]) -> tuple[Kernel, dic
     return kernel, {name: numbers.array for numbers, name in captured.items()}
 
 
+def _advance_apart(
+    kernel: Kernel, arguments: dict[str, Any], first: int, last: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """In another process: the new state and the trace of some of the chains."""
+    state = arguments["state"].copy()  # The chunk may have to be run again.
+    trace = np.empty((arguments["draws"], arguments["columns"], arguments["chains"]))
+    kernel.launch({**arguments, "state": state, "trace": trace, "first": first, "last": last}, last - first)
+    return state[:, first:last], trace[:, :, first:last]
+
+
 @dataclass
 class Chains:
     """Chains in mid-run. `state` is `(row, chain)`, `settings` are the kernel's, `cost` is a step's."""
@@ -169,19 +179,31 @@ class Chains:
         length = math.ceil(draws / _PARTS if self.in_python else _WORK_IN_A_PART / work)
         if length >= draws:
             return [(0, draws)]
-        return self.runner.map(lambda start, stop: (start, stop), draws, length)
+        return Runner(progress=self.runner.progress).map(lambda start, stop: (start, stop), draws, length)
 
     def _share(self, kernel: Kernel, arguments: dict[str, Any], work: float) -> None:
         def launch(first: int, last: int) -> None:
             kernel.launch({**arguments, "first": first, "last": last}, last - first)
 
-        # Python code runs on the caller's thread, where others would only queue for the interpreter.
-        if self.runner.threads is None if self.in_python else work < _LEAST_SHARED_WORK:
+        runner = replace(self.runner, progress=False)
+        if runner.executor is None:
+            # Python code runs on the caller's thread, where others would only queue for the interpreter.
+            alone = runner.threads is None if self.in_python else work < _LEAST_SHARED_WORK
+        else:  # Warm-up has many short rounds, which would spend their time in the post.
+            alone = arguments["warming"] and not self.in_python and work < _LEAST_SENT_WORK
+        if alone:
             launch(0, self.count)
             return
         unit = 1 if self.in_python else _CHUNK if self.count > _CHUNK else _CHUNK // 2
-        chunk = -(-self.count // (self.runner.workers * unit)) * unit
-        deque(Runner(self.runner.threads, progress=False).map(launch, self.count, chunk), maxlen=0)
+        chunk = -(-self.count // (runner.workers * unit)) * unit
+        if not runner.is_remote:
+            deque(runner.map(launch, self.count, chunk), maxlen=0)
+            return
+        trace = arguments["trace"][: arguments["draws"]]
+        work_apart = functools.partial(_advance_apart, kernel, arguments | {"trace": None})
+        for index, columns in enumerate(runner.map(work_apart, self.count, chunk)):
+            own = slice(index * chunk, (index + 1) * chunk)
+            self.state[:, own], trace[:, :, own] = columns
 
     def explain(self, trouble: Trouble, point: np.ndarray) -> str:
         label, place = trouble.label, shown(self.sampler.layout, point)
