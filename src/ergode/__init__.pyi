@@ -55,6 +55,7 @@ from .formulas.parts import Jump as Jump
 from .formulas.parts import NonNegative as NonNegative
 from .formulas.parts import Periodic as Periodic
 from .formulas.parts import Reflecting as Reflecting
+from .plot import plot as plot
 from .results import Estimate as Estimate
 
 __version__: str

@@ -1,71 +1,130 @@
 """Figures of simulated paths."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-_MOST_PANELS = 6
-_PATHS_SHOWN = 4
-# The bands of more paths than this look no different.
-_MOST_PATHS_IN_BANDS = 50_000
-_BAND = "#3b75af"
-_PATH_COLOURS = ("#d1603d", "#3a9970", "#8e5ea2", "#c9a227")
+from ergode.plot import histograms, states
+from ergode.plot.canvas import ACCENTS, Chart, Panel, abreast, bands, clock, describe, entry, spaced, stacked
+from ergode.plot.canvas import legend_above as legend
+from ergode.plot.request import Request
 
-
-def fan_chart(result: xr.Dataset, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
-    """A panel for each variable: its central 50% and 90% over time, its median and a few paths.
-
-    For a summary, the mean and one and two standard deviations.
-    """
-    summary = "path" not in result.dims
-    names = [str(name) for name, variable in result.items() if "time" in variable.dims]
-    if summary:
-        names = [name.removesuffix("_mean") for name in names if name.endswith("_mean")]
-    if axes is None:
-        panels = min(len(names), _MOST_PANELS)
-        figure = Figure(figsize=(7.5, 1.6 + 2.1 * panels), layout="constrained")
-        axes = list(figure.subplots(panels, sharex=True, squeeze=False)[:, 0])
-        if len(names) > panels:
-            figure.suptitle(f"The first {panels} of {len(names)} variables")
-    for name, panel in zip(names, axes, strict=False):
-        (_draw_summary if summary else _draw_paths)(panel, result, name)
-        panel.set_ylabel(name, parse_math=False)
-        panel.margins(x=0)
-        panel.spines[["top", "right"]].set_visible(False)
-    axes[-1].set_xlabel("time")
-    if axes[0].get_legend_handles_labels()[0]:
-        axes[0].legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False)
-    return axes
+# The bands of more paths or times than these look no different.
+_MOST_PATHS_IN_BANDS, _MOST_TIMES_IN_BANDS = 20_000, 1000
+_FEWEST_PATHS_IN_BANDS, _MOST_SETS = 20, 8
 
 
-def _draw_bands(panel: Axes, times: np.ndarray, levels: Any, labels: Sequence[str]) -> None:
-    panel.fill_between(times, levels[0], levels[4], color=_BAND, alpha=0.18, linewidth=0, label=labels[0])
-    panel.fill_between(times, levels[1], levels[3], color=_BAND, alpha=0.32, linewidth=0, label=labels[1])
-    panel.plot(
-        times,
-        levels[2],
-        color="#16324f",
-        linewidth=1.8,
-        label=labels[2],
-        marker="o" if len(times) == 1 else "",
-    )
+def simulation(result: xr.Dataset, request: Request) -> Chart:
+    """A fan chart for each variable or, at a single time, a histogram."""
+    if result.sizes.get("time", 1) == 1 and "path" in result.dims and "set" not in result.dims:
+        return _at_one_time(result, request)
+    fields = {str(name): each for name, each in result.items() if "time" in each.dims}
+    summarised = [name[:-5] for name in fields if name.endswith("_mean") and f"{name[:-5]}_sd" in fields]
+    is_summary = bool(summarised) and "path" not in result.dims
+    panels: list[Panel] = []
+    for name in request.choose(summarised if is_summary else list(fields)):
+        values = fields[f"{name}_mean" if is_summary else name]
+        if extra := {*values.dims} - {"set", "path", "time"}:
+            raise ValueError(f"{name} has the further dimension {extra.pop()!r}. Select along it first.")
+        if "set" in values.dims:
+            panels.append(partial(_sweep, values=values, name=name, first=not panels))
+        elif is_summary:
+            panels.append(partial(_summary, result=result, name=name, first=not panels))
+        elif labels := _labels(result, name):
+            panels.append(partial(states.visits, values=_by_path(values), labels=labels))
+        else:
+            panels.append(partial(_fan, values=_by_path(values), first=not panels))
+    return stacked(panels)
 
 
-def _draw_summary(panel: Axes, result: xr.Dataset, name: str) -> None:
-    levels = result[f"{name}_mean"].values + np.arange(-2, 3)[:, None] * result[f"{name}_sd"].values
-    _draw_bands(panel, result["time"].values, levels, ("two sd", "one sd", "mean"))
+def _by_path(values: xr.DataArray) -> xr.DataArray:
+    return (values if "path" in values.dims else values.expand_dims("path")).transpose("path", "time")
 
 
-def _draw_paths(panel: Axes, result: xr.Dataset, name: str) -> None:
-    times, values = result["time"].values, result[name].transpose("path", "time").values
-    if len(values) > _PATHS_SHOWN:
-        levels = np.quantile(values[:_MOST_PATHS_IN_BANDS].T, (0.05, 0.25, 0.5, 0.75, 0.95), axis=1)
-        _draw_bands(panel, times, levels, ("90% of paths", "50% of paths", "median"))
-    style = "steps-post" if values.dtype.kind == "i" else "default"
-    for number, (path, colour) in enumerate(zip(values, _PATH_COLOURS, strict=False)):
-        label = "single paths" if number == 0 and len(values) > _PATHS_SHOWN else None
-        panel.plot(times, path, color=colour, linewidth=0.8, drawstyle=style, label=label)
+def _labels(result: xr.Dataset, name: str) -> list[Any]:
+    """The states of a chain, if that is what the variable holds."""
+    values = result[name].values
+    if values.dtype.kind in "OUT":
+        return pd.unique(values.ravel()).tolist()
+    if name == "state" and "states" in result.attrs:
+        return list(result.attrs["states"])
+    is_chain = name == "state" and result.attrs.get("method") == "alias"
+    return list(range(values.max() + 1)) if is_chain and 0 <= values.min() <= values.max() < 12 else []
+
+
+def _at_one_time(result: xr.Dataset, request: Request) -> Chart:
+    last = result.squeeze("time") if "time" in result.dims else result
+    if "state" in last and (labels := _labels(last, "state")):
+        shares = states.shares(last["state"].expand_dims(row=1, axis=1), labels)[0]
+        return Chart(
+            [partial(states.bars, values=pd.Series(shares, pd.Index(labels)), name="share of paths")]
+        )
+    named = histograms.entries(last, ("path",))
+    if "stop_time" in named:  # With `until`, the time of stopping is what was asked for.
+        named = {"stop_time": named["stop_time"], **named}
+    return abreast(histograms.panels(named, request, last["time"].item() if "time" in last.coords else None))
+
+
+def _fan(ax: Axes, values: xr.DataArray, first: bool) -> None:
+    times, paths = clock(ax, values), values.values
+    has_bands = len(paths) >= _FEWEST_PATHS_IN_BANDS
+    if has_bands:
+        kept = spaced(len(times), _MOST_TIMES_IN_BANDS)
+        sample = paths[:_MOST_PATHS_IN_BANDS].T[kept].astype(float)
+        levels = np.quantile(sample, (0.05, 0.25, 0.5, 0.75, 0.95), axis=1)
+        ranges = {"90% of paths": (levels[0], levels[4]), "50%": (levels[1], levels[3])}
+        bands(ax, times[kept], levels[2], "median", ranges)
+    style = "steps-post" if paths.dtype.kind in "biu" else "default"
+    for number, path in enumerate(paths[:3] if has_bands else paths):
+        label = "single paths" if has_bands and number == 0 else None
+        colour, marker = ACCENTS[number % len(ACCENTS)], "o" if len(times) == 1 else ""
+        ax.plot(times, path, color=colour, linewidth=0.8, drawstyle=style, marker=marker, label=label)
+    ax.locator_params(axis="y", integer=paths.dtype.kind in "biu")
+    describe(ax, y=values.name)
+    if first:
+        legend(ax)
+
+
+def _summary(ax: Axes, result: xr.Dataset, name: str, first: bool) -> None:
+    mean, sd = result[f"{name}_mean"].values, result[f"{name}_sd"].values
+    ranges = {"two sd": (mean - 2 * sd, mean + 2 * sd), "one sd": (mean - sd, mean + sd)}
+    bands(ax, clock(ax, result), mean, "mean", ranges)
+    describe(ax, y=name)
+    if first:
+        legend(ax)
+
+
+def _sweep(ax: Axes, values: xr.DataArray, name: str, first: bool) -> None:
+    means = (values.mean("path") if "path" in values.dims else values).transpose("set", "time")
+    swept = [each for each, coordinate in means.coords.items() if coordinate.dims == ("set",)]
+    swept = [each for each in swept if each != "set"] or ["set"]
+    times, named = clock(ax, means), spaced(len(means), _MOST_SETS)
+    for number, colour in enumerate(colormaps["viridis"](np.linspace(0, 0.9, len(means)))):
+        settings = ((each, means[each].values[number]) for each in swept)
+        label = ", ".join(f"{k} = {v:.4g}" if isinstance(v, float) else f"{k} = {v}" for k, v in settings)
+        marker = "o" if len(times) == 1 else ""
+        label = entry(label) if number in named else "_"
+        ax.plot(times, means.values[number], color=colour, marker=marker, label=label)
+    describe(ax, y=f"mean of {name}")
+    if first:
+        legend(ax)
+
+
+def events(log: xr.Dataset, request: Request) -> Chart:
+    """The first few paths, from their first jumps on."""
+
+    def draw(ax: Axes, name: str) -> None:
+        for number, colour in zip(np.unique(log["path"]), ACCENTS, strict=False):
+            own = log.isel(event=log["path"].values == number)
+            style = "." if name == "jump" else ".-" if log.sizes["event"] < 100 else "-"
+            ax.plot(own["time"], own[name], style, color=colour, linewidth=0.8, drawstyle="steps-post")
+        ax.locator_params(axis="y", integer=log[name].dtype.kind == "i")
+        describe(ax, "time", name)
+
+    names = [str(name) for name in log.data_vars if name not in ("path", "time", "jump")]
+    return stacked([partial(draw, name=name) for name in request.choose(names or ["jump"])])
