@@ -42,6 +42,18 @@ def test_intervals_cover_where_one_euler_step_does_not():
     assert np.mean(covered["euler"], axis=0)[[0, 2]].max() < 0.4
 
 
+def test_the_intervals_of_bridges_cover_where_one_euler_step_does_not():
+    model, truth = eg.models.double_well(), np.array([0.25, 0.7])
+    paths, distance = model.simulate(STEPS / 2, paths=40, rng=1), {None: [], "euler": []}
+    for path in range(40):
+        for method, found in distance.items():
+            params = model.fit(paths.isel(path=path), method=method, rng=path).params
+            found.append((params.estimate - truth) / params.stderr)
+    assert (abs(np.mean(distance[None], axis=0)) < 4 / np.sqrt(40)).all()
+    assert (abs(np.std(distance[None], axis=0) - 1) < 4 / np.sqrt(80)).all()
+    assert (np.mean(distance["euler"], axis=0) < -4).all()
+
+
 def test_an_even_grid_gives_the_regression_estimates():
     x = table(OU, STEPS)["x"].to_numpy()
     slope, level = np.polyfit(x[:-1], x[1:], 1)
@@ -277,7 +289,12 @@ VALUES = [1.0, 1.2, 0.9, 1.1]
         (COUNTER, [0, 2, 2.5, 4], {}, "row 2, where n = 2.5, is impossible"),
         (COUNTER, [10**9, 2 * 10**9], {}, "too many states.*StateSpace"),
         (eg.models.double_well(), VALUES, {"method": "exact"}, "no closed form"),
-        (eg.Process({"x": 1.0}, {"k": 1}, {"x": "-k*x^2"}), VALUES, {}, "'x' has no noise.*StateSpace"),
+        (
+            eg.Process({"x": 1.0}, {"k": 1}, {"x": "-k*x^2"}),
+            VALUES,
+            {},
+            "nothing random moves 'x'.*StateSpace",
+        ),
         (stepping("Gamma(a, 1) + Normal(x, 1)", a=1), VALUES, {}, "cannot be solved.*StateSpace"),
     ],
 )

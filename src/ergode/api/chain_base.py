@@ -11,7 +11,7 @@ from scipy import sparse
 from ergode.api import chain_paths
 from ergode.api.chain_states import label_at, mask_of, start_law, values_by_state
 from ergode.api.expectation import ChainExpectations
-from ergode.chains import evolution, linear, passage, spectrum, stationary, structure
+from ergode.chains import evolution, gap, linear, passage, spectrum, stationary, structure
 from ergode.chains.matrices import Matrix, as_dense, exit_rates, restricted, scaled, transposed
 from ergode.chains.sampling import Moves, Simulation, moves_of
 from ergode.checks import increasing_times, positive_number, whole_number
@@ -210,7 +210,7 @@ class Chain(ChainExpectations):
         """1 - |second eigenvalue| or, in continuous time, the slowest rate of relaxation."""
         if self._classes.closed.sum() > 1 or self._period() > 1:
             return 0.0
-        return float(spectrum.spectral_gap(self._matrix, self._stationary, self._discrete))
+        return float(gap.spectral_gap(self._matrix, self._stationary, self._discrete))
 
     def mixing_time(self, distance: float = 0.25, *, start: Any = None) -> float:
         """When the law is first within `distance` of stationary, in total variation, from the worst start.

@@ -136,7 +136,8 @@ def _check_start(
         problem = "is impossible" if found < 0 else "has no finite density"
         raise ValueError(
             f"The move to {observed.row(row)}, where {values}, {problem} with {free.shown(free.start)}. "
-            "Check that row and the one before, make a value a gap with NaN, or start elsewhere with with_params."
+            "Check that row and the one before, mark a value as a gap with NaN, or start elsewhere with "
+            "with_params."
         )
 
 

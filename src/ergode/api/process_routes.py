@@ -80,6 +80,11 @@ def route_for(names: list[str], record: Record, setting: Setting, method: str | 
         raise NoDensityError("it has events", remedy)
     part = part_of(equations, names)
     still = [name for name in names if name not in equations.noise.factors]
+    random = {*equations.noise.factors, *(name for name, _ in equations.updates)}
+    for name in still if {*names} & {*equations.flowing} else ():
+        if random.isdisjoint({name, *absent_inputs(equations, [name])}):
+            remedy = "Make it a parameter, a formula of t or a Table, or fit a StateSpace."
+            raise NoDensityError(f"nothing random moves {name!r}", remedy)
     if method in (None, "exact") and (known := _closed_form(equations, part, record)) is not None:
         return known
     if method in (None, "exact") and part.jumps and not {*names} & {*equations.flowing}:

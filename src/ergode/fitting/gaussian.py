@@ -44,7 +44,7 @@ def flow(drift: np.ndarray, covariance: np.ndarray, lengths: np.ndarray) -> tupl
 class LinearGaussian(Route):
     """`drift` has a row for each variable: its slopes, then its level.
 
-    In discrete time it gives the next mean. Where `logged`, the equations are those of the variable's logarithm.
+    In discrete time it gives the next mean. Where `logged`, the equations are those of the logarithm.
     """
 
     def __init__(
