@@ -134,6 +134,7 @@ def test_what_cannot_travel_is_named(client):
 def test_a_worker_killed_in_mid_run_changes_nothing(client, monkeypatch):
     options = {"dt": 0.002, "keep": "summary"}
     expected = WELL.simulate(TIMES, 100_000, 5, threads=1, **options)
+    monkeypatch.setattr("ergode.engine.workers._LARGEST_REPEATED_PARCEL", 0)
     workers, submit, tasks = client.run(os.getpid), client.submit, []
 
     def submit_then_kill(*job, **named):

@@ -23,8 +23,9 @@ import numpy as np
 from ergode.engine.cancellation import run_cancellably
 
 # Sending a task to Dask and fetching its result takes a few milliseconds of processor time.
-_SECONDS_PER_TASK, _SHORTEST_TASK, _BYTES_PER_TASK = 0.5, 0.02, 2**24
+_SECONDS_PER_TASK, _SHORTEST_TASK, _BYTES_PER_TASK = 0.5, 0.06, 2**24
 _TASKS_AHEAD_PER_WORKER = 3
+_LARGEST_REPEATED_PARCEL = 2**20
 _SECONDS_BETWEEN_COUNTS = 2.0
 
 
@@ -87,8 +88,11 @@ def _sender(executor: Any, parcel: bytes, pending: deque) -> Iterator[Callable[[
     """A function that submits a batch. Those still `pending` at the end are stopped, if they can be."""
     name = uuid.uuid4().hex
     if _is_dask(executor):
-        # Unlike scattered data, a task's result is made again if its worker dies.
-        shared = executor.submit(bytes, parcel, key=f"ergode_work-{name}")
+        # Dask starts a task where its input is, so a small parcel spreads the work sooner by going with each.
+        # A large one is a task's result, which unlike scattered data is made again if its worker dies.
+        shared = parcel
+        if len(parcel) > _LARGEST_REPEATED_PARCEL:
+            shared = executor.submit(bytes, parcel, key=f"ergode_work-{name}")
         try:
             yield lambda starts: executor.submit(
                 _run_batch, shared, name, starts, key=(f"ergode-{name}", starts.start), priority=-starts.start
@@ -135,7 +139,8 @@ def results(
         while pending or position < starts.stop:
             if time.monotonic() > counted + _SECONDS_BETWEEN_COUNTS:  # A cluster may grow.
                 workers, counted = max(workers, worker_count(executor) or 1), time.monotonic()
-            while position < starts.stop and len(pending) < _TASKS_AHEAD_PER_WORKER * workers:
+            ahead = workers if last is None else _TASKS_AHEAD_PER_WORKER * workers
+            while position < starts.stop and len(pending) < ahead:
                 length = _batch_length(last, (starts.stop - position) // starts.step, workers)
                 first, position = position, min(position + length * starts.step, starts.stop)
                 pending.append(send(range(first, position, starts.step)))
