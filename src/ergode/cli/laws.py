@@ -1,7 +1,5 @@
 """`ergode evolve`, `ergode stationary` and `ergode passage`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -39,7 +37,7 @@ def evolve(
     output.check(model)
     process = common.load_model(model, settings)
     options = _given(process, grid=_grid(grid), tolerance=tolerance, variables=variables)
-    law = process.evolve(_times(process, to, points), **options)
+    law = process.evolve(common.even_times(process, to, points), **options)
     _deliver_law(law, f"The law at t = {float(law['time'][-1]):g}", process, output)
 
 
@@ -79,7 +77,9 @@ def passage(
         to = _MEANS_DRAWN * float(process.first_passage(target, **options)["conditional_mean"])
         if not 0 < to < float("inf"):
             raise ValueError("The passage has no finite mean time to scale a figure by. Give --to.")
-    result = process.first_passage(target, None if to is None else _times(process, to, points), **options)
+    result = process.first_passage(
+        target, None if to is None else common.even_times(process, to, points), **options
+    )
     rows = [
         [name.replace("_", " "), float(result[name])] for name in ("probability", "mean", "conditional_mean")
     ]
@@ -90,7 +90,7 @@ def passage(
         rows.append([f"survival at t = {float(result['time'][-1]):g}", float(result["survival"][-1])])
     fields = {**result.attrs, **{str(name): each.values for name, each in result.variables.items()}}
     title = f"First passage to {until}{_accuracy(result)}"
-    _deliver(result, fields, lambda: common.print_table(title, ["quantity", "value"], rows), process, output)
+    output.deliver(result, fields, lambda: common.print_table(title, ["quantity", "value"], rows), process)
 
 
 def _given(process: Any, **options: Any) -> dict[str, Any]:
@@ -109,18 +109,6 @@ def _grid(texts: list[str] | None) -> dict[str, tuple[float, ...]] | None:
         except ValueError:
             raise ValueError(f"--grid takes NAME=LOW:HIGH:CELLS, such as x=-3:3:200, not {text!r}.") from None
     return grid or None
-
-
-def _times(process: Any, to: float, points: int) -> Any:
-    import numpy as np
-
-    import ergode
-
-    if not 0 < to < np.inf:
-        raise ValueError(f"--to must be a time after 0, not {to:g}.")
-    times = np.linspace(0, to, points) if points > 1 else np.array([to])
-    is_continuous = isinstance(process, ergode.Process | ergode.ContinuousChain)
-    return times if is_continuous else np.unique(np.floor(times))
 
 
 def _accuracy(result: Any) -> str:
@@ -146,21 +134,8 @@ def _deliver_law(law: Any, title: str, process: Any, output: common.Output) -> N
             **law.attrs,
             "variables": {row[0]: dict(zip(columns[1:], row[1:], strict=True)) for row in rows},
         }
-    _deliver(law, fields, lambda: common.print_table(title + _accuracy(law), columns, rows), process, output)
+    output.deliver(law, fields, lambda: common.print_table(title + _accuracy(law), columns, rows), process)
 
 
 def _is_chain(process: Any) -> bool:
     return hasattr(process, "states")
-
-
-def _deliver(
-    result: Any, fields: Mapping[str, Any], show: Callable[[], Any], process: Any, output: common.Output
-) -> None:
-    replace(output, plot=None).deliver(result, fields, show, process)
-    if output.plot is not None:
-        from ergode.files.atomic import replacing
-        from ergode.plot.laws import law_chart, passage_chart
-
-        panel: Any = (passage_chart if hasattr(result, "data_vars") else law_chart)(result)[0]
-        with replacing(output.plot) as temporary:
-            panel.figure.savefig(temporary, dpi=130)
