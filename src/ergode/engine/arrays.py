@@ -320,7 +320,9 @@ class SymbolicArray(np.ndarray):
     def var(self, axis: Any = None, ddof: int = 0) -> Any:  # type: ignore[override]
         return _variance(self, axis, ddof)
 
-    def astype(self, dtype: Any, **_: Any) -> Any:  # type: ignore[override]
+    def astype(self, dtype: Any, casting: str = "unsafe", **_: Any) -> Any:  # type: ignore[override]
+        if casting != "unsafe":  # That is how a caller asks whether these are plain numbers.
+            raise TypeError("Expressions cannot be cast to numbers.")
         # While a function is traced, `float` and `int` are stand-ins that carry the type they replace.
         dtype = np.dtype(getattr(dtype, "__wrapped__", dtype))
         if dtype.kind == "b":
