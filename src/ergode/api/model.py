@@ -54,6 +54,11 @@ class Model:
             )
         return equations.scope.condition(until, "until")  # A function may capture other values by now.
 
+    def _repr_latex_(self) -> str:
+        from ergode.api.display_equations import of_process
+
+        return of_process(self)
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("A model cannot be changed. Use with_params, or describe a new one.")
 

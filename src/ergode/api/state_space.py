@@ -290,6 +290,11 @@ class StateSpace:
             f"<StateSpace: {', '.join(self.observed)} from {repr(self.hidden).splitlines()[0].strip('<>')}>"
         )
 
+    def _repr_latex_(self) -> str:
+        from ergode.api.display_equations import of_state_space
+
+        return of_state_space(self)
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("A model cannot be changed. Use with_params, or describe a new one.")
 
