@@ -120,9 +120,15 @@ def correlated_pair():
         (OU, IRREGULAR),
         (eg.models.cir(), STEPS),
         (correlated_pair(), IRREGULAR / 2),
+        (
+            eg.Process(
+                {"x": 3.0, "y": 0.0}, {"w": 1, "s": 0.05}, {"x": "w*y", "y": "-w*x"}, {"x": "s", "y": "s"}
+            ),
+            STEPS / 2,
+        ),
         (eg.models.merton(rate=3.0, jump_sd=0.2), STEPS / 25),
     ],
-    ids=["ou", "cir", "pair", "merton"],
+    ids=["ou", "cir", "pair", "orbit", "merton"],
 )
 def test_bridges_agree_with_closed_forms(model, times):
     data = table(model, times)

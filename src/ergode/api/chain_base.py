@@ -52,6 +52,11 @@ class Chain(ChainExpectations):
             as_dense(self._matrix), self.states.rename("from"), self.states.rename("to"), copy=True
         )
 
+    def _repr_html_(self) -> str:
+        from ergode.api.display_tables import of_chain
+
+        return of_chain(self)
+
     def __repr__(self) -> str:
         title = f"{type(self).__name__} with {len(self.states):,} state{'s' * (len(self.states) > 1)}"
         return f"{title}\n{self.to_frame()!r}" if len(self.states) <= _MOST_STATES_SHOWN else title

@@ -65,7 +65,7 @@ class _Place:
     """The coefficients at a point. Beyond a wall they are those of its mirror image."""
 
     def __init__(self, kernel: "BridgeKernel", point: Vector, time: Expression, step: Expression) -> None:
-        part, self._sizes = kernel.part, kernel.sizes
+        part, self._sizes, self._trends = kernel.part, kernel.sizes, kernel.trends
         self._values = {**kernel.parameters.loads(), **kernel.parameters.load_pieces(time), "t": time}
         self._values |= dict(zip(part.names, point, strict=True))
         self._sides, distances = [cast(1.0)] * len(point), {}
@@ -98,6 +98,15 @@ class _Place:
     def bind(self, expressions: Sequence[Expression], scores: Vector = ()) -> list[Expression]:
         named = {f"score {number}": score for number, score in enumerate(scores)}
         return graph.substitute(expressions, self._values | named)
+
+    def bend(self, left: Expression) -> Vector:
+        """The acceleration of the flow, damped where it would not last for the time that is left."""
+        damping = 1 / (1 + total(dot(row, row) for row in self.slopes) * (left * left / 10))
+        trends = self.bind(self._trends)
+        return [
+            dot([dot(row, self.drift) + dot([trend], [side])], [damping])
+            for row, trend, side in zip(self.slopes, trends, self._sides, strict=True)
+        ]
 
     def jump(self, sizes: _Sizes, scores: Vector) -> tuple[Vector, Matrix]:
         """The change, and its slope along each score."""
@@ -167,8 +176,12 @@ class _Path:
         """The first of so many equal steps to the end. The caller adds the normals' part of the weight."""
         place, remainder = self._place(time + length / 2, length)
         root, reach = cholesky(place.covariance), self._sign * sqrt(length) * sqrt(1 - 1 / steps)
+        # A straight line would miss a curved flow by many standard deviations, if the noise is small.
+        bends = place.bend(steps * length), self._kernel.last_bend
+        lead = length * length * (steps - 1) / 6
         change = [
-            each * (1 / steps) + reach * dot(row, normals) for each, row in zip(remainder, root, strict=True)
+            each * (1 / steps) + reach * dot(row, normals) - dot([2 * here + there], [lead])
+            for each, row, here, there in zip(remainder, root, *bends, strict=True)
         ]
         self._advance(time, length, root, change)
 
@@ -229,11 +242,13 @@ class BridgeKernel:
 
     start: Vector
     end: Vector
+    last_bend: Vector
     horizon: Expression
 
     def __init__(self, part: Part, parameters: Parameters) -> None:
         self.part, self.parameters, self.sizes = part, parameters, [_Sizes(leap) for leap in part.jumps]
         self.is_smooth = is_smooth(part.drift, part)
+        self.trends = derivatives(part.drift, {"t": 1.0})
         self.slopes = [
             [dot([derivative(each, name)], [1.0 * self.is_smooth]) for name in part.names]
             for each in part.drift
@@ -247,6 +262,8 @@ class BridgeKernel:
             )
             time, length = Buffer("time")[move], Buffer("length")[move]
             self.horizon, self._stream = time + length, Stream(Buffer("rows", np.int64)[move])
+            self.last_bend = _Place(self, self.end, self.horizon, length).bend(length)
+            self.last_bend = [where(isfinite(each), each, 0.0) for each in self.last_bend]
             sums = [(Variable(-_HUGE), Variable(0.0)) for _ in range(2)]
             with span(0, argument("samples", INT), interruptible=True):
                 for (peak, mass), log_weights in zip(sums, self._sample(time), strict=True):
