@@ -8,10 +8,12 @@ description that can be differentiated, evaluated by NumPy or compiled for any n
 from __future__ import annotations
 
 import enum
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,8 @@ DTYPES = {BOOL: np.bool_, INT: np.int64, FLOAT: np.float64}
 
 # Whole powers up to here are multiplied out, which rounds at most a few times.
 _LARGEST_MULTIPLIED_POWER = 16
+
+_PACKAGE = str(Path(__file__).parents[1])
 
 # While a user's function is traced, this answers its `if` statements.
 branch_decider: ContextVar[Callable[[Expression], bool] | None] = ContextVar("branch_decider", default=None)
@@ -67,7 +71,11 @@ class Expression:
         """Whether this is that very constant."""
         return self.operation == "constant" and self.payload == number
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        # In a user's function, `day in {5, 6}` would look the node itself up, miss, and trace as false.
+        if branch_decider.get() is not None and not sys._getframe(1).f_code.co_filename.startswith(_PACKAGE):
+            raise TypeError("A symbolic value cannot be looked up in a set or a dict.")
+        return id(self) >> 4
 
     __add__ = _operator(lambda a, b: apply("add", a, b))
     __radd__ = _operator(lambda a, b: apply("add", a, b), reflected=True)

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -135,7 +136,8 @@ def _shaped_like(sample: Any, outputs: list[Expression]) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip() and "pipeline" not in line]
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))  # Numba colours its messages.
+    lines = [line.strip() for line in text.splitlines() if line.strip() and "pipeline" not in line]
     return (lines[0] if lines else type(error).__name__)[:160].rstrip(". ")
 
 

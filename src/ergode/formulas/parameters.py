@@ -79,6 +79,12 @@ class Table:
 def _checked(name: str, value: Any) -> Any:
     if isinstance(value, Table):
         return value
+    for labels in getattr(value, "axes", ()):
+        if labels.dtype.kind in "iu" and list(labels) != list(range(len(labels))):
+            raise ModelError(
+                f"The parameter {name!r} has whole numbers for labels, but formulas index it by position from 0. "
+                "Pass its .to_numpy(), or for values over time an eg.Table."
+            )
     array = _numbers(value, f"The parameter {name!r}")
     if np.isnan(array).any():
         raise ModelError(f"The parameter {name!r} {'holds' if array.ndim else 'is'} NaN. Give it a value.")
