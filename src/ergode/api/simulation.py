@@ -1,7 +1,7 @@
 """`simulate`, for every model made of formulas: check the arguments, run the ensemble, label the result."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,11 @@ import xarray as xr
 
 import ergode
 from ergode.api.model import Model
-from ergode.api.store import Places, Store
+from ergode.api.store import Source, Store
 from ergode.checks import increasing_times, whole_number
 from ergode.engine.cuda.translation import UNTRACED
 from ergode.engine.generator import Seed, resolve_seed
-from ergode.engine.runner import Runner, require_memory
+from ergode.engine.runner import Arrays, Runner, require_memory
 from ergode.errors import ModelError
 from ergode.formulas.scope import TIERS, tier_of
 from ergode.formulas.system import System
@@ -75,10 +75,8 @@ class Simulation(Model):
         """
         if keep not in _KEEPERS:
             raise ValueError(f"keep must be 'paths', 'summary' or 'events', not {keep!r}.")
-        if store is not None and keep != "paths":
-            raise ValueError(f"A store holds whole paths. Leave out store, or keep={keep!r}.")
         times, paths = self._times(times), whole_number(paths, "paths")
-        disk, table = None if store is None else Store(store), None if sweep is None else _table(sweep)
+        disk, table = None if store is None else Store(store, keep), None if sweep is None else _table(sweep)
         seed = resolve_seed(disk.seed if disk and rng is None else rng)
         runner = Runner(threads, executor, progress, device, gpu_ready=True)
         systems = [self._system] if table is None else self._swept(table)
@@ -101,9 +99,9 @@ class Simulation(Model):
             if disk is None:
                 variables = _KEEPERS[keep](ensemble, runner)
                 return _dataset(variables, None if keep == "events" else times, table, attrs)
-            places = _places(form)
-            labels = xr.Dataset({}, _coordinates(times, table, places), attrs | {"refinements": refinements})
-            return disk.fill(ensemble, places, labels, runner)
+            return disk.fill(
+                _source(ensemble, runner, times, table, attrs | {"refinements": refinements}), runner
+            )
 
         refinements = disk.refinements if disk else 0
         for _ in range(refinements):
@@ -167,8 +165,20 @@ def _rows(form: Form) -> dict[str, tuple[str, int]]:
     return {name: places[name] for name in (*form.equations.variables, *form.equations.lets)}
 
 
-def _places(form: Form) -> Places:
-    return {**_rows(form), **({} if form.until is None else {"stop_time": ("stop_times", None)})}
+def _source(
+    ensemble: Ensemble, runner: Runner, times: np.ndarray, table: pd.DataFrame | None, attrs: dict[str, Any]
+) -> Source:
+    rows, stops = _rows(ensemble.form), ensemble.form.until is not None
+
+    def blocks(block: int, skipped: int) -> Generator[Arrays, None, None]:
+        for outputs in ensemble.blocks(runner, block, skipped):
+            variables = {name: outputs[output][:, row] for name, (output, row) in rows.items()}
+            yield variables | ({"stop_time": outputs["stop_times"]} if stops else {})
+
+    dtypes = {name: ensemble.layout[output][1] for name, (output, _) in rows.items()}
+    return Source(
+        xr.Dataset({}, _coordinates(times, table, rows), attrs), dtypes, stops, ensemble.inputs, blocks
+    )
 
 
 def _paths(ensemble: Ensemble, runner: Runner) -> Variables:

@@ -4,30 +4,72 @@ An unfinished store has ".partial" added to its name, so that nobody reads its g
 """
 
 import contextlib
-import math
+import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ergode.engine.runner import Runner, require_memory
-from ergode.paths.ensemble import Ensemble
-
-# For each variable: the kernel's output that holds it, and its row there if that has rows.
-Places = Mapping[str, tuple[str, int | None]]
+from ergode.engine.program import Program
+from ergode.engine.runner import Arrays, Runner, require_memory
 
 _VALUES_PER_BLOCK, _MOST_PATHS_PER_BLOCK, _MOST_TIMES_PER_CHUNK = 2**22, 2**18, 2**20
 # However small the output, an interruption should lose only a little of the work.
 _BLOCKS_WANTED, _SMALLEST_SPLIT_BLOCK = 32, 256
 
 
+@dataclass(frozen=True)
+class Source:
+    """An ensemble that can be made in blocks of paths. Each set of a sweep begins a new block.
+
+    `labels` holds the coordinates and attrs, and `dtypes` the variables; `stops` adds `stop_time(path)`.
+    Given the paths in a block, `inputs` gives the program and the arguments that make them, and `blocks`
+    yields the variables of each block, after as many as it is told to skip.
+    """
+
+    labels: xr.Dataset
+    dtypes: Mapping[str, Any]
+    stops: bool
+    inputs: Callable[[int], tuple[Program, Sequence[Mapping[str, Any]]]]
+    blocks: Callable[[int, int], Generator[Arrays, None, None]]
+
+    @property
+    def paths(self) -> int:
+        return self.labels.attrs["paths"]
+
+    @property
+    def values(self) -> int:
+        return self.labels.sizes["time"] * len(self.dtypes)
+
+    @property
+    def block(self) -> int:
+        """Paths in a block. It must not depend on the machine, as the run may be resumed on another."""
+        wanted = max(self.paths // _BLOCKS_WANTED, _SMALLEST_SPLIT_BLOCK)
+        return max(min(_VALUES_PER_BLOCK // self.values, _MOST_PATHS_PER_BLOCK, wanted, self.paths), 1)
+
+    def fingerprint(self) -> str:
+        """A digest of all that the result depends on, which is the same in any process."""
+        program, inputs = self.inputs(self.block)
+        described = [each[:-1] if each.operation == "call" else each for each in program]
+        digest = hashlib.sha256(repr((described, self.block, self.dtypes, self.labels.attrs)).encode())
+        for named in [*inputs, {str(name): each.values for name, each in self.labels.coords.items()}]:
+            for name, value in sorted(named.items()):
+                array = np.asarray(value)
+                digest.update(name.encode())
+                digest.update(repr(array.tolist()).encode() if array.dtype.kind in "OT" else array.tobytes())
+        return digest.hexdigest()
+
+
 class Store:
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: Any, keep: str) -> None:
+        if keep != "paths":
+            raise ValueError(f"A store holds whole paths. Leave out store, or keep={keep!r}.")
         if not isinstance(path, str | os.PathLike) or not Path(path).name:
             raise ValueError(f"store must be the name of a folder, such as 'paths.zarr', not {path!r}.")
         try:
@@ -64,72 +106,66 @@ class Store:
             shutil.rmtree(self._partial)
         self._found, self._earlier = None, {}
 
-    def fill(self, ensemble: Ensemble, places: Places, labels: xr.Dataset, runner: Runner) -> xr.Dataset:
-        """Run the blocks that are missing, and open the whole. `labels` has its coordinates and attrs."""
-        block = _block(ensemble)
-        require_memory(8.0 * ensemble.values * block * (4 * runner.workers + 2), "Use fewer times.")
-        fingerprint = ensemble.fingerprint(block, [*places, *labels.coords])
+    def fill(self, source: Source, runner: Runner) -> xr.Dataset:
+        """Run the blocks that are missing, and open the whole."""
+        require_memory(8.0 * source.values * source.block * (4 * runner.workers + 2), "Use fewer times.")
+        fingerprint = source.fingerprint()
         if self._found and self._earlier["fingerprint"] != fingerprint:
             raise ValueError(
                 f"{self._found} holds another run: its model, arguments, seed or version of Ergode differ. "
                 "Delete it, or choose another name."
             )
         if self._found != self._path:
-            self._require_room(ensemble, block)
+            self._require_room(source)
             if not self._found:
-                self._create(ensemble, places, labels.assign_attrs(fingerprint=fingerprint), block)
-            self._write(ensemble, places, block, runner)
+                self._create(source, fingerprint)
+            self._write(source)
             self._partial.rename(self._path)
         return xr.open_zarr(self._path, consolidated=False)
 
-    def _require_room(self, ensemble: Ensemble, block: int) -> None:
-        left = ensemble.paths * len(ensemble.runs) - block * self._earlier.get("blocks", 0)
-        size = 8.0 * left * math.prod(ensemble.layout["reals"][0])  # Counts are compressed.
+    def _require_room(self, source: Source) -> None:
+        sizes, reals = source.labels.sizes, sum(dtype == np.float64 for dtype in source.dtypes.values())
+        left = source.paths * sizes.get("set", 1) - source.block * self._earlier.get("blocks", 0)
+        size = 8.0 * left * sizes["time"] * reals  # There is no telling how far counts will be compressed.
         if size > (free := shutil.disk_usage(self._path.parent).free):
             raise ValueError(
                 f"The store would take {size / 1e9:,.1f} GB of disk and {free / 1e9:,.1f} GB is free. "
                 "Use keep='summary', fewer paths or fewer times."
             )
 
-    def _create(self, ensemble: Ensemble, places: Places, labels: xr.Dataset, block: int) -> None:
-        times = len(ensemble.times)
-        axes = {"set": (len(ensemble.runs), 1)} if "set" in labels.dims else {}
-        axes |= {"path": (ensemble.paths, block), "time": (times, min(times, _MOST_TIMES_PER_CHUNK))}
+    def _create(self, source: Source, fingerprint: str) -> None:
+        sizes = source.labels.sizes
+        by_path = {"set": (sizes["set"], 1)} if "set" in sizes else {}
+        by_path["path"] = (source.paths, source.block)
+        by_time = by_path | {"time": (sizes["time"], min(sizes["time"], _MOST_TIMES_PER_CHUNK))}
+        variables = {name: (dtype, by_time) for name, dtype in source.dtypes.items()}
+        variables |= {"stop_time": (np.float64, by_path)} if source.stops else {}
         with tempfile.TemporaryDirectory(dir=self._path.parent, prefix=".ergode-") as folder:
             draft = Path(folder, "store")
-            labels.to_zarr(draft, consolidated=False, zarr_format=3)
+            source.labels.assign_attrs(fingerprint=fingerprint).to_zarr(
+                draft, consolidated=False, zarr_format=3
+            )
             group = self._zarr.open_group(draft, mode="r+")
-            for name, (output, row) in places.items():
-                dimensions = [axis for axis in axes if row is not None or axis != "time"]
+            for name, (dtype, axes) in variables.items():
+                shape, chunks = zip(*axes.values(), strict=True)
+                # Random reals hardly shrink, and trying takes longer than making them.
+                packing = {"compressors": None} if dtype == np.float64 else {}
                 group.create_array(
-                    name,
-                    shape=tuple(axes[axis][0] for axis in dimensions),
-                    chunks=tuple(axes[axis][1] for axis in dimensions),
-                    dtype=ensemble.layout[output][1],
-                    dimension_names=dimensions,
-                    # Random reals hardly shrink, and trying takes longer than making them.
-                    compressors="auto" if output == "counts" else None,
+                    name, shape=shape, chunks=chunks, dtype=dtype, dimension_names=list(axes), **packing
                 )
             draft.rename(self._partial)
 
-    def _write(self, ensemble: Ensemble, places: Places, block: int, runner: Runner) -> None:
+    def _write(self, source: Source) -> None:
         group, done = self._zarr.open_group(self._partial, mode="r+"), self._earlier.get("blocks", 0)
-        arrays: dict[str, Any] = {name: group[name] for name in places}
-        swept = "set" in group
-        for index, rows in enumerate(ensemble.blocks(runner, block, done), start=done):
-            number, position = divmod(index, -(-ensemble.paths // block))
-            for name, (output, row) in places.items():
-                values = rows[output] if row is None else rows[output][:, row]
-                paths = slice(position * block, position * block + len(values))
-                arrays[name][(number, paths) if swept else paths] = np.ascontiguousarray(values)
-                _flush(self._partial.joinpath(name, "c", *[str(number)] * swept, str(position)))
-            group.attrs["blocks"] = index + 1
-
-
-def _block(ensemble: Ensemble) -> int:
-    """Paths in a block. It must not depend on the machine, as the run may be resumed on another."""
-    wanted = max(ensemble.paths // _BLOCKS_WANTED, _SMALLEST_SPLIT_BLOCK)
-    return max(min(_VALUES_PER_BLOCK // ensemble.values, _MOST_PATHS_PER_BLOCK, wanted, ensemble.paths), 1)
+        arrays, swept, block = dict(group.arrays()), "set" in source.labels.sizes, source.block
+        with contextlib.closing(source.blocks(block, done)) as blocks:
+            for index, variables in enumerate(blocks, start=done):
+                number, position = divmod(index, -(-source.paths // block))
+                for name, values in variables.items():
+                    paths = slice(position * block, position * block + len(values))
+                    arrays[name][(number, paths) if swept else paths] = np.ascontiguousarray(values)
+                    _flush(self._partial.joinpath(name, "c", *[str(number)] * swept, str(position)))
+                group.attrs["blocks"] = index + 1
 
 
 def _flush(chunks: Path) -> None:

@@ -19,6 +19,7 @@ from ergode.engine.functions import minimum, pick
 from ergode.engine.kernel import Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, masked, repeat, span
 from ergode.engine.native import native
+from ergode.engine.program import Program
 from ergode.engine.runner import Arrays
 from ergode.engine.streams import Stream, keys
 
@@ -307,10 +308,18 @@ class Simulation:
         self._launch(start, stop, outputs | {"state": words})
         return replace(words, shape=(stop - start, self.columns), dtype=self.dtype)
 
-    def positions(self, start: int, stop: int) -> np.ndarray:
-        rows = np.empty((stop - start, self.columns), self.dtype)
-        self.fill(start, stop, {"state": rows})
+    def inputs(self, _block: int) -> tuple[Program, list[dict[str, Any]]]:
+        """All that the paths depend on."""
+        return _kernel(self._form).program, [self._arguments]
+
+    def block(self, start: int, stop: int) -> dict[str, np.ndarray]:
+        rows = {"state": np.empty((stop - start, self.columns), self.dtype)}
+        rows |= {"stop_time": np.empty(stop - start)} if self.stops else {}
+        self.fill(start, stop, rows)
         return rows
+
+    def positions(self, start: int, stop: int) -> np.ndarray:
+        return self.block(start, stop)["state"]
 
     def counts(self, times: int, start: int, stop: int) -> np.ndarray:
         """How many of these paths are in each state at each time."""

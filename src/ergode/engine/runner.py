@@ -119,7 +119,8 @@ class Runner:
         wait: Callable[[Any], Any],
     ) -> Generator[Result, None, None]:
         threads = self.workers if self.device == "cpu" else _THREADS_PER_GPU
-        pool, cancel = self.executor or _pool(threads), np.zeros(1, np.int64)
+        pool: Any = self.executor or _pool(threads)
+        cancel = np.zeros(1, np.int64)
         jobs = (pool.submit(run_cancellably, work, cancel, *pair) for pair in bounds)
         pending: deque = deque()
         try:

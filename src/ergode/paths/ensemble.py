@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ import numpy as np
 
 from ergode.engine.cuda import driver
 from ergode.engine.kernel import INTERPRETED_LANES, Fault, Kernel
+from ergode.engine.program import Program
 from ergode.engine.runner import Arrays, Runner, require_memory
 from ergode.engine.streams import keys
 from ergode.formulas.scope import tier_of
@@ -32,7 +32,7 @@ _STEPS_WORTH_A_CHUNK = 200_000
 _VALUES_PER_SUMMARY_CHUNK = 2**17
 # A chunk on a GPU takes 1 GiB at most. It is the same on every GPU, and so are the sums.
 _VALUES_PER_GPU_CHUNK, _LARGEST_GPU_CHUNK = 2**27, 2**22
-_PATHS_IN_A_FINGERPRINT = 64
+_TELLING_PATHS = 256
 
 Layout = Mapping[str, tuple[tuple[int, ...], type]]
 
@@ -218,20 +218,14 @@ class Ensemble:
         with self._explaining():
             yield from runner.map(work, -(-self.paths // block) * len(self.runs) - skipped, 1)
 
-    def fingerprint(self, block: int, names: Sequence[Any]) -> str:
-        """A digest of all that the blocks depend on, which is the same in any process."""
-        work, digest = self._work(block, "cpu"), hashlib.sha256(repr((self.paths, block, names)).encode())
-        described = [each[:-1] if each.operation == "call" else each for each in work.kernel.program]
-        digest.update(repr(described).encode())
+    def inputs(self, block: int) -> tuple[Program, list[Mapping[str, Any]]]:
+        """All that the blocks depend on. A function that cannot be looked into is known by what it does."""
+        work = self._work(block, "cpu")
         given = list(work.arguments)
         if any(each.operation == "call" for each in work.kernel.program):
-            with self._explaining():  # What cannot be looked into is known by what it does.
-                given.append(work.block(_PATHS_IN_A_FINGERPRINT, 0, 0, 1))
-        for arguments in given:
-            for name, value in sorted(arguments.items()):
-                digest.update(name.encode())
-                digest.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
-        return digest.hexdigest()
+            with self._explaining():
+                given.append(work.block(_TELLING_PATHS, 0, 0, 1))
+        return work.kernel.program, given
 
     def log(self, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
         """Each path's number of jumps, and a column for every jump: time, number and the state after it.
