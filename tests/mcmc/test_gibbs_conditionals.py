@@ -18,3 +18,29 @@ def test_a_function_may_do_arithmetic_on_a_distribution():
     result = eg.gibbs(conditionals, {"v": 1, "k": 1}, rng=1)
     assert_mean(result, "v", 2)
     assert_mean(result, "k", 3)
+
+
+@pytest.mark.parametrize("mean", ["0.9*x[::-1]", "0.9*(sum(x) - x)"])
+def test_entries_that_depend_on_one_another_keep_their_correlation(mean):
+    result = eg.gibbs({"x": f"Normal({mean}, sqrt(0.19))"}, {"x": [0, 0]}, let={"xy": "x[0]*x[1]"}, rng=1)
+    assert_mean(result, "xy", 0.9)
+
+
+def test_spins_on_a_lattice_against_all_their_states():
+    def field(up):
+        return sum(np.roll(2 * up - 1, shift, axis) for shift in (1, -1) for axis in (-1, -2))
+
+    def bonds(up):
+        return np.sum((2 * up - 1) * field(up), axis=(-1, -2)) / 2
+
+    def spins(up):
+        return eg.Bernoulli(1 / (1 + np.exp(-0.6 * field(up))))
+
+    result = eg.gibbs({"up": spins}, {"up": np.zeros((3, 3))}, let={"bonds": bonds}, rng=1)
+    every = bonds(np.reshape(list(itertools.product((0, 1), repeat=9)), (-1, 3, 3)))
+    assert_mean(result, "bonds", np.average(every, weights=np.exp(0.3 * every)))
+
+
+def test_coupled_entries_need_a_distribution():
+    with pytest.raises(ValueError, match="depends on 'x' itself"):
+        eg.gibbs({"x": "0.9*x[::-1] + Normal([0, 0], 1)"}, {"x": [0, 0]})

@@ -99,7 +99,8 @@ def gibbs(
 
     Args:
         conditionals: For each unknown, a formula that gives its full conditional; or a `Slice`,
-            `Metropolis` or `Tabulated` step. The entries of an array are drawn together, independently.
+            `Metropolis` or `Tabulated` step. The entries of an array are drawn independently, or in
+            turn if its conditional depends on the array itself.
         let: Named intermediate values. One that is random is drawn afresh in each update that uses it.
         scan: "fixed" goes through the conditionals in order. "random" picks as many at random.
 

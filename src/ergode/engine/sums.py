@@ -107,6 +107,16 @@ def cost(roots: Iterable[Expression]) -> int:
     )
 
 
+def reads(roots: Iterable[Expression], buffer: str) -> bool:
+    """Whether these expressions, or the sums in them, take an entry of the buffer."""
+    return any(
+        reads(each.payload.terms, buffer)
+        if each.operation == "sum"
+        else each.operation == "element" and each.payload == buffer
+        for each in graph.walk(roots)
+    )
+
+
 class Lowering:
     """Inside a kernel: turns expressions with sums into statements, and reads their unknowns at once.
 
@@ -155,6 +165,11 @@ class Lowering:
     ) -> None:
         """Call `body(lowering, index)` inside a loop. The arguments are lowered already."""
         # Passing through a variable computes each before the loop, and not in every round.
-        symbols = {f"#{at}": Variable(each, not each.varying).value for at, each in enumerate(arguments)}
+        held = [Variable(each, not each.varying).value for each in arguments]
         with span(0, loop.length) as index:
-            body(Lowering(self.read, self._captured, {**symbols, INDEX: index}), index)
+            body(self.inside(held, index), index)
+
+    def inside(self, arguments: Sequence[Expression], index: Expression) -> "Lowering":
+        """For the terms of a loop, in one of its rounds."""
+        symbols = {f"#{at}": each for at, each in enumerate(arguments)}
+        return Lowering(self.read, self._captured, {**symbols, INDEX: index})

@@ -103,3 +103,12 @@ class Entries:
             body(index, [inner(term) for term in self.loop.terms])
 
         lowering.run(self.loop, arguments, once)
+
+    def run_in_turn(
+        self, lowering: Lowering, body: Callable[[Any, Sequence[Expression]], object], prepare: Any = list
+    ) -> None:
+        """`run` with nothing computed ahead, so that each entry sees what `body` wrote for earlier ones."""
+        with span(0, self.loop.length, interruptible=True) as index:
+            arguments = [cast(each) for each in prepare([lowering(each) for each in self.arguments])]
+            inner = lowering.inside(arguments, index)
+            body(index, [inner(term) for term in self.loop.terms])

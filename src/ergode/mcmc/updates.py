@@ -53,7 +53,13 @@ class Law:
         each_entry = sums.cost(self.entries.loop.terms) + _COST_OF_A_DRAW
         return model.effort(self.formulas)[1] + self.unknown.size * each_entry
 
-    def draw(self, frame: Frame, result: Rows) -> None:
+    @property
+    def coupled(self) -> bool:
+        """Whether the entries' laws depend on one another's values, as those of spins on a lattice do."""
+        own, entries = self.unknown, self.entries
+        return own.size > 1 and sums.reads([*entries.arguments, *entries.loop.terms], own.key)
+
+    def draw(self, frame: Frame, result: Rows, in_turn: bool = False) -> None:
         """Draw every entry given the state, into the unknown's rows of `result`."""
         trouble = Trouble(self.label, "cannot be drawn from", "Check its parameters there, and the start.")
 
@@ -61,10 +67,12 @@ class Law:
             value = (
                 leaves[0] if self.recipe is None else self.recipe.assemble(iter(leaves)).draw(frame.stream)
             )
+            value = Variable(cast(value, FLOAT)).value
+            fail(~isfinite(value), trouble, frame.state.scratch)
             result[self.unknown.offset + index] = value
-            fail(~isfinite(result[self.unknown.offset + index]), trouble, frame.state.scratch)
 
-        self.entries.run(frame.at(frame.state), one, lambda given: realize(given, frame.stream))
+        run = self.entries.run_in_turn if in_turn else self.entries.run
+        run(frame.at(frame.state), one, lambda given: realize(given, frame.stream))
 
     def log_density(self, frame: Frame, given: Rows, point: Rows) -> Expression:
         total, recipe = Variable(0.0), self.recipe
@@ -95,7 +103,18 @@ def read_law(model: Model, unknown: Unknown, formula: Any, label: str) -> Law:
 
 @dataclass(frozen=True)
 class Exact(Update):
+    """Coupled entries are drawn in turn: drawn together, they would lose their dependence."""
+
     law: Law
+
+    def __post_init__(self) -> None:
+        if self.law.coupled and self.law.recipe is None:
+            name = self.law.unknown.name
+            raise ModelError(
+                f"The conditional of {name!r} depends on {name!r} itself, so its entries must be drawn one "
+                "at a time, each from a distribution. Return Normal(mean, sd), say, in place of "
+                f"mean + sd*noise. For a draw of the whole array, do not take {name!r} as an argument."
+            )
 
     @property
     def whole(self) -> list[str]:
@@ -106,13 +125,11 @@ class Exact(Update):
         return self.law.formulas
 
     def cost(self, model: Model) -> float:
-        return self.law.cost(model)
+        repeats = (self.law.unknown.size - 1) * self.law.coupled
+        return self.law.cost(model) + repeats * model.effort(self.formulas)[1]
 
     def apply(self, frame: Frame) -> None:
-        # All entries are drawn before any is replaced, since each may depend on the others' old values.
-        drawn, own = Rows.new(size_of(frame.layout)), self.law.unknown
-        self.law.draw(frame, drawn)
-        frame.state.part(own.offset, own.size).copy(drawn.part(own.offset, own.size))
+        self.law.draw(frame, frame.state, in_turn=self.law.coupled)
 
 
 @dataclass(frozen=True)
