@@ -10,6 +10,7 @@ from ergode.engine.expression import BOOL
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.engine.runner import Runner, require_memory
 from ergode.errors import choices, warn
+from ergode.integration import parts
 from ergode.integration.goal import Goal
 from ergode.integration.integrand import Integrand
 from ergode.integration.solve import FEWEST_EVALUATIONS, METHODS, Integration, default_budget
@@ -77,15 +78,16 @@ def integrate(
     if keep:
         columns = len(integrand.box) + len(integrand.components)
         require_memory(24.0 * goal.budget * columns, "Lower `evaluations`, or leave out keep='points'.")
-    integration = Integration(integrand, goal, method, resolve_seed(rng), runner, keep is not None)
-    estimate = integration.solve()
+    if method in ("auto", "vegas") and not keep:
+        estimate = parts.integrate(integrand, goal, method, resolve_seed(rng), runner)
+    else:
+        integration = Integration(integrand, goal, method, resolve_seed(rng), runner, keep is not None)
+        estimate = integration.solve()
+        if keep:
+            estimate = dataclasses.replace(estimate, points=_points(integration.kept, integrand, layout))
     if not estimate.converged:
         warn(estimate.notes[0])
-    return (
-        dataclasses.replace(estimate, points=_points(integration.kept, integrand, layout))
-        if keep
-        else estimate
-    )
+    return estimate
 
 
 def _method(method: str, proposal: Any) -> str:

@@ -1,5 +1,6 @@
 """Read the formula, bounds, region and proposal that `integrate` and `rejection_sample` share."""
 
+import contextlib
 import dataclasses
 import inspect
 import numbers
@@ -25,6 +26,19 @@ _BOUNDS_FORMS = "Give {'x': (0, 1), 'y': (0, 2)}, or a list of (low, high) pairs
 
 
 def read(
+    formula: Any, label: str, bounds: Any, where: Any, params: Any, proposal: Any, log: bool
+) -> tuple[Integrand, Layout]:
+    try:
+        return _read(formula, label, bounds, where, params, proposal, log)
+    except ModelError:
+        # Over [(0, 1)], a function such as math.exp wants a number and not a vector of one.
+        if isinstance(bounds, list | tuple | np.ndarray) and len(bounds) == 1 and np.iterable(bounds[0]):
+            with contextlib.suppress(ValueError):
+                return _read(formula, label, bounds[0], where, params, proposal, log)
+        raise
+
+
+def _read(
     formula: Any, label: str, bounds: Any, where: Any, params: Any, proposal: Any, log: bool
 ) -> tuple[Integrand, Layout]:
     if params is not None and not isinstance(params, Mapping):

@@ -165,7 +165,7 @@ def _with_cycles(matrix: Matrix, law: np.ndarray, gap: float, discrete: bool) ->
 
 
 def _persistent_modes(matrix: Matrix, law: np.ndarray, gap: float, discrete: bool) -> np.ndarray:
-    """An orthonormal basis, weighted by the root of the law, for the modes that fade about as slowly as `gap`.
+    """An orthonormal basis, weighted by the root of the law, for modes that fade about as slowly as `gap`.
 
     Going forward and then backward in time undoes a mode's turning but not its fading. So whatever their
     frequencies, these are the slowest modes of a reversible chain, and inverse iteration finds them.

@@ -11,6 +11,7 @@ from ergode.integration.integrand import Box, Integrand
 _MOST_AXES_FOR_ALL_CORNERS = 4
 _LEAST_GROWTH = 0.02
 _DEPTHS = 5
+_NUDGES = 1e-3 * np.sqrt(np.arange(24.0))
 _WIDEST_MARGIN = 1e-7
 _NEAREST_OVERFLOW = 20.0
 # The logarithm of the factor by which an integrand must have fallen to count as gone.
@@ -69,7 +70,7 @@ def examine(integrand: Integrand) -> Ends:
     probes = np.where(sides < 0, distances, np.where(sides > 0, 1 - distances, shares))
     points, stretches = box.place(probes.reshape(-1, len(box)))
     with np.errstate(invalid="ignore"):
-        sizes = (integrand.log_size(points) + stretches).reshape(_DEPTHS, -1)
+        sizes = (_envelope(integrand, points, np.tile(sides, (_DEPTHS, 1))) + stretches).reshape(_DEPTHS, -1)
         growth = np.diff(sizes, axis=0)[[0, 2, 3]] / (np.log(ratio) * np.count_nonzero(sides, axis=1))
     shallow, deep, deeper = np.where(np.isfinite(growth), growth, 0.0)
     exponents = np.minimum(deep, deeper)
@@ -87,6 +88,16 @@ def examine(integrand: Integrand) -> Ends:
     worst = int(exponents.argmax())
     unresolved = (resolutions ** (1 - np.minimum(exponents, 1)))[exponents > _LEAST_GROWTH].max(initial=0.0)
     return Ends(singular, float(exponents[worst]), _name(box, sides[worst]), float(unresolved))
+
+
+def _envelope(integrand: Integrand, points: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """The logarithm of the size. Far out, it is the greatest nearby, since the integrand may oscillate."""
+    box = integrand.box
+    is_far = (box.open_ends == 2) & (sides != 0) | (box.open_ends == 1) & (sides > 0)
+    if len(box) > _MOST_AXES_FOR_ALL_CORNERS or not is_far.any():
+        return integrand.log_size(points)
+    nearby = points + _NUDGES[:, None, None] * np.where(is_far, points - box.origins, 0.0)
+    return integrand.log_size(nearby.reshape(-1, len(box))).reshape(len(_NUDGES), -1).max(axis=0)
 
 
 def _name(box: Box, sides: np.ndarray) -> str:

@@ -68,6 +68,12 @@ class Box:
             offsets, slopes = np.where(self.open_ends > 0, opened, (offsets, slopes))
         return self.origins + self.lengths * offsets, np.log(slopes).sum(axis=-1)
 
+    def shares(self, points: np.ndarray) -> np.ndarray:
+        """The inverse of `place`, for finite points."""
+        offsets = (points - self.origins) / self.lengths
+        folded = offsets / (1 + abs(offsets)), 0.5 + offsets / (2 + 2 * np.hypot(1, offsets))
+        return np.choose(self.open_ends, (offsets, *folded))
+
     def show(self, point: np.ndarray) -> str:
         pairs = [f"{name} = {value:.8g}" for name, value in zip(self.names, point, strict=True)]
         rest = len(pairs) - _MOST_COORDINATES_SHOWN

@@ -15,7 +15,7 @@ BINS = 2**BIN_BITS
 COLUMNS = 3
 
 # Control points lie at both ends and in the middle of each bin.
-_CONTROLS = np.concatenate([[0], (np.arange(BINS) + 0.5) / BINS, [1]])
+CONTROLS = np.concatenate([[0], (np.arange(BINS) + 0.5) / BINS, [1]])
 _PIECES = 2
 # Gaussian filters over the bins, by frequency, from none at all to one that leaves only the mean.
 _FILTERS = np.exp(
@@ -36,10 +36,10 @@ class Map:
     def against(cls, exponents: np.ndarray) -> "Map":
         """The map that cancels growth toward each (axis, end) as the distance to the power -exponent."""
         if not exponents.any():
-            return cls(np.tile(_CONTROLS, (len(exponents), 1)), exponents > 0)
+            return cls(np.tile(CONTROLS, (len(exponents), 1)), exponents > 0)
         low, high = 1 / (1 - np.minimum(exponents, _STEEPEST).T[..., None])
-        rising, falling = _CONTROLS**low, (1 - _CONTROLS) ** high
-        return cls(np.where(low * high > 1, rising / (rising + falling), _CONTROLS), exponents > 0)
+        rising, falling = CONTROLS**low, (1 - CONTROLS) ** high
+        return cls(np.where(low * high > 1, rising / (rising + falling), CONTROLS), exponents > 0)
 
     @functools.cached_property
     def table(self) -> np.ndarray:
@@ -52,7 +52,7 @@ class Map:
 
     @functools.cached_property
     def is_bent(self) -> np.ndarray:
-        return (self.controls != _CONTROLS).any(axis=1)
+        return (self.controls != CONTROLS).any(axis=1)
 
     @functools.cached_property
     def buffers(self) -> dict[str, np.ndarray]:
@@ -75,7 +75,7 @@ class Map:
         np.cumsum(_graded(masses, edges), axis=1, out=totals[:, 1:])
         controls = self.controls.copy()
         for axis in np.flatnonzero(informative):
-            controls[axis, 1:-1] = np.interp(_CONTROLS[1:-1] * totals[axis, -1], totals[axis], edges[axis])
+            controls[axis, 1:-1] = np.interp(CONTROLS[1:-1] * totals[axis, -1], totals[axis], edges[axis])
         return Map(controls, self.tapered)
 
 

@@ -135,7 +135,8 @@ class Run:
             tallies.append(tally)
             digests.append(digested)
         self._sampler.spent += count - self.count
-        self.tally, self.count = functools.reduce(operator.add, tallies), count
+        with np.errstate(over="ignore", invalid="ignore"):
+            self.tally, self.count = functools.reduce(operator.add, tallies), count
         if not np.isfinite(self.tally.magnitude).all():
             raise SimulationError("The sum of the integrand overflows. Give its logarithm, with log=True.")
         return digests

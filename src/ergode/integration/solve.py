@@ -46,6 +46,10 @@ _HEAVY = (
     "The integrand {cause}, and its variance seems infinite, so the error may be much larger than stated. "
     "Put any singular point on a bound, change variables, or give a `proposal` with heavier tails."
 )
+_OSCILLATES = (
+    "Sampling needs the integral of the magnitude to be finite, which it is not for sin(x)/x, for example. "
+    "If the integrand oscillates so, integrate by parts first. Otherwise check the formula and the bounds."
+)
 _STUCK = (
     "Part of the integral lies nearer to {place} than floating point can reach, so the tolerance cannot be "
     "met. Change variables so that the singular point is a lower bound of 0."
@@ -60,7 +64,10 @@ def default_budget(integrand: Integrand) -> int:
 
 
 class Integration:
-    """One call. `run` holds the points that make the estimate, and `kept` their buffers if asked for."""
+    """One call. `run` holds the points that make the estimate, and `kept` their buffers if asked for.
+
+    `controls` are those of the map to begin with.
+    """
 
     run: Run
 
@@ -73,12 +80,15 @@ class Integration:
         runner: Runner,
         keep: bool,
         turns: int = 3,
+        controls: np.ndarray | None = None,
     ) -> None:
         self._integrand, self._goal, self._method, self._seed = integrand, goal, method, seed
         self._sampler = Sampler(integrand, seed, runner)
         self._adapts = method in ("auto", "vegas")
         self._ends = ends.examine(integrand)
-        self._map = Map.against(self._ends.growth * self._adapts)
+        self.map = Map.against(self._ends.growth * self._adapts)
+        if controls is not None:
+            self.map = Map(controls, self.map.tapered)
         self._keep = (POINTS_KEPT, dict) if keep else (NOTHING, None)
         self.kept: list[dict[str, Any]] = []
         self._rounds: list[tuple[int, Any, Any]] = []
@@ -123,7 +133,7 @@ class Integration:
                 count = floor_to_power_of_two(self._left)
             self.run = self._sampler.random(count // REPLICATES if self._method == "stratified" else 1)
         else:
-            self.run = self._sampler.sobol(self._map)
+            self.run = self._sampler.sobol(self.map)
         self.kept = []
         self._extend(count)
 
@@ -200,7 +210,7 @@ class Integration:
         If the job is better finished in other variables, return that result.
         """
         self._start(count)
-        trained, obliged = self._map, self._method == "vegas"
+        trained, obliged = self.map, self._method == "vegas"
         while (obliged or not self._is_done()) and self._left >= 6 * self.run.count:
             tally, count = self.run.tally, self.run.count
             if not tally.hits.any():
@@ -209,7 +219,7 @@ class Integration:
                 self._refine(most)
             else:
                 size = max(count // 16, _SMALLEST_TRAINING_ROUND, min(256 * len(self._integrand.box), count))
-                hit_rate = tally.hits.max() / count if trained is self._map else 1.0
+                hit_rate = tally.hits.max() / count if trained is self.map else 1.0
                 trained = training.train(self._sampler, trained, size, hit_rate, self._left // 4)
                 self._choose(trained, obliged)
                 self._refine(8 * count)
@@ -230,12 +240,12 @@ class Integration:
 
     def _choose(self, trained: Map, obliged: bool) -> None:
         """Race a map against the present one. The winner starts afresh, since winning is partly luck."""
-        if trained is self._map:
+        if trained is self.map:
             return
         held, trial = self.run.tally, self._sampler.sobol(trained)
         trial.extend(held.count)
         if obliged or _is_better(trial.tally, held):
-            self._map = trained
+            self.map = trained
         self._start(held.count)
 
     def _may_turn(self) -> bool:
@@ -280,7 +290,8 @@ class Integration:
         """The gravest reason not to trust the result."""
         tally, exponent, place = self.run.tally, self._ends.exponent, self._ends.place
         if exponent >= _DIVERGENT:
-            return f"The integral seems to diverge at {place}. Check the formula and the bounds."
+            remedy = _OSCILLATES if place.endswith("inf") else "Check the formula and the bounds."
+            return f"The integral seems to diverge at {place}. {remedy}"
         if self._unseen(tally).any():
             region = "" if self._integrand.region is None else "the region, or "
             subject = "a component of the integrand" if tally.hits.any() else "the integrand"
@@ -288,7 +299,9 @@ class Integration:
         if self._is_sparse():
             return _SPARSE.format(hits=int(tally.hits[tally.hits > 0].min()), count=tally.count)
         if exponent >= _UNTAMED_BY.get(self._method, _NO_VARIANCE):
-            return _HEAVY.format(cause=f"is singular at {place}")
+            return _HEAVY.format(
+                cause=f"falls slowly toward {place}" if place.endswith("inf") else f"is singular at {place}"
+            )
         if tally.tail.max() > INFINITE_VARIANCE:
             return _HEAVY.format(cause="has rare, huge weights")
         if self._is_stuck:
@@ -304,7 +317,7 @@ class Integration:
         stopped = "budget"
         if self._is_done() or self._ends.exponent >= _DIVERGENT:
             stopped = "doubt" if doubt else self._goal.met_by(error)
-        method = ("vegas" if self._map.buffers["mapped"].any() else "sobol") if self._adapts else self._method
+        method = ("vegas" if self.map.buffers["mapped"].any() else "sobol") if self._adapts else self._method
         return Estimate(
             shape(value),
             shape(error),

@@ -39,12 +39,16 @@ class Tally:
             scale = np.maximum(peaks.max(axis=1), np.finfo(float).min)
             peaks = np.exp(peaks - scale[:, None])
             sums = magnitudes = sums * peaks
-        by_replicate = sums.reshape(len(sums), -1, REPLICATES).sum(axis=1)
+        with np.errstate(over="ignore", invalid="ignore"):  # The run reports overflow.
+            by_replicate, magnitude = (
+                sums.reshape(len(sums), -1, REPLICATES).sum(axis=1),
+                magnitudes.sum(axis=1),
+            )
         return cls(
             count,
             scale,
             by_replicate,
-            magnitudes.sum(axis=1),
+            magnitude,
             hits.sum(axis=1),
             _largest(peaks),
             peaks.shape[1],

@@ -1,0 +1,154 @@
+"""Find separate peaks by climbing.
+
+A map that is trained on samples closes in on the first peak that they touch, and then never sees another.
+The slopes of a peak reach much further than its weight does, so climbers find what samples miss.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ergode.integration.integrand import Box, Integrand
+
+MOST_PEAKS = 24
+_CLIMBERS, _MOST_CLIMBS, _MOST_MOVES = 48, 4, 40
+_FRACTIONS = np.linspace(0, 1, 10)[1:-1, None, None]
+_STRIDES = np.array([4, 1, 1 / 2, 1 / 4, 1 / 16, 1 / 64])[:, None, None]
+_RUNGS = 2.0 ** np.arange(-44, 5)
+# Differences of logarithms: what counts as a valley, as mild variation, and as too light a peak to matter.
+_VALLEY, _MILD, _NEGLIGIBLE = 1.0, 4.0, 16.0
+_FARTHEST_DECADE = 4
+
+
+@dataclass(frozen=True)
+class Peak:
+    """`widths` are its standard deviations along the axes, and `height` is a logarithm."""
+
+    centre: np.ndarray
+    widths: np.ndarray
+    height: float
+
+    @functools.cached_property
+    def log_mass(self) -> float:
+        return self.height + float(np.log(np.sqrt(2 * np.pi) * self.widths).sum())
+
+
+def find(integrand: Integrand) -> list[Peak]:
+    """The peaks that matter, heaviest first, or none if no valley parts the integrand."""
+    generator = np.random.default_rng(0)
+    starts = _starts(integrand, generator)
+    heights = _heights(integrand, starts)
+    starts, heights = starts[heights > -np.inf], heights[heights > -np.inf]
+    is_bounded = not integrand.box.open_ends.any()
+    if len(starts) < 2 or (is_bounded and np.ptp(np.sort(heights)[len(heights) // 2 :]) < _MILD):
+        return []
+    best = heights.argmax()
+    parted = _are_parted(integrand, starts, heights, starts[best], heights[best])
+    if not parted.any():
+        return []
+    # Those beyond a valley go first, but the others may lead elsewhere too.
+    order = np.argsort(generator.random(len(starts)) * np.where(parted, 1, 4))
+    queue, peaks = starts[np.append(best, order)], list[Peak]()
+    for first in range(0, min(len(queue), _MOST_CLIMBS * _CLIMBERS), _CLIMBERS):
+        known = len(peaks)
+        peaks = _joined(integrand, peaks, *_climbed(integrand, queue[first : first + _CLIMBERS]))
+        if len(peaks) == known or len(peaks) > MOST_PEAKS:
+            break
+    return peaks
+
+
+def _heights(integrand: Integrand, points: np.ndarray) -> np.ndarray:
+    """The logarithm of the magnitude: -inf outside the box, and wherever it is no finite number."""
+    box, flat = integrand.box, points.reshape(-1, points.shape[-1])
+    inside = ((flat > box.lows) & (flat < box.highs)).all(axis=1)
+    heights = np.full(len(flat), -np.inf)
+    if inside.any():
+        heights[inside] = integrand.log_size(flat if inside.all() else flat[inside])
+    return np.where(heights < np.inf, heights, -np.inf).reshape(points.shape[:-1])
+
+
+def _starts(integrand: Integrand, generator: np.random.Generator) -> np.ndarray:
+    """Even over finite axes. Along infinite ones, they are on every scale up to the farthest."""
+    box = integrand.box
+    count = max(int(1024 * integrand.effort**0.5 / len(box)), 96)
+    shares = generator.random((count, len(box)))
+    if not box.open_ends.any():
+        return box.lows + box.lengths * shares
+    scales = 10 ** np.linspace(0, _FARTHEST_DECADE, count)[:, None]
+    offsets = np.where(box.open_ends == 2, 2 * shares - 1, shares) * np.where(box.open_ends > 0, scales, 1)
+    return box.origins + box.lengths * offsets
+
+
+def _scales(box: Box, points: np.ndarray) -> np.ndarray:
+    return np.where(box.open_ends > 0, 1 + abs(points - box.origins), box.lengths)
+
+
+def _are_parted(
+    integrand: Integrand, points: np.ndarray, heights: np.ndarray, other: np.ndarray, height: float
+) -> np.ndarray:
+    """Whether a valley lies on the straight way from each point to the other."""
+    between = _heights(integrand, points + _FRACTIONS * (other - points))
+    way = np.vstack([heights, between, np.full(len(points), height)])
+    rims = np.minimum(np.maximum.accumulate(way), np.maximum.accumulate(way[::-1])[::-1])
+    return (way < rims - _VALLEY - 1e-9 * abs(rims)).any(axis=0)
+
+
+def _climbed(integrand: Integrand, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where climbers come to rest, and how high. Each move is Newton's on every axis, with a line search."""
+    box, points, heights = integrand.box, starts.copy(), _heights(integrand, starts)
+    reaches, earlier = _scales(box, points) / 50, np.array([points, points])
+    stalls, axes = np.zeros(len(points), int), np.eye(len(box))
+    for _ in range(_MOST_MOVES):
+        if not len(active := np.flatnonzero(stalls < 3)):
+            break
+        here, height, reach = points[active], heights[active], reaches[active]
+        up, down = (_heights(integrand, here[:, None] + side * reach[:, None] * axes) for side in (1, -1))
+        with np.errstate(all="ignore"):
+            bend = 2 * height[:, None] - up - down
+            uphill = np.sign(np.nan_to_num(up - down))
+            at_wall = np.where(np.maximum(up, down) > height[:, None], uphill, -uphill / 2)
+            newton = np.where(bend > 0, (up - down) / (2 * bend), 4 * uphill)
+            move = reach * np.where(bend < np.inf, newton, at_wall)
+            reaches[active] = reach * np.where(bend > 0, np.clip(bend**-0.5, 1 / 4, 4), 2)
+        # Carrying on from two moves back cuts across the zigzag along a diagonal ridge.
+        trials = here + np.concatenate([_STRIDES * move, _STRIDES[:3] * (here - earlier[0, active])])
+        trials = np.clip(trials, box.buffers["least"], box.buffers["greatest"])
+        found = _heights(integrand, trials)
+        gain = np.maximum(found.max(axis=0) - height, 0)
+        earlier[:, active] = earlier[1, active], here
+        points[active] = np.where(gain[:, None] > 0, trials[found.argmax(axis=0), range(len(active))], here)
+        heights[active] = np.maximum(found.max(axis=0), height)
+        stalls[active] = np.where(gain < 0.01, stalls[active] + 1, 0)
+    return points, heights
+
+
+def _joined(integrand: Integrand, known: list[Peak], points: np.ndarray, heights: np.ndarray) -> list[Peak]:
+    """The known peaks, and one more for each group of resting places that valleys part from the rest."""
+    peaks, done = list(known), 0
+    while len(points):
+        if done < len(known):
+            centre, height = known[done].centre, known[done].height
+            done += 1
+        else:
+            centre, height = points[heights.argmax()], heights.max()
+            peaks += filter(None, [_measured(integrand, centre, height)])
+        parted = _are_parted(integrand, points, heights, centre, height)
+        points, heights = points[parted], heights[parted]
+    peaks.sort(key=lambda peak: -peak.log_mass)
+    return [peak for peak in peaks if peak.log_mass > peaks[0].log_mass - _NEGLIGIBLE]
+
+
+def _measured(integrand: Integrand, centre: np.ndarray, height: float) -> Peak | None:
+    """The peak here, from how far its sides hold up. None for a plateau, a slope or a singular point."""
+    distances = _RUNGS[:, None] * _scales(integrand.box, centre)
+    steps = distances[..., None] * np.eye(len(centre))
+    drops = height - _heights(integrand, centre + np.array([steps, -steps]))
+    fallen = np.logical_or.accumulate(drops > 0.5, axis=1)
+    edge = fallen.argmax(axis=1)
+    drop = np.take_along_axis(drops, edge[:, None], axis=1)[:, 0]
+    ends = fallen[:, -1].all() and edge.max(axis=0).all()
+    if not ends or (drops[~fallen] < -0.1).any() or np.isinf(drop).all():
+        return None
+    sides = np.take_along_axis(distances, edge, axis=0) / np.sqrt(2 * np.clip(drop, 0.5, 2))
+    return Peak(centre, sides.mean(axis=0), height)

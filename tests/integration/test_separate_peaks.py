@@ -1,0 +1,62 @@
+"""Integrands with several narrow peaks, of which a trained map alone would find one."""
+
+import math
+
+import numpy as np
+import pytest
+
+import ergode as eg
+
+UNIT, LINE = (0, 1), (-math.inf, math.inf)
+TWINS = "exp(-sum((x - 5)^2)/2) + share*exp(-sum((x + 5)^2)/2)"
+ONE = (2 * math.pi) ** 2
+
+
+@pytest.mark.parametrize(
+    ("formula", "bounds", "exact"),
+    [
+        ("exp(-100*sum((x - 1/3)^2)) + exp(-100*sum((x - 2/3)^2))", [UNIT] * 9, 2 * (math.pi / 100) ** 4.5),
+        ("exp(-sum(x^2)/2) + exp(-sum((x - 30)^2)/2)", [LINE] * 2, 4 * math.pi),
+        ("exp(-x^2) + exp(-(x - 1000)^2)", {"x": LINE}, 2 * math.pi**0.5),
+        ("exp(-100*sum(x)) + exp(-100*sum(1 - x))", [UNIT] * 6, 2e-12),
+    ],
+)
+def test_both_peaks_count(formula, bounds, exact):
+    found = eg.integrate(formula, bounds, rng=1)
+    assert abs(found.value - exact) < 4.5 * found.stderr <= 4.5e-3 * found.value
+    assert found.converged and found.details["peaks"] == 2 and found.stopped == "rtol"
+
+
+@pytest.mark.parametrize("share", [1.0, 1e-3, -0.9])
+def test_the_tolerance_is_of_the_sum(share):
+    found = eg.integrate(TWINS, [LINE] * 4, params={"share": share}, rtol=2e-4, rng=1)
+    assert abs(found.value - (1 + share) * ONE) < 4.5 * found.stderr <= 9e-4 * found.value
+
+
+def test_logarithms_regions_and_budgets():
+    def mixture(x):
+        return np.logaddexp(-np.sum((x - 50) ** 2) / 2, -np.sum((x + 5) ** 2) / 2) - 1e4
+
+    found = eg.integrate(
+        mixture, [LINE] * 4, where="x[0] > 50 or x[1] < -5", log=True, evaluations=10**6, rng=1
+    )
+    assert abs(found.value - (math.log(ONE) - 1e4)) < 4.5 * found.stderr < 0.01
+    assert found.evaluations <= 10**6
+
+
+def test_too_many_peaks_are_reported():
+    centres = np.random.default_rng(0).uniform(0.1, 0.9, (40, 6))
+    with pytest.warns(eg.AccuracyWarning, match="too many separate peaks"):
+        found = eg.integrate(
+            lambda x: np.sum(np.exp(-3000 * np.sum((x - centres) ** 2, axis=1))), [UNIT] * 6, rtol=0.02, rng=1
+        )
+    assert not found.converged
+
+
+def test_an_integral_that_converges_only_by_cancelling():
+    with pytest.warns(eg.AccuracyWarning, match="integral of the magnitude"):
+        assert eg.integrate("sin(x)/x", {"x": (0, math.inf)}, rng=1).stderr == math.inf
+
+
+def test_a_function_of_a_number_over_a_list_of_one_range():
+    assert eg.integrate(lambda x: math.exp(x), [UNIT], rng=1).value == pytest.approx(math.e - 1, rel=1e-4)
