@@ -106,8 +106,9 @@ class Chain(ChainExpectations):
         times = self._times(times)
         require_memory(8 * len(times) * len(self.states), "Ask for fewer times.")
         times = chain_paths.as_array(times)
-        laws = self._evolve(self._law(start), times)
-        attrs = {"lost_mass": 0.0, "error": evolution.error_bound(len(self.states))}
+        errors: list[float] = []
+        laws = self._evolve(self._law(start), times, errors)
+        attrs = {"lost_mass": 0.0, "error": float(sum(errors))}
         return xr.DataArray(laws, {"time": times, "state": self.states}, name="probability", attrs=attrs)
 
     def stationary(self) -> xr.DataArray:
@@ -252,9 +253,9 @@ class Chain(ChainExpectations):
     def _law(self, start: Any) -> np.ndarray:
         return self._start if start is None else start_law(self.states, start)
 
-    def _evolve(self, law: np.ndarray, times: np.ndarray) -> np.ndarray:
+    def _evolve(self, law: np.ndarray, times: np.ndarray, errors: list[float] | None = None) -> np.ndarray:
         evolve = evolution.evolve_discrete if self._discrete else evolution.evolve_continuous
-        return evolve(self._matrix, law, times)
+        return evolve(self._matrix, law, times, errors=errors)
 
     def _exit_rates(self) -> np.ndarray:
         return exit_rates(self._matrix)

@@ -50,6 +50,11 @@ class Fit:
         """The Bayesian information criterion, which charges more than `aic` for each parameter."""
         return math.log(self.observations) * self.free_parameters - 2 * self.log_likelihood
 
+    def _repr_html_(self) -> str:
+        from ergode.api.display_tables import of_fit
+
+        return of_fit(self)
+
     def __repr__(self) -> str:
         return (
             f"Fit of a {type(self.model).__name__} to {self.observations:,} observations: "
