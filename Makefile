@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint docs benchmarks
 
 demo: .venv/with-core
 	$(BIN)/ergode simulate examples/double_well.toml --to 10 --points 51 --paths 1000000 --seed 1 --plot demo.png
@@ -15,6 +15,10 @@ lint: .venv/with-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/with-dev
+	$(BIN)/mkdocs build --strict
+	@echo "The manual is in site/index.html."
 
 benchmarks: .venv/with-benchmarks
 	$(BIN)/python -m benchmarks --write

@@ -15,8 +15,8 @@ coins = {
 }
 magic = coins["magic"]
 
-print("100 magic coins, all heads, then flipped:")
-print((100 * magic.evolve([0, 1, 2, 3, 100])).to_pandas().round(3))
+hundred = 100 * magic.evolve(range(7))
+print("100 magic coins, all heads, then flipped:", hundred.to_pandas().round(3), sep="\n")
 
 step = magic.long_run({"heads": 1, "tails": -1})
 print(f"\nA walker who steps right on heads drifts {float(step['mean']):.5f} a step (3/11).")
@@ -25,7 +25,8 @@ positions = np.cumsum(np.where(sides == 0, 1, -1), axis=1)
 for name, paths in {"position": positions, "position and last flip": 2 * positions + sides}.items():
     print(f"Is its {name} Markov? p = {float(eg.MarkovChain.order_test(paths)['p_value']):.2g}")
 
-figure, (means, diagram) = plt.subplots(1, 2, figsize=(10, 4), width_ratios=[3, 2], layout="constrained")
+figure, panels = plt.subplot_mosaic("AB;AC", figsize=(10, 5), width_ratios=[3, 2], layout="constrained")
+means, diagram, counts = (panels[letter] for letter in "ABC")
 flips = np.arange(1, 100_001)
 for seed, (name, coin) in enumerate(coins.items()):
     heads = coin.simulate(flips, rng=seed, labels=True)["state"].values[0] == "heads"
@@ -37,18 +38,7 @@ means.set(xscale="log", xlim=(10, len(flips)), ylim=(0.2, 0.9), xlabel="flips", 
 means.set_title("Running means, with 95% bands")
 means.legend()
 
-
-def arrow(tail, head, bend, label_at, probability):
-    diagram.annotate("", head, tail, arrowprops={"arrowstyle": "->", "connectionstyle": f"arc3,rad={bend}"})
-    diagram.text(*label_at, probability, ha="center", va="center")
-
-
-for row, x in enumerate([-1, 1]):
-    diagram.text(
-        x, 0, SIDES[row], ha="center", va="center", bbox={"boxstyle": "circle", "facecolor": "white"}
-    )
-    arrow((1.33 * x, 0.18), (1.33 * x, -0.18), -2.5 * x, (2.05 * x, 0), magic.matrix[row, row])
-    arrow((0.7 * x, -0.25 * x), (-0.7 * x, -0.25 * x), -0.4, (0, -0.72 * x), magic.matrix[row, 1 - row])
-diagram.set(xlim=(-2.3, 2.3), ylim=(-1.5, 1.5), aspect="equal", title="The magic coin")
-diagram.axis("off")
-figure.savefig("magic_coins.png")
+eg.plot(hundred, ax=counts)
+counts.set(xlabel="flips", ylabel="coins, of 100", yticks=[0, 36, 64, 100])
+eg.plot(magic, ax=diagram).set_title("The magic coin")
+figure.savefig("magic_coins.png", dpi=120)

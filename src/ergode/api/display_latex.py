@@ -190,7 +190,7 @@ class Printer:
             return self._pieces[index]
         for label, beaten in (("max", first < second), ("min", second < first)):
             if test is beaten | (second != second):
-                return _function(label, chosen.text, otherwise.text)
+                return _function(label, otherwise.text, chosen.text)
         rows = rf"{chosen.text} & \text{{if }} {condition.text} \\ {otherwise.text} & \text{{otherwise}}"
         return Piece(rf"\begin{{cases}} {rows} \end{{cases}}", CHOICE)
 

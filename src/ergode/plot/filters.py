@@ -41,9 +41,20 @@ def _observations(data: Any, result: xr.Dataset) -> pd.DataFrame:
     table = pd.DataFrame(data).rename(columns={0: "data"})
     table = table.set_index("time") if "time" in table.columns else table
     times = result.get_index("time")
-    if len(table) == len(times) and "level" not in result.attrs:  # Only a forecast has other times.
+    if "level" in result.attrs:  # A forecast, which has other times.
+        _require_earlier(table.index, times)
+    elif len(table) == len(times):
         table = table.set_axis(times)
     return table.select_dtypes("number").astype(float)
+
+
+def _require_earlier(rows: pd.Index, times: pd.Index) -> None:
+    is_alike = pd.api.types.is_numeric_dtype(rows) == pd.api.types.is_numeric_dtype(times)
+    if not is_alike or rows.max() > times.max():
+        raise ValueError(
+            f"The data end at {rows.max()} and the forecast at {times.max()}, so they share no axis. "
+            "Forecast at times that continue the data's index."
+        )
 
 
 def _points(ax: Axes, seen: pd.DataFrame) -> None:
