@@ -38,6 +38,38 @@ def test_in_discrete_time_the_index_only_labels():
 
 
 @pytest.mark.parametrize(
+    "index",
+    [
+        pd.to_datetime(["2024-01-02", "2024-01-01"]),
+        pd.PeriodIndex(["2024-01", "2024-01"], freq="M"),
+        pd.Index([1872, 1871], name="year"),
+        [0.5, 0.5],
+    ],
+)
+def test_in_discrete_time_times_out_of_order_are_refused(index):
+    with pytest.raises(ValueError, match="Times must increase, but row 1"):
+        read_data(table(index), ["y"], True)
+
+
+def test_a_time_column_is_the_clock_after_rows_were_dropped():
+    data = pd.DataFrame({"time": [0.1, 0.2, 0.7], "y": [1, np.nan, 2]}).dropna()
+    assert read_data(data, ["y"], False).times.tolist() == [0.1, 0.7]
+
+
+@pytest.mark.parametrize(
+    ("index", "label"), [(range(1000, 2000), 2000), (1950 + np.arange(1000) / 12, 1950 + 1000 / 12)]
+)
+def test_a_forecast_continues_a_long_series_of_years(index, label):
+    model, data = eg.models.local_level(), pd.DataFrame({"y": np.zeros(1000)}, index)
+    assert model.forecast(data, label)["y_sd"].item() == model.forecast(data, 1000)["y_sd"].item()
+
+
+def test_a_forecast_says_when_rows_counted_from_one_mislead():
+    with pytest.warns(eg.AccuracyWarning, match="2 steps after the last row"):
+        eg.models.local_level().forecast(table([1, 2, 3]), 4)
+
+
+@pytest.mark.parametrize(
     ("data", "options", "message"),
     [
         ({"yy": [1]}, {}, "no column 'y'. Did you mean 'yy'"),

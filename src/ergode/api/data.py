@@ -80,11 +80,29 @@ def read_data(
             raise ValueError(
                 "In discrete time the rows are consecutive steps. Leave out origin and time_unit."
             )
-        if index.dtype.kind in "iufM" and not (index.is_monotonic_increasing and index.is_unique):
-            warn(f"{_disorder(index)} The rows are taken as consecutive steps in the order given.")
+        _check_order(index)
         return Data(index, columns, None)
     index = as_index(index)
     return Data(index, columns, _clock(index, origin, time_unit))
+
+
+def _numbers_rows(index: pd.Index) -> bool:
+    """Whether the index looks like pandas' own, perhaps after rows were dropped, sorted or joined."""
+    return index.name is None and index.dtype.kind in "iu"
+
+
+def _check_order(index: pd.Index) -> None:
+    """In discrete time the index only labels the steps, but times out of order mean rows out of order."""
+    if index.dtype.kind not in "iufMm" and not isinstance(index, pd.PeriodIndex):
+        return
+    if index.is_monotonic_increasing and index.is_unique:
+        return
+    if not _numbers_rows(index):
+        raise ValueError(
+            f"{_disorder(index)} Sort the rows with sort_index, and merge those of one time. "
+            "If they are consecutive steps as they stand, use reset_index(drop=True)."
+        )
+    warn(f"{_disorder(index)} The rows are taken as consecutive steps in the order given.")
 
 
 def _table(data: Any, required: Sequence[str]) -> tuple[pd.Index, Mapping[Any, Any]]:
@@ -110,8 +128,8 @@ def _table(data: Any, required: Sequence[str]) -> tuple[pd.Index, Mapping[Any, A
     else:
         raise ValueError(f"data must be a DataFrame or a dict of arrays, not {type(data).__name__}.")
     # No model may use the name, so such a column can only be meant as the clock.
-    if "time" in table and index.name is None and index.equals(pd.RangeIndex(len(index))):
-        index = pd.Index(table["time"])
+    if "time" in table and _numbers_rows(index):
+        index = pd.Index(table["time"], name="time")
     return index, table
 
 

@@ -11,6 +11,7 @@ from ergode.api.data import Data, as_index, read_data
 from ergode.api.discrete import DiscreteProcess
 from ergode.checks import increasing_times
 from ergode.engine.runner import require_memory
+from ergode.errors import warn
 from ergode.filtering.observations import Observations, Rows
 
 if TYPE_CHECKING:
@@ -104,9 +105,7 @@ def _model_times(table: Data, index: pd.Index) -> Any:
         return _steps_to(known, index)
     if known.dtype.kind not in "iuf" or not len(index) or len(known) < 2:
         return index
-    # Years lie so far beyond the model's own times that the two cannot be confused.
-    shift = known[-1] - table.times[-1]
-    if not (shift > 2 * table.times[-1] and index[0] > shift):
+    if not (index[0] > known[-1] and _continues_labels(table, index[0])):
         return index
     if table.clock is not None:
         return table.clock.times(index)
@@ -114,6 +113,23 @@ def _model_times(table: Data, index: pd.Index) -> Any:
     if not np.allclose(gaps, gaps[0]):
         raise ValueError(f"The index is uneven, so count the times in steps: the next is {len(known)}.")
     return (index - known[0]) / gaps.mean()
+
+
+def _continues_labels(table: Data, first: float) -> bool:
+    """Whether a time beyond the last label, such as a year, is a label itself and not a model time."""
+    known, last = table.index, table.times[-1]
+    gap = 1.0 if table.clock is not None else (known[-1] - known[0]) / last
+    if gap <= 0:
+        return False
+    as_label, as_time = (first - known[-1]) / gap, first - last
+    if as_time <= 0 or as_time > 3 * as_label or known[-1] > 3 * last:
+        return True
+    if table.clock is None and as_label != as_time:
+        warn(
+            f"Times count from 0, so t = {first:g} is {as_time:g} steps after the last row, although that is "
+            f"labelled {known[-1]:g}. The next step is t = {last + 1:g}."
+        )
+    return False
 
 
 def _steps_to(known: pd.Index, dates: pd.Index) -> np.ndarray:
