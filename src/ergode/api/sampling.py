@@ -35,7 +35,7 @@ def sample(
     data: Any = None,
     bounds: Mapping[str, Any] | None = None,
     let: Mapping[str, Any] | None = None,
-    method: str = "metropolis",
+    method: str | None = None,
     draws: int | None = None,
     warmup: int | None = None,
     chains: int | None = None,
@@ -58,7 +58,8 @@ def sample(
         data: Numbers and arrays that formulas take by name.
         bounds: `(low, high)` by name, with None for no bound. The Jacobian is added for you.
         let: Named intermediate values, which the result also holds unless they are long.
-        method: "metropolis", "slice", "nuts", "tempering" or "smc".
+        method: "metropolis", "slice", "nuts", "tempering" or "smc". Left out, it is Metropolis, or NUTS
+            given a gradient, or for over 50 unknowns and a density that can be differentiated.
         draws: For each chain, after warm-up. Left out, the run goes on until every R-hat is under 1.01
             and every effective size is over 2,000, or until a budget ends.
         warmup: Sweeps for tuning. Left out, as many as it takes.
@@ -80,6 +81,10 @@ def sample(
     plan = inputs.plan_of(starts, chains, warmup, thin, rng, threads, progress, executor)
     draws = None if draws is None else whole_number(draws, "draws")
     noisy = noisy or _takes_a_generator(log_density)
+    automatic = method is None
+    if method is None:
+        method = start.attrs["method"] if results.is_result(start) else None
+        method = method if method in methods.SAMPLERS else "metropolis" if gradient is None else "nuts"
     _check_method(method, noisy, proposal, gradient)
     prior = _checked_prior(prior or {}, starts, method)
     if prior:
@@ -114,7 +119,7 @@ def sample(
         methods.require_same_density(running, density)
         return results.finish(running, draws, start.attrs, earlier)
     running = methods.started_chains(model, density, plan)
-    spent, thin = methods.warm_up(running, method, plan)
+    method, spent, thin = methods.warm_up(running, method, plan, automatic)
     return results.finish(running, draws, {"method": method, "warmup": spent, "thin": thin})
 
 

@@ -110,20 +110,35 @@ def require_known(names: Collection[str], starts: Starts, keyword: str) -> None:
             raise ModelError(f"{keyword} names {name!r}, which is not in start. {choices(name, starts)}")
 
 
+def _sides(name: str, bounds: Any, shape: tuple[int, ...]) -> Any:
+    """Bounds as (low, high). A vector's may also be given as SciPy takes them, with a pair for each entry."""
+    table = np.array(bounds if isinstance(bounds, list | tuple | np.ndarray) else None, object)
+    if table.shape != (*shape, 2) or len(shape) != 1:
+        return bounds
+    if shape != (2,) or (isinstance(bounds, list) and all(isinstance(row, tuple) for row in bounds)):
+        return table.T
+    if table[0, 1] == table[1, 0] or (isinstance(bounds, tuple) and not isinstance(bounds[0], tuple)):
+        return bounds
+    raise ModelError(
+        f"The bounds of {name!r} can be read in two ways. Write a list of pairs, [(low, high), (low, high)], "
+        "or a pair of lists, ([low, low], [high, high])."
+    )
+
+
 def _limits(name: str, pair: Any, start: np.ndarray, whole: bool) -> tuple[np.ndarray, np.ndarray]:
+    sides = _sides(name, pair, start.shape[1:])
     try:
-        ends = [sign * np.inf if end is None else end for sign, end in zip((-1, 1), pair, strict=True)]
-        low, high = (np.broadcast_to(np.asarray(end, float), start.shape[1:]) for end in ends)
+        low, high = (
+            np.broadcast_to(np.where(np.equal(end, None), open_end, end).astype(float), start.shape[1:])  # type: ignore[call-overload]
+            for open_end, end in zip((-np.inf, np.inf), sides, strict=True)
+        )
     except (TypeError, ValueError):
         raise ModelError(
             f"The bounds of {name!r} must be (low, high), each None, a number or an array of its shape, "
-            f"not {pair!r}."
+            f"or a pair for each entry of a vector, not {pair!r}."
         ) from None
-    if not (low < high).all() or any(np.isinf(end).any() != np.isinf(end).all() for end in (low, high)):
-        raise ModelError(
-            f"The bounds of {name!r} must have low below high, and each side must be finite for all entries "
-            f"or for none, but they are {pair!r}."
-        )
+    if not (low < high).all():
+        raise ModelError(f"The bounds of {name!r} must have low below high, but they are {pair!r}.")
     if whole and (start != np.floor(start)).any():
         raise ModelError(f"{name!r} is discrete, so its start must be whole, not {start[0]}.")
     inside = (start >= low) & (start <= high) if whole else (start > low) & (start < high)
@@ -153,7 +168,8 @@ def model_of(
     for name, start in starts.items():
         low, high = _limits(name, bounds.get(name, (None, None)), start, name in discrete)
         below, above = bool(np.isfinite(low).all()), bool(np.isfinite(high).all())
-        layout += (Unknown(name, start.shape[1:], size_of(layout), below, above, name in discrete),)
+        mixed = (below, above) != (np.isfinite(low).any(), np.isfinite(high).any())
+        layout += (Unknown(name, start.shape[1:], size_of(layout), below, above, name in discrete, mixed),)
         lows.append(low.ravel())
         highs.append(high.ravel())
     points = np.concatenate([start.reshape(len(start), -1).T for start in starts.values()])

@@ -1,7 +1,7 @@
 """Start and warm up the chains of each method of `sample`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,11 +11,11 @@ from ergode.mcmc import metropolis, stopping, warmup
 from ergode.mcmc.driver import Chains, Trouble
 from ergode.mcmc.metropolis import MetropolisSampler
 from ergode.mcmc.model import Model
-from ergode.mcmc.nuts import NoUTurnSampler
+from ergode.mcmc.nuts import STEP_SIZE, NoUTurnSampler
 from ergode.mcmc.slicing import SliceSampler
 from ergode.mcmc.target import Density, Whitened
 from ergode.mcmc.tempering import TemperingSampler
-from ergode.mcmc.unknowns import shown
+from ergode.mcmc.unknowns import shown, wholeness
 
 SAMPLERS: dict[str, type[Whitened]] = {
     "metropolis": MetropolisSampler,
@@ -24,6 +24,8 @@ SAMPLERS: dict[str, type[Whitened]] = {
     "tempering": TemperingSampler,
 }
 DEFAULT_CHAINS = {"lanes": 16, "scalar": 8, "interpreter": 8, "noisy": 4}
+# With more unknowns than this, following the gradient beats Metropolis even on a normal target.
+_MOST_FOR_METROPOLIS = 50
 
 
 @dataclass(frozen=True)
@@ -107,18 +109,35 @@ def switch(chains: Chains, method: str) -> None:
         chains.cost *= 8
 
 
-def warm_up(chains: Chains, method: str, plan: Plan) -> tuple[int, int]:
-    """Return the sweeps that warm-up took, and the steps in each draw.
+def _suits_nuts(chains: Chains) -> bool:
+    """Whether chains that know their scales have many unknowns, a gradient, and no wall nearby."""
+    size = chains.sampler.size
+    if size <= _MOST_FOR_METROPOLIS or chains.tier != "lanes" or wholeness(chains.sampler.layout).any():
+        return False
+    probe = replace(chains, state=chains.state.repeat(4, axis=1))
+    probe.state[size : 2 * size] += np.random.default_rng(chains.seed).normal(0, 2, (size, probe.count))
+    probe.advance(1, warming=True, single=1, still=1, strict=0)
+    if not np.isfinite(probe.state[2 * size + 1]).all():
+        return False
+    probe = replace(chains, state=chains.state.copy())
+    switch(probe, "nuts")
+    probe.state[2 * size + 2 + STEP_SIZE] = 0.01  # So short that only a broken gradient can diverge.
+    return probe.advance(1, warming=True, strict=0)[:, -1].mean() < 0.5
+
+
+def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> tuple[str, int, int]:
+    """Return the method, the sweeps that warm-up took, and the steps in each draw.
 
     A sweep is as many steps as there are unknowns, or one step of NUTS or on a noisy density.
     """
     sampler, exact = chains.sampler, plan.warmup is not None
     assert isinstance(sampler, MetropolisSampler)
     size, noisy = sampler.size, sampler.density.noisy is not None
-    sweep = 1 if noisy or method == "nuts" else size
     allowed = math.inf if plan.warmup is None else plan.warmup
     scaling = size if noisy else 1
     spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
+    method = "nuts" if may_change and _suits_nuts(chains) else method
+    sweep = 1 if noisy or method == "nuts" else size
     # Pulls need the covariance to within about 1/size, or their errors add up to a rejection.
     exacting = method == "metropolis" and sampler.dense and not chains.in_python
     wanted = 600 + 2 * size * size if exacting else 100 + 10 * size if sampler.dense else 200
@@ -144,4 +163,4 @@ def warm_up(chains: Chains, method: str, plan: Plan) -> tuple[int, int]:
     needed, steps = warmup.polish(chains, last, max(wanted, 2000), rate) if last else 1.0, steps + 2 * last
     least = size if method == "slice" else 1
     longest = 1 if noisy or method == "nuts" else 30 + 5 * size
-    return spent + steps // sweep, plan.thin or min(max(round(needed), least), longest)
+    return method, spent + steps // sweep, plan.thin or min(max(round(needed), least), longest)

@@ -135,9 +135,7 @@ class Whitened(Sampler):
 
             def chain_rule(index: Any, unknown: Unknown = unknown) -> None:
                 row = unknown.offset + index
-                both = unknown.below and unknown.above
-                own = -np.tanh(free[row] / 2) if both else float(unknown.below or unknown.above)
-                slopes[row] = multiply_add(slopes[row], gradient[row], own)
+                slopes[row] = multiply_add(slopes[row], gradient[row], unknown.volume_slope(row, free[row]))
 
             each(unknown.size, chain_rule)
         self._multiply("transposed", slopes, free)

@@ -1,7 +1,7 @@
 """The unknowns of a model laid out as one flat vector, and the map from the real line into their bounds."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ _MOST_ENTRIES_SHOWN = 8
 class Unknown:
     """`below` and `above` say which sides are bounded. The bounds are in the buffers "low" and "high".
 
+    If the entries differ in which sides they have, the unknown is `mixed`, and the buffers tell.
     A whole unknown is the floor of a real one, whose upper bound is therefore one more than its own.
     """
 
@@ -26,6 +27,7 @@ class Unknown:
     below: bool = False
     above: bool = False
     whole: bool = False
+    mixed: bool = False
 
     @property
     def size(self) -> int:
@@ -50,27 +52,55 @@ class Unknown:
         The last is -inf where rounding lands on a bound, at which densities are often undefined.
         """
         low, high = element("low", row), element("high", row)
-        if self.below and self.above:
-            small = exp(-abs(free))
-            gap = (high - low) * (small / (1 + small))
-            value, slope = where(free < 0, low + gap, high - gap), gap / (1 + small)
-            volume = -abs(free) - 2 * log1p(small)
-        elif self.below or self.above:
-            slope = exp(free) if self.below else -exp(free)
-            value, volume = (low if self.below else high) + slope, free
-        else:
-            return floor(free) if self.whole else free, cast(1.0), cast(0.0)
-        volume = where((value > low) & (value < high), volume, -np.inf)
+
+        def mapped(below: bool, above: bool) -> tuple[Expression, ...]:
+            if below and above:
+                small = exp(-abs(free))
+                gap = (high - low) * (small / (1 + small))
+                value, slope = where(free < 0, low + gap, high - gap), gap / (1 + small)
+                volume = -abs(free) - 2 * log1p(small)
+            elif below or above:
+                slope = exp(free) if below else -exp(free)
+                value, volume = (low if below else high) + slope, free
+            else:
+                return free, cast(1.0), cast(0.0)
+            return value, slope, where((value > low) & (value < high), volume, -np.inf)
+
+        value, slope, volume = self._by_sides(low, high, mapped)
         return floor(value) if self.whole else value, slope, volume
+
+    def volume_slope(self, row: Any, free: Expression) -> Expression:
+        """In a kernel: the derivative of the last result of `constrain`."""
+
+        def slope(below: bool, above: bool) -> tuple[Expression]:
+            return (-np.tanh(free / 2) if below and above else cast(float(below or above)),)
+
+        return self._by_sides(element("low", row), element("high", row), slope)[0]
 
     def free(self, row: Any, value: Any, low: Any = None, high: Any = None) -> Any:
         """The inverse of `constrain`, for expressions, or for numbers if their bounds are given."""
         if low is None:
             low, high = element("low", row), element("high", row)
         value = value + 0.5 if self.whole else value
-        if self.below and self.above:
-            return np.log((value - low) / (high - value))
-        return np.log(value - low) if self.below else np.log(high - value) if self.above else value
+
+        def inverse(below: bool, above: bool) -> tuple[Any]:
+            if below and above:
+                return (np.log((value - low) / (high - value)),)
+            return (np.log(value - low) if below else np.log(high - value) if above else value,)
+
+        return self._by_sides(low, high, inverse)[0]
+
+    def _by_sides(self, low: Any, high: Any, compute: Callable[[bool, bool], Any]) -> Any:
+        """The results of `compute(below, above)` for the sides that an entry has."""
+        if not self.mixed:
+            return compute(self.below, self.above)
+        below, above = low > -np.inf, high < np.inf
+        with np.errstate(all="ignore"):
+            cases = [compute(first, second) for first in (True, False) for second in (True, False)]
+        return [
+            np.where(below, np.where(above, both, lower), np.where(above, upper, neither))
+            for both, lower, upper, neither in zip(*cases, strict=True)
+        ]
 
 
 Layout = tuple[Unknown, ...]

@@ -183,7 +183,7 @@ def _check_bounds(unknown: Unknown, point: Rows, inside: Variable) -> None:
         middle = point[row] + unknown.whole / 2
         inside.value &= (middle > element("low", row)) & (middle < element("high", row))
 
-    if unknown.below or unknown.above:
+    if unknown.below or unknown.above or unknown.mixed:
         each(unknown.size, one)
 
 

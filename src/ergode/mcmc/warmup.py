@@ -101,14 +101,14 @@ class Round(NamedTuple):
     needed: float
 
 
-def one_round(chains: Chains, steps: int, wanted: float, rate: float) -> Round | None:
+def one_round(chains: Chains, steps: int, wanted: float, rate: float, strict: bool = False) -> Round | None:
     """Make these steps and tune. None if they were too few to show anything."""
     size, recorded = chains.sampler.size, max(32, math.ceil(1.5 * wanted / chains.count))
     thin = max(steps // recorded, 1)
     draws, rest = divmod(steps, thin)
     if rest:
-        chains.advance(1, rest, warming=True, rate=rate, strict=0)
-    trace = chains.advance(draws, thin, warming=True, rate=rate, strict=0)[draws // 5 :, :size]
+        chains.advance(1, rest, warming=True, rate=rate, strict=int(strict))
+    trace = chains.advance(draws, thin, warming=True, rate=rate, strict=int(strict))[draws // 5 :, :size]
     check_drift(chains)
     chains.sampler.tune(chains)
     if len(trace) < 4:
@@ -153,5 +153,6 @@ def polish(chains: Chains, steps: int, wanted: float, rate: float) -> float:
     found, sampler = one_round(chains, steps, wanted, rate), chains.sampler
     if found is not None and isinstance(sampler, MetropolisSampler) and sampler.dense:
         fit_bends(chains, found.points, float(found.worth.mean()))
-    found = one_round(chains, steps, wanted, rate)
+    # The steps are no longer wild guesses, and a short run might not meet this NaN again.
+    found = one_round(chains, steps, wanted, rate, strict=True)
     return 1.0 if found is None else found.needed
