@@ -127,7 +127,7 @@ def test_stiff_evolution_keeps_the_mass_beyond_a_barrier(times):
     clock = rates.sum(axis=1).max()
     matrix = rates.toarray() / clock + np.diag(1 - rates.sum(axis=1) / clock)
     exact = evolution._squared_laws(matrix, start, clock * times)
-    found = np.array(list(krylov.krylov_laws(rates, start, times, plan_for(rates))))
+    found = np.array(list(krylov.krylov_laws(rates, start, times, plan_for(rates), [])))
     assert np.abs(found - exact).sum(axis=1).max() < 1e-9
     np.testing.assert_allclose(found[-1, 80:].sum(), exact[-1, 80:].sum(), rtol=1e-4)
 
@@ -148,7 +148,7 @@ def test_pure_births_are_poisson_by_stepping_and_by_krylov(mean):
     times, exact = np.array([float(mean)]), stats.poisson.pmf(np.arange(1300), mean)
     np.testing.assert_allclose(evolution.evolve_continuous(rates, start, times)[0], exact, atol=1e-12)
     np.testing.assert_allclose(
-        next(krylov.krylov_laws(rates, start, times, plan_for(rates))), exact, atol=1e-9
+        next(krylov.krylov_laws(rates, start, times, plan_for(rates), [])), exact, atol=1e-9
     )
 
 

@@ -2,7 +2,8 @@
 
 Squaring and stepping add only non-negative terms, so small probabilities keep their relative accuracy.
 Times are non-negative and increasing. With `observe`, a (states, k) array, each law is multiplied by it at
-once, so that the laws need not all be stored.
+once, so that the laws need not all be stored. To a list given as `errors`, each stage of the work adds an
+estimate of the error that it leaves in a law, summed over the states.
 """
 
 import functools
@@ -23,38 +24,48 @@ _MOST_SQUARED = 6000
 _TAYLOR_TERMS = 16
 _LONGEST_LEG = 4096
 _FAIR_CHANCE = 0.01
+_ROUNDING = float(np.finfo(float).eps)
 
 # Rough seconds, used only to choose between methods.
-_PER_FLOP, _PER_ENTRY, _PER_CALL = 2e-11, 1e-9, 1e-5
+_PER_FLOP, _PER_ENTRY, _PER_CALL, _PER_WINDOW = 2e-11, 1e-9, 1e-5, 0.03
 _QUICK, _PATIENCE, _HOPELESS = 0.02, 5.0, 1e4
 
 
 def evolve_discrete(
-    matrix: Matrix, start: np.ndarray, steps: np.ndarray, observe: np.ndarray | None = None
+    matrix: Matrix,
+    start: np.ndarray,
+    steps: np.ndarray,
+    observe: np.ndarray | None = None,
+    errors: list[float] | None = None,
 ) -> np.ndarray:
     """start @ matrix**step for each step, as rows. Here the diagonal counts."""
-    size = len(start)
+    size, errors = len(start), [] if errors is None else errors
     stepping, squaring = steps[-1] * _step_cost(matrix), _squaring_cost(size, steps[-1], len(steps))
     damped, stride = _damped(matrix) if steps[-1] > 1000 * len(steps) else (None, 1)
     plan = None if damped is None else _krylov_plan(damped, min(stepping, squaring))
     if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
         laws = _apply_powers(np.tile(start, (len(steps), 1)), as_dense(matrix), steps)
+        errors.append(_squaring_error(size, steps[-1]))
         return laws if observe is None else laws @ observe
 
     def leap(law: np.ndarray, waits: np.ndarray, plan: Plan) -> Iterator[np.ndarray]:
         strides, odd = np.divmod(waits, stride)
-        even = krylov_laws(damped, law, strides.astype(float), plan, discrete=True)
+        even = _leaps(damped, errors, True, law, strides.astype(float), plan)
         return (law @ matrix if more else law for law, more in zip(even, odd, strict=True))
 
-    return _collect(_stepped_laws(matrix, start, steps, False, plan, leap), len(steps), size, observe)
+    return _collect(_stepped_laws(matrix, start, steps, False, plan, leap, errors), len(steps), size, observe)
 
 
 def evolve_continuous(
-    rates: Matrix, start: np.ndarray, times: np.ndarray, observe: np.ndarray | None = None
+    rates: Matrix,
+    start: np.ndarray,
+    times: np.ndarray,
+    observe: np.ndarray | None = None,
+    errors: list[float] | None = None,
 ) -> np.ndarray:
     """start @ exp(time Q) for each time, as rows. For a chain that leaks, add an absorbing state."""
     rates, size, times = off_diagonal(rates), len(start), np.asarray(times, float)
-    exits = row_sums(rates)
+    exits, errors = row_sums(rates), [] if errors is None else errors
     # Uniformisation: jump at one constant rate, often to the same state. The margin prevents periodicity.
     clock = 1.02 * exits.max() or 1.0
     if float(clock) * float(times[-1]) > 1e300:
@@ -65,14 +76,15 @@ def evolve_continuous(
     plan = _krylov_plan(rates, min(stepping, squaring))
     if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
         laws = _squared_laws(as_dense(matrix), start, jumps)
+        errors.append(_squaring_error(size, jumps[-1]))
         return laws if observe is None else laws @ observe
-    leap = functools.partial(krylov_laws, matrix)
-    return _collect(_stepped_laws(matrix, start, jumps, True, plan, leap), len(times), size, observe)
+    leap = functools.partial(_leaps, matrix, errors, False)
+    return _collect(_stepped_laws(matrix, start, jumps, True, plan, leap, errors), len(times), size, observe)
 
 
-def error_bound(size: int) -> float:
-    """What the methods for this many states are held to, summed over the states of one law."""
-    return 1e-12 if size <= _ALWAYS_SQUARED else 1e-9
+def _squaring_error(size: int, steps: float) -> float:
+    """Each product rounds every entry about once, and nothing cancels."""
+    return _ROUNDING * math.sqrt(size) * (2 + math.log2(1 + float(steps)))
 
 
 def transition_matrix(rates: Matrix, time: float) -> np.ndarray:
@@ -102,6 +114,21 @@ def _krylov_plan(rates: Matrix, otherwise: float) -> Plan | None:
         return None
     cost = 2 * plan.work.sum() * _PER_FLOP + 100 * (2 * plan.areas.sum() + 50 * size) * _PER_ENTRY
     return plan if cost < otherwise else None
+
+
+def _leaps(
+    matrix: Matrix, errors: list[float], discrete: bool, law: np.ndarray, waits: np.ndarray, plan: Plan
+) -> Iterator[np.ndarray]:
+    """By the Krylov method, but by steps wherever its windows are too short to pay."""
+
+    def step(law: np.ndarray, wait: float) -> np.ndarray:
+        for leg in np.diff([*np.arange(0, wait, _LONGEST_LEG), wait]):
+            law = _advance(matrix.T, law, leg, not discrete)
+            errors.append(_ROUNDING * (leg + 16))
+        return law
+
+    window = _PER_WINDOW + 60 * (2 * plan.areas.sum() + 120 * len(law)) * _PER_ENTRY
+    return krylov_laws(matrix, law, waits, plan, errors, discrete, step, window / _step_cost(matrix))
 
 
 def _damped(matrix: Matrix) -> tuple[Matrix | None, int]:
@@ -192,7 +219,13 @@ def _advance(backward: Matrix, law: np.ndarray, steps: float, poisson: bool) -> 
 
 
 def _stepped_laws(
-    matrix: Matrix, start: np.ndarray, steps: np.ndarray, poisson: bool, plan: Plan | None, leap: Callable
+    matrix: Matrix,
+    start: np.ndarray,
+    steps: np.ndarray,
+    poisson: bool,
+    plan: Plan | None,
+    leap: Callable,
+    errors: list[float],
 ) -> Iterator[np.ndarray]:
     """Take steps until the law reaches its limit or, given a plan, `leap(law, waits, plan)` is worth it.
 
@@ -205,14 +238,18 @@ def _stepped_laws(
     for index, goal in enumerate(steps):
         while now < goal and not settled:
             if now * cost >= budget:
+                errors.append(_squaring_error(len(law), steps[-1]))
                 yield from leap(law, steps[index:] - now, plan)
                 return
             stop = min(goal, now + min(now // 2 + 64, _LONGEST_LEG))
-            law, before, now = _advance(backward, law, stop - now, poisson), law, stop
+            taken = float(stop - now)
+            law, before, now = _advance(backward, law, taken, poisson), law, stop
+            errors.append(_ROUNDING * (taken + 16))
             remaining = (steps[-1] - now) * cost
             if remaining > max(_QUICK, 4 * now * cost) and np.abs(law - before).sum() < 1e-12:
                 limit = long_run_law(matrix, start) if limit is None else limit
                 settled = bool((np.abs(law - limit) <= 1e-9 * limit + 1e-300).all())
+                errors.append(settled * float(np.abs(law - limit).sum()))
             if plan is None and not settled and remaining > _HOPELESS and now * cost > _PATIENCE:
                 raise ValueError(
                     f"Evolving this chain of {len(law):,} states that far takes {steps[-1]:.3g} steps, "

@@ -4,7 +4,7 @@ M = (I - shift Q)^-1 is the transition matrix over an exponential wait, and exp(
 it however stiff Q is. Since GTH elimination applies M, a leak of 1e-17 across a barrier is not lost.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy import linalg, special
@@ -21,17 +21,32 @@ _MOST_TIMES = 2000
 
 
 def krylov_laws(
-    rates: Matrix, start: np.ndarray, times: np.ndarray, plan: Plan, discrete: bool = False
+    rates: Matrix,
+    start: np.ndarray,
+    times: np.ndarray,
+    plan: Plan,
+    errors: list[float],
+    discrete: bool = False,
+    step: Callable[[np.ndarray, float], np.ndarray] | None = None,
+    shortest: float = 0.0,
 ) -> Iterator[np.ndarray]:
-    """Yield the law at each time, from one basis for each window of times.
+    """Yield the law at each time, from one basis for each window of times, whose error goes in `errors`.
 
     In discrete time every state must have a fair chance of staying put, so that no oscillation persists.
+    A sharp front that travels allows only short windows: below `shortest`, `step(law, wait)` takes over.
     """
-    law, now, done, reach, shift = start, 0.0, 0, np.inf, np.inf
+    law, now, done, reach, shift, resume = start, 0.0, 0, np.inf, np.inf, 0.0
     while done < len(times):
         if times[done] == now:
             done += 1
             yield law
+            continue
+        if step is not None and reach < shortest:
+            # As the front spreads, windows may pay again.
+            resume, reach = now + np.ceil(np.clip(now, 16 * shortest, 256 * shortest)), shortest
+        if step is not None and now < resume:
+            stop = min(resume, times[done])
+            law, now = step(law, stop - now), stop
             continue
         waits = times[done : done + _MOST_TIMES] - now
         waits = waits[waits <= min(reach, _WIDEST_WINDOW * waits[0])]
@@ -41,7 +56,8 @@ def krylov_laws(
         if not ideal / 3 < shift < 3 * ideal:
             shift = ideal
             factors = Factors(rates, np.full(len(law), 1 / shift), plan)
-        basis, weights = _project(factors, shift, law, waits, discrete)
+        basis, weights, error = _project(factors, shift, law, waits, discrete)
+        errors.append(error)
         if len(weights) < len(waits):
             reach = waits[len(weights) - 1] if len(weights) else waits[0] / 4
             if now + reach == now or (discrete and reach < 0.3) or reach < 1e-60 * times[-1]:
@@ -59,8 +75,8 @@ def krylov_laws(
 
 def _project(
     factors: Factors, shift: float, law: np.ndarray, waits: np.ndarray, discrete: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """A basis, and the weights on it of the laws after the first waits: as many as have converged."""
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """A basis, the weights on it of the laws after as many waits as have converged, and their worst error."""
     basis, reduced = np.empty((_MOST_VECTORS + 1, len(law))), np.zeros((_MOST_VECTORS + 1, _MOST_VECTORS))
     # Measured against the root of where the mass is going, a well that holds 1e-18 is well above rounding.
     soon = factors.solve_left(law) / shift
@@ -91,7 +107,7 @@ def _project(
             previous = weights
         basis[count] = vector / reduced[count, count - 1]
     basis[:count] *= scale
-    return basis[:count], weights[converged]
+    return basis[:count], weights[converged], float(error[converged].max(initial=0.0))
 
 
 def _exponentials(reduced: np.ndarray, waits: np.ndarray, shift: float, discrete: bool) -> np.ndarray:
