@@ -134,3 +134,18 @@ def test_rates_from_observed_paths():
 def test_bad_data_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("given", "states", "transitions"),
+    [
+        (["a b a b", "a b a b"], ["a", "b"], 6),
+        (["ACGTACGTTTGA", "ACGGTTAC", "TTGACA"], list("ACGT"), 23),
+        ("ACGTACGT\nACGTTGCA\n", list("ACGT"), 14),
+        (["employed", "inactive", "employed"], ["employed", "inactive"], 2),
+        (["very light rain", "a clear sky", "very light rain"], ["a clear sky", "very light rain"], 2),
+    ],
+)
+def test_strings_are_told_apart_as_labels_or_sequences(given, states, transitions):
+    fit = eg.MarkovChain.fit(given)
+    assert (fit.model.states.tolist(), fit.counts.sum()) == (states, transitions)

@@ -90,3 +90,16 @@ def test_every_run_of_generated_characters_is_in_the_book(shared_data):
     text = model.generate(500, "Alice", rng=1)
     assert text == model.generate(500, "Alice", rng=1) != model.generate(500, "Alice", rng=2)
     assert all(text[start : start + 6] in book for start in range(500))
+
+
+def test_edge_tables_are_read_by_their_headings():
+    edges = [("a", "b"), ("a", "c"), ("b", "c")]
+    expected, table = eg.pagerank(edges), pd.DataFrame(edges, columns=["FromNode", "to_node"])
+    numbered = table.assign(id=[5, 70, 900])[["id", "to_node", "FromNode"]]
+    for graph in (numbered, table.assign(year=[1, 1990, 2020]), set(edges), iter(edges)):
+        pd.testing.assert_series_equal(eg.pagerank(graph), expected)
+    assert eg.pagerank(table.assign(clicks=[1, 1990, 2020]))["b"] < 0.9 * expected["b"]
+    with pytest.raises(ValueError, match="Rename those"):
+        eg.pagerank(numbered.set_axis(["id", "home", "away"], axis=1))
+    with pytest.raises(ValueError, match="differ in length"):
+        eg.pagerank([("a", "b"), ("b", "c", 2.0)])

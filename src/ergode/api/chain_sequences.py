@@ -12,6 +12,7 @@ from ergode.api.chain_states import as_index, distinct_labels, label_at, positio
 from ergode.chains.counting import MOST_DENSE_STATES
 from ergode.errors import choices
 
+_FEWEST_WORDS, _FEWEST_LETTERS = 3, 8
 _SEQUENCE = (
     list,
     tuple,
@@ -67,8 +68,8 @@ def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
     """All the values end to end, and where each sequence starts."""
     if isinstance(given, str):
         given = given.split() if len(given.split()) > 1 else list(given.strip())
-    elif _are_sentences(given):
-        given = [sentence.split() for sentence in given]
+    if isinstance(given, list | tuple) and (parts := _spelled_out(given)):
+        given = parts
     elif isinstance(given, Mapping):
         given = list(given.values())
     elif isinstance(given, Iterator):
@@ -85,12 +86,23 @@ def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
     return _joined(given)
 
 
-def _are_sentences(given: Any) -> bool:
-    """Whether strings are sequences of words. Labels such as "light rain" are shorter, and recur."""
-    is_wordy = isinstance(given, list | tuple) and all(
-        isinstance(each, str) and len(each.split()) > 2 for each in given
-    )
-    return is_wordy and len(set(given)) == len(given)
+def _spelled_out(given: list | tuple) -> list[list[str]] | None:
+    """Strings as sequences of words or of characters, if that is what they are.
+
+    Labels such as "light rain" are short, and recur as wholes. In a sequence it is the parts that recur.
+    """
+    if not given or not all(isinstance(each, str) and len(each) >= _FEWEST_LETTERS // 2 for each in given):
+        return None
+    distinct = set(given)
+    words = [each.split() for each in distinct]
+    if min(map(len, words)) >= _FEWEST_WORDS:
+        if len(distinct) == len(given) or all(len(set(each)) < len(each) for each in words):
+            return [each.split() for each in given]
+    elif len(distinct) == len(given) and max(map(len, words)) == 1:
+        letters = "".join(given)
+        if len(letters) >= max(_FEWEST_LETTERS * len(given), 4 * len(set(letters))):
+            return [list(each) for each in given]
+    return None
 
 
 def _joined(given: Any) -> tuple[Any, np.ndarray]:

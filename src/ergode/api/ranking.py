@@ -1,7 +1,8 @@
 """Rank the nodes of a graph."""
 
 import numbers
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ergode.errors import choices
 
 _RULE = "A link's weight is finite and at least 0."
 _END_NAMES = [("source", "target"), ("from", "to"), ("src", "dst"), ("loser", "winner")]
+_NO_WEIGHT = re.compile(r"(^|[\W_])(id|index|unnamed|year|season|date|time|timestamp)($|[\W_])")
 
 
 def pagerank(
@@ -72,11 +74,15 @@ def _read_graph(graph: Any, nodes: pd.Index | None, weight: Any) -> tuple[Matrix
         return _from_edges(
             _networkx_edges(graph, weight), as_index(graph) if nodes is None else nodes, weight
         )
+    if isinstance(graph, Iterator | Set):  # NetworkX's views of edges are sets.
+        graph = list(graph)
     if isinstance(graph, Mapping):
         raise ValueError(
             "For a dict of columns pass pandas.DataFrame(graph); for one of neighbours, a list of pairs."
         )
     if isinstance(graph, list | tuple) and _lists_edges(graph):
+        if odd := next((edge for edge in graph if len(edge) != len(graph[0])), None):
+            raise ValueError(f"The edges {graph[0]!r} and {odd!r} differ in length. Weight all or none.")
         return _from_edges(
             pd.DataFrame(graph, columns=["source", "target", weight][: len(graph[0])]), nodes, weight
         )
@@ -106,7 +112,7 @@ def _from_edges(table: pd.DataFrame, nodes: pd.Index | None, weight: Any) -> tup
     columns = {str(name).strip().lower(): place for place, name in enumerate(table.columns)}
     if len(columns) < 2:
         raise ValueError("An edge table needs the columns source and target, and may have weight.")
-    ends = next(([columns[end] for end in pair] for pair in _END_NAMES if set(pair) <= set(columns)), [0, 1])
+    ends = _end_columns(table, columns)
     both = pd.concat([table.iloc[:, end] for end in ends], ignore_index=True)
     codes, labels, _ = encode(both, nodes)
     sources, targets = codes.astype(np.int32).reshape(2, -1)
@@ -118,13 +124,33 @@ def _from_edges(table: pd.DataFrame, nodes: pd.Index | None, weight: Any) -> tup
     return sparse.csr_array((weights, (sources, targets)), shape=(len(labels),) * 2), labels
 
 
+def _end_columns(table: pd.DataFrame, columns: dict[str, int]) -> list[int]:
+    """Those named as the ends are, as "from" or "FromNodeId" is, or else the first two."""
+    for pair in _END_NAMES:
+        if set(pair) <= set(columns):
+            return [columns[end] for end in pair]
+    words = [re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name)).lower()) for name in table]
+    for pair in _END_NAMES:
+        found = [[place for place, each in enumerate(words) if end in each] for end in pair]
+        if all(found) and found[0][0] != found[1][0]:
+            return [places[0] for places in found]
+    is_text = [not pd.api.types.is_numeric_dtype(kind) for kind in table.dtypes]
+    if is_text[0] != is_text[1] and sum(is_text) > 1:
+        raise ValueError(
+            f"The first two of the columns {', '.join(map(str, table.columns))} do not look like the two "
+            "ends of a link. Rename those that are to source and target."
+        )
+    return [0, 1]
+
+
 def _weights(table: pd.DataFrame, weight: Any, columns: dict[str, int], ends: list[int]) -> np.ndarray:
     place = None if weight is None else columns.get(str(weight).strip().lower())
     if place is None and weight not in (None, "weight"):
         raise ValueError(f"weight={weight!r} is not a column. {choices(weight, table.columns)}")
     if place is None and weight is not None and len(columns) == 3:
         (other,) = {0, 1, 2} - set(ends)
-        place = other if table.iloc[:, other].dtype.kind in "iuf" else None
+        is_record = _NO_WEIGHT.search(str(table.columns[other]).lower())
+        place = other if table.iloc[:, other].dtype.kind in "iuf" and not is_record else None
     if place is None:
         return np.ones(len(table))
     weights = pd.to_numeric(table.iloc[:, place], errors="coerce").to_numpy(float, na_value=np.nan)
