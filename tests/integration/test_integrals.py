@@ -367,3 +367,10 @@ def test_the_commands_exit_status(over, status, start):
     done = subprocess.run(program, capture_output=True, text=True, check=False)
     assert done.returncode == status
     assert done.stderr.startswith(start) and done.stderr.count("\n") == 1
+
+
+def test_the_command_saves_and_draws(tmp_path):
+    out, figure = tmp_path / "area.nc", tmp_path / "area.png"
+    words = ["integrate", "x^2", "--over", "x=0:3", "--out", str(out), "--plot", str(figure), "--seed", "1"]
+    assert CliRunner().invoke(app, words).exit_code == 0
+    assert eg.load(out).value == pytest.approx(9, rel=1e-4) and figure.read_bytes().startswith(b"\x89PNG")

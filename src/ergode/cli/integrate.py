@@ -8,8 +8,6 @@ import typer
 from ergode.cli import common
 
 _RANGE_FORM = "NAME=LOW:HIGH, such as x=0:1 or x=0:inf, or NAME[SIZE]=LOW:HIGH for a vector"
-# The exit status after a result that missed its tolerance, or whose error bar is in doubt.
-_DOUBTFUL = 3
 
 
 def integrate(
@@ -17,6 +15,7 @@ def integrate(
         str, typer.Argument(help="Such as 'exp(-x^2)'. Put -- before one that starts with -.")
     ],
     over: Annotated[list[str], typer.Option(metavar="RANGE", help=f"{_RANGE_FORM}; may be repeated.")],
+    output: common.Output,
     where: Annotated[str | None, typer.Option(help="Count only the points that meet this condition.")] = None,
     atol: Annotated[float | None, typer.Option(help="The absolute tolerance.")] = None,
     rtol: Annotated[float | None, typer.Option(help="The relative tolerance; 0.001 by default.")] = None,
@@ -31,7 +30,6 @@ def integrate(
     log: Annotated[bool, typer.Option("--log", help="The formula and the result are logarithms.")] = False,
     settings: common.Settings = None,
     seed: common.SeedOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     threads: common.Threads = None,
     scheduler: common.Scheduler = None,
     device: common.Device = "cpu",
@@ -39,45 +37,35 @@ def integrate(
     """Integrate a formula, to a tolerance."""
     import ergode
 
+    output.check()
     with common.placement(scheduler, device) as placed:
         estimate = ergode.integrate(
             formula,
-            dict(_range(name, text) for name, text in _assignments(over, "--over", _RANGE_FORM).items()),
+            _bounds(over),
             where=where,
-            params=_parameters(settings),
+            params=common.numbers(settings, "--set"),
             atol=atol,
             rtol=rtol,
             evaluations=evaluations,  # type: ignore[arg-type]
             method=method,
-            proposal=_assignments(proposal, "--proposal", "NAME=LAW, such as 'x=Normal(4, 1)'") or None,
+            proposal=common.assignments(proposal, "--proposal", "NAME=LAW, such as 'x=Normal(4, 1)'") or None,
             log=log,
             rng=seed,
             threads=threads,
             **placed,
         )
-    print(_as_json(estimate) if as_json else f"{estimate}\n{estimate.account}, seed {estimate.seed}")
+    output.deliver(
+        estimate, _fields(estimate), lambda: print(f"{estimate}\n{estimate.account}, seed {estimate.seed}")
+    )
     if not estimate.converged:
-        raise typer.Exit(_DOUBTFUL)
+        raise typer.Exit(common.DOUBTFUL)
 
 
-def _assignments(given: Iterable[str] | None, option: str, form: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for each in given or ():
-        name, _, text = (part.strip() for part in each.partition("="))
-        if not (name and text):
-            raise ValueError(f"{option} takes {form}, not {each!r}.")
-        if any(name.partition("[")[0] == other.partition("[")[0] for other in found):
-            raise ValueError(f"{option} names {name!r} twice.")
-        found[name] = text
-    return found
-
-
-def _parameters(settings: Iterable[str] | None) -> dict[str, float]:
-    given = _assignments(settings, "--set", "NAME=NUMBER, such as r=2")
-    for name, text in given.items():
-        if isinstance(_number(text), str):
-            raise ValueError(f"--set takes NAME=NUMBER, such as r=2, not '{name}={text}'.")
-    return {name: float(text) for name, text in given.items()}
+def _bounds(over: Iterable[str]) -> dict[str, Any]:
+    ranges = [_range(*each) for each in common.assignments(over, "--over", _RANGE_FORM).items()]
+    if len(dict(ranges)) < len(ranges):
+        raise ValueError("--over names one variable twice.")
+    return dict(ranges)
 
 
 def _number(text: str) -> float | str:
@@ -96,9 +84,7 @@ def _range(given: str, text: str) -> tuple[str, Any]:
     return name, [ends] * int(size) if bracket else ends
 
 
-def _as_json(estimate: Any) -> str:
-    import json
-
+def _fields(estimate: Any) -> dict[str, Any]:
     import numpy as np
 
     def finite(numbers: Any) -> Any:  # JSON has no infinity.
@@ -106,7 +92,6 @@ def _as_json(estimate: Any) -> str:
 
     numbers = {"value": estimate.value, "stderr": estimate.stderr, "interval": estimate.interval()}
     names = ("evaluations", "method", "stopped", "converged", "seed", "notes")
-    fields = {name: finite(each) for name, each in numbers.items()} | {
+    return {name: finite(each) for name, each in numbers.items()} | {
         name: getattr(estimate, name) for name in names
     }
-    return json.dumps(fields, indent=2)
