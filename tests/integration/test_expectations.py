@@ -186,3 +186,9 @@ def test_chains(form):
     assert switch.expect(lambda state: state, 1).value == pytest.approx(2 / 3 * (1 - math.exp(-3)))
     assert switch.expect("state", 1, until=1).value == pytest.approx(1 - math.exp(-2))
     assert_agrees(switch.expect("exp(-stop_time)", 50, until=1, rng=1), 2 / 3, 0.004)
+
+
+def test_a_late_horizon_costs_nothing_when_paths_stop_early():
+    walker = eg.Process({"x": 0.0}, noise={"x": 1})
+    found = walker.expect("stop_time", 1000, until="abs(x) >= 1", atol=4e-3, rng=1)
+    assert found.converged and abs(found.value - 1) < 4 * found.stderr

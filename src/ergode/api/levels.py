@@ -17,6 +17,7 @@ from ergode.paths.methods import METHODS
 from ergode.paths.planning import Plan
 
 _PATHS_FOR_CONTROLS = 8192
+_PATHS_FOR_COST, _LONG_RUN = 256, 512
 # The halves of a pair only guide the choice of a base, for which this many are enough.
 _PAIRS_LOOKED_INTO = 2**15
 # Each term has this many paths to itself, so that all terms are independent.
@@ -54,6 +55,13 @@ class PathLevels(Levels):
         if plan.automatic and self._steps is not None and order is not None and self._steps.any():
             self.order, self.top = order(form), max(math.ceil(math.log2(self._steps.mean())), 2)
             self._steps = np.ceil(self._steps / 2**self.top)
+        self._share_lived = 1.0
+        if form.until is not None and self._steps is not None and self._steps_at(self.top) > _LONG_RUN:
+            # Paths that stop early cost little, however late the last time is.
+            rows = self._rows(-2 * _PATHS_PER_TERM, _PATHS_FOR_COST, runner, self.top, False, 1.0)
+            self._share_lived = (
+                self._ends(rows)["t"].mean() / self._run.schedule.times[-1] + 1 / _PATHS_FOR_COST**2
+            )
         slowness = {"lanes": 1, "scalar": 8, "interpreter": 64}[form.equations.tier]
         self.most_work = _MOST_STEPS / (slowness * len(form.cells)) / (1 if self.is_random else 64)
         if payoff.has_controls and self.is_random:
@@ -66,8 +74,10 @@ class PathLevels(Levels):
         return float(self._run.schedule.times[-1]) if self.method == "iteration" else 1.0
 
     def cost(self, term: Term) -> float:
-        steps = self._steps_at(term.level) * _COST_OF_A_STEP.get(
-            self.method, 6.0 if self._steps is not None else 1.0
+        steps = (
+            self._share_lived
+            * self._steps_at(term.level)
+            * _COST_OF_A_STEP.get(self.method, 6.0 if self._steps is not None else 1.0)
         )
         # The coarse half of a pair draws as many normals as the fine one.
         return len(self._signs) * (_COST_OF_A_PATH + steps) * (1.9 if term.paired else 1.0)
