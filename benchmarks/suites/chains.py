@@ -2,15 +2,18 @@
 
 Ergode's times include building and checking the chain, except in simulation, where neither side's do.
 QuantEcon holds the GIL, so it simulates in two processes that write to shared memory; with 1,000 states it
-runs a tenth of the steps and is scaled. The random sparse chain has ten links a state. On the slowly mixing
-chains, where power iteration would need millions of steps, the rival is sparse LU with its best ordering, and
-errors are the greatest relative ones against the exact law.
+runs a tenth of the steps and is scaled. The random sparse chain has ten links a state, and power iteration
+stops at the step whose true error is nearest Ergode's. On the slowly mixing chains, where it would need
+millions of steps, the rival is sparse LU with its best ordering, and errors are the greatest relative ones
+against the exact law.
 """
 
 import functools
+import itertools
 import mmap
 import multiprocessing
 import time
+from collections import deque
 
 import numpy as np
 from scipy import sparse
@@ -102,26 +105,37 @@ def job_dense():
 
 
 def power_iteration(matrix, damping, tolerance):
+    """Each law in turn, until one moves by less than the tolerance."""
     backward, size = matrix.T, matrix.shape[0]
     law = np.full(size, 1 / size)
     while True:
         law, before = backward @ law, law
         if damping < 1:
             law = damping * law + (1 - damping) / size
+        yield law
         if np.abs(law - before).sum() < tolerance:
-            return law
+            return
+
+
+def power_row(name, call, matrix, damping):
+    def after(steps):
+        return deque(itertools.islice(power_iteration(matrix, damping, 1e-14), steps), maxlen=1)[0]
+
+    ours, law = best_time(call)
+    exact = after(None)
+    error = np.abs(law.values - exact).sum()
+    agree("L1 error", error, 0, 1e-10)
+    errors = np.array([np.abs(each - exact).sum() for each in power_iteration(matrix, damping, error / 10)])
+    steps = np.abs(np.log(errors / error)).argmin() + 1
+    rival, _ = best_time(lambda: after(steps), repeats=3)
+    check = f"L1 error {error:.0e} against {errors[steps - 1]:.0e}"
+    return Row(name, ours, "SciPy power iteration", rival, 2, check=check)
 
 
 def job_sparse():
     matrix = sparse_chain(10**6)
-    for name, call, damping, tolerance in (
-        ("Stationary law, sparse 1e6", lambda: eg.MarkovChain(matrix).stationary(), 1, 1e-12),
-        ("PageRank, 1e6 nodes, 1e7 links", lambda: eg.pagerank(matrix), 0.85, 1e-10),
-    ):
-        ours, law = best_time(call)
-        rival, theirs = best_time(functools.partial(power_iteration, matrix, damping, tolerance), repeats=3)
-        check = agree("L1 difference", np.abs(law.values - theirs).sum(), 0, 2 * tolerance)
-        yield Row(name, ours, "SciPy power iteration", rival, 2, check=check)
+    yield power_row("Stationary law, sparse 1e6", lambda: eg.MarkovChain(matrix).stationary(), matrix, 1)
+    yield power_row("PageRank, 1e6 nodes, 1e7 links", lambda: eg.pagerank(matrix), matrix, 0.85)
 
 
 def by_sparse_lu(rates):
