@@ -6,6 +6,8 @@ thread by thread on several host threads, in poisoned memory with guards at the 
 
 import ctypes
 import enum
+import functools
+import importlib.util
 import re
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -109,7 +111,7 @@ class SimulatedDriver:
         return OK
 
     def cuStreamQuery(self, _stream):
-        return OK if all(each.done() for each in self._running[-3:]) else (Status.CUDA_ERROR_NOT_READY,)
+        return OK if all(each.done() for each in self._running) else (Status.CUDA_ERROR_NOT_READY,)
 
     def cuStreamSynchronize(self, stream):
         if stream == 0:
@@ -118,6 +120,18 @@ class SimulatedDriver:
             for block in self.memory.values():
                 assert (block[:GUARD] == POISON).all() and (block[-GUARD:] == POISON).all()
         return OK
+
+
+def compiled_too(to_ptx, text):
+    """Every module must also compile to PTX that lacks nothing. libdevice comes with the extra 'cuda'."""
+    if (
+        "@__nv_" not in text
+        or (importlib.util.find_spec("cuda")
+        and importlib.util.find_spec("cuda.pathfinder"))
+    ):
+        ptx = to_ptx(text)
+        assert ".entry run(" in ptx and ".extern" not in ptx
+    return text
 
 
 @pytest.fixture(scope="session")
@@ -131,7 +145,7 @@ def simulated(_simulation, monkeypatch):
     """The simulated driver, put in place of the real one. Its `modules` are LLVM, not PTX."""
     bindings, gpu = _simulation
     monkeypatch.setattr(driver, "_opened", lambda: gpu)
-    monkeypatch.setattr(assembly, "ptx", lambda text: text)
+    monkeypatch.setattr(assembly, "ptx", functools.partial(compiled_too, assembly.ptx))
     monkeypatch.setattr(driver, "_MOST_BLOCKS", 5)  # So that threads must loop over the work.
     bindings.launches = bindings.downloaded = 0
     return bindings

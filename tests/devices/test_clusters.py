@@ -131,6 +131,13 @@ def test_what_cannot_travel_is_named(client):
         list(Runner(executor=client).map(lambda *_: lock.locked(), 2, 1))
 
 
+def test_a_closed_client_is_named(client):
+    with type(client)(client.scheduler.address, set_as_default=False) as closed:
+        pass
+    with pytest.raises(ValueError, match="Dask client that is closed"):
+        WELL.simulate(1, dt=0.1, executor=closed)
+
+
 def test_a_worker_killed_in_mid_run_changes_nothing(client, monkeypatch):
     options = {"dt": 0.002, "keep": "summary"}
     expected = WELL.simulate(TIMES, 100_000, 5, threads=1, **options)

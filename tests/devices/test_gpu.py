@@ -60,18 +60,6 @@ CASES = {
 }
 
 
-def assert_assembles(modules, folder):
-    """Compile to PTX, and on to the machine code of an H100 if NVIDIA's assembler is here."""
-    for text in modules:
-        if "@__nv_" in text:
-            pytest.importorskip("cuda.pathfinder", reason="libdevice comes with the extra 'cuda'")
-        ptx = to_ptx(text)
-        assert ".entry run(" in ptx and ".extern" not in ptx
-        if shutil.which("ptxas"):
-            (folder / "run.ptx").write_text(ptx)
-            subprocess.run(["ptxas", "-arch=sm_90", "-O1", "run.ptx"], cwd=folder, check=True)
-
-
 def test_every_method_is_among_the_cases():
     assert set(METHODS) <= set(CASES)
 
@@ -202,24 +190,27 @@ def test_functions_agree_with_the_lanes(name, gpu):
     np.testing.assert_allclose(found["cuda"], found["cpu"], rtol=1e-13, atol=1e-14)
 
 
-@pytest.mark.parametrize("case", ["euler", "until", "exact", "gillespie", "network", "iteration"])
-def test_kernels_compile_for_a_gpu(case, simulated, tmp_path):
-    model, times, options = CASES[case]
-    texts = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Kernel, "on", lambda self, _: texts.append(translate(self.program).text) or 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            model.simulate(times, 777, device="cuda", **options)
-    assert_assembles(texts, tmp_path)
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="NVIDIA's assembler is not installed")
+def test_kernels_assemble_for_an_h100(simulated, tmp_path):
+    earlier = len(simulated.modules)
+    eg.Process({"x": 1.0}, {}, {"x": "-x^5"}, {"x": 1}).simulate(1, dt=0.1, until="x < 0", device="cuda")
+    eg.reactions({"3X -> 0": 1, "0 -> 2X": 1}, {"X": 1}).simulate(1, device="cuda")
+    eg.integrate("log(x)^3", {"x": (1, 2)}, device="cuda")
+    assert len(simulated.modules) >= earlier + 3
+    for text in simulated.modules[earlier:]:
+        (tmp_path / "run.ptx").write_text(to_ptx(text))
+        subprocess.run(["ptxas", "-arch=sm_90", "run.ptx"], cwd=tmp_path, check=True)
 
 
-def test_the_c_library_is_linked_in(tmp_path):
+def test_the_c_library_is_linked_in():
+    pytest.importorskip("cuda.pathfinder", reason="it needs the extra 'cuda'")
+
     def describe():
         x = Buffer("values")[0]
         names = "sin cos tan gammaln gamma arcsinh arccosh arctanh".split()
         Buffer("values")[0] = sum(apply(name, x) for name in names) + apply("fmod", x, x + 1)
 
-    assert_assembles([translate(Kernel(describe).program).text], tmp_path)
+    assert ".extern" not in to_ptx(translate(Kernel(describe).program).text)
 
 
 @pytest.mark.filterwarnings("ignore::ergode.errors.SpeedWarning")

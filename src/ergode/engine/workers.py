@@ -44,9 +44,13 @@ def _is_dask(executor: Any) -> bool:
 
 def worker_count(executor: Any) -> int | None:
     """How many tasks the executor runs at once, if that can be told."""
-    return (
-        sum(executor.nthreads().values()) if _is_dask(executor) else getattr(executor, "_max_workers", None)
-    )
+    if not _is_dask(executor):
+        return getattr(executor, "_max_workers", None)
+    if executor.status in ("closing", "closed") or executor.asynchronous:
+        raise ValueError(
+            "executor is a Dask client that is closed or asynchronous. Make a new, ordinary one."
+        )
+    return sum(executor.nthreads().values())
 
 
 _unpickling = threading.Lock()

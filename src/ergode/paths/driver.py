@@ -10,7 +10,7 @@ import numpy as np
 
 from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, cast, element
-from ergode.engine.functions import all_of, isfinite
+from ergode.engine.functions import all_of, isfinite, minimum
 from ergode.engine.lanes import Buffer, Variable, any_lane, argument, claim, masked, repeat, when
 from ergode.paths.path import Path
 from ergode.paths.triggers import Triggers
@@ -75,7 +75,8 @@ class Driver:
             with when(self._alive.value):
                 self._start(number)
         with masked(self._alive.value & ~self.path.stopped.value):
-            self.enter(self._next_stop.value)
+            # A lane with no path left is past the last segment, and `element` reads even for such lanes.
+            self.enter(minimum(self._next_stop.value, self._stops - 1))
 
     def _start(self, number: Expression) -> None:
         path, form = self.path, self.form

@@ -18,6 +18,7 @@ _THREADS_PER_BLOCK = 128
 _MOST_BLOCKS = 4096
 # Allocating takes longer than a short kernel, so blocks up to this size are kept for the next launch.
 _LARGEST_KEPT_BYTES = 2**25
+_SPARE_BYTES = 256
 _SECONDS_OF_SPINNING, _SECONDS_OF_SLEEP = 0.02, 0.001
 _DEFAULT_STREAM = 0
 
@@ -81,8 +82,8 @@ class Gpu:
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
         array = DeviceArray(0, shape, np.dtype(dtype))
-        # Never nothing: a lane that sits out reads the first entry, even of an empty array.
-        size = max(array.nbytes, 256)
+        # With room to spare, since a lane that sits out reads an entry even of an empty array.
+        size = array.nbytes + _SPARE_BYTES
         if size <= _LARGEST_KEPT_BYTES:
             size = 1 << (size - 1).bit_length()
         address = self._idle[size].pop() if self._idle.get(size) else int(self._call("cuMemAlloc", size))
@@ -115,19 +116,27 @@ class Gpu:
             self._call("cuLaunchKernel", function, *grid, *block, 0, _DEFAULT_STREAM, _address(parameters), 0)
             self._wait(cancel)
         except (CancelledError, KeyboardInterrupt):
-            one = np.ones(1, np.int64)
-            self._call("cuMemcpyHtoDAsync", stop, _address(one), one.nbytes, self._side_stream)
-            self._call("cuStreamSynchronize", self._side_stream)
+            self._stop(stop)
             raise
         finally:
             self._call("cuStreamSynchronize", _DEFAULT_STREAM)
 
+    def _is_busy(self) -> bool:
+        return self._bindings.cuStreamQuery(_DEFAULT_STREAM)[0].name == "CUDA_ERROR_NOT_READY"
+
     def _wait(self, cancel: np.ndarray) -> None:
         patience = time.perf_counter() + _SECONDS_OF_SPINNING
-        while self._bindings.cuStreamQuery(_DEFAULT_STREAM)[0].name == "CUDA_ERROR_NOT_READY":
+        while self._is_busy():
             if cancel[0]:
                 raise CancelledError
             time.sleep(0 if time.perf_counter() < patience else _SECONDS_OF_SLEEP)
+
+    def _stop(self, address: int) -> None:
+        one = np.ones(1, np.int64)
+        while self._is_busy():  # Again and again, since one copy could overtake that which clears the word.
+            self._call("cuMemcpyHtoDAsync", address, _address(one), one.nbytes, self._side_stream)
+            self._call("cuStreamSynchronize", self._side_stream)
+            time.sleep(_SECONDS_OF_SLEEP)
 
 
 def _address(values: np.ndarray) -> int:
