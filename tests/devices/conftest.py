@@ -124,10 +124,8 @@ class SimulatedDriver:
 
 def compiled_too(to_ptx, text):
     """Every module must also compile to PTX that lacks nothing. libdevice comes with the extra 'cuda'."""
-    if (
-        "@__nv_" not in text
-        or (importlib.util.find_spec("cuda")
-        and importlib.util.find_spec("cuda.pathfinder"))
+    if "@__nv_" not in text or (
+        importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.pathfinder")
     ):
         ptx = to_ptx(text)
         assert ".entry run(" in ptx and ".extern" not in ptx
