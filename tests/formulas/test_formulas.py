@@ -111,7 +111,7 @@ compiled_helper = numba.njit(lambda y: math.tanh(y))
         (lambda x, mu: (np.sum(mu * x) < 1).astype(float) + (mu * x).astype(int).sum(), "lanes"),
         (halved, "scalar"),
         (repeated, "scalar"),
-        (lambda x, k: CAPTURED[k] * helper(x), "scalar"),
+        (lambda x, k: CAPTURED[k] * helper(x), "lanes"),
         (guarded, "interpreter"),
         (lambda x: stats.norm.cdf(x), "interpreter"),
         (lambda x: special.j0(x - np.mean(x)), "interpreter"),

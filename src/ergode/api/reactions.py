@@ -4,13 +4,14 @@ import math
 import numbers
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ergode.api.process import Process
 from ergode.errors import ModelError, choices
 from ergode.formulas.parts import Discrete, Jump, named
+from ergode.formulas.scope import names_in
 
 _ARROW = re.compile(r"(<-+>|<=+>|⇌|⇄|↔|-+>|=+>|→)")
 _ONE_WAY = re.compile(r"-+>|=+>|→")
@@ -48,6 +49,7 @@ def reactions(
     """
     state = named(state, "state")
     jumps, species = [], {}
+    varying = {*state, *named(others.get("let"), "let")}
     for text, rates in _pairs(reactions):
         for name, used, made, rate in _directions(text, rates):
             for each in (*used, *made):
@@ -57,7 +59,7 @@ def reactions(
                         f"Give it a starting count. {choices(each, state)}"
                     )
                 species[each] = Discrete(low=0)
-            jumps.append(_jump(name, used, made, rate))
+            jumps.append(_jump(name, used, made, rate, varying))
     more = others.pop("jumps", None) or []
     jumps += more if isinstance(more, Iterable) else [more]
     domain = species | named(others.pop("domain", None), "domain")
@@ -108,7 +110,7 @@ def _side(side: str, text: str) -> Counter[str]:
     return counts
 
 
-def _jump(name: str, used: Counter[str], made: Counter[str], rate: Any) -> Jump:
+def _jump(name: str, used: Counter[str], made: Counter[str], rate: Any, varying: Collection[str]) -> Jump:
     change = {each: made[each] - used[each] for each in (*used, *made) if made[each] != used[each]}
     given = rate.formula if isinstance(rate, Rate) else rate
     if isinstance(given, numbers.Real) and not 0 <= float(given) < math.inf:
@@ -127,11 +129,16 @@ def _jump(name: str, used: Counter[str], made: Counter[str], rate: Any) -> Jump:
     else:  # A function cannot be spliced into a string.
         constant = "mass_action_constant"
         let[constant] = rate
-    return Jump(_mass_action(constant, used), change, let, name)
+    is_fixed = not used or all(each not in varying for each in names_in(rate))
+    return Jump(_mass_action(constant, used, is_fixed), change, let, name)
 
 
-def _mass_action(constant: str, used: Counter[str]) -> str:
+def _mass_action(constant: str, used: Counter[str], is_fixed: bool) -> str:
     """The constants come first, so that they fold into one and similar reactions share a template."""
     orderings = math.prod(map(math.factorial, used.values()))
     factors = [f"({each} - {taken})" if taken else each for each in used for taken in range(used[each])]
-    return "*".join([constant if orderings == 1 else f"{constant}/{orderings}", *factors])
+    scaled, ways = constant if orderings == 1 else f"{constant}/{orderings}", "*".join(factors)
+    if is_fixed:
+        return "*".join([scaled, *factors])
+    # Without its reactants a reaction stops, even if a constant such as beta/(S + I) has no value there.
+    return f"0 if {ways} == 0 else {scaled}*({ways})"

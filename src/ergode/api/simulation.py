@@ -81,6 +81,7 @@ class Simulation(Model):
         runner = Runner(threads, executor, progress, device, gpu_ready=True)
         systems = [self._system] if table is None else self._swept(table)
         form = self._form(systems, until, logs=keep == "events")
+        _require_free(form, "event" if keep == "events" else "set" if table is not None else None, keep)
         tier = max(form.equations.tier, tier_of(form.watched), key=TIERS.index)
         # Both before the pilot, whose work grows with the number of paths.
         if device == "cuda" and tier != "lanes":
@@ -142,6 +143,13 @@ class Simulation(Model):
                     f"In row {row} of the sweep, a parameter has another shape than in the model."
                 )
         return systems
+
+
+def _require_free(form: Form, dimension: str | None, keep: str) -> None:
+    if keep != "summary" and dimension in (*form.equations.variables, *form.equations.lets):
+        raise ModelError(
+            f"The name {dimension!r} is needed for a dimension of this result. Rename the model's own."
+        )
 
 
 def _table(sweep: Any) -> pd.DataFrame:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
@@ -18,9 +20,29 @@ from ergode.engine import arrays
 from ergode.engine.expression import BOOL, FLOAT, Expression, branch_decider, cast, node
 from ergode.engine.generator import Seed
 from ergode.engine.streams import Stream
+from ergode.errors import ModelError
 
 # Beyond this, the quick formula for a density can lose more than four digits.
 _LARGE_PARAMETER = 2000.0
+
+# By identity, the distributions made in the present call of a user's function, each with its draw if any.
+_made: ContextVar[dict[int, tuple[Distribution, Any]] | None] = ContextVar("made", default=None)
+
+
+@contextlib.contextmanager
+def one_call() -> Iterator[None]:
+    """Around a call of a user's function: a distribution made in it is one draw, however often it is used."""
+    token = _made.set({})
+    try:
+        yield
+    finally:
+        _made.reset(token)
+
+
+def settled(value: Any) -> Any:
+    """A distribution that this call has already drawn from as that draw, and anything else as it is."""
+    _, draw = (_made.get() or {}).get(id(value), (None, None))
+    return value if draw is None else draw
 
 
 @dataclass(frozen=True)
@@ -76,6 +98,8 @@ class Distribution(rules.Random):
     def __init__(self, **given: Any) -> None:
         vars(self)["_given"] = {name: rules.stored(value, self._label(name)) for name, value in given.items()}
         self._validate()
+        if (made := _made.get()) is not None:
+            made[id(self)] = self, None
 
     @property
     def parameters(self) -> Mapping[str, Any]:
@@ -109,6 +133,10 @@ class Distribution(rules.Random):
         `size` is the shape of the result, which the parameters must broadcast to. Left out, there is one
         draw for each entry of the parameters. The draws do not depend on `threads`.
         """
+        if _made.get() is not None and not isinstance(rng, int | np.integer):
+            raise ModelError(
+                "it draws random numbers of its own. Leave out .sample(): a distribution stands for a draw."
+            )
         if self._is_symbolic:
             raise TypeError("Inside a formula, use the distribution itself: it stands for a draw.")
         with np.errstate(all="ignore"):
@@ -153,14 +181,19 @@ class Distribution(rules.Random):
         return self._range
 
     def as_draw(self) -> Any:
-        """A new symbolic draw, independent of all others, or an array of them."""
+        """A symbolic draw, or an array of them. It is a new, independent one, except within `one_call`."""
+        if (earlier := settled(self)) is not self:
+            return earlier
         recipe, leaves = (self if self._is_resolved else self.map(_drawn))._parts
 
         def one(*entries: Any) -> Expression:
             arguments = tuple(cast(entry, FLOAT) for entry in entries)
             return node("draw", arguments, FLOAT, Occurrence(recipe), varying=True)
 
-        return arrays.elementwise(one, *leaves)
+        draw = arrays.elementwise(one, *leaves)
+        if (made := _made.get()) and id(self) in made:
+            made[id(self)] = self, draw
+        return draw
 
     # A family's formulas. They see either numbers and arrays, or single expressions.
 

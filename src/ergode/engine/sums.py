@@ -5,6 +5,7 @@ A "sum" node's arguments are the parts of its term that do not depend on the ind
 `graph.evaluate` knows both, and `Lowering` writes them into a kernel.
 """
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,11 +46,15 @@ class Captured:
     def array(self) -> np.ndarray:
         return np.frombuffer(self.contents, DTYPES[self.kind])
 
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.contents).hexdigest()[:32]
+
     def evaluate(self, arguments: Sequence[Any], _values: Mapping[str, Any]) -> Any:
         return self.array[arguments[0]]
 
     def __repr__(self) -> str:
-        return f"{len(self.array)} numbers"
+        return f"{len(self.array)} numbers, {self.digest}"
 
 
 class Loop:

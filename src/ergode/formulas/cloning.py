@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import dis
 import functools
+import os
 import random
 import sys
 import types
@@ -18,11 +19,15 @@ import numpy as np
 from ergode.errors import ModelError
 
 _LIBRARIES = frozenset({"ergode", "numba", "numpy", "pandas", "scipy", "xarray", *sys.stdlib_module_names})
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+# These start from fresh entropy or keep a hidden state, so no generator in sight shows their use.
+_RANDOM_NAMES = frozenset({"default_rng", "RandomState", "SystemRandom", "urandom"})
+_RANDOM_MAKERS = (np.random, random, np.random.default_rng, os.urandom, random.SystemRandom, *GENERATORS)
 
 RANDOM_REMEDY = (
     "Return a distribution such as eg.Normal(0, 1), or use one in arithmetic, and Ergode draws it."
 )
+OWN_RANDOMNESS = f"it draws random numbers of its own. {RANDOM_REMEDY}"
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -33,7 +38,7 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> frozenset[str]:
+def global_names(code: types.CodeType) -> frozenset[str]:
     steps = (step for each in _codes(code) for step in dis.get_instructions(each))
     return frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
 
@@ -45,14 +50,42 @@ def catches_exceptions(code: types.CodeType) -> bool:
     return names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
 
 
+@functools.lru_cache(maxsize=1024)
+def _mentions_randomness(code: types.CodeType) -> bool:
+    steps = (step for each in _codes(code) for step in dis.get_instructions(each))
+    return any(
+        (
+            step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_NAME")
+            and step.argval in _RANDOM_NAMES
+        )
+        or (step.opname.startswith("IMPORT_") and step.argval in ("random", "numpy.random"))
+        for step in steps
+    )
+
+
+def _calls_sample(code: types.CodeType) -> bool:
+    steps = dis.get_instructions(code) if "sample" in code.co_names else ()
+    return any(
+        step.argval == "sample" and (step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr)
+        for step in steps
+    )
+
+
 def is_library(name: str | None) -> bool:
     return (name or "").partition(".")[0] in _LIBRARIES
 
 
+def _is_of_scipy(value: Any) -> bool:
+    is_module = isinstance(value, types.ModuleType)
+    name = value.__name__ if is_module else (value if isinstance(value, type) else type(value)).__module__
+    return name == "scipy" or name.startswith("scipy.stats")
+
+
 def refuse_randomness(value: Any) -> None:
     """A generator of the user's own would be frozen by tracing, and would ignore the seed."""
-    if value is np.random or value is random or isinstance(getattr(value, "__self__", value), _GENERATORS):
-        raise ModelError(f"it draws random numbers of its own. {RANDOM_REMEDY}")
+    is_maker = any(value is each for each in _RANDOM_MAKERS)
+    if is_maker or isinstance(getattr(value, "__self__", value), GENERATORS):
+        raise ModelError(OWN_RANDOMNESS)
 
 
 class Cloner:
@@ -79,6 +112,8 @@ class Cloner:
         return self.replace(value)
 
     def _copy(self, original: types.FunctionType) -> Any:
+        if _mentions_randomness(original.__code__):
+            raise ModelError(OWN_RANDOMNESS)
         namespace = {"__builtins__": builtins, "__name__": original.__globals__.get("__name__")}
         cells = tuple(types.CellType() for _ in original.__closure__ or ())
         copy = types.FunctionType(original.__code__, namespace, original.__name__, None, cells)
@@ -88,9 +123,11 @@ class Cloner:
         copy.__kwdefaults__ = original.__kwdefaults__
         if hasattr(original, "__wrapped__"):
             copy.__wrapped__ = original.__wrapped__  # type: ignore[attr-defined]
-        for name in _global_names(original.__code__):
+        for name in global_names(original.__code__):
             if name in original.__globals__ or hasattr(builtins, name):
                 namespace[name] = self.clone(original.__globals__.get(name, getattr(builtins, name, None)))
+        if _calls_sample(original.__code__) and any(map(_is_of_scipy, namespace.values())):
+            raise ModelError(OWN_RANDOMNESS)  # SciPy's newer distributions start from fresh entropy.
         for cell, captured in zip(cells, original.__closure__ or (), strict=True):
             contents = []
             with contextlib.suppress(ValueError):  # A name that has not been assigned yet.

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from ergode.distributions import Distribution, Mixture
+from ergode.distributions.base import one_call
 from ergode.engine import arrays
 from ergode.engine.expression import Expression
 from ergode.errors import ModelError, SpeedWarning, choices, warn
 from ergode.formulas import failures
 from ergode.formulas.branches import parameters_of
-from ergode.formulas.cloning import RANDOM_REMEDY, snapshot
+from ergode.formulas.cloning import OWN_RANDOMNESS, RANDOM_REMEDY, snapshot
 from ergode.formulas.examples import Examples, has_draws
 from ergode.formulas.interpreter import PythonFunction, flatten
-from ergode.formulas.tracing import trace
+from ergode.formulas.randomness import generators_near, states_of
+from ergode.formulas.tracing import trace, unvectorized
 
 # These are mistakes in the code wherever it is called, unlike a division by zero at one point.
 _MISTAKES = (NameError, AttributeError, TypeError, ImportError)
@@ -25,7 +27,8 @@ _MISTAKES = (NameError, AttributeError, TypeError, ImportError)
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        listed = inspect.signature(getattr(function, "py_func", function)).parameters.values()
+        inner = function.pyfunc if isinstance(function, np.vectorize) else function
+        listed = inspect.signature(getattr(inner, "py_func", inner)).parameters.values()
     except (TypeError, ValueError):
         raise ModelError("the function does not name its arguments. Wrap it: lambda x: f(x).") from None
     return [each for each in listed if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
@@ -63,13 +66,17 @@ class _Choice:
 
     def _result_at(self, point: list[float]) -> Any:
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), one_call():
                 return self.plain.call(point, self.buffers)
+        except ModelError:
+            raise
         except Exception as error:
             return error
 
-    def agrees(self, compute: Callable[[int], Any]) -> bool:
+    def agrees(self, compute: Callable[[int], Any], drawn: bool = False) -> bool:
         for variant, result in enumerate(self.results):
+            if drawn and isinstance(result, Distribution):  # It has parameters, where the trace has a draw.
+                continue
             try:
                 expected = flatten(result)
             except (TypeError, ValueError):  # It raised here, or returned draws.
@@ -87,7 +94,8 @@ class _Choice:
         entries = _entries(value)
         # Branches that return different families make a mixture, whose parameters are not theirs.
         merged = isinstance(value, Mixture) and not all(isinstance(each, Mixture) for each in self.results)
-        if not merged and not self.agrees(lambda variant: self.examples.of(entries, variant)):
+        drawn = not isinstance(value, Distribution)
+        if not merged and not self.agrees(lambda variant: self.examples.of(entries, variant), drawn):
             raise TypeError("it gives another result on symbolic values")
         failures.report(found)
         return value
@@ -141,6 +149,22 @@ def _reason(error: Exception) -> str:
     return (lines[0] if lines else type(error).__name__)[:160].rstrip(". ")
 
 
+def _tried(plain: PythonFunction, arguments: Mapping[str, Any], examples: Examples) -> tuple[_Choice, Any]:
+    """Call the function at the examples, and trace it. The value is None if it cannot be traced."""
+    generators = generators_near(plain.function)
+    for _ in range(2):  # Once could be an import or another thread.
+        before, choice = states_of(generators), _Choice(plain, examples)
+        try:
+            value = choice.traced(arguments)
+        except ModelError:
+            raise
+        except Exception:  # Code that was not written for expressions can refuse them in any way.
+            value = None
+        if states_of(generators) == before:
+            return choice, value
+    raise ModelError(OWN_RANDOMNESS)
+
+
 def _read(
     function: Callable[..., Any],
     values: Mapping[str, Any],
@@ -149,14 +173,11 @@ def _read(
     label: str,
 ) -> Any:
     arguments, positional = _bind(function, values)
-    choice = _Choice(PythonFunction(snapshot(function), arguments, positional, whole), examples)
-    try:
-        return choice.traced(arguments)
-    except ModelError:
-        raise
-    except Exception:  # Code that was not written for expressions can refuse them in any way.
-        sample = choice.sample_result()
-    chosen = choice.plain
+    chosen = PythonFunction(snapshot(unvectorized(function)), arguments, positional, whole)
+    choice, value = _tried(chosen, arguments, examples)
+    if value is not None:
+        return value
+    sample = choice.sample_result()
     chosen.outputs = flatten(sample).size
     chosen.family = type(sample) if isinstance(sample, Distribution) else None
     try:

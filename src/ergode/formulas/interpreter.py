@@ -116,7 +116,10 @@ class PythonFunction(Opaque):
         # Checked at every call: `x - x.mean()` agrees for as long as all paths are at their start.
         self._calls += 1
         varied = inputs[self._calls % len(inputs)]
-        for position in {int(varied.argmin()), int(varied.argmax()), self._calls % points}:
+        # Arrays of integers wrap where Python's own do not, and first at the largest count.
+        counts = (inputs[each.row] for each in self.arguments if each.whole and each.buffer is None)
+        largest = {int(abs(row).argmax()) for row in counts}
+        for position in {int(varied.argmin()), int(varied.argmax()), self._calls % points, *largest}:
             alone = self._at_point(inputs[:, position].tolist(), buffers)
             exact = (together[:, position] == alone).all()
             if not exact and not np.allclose(

@@ -25,7 +25,16 @@ def check_name(name: Any, role: str, reserved: Iterable[str] = RESERVED) -> str:
     return name
 
 
+def refuse_masked(value: Any, label: str) -> None:
+    rows = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(row, np.ndarray) and np.any(getattr(row, "mask", False)) for row in rows):
+        raise ModelError(
+            f"{label} has masked entries, but formulas see all. Pass its .compressed() or .filled()."
+        )
+
+
 def _numbers(value: Any, label: str) -> np.ndarray:
+    refuse_masked(value, label)
     try:
         given = np.asarray(value)
         if given.dtype.kind not in "biufO" or value is None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ergode.formulas.branches import UntraceableError
 from ergode.formulas.cloning import Cloner, catches_exceptions
+from ergode.formulas.integers import WithIntegers, WithReals, integer
 from ergode.formulas.interpreter import Argument, PythonFunction
 
 _REALS = numba.types.CPointer(numba.float64)
@@ -33,22 +34,19 @@ def all_lanes(pointer, lanes, buffers):
 """
 
 
-def _compiled(function: Any) -> Any:
-    return numba.njit(function, boundscheck=True, error_model="numpy")
-
-
-@numba.njit
-def _integer(value: float) -> int:
-    if value != math.floor(value):
-        raise ValueError
-    return int(value)
+def _compiled(function: Any, **options: Any) -> Any:
+    return numba.njit(function, boundscheck=True, error_model="numpy", **options)
 
 
 class _Compiling(Cloner):
+    def __init__(self, integers: bool) -> None:
+        super().__init__()
+        self._compiler = WithIntegers if integers else WithReals
+
     def finish(self, function: types.FunctionType) -> Any:
         if catches_exceptions(function.__code__):
             raise UntraceableError("it catches exceptions")
-        return _compiled(function)
+        return _compiled(function, pipeline_class=self._compiler)
 
     def replace(self, value: Any) -> Any:
         # Numba cannot capture a list, but a list of numbers reads just like an array.
@@ -83,20 +81,18 @@ class ScalarFunction(PythonFunction):
 
     def _compile(self) -> Any:
         with warnings.catch_warnings(action="ignore"):
-            function = _Compiling().clone(self.function)
             try:
-                return self._wrap(function, integers=False)
+                return self._wrap(integers=False)
             except Exception:
                 # Integers overflow and have no negative powers, so they are only for code that needs them.
-                if not any(argument.whole for argument in self.arguments):
-                    raise
-                return self._wrap(function, integers=True)
+                return self._wrap(integers=True)
 
-    def _wrap(self, function: Any, integers: bool) -> Any:
+    def _wrap(self, integers: bool) -> Any:
+        function = _Compiling(integers).clone(self.function)
         sources = [_source_of(argument, integers) for argument in self.arguments]
         named = [f"{each.name}={source}" for each, source in zip(self.arguments, sources, strict=True)]
         first_output = 1 + sum(math.prod(each.shape) for each in self.arguments if each.buffer is None)
-        namespace = {"function": function, "integer": _integer, "carray": numba.carray, "np": np}
+        namespace = {"function": function, "integer": integer, "carray": numba.carray, "np": np}
         source = _WRAPPER.format(
             target=f"table[{first_output}{'' if self.outputs == 1 else ':'}, lane]",
             ravel="" if self.outputs == 1 else "(lambda result: np.asarray(result).ravel())",
@@ -107,6 +103,15 @@ class ScalarFunction(PythonFunction):
         exec(source, namespace)
         namespace["one_lane"] = _compiled(namespace["one_lane"])
         return numba.cfunc(_SIGNATURE)(namespace["all_lanes"])
+
+    def complaint(self, point: list[float], buffers: Sequence[np.ndarray]) -> str | None:
+        if found := super().complaint(point, buffers):
+            return found
+        with np.errstate(all="ignore"):
+            is_finite = np.isfinite(self._at_point(point, buffers)).all()
+        if is_finite and np.isnan(self.compute(np.array(point).reshape(-1, 1), buffers)).all():
+            return "a product or power of integers does not fit a 64-bit integer: convert one with float()"
+        return None
 
     def compute(self, inputs: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
         table = np.ones((1 + len(inputs) + self.outputs, inputs.shape[1]))

@@ -93,6 +93,8 @@ def stand_in(value: Any) -> Any:
         return _FUNCTIONS[value.__name__]
     if type(value).__name__ == "multivariate_normal_gen":
         return types.SimpleNamespace(logpdf=_multivariate_normal)
+    if type(value).__name__ == "multivariate_normal_frozen":
+        return types.SimpleNamespace(logpdf=lambda x: _multivariate_normal(x, value.mean, value.cov))
     family = getattr(value, "dist", value)
     if type(family).__name__.removesuffix("_gen") not in _STANDARD:
         return value

@@ -18,7 +18,7 @@ from ergode.formulas import failures, functions, strings
 from ergode.formulas.branches import map_entries, parameters_of
 from ergode.formulas.examples import Examples, evaluate_typically, has_draws
 from ergode.formulas.failures import Failure
-from ergode.formulas.parameters import check_name
+from ergode.formulas.parameters import check_name, refuse_masked
 from ergode.formulas.stored import StoredArray, spelled_out
 from ergode.formulas.wholeness import is_whole
 
@@ -198,6 +198,7 @@ def _redrawn(value: Expression) -> Expression:
 
 
 def _constant(formula: Any, label: str) -> Any:
+    refuse_masked(formula, f"{label[0].upper()}{label[1:]}")
     try:
         numbers = np.asarray(formula)
     except ValueError:

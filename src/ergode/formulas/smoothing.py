@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ergode.distributions import distribution_of
+from ergode.distributions import Bernoulli, Binomial, Distribution, distribution_of
 from ergode.engine import graph
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import FLOAT, Expression, cast, symbol, where
-from ergode.engine.functions import sqrt, total
+from ergode.engine.functions import maximum, sqrt, total
 from ergode.engine.operations import COMPARISONS
 from ergode.errors import ModelError
 from ergode.formulas.equations import Description, JumpRule
@@ -105,9 +105,26 @@ def _stops_at_zero(jump: JumpRule, name: str, anywhere: Mapping[str, Any]) -> bo
     )
 
 
+def _only_spares_a_product(each: Expression) -> bool:
+    """Whether this is `0 if n == 0 else k*n`, which differs from the product only where k is not finite."""
+    if each.operation != "where":
+        return False
+    test, zero, product = each.arguments
+    return (
+        (test.operation, product.operation) == ("equal", "multiply")
+        and test.arguments[0] is product.arguments[1]
+        and test.arguments[1].equals(0)
+        and zero.equals(0)
+    )
+
+
 def _ramped(rate: Expression, ends: Ends) -> Expression:
     """A rate such as k (n > 0) says nothing of what lies between two counts. Beside an end, join them."""
-    compared = graph.symbols_in(*(each for each in graph.walk([rate]) if each.operation in COMPARISONS))
+    nodes = list(graph.walk([rate]))
+    seamless = {each.arguments[0] for each in nodes if _only_spares_a_product(each)}
+    compared = graph.symbols_in(
+        *(each for each in nodes if each.operation in COMPARISONS and each not in seamless)
+    )
     for name in sorted(compared & ends.keys()):
         for end, inward in ends[name]:
             there, inside = (graph.substitute([rate], {name: each})[0] for each in (end, end + inward))
@@ -147,12 +164,20 @@ def _linear_parts(term: Term, draws: Mapping[Expression, Expression]) -> dict[in
             f"The mean and variance of {term.label} are not known, since it is not linear in its draws. "
             "Give it as one distribution, such as LogNormal(m, s) - 1 for exp(Normal(m, s)) - 1."
         )
-    laws = {each: distribution_of(draw) for draw, each in draws.items()}
-    parts = {0: graph.substitute([change], {each.payload: law.mean() for each, law in laws.items()})[0]}
-    for position, (each, law) in enumerate(laws.items(), start=1):
+    moments = {each: _mean_and_variance(distribution_of(draw)) for draw, each in draws.items()}
+    parts = {0: graph.substitute([change], {each.payload: mean for each, (mean, _) in moments.items()})[0]}
+    for position, (each, (_, variance)) in enumerate(moments.items(), start=1):
         if not slopes[each].equals(0):
-            parts[position] = slopes[each] * sqrt(cast(law.var(), FLOAT))
+            parts[position] = slopes[each] * sqrt(cast(variance, FLOAT))
     return parts
+
+
+def _mean_and_variance(law: Distribution) -> tuple[Any, Any]:
+    if not isinstance(law, Binomial):
+        return law.mean(), law.var()
+    # The number of trials is now a smooth amount, no longer whole, which noise may take below 0.
+    trials, trial = law.parameters["n"], Bernoulli(law.parameters["p"])
+    return trials * trial.mean(), maximum(trials, 0.0) * trial.var()
 
 
 def _taper(rate: Expression, parts: Mapping[str, Mapping[int, Expression]], ends: Ends) -> Expression:

@@ -1,5 +1,6 @@
 """Array parameters and data as formulas see them, and indexing by a value that is not known yet."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -74,14 +75,21 @@ class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
             )
             return take(self.entries(), key) if symbolic else self.entries()[key]
         offset = self._offset + _position(first, len(self), self.name) * math.prod(self.shape[1:])
-        row: Any = StoredArray(self.name, self.buffer, self.shape[1:], offset)
-        row = row if row.shape else element(self.buffer, offset)
+        row = self._row(offset) if self.ndim > 1 else self._entry(offset)
         return take(row, tuple(rest)) if rest else row
+
+    def _entry(self, offset: Any) -> Expression:
+        return element(self.buffer, offset)
+
+    def _row(self, offset: Any) -> "StoredArray":
+        row = copy.copy(self)
+        StoredArray.__init__(row, self.name, self.buffer, self.shape[1:], offset)
+        return row
 
     def entries(self) -> Any:
         if self.size > arrays.MOST_TRACED_ENTRIES:
             raise TypeError(f"{self.name} has {self.size} entries, too many to trace one by one")
-        flat = arrays.plain([element(self.buffer, self._offset + position) for position in range(self.size)])
+        flat = arrays.plain([self._entry(self._offset + position) for position in range(self.size)])
         return arrays.wrap(flat.reshape(self.shape))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
@@ -112,6 +120,9 @@ class FixedArray(StoredArray):
     def __init__(self, name: str, buffer: str, numbers: np.ndarray) -> None:
         super().__init__(name, buffer, numbers.shape)
         self.numbers = numbers
+
+    def _row(self, offset: Any) -> StoredArray:
+        return StoredArray(self.name, self.buffer, self.shape[1:], offset)
 
 
 def for_tracing(value: Any) -> Any:

@@ -8,14 +8,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.polynomial.polynomial import polyval
 
 from ergode.distributions import Distribution
-from ergode.engine import arrays, lazy
+from ergode.distributions.base import one_call, settled
+from ergode.engine import arrays, captures, functions, lazy
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast
 from ergode.engine.graph import walk
-from ergode.formulas import scipy_laws
+from ergode.formulas import failures, scipy_laws
 from ergode.formulas.branches import UntraceableError, explore
 from ergode.formulas.cloning import Cloner, catches_exceptions, is_library
+from ergode.formulas.lookups import indexable
 from ergode.formulas.stored import StoredArray, for_tracing, spelled_out
 
 _MOST_NODES = 20_000
@@ -113,6 +116,58 @@ def _numpy_call(function: Callable[..., Any], *values: Any, **options: Any) -> A
     return arrays.wrap(function(*given, **options))
 
 
+def _piecewise(x: Any, condlist: Any, funclist: Any, *extra: Any, **options: Any) -> Any:
+    several = isinstance(condlist, list | tuple) or np.ndim(condlist) > np.ndim(x)
+    conditions = list(condlist) if several else [condlist]
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(np.logical_not(functools.reduce(np.logical_or, conditions)))
+    result = 0.0
+    for condition, piece in zip(conditions, funclist, strict=True):
+        with failures.collecting() as found:
+            value = piece(x, *extra, **options) if callable(piece) else piece
+        if np.ndim(x) and callable(piece) and np.shape(value) != np.shape(x):
+            raise UntraceableError("a piece depends on which entries it is given")
+        failures.report(found, functions.any_of(arrays.plain(condition).flat))
+        result = arrays.elementwise(arrays.select, condition, _drawn(value), result)
+    return result
+
+
+def _select(condlist: Any, choicelist: Any, default: Any = 0.0) -> Any:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = arrays.elementwise(arrays.select, condition, choice, default)
+    return default
+
+
+def _polynomial(x: Any, coefficients: Any) -> Any:
+    """The constant term comes last."""
+    if np.ndim(coefficients) != 1:
+        raise UntraceableError("it evaluates several polynomials at once")
+    x = arrays.wrap(arrays.plain(x))
+    first, *rest = coefficients
+    return functools.reduce(lambda total, each: total * x + each, rest, first if rest else first + 0 * x)
+
+
+# NumPy's own code for these needs numbers.
+_NUMPY_STAND_INS = {
+    np.piecewise: _either(np.piecewise, _piecewise),
+    np.select: _either(np.select, _select),
+    np.polyval: _either(np.polyval, lambda p, x: _polynomial(x, list(p))),
+    polyval: _either(polyval, lambda x, c: _polynomial(x, list(c)[::-1])),
+}
+
+
+class _Polynomial(np.poly1d):
+    def __call__(self, x: Any) -> Any:
+        return _NUMPY_STAND_INS[np.polyval](self.coeffs, x)
+
+
+def unvectorized(function: Any) -> Any:
+    """The function inside `np.vectorize`, if that does no more than apply it to each entry."""
+    if not isinstance(function, np.vectorize) or function.signature or function.excluded:
+        return function
+    return function.pyfunc if function.otypes in (None, "d") else function
+
+
 class _Module:
     """A module whose attributes are replaced as they are looked up."""
 
@@ -136,6 +191,13 @@ class _Symbolic(Cloner):
             return self.clone(value.py_func)
         if isinstance(value, types.BuiltinFunctionType | type) and value in _STAND_INS:
             return _STAND_INS[value]
+        if (inner := unvectorized(value)) is not value:
+            return _either(value, functools.partial(arrays.elementwise, self.clone(inner)))
+        if isinstance(value, np.poly1d):
+            return _Polynomial(value)
+        for original, stand_in in _NUMPY_STAND_INS.items():
+            if value is original:
+                return stand_in
         if any(value is create for create in _BLANK_ARRAYS):
             return _blank_array(value)
         owner = getattr(value, "__module__", None) or ""
@@ -146,13 +208,13 @@ class _Symbolic(Cloner):
             and not isinstance(value, type | np.ufunc)
         ):
             return functools.partial(_numpy_call, value)
-        return scipy_laws.stand_in(value)
+        return indexable(captures.stand_in(scipy_laws.stand_in(value)))
 
 
 def as_value(result: Any) -> Any:
     """What a function returned, as an expression, an array of them or a distribution."""
-    if isinstance(result, Distribution):
-        return result.map(spelled_out)
+    if isinstance(result := settled(result), Distribution):
+        return result.map(_drawn)
     if isinstance(result, list | tuple):
         result = [_drawn(each) for each in result]
     return arrays.elementwise(
@@ -169,7 +231,8 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, Any], positional
 
     def call() -> Any:
         fresh = {name: for_tracing(value) for name, value in arguments.items()}
-        return as_value(call_by_name(copy, fresh, positional))
+        with one_call():
+            return as_value(call_by_name(copy, fresh, positional))
 
     value = explore(call)
     if (

@@ -24,6 +24,8 @@ def is_whole(root: Expression, whole: Collection[str]) -> bool:
             found[each] = each.payload.is_integer() or each.payload != each.payload
         elif each.operation in ("symbol", "element"):
             found[each] = each.payload.removesuffix("[]") in whole
+        elif each.operation == "captured":
+            found[each] = bool((each.payload.array == each.payload.array.round()).all())
         else:
             found[each] = each.operation == "draw" and distribution_of(each).is_whole
     return found[root]

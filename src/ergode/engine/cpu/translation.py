@@ -168,6 +168,13 @@ class Function(Memory):
         base, everyone = self._fetch(instruction.payload, dtype, "ptr"), self.splat("true", "i1", self.width)
         return self.load(base, stored_type(dtype), instruction.operands[0], everyone)
 
+    def _captured(self, instruction: Instruction) -> str:
+        contents, name = instruction.payload.contents, f"@captured.{instruction.payload.digest}"
+        text = "\\" + contents.hex("\\")
+        self.module.declarations.add(f'{name} = private constant [{len(contents)} x i8] c"{text}", align 8')
+        everyone = self.splat("true", "i1", self.width)
+        return self.load(name, SCALAR_TYPES[instruction.kind], instruction.operands[0], everyone)
+
     def _load(self, instruction: Instruction) -> str:
         name, dtype = instruction.payload
         base = self._fetch(name, dtype, "ptr")
