@@ -7,6 +7,7 @@ in stages, each using the results of those before it, whatever the number of thr
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ class Sweeps:
     def __init__(self, matrix: Matrix, vectors: int, diagonal: bool, dtype: type = np.float64) -> None:
         self._size = size = matrix.shape[0]
         self._arrays = (matrix.indptr, matrix.indices, matrix.data)
-        self._runner = Runner(progress=False)
-        self._workers = parts = self._runner.workers if matrix.nnz >= _FEWEST_FOR_THREADS else 1
+        self._workers = parts = Runner(progress=False).workers if matrix.nnz >= _FEWEST_FOR_THREADS else 1
+        self._helpers = ThreadPoolExecutor(max(parts - 1, 1))
         widest = _MOST_TILE_BITS - (vectors * np.dtype(dtype).itemsize > 8)
         self._bits = bits = min(widest, (size // _USUAL_TILES).bit_length())
         self._tiles = ((size - 1) >> bits) + 1
@@ -45,9 +46,14 @@ class Sweeps:
         self._each(lambda part: _sort(rows[part], rows[part + 1], cursors[part], *fixed), parts)
 
     def _each(self, work: Callable[[int], Any], count: int) -> list:
-        if self._workers == 1:
-            return [work(item) for item in range(count)]
-        return list(self._runner.map(lambda item, _: work(item), count, 1))
+        """A stage lasts under a millisecond, so this thread takes a share rather than sleep through it."""
+
+        def share(worker: int) -> list:
+            items = range(worker * count // self._workers, (worker + 1) * count // self._workers)
+            return [work(item) for item in items]
+
+        others = [self._helpers.submit(share, worker) for worker in range(1, self._workers)]
+        return [*share(0), *(result for other in others for result in other.result())]
 
     def exact_product(self, vector: np.ndarray) -> np.ndarray:
         """One plain product in float64, without the diagonal."""

@@ -91,7 +91,7 @@ def _are_parted(
     between = _heights(integrand, points + _FRACTIONS * (other - points))
     way = np.vstack([heights, between, np.full(len(points), height)])
     rims = np.minimum(np.maximum.accumulate(way), np.maximum.accumulate(way[::-1])[::-1])
-    return (way < rims - _VALLEY - 1e-9 * abs(rims)).any(axis=0)
+    return np.count_nonzero(way < rims - _VALLEY - 1e-9 * abs(rims), axis=0) > 0
 
 
 def _climbed(integrand: Integrand, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
