@@ -149,3 +149,17 @@ def test_bad_data_are_named(call, message):
 def test_strings_are_told_apart_as_labels_or_sequences(given, states, transitions):
     fit = eg.MarkovChain.fit(given)
     assert (fit.model.states.tolist(), fit.counts.sum()) == (states, transitions)
+
+
+def test_no_transition_joins_two_subjects_that_the_table_names():
+    paths = eg.MarkovChain([[0.6, 0.4], [0.7, 0.3]]).simulate(range(5), paths=30, rng=1)
+    table = paths.to_dataframe()
+    named = table.reset_index().rename(columns={"path": "subject"}).sample(frac=1, random_state=0)
+    for given in (table, table["state"], table.reset_index(), named):
+        assert (eg.MarkovChain.fit(given).counts == eg.MarkovChain.fit(paths).counts).all()
+
+
+def test_a_weekend_is_no_gap_in_working_days():
+    table = pd.DataFrame({"day": pd.bdate_range("2024-01-03", periods=60), "state": list("abb") * 20})
+    assert eg.MarkovChain.fit(table, time="day").counts.sum() == 59
+    assert eg.MarkovChain.fit(table.drop(30), time="day").counts.sum() == 57

@@ -13,6 +13,7 @@ from ergode.chains.counting import MOST_DENSE_STATES
 from ergode.errors import choices
 
 _FEWEST_WORDS, _FEWEST_LETTERS = 3, 8
+_SUBJECT_NAMES = ("subject", "path")
 _SEQUENCE = (
     list,
     tuple,
@@ -39,8 +40,17 @@ class Sequences:
 
 
 def read_sequences(given: Any, states: Any, subject: Any, time: Any, state: Any) -> Sequences:
+    if isinstance(given, pd.Series | pd.DataFrame) and "time" in given.index.names[1:]:
+        # As from `to_dataframe`: the index holds the subject and the time.
+        given, subject = (
+            given.reset_index(),
+            (given.index.names[0] or "level_0") if subject is None else subject,
+        )
     if isinstance(given, pd.DataFrame):
+        time = "time" if time is None and state != "time" and "time" in given and given.shape[1] > 1 else time
         values, starts, times = read_long_table(given, subject, time, state)
+        if times is not None and given[time].dtype.kind in "MO":
+            times = _in_working_days(times)
         breaks = starts if times is None else np.union1d(starts, _after_missing_rows(times, starts))
     elif subject is not None or time is not None or state is not None:
         raise ValueError("subject=, time= and state= name the columns of a DataFrame, but this is none.")
@@ -170,6 +180,8 @@ def read_long_table(
     table: pd.DataFrame, subject: Any, time: Any, state: Any
 ) -> tuple[pd.Series, np.ndarray, np.ndarray | None]:
     """The states sorted by subject and time, where each subject starts, and the times (dates as days)."""
+    if subject is None and table.shape[1] > 1:
+        subject = next((name for name in _SUBJECT_NAMES if name in table and name not in (time, state)), None)
     if state is None:
         others = [name for name in table.columns if name not in (subject, time)]
         if len(others) != 1 and "state" not in others:
@@ -218,6 +230,14 @@ def _as_numbers(column: pd.Series) -> np.ndarray:
                 ) from None
     elapsed = column - column.min()
     return (elapsed / pd.Timedelta(days=1) if column.dtype.kind in "mM" else elapsed).to_numpy(float)
+
+
+def _in_working_days(days: np.ndarray) -> np.ndarray:
+    """Daily data that never fall on a weekend have no row missing between Friday and Monday."""
+    weeks, weekdays = np.divmod(days.round(), 7)
+    kept, places = np.unique(weekdays, return_inverse=True)
+    is_daily = abs(days - days.round()).max() < 0.05  # Clocks change by an hour.
+    return weeks * len(kept) + places if is_daily and len(kept) in (5, 6) and weeks.max() >= 3 else days
 
 
 def _after_missing_rows(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
