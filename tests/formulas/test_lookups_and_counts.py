@@ -89,7 +89,7 @@ def hill(x, n):
 
 
 def on_bits(x, n):
-    return (n & 1) + n**4 + 1.0
+    return (n & 1) + n**4 + (1 << n % 100) + 1.0
 
 
 def test_compiled_counts_do_not_wrap():
@@ -98,7 +98,9 @@ def test_compiled_counts_do_not_wrap():
 
 def test_code_that_needs_integers_reports_their_overflow():
     check(on_bits, "scalar", [0, 3, 50_000])
-    assert "does not fit a 64-bit integer" in read(on_bits).complaint({"x": 0.0, "n": 1e5})
+    term = read(on_bits)
+    for count in (70.0, 1e5):
+        assert "does not fit a 64-bit integer" in term.complaint({"x": 0.0, "n": count})
 
 
 @pytest.mark.filterwarnings("ignore::ergode.errors.SpeedWarning")

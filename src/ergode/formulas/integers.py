@@ -11,6 +11,7 @@ from numba.extending import overload
 
 _PRODUCTS = (operator.mul, operator.imul)
 _POWERS = (operator.pow, operator.ipow)
+_SHIFTS = (operator.lshift, operator.ilshift)
 _LIMIT = 2.0**63
 
 
@@ -27,7 +28,7 @@ def _by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
     def stub(*values: Any) -> Any:
         raise NotImplementedError
 
-    overload(stub)(choose)
+    overload(stub, strict=False)(choose)
     return stub
 
 
@@ -36,42 +37,41 @@ def _are_integers(*kinds: Any) -> bool:
 
 
 @_by_type
-def _real(value):  # type: ignore[no-untyped-def]
+def _real(value: Any) -> Any:
     return (lambda value: float(value)) if _are_integers(value) else lambda value: value
 
 
 @_by_type
-def _whole(value):  # type: ignore[no-untyped-def]
+def _whole(value: Any) -> Any:
     if isinstance(value, types.BaseTuple) and any(isinstance(each, types.Float) for each in value):
         return lambda value: (_whole(value[0]),) + _whole(value[1:])  # noqa: RUF005
     return (lambda value: integer(value)) if isinstance(value, types.Float) else lambda value: value
 
 
 @_by_type
-def _index(key, values):  # type: ignore[no-untyped-def]
+def _index(key: Any, values: Any) -> Any:
     return (
         (lambda key, values: key) if isinstance(values, types.DictType) else lambda key, values: _whole(key)
     )
 
 
-@_by_type
-def _safe_factor(left, right):  # type: ignore[no-untyped-def]
-    def checked(left, right):  # type: ignore[no-untyped-def]
-        if abs(float(left) * right) >= _LIMIT:
+def _guard(fits: Callable[[float, int], bool]) -> Callable[..., Any]:
+    """A function of two operands that returns the left one, but raises for integers that do not fit."""
+    compiled = numba.njit(fits)
+
+    def checked(left: Any, right: Any) -> Any:
+        if not compiled(abs(float(left)), right):
             raise OverflowError
         return left
 
-    return checked if _are_integers(left, right) else lambda left, right: left
+    return _by_type(lambda left, right: checked if _are_integers(left, right) else lambda left, right: left)
 
 
-@_by_type
-def _safe_base(left, right):  # type: ignore[no-untyped-def]
-    def checked(left, right):  # type: ignore[no-untyped-def]
-        if (right < 0 and abs(left) != 1) or abs(float(left)) ** right >= _LIMIT:
-            raise OverflowError
-        return left
-
-    return checked if _are_integers(left, right) else lambda left, right: left
+_GUARDS = {
+    **dict.fromkeys(_PRODUCTS, _guard(lambda size, right: size * abs(right) < _LIMIT)),
+    **dict.fromkeys(_POWERS, _guard(lambda size, right: size == 1 or (right >= 0 and size**right < _LIMIT))),
+    **dict.fromkeys(_SHIFTS, _guard(lambda size, right: size * 2.0**right < _LIMIT)),
+}
 
 
 class _Rewriting(compiler_machinery.FunctionPass):
@@ -123,8 +123,8 @@ class _Check(_Rewriting):
     _name = "ergode_check"
 
     def rewrite(self, part: Any, operation: str) -> None:
-        if operation in ("binop", "inplace_binop") and part.fn in (*_PRODUCTS, *_POWERS):
-            part.lhs = self.through(_safe_base if part.fn in _POWERS else _safe_factor, part.lhs, part.rhs)
+        if operation in ("binop", "inplace_binop") and part.fn in _GUARDS:
+            part.lhs = self.through(_GUARDS[part.fn], part.lhs, part.rhs)
 
 
 class WithReals(compiler.CompilerBase):

@@ -91,8 +91,8 @@ def _checked(name: str, value: Any) -> Any:
     for labels in getattr(value, "axes", ()):
         if labels.dtype.kind in "iu" and list(labels) != list(range(len(labels))):
             raise ModelError(
-                f"The parameter {name!r} has whole numbers for labels, but formulas index it by position from 0. "
-                "Pass its .to_numpy(), or for values over time an eg.Table."
+                f"The parameter {name!r} has whole numbers for labels, but formulas index it by position "
+                "from 0. Pass its .to_numpy(), or for values over time an eg.Table."
             )
     array = _numbers(value, f"The parameter {name!r}")
     if np.isnan(array).any():

@@ -1,4 +1,4 @@
-"""Notice a function that draws random numbers of its own. Tracing would freeze them, and they ignore the seed."""
+"""Notice a function's own random draws, which tracing would freeze and which ignore the seed."""
 
 import collections
 import functools
@@ -45,7 +45,8 @@ def _held_by(value: Any) -> Iterable[Any]:
 
 def generators_near(function: Any) -> list[Any]:
     """The generators that the function can reach, nearest first. To hold one is no fault; to use it is."""
-    found, seen, waiting = [], {}, collections.deque([function])
+    seen: dict[int, Any] = {}
+    found, waiting = [], collections.deque([function])
     while waiting and len(seen) < _MOST_OBJECTS:
         value = waiting.popleft()
         if isinstance(value, _LEAVES) or id(value) in seen:
