@@ -73,3 +73,10 @@ def test_weak2_keeps_its_order_when_noises_do_not_commute(rho):
     for method, agrees in (("weak2", True), ("milstein", False)):
         squares = model.simulate(1, 1_000_000, rng=1, dt=1, method=method).x.values ** 2
         assert (abs(squares.mean() - (second_order @ start)[0]) < 4.5e-3 * squares.std()) == agrees
+
+
+def test_rk4_has_order_four():
+    model, steps = eg.Process({"x": 1.0}, drift={"x": "-2*t*x^2"}), 2.0 ** -np.arange(2, 6)
+    assert (
+        abs(slope(steps, [model.simulate(2, dt=dt, method="rk4").x.item() - 0.2 for dt in steps]) - 4) < 0.2
+    )

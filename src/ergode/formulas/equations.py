@@ -169,9 +169,17 @@ class Equations:
             for name, formula in event.set.items()
         }
         if event.at is None:
-            return EventRule(
-                values, (), scope.condition(event.when, f"the condition of event {number}"), event.at_start
-            )
+            condition = scope.condition(event.when, f"the condition of event {number}")
+            tests = (each for each in graph.walk([condition.value]) if each.operation == "equal")
+            if any(
+                side.operation == "remainder" and side.arguments[0] is symbol("t")
+                for each in tests
+                for side in each.arguments
+            ):
+                raise ModelError(
+                    f"Rounding would make event {number} miss some of its times. List them in at=[...]."
+                )
+            return EventRule(values, (), condition, event.at_start)
         listed = event.at if isinstance(event.at, list | tuple) else [event.at]
         times = [
             self._constants.drawn(each, f"the time of event {number}", random=False).expression

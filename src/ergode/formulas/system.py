@@ -41,6 +41,8 @@ class System:
             np.array(graph.evaluate(event.times, values), float) for event in equations.events
         ]
         for number, times in enumerate(self.event_times):
+            if len(np.unique(times)) < len(times):
+                raise ModelError(f"Event {number} lists a time twice. To act twice, give two events.")
             if not (times >= 0).all():
                 raise ModelError(
                     f"Event {number} is at t = {times[~(times >= 0)][0]:g}, but time starts at 0."
@@ -75,6 +77,10 @@ class System:
         for name in declared:
             if name in equations.flowing:
                 raise ModelError(f"{name!r} is declared Discrete, but has a drift or a noise.")
+            if abs(self.start.get(name, 0.0)) > 2**53:
+                raise ModelError(
+                    f"{name!r} is a count, but starts beyond 2**53, where counts are not exact. Rescale it."
+                )
             if name in self.start and not self._starts_whole(name):
                 raise ModelError(f"{name!r} is a count, but starts at {self.start[name]:.15g}. Round it.")
         fractional = {name for name, ends in self.ends.items() if any(end != np.rint(end) for end in ends)}

@@ -105,14 +105,17 @@ def resolving_step(system: System, breaks: np.ndarray, end: float) -> float:
     signals = {part for each in users for part in each.arguments if part in timed} | (
         timed & {*equations.dynamics}
     )
-    # An opaque function of both time and state can be scanned only at some one state.
+    # An opaque function of both time and state can be scanned only at a few states.
     signals |= {each for each in users if each.operation == "output" and "t" in graph.symbols_in(each)}
     signals = {each for each in signals if each.operation not in ("symbol", "call")}
     if not signals or end <= 0:
         return np.inf
     grid = (np.arange(_SCAN_INTERVALS + 1) + 0.5) * (end / (_SCAN_INTERVALS + 1))
-    values = {**equations.scope.examples.values, **system.values(grid)}
-    scans = [np.broadcast_to(each, grid.shape).astype(float) for each in graph.evaluate(signals, values)]
+    scans = []
+    for shift in (0, 1):  # A start at 0 would hide whatever it multiplies.
+        state = {name: equations.scope.examples.values[name] + shift for name in equations.variables}
+        found = graph.evaluate(signals, {**system.values(grid), **state})
+        scans += [np.broadcast_to(each, grid.shape).astype(float) for each in found]
     beside_breaks = np.clip(np.searchsorted(grid, breaks)[:, None] + [-1, 0], 0, _SCAN_INTERVALS).ravel()
     return end / max(_intervals_needed(scan, beside_breaks) for scan in scans)
 

@@ -1,15 +1,31 @@
 """A variable's domain as expressions. Paths and equations both confine values with this."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, where
 from ergode.engine.functions import clip, floor, maximum, minimum
 from ergode.errors import ModelError
 from ergode.formulas.parts import Discrete, Domain, NonNegative, Periodic, Reflecting
 from ergode.formulas.scope import Scope
+
+
+def _is_zero(root: Expression) -> bool:
+    zeros: set[Expression] = set()
+    for each in graph.walk([root]):
+        parts, operation = [part in zeros for part in each.arguments], each.operation
+        if (
+            each.equals(0)
+            or (operation == "multiply" and any(parts))
+            or (operation in ("sqrt", "power", "divide", "absolute", "negative") and parts[0])
+            or (operation in ("add", "subtract") and all(parts))
+            or (operation == "subtract" and each.arguments[0] is each.arguments[1])
+        ):
+            zeros.add(each)
+    return root in zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +60,14 @@ class Walls:
 
     def bound(self, bind: Callable[[Expression], Expression]) -> "Walls":
         return Walls(self.kind, bind(self.low), bind(self.high))
+
+    def silence(self, name: str, factors: Iterable[Expression]) -> bool:
+        """Whether these are reflecting walls at which, by their form, the variable's noise factors all vanish."""
+        ends = [end for end in (self.low, self.high) if not (end.equals(math.inf) or end.equals(-math.inf))]
+        at_ends = (
+            value for factor in factors for end in ends for value in graph.substitute([factor], {name: end})
+        )
+        return self.kind is Reflecting and bool(ends) and all(map(_is_zero, at_ends))
 
     def excludes(self, value: Expression) -> Expression:
         below = cast(False) if self.low.equals(-math.inf) else value < self.low

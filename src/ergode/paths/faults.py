@@ -31,9 +31,11 @@ class _Report:
         self.time, self.detail, *numbers = fault.values.tolist()
         self.shown = dict(zip(shown, numbers, strict=False))
         self.state = dict(zip(form.cells, numbers[len(shown) :], strict=False))
-        self.state |= {name: max(self.state[name], 0.0) for name in form.clipped}
+        self.state |= {name: float(np.clip(self.state[name], *system.ends[name])) for name in form.clipped}
         self.values = {**system.values(self.time + (self.detail if self.kind == "rate" else 0)), **self.state}
-        self.unstable = self.kind == "newton" or any(abs(value) > _HUGE for value in self.state.values())
+        self.unstable = self.kind in ("newton", "regime") or any(
+            abs(value) > _HUGE for value in self.state.values()
+        )
 
     def place(self, names: Iterable[str] = ()) -> str:
         """The time and the state; of a long state, the named variables and then the largest."""
@@ -63,13 +65,16 @@ class _Report:
         return getattr(self, self.kind.replace(" ", "_"))()
 
     def step(self) -> str:
-        broken = [term for term in self.equations.flow_terms if term.complaint(self.values)]
+        for share in (0, 0.5, 1):  # Schemes take formulas at these times within a step.
+            self.values = {**self.system.values(self.time + share * self.detail), **self.state}
+            if broken := [term for term in self.equations.flow_terms if term.complaint(self.values)]:
+                break
         if self.unstable or not broken:
             self.unstable = True
             return (
                 f"{self.place()}: the next step, of {self.detail:.3g}, overflows. Either the model explodes, "
                 "or the "
-                "step is too long for it: leave dt out, lower it, or use method='implicit' for a stiff drift."
+                "step is too long for it: lower dt, or use method='implicit' for a stiff drift."
             )
         negative = [name for name in self.used_by(broken[0]) if self.state[name] < 0]
         if negative and "NaN" in (broken[0].complaint(self.values) or ""):
@@ -101,7 +106,7 @@ class _Report:
 
     def explosion(self) -> str:
         return (
-            f"{self.place()}: the process explodes. Its jumps come too fast, and ever faster, to be followed. "
+            f"{self.place()}: the process explodes, or grows too fast to be followed jump by jump. "
             "Stop it with until=, end the run earlier, limit the rates, or try method='tau-leap'."
         )
 
@@ -126,6 +131,17 @@ class _Report:
             f"{self.place()}: {term.complaint(self.values) or term.label + ' compares a NaN'}. Check the "
             "formula."
         )
+
+    def rebound(self) -> str:
+        return (
+            f"{self.place()}: {self.form.conditions[int(self.detail)].label} turns true again within one "
+            "step. "
+            "Lower dt; if the event comes ever faster, as a ball's bounces do, end them with until= or in "
+            "the event."
+        )
+
+    def regime(self) -> str:
+        return f"{self.place()}: the drift has become too fast for the step. Give a dt, or method='implicit'."
 
     def cascade(self) -> str:
         return (

@@ -3,7 +3,8 @@
 import functools
 from dataclasses import dataclass, field
 
-from ergode.engine.expression import Expression
+from ergode.engine import graph
+from ergode.engine.expression import Expression, rebuild
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import NonNegative
@@ -12,6 +13,18 @@ from ergode.formulas.timing import switches_in
 
 # A list of events holds the state after each only for this many variables.
 _MOST_LOGGED_VARIABLES = 64
+
+
+def _two_sided(each: Expression) -> Expression | None:
+    """`abs(u) < c` as its two sides, so that a step right across the band meets one of them."""
+    if each.operation not in ("less", "less_equal"):
+        return None
+    left, right = each.arguments
+    if left.operation == "absolute":
+        return rebuild(each, (left.arguments[0], right)) & rebuild(each, (-left.arguments[0], right))
+    if right.operation == "absolute":
+        return rebuild(each, (left, right.arguments[0])) | rebuild(each, (left, -right.arguments[0]))
+    return None
 
 
 @dataclass(frozen=True)
@@ -33,9 +46,20 @@ class Form:
 
     @functools.cached_property
     def clipped(self) -> list[str]:
-        """Variables that a scheme may take below 0 for a while, and that count as 0 meanwhile."""
-        walls = self.equations.walls
-        return [name for name in self.equations.flowing if name in walls and walls[name].kind is NonNegative]
+        """Variables that a scheme may take past a wall for a while, and that count as on it meanwhile.
+
+        Their noise vanishes there, so mirroring an overshoot would add a push that the process does not have.
+        """
+        walls, noise = self.equations.walls, self.equations.noise.factors
+        return [
+            name
+            for name in self.equations.flowing
+            if name in walls
+            and (
+                walls[name].kind is NonNegative
+                or (name in noise and walls[name].silence(name, noise[name].values()))
+            )
+        ]
 
     @functools.cached_property
     def counts(self) -> list[str]:
@@ -80,7 +104,7 @@ class Form:
 
     @functools.cached_property
     def watched(self) -> list[Expression]:
-        return [term.value for term in self.conditions]
+        return graph.rewrite((term.value for term in self.conditions), _two_sided)
 
     @functools.cached_property
     def has_breaks(self) -> bool:

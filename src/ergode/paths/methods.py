@@ -57,6 +57,11 @@ def _order(second_order: Callable[[Form], bool], form: Form) -> float:
     roots = (each for each in graph.walk(factors) if each.operation in ("sqrt", "power", "output"))
     if watched.intersection(equations.flowing) & graph.symbols_in(*roots):  # It may vanish at the boundary.
         return 0.5
+    followers = (term for event in equations.events for name, term in event.values.items() if name in watched)
+    if watched.intersection(equations.noise.factors) & graph.symbols_in(
+        *(term.expression for term in followers)
+    ):
+        return 0.5  # A boundary that is dragged along, as by a running maximum, leaves no room for a bridge.
     kinked = has_kinks(equations, equations.dynamics)
     walled = any(name in equations.flowing and not walls.wraps for name, walls in equations.walls.items())
     return 2.0 if second_order(form) and not (kinked or walled or (noisy and form.conditions)) else 1.0
@@ -76,6 +81,9 @@ METHODS = {
     "euler": _scheme(schemes.euler),
     "milstein": _scheme(schemes.milstein),
     "weak2": _scheme(schemes.weak2, lambda _: True),
+    "rk4": _scheme(schemes.rk4, lambda _: True)._replace(
+        obstacle=lambda form: "it has a noise" if len(form.equations.noise) else None
+    ),
     "implicit": _scheme(implicit.implicit),
     "trapezoidal": _scheme(implicit.trapezoidal, _has_additive_noise),
 }

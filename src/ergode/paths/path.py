@@ -7,7 +7,7 @@ from ergode.distributions import realize
 from ergode.engine import graph
 from ergode.engine.cells import Cells
 from ergode.engine.expression import Expression, cast
-from ergode.engine.functions import all_of, any_of, floor, isfinite, maximum
+from ergode.engine.functions import all_of, any_of, floor, isfinite
 from ergode.engine.lanes import Variable, fail
 from ergode.engine.streams import Stream
 from ergode.formulas.parameters import Parameters
@@ -45,8 +45,7 @@ class Path:
             self.cells[self.form.cells[name]] = value
 
     def visible(self, state: State) -> dict[str, Expression]:
-        clipped = {name: maximum(state[name], 0.0) for name in self.form.clipped if name in state}
-        return {**state, **clipped}
+        return {**state, **self.confined({name: state[name] for name in self.form.clipped if name in state})}
 
     def point(self, names: Iterable[str] | None = None, time: Any = None) -> dict[str, Any]:
         """The present value of every symbol, or of these. Formulas bound to one point share their work."""
@@ -75,6 +74,7 @@ class Path:
         for name, walls in self.equations.walls.items():
             if name in state:
                 sticky = name in self.form.discrete if by_jump else name not in self.equations.noise.factors
+                sticky |= not by_jump and name in self.form.clipped
                 result[name] = walls.bound(self.constant).confine(state[name], sticky)
         return result
 

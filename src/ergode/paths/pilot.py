@@ -25,9 +25,12 @@ def _trial_schedule(system: System, times: np.ndarray, breaks: np.ndarray) -> Sc
     spots = np.append(np.geomspace(positive[0], positive[-1], scales + 1), positive[-1] * np.arange(1, 5) / 4)
     checkpoints = np.union1d(positive[np.searchsorted(positive, spots * (1 - 1e-12))], [0.0])
     stops = np.union1d(checkpoints, breaks)
-    pieces = np.ceil(np.diff(stops) / (times[-1] / 4.5))
+    gaps = np.diff(stops)
+    pieces = np.maximum(np.ceil(gaps / (times[-1] / 4.5)), 1 + (np.arange(len(gaps)) == gaps.argmax()))
+    # Off the round numbers, at which something periodic might always be at rest.
     between = [
-        np.linspace(stops[at], stops[at + 1], int(pieces[at]) + 1)[1:-1] for at in np.flatnonzero(pieces > 1)
+        stops[at] + gaps[at] * (np.arange(1, pieces[at]) + math.sqrt(2) / 77) / pieces[at]
+        for at in np.flatnonzero(pieces > 1)
     ]
     return Schedule(system, np.unique(np.concatenate([checkpoints, *between])), breaks)
 
@@ -37,6 +40,8 @@ def _first_method(form: Form) -> str:
     size = sum(1 for _ in graph.walk(equations.dynamics)) + 40 * sum(
         map(len, equations.noise.feedback.values())
     )
+    if not (len(equations.noise) or equations.jumps) and size <= _LARGEST_MODEL_FOR_WEAK2:
+        return "rk4"
     return "weak2" if size <= _LARGEST_MODEL_FOR_WEAK2 or not equations.noise.feedback else "euler"
 
 
@@ -47,7 +52,9 @@ def choose(
     end = float(times[-1])
     breaks = timing.break_times(system, 0.0, end, form.watched)
     schedule = _trial_schedule(system, times, breaks)
-    longest = min(timing.resolving_step(system, breaks, end), end / 1024 if may_stall(form) else end)
+    # Without noise, many steps cost next to nothing, and keep the late digits of a decay too.
+    fine = may_stall(form) or (not system.is_random and form.equations.tier != "interpreter")
+    longest = min(timing.resolving_step(system, breaks, end), end / 1021 if fine else end)
     first = Run(system, schedule, schedule.steps_within(longest))
     searches = [Search(form, method or _first_method(form), first, paths, runner)]
     while True:

@@ -12,7 +12,7 @@ from ergode.errors import warn
 from ergode.formulas import timing
 from ergode.formulas.system import System
 from ergode.paths import methods, pilot, transitions
-from ergode.paths.choice import Choice, tightest
+from ergode.paths.choice import IMPLICIT_COSTS, Choice, tightest
 from ergode.paths.ensemble import Run
 from ergode.paths.form import Form
 from ergode.paths.kernels import cached
@@ -37,8 +37,8 @@ class Plan:
         return {"method": self.method} | ({} if steps is None else {"dt": self.dt, "steps": int(steps.sum())})
 
     def refined(self) -> "Plan":
-        runs = [run if run.steps is None else replace(run, steps=2 * run.steps) for run in self.runs]
-        return replace(self, runs=runs, dt=self.dt and self.dt / 2)
+        runs = [run if run.steps is None else replace(run, steps=4 * run.steps) for run in self.runs]
+        return replace(self, runs=runs, dt=self.dt and self.dt / 4)
 
 
 def plan(
@@ -66,9 +66,9 @@ def plan(
             replace(form, logs=False) if form.logs else form, systems, times, paths, method, runner
         )
     steps = [schedule.steps_within(choice.limits_on(schedule.edges)) for schedule in schedules]
-    return Plan(
-        choice.method, list(map(Run, systems, schedules, steps)), float(choice.limits.max()), dt is None
-    )
+    checks = {"stability_limit": 1.0} if dt is None and choice.method not in IMPLICIT_COSTS else {}
+    runs = [Run(*parts, arguments=checks) for parts in zip(systems, schedules, steps, strict=True)]
+    return Plan(choice.method, runs, float(choice.limits.max()), dt is None)
 
 
 def _schedule(form: Form, system: System, times: np.ndarray) -> Schedule:

@@ -21,7 +21,11 @@ def pushed_off_walls(path: Path, reached: State, length: Expression) -> State:
     # The bridge of a watched variable has been looked at already. Such a one is mirrored instead.
     watched = graph.symbols_in(*path.form.watched)
     for name, walls in equations.walls.items():
-        if walls.kind is not Reflecting or name not in equations.noise.factors or name in watched:
+        if (
+            walls.kind is not Reflecting
+            or name not in equations.noise.factors
+            or name in {*watched, *path.form.clipped}
+        ):
             continue
         factors, walls = equations.noise.factors[name], walls.bound(path.constant)
         variance = path.bind([equations.noise.covariance(factors, factors)])[0] * length

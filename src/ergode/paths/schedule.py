@@ -9,10 +9,19 @@ from ergode.formulas.system import System
 MOST_STEPS = 10**12
 
 
+def _snapped(values: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """An event at 3*0.1 is meant for the output at 0.3, not for the instant after it."""
+    nearest = marks[np.minimum(np.searchsorted(marks, values * (1 - 1e-14)), len(marks) - 1)]
+    return np.where(np.abs(nearest - values) <= 1e-14 * nearest, nearest, values)
+
+
 class Schedule:
     """`stops` are the output times and the breaks together. A segment leads up to each."""
 
     def __init__(self, system: System, times: np.ndarray, breaks: np.ndarray, origin: float = 0.0) -> None:
+        due = [_snapped(each, np.append(origin, times)) for each in system.event_times]
+        for each in due:
+            breaks = np.union1d(breaks, each[(each > origin) & (each <= times[-1])])
         self.times, self.breaks = times, breaks
         self.stops = np.union1d(times, breaks) if len(breaks) else times
         self.edges = np.concatenate([[origin], self.stops])
@@ -21,13 +30,14 @@ class Schedule:
             "edges": self.edges,
             "stops": len(self.stops),
             "columns": len(times),
+            "stability_limit": np.inf,
             # For each stop, and past the last, how many output times come before it.
             "recorded": np.append(np.searchsorted(times, self.stops), len(times))
             if len(breaks)
             else np.arange(len(times) + 1),
             "breaks": self._among(breaks),
         }
-        for number, event_times in enumerate(system.event_times):
+        for number, event_times in enumerate(due):
             self.arguments[f"due {number}"] = self._among(event_times) & self.arguments["breaks"]
 
     def _among(self, times: np.ndarray) -> np.ndarray:

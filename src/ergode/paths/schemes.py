@@ -16,6 +16,9 @@ from ergode.paths.wiener import Wiener
 
 Factors = Mapping[str, Mapping[int, Expression]]
 
+# Formulas are taken this share of a step inside its ends, at which a break may have changed them.
+INSET = 1e-9
+
 
 class Step:
     """A step from the path's present state. `increments` are those of the Wiener processes."""
@@ -81,6 +84,18 @@ def weak2(step: Step) -> State:
     probe = functools.cache(lambda _: _two_point_increments(step))
     result = step.drifted(shaken(step.state, _averaged_factors(step, factors, probe), step.increments), drift)
     return _or_euler(_plus(result, _feedback(step, probe)), predicted)
+
+
+def rk4(step: Step) -> State:
+    """The classical Runge-Kutta method, of order 4, for models without noise."""
+    start = step.point["t"]
+    slopes: list[State] = []
+    for share in (0.0, 0.5, 0.5, 1.0):
+        step.point["t"] = multiply_add(step.length, min(max(share, INSET), 1 - INSET), start)
+        slopes.append(step.drift(step.drifted(step.state, slopes[-1], share) if slopes else None))
+    a, b, c, d = slopes
+    mean = {name: (a[name] + d[name] + 2 * (b[name] + c[name])) * (1 / 6) for name in a}
+    return _or_euler(step.drifted(step.state, mean), step.drifted(step.state, a))
 
 
 def _two_point_increments(step: Step) -> list[Expression]:

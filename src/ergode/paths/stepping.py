@@ -4,24 +4,40 @@ import math
 from collections.abc import Callable
 
 from ergode.engine import graph
+from ergode.engine.calculus import derivative
 from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.functions import any_of, clip, isfinite, maximum, minimum, multiply_add, sqrt, total
 from ergode.engine.lanes import Variable, any_lane, argument, masked, repeat, span, when
+from ergode.formulas.equations import Equations
+from ergode.formulas.parts import NonNegative
 from ergode.paths.crossings import Crossing, boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
 from ergode.paths.path import CHANCE, DETAIL, WIENER, Path, State
 from ergode.paths.reflection import pushed_off_walls
-from ergode.paths.schemes import Step
+from ergode.paths.schemes import INSET, Step
 from ergode.paths.wiener import Wiener
 
 Scheme = Callable[[Step], State]
 
 _LARGEST_SPRINTING_MODEL = 60
 _SPRINT_PAIRS = 6
-# Rates are taken this share of a step inside its ends, where a break may have changed them.
-_INSET = 1e-9
+_MOST_STALLS = 3
+
+
+def regime_speeds(equations: Equations) -> list[Expression]:
+    """The rates of relaxation and oscillation that depend on what only jumps and events change."""
+    switches = {name for name, _ in equations.updates} - {*equations.flowing}
+    uses = {name: graph.symbols_in(drift) for name, drift in equations.drift.items()}
+    speeds = []
+    for name, drift in equations.drift.items():
+        for other in sorted(uses[name] & uses.keys()) if uses[name] & switches else ():
+            if other == name:
+                speeds.append(-derivative(drift, name))
+            elif name in uses[other]:
+                speeds.append(sqrt(abs(derivative(drift, other) * derivative(equations.drift[other], name))))
+    return [speed for speed in speeds if graph.symbols_in(speed) & switches]
 
 
 class Stepping(Driver):
@@ -116,11 +132,12 @@ class Stepping(Driver):
 
     def _check_clipped(self, step: Step) -> None:
         """Counting a variable as 0 is right only if its drift and noise really keep it from falling."""
-        if not self.form.clipped:
+        declared = [name for name in self.form.clipped if self.equations.walls[name].kind is NonNegative]
+        if not declared:
             return
-        with when(any_of(step.state[name] < 0 for name in self.form.clipped)):
+        with when(any_of(step.state[name] < 0 for name in declared)):
             drift, factors = step.drift(), step.factors()
-            for name in self.form.clipped:
+            for name in declared:
                 falls = any_of(
                     [
                         drift.get(name, cast(0.0)) < 0,
@@ -129,9 +146,20 @@ class Stepping(Driver):
                 )
                 self.path.fail((step.state[name] < 0) & falls, "falls", 0.0, {name: step.state[name]})
 
+    def _held_back(self, name: str, value: Expression) -> Expression:
+        """A value beyond a reflecting wall may drift back in, but no further out."""
+        walls, before = self.equations.walls[name].bound(self.path.constant), self.path.read([name])[name]
+        if not walls.confines:
+            return value
+        return where(
+            before < walls.low,
+            maximum(value, before),
+            where(before > walls.high, minimum(value, before), value),
+        )
+
     def _accept(self, state: State, time: Expression) -> None:
         state = pushed_off_walls(self.path, state, time - self.path.time.value)
-        latent = {name: state[name] for name in self.form.clipped}
+        latent = {name: self._held_back(name, state[name]) for name in self.form.clipped}
         self.path.write(self.path.confined(state) | latent)
         self.path.time.value = time
 
@@ -161,10 +189,17 @@ class InterruptedStepping(Stepping):
     def _cover(self, normals: Cells, end: Expression) -> None:
         path, pending, going = self.path, self._wiener.vector(), Variable(True)
         pending.assign(lambda index: normals[index] * self._root.value)
+        stalls = Variable(0)
         with repeat(lambda: going.value):
             piece = _Piece(self, pending, end)
             jumping = Variable(self._cut_at_jump(piece) if self.equations.jumps else False)
-            crossed = Variable(self._cut_at_crossing(piece) if self._boundaries else False)
+            crossed, began = Variable(False), path.time.value
+            if self._boundaries:
+                self._check_rebounds(piece)
+                with masked(stalls.value < _MOST_STALLS):
+                    crossed.value = self._cut_at_crossing(piece)
+                # An event that leaves a noisy path on its boundary would fire for ever with no time passing.
+                stalls.value += cast(piece.time.value - began <= INSET * self._length.value, INT)
             self._accept(piece.state(), piece.time.value)
             going.value = jumping.value | crossed.value
             if self.equations.jumps:
@@ -173,8 +208,29 @@ class InterruptedStepping(Stepping):
                     self._jump()
             with when(crossed.value):
                 self._forget(pending, end)
-            self.triggers.settle()
+            fired = self.triggers.settle()
+            self._check_stability(going.value | fired.value)
             going.value &= ~path.stopped.value & (path.time.value < end)
+
+    def _check_stability(self, changed: Expression) -> None:
+        """A jump or an event that no trial met may have switched to a regime too fast for the step."""
+        speeds = [] if self.form.resumes else regime_speeds(self.equations)
+        if speeds:
+            with when(changed):
+                limit = argument("stability_limit") / self._length.value
+                self.path.fail(any_of(speed > limit for speed in self.path.bind(speeds)), "regime")
+
+    def _check_rebounds(self, piece: "_Piece") -> None:
+        """A path that an event sends back from its boundary must not return unseen within the same step."""
+        path, noisy = self.path, self.equations.noise.factors.keys()
+        for watch, condition in enumerate(self.form.watched[: len(self.equations.conditions)]):
+            names = graph.symbols_in(condition)
+            if names.isdisjoint(noisy) and not names.isdisjoint(self.equations.drift):
+                with when(~self.triggers.armed[watch].value):
+                    step = Step(path, (piece.time.value - path.time.value) * 1e-6, [])
+                    soon = step.evaluate([condition], step.drifted(step.state, step.drift()))[0]
+                    later = step.evaluate([condition], piece.state())[0]
+                    path.fail(~soon & later & step.evaluate([condition])[0], "rebound", watch)
 
     def _forget(self, pending: Cells, end: Expression) -> None:
         """After a crossing, what was seen of the rest of the step is biased, and is not needed."""
@@ -184,10 +240,10 @@ class InterruptedStepping(Stepping):
     def _cut_at_jump(self, piece: "_Piece") -> Expression:
         path, start = self.path, self.path.point()
         length = piece.time.value - start["t"]
-        rates = graph.substitute(self._jumps.rates, start | {"t": multiply_add(length, _INSET, start["t"])})
+        rates = graph.substitute(self._jumps.rates, start | {"t": multiply_add(length, INSET, start["t"])})
         before = total(rates)
-        path.fail(invalid(rates, before), "rate", length * _INSET)
-        end = start | path.confined(piece.state()) | {"t": multiply_add(length, 1 - _INSET, start["t"])}
+        path.fail(invalid(rates, before), "rate", length * INSET)
+        end = start | path.confined(piece.state()) | {"t": multiply_add(length, 1 - INSET, start["t"])}
         after = total(graph.substitute(self._jumps.rates, end))
         # The end is only a trial, and may lie where the path will never be.
         after = before if after is before else where(after >= 0, minimum(after, 1e300), 0.0)
@@ -213,7 +269,10 @@ class InterruptedStepping(Stepping):
         with when(crossing.fraction.value <= 1):
             shorter = _Piece(self, piece.noise, end["t"], attempt=False)
             shorter.shorten(crossing.fraction.value, DETAIL)
-            crossed.value = crossing.land({**shorter.end, "t": shorter.time})
+            landed = crossing.land({**shorter.end, "t": shorter.time})
+            # A level that leaps, as x % 1 does, can lead to a boundary that this step never met.
+            middle, reach = (start["t"] + end["t"]) / 2, (end["t"] - start["t"]) * 0.6
+            crossed.value = landed & (abs(shorter.time.value - middle) <= reach)
             with masked(crossed.value):  # Otherwise the end of the piece is judged, as for any condition.
                 for name, variable in shorter.end.items():
                     piece.end[name].value = variable.value
