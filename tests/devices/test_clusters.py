@@ -83,6 +83,12 @@ def test_the_command_line_takes_a_scheduler(client, tmp_path, capsys):
         assert tasks != client.run(lambda dask_worker: dask_worker.state.executed_count)
 
 
+def test_gibbs(client):
+    conditionals, options = {"x": "Normal(y/2, 1)", "y": "Normal(x/2, 1)"}, {"draws": 2000, "rng": 1}
+    here, there = (eg.gibbs(conditionals, {"x": 0, "y": 0}, **options, executor=on) for on in (None, client))
+    xr.testing.assert_identical(here, there)
+
+
 def test_each_worker_compiles_once(client):
     model, before = eg.Process({"x": 0.0}, {"k": 1.0}, {"x": "-k*x^5"}, {"x": 0.37}), client.run(compilations)
     for k in (1.0, 2.0):

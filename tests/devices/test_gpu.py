@@ -112,6 +112,18 @@ def test_the_command_line_takes_a_device(gpu, capsys):
     assert json.loads(capsys.readouterr().out)["value"] == pytest.approx(1, abs=5e-3)
 
 
+@pytest.mark.parametrize("keep", ["paths", "summary", "time_spent"])
+@pytest.mark.parametrize(("continuous", "size", "last"), [(False, 3, 70), (False, 200, 5), (True, 5, 5)])
+def test_chains(continuous, size, last, keep, gpu):
+    weights = np.random.default_rng(size).random((size, size)) * np.tri(size, k=1) * np.tri(size, k=1).T
+    matrix = weights / weights.sum(axis=1, keepdims=True)
+    chain = eg.ContinuousChain(matrix - np.eye(size)) if continuous else eg.MarkovChain(matrix)
+    for until in (None, 2):
+        options = {"start": 0, "keep": keep, "until": until}
+        on_gpu = chain.simulate(range(last), 1777, 3, device="cuda", **options)
+        xr.testing.assert_allclose(on_gpu, chain.simulate(range(last), 1777, 3, **options), rtol=1e-12)
+
+
 def test_a_summary_leaves_the_paths_on_the_gpu(simulated):
     WELL.simulate(TIMES, 200_000, 1, dt=0.5, keep="summary", device="cuda")
     assert 0 < simulated.downloaded < 200_000 * len(TIMES) * 8 / 10

@@ -48,6 +48,26 @@ def test_a_store_holds_what_memory_would(path, options):
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.parametrize("until", [None, "snow"])
+def test_a_chain_is_stored_and_resumed(path, until, monkeypatch):
+    chain = eg.MarkovChain([[0.9, 0.1], [0.5, 0.5]], ["sun", "snow"])
+    options, flush = {"times": range(70), "paths": 700, "start": "sun", "until": until}, store._flush
+
+    def interrupt(chunks):
+        if chunks.name == "1":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(store, "_flush", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        chain.simulate(store=path, **options)
+    monkeypatch.setattr(store, "_flush", flush)
+    stored = chain.simulate(store=path, **options)
+    xr.testing.assert_equal(stored, chain.simulate(rng=stored.attrs["seed"], **options))
+    assert stored.attrs["states"] == ["sun", "snow"]
+    with pytest.raises(ValueError, match="holds another run"):
+        chain.simulate(store=path, **options | {"start": "snow"})
+
+
 def test_memory_does_not_grow_with_the_paths(path, monkeypatch):
     monkeypatch.setattr(store, "_VALUES_PER_BLOCK", 2**17)
     model, times = eg.models.wiener(), np.arange(1.0, 1001)

@@ -11,6 +11,7 @@ from scipy import sparse
 from ergode.api import chain_paths
 from ergode.api.chain_states import label_at, mask_of, start_law, values_by_state
 from ergode.api.expectation import ChainExpectations
+from ergode.api.store import Store
 from ergode.chains import evolution, gap, linear, passage, spectrum, stationary, structure
 from ergode.chains.matrices import Matrix, as_dense, exit_rates, restricted, scaled, transposed
 from ergode.chains.sampling import Moves, Simulation, moves_of
@@ -71,6 +72,7 @@ class Chain(ChainExpectations):
         until: Any = None,
         keep: str = "paths",
         labels: bool = False,
+        store: Any = None,
         threads: int | None = None,
         executor: Any = None,
         progress: bool | None = None,
@@ -80,25 +82,33 @@ class Chain(ChainExpectations):
 
         `until`, a state or a list of them, stops each path on arrival and adds `stop_time(path)`.
         `keep="summary"` gives `occupancy(time, state)` and the moments of the position instead of paths, and
-        `keep="time_spent"` gives `time_spent(path, state)` before the last time.
+        `keep="time_spent"` gives `time_spent(path, state)` before the last time. `store` names a folder to
+        stream the paths to, as for `Process.simulate`.
         """
         if keep not in ("paths", "summary", "time_spent"):
             raise ValueError(f"keep must be 'paths', 'summary' or 'time_spent', not {keep!r}.")
-        times, paths, seed = self._times(times), whole_number(paths, "paths"), resolve_seed(rng)
-        runner = Runner(threads, executor, progress, device)
+        if labels and store is not None:
+            raise ValueError("A store holds positions, with the labels in attrs['states']. Leave out labels.")
+        times, paths = self._times(times), whole_number(paths, "paths")
+        disk = None if store is None else Store(store, keep)
+        seed = resolve_seed(disk.seed if disk and rng is None else rng)
+        runner = Runner(threads, executor, progress, device, gpu_ready=True)
         target = None if until is None else mask_of(self.states, until, "until")
         spends, waits = keep == "time_spent", self._moves.waits
         simulation = Simulation(
-            self._moves, self._law(start), times[-1:] if spends else times, seed, target, spends
+            self._moves, self._law(start), times[-1:] if spends else times, seed, target, spends, device
         )
         moves = times[-1] if waits is None else times[-1] / waits.min() + len(times)
+        attrs = {"seed": seed, "paths": paths, "method": "alias"}
+        if disk:
+            return disk.fill(chain_paths.source(simulation, runner, self.states, times, attrs), runner)
         if spends:
             result = chain_paths.time_spent(simulation, runner, self.states, paths, moves)
         elif keep == "summary":
             result = chain_paths.summary(simulation, runner, self.states, times, paths, moves)
         else:
             result = chain_paths.all_paths(simulation, runner, self.states, times, paths, moves, labels)
-        result.attrs.update(seed=seed, paths=paths, method="alias")
+        result.attrs.update(attrs)
         return result
 
     def evolve(self, times: Any, *, start: Any = None) -> xr.DataArray:

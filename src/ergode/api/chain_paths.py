@@ -1,20 +1,23 @@
 """Run a chain's simulation and label the result."""
 
 import functools
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ergode.api.store import Source
 from ergode.chains.sampling import Simulation, tally
 from ergode.checks import increasing_times
-from ergode.engine.runner import Runner, require_memory
+from ergode.engine.runner import Arrays, Runner, require_memory
 
 Times = np.ndarray | range
 
 _MOVES_A_CHUNK = 2**21
 _LANES = 16
+_BYTES_A_GPU_CHUNK, _LARGEST_GPU_CHUNK = 2**30, 2**22
 
 
 def whole_steps(times: Any) -> Times:
@@ -40,7 +43,9 @@ def as_array(times: Times) -> np.ndarray:
     return np.arange(times.start, times.stop, times.step) if isinstance(times, range) else times
 
 
-def _chunk(moves: float) -> int:
+def _chunk(moves: float, runner: Runner, bytes_a_path: int) -> int:
+    if runner.device == "cuda":
+        return min(max(_BYTES_A_GPU_CHUNK // bytes_a_path, 1), _LARGEST_GPU_CHUNK)
     return _LANES * int(np.clip(_MOVES_A_CHUNK // (_LANES * (moves + 20)), 1, None))
 
 
@@ -53,7 +58,8 @@ def _run(simulation: Simulation, runner: Runner, outputs: dict, moves: float) ->
     paths = len(next(iter(outputs.values())))
     if simulation.stops:
         outputs = {**outputs, "stop_time": np.empty(paths)}
-    runner.fill(simulation.fill, outputs, _chunk(moves))
+    bytes_a_path = sum(each.nbytes for each in outputs.values()) // paths
+    runner.fill(simulation.fill, outputs, _chunk(moves, runner, bytes_a_path))
     return {"stop_time": ("path", outputs["stop_time"])} if simulation.stops else {}
 
 
@@ -76,6 +82,23 @@ def all_paths(
     return xr.Dataset({"state": (("path", "time"), state), **extra}, {"time": _time_index(times)}, attrs)
 
 
+def source(
+    simulation: Simulation, runner: Runner, states: pd.Index, times: Times, attrs: dict[str, Any]
+) -> Source:
+    def blocks(block: int, skipped: int) -> Generator[Arrays, None, None]:
+        first = block * skipped
+        found = runner.map(
+            lambda start, stop: simulation.block(first + start, first + stop), attrs["paths"] - first, block
+        )
+        for rows in found:
+            yield rows | {"state": rows["state"][:, : len(times)]}
+
+    if not states.equals(pd.RangeIndex(len(states))):  # A store's attrs are JSON.
+        attrs = attrs | {"states": [each if isinstance(each, int | float) else str(each) for each in states]}
+    labels = xr.Dataset({}, {"time": as_array(times)}, attrs)
+    return Source(labels, {"state": simulation.dtype}, simulation.stops, simulation.inputs, blocks)
+
+
 def time_spent(
     simulation: Simulation, runner: Runner, states: pd.Index, paths: int, moves: float
 ) -> xr.Dataset:
@@ -89,7 +112,7 @@ def summary(
     simulation: Simulation, runner: Runner, states: pd.Index, times: Times, paths: int, moves: float
 ) -> xr.Dataset:
     require_memory(24 * len(times) * len(states), "Ask for fewer times, or for keep='time_spent'.")
-    chunk = _chunk(moves)
+    chunk = _chunk(moves, runner, simulation.columns * simulation.dtype.itemsize)
     if 8 * len(states) <= chunk:  # Whichever is smaller, counts or paths, comes back from the workers.
         counts = sum(runner.map(functools.partial(simulation.counts, len(times)), paths, chunk))
     else:

@@ -93,6 +93,7 @@ def gibbs(
     thin: int | None = None,
     rng: Seed = None,
     threads: int | None = None,
+    executor: Any = None,
     progress: bool | None = None,
 ) -> xr.DataTree:
     """Draw from a joint law by updating each unknown in turn, given the newest values of the others.
@@ -107,7 +108,7 @@ def gibbs(
     The other arguments and the result are those of `sample`. A draw is one sweep, unless `thin` is given.
     """
     starts = inputs.starts_of(start)
-    plan = inputs.plan_of(starts, chains, warmup, thin, rng, threads, progress)
+    plan = inputs.plan_of(starts, chains, warmup, thin, rng, threads, progress, executor)
     draws = None if draws is None else whole_number(draws, "draws")
     if scan not in ("fixed", "random"):
         raise ValueError(f"scan must be 'fixed' or 'random', not {scan!r}.")
