@@ -12,6 +12,8 @@ import multiprocessing
 import os
 import pkgutil
 import platform
+import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from benchmarks import suites
 from benchmarks.harness import load, run_job
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
+FAILED = "**failed**"
 HEADER = "| Job | Ergode | Rival | Its figure | Ratio | Target | Answers |\n|---|---|---|---|---|---|---|"
 
 
@@ -45,7 +48,11 @@ def run_suite(selection):
     jobs = [only] if only else [name[4:] for name in vars(module) if name.startswith("job_")]
     for job in jobs:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            yield from map(format_row, pool.submit(run_job, suite, job).result())
+            try:
+                yield from map(format_row, pool.submit(run_job, suite, job).result())
+            except Exception as error:  # The page shows it, and the other jobs still run.
+                traceback.print_exception(error)
+                yield f"| {job} | {FAILED} | | | | | {type(error).__name__} |"
 
 
 def introduction():
@@ -53,7 +60,7 @@ def introduction():
     return (
         "# Benchmarks\n\n`make benchmarks` writes this page. Ergode and its rival run in the same process, "
         "one after the other, through their public interfaces, in float64 and warm. Each figure is the best "
-        "of up to five runs, and the run stops if the answers disagree. A ratio above 1 is in Ergode's "
+        "of up to five runs, and a job fails if the answers disagree. A ratio above 1 is in Ergode's "
         f"favour.\n\nMeasured on {datetime.date.today()}: {os.cpu_count()} cores of "
         f"{binding.get_host_cpu_name()} ({', '.join(vectors)}), Python {platform.python_version()}."
     )
@@ -73,6 +80,7 @@ def main():
             lines.append(line)
     if options.write:
         PAGE.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    sys.exit(any(FAILED in line for line in lines))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from ergode.formulas.parts import Discrete, Domain, NonNegative, Periodic, Refle
 from ergode.formulas.scope import Scope
 
 
-def _is_zero(root: Expression) -> bool:
+def is_zero(root: Expression) -> bool:
+    """Whether an expression is 0 by its form, whatever finite values its symbols have."""
     zeros: set[Expression] = set()
     for each in graph.walk([root]):
         parts, operation = [part in zeros for part in each.arguments], each.operation
@@ -62,12 +63,12 @@ class Walls:
         return Walls(self.kind, bind(self.low), bind(self.high))
 
     def silence(self, name: str, factors: Iterable[Expression]) -> bool:
-        """Whether these are reflecting walls at which, by their form, the variable's noise factors all vanish."""
+        """Whether these are reflecting walls at which the variable's noise factors all vanish."""
         ends = [end for end in (self.low, self.high) if not (end.equals(math.inf) or end.equals(-math.inf))]
         at_ends = (
             value for factor in factors for end in ends for value in graph.substitute([factor], {name: end})
         )
-        return self.kind is Reflecting and bool(ends) and all(map(_is_zero, at_ends))
+        return self.kind is Reflecting and bool(ends) and all(map(is_zero, at_ends))
 
     def excludes(self, value: Expression) -> Expression:
         below = cast(False) if self.low.equals(-math.inf) else value < self.low

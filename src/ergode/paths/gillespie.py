@@ -151,7 +151,7 @@ class Thinning(Gillespie):
         self._fire(target, always=False)
 
     def _check_integrable(self, instant: Expression) -> None:
-        """A rate that is infinite for an instant is stepped over if, like 1/sqrt(t), it adds up to nothing."""
+        """An instant of infinite rate is stepped over if, as with 1/sqrt(t), it adds up to nothing."""
         rate = total(self._jumps.rates)
         beside = graph.substitute(
             [rate], self.path.point(graph.symbols_in(rate), self.path.time.value + instant)
@@ -167,7 +167,7 @@ class Thinning(Gillespie):
             rest = self._tree.total() if self._tree else 0.0
             low, high = (bound + rest for bound in graph.substitute(self._bounds, point))
             useful = (high * window <= 4 * _PROPOSALS_PER_WINDOW) | ((high <= 2 * low) & (high < np.inf))
-            # Rates are checked only where they are looked at, so a dip below 0 is approached in short windows.
+            # Rates are checked only where they are looked at, so near a dip below 0 the windows are short.
             dips = (low < 0) & (window > self._widest / _WINDOWS_NEAR_A_DIP)
             loose.value = (~useful | dips) & (window > narrowest)
             with when(~loose.value & (high == np.inf)):

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ergode.engine import graph
-from ergode.engine.expression import Expression
+from ergode.engine.expression import Expression, symbol
 from ergode.errors import choices
 from ergode.formulas.equations import Equations
 from ergode.formulas.timing import clock_only
+from ergode.formulas.walls import is_zero
 from ergode.paths import gillespie, implicit, iteration, schemes, tau_leap, transitions
-from ergode.paths.crossings import boundaries
+from ergode.paths.crossings import Boundary, boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
 from ergode.paths.path import Path, State
@@ -49,19 +50,42 @@ def has_kinks(equations: Equations, formulas: list[Expression]) -> bool:
     return any(each.operation in _KINKS and each not in clock for each in graph.walk(formulas))
 
 
+def _defeats_the_bridge(form: Form) -> bool:
+    """Whether some condition is in effect looked at only after each step."""
+    equations, (edges, smooth) = form.equations, boundaries(form)
+    watched = graph.symbols_in(*form.watched) & equations.noise.factors.keys()
+    # A boundary that is dragged along, as by a running maximum, leaves no room for a bridge.
+    moved = (
+        term
+        for event in equations.events
+        for name, term in event.values.items()
+        if name in graph.symbols_in(*form.watched)
+    )
+    dragged = watched & graph.symbols_in(*(term.expression for term in moved))
+    return not smooth or bool(dragged) or any(_noise_fades_at(edge, equations) for edge in edges)
+
+
+def _noise_fades_at(edge: Boundary, equations: Equations) -> bool:
+    """Whether a noise like sqrt(x) may vanish on the boundary, or just beyond it."""
+    for name in edge.slopes.keys() & equations.noise.factors.keys():
+        factors = equations.noise.factors[name].values()
+        roots = [
+            each
+            for each in graph.walk(factors)
+            if each.operation in ("sqrt", "power", "output") and name in graph.symbols_in(each)
+        ]
+        left, right = edge.comparison.arguments
+        places = [right, 0.0] if left is symbol(name) else [left] if right is symbol(name) else [0.0]
+        values = (value for place in places for value in graph.substitute(roots, {name: place}))
+        if any(value.operation == "output" or is_zero(value) for value in values):
+            return True
+    return False
+
+
 def _order(second_order: Callable[[Form], bool], form: Form) -> float:
     equations, noisy = form.equations, len(form.equations.noise) > 0
-    if noisy and not boundaries(form)[1]:  # A condition is then looked at only after each step.
+    if noisy and _defeats_the_bridge(form):
         return 0.5
-    watched, factors = graph.symbols_in(*form.watched), (term.expression for term in equations.noise.terms)
-    roots = (each for each in graph.walk(factors) if each.operation in ("sqrt", "power", "output"))
-    if watched.intersection(equations.flowing) & graph.symbols_in(*roots):  # It may vanish at the boundary.
-        return 0.5
-    followers = (term for event in equations.events for name, term in event.values.items() if name in watched)
-    if watched.intersection(equations.noise.factors) & graph.symbols_in(
-        *(term.expression for term in followers)
-    ):
-        return 0.5  # A boundary that is dragged along, as by a running maximum, leaves no room for a bridge.
     kinked = has_kinks(equations, equations.dynamics)
     walled = any(name in equations.flowing and not walls.wraps for name, walls in equations.walls.items())
     return 2.0 if second_order(form) and not (kinked or walled or (noisy and form.conditions)) else 1.0
