@@ -48,7 +48,7 @@ _INTRINSICS = {
     "multiply_add": "fmuladd",
     "fused_multiply_add": "fma",
 }
-_CASTS = {(BOOL, INT): "zext", (BOOL, FLOAT): "uitofp", (INT, FLOAT): "sitofp", (FLOAT, INT): "fptosi"}
+_CASTS = {(BOOL, INT): "zext", (INT, FLOAT): "sitofp", (FLOAT, INT): "fptosi"}
 
 
 @dataclass
@@ -162,6 +162,9 @@ class Arithmetic:
                 return self.emit(f"sub {given} zeroinitializer, {values[0]}")
             case "to_bits" | "from_bits":
                 return self.emit(f"bitcast {given} {values[0]} to {result}")
+            case "cast" if kind is BOOL and instruction.kind is FLOAT:  # Cheaper than a conversion.
+                one = self.splat("1.0", "double", lanes)
+                return self.emit(f"select {given} {values[0]}, {result} {one}, {result} zeroinitializer")
             case "cast":
                 converted = self.emit(f"{_CASTS[kind, instruction.kind]} {given} {values[0]} to {result}")
                 # Converting NaN gives poison, which would spread to the other lanes through a branch.
