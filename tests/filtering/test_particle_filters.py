@@ -243,3 +243,14 @@ def test_trouble_names_its_row():
         MODEL.forecast(Y, [1, 2])
     with pytest.raises(TypeError, match="Did you mean 'resampling'"):
         MODEL.filter(Y, resample="residual")
+
+
+def test_a_variable_without_noise_that_runs_out_of_values_is_flagged():
+    start = {"x": eg.Normal(0, 1), "level": eg.Normal(0, 2), "slope": eg.Normal(0, 2)}
+    process = eg.DiscreteProcess(start, {"x": "Normal(x/2, 1)"})
+    model = eg.StateSpace(process, {"y": "Normal(x + level + slope*t/100, 0.5)"})
+    data = model.simulate(range(300), rng=1)
+    early = data.isel(time=slice(10))
+    assert_close(model.filter(early, particles=10_000, rng=1), model.filter(early), ["level"], 100)
+    with pytest.warns(eg.AccuracyWarning, match="different values of 'level'"):
+        model.filter(data, particles=10_000, rng=1)

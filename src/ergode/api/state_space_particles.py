@@ -23,6 +23,8 @@ from ergode.filtering.particles import Hidden, ParticleFilter, Settings
 from ergode.filtering.quantiles import quantiles_by_row, weighted_quantiles
 from ergode.filtering.resampling import SCHEMES
 from ergode.filtering.smoothing import smoother
+from ergode.formulas.discrete import DiscreteEquations
+from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import Jump, named
 from ergode.formulas.scope import Scope, Term
 
@@ -31,6 +33,8 @@ _MOST_PARTICLES = 2**31 - 1
 _MOST_CHAIN_STATES = 200
 # Weights have collapsed if fewer than this many particles count, and they are under a tenth of all.
 _FEWEST_EFFECTIVE = 10
+# The same for the different values of a variable without noise, whose errors no later row mends.
+_FEWEST_VALUES = 30
 
 
 def _guide(
@@ -58,6 +62,7 @@ class ParticleSolver(Solver):
     hidden: Hidden
     ess: np.ndarray
     _names: list[str]
+    _first_run: ParticleFilter
     _under = (
         "for every particle, so the log-likelihood is -inf. Check the row and the parameters; "
         "if the row is only unlikely, use more particles."
@@ -95,7 +100,7 @@ class ParticleSolver(Solver):
     def start(self, rows: Rows, *given: Any, **changes: Any) -> ParticleFilter:
         run = ParticleFilter(self.hidden, rows, replace(self.settings, **changes), *given)
         if not len(self.ess):
-            self.ess = run.ess
+            self.ess, self._first_run = run.ess, run
             planned = {} if run.plan is None else run.plan.settings
             self.attrs |= {"scheme" if name == "method" else name: value for name, value in planned.items()}
         return run
@@ -105,14 +110,31 @@ class ParticleSolver(Solver):
 
     def doubt(self, terms: np.ndarray, rows: Rows) -> str | None:
         few = self.ess < min(_FEWEST_EFFECTIVE, self.settings.particles / 10)
-        if not np.isfinite(terms[-1]) or not few.any():
+        if not np.isfinite(terms[-1]):
             return super().doubt(terms, rows)
+        if not few.any():
+            return self._depletion()
         row, others = int(self.ess.argmin()), int(few.sum()) - 1
         return (
             f"The weights collapsed in {rows.name(row)}{f' and {others} more' * (others > 0)}: of "
             f"{self.settings.particles:,} particles, effectively {self.ess[row]:.1f} are left, so the "
             "result is unreliable. Check the row and the parameters, or use more particles or a proposal."
         )
+
+    def _depletion(self) -> str | None:
+        """Resampling only copies values, which `ess` cannot see, so a variable without noise runs out."""
+        run = self._first_run
+        for name in _random_only_at_first(self.hidden):
+            weights = np.exp(run.swarm.log_weights - run.swarm.log_weights.max())
+            shares = np.bincount(np.unique(run.particles[name], return_inverse=True)[1], weights)
+            left = shares.sum() ** 2 / np.square(shares).sum()
+            if left < min(_FEWEST_VALUES, self.settings.particles / 10):
+                return (
+                    f"Effectively {left:.1f} different values of {name!r} are left among "
+                    f"{self.settings.particles:,} particles, so the result is unreliable: it has no noise to "
+                    "renew them. Use more particles, or make it a parameter and fit it with priors=."
+                )
+        return None
 
     def terms(self, rows: Rows) -> np.ndarray:
         return self.start(rows).run().terms
@@ -182,6 +204,15 @@ class ParticleSolver(Solver):
             )
         found = (np.concatenate(each, axis=1) for each in zip(*parts, strict=True))
         return run.terms, summaries(apart(self._names, self.space.observed), *found)
+
+
+def _random_only_at_first(hidden: Hidden) -> list[str]:
+    """The continuous variables with a random start, and no randomness of their own after it."""
+    system, equations = hidden.system, hidden.system.equations
+    stepped = isinstance(equations, DiscreteEquations)
+    renewed = {name for name, term in equations.updates if not stepped or has_draws([term.expression])}
+    others = {*renewed, *equations.noise.factors, *system.start, *system.discrete, *hidden.reset}
+    return [name for name in equations.names if name not in others]
 
 
 def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
