@@ -14,13 +14,7 @@ many = eg.integrate(1, square, evaluations=10_000_000, **circle)
 print(f"3,000 points: {few}\nten million: {many}\npi r^2: {np.pi * RADIUS**2:.4f}")
 
 figure, (picture, progress) = plt.subplots(1, 2, figsize=(10, 4.8), layout="constrained")
-for accepted, points in few.points.groupby("accepted"):
-    picture.scatter(points["x"], points["y"], s=4, label="accepted" if accepted else "rejected")
-picture.set(title=f"Area {few}", aspect="equal", xlabel="x", ylabel="y")
-picture.legend(loc="upper right", framealpha=1, markerscale=3)
-
-history = many.history
-progress.errorbar(history["evaluations"], history["value"], 2 * history["stderr"], fmt="o", markersize=3)
-progress.axhline(np.pi * RADIUS**2, color="black", linewidth=0.8)
-progress.set(title="Estimate, with two standard errors", xscale="log", xlabel="points", ylabel="area")
+eg.plot(few, ax=picture).set_title(f"Area {few}")
+eg.plot(many, ax=progress).axhline(np.pi * RADIUS**2, color="C3", linestyle="--", label="pi r^2")
+progress.legend()
 figure.savefig("circle_area.png", dpi=120)

@@ -5,6 +5,7 @@ Give a CSV file whose last column holds the rates, in % a year. Without one, the
 
 import sys
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
@@ -20,11 +21,13 @@ fit = eg.models.cir().fit(data, free=["kappa", "theta", "sigma"])
 print(fit)
 print(f"AIC of Vasicek's model, whose noise is constant: {eg.models.ornstein_uhlenbeck().fit(data).aic:.7g}")
 
-ahead = eg.models.cir(**fit.model.params, start=data["x"].dropna().iloc[-1]).simulate(
-    [1, 2, 5], 10_000, rng=1
-)
-print(
-    "Rates 1, 2 and 5 years on:",
-    ahead["x"].quantile([0.05, 0.5, 0.95], "path").to_pandas().round(2),
-    sep="\n",
-)
+from_today = eg.models.cir(**fit.model.params, start=data["x"].dropna().iloc[-1])
+ahead = from_today.simulate(np.arange(61) / 12, paths=10_000, rng=1)
+print("Rates 1, 2 and 5 years on:")
+print(ahead["x"].sel(time=[1, 2, 5]).quantile([0.05, 0.5, 0.95], "path").to_pandas().round(2))
+
+figure, (past, future) = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
+past.plot(data, linewidth=1)
+past.set(xlabel="year", ylabel="% a year", title="The data")
+eg.plot(ahead, ax=future).set(xlabel="years on", ylabel="", title="The fitted model")
+figure.savefig("fit_interest_rates.png", dpi=120)

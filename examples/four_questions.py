@@ -26,8 +26,6 @@ calls = ["simulate(times, paths=20_000)", "evolve(times)", "stationary()", 'firs
 for panel, call in zip(panels.flat, calls, strict=True):
     panel.set_title(f"well.{call}", loc="left", family="monospace", size=11, weight="bold")
     panel.spines[["top", "right"]].set_visible(False)
-panels[0, 0].set_ylim(-2.5, 2)
-panels[0, 0].legend(loc="lower center", ncols=4, frameon=False, fontsize="small", columnspacing=1)
 panels[1, 0].set_ylim(0, 0.6)
 panels[1, 0].legend(["paths at t = 40", "equation"], loc="upper center", ncols=2, frameon=False)
 figure.savefig("four_questions.png", dpi=110)

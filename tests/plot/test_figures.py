@@ -56,6 +56,8 @@ def circle():
 RESULTS = {
     "summary": (lambda: WIENER.simulate(TIMES, 50, 1, keep="summary"), ["x"]),
     "one variable": (lambda: WIENER.simulate(TIMES, 3, 1)["x"][0], ["x"]),
+    "series": (lambda: WIENER.simulate(TIMES, 1, 1)["x"][0].to_series(), ["x"]),
+    "odd names": (lambda: eg.Process({"mean": 0.0, "stderr": 1.0}).simulate(TIMES), ["mean", "stderr"]),
     "sweep": (lambda: WIENER.simulate(TIMES, 50, 1, sweep={"sigma": [1, 2]}), ["mean of x"]),
     "events": (lambda: SIR.simulate(2, 2, 1, keep="events"), ["S", "I"]),
     "law": (lambda: WIENER.evolve(TIMES), ["x", "density"]),
@@ -114,6 +116,11 @@ def test_heights_count_the_values_that_are_not_shown():
     heights, edges, _ = ax.patches[0].get_data()
     assert heights @ np.diff(edges) == pytest.approx(0.5)
     assert edges[-1] < 100
+
+
+def test_a_distant_mode_is_not_cut_off():
+    (ax,) = drawn(np.concatenate([NOISE[0], 1000 + NOISE[1, :100]]))
+    assert ax.patches[0].get_data().edges[-1] > 1000
 
 
 def test_a_diagram_has_an_arrow_for_each_transition():

@@ -14,6 +14,7 @@ Panel = Callable[[Any], None]
 INK, BAND, GREY = "#16324f", "#3b75af", "#8a8f98"
 ACCENTS = ("#d1603d", "#3a9970", "#8e5ea2", "#c9a227")
 _LONGEST_LABEL = 36
+_MOST_CUT = 0.01
 
 
 @dataclass(frozen=True)
@@ -90,14 +91,36 @@ def entry(label: Any) -> str:
 
 def legend(ax: Axes, **options: Any) -> None:
     if ax.get_legend_handles_labels()[0]:
-        style = {"fontsize": "small", "framealpha": 0.85, "edgecolor": "none"}
+        style = {"loc": "best", "fontsize": "small", "framealpha": 0.85, "edgecolor": "none"}
         for text in ax.legend(**style | options).get_texts():
             text.set_parse_math("$" not in text.get_text())
 
 
-def legend_above(ax: Axes, **options: Any) -> None:
+def legend_on_top(ax: Axes, **options: Any) -> None:
+    """In rows across the top, with room made for it, for panels that their data would otherwise fill."""
+    labels = ax.get_legend_handles_labels()[1]
+    columns = int(np.clip(60 // (4 + max(map(len, labels), default=1)), 2, 5))
+    columns = len(labels) if sum(map(len, labels)) <= 36 and len(labels) <= 5 else columns
+    if labels and np.isfinite(ax.dataLim.height):
+        room = 0.12 * -(-len(labels) // columns) * ax.dataLim.height
+        ax.update_datalim([(0, ax.dataLim.y1 + room)], updatex=False)
+        ax.autoscale_view()
     legend(
-        ax, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0, columnspacing=1.2, **options
+        ax, loc="upper left", ncols=columns, borderaxespad=0.2, columnspacing=1, handlelength=1.4, **options
+    )
+
+
+def central(quantile: Callable[[float], Any], tail: float) -> tuple[float, float]:
+    """The range to show of one law or of several.
+
+    A heavy tail must not squeeze the bulk into a line, but a distant mode with some weight must be seen.
+    """
+    shares = (tail, _MOST_CUT, 0.25, 0.75, 1 - _MOST_CUT, 1 - tail)
+    first, low, lower, upper, high, last = (np.asarray(quantile(share)) for share in shares)
+    reach = 8 * np.max(upper - lower) or np.inf
+    return (
+        float(np.clip(lower.min() - reach, first.min(), low.min())),
+        float(np.clip(upper.max() + reach, high.max(), last.max())),
     )
 
 

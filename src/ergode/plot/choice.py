@@ -93,6 +93,8 @@ def plot(result: Any, ax: Any = None, *, variables: Any = None, exact: Any = Non
 def _chart(result: Any, request: Request) -> Chart:
     if isinstance(result, xr.DataArray | xr.Dataset) and 0 in [result.sizes.get(d) for d in ("path", "time")]:
         raise ValueError("There is nothing to draw: the result is empty.")
+    if isinstance(result, pd.Series) and (result.index.name == "time" or result.index.dtype.kind == "M"):
+        result = xr.DataArray(result.rename_axis("time"))
     if isinstance(result, xr.DataArray):
         return _of_array(result, request)
     if isinstance(result, xr.Dataset):
@@ -119,7 +121,7 @@ def _of_dataset(result: xr.Dataset, request: Request) -> Chart:
     for fields, dimensions, make in _DATASETS:
         if fields <= {*result.data_vars} and dimensions <= {*result.dims}:
             return make(result, request)
-    if curves.has_errors(result):
+    if "seed" not in result.attrs and curves.has_errors(result):
         return curves.with_errors(result, request)
     if "time" in result.dims or "path" in result.dims:
         return paths.simulation(result, request)

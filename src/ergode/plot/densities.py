@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from ergode.api.law_summary import LawSummary, edges_of
-from ergode.plot.canvas import BAND, INK, Chart, Panel, abreast, describe, entry, legend, spaced
+from ergode.plot.canvas import BAND, INK, Chart, Panel, abreast, central, describe, entry, legend, spaced
 from ergode.plot.request import Request
 
 _TIMES_SHOWN, _FEWEST_TIMES_IN_A_MAP = 5, 12
@@ -37,9 +37,9 @@ def _edges(law: xr.DataArray, name: str) -> np.ndarray:
 
 def _window(law: xr.DataArray, name: str) -> tuple[float, float]:
     summary, edges = LawSummary(law), _edges(law, name)
-    low, high = summary.quantile(_UNSHOWN_TAIL, name).min(), summary.quantile(1 - _UNSHOWN_TAIL, name).max()
-    pad = float(high - low) / 12 + (0.0 if summary.is_continuous(name) else 0.5)
-    return max(float(low) - pad, edges[0]), min(float(high) + pad, edges[-1])
+    low, high = central(partial(summary.quantile, name=name), _UNSHOWN_TAIL)
+    pad = (high - low) / 12 + (0.0 if summary.is_continuous(name) else 0.5)
+    return max(low - pad, edges[0]), min(high + pad, edges[-1])
 
 
 def _heat_map(ax: Axes, marginal: xr.DataArray, name: str) -> None:
@@ -67,6 +67,8 @@ def _curves(ax: Axes, marginal: xr.DataArray, name: str) -> None:
     if count:
         colours = colormaps["viridis"](np.linspace(0, 0.85, len(marginal)))[::-1]
         for row, colour in zip(marginal, colours, strict=True):
+            # A walk visits only every other site, and a line through the gaps would zigzag.
+            row = row if is_continuous or (row[::2].any() and row[1::2].any()) else row[row.values > 0]
             ax.plot(row[name], row, color=colour, label=f"t = {float(row['time']):.4g}", **style)  # type: ignore[arg-type]
         legend(ax)
     else:

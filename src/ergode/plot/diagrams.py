@@ -14,8 +14,10 @@ from ergode.chains.matrices import as_dense
 from ergode.plot.canvas import BAND, INK, Chart, Panel, describe, name_ticks, words
 from ergode.plot.request import Request
 
-_MOST_NODES, _MOST_ARROWS, _MOST_PIXELS = 12, 26, 300
+_MOST_NODES, _SPARE_ARROWS, _MOST_PIXELS = 9, 4, 300
 _MOST_NUMBERED_CELLS = 12
+# The room that a label needs, where the circle of states has the radius 1.
+_CLEAR = 0.17
 _CURVE = [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4]
 
 
@@ -25,7 +27,7 @@ def chain(model: Chain, _request: Request) -> Chart:
 
 def panel(model: Chain) -> Panel:
     count = len(model.states)
-    if count <= _MOST_NODES and np.count_nonzero(_weights(model) * (1 - np.eye(count))) <= _MOST_ARROWS:
+    if count <= _MOST_NODES and np.count_nonzero(_moves(model)) <= 2 * count + _SPARE_ARROWS:
         return partial(_diagram, model=model)
     return partial(_matrix, model=model)
 
@@ -35,12 +37,16 @@ def _weights(model: Chain) -> np.ndarray:
     return as_dense(model._matrix).clip(0)
 
 
+def _moves(model: Chain) -> np.ndarray:
+    return _weights(model) * (1 - np.eye(len(model.states)))
+
+
 def _diagram(ax: Axes, model: Chain) -> None:
     """The states lie on a circle. Points of the plane are complex numbers, which turn by multiplying."""
     weights, count = _weights(model), len(model.states)
     centres = np.exp(1j * (np.pi if count <= 2 else np.pi / 2) - 2j * np.pi * np.arange(count) / count)
     radius = 0.32 if count <= 2 else min(0.25, 0.5 * np.sin(np.pi / count))
-    absorbing = ~(weights * (1 - np.eye(count))).any(axis=1)
+    absorbing = _moves(model).sum(axis=1) == 0
     for label, centre, is_absorbing in zip(model.states, centres, absorbing, strict=True):
         fill = "#f6d9cf" if is_absorbing else "#dbe8f5"
         ax.add_patch(Circle((centre.real, centre.imag), radius, facecolor=fill, edgecolor=INK, zorder=3))
@@ -49,9 +55,12 @@ def _diagram(ax: Axes, model: Chain) -> None:
         ax.text(
             centre.real, centre.imag, text, ha="center", va="center", size=size, parse_math=False, zorder=4
         )
-    for row, column in zip(*weights.nonzero(), strict=True):
-        points = _loop(centres[row], radius) if row == column else _arc(centres[row], centres[column], radius)
-        _arrow(ax, points, weights[row, column], weights.max(), 0.5 if row == column or count < 4 else 0.33)
+    curves = [
+        _loop(centres[row], radius) if row == column else _arc(centres[row], centres[column], radius)
+        for row, column in zip(*weights.nonzero(), strict=True)
+    ]
+    for points, spot, weight in zip(curves, _label_spots(curves), weights[weights > 0], strict=True):
+        _arrow(ax, points, spot, weight, weights.max())
     reach = 1 + 2.9 * radius
     lowest = -0.7 if count <= 2 else centres.imag.min() - 2.9 * radius
     ax.set(xlim=(-reach, reach), ylim=(lowest, 0.7 if count <= 2 else reach), aspect="equal")
@@ -73,11 +82,28 @@ def _arc(start: complex, end: complex, radius: float) -> np.ndarray:
     )
 
 
-def _arrow(ax: Axes, points: np.ndarray, weight: float, heaviest: float, share: float) -> None:
+def _along(points: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """Places on a cubic Bezier curve."""
+    return points @ [(1 - share) ** 3, 3 * share * (1 - share) ** 2, 3 * share**2 * (1 - share), share**3]
+
+
+def _label_spots(curves: list[np.ndarray]) -> list[complex]:
+    """On each curve, the place nearest its middle that is clear of the other curves and labels."""
+    traced = np.array([_along(each, np.linspace(0, 1, 40)) for each in curves])
+    shares = 0.5 + np.array([0, -1, 1, -2, 2, -3, 3, -4, 4]) * 0.07
+    spots: list[complex] = []
+    for number, points in enumerate(curves):
+        places = _along(points, shares)[:, None]
+        from_curves = abs(places - np.delete(traced, number, axis=0).ravel()).min(axis=1, initial=_CLEAR)
+        from_labels = abs(places - np.array(spots)).min(axis=1, initial=2 * _CLEAR)
+        spots.append(places[np.minimum(from_curves, from_labels / 2).argmax(), 0])
+    return spots
+
+
+def _arrow(ax: Axes, points: np.ndarray, spot: complex, weight: float, heaviest: float) -> None:
     path = Path(np.column_stack([points.real, points.imag]), _CURVE)
     width = 0.7 + 1.8 * weight / heaviest
     ax.add_patch(FancyArrowPatch(path=path, arrowstyle="-|>", mutation_scale=13, color=BAND, linewidth=width))
-    spot = points @ [(1 - share) ** 3, 3 * share * (1 - share) ** 2, 3 * share**2 * (1 - share), share**3]
     backing = {"boxstyle": "round,pad=0.12", "facecolor": "white", "edgecolor": "none"}
     ax.text(spot.real, spot.imag, f"{weight:.3g}", ha="center", va="center", size=9, bbox=backing, zorder=5)
 
@@ -95,7 +121,15 @@ def _matrix(ax: Axes, model: Chain) -> None:
     ax.figure.colorbar(image, ax=ax, label=name, shrink=0.8)
     for row, column in zip(*shades.nonzero(), strict=True) if count <= _MOST_NUMBERED_CELLS else ():
         colour = "white" if shades[row, column] > 0.6 * shades.max() else INK
-        ax.text(column, row, f"{shades[row, column]:.2g}", ha="center", va="center", size=7, color=colour)
+        ax.text(
+            column,
+            row,
+            f"{shades[row, column]:.2g}",
+            ha="center",
+            va="center",
+            size=7 if count > 7 else 9,
+            color=colour,
+        )
     for axis in (ax.xaxis, ax.yaxis):
         name_ticks(axis, model.states, most=27 if count <= 27 else 10)
     describe(ax, "to", "from")

@@ -19,7 +19,7 @@ from ergode.plot.canvas import (
     Panel,
     abreast,
     describe,
-    legend_above,
+    legend_on_top,
     name_ticks,
     words,
 )
@@ -62,7 +62,7 @@ def _points(ax: Axes, points: xr.Dataset) -> None:
     if not up.startswith("integrand") and np.ptp(y) / 3 < np.ptp(x) < 3 * np.ptp(y):
         ax.set_aspect("equal")
     describe(ax, across, up)
-    legend_above(ax, markerscale=8 / size)
+    legend_on_top(ax, markerscale=8 / size)
 
 
 def fit(result: Fit, request: Request) -> Chart:

@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ergode.plot import states
-from ergode.plot.canvas import ACCENTS, Chart, Panel, bands, clock, describe, entry, legend_above, stacked
+from ergode.plot.canvas import ACCENTS, Chart, Panel, bands, clock, describe, entry, legend_on_top, stacked
 from ergode.plot.request import Request
 
 
@@ -79,4 +79,4 @@ def _band(ax: Axes, result: xr.Dataset, name: str, seen: pd.DataFrame, first: bo
     bands(ax, clock(ax, result), mean, "mean", ranges)
     describe(ax, y=name)
     if first or not seen.empty:
-        legend_above(ax)
+        legend_on_top(ax)

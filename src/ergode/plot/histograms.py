@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ergode.api.law_summary import LawSummary
-from ergode.plot.canvas import BAND, INK, Chart, Panel, abreast, describe, legend, spaced
+from ergode.plot.canvas import BAND, INK, Chart, Panel, abreast, central, describe, legend, spaced
 from ergode.plot.request import Request
 
 _MOST_BARS, _MOST_POINTS = 120, 5000
@@ -53,9 +53,12 @@ def distribution(law: Any, _request: Request) -> Chart:
         raise ValueError(f"This distribution has the shape {law.shape}. Draw one entry at a time.")
 
     def draw(ax: Axes) -> None:
-        low, high = law.ppf(_UNSHOWN_TAIL), law.ppf(1 - _UNSHOWN_TAIL)
+        low, high = central(law.ppf, _UNSHOWN_TAIL)
         pad = 0 if law.is_whole else (high - low) / 20
         _exact_curve(ax, law, "x", (low - pad, high + pad), law.is_whole)
+        if law.is_whole:
+            places, heights = ax.lines[-1].get_data()
+            ax.vlines(places, 0, heights, color=BAND)
         describe(ax, "x", "probability" if law.is_whole else "density", repr(law)[:70])
         ax.set_ylim(bottom=0)
 
@@ -80,9 +83,7 @@ def histogram(ax: Axes, values: np.ndarray, name: str, law: Any = None) -> None:
 
 
 def _edges(values: np.ndarray, is_whole: bool) -> np.ndarray:
-    first, lower, upper, last = np.quantile(values, [0, 0.25, 0.75, 1])
-    if upper > lower:  # A heavy tail must not squeeze the bulk into one bar.
-        first, last = max(first, lower - 8 * (upper - lower)), min(last, upper + 8 * (upper - lower))
+    first, last = central(partial(np.quantile, values), 0)
     bars = int(np.clip(2 * values.size ** (1 / 3), 8, _MOST_BARS))
     if is_whole:
         width = np.ceil((last - first + 1) / _MOST_BARS)

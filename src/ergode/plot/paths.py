@@ -10,8 +10,19 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from ergode.plot import histograms, states
-from ergode.plot.canvas import ACCENTS, Chart, Panel, abreast, bands, clock, describe, entry, spaced, stacked
-from ergode.plot.canvas import legend_above as legend
+from ergode.plot.canvas import (
+    ACCENTS,
+    Chart,
+    Panel,
+    abreast,
+    bands,
+    clock,
+    describe,
+    entry,
+    legend_on_top,
+    spaced,
+    stacked,
+)
 from ergode.plot.request import Request
 
 # The bands of more paths or times than these look no different.
@@ -87,7 +98,7 @@ def _fan(ax: Axes, values: xr.DataArray, first: bool) -> None:
     ax.locator_params(axis="y", integer=paths.dtype.kind in "biu")
     describe(ax, y=values.name)
     if first:
-        legend(ax)
+        legend_on_top(ax)
 
 
 def _summary(ax: Axes, result: xr.Dataset, name: str, first: bool) -> None:
@@ -96,7 +107,7 @@ def _summary(ax: Axes, result: xr.Dataset, name: str, first: bool) -> None:
     bands(ax, clock(ax, result), mean, "mean", ranges)
     describe(ax, y=name)
     if first:
-        legend(ax)
+        legend_on_top(ax)
 
 
 def _sweep(ax: Axes, values: xr.DataArray, name: str, first: bool) -> None:
@@ -112,7 +123,7 @@ def _sweep(ax: Axes, values: xr.DataArray, name: str, first: bool) -> None:
         ax.plot(times, means.values[number], color=colour, marker=marker, label=label)
     describe(ax, y=f"mean of {name}")
     if first:
-        legend(ax)
+        legend_on_top(ax)
 
 
 def events(log: xr.Dataset, request: Request) -> Chart:

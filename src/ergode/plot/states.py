@@ -8,10 +8,12 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ergode.plot.canvas import ACCENTS, BAND, Chart, clock, describe, entry, legend_above, name_ticks, spaced
+from ergode.plot.canvas import ACCENTS, BAND, Chart, clock, describe, entry, legend_on_top, name_ticks, spaced
 from ergode.plot.request import Request
 
 _MOST_BARS, _MOST_LINES, _MOST_ROWS = 20, 10, 1000
+# Shades stop at the states that never reach this share of the peak of a spread-out law.
+_FAINTEST = 1e-3
 _MOST_PATHS_SHOWN, _MOST_PATHS_COUNTED = 4, 20_000
 
 
@@ -34,6 +36,7 @@ def bars(ax: Axes, values: pd.Series, name: Any) -> None:
     if len(values) > _MOST_BARS:
         if pd.api.types.is_numeric_dtype(labels) and labels.is_monotonic_increasing and name != "pagerank":
             ax.plot(labels, values, color=BAND, drawstyle="steps-mid")
+            ax.set_ylim(bottom=min(0, values.min()))
             describe(ax, "state", name)
             return
         describe(ax, title=f"The largest {_MOST_BARS} of {len(values):,}")
@@ -80,11 +83,15 @@ def courses(ax: Axes, array: xr.DataArray) -> None:
         marker = "o" if len(times) <= 30 else ""
         for label, values in zip(labels, array.values.T, strict=True):
             ax.plot(times, values, marker=marker, markersize=3.5, linewidth=1.4, label=entry(label))
-        ax.set_ylim(-0.02, None)
+        ax.update_datalim([(0, 0)], updatex=False)
         describe(ax, y=array.name)
-        legend_above(ax)
+        legend_on_top(ax)
         return
     rows = spaced(len(times), _MOST_ROWS)
+    peaks = np.nan_to_num(array.values[rows]).max(axis=0)
+    reached = np.flatnonzero(peaks >= _FAINTEST * peaks.max() / len(labels) ** 0.5)
+    array = array.isel(state=slice(max(reached[0] - 1, 0), reached[-1] + 2))
+    labels = array.get_index("state")
     group = -(-len(labels) // _MOST_ROWS)
     firsts = np.arange(0, len(labels), group)
     shades = np.add.reduceat(array.values[rows], firsts, axis=1)

@@ -35,11 +35,12 @@ def _shapes(ax: Any, sites: np.ndarray) -> None:
         ax.plot(*walk.T, color=colour, linewidth=1.8 if len(walk) < 200 else 0.7)
         ax.plot(*walk[-1:].T, "o", color=colour, markersize=5)
     ax.plot(*sites[0, :1].T, "s", color=INK, markersize=5)
+    if sites.shape[2] == 3:
+        ax.set_box_aspect(None, zoom=0.88)  # Or the third label falls off the figure.
+        ax.set_zlabel("z")
     ax.set_aspect("equal", adjustable="datalim")
     ax.locator_params(integer=True, nbins=6)
     describe(ax, "x", "y")
-    if sites.shape[2] == 3:
-        ax.set_zlabel("z")
 
 
 def _spread(ax: Axes, steps: np.ndarray, squares: np.ndarray) -> None:
