@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import ergode as eg
@@ -44,3 +45,29 @@ def test_spins_on_a_lattice_against_all_their_states():
 def test_coupled_entries_need_a_distribution():
     with pytest.raises(ValueError, match="depends on 'x' itself"):
         eg.gibbs({"x": "0.9*x[::-1] + Normal([0, 0], 1)"}, {"x": [0, 0]})
+
+
+def test_captured_tables_and_arrays_are_traced_as_data_are():
+    table = pd.DataFrame({"x": np.linspace(0, 1, 50), "y": np.arange(50) % 3}, index=range(7, 57))
+    counts = table["y"].to_numpy()
+    captured = {
+        "k": eg.Binomial(50, 0.5),
+        "rate": lambda k: eg.Gamma(1 + counts[:k].sum(), 1 + k),
+        "b": eg.Slice(lambda b: -((table.y - b * table["x"].values) ** 2).sum() / 2),
+    }
+    passed = {
+        "k": "Binomial(50, 0.5)",
+        "rate": lambda k, y: eg.Gamma(1 + y[:k].sum(), 1 + k),
+        "b": eg.Slice("-sum((y - b*x)^2)/2"),
+    }
+    start = {"k": 1, "rate": 1, "b": 0}
+    found, expected = eg.gibbs(captured, start, rng=1), eg.gibbs(passed, start, data=table, rng=1)
+    assert found.attrs["tier"] == "lanes"
+    assert_mean(found, "b", table.x @ table.y / (table.x @ table.x))
+    assert_mean(found, "rate", expected["posterior"]["rate"].mean().item())
+
+
+@pytest.mark.filterwarnings("ignore::ergode.errors.SpeedWarning")
+def test_a_captured_column_keeps_the_rules_of_pandas():
+    y = pd.Series([1, np.nan, 3])
+    assert_mean(eg.sample(lambda m: -((y - m) ** 2).sum() / 2, {"m": 0}, draws=300, rng=1), "m", 2)
