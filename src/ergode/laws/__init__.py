@@ -5,9 +5,10 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 
 | Step | Modules |
 |---|---|
-| Read the process | `model`, `outcomes`, `starts`, `frames` |
+| Read the process | `model`, `outcomes`, `starts`, `frames`, `lattices` |
 | Choose the states | `sites`, `exploration`, `axes`, `meshes`, `landmarks`, `spans`, `domain` |
 | Build the generator | `space`, `flow`, `generator` |
 | Solve on those states | `operator`, `exponential`, `stepping`, `marching`, `balance`, `arrival` |
+| Short cuts for special forms | `sums`, `travel` |
 | Refine and answer | `law`, `refinement`, `request`, `evolution`, `stationary`, `passage` |
 """

@@ -1,16 +1,19 @@
 """The stationary law on fixed cells, on as many sites as it needs."""
 
 import numpy as np
+from scipy import sparse
 
 from ergode.laws.exploration import Explorer, Limits
 from ergode.laws.generator import Generator
 from ergode.laws.operator import Operator
+from ergode.laws.sites import Sites
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held
 
 _FIRST_SITES = 1000
 _MOST_EXPLORED_FOR_WELLS = 300_000
 _AHEAD = np.geomspace(0.02, 100, 60)
+_LONG_STRIP = 300
 NO_LAW = "This process has no stationary law"
 
 
@@ -41,7 +44,7 @@ def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[S
             edge = generator.rim.values[:, np.argmax(beyond + 1e-300 * open_rim)]
             if beyond.sum() > loss:
                 seeds = generator.rim.values[:, beyond > 0.01 * loss / len(beyond)]
-                _refuse_escape(explorer, space, centre, edge, beyond.sum())
+                _refuse_escape(explorer, generator, centre, edge, beyond.sum())
             elif not _well_ahead(explorer, space, masses):
                 return space, masses, float(spilt[model.sinks :].sum())
             wanted = len(space.sites) * (3 if explorer.is_line else 1)
@@ -49,14 +52,51 @@ def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[S
 
 
 def _refuse_escape(
-    explorer: Explorer, space: Space, centre: np.ndarray, edge: np.ndarray, spilt: float
+    explorer: Explorer, generator: Generator, centre: np.ndarray, edge: np.ndarray, spilt: float
 ) -> None:
-    if spilt > 1e-5 and explorer.escapes(space.size, centre, edge):
+    space = generator.space
+    if (spilt > 1e-5 and explorer.escapes(space.size, centre, edge)) or _runs_along_strip(
+        explorer, generator, centre, edge
+    ):
         name = space.model.counted[np.abs(edge - centre).argmax()]
         raise ValueError(
             f"{NO_LAW}: nothing draws {name!r} back from far away, so it grows or spreads without limit. "
             "Use evolve for the law at given times."
         )
+
+
+def _runs_along_strip(explorer: Explorer, generator: Generator, centre: np.ndarray, edge: np.ndarray) -> bool:
+    """Whether the jumps stay the same however far one count goes, and on average do not bring it back.
+
+    The other variables, such as a hidden state that drives it, are then a chain of their own.
+    """
+    from ergode.chains import stationary, structure  # They bring in Numba.
+
+    space, operator, axis = generator.space, generator.at(0.0), int(np.abs(edge - centre).argmax())
+    values, offset = space.sites.values, edge[axis] - centre[axis]
+    inside = np.abs((values[axis] - centre[axis]) / offset - 0.5) < 0.1
+    if abs(offset) < _LONG_STRIP or space.axes or not inside.any():
+        return False
+    others = np.delete(values, axis, axis=0)
+    hidden = Sites.among(others[:, inside])
+    if _LONG_STRIP * len(hidden) > 10 * inside.sum() or not explorer.is_uniform(
+        values[:, inside], axis, offset
+    ):
+        return False
+    labels, chosen = hidden.find(others), inside[operator.sources]
+    sources, targets = operator.sources[chosen], operator.targets[chosen]
+    if (targets >= space.size).any() or (labels[targets] < 0).any():
+        return False
+    rates = operator.rates[chosen] / np.bincount(labels[inside])[labels[sources]]
+    moves = labels[sources] != labels[targets]
+    chain = sparse.csr_array(
+        (rates[moves], (labels[sources][moves], labels[targets][moves])), (len(hidden),) * 2
+    )
+    if structure.find_classes(chain).closed.sum() > 1:
+        return False
+    advances = np.sign(offset) * (values[axis, targets] - values[axis, sources])
+    flux = stationary.stationary_law(chain)[labels[sources]] * rates * advances
+    return bool(flux.sum() >= -1e-12 * np.abs(flux).sum())
 
 
 def _well_ahead(explorer: Explorer, space: Space, masses: np.ndarray) -> bool:

@@ -7,12 +7,9 @@ given step needs a march of its own.
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from ergode.distributions import distribution_of
 from ergode.engine import graph
@@ -27,11 +24,9 @@ from ergode.laws.exploration import Explorer
 from ergode.laws.model import Model, Move
 from ergode.laws.outcomes import Outcomes, draws_in, outcomes
 from ergode.laws.sites import Sites
-from ergode.laws.space import Scheme, Space
+from ergode.laws.space import Scheme
 from ergode.laws.starts import starting
 
-_NARROW_FRONT = 24
-_LONGEST_LEAP = 2048
 _TELLING_SITES = 200
 _FAR = np.array([1e1, 1e3, 1e6])
 
@@ -79,8 +74,8 @@ class DiscreteModel(Model):
         pieces = self._pieces if is_step else self._pieces_of(move)
         values = self.system.values(max(time - 1, 0.0))
         rule = functools.partial(pieces.branches, values, axes[0].nodes if axes else None, resolution)
-        found = outcomes([*pieces.order, *move.results.values()], values, points, count, rule=rule)
-        found = replace(found, values=found.values[len(pieces.order) :])
+        rules = dict.fromkeys(pieces.continuous, rule)
+        found = outcomes([*move.results.values()], values, points, count, rules=rules, order=pieces.order)
         if not axes or self.spatial[0] not in move.results:
             return found
         name, row = self.spatial[0], list(move.results).index(self.spatial[0])
@@ -94,25 +89,6 @@ class DiscreteModel(Model):
         if self.exits:
             found = short_of_exits(found, row, axes[0], ends, signed=not is_step)
         return spilling(found, row, points[name], axes[0]) if is_step else found
-
-    def leaps(self, front: np.ndarray, reached: np.ndarray, most: int) -> list[np.ndarray]:
-        """Along a line, layers hold few sites. So guess at sites further on, and keep those that connect."""
-        if not 0 < reached.shape[1] <= _NARROW_FRONT * front.shape[1] or most < _NARROW_FRONT:
-            return []
-        known = Sites.among(front, reached)
-        if len(known) > _NARROW_FRONT:
-            return []
-        length = min(most // 2, _LONGEST_LEAP)
-        shifts = np.kron(np.eye(len(front)), np.arange(-length, length + 1.0))
-        guessed = Sites.among((known.values[:, :, None] + shifts[:, None]).reshape(len(front), -1))
-        space = Space(self, (), guessed)
-        landings = space.landings(self.step, np.arange(len(guessed)), 0.0, 1.0)
-        targets = guessed.find(space.sites_of(landings))
-        linked = (targets >= 0) & (landings.sinks < 0)
-        links = np.ones(linked.sum()), (landings.sources[linked], targets[linked])
-        network = sparse.csr_array(links, (len(guessed),) * 2)
-        distances = csgraph.dijkstra(network, indices=guessed.find(reached), unweighted=True, min_only=True)
-        return [guessed.values[:, np.isfinite(distances)]]
 
     def is_drawn_back(self, centre: np.ndarray, edges: np.ndarray) -> bool:
         """Whether, far beyond every one of these sites, a typical step leads back towards the centre."""

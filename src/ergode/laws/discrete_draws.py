@@ -5,7 +5,7 @@ Draws are measured by their normal score.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,19 @@ def has_density(root: Expression) -> bool:
     return found[root]
 
 
+def _turns(signs: Sequence[Expression], draw: Expression, stepped: Container[Expression]) -> list[Expression]:
+    """Conditions that change where a sign's argument turns back, as `abs(u - c)` does at c.
+
+    A narrow range around such a point would otherwise fall between two places of the scan.
+    """
+    turns = []
+    for each in graph.walk([part for sign in signs for part in sign.arguments], stepped):
+        is_square = each.operation == "multiply" and each.arguments[0] is each.arguments[1]
+        if (is_square or each.operation in ("absolute", "power")) and draw in {*draws_in(each.arguments[:1])}:
+            turns.append(each.arguments[0] < 0)
+    return turns
+
+
 class Pieces:
     """A rule for `outcomes`. `order` lists the draws as it must meet them: whole ones first if possible.
 
@@ -74,7 +87,17 @@ class Pieces:
             settled = {each for each, drawn in stepped.items() if drawn.isdisjoint(later)}
             self._is_flat[draw] = draw not in {*graph.walk(results, settled)}
             # Only the innermost matter, since the others change when they do.
-            self._signs[draw] = [each for each in stepped if draw in {*graph.walk(each.arguments, stepped)}]
+            signs = [each for each in stepped if draw in {*graph.walk(each.arguments, stepped)}]
+            self._signs[draw] = [*signs, *_turns(signs, draw, stepped)]
+
+    @property
+    def continuous(self) -> list[Expression]:
+        return [draw for draw in self.order if not distribution_of(draw).is_whole]
+
+    @property
+    def flat(self) -> list[Expression]:
+        """The continuous draws that matter only through the side of a threshold on which they fall."""
+        return [draw for draw in self.continuous if self._is_flat[draw]]
 
     def branches(
         self,

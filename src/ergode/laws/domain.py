@@ -33,7 +33,7 @@ _ROUGH_RUNG, _MOST_ROUGH_CELLS = {1: 3, 2: 2, 3: 1}, 7000
 _FEWEST_GIVEN, _MOST_GIVEN, _CHEAPLY_HALVED = {1: 128, 2: 36, 3: 21}, {2: 72, 3: 30}, 300
 # The result's cells to a standard deviation, and the least and the most of them along one variable.
 _RESULT_CELLS = {1: (40, 400, 20_000), 2: (10, 80, 400), 3: (5, 40, 100)}
-_RESULT_ENTRIES = 1e7
+RESULT_ENTRIES = 1e7
 _NEGLECTED_TAIL = 1e-8
 _MOST_ZOOMS = 8
 _SCOUTED_SCORE, _COVERED_SCORE = 2.5, 5.2
@@ -199,7 +199,7 @@ class Domain:
         edges = {}
         for span in kept:
             density, least, most = _RESULT_CELLS[len(kept)]
-            most = max(min(most, int((_RESULT_ENTRIES / rows) ** (1 / len(kept)))), least)
+            most = max(min(most, int((RESULT_ENTRIES / rows) ** (1 / len(kept)))), least)
             if span.given is not None:
                 edges[span.name] = np.linspace(*span.given[:2], span.given[2] + 1)
             elif span.name in self.rough or span.length / most < span.broadest / (8 if len(kept) == 1 else 3):

@@ -14,6 +14,8 @@ from ergode.laws.refinement import OutgrownError, refine_law
 from ergode.laws.request import Request
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import starting
+from ergode.laws.sums import summed
+from ergode.laws.travel import followed
 
 _PILOT = Accuracy(step=1e-7, loss=1e-7)
 _PILOT_LOSS = 1e-7
@@ -21,6 +23,12 @@ _ENTRIES_AT_ONCE = 4_000_000
 
 
 def evolve(request: Request, times: np.ndarray) -> Law:
+    return (
+        summed(request, times) or followed(request, times, _on_fixed_cells) or _on_fixed_cells(request, times)
+    )
+
+
+def _on_fixed_cells(request: Request, times: np.ndarray) -> Law:
     domain = Domain(request)
     domain.require_start()
     domain.survey(times)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from scipy import sparse
 
 from ergode.engine import graph
 from ergode.laws.axes import Axis
@@ -14,6 +15,7 @@ from ergode.laws.space import Space
 
 MOST_STATES = 5_000_000
 _SEARCHED_ON_LINE, _SEARCHED = 10_000, 100_000
+_NARROW_FRONT, _LONGEST_LEAP, _LAYERS_BEFORE_LEAP = 24, 2048, 32
 _FAR = np.array([1e1, 1e3, 1e6])
 
 Limits = Mapping[str, tuple[float, float]]
@@ -36,6 +38,14 @@ def explore(
         seeds = successors(seeds)
 
 
+def _within(sites: np.ndarray, names: Sequence[str], limits: Limits) -> np.ndarray:
+    inside = np.ones(sites.shape[1], bool)
+    for name, row in zip(names, sites, strict=True):
+        if name in limits:
+            inside &= (limits[name][0] <= row) & (row <= limits[name][1])
+    return inside
+
+
 class Explorer:
     """Grows sets of sites along the jumps that can happen at one of the `times`, within the `limits`."""
 
@@ -43,14 +53,11 @@ class Explorer:
         self._model, self._axes, self._times, self._limits = model, axes, times, limits
         self._cells = int(np.prod([len(axis) for axis in axes]))
         self._jumps = [jump for jump in model.jumps if jump.results.keys() & {*model.counted}]
-        self._most = 0
+        self._most = self._narrow_layers = 0
+        self._patience = 0 if len(model.counted) == 1 else _LAYERS_BEFORE_LEAP
 
     def allows(self, values: np.ndarray) -> np.ndarray:
-        allowed = np.ones(values.shape[1], bool)
-        for name, (low, high) in self._limits.items():
-            row = values[self._model.counted.index(name)]
-            allowed &= (low <= row) & (row <= high)
-        return allowed
+        return _within(values, self._model.counted, self._limits)
 
     def grow(self, sites: Sites, seeds: np.ndarray, wanted: int) -> Sites:
         room = MOST_STATES // self._cells - len(sites)
@@ -67,43 +74,92 @@ class Explorer:
         times = self._times if "t" in graph.symbols_in(rate) else self._times[:1]
         return space.flat(np.max([space.evaluate([rate], time)[0] for time in times], axis=0))
 
-    def _successors(self, front: np.ndarray) -> np.ndarray:
-        space, found = Space(self._model, self._axes, Sites(front)), [front[:, :0]]
+    def _links(self, sites: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each jump that can happen, the position of its source and the site where it lands."""
+        space, sources, found = (
+            Space(self._model, self._axes, Sites(sites)),
+            [np.empty(0, int)],
+            [sites[:, :0]],
+        )
+        if self._is_plain:
+            rates = space.evaluate([jump.rate for jump in self._jumps], self._times[0])
+            numbers, origins = np.nonzero(np.array([space.flat(rate) for rate in rates]) > 0)
+            landed = self._model.snapped(sites[:, origins] + self._steps.T[:, numbers])
+            kept = _within(landed, self._model.counted, self._model.system.ends)
+            return origins[kept], landed[:, kept]
         for number, jump in enumerate(self._jumps):
             landings = space.landings(
                 jump, np.flatnonzero(self._rate(space, number) > 0), self._times[0], 1.0
             )
+            sources.append(landings.sources[landings.sinks < 0])
             found.append(space.sites_of(landings)[:, landings.sinks < 0])
-        reached = np.concatenate(found, axis=1)
+        return np.concatenate(sources), np.concatenate(found, axis=1)
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        """Whether each jump adds a fixed step wherever its rate is positive, as reactions do."""
+        model = self._model
+        is_confined = any(walls.confines or walls.wraps for walls in model.equations.walls.values())
+        is_free = not (self._axes or model.exits or is_confined) and len(self._times) == 1
+        is_free &= bool(model.lattices) or not (self._steps % 1).any()
+        return is_free and 0 < len(self._jumps) == len(self._steps)
+
+    def _successors(self, front: np.ndarray) -> np.ndarray:
+        reached = self._links(front)[1]
         if self.is_line and not self._axes:
             reached = np.concatenate([reached, *self._rays(front)], axis=1)
         elif not self._axes and not self._limits:
-            reached = np.concatenate([reached, *self._model.leaps(front, reached, self._most)], axis=1)
+            reached = np.concatenate([reached, *self._leaps(front, reached)], axis=1)
         return reached[:, self.allows(reached)]
+
+    def _leaps(self, front: np.ndarray, reached: np.ndarray) -> list[np.ndarray]:
+        """Along a strip, layers hold few sites. So guess at sites further on, and keep those that connect."""
+        if not 0 < reached.shape[1] <= _NARROW_FRONT * front.shape[1] or front.shape[1] > _NARROW_FRONT:
+            return []
+        known = Sites.among(front, reached)
+        self._narrow_layers += len(known) <= _NARROW_FRONT
+        if len(known) > _NARROW_FRONT or self._most < _NARROW_FRONT or self._narrow_layers <= self._patience:
+            return []
+        from scipy.sparse import csgraph  # Slow to import.
+
+        length = min(self._most // 2, _LONGEST_LEAP)
+        shifts = np.kron(np.eye(len(front)), np.arange(-length, length + 1.0))
+        guesses = (known.values[:, :, None] + shifts[:, None]).reshape(len(front), -1)
+        guessed = Sites.among(self._model.snapped(guesses))
+        sources, landed = self._links(guessed.values)
+        targets = guessed.find(landed)
+        links = np.ones((targets >= 0).sum()), (sources[targets >= 0], targets[targets >= 0])
+        network = sparse.csr_array(links, (len(guessed),) * 2)
+        distances = csgraph.dijkstra(network, indices=guessed.find(reached), unweighted=True, min_only=True)
+        connected = np.isfinite(distances)
+        if self._patience and connected.sum() < length / 2:
+            self._patience = 4 * self._narrow_layers
+        return [guessed.values[:, connected]]
 
     @functools.cached_property
     def is_line(self) -> bool:
         """Whether all jumps are by fixed steps along one line, where layers would hold one site each."""
-        steps = self._steps()
-        return steps is not None and len(steps) > 0 and np.linalg.matrix_rank(steps) == 1
+        return len(self._steps) > 0 and np.linalg.matrix_rank(self._steps) == 1
 
-    def _steps(self) -> np.ndarray | None:
+    @functools.cached_property
+    def _steps(self) -> np.ndarray:
+        """A row for each jump that changes a count, or none unless all are fixed."""
         model, steps = self._model, []
         for rule in model.rules:
             names = [name for name in rule.change if name in model.counted]
             changes = [rule.change[name].expression for name in names]
             if draws_in(changes) or model.involves_state(*changes) or "t" in graph.symbols_in(*changes):
-                return None
+                return np.empty((0, len(model.counted)))
             values = dict(zip(names, graph.evaluate(changes, model.system.values()), strict=True))
             steps.append([values.get(name, 0.0) for name in model.counted])
         return np.array([step for step in steps if any(step)]).reshape(-1, len(model.counted))
 
     def _rays(self, front: np.ndarray) -> list[np.ndarray]:
         """Repeat each jump from the outermost site of the front, for as long as it can happen."""
-        model, rays, steps = self._model, [], self._steps()
+        model, rays, steps = self._model, [], self._steps
         length = self._most // len(self._jumps) + 2
-        for number, step in enumerate(steps if steps is not None and len(steps) == len(self._jumps) else ()):
-            ray = front[:, [np.argmax(step @ front)]] + step[:, None] * np.arange(length)
+        for number, step in enumerate(steps if len(steps) == len(self._jumps) else ()):
+            ray = model.snapped(front[:, [np.argmax(step @ front)]] + step[:, None] * np.arange(length))
             space = Space(model, (), Sites(ray))
             passable = space.exit_at(space.coordinates, self._times[0]) < 0
             for name in model.system.ends.keys() & model.kept:
@@ -125,6 +181,19 @@ class Explorer:
         # One count can carry another outward for a while, so the farthest must also escape by itself.
         alone = np.where(np.arange(len(edge)) == np.abs(edge - centre).argmax(), centre, edge)
         return all((self.outlook(each, edge) >= 0).all() for each in [centre, *[alone] * (not self.is_line)])
+
+    def is_uniform(self, sites: np.ndarray, axis: int, offset: float) -> bool:
+        """Whether the jumps from these sites are the same however far one count is moved in this direction."""
+
+        def jumps(multiple: float) -> np.ndarray:
+            moved = sites + np.eye(len(sites))[:, [axis]] * np.rint(offset * multiple)
+            space = Space(self._model, self._axes, Sites(moved))
+            rates = [self._rate(space, number) for number in range(len(self._jumps))]
+            origins, landed = self._links(moved)
+            return np.concatenate([*rates, (landed - moved[:, origins % moved.shape[1]]).ravel()])
+
+        near = jumps(0.0)
+        return all(far.shape == near.shape and np.allclose(far, near, atol=0) for far in map(jumps, _FAR))
 
     def outlook(self, centre: np.ndarray, edge: np.ndarray, multiples: np.ndarray = _FAR) -> np.ndarray:
         """The mean outward speed, over the distance, far along the line from a centre through an edge.

@@ -42,14 +42,16 @@ class Landmarks:
     def _jacobian(self) -> list[Expression]:
         return [derivative(drift, name) for drift in self.model.drift for name in self.model.spatial]
 
+    @property
+    def slopes(self) -> np.ndarray:
+        """The Jacobian of the drift at the centre."""
+        count = len(self.model.spatial)
+        return np.reshape(self.evaluate(self._jacobian, {}), (count, count))
+
     @functools.cached_property
     def relaxation(self) -> float:
         """The time in which the drift at the centre changes much, which may be infinite."""
-        count = len(self.model.spatial)
-        matrix = np.nan_to_num(
-            np.reshape(self.evaluate(self._jacobian, {}), (count, count)), posinf=0, neginf=0
-        )
-        rate = np.abs(np.linalg.eigvals(matrix)).max(initial=0.0)
+        rate = np.abs(np.linalg.eigvals(np.nan_to_num(self.slopes, posinf=0, neginf=0))).max(initial=0.0)
         return 1 / rate if rate else np.inf
 
     def motion(self, number: int) -> tuple[float, float]:
@@ -127,6 +129,8 @@ class Landmarks:
         """The nearest point on each side that paths cannot cross, as the noise dies or the drift repels."""
         model, name = self.model, self.model.spatial[number]
         walls, centre = [-np.inf, np.inf], self.centre[name]
+        if model.is_carried:
+            return walls
         for factor in model.equations.noise.factors.get(name, {}).values():
             if name not in graph.symbols_in(factor):
                 continue

@@ -12,14 +12,17 @@ from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.calculus import derivatives
 from ergode.engine.expression import Expression, cast, symbol, where
-from ergode.engine.functions import floor
+from ergode.engine.functions import floor, rint
 from ergode.errors import ModelError, SimulationError
 from ergode.formulas import timing
 from ergode.formulas.equations import Equations
 from ergode.formulas.parts import Discrete
 from ergode.formulas.scope import Term
 from ergode.formulas.system import System
-from ergode.laws.outcomes import Outcomes, draws_in, outcomes
+from ergode.laws.discrete_draws import Pieces
+from ergode.laws.discrete_edges import spilling
+from ergode.laws.lattices import lattice_of
+from ergode.laws.outcomes import Outcomes, certain, draws_in, outcomes
 
 MOST_DIMENSIONS = 3
 
@@ -32,6 +35,10 @@ class Move:
     results: Mapping[str, Expression]
     terms: Sequence[Term]
     rate: Expression
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return bool(draws_in([*self.results.values()]))
 
 
 def _influencing(equations: Equations, names: set[str]) -> set[str]:
@@ -68,7 +75,12 @@ class Model:
         self.system, self.equations, self.exits = system, system.equations, list(exits)
         equations, noise = system.equations, system.equations.noise
         self.kept = _influencing(equations, {*wanted, *graph.symbols_in(*exits)})
-        self.spatial = [name for name in equations.names if name in self.kept and name not in system.discrete]
+        continuous = [name for name in equations.names if name in self.kept and name not in system.discrete]
+        # Cells would smear a lattice over a threshold that lies on it. Its law, if asked for, is a density.
+        self.lattices = {
+            name: parts for name in continuous if name not in wanted and (parts := lattice_of(system, name))
+        }
+        self.spatial = [name for name in continuous if name not in self.lattices]
         self.counted = [name for name in equations.variables if name in self.kept - {*self.spatial}]
         self.rules = [jump for jump in equations.jumps if jump.change.keys() & self.kept]
         self.drift = [equations.drift.get(name, cast(0.0)) for name in self.spatial]
@@ -84,6 +96,7 @@ class Model:
             self._move(f"event {number}", each.values) for number, each in enumerate(equations.events)
         ]
         self.moves = [*self.jumps, *self.events]
+        self.is_carried = False  # In a moving frame, where no wall stands still.
         self.landmarks: Any = None  # Kept by `landmarks_of`.
         self.stray = 2 * len(self.spatial)
         self.faults = slice(self.stray + 1, self.stray + 2 + len(self.moves))
@@ -132,6 +145,8 @@ class Model:
             if name not in self.kept:
                 continue
             value = symbol(name) + term.expression if added else term.expression
+            if name in self.lattices:
+                value = rint(value * self.lattices[name]) / self.lattices[name]
             results[name] = self._admitted(name, value, mirrored=True)
         if rate is None:
             return Move(label, results, list(terms.values()), cast(1.0))
@@ -162,11 +177,33 @@ class Model:
         self, move: Move, time: float, points: Any, count: int, resolution: float, axes: Sequence[Any]
     ) -> Outcomes:
         """Where a move leads from each point. A subclass may suit its rule for draws to the `axes`."""
-        return outcomes([*move.results.values()], self.system.values(time), points, count, resolution)
+        results, values = [*move.results.values()], self.system.values(time)
+        if not move.is_random:
+            found = certain(results, {**values, **points}, count)
+        else:
+            pieces = Pieces(move.results, [], self.spatial)
+            rule = functools.partial(pieces.branches, values, None, resolution)
+            rules = dict.fromkeys(pieces.flat if self.spatial else pieces.continuous, rule)
+            found = outcomes(results, values, points, count, resolution, rules, pieces.order)
+        if move in self.jumps:
+            for name, axis in zip(self.spatial, axes, strict=True):
+                if name in move.results:
+                    found = spilling(found, list(move.results).index(name), points[name], axis)
+        return found
 
-    def leaps(self, front: np.ndarray, reached: np.ndarray, most: int) -> list[np.ndarray]:
-        """Further sites that surely follow those just `reached`, if they can be had in bulk."""
-        return []
+    def changes(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The sizes of a lone variable's jumps from 0, and the rate of each."""
+        found = [self.outcomes_of(jump, 0.0, {name: np.zeros(1)}, 1, 1.0, ()) for jump in self.jumps]
+        rates = graph.evaluate([jump.rate for jump in self.jumps], {**self.system.values(), name: 0.0})
+        weights = [each.weights * rate for each, rate in zip(found, rates, strict=True)]
+        return np.concatenate([each.values[0] for each in found]), np.concatenate(weights)
+
+    def snapped(self, sites: np.ndarray) -> np.ndarray:
+        """Sites without the rounding that adding fractions leaves."""
+        for name, parts in self.lattices.items():
+            row = self.counted.index(name)
+            sites[row] = np.rint(sites[row] * parts) / parts
+        return sites
 
     def varies(self, *expressions: Expression) -> bool:
         """Whether these change with time between the breaks."""

@@ -9,7 +9,8 @@ from scipy import special
 
 from ergode.distributions import Distribution, Mixture, distribution_of
 from ergode.engine import graph
-from ergode.engine.expression import Expression
+from ergode.engine.expression import Expression, cast, where
+from ergode.engine.functions import any_of
 
 MOST_OUTCOMES = 30_000_000
 _NEGLECTED_TAIL = 1e-14
@@ -38,35 +39,41 @@ def draws_in(expressions: Sequence[Expression]) -> list[Expression]:
     return [each for each in graph.walk(expressions) if each.operation == "draw"]
 
 
+def certain(expressions: Sequence[Expression], values: Mapping[str, Any], count: int) -> Outcomes:
+    """The one outcome at each point, for formulas without draws."""
+    results = graph.evaluate(expressions, values) if count else [np.empty(0)] * len(expressions)
+    return Outcomes(np.arange(count), np.ones(count), [np.broadcast_to(each, count) for each in results])
+
+
 def outcomes(
     expressions: Sequence[Expression],
     constants: Mapping[str, Any],
     points: Mapping[str, np.ndarray],
     count: int,
     resolution: float = 1.0,
-    rule: Rule | None = None,
+    rules: Mapping[Expression, Rule] | None = None,
+    order: Sequence[Expression] | None = None,
 ) -> Outcomes:
     """Evaluate at each of `count` points, for every value of each draw. Invalid parameters give NaN.
 
     Whole draws are listed in full. Others become a quadrature rule with `resolution` nodes to a standard
-    deviation, which several draws share, or else go to `rule`.
+    deviation, which several draws share, unless `rules` has one for them. `order` lists the draws.
     """
     if not count:
-        return Outcomes(np.empty(0, int), np.empty(0), [np.empty(0) for _ in expressions])
-    draws = draws_in(expressions)
-    smooth = sum(not distribution_of(draw).is_whole for draw in draws)
-    spacing = min(resolution ** (-1 / max(smooth, 1)), _WIDEST_SPACING)
+        return certain(expressions, constants, 0)
+    draws, rules = order or draws_in(expressions), rules or {}
+    smooth = {draw for draw in draws if not distribution_of(draw).is_whole} - rules.keys()
+    spacing = min(resolution ** (-1 / max(_most_at_once(expressions, smooth), 1)), _WIDEST_SPACING)
     known: dict[Any, np.ndarray] = {name: points[name] for name in graph.symbols_in(*expressions) & {*points}}
     origins, weights = np.arange(count), np.ones(count)
-    for draw in draws:
-        valid, *given = graph.evaluate(
-            [distribution_of(draw).valid(), *draw.arguments], {**constants, **known}
+    for position, draw in enumerate(draws):
+        valid, used, *given = graph.evaluate(
+            [distribution_of(draw).valid(), _use(expressions, draw, draws[position:]), *draw.arguments],
+            {**constants, **known},
         )
         given = [np.where(valid, each, 1.0)[()] for each in given]
-        if rule is None or distribution_of(draw).is_whole:
-            parents, values, chances = _branches(draw, given, len(origins), spacing)
-        else:
-            parents, values, chances = rule(draw, given, known, len(origins))
+        rule = rules.get(draw) or (lambda draw, given, _, count: _branches(draw, given, count, spacing))
+        parents, values, chances = _where_used(rule, draw, given, known, np.broadcast_to(used, origins.shape))
         values = np.where(np.broadcast_to(valid, origins.shape)[parents], values, np.nan)
         chances = weights[parents] * chances
         kept = ~(chances < _NEGLECTED_TAIL**1.2)
@@ -75,6 +82,47 @@ def outcomes(
         origins, weights = origins[parents], np.nan_to_num(chances[kept], nan=1.0)
     results = graph.evaluate(expressions, {**constants, **known})
     return Outcomes(origins, weights, [np.broadcast_to(each, origins.shape) for each in results])
+
+
+def _most_at_once(expressions: Sequence[Expression], draws: set[Expression]) -> int:
+    """How many of these draws one outcome can depend on, since a choice takes only one of its branches."""
+    found: dict[Expression, set[Expression]] = {}
+    for each in graph.walk(expressions):
+        parts = [found[argument] for argument in each.arguments]
+        if each.operation == "where":
+            parts = [parts[0], max(parts[1:], key=len)]
+        found[each] = (draws & {each}).union(*parts)
+    return len(set().union(*(found[each] for each in expressions)))
+
+
+def _use(expressions: Sequence[Expression], draw: Expression, pending: Sequence[Expression]) -> Expression:
+    """The condition that a draw lies in a branch that is taken, as far as that is known before it."""
+    uses: dict[Expression, Expression | None] = {draw: cast(True)}
+    for each in graph.walk(expressions, {draw}):
+        parts = [uses[argument] for argument in each.arguments]
+        if each.operation == "where" and any(part is not None for part in parts[1:]):
+            condition = each.arguments[0]
+            if {*pending}.isdisjoint(draws_in([condition])):
+                parts = [where(condition, *(False if part is None else part for part in parts[1:]))]
+        found = [part for part in parts if part is not None]
+        uses[each] = any_of(found) if found else None
+    return any_of([use for each in expressions if (use := uses[each]) is not None] or [cast(True)])
+
+
+def _where_used(
+    rule: Rule, draw: Expression, given: list[Any], known: dict[Any, np.ndarray], used: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Apply a rule where the draw matters. Elsewhere any one value will do."""
+    if used.all():
+        return rule(draw, given, known, len(used))
+    chosen, idle = np.flatnonzero(used), np.flatnonzero(used == 0)
+    if not len(chosen):
+        return idle, np.ones(len(idle)), np.ones(len(idle))
+    given = [each[chosen] if np.ndim(each) else each for each in given]
+    known = {name: each[chosen] for name, each in known.items()}
+    parents, values, chances = rule(draw, given, known, len(chosen))
+    ones = np.ones(len(idle))
+    return np.append(chosen[parents], idle), np.append(values, ones), np.append(chances, ones)
 
 
 def _branches(draw: Expression, given: list[Any], count: int, spacing: float) -> tuple[np.ndarray, ...]:

@@ -238,7 +238,7 @@ class _Problem:
         is_possible = chances > 1e10 * _LEAST
         chances, means = (
             chances * is_possible,
-            np.where(is_possible, means if verdict.converges else np.inf, np.nan),
+            np.where(is_possible, means * (means > 10 * _LEAST) if verdict.converges else np.inf, np.nan),
         )
         is_certain = verdict.returns and not arrival.trapped and not arrival.undecided and is_possible.any()
         bounded = self._request.grid or self._request.limits

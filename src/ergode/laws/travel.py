@@ -1,0 +1,178 @@
+"""Following a narrow law that its drift carries far, where a fixed grid would have to resolve the whole way.
+
+The equation is solved in a frame that moves along the course of the start, and each law is then moved back.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from ergode.engine import graph
+from ergode.engine.calculus import derivative
+from ergode.engine.expression import Expression, symbol
+from ergode.errors import SimulationError
+from ergode.laws.axes import Rebinning
+from ergode.laws.domain import RESULT_ENTRIES, rough_variables
+from ergode.laws.landmarks import Landmarks, landmarks_of
+from ergode.laws.law import Law, stacked
+from ergode.laws.meshes import SCORES, quantiles_of
+from ergode.laws.model import Model
+from ergode.laws.request import Request
+
+_FAR, _CLEAR = 20, 10  # Standard deviations.
+_LONGEST = 200  # Relaxation times. Later, slow escapes matter more than the journey.
+_SHARES = np.geomspace(1 / 64, 1, 7)
+_ARITHMETIC = frozenset({"symbol", "add", "subtract", "negative", "multiply", "divide"})
+_SMOOTH = _ARITHMETIC | {"power", "sqrt", "exp", "log", "sin", "cos", "tanh"}
+_FEWEST_CELLS, _CELLS_TO_CORE = 100, 160
+_NEGLECTED = 1e-5  # Of the tolerance, in each tail.
+_SPIKE = 0.1
+
+# The model in a frame, and how far the frame has moved at given times, as (times, variables).
+Frame = tuple[Model, Callable[[np.ndarray], np.ndarray]]
+
+
+def followed(request: Request, times: np.ndarray, solve: Callable[[Request, np.ndarray], Law]) -> Law | None:
+    """None unless the law travels far in this way, and within any grid that was given."""
+    model = request.model
+    if not model.spatial or model.counted or model.jumps or not model.is_autonomous or request.since:
+        return None
+    if rough_variables(model) or not times[-1]:
+        return None
+    landmarks = landmarks_of(model, request.start)
+    frame = (_linear_frame if _is_linear(model) else _curved_frame)(landmarks, times)
+    if frame is None:
+        return None
+    still, course = frame
+
+    def scout(asked: np.ndarray) -> dict[str, np.ndarray]:
+        paths = request.scout(asked)
+        return {name: paths[name] - shift for name, shift in zip(model.spatial, course(asked).T, strict=True)}
+
+    try:
+        law = solve(replace(request, model=still, scout=scout, grid={}), times)
+    except (
+        SimulationError
+    ):  # On fixed cells a wall may prevent it, or else it is reported in the right place.
+        return None
+    moved = _moved(law, dict(zip(model.spatial, course(times).T, strict=True)), request)
+    return moved if (_totals(law) - _totals(moved)).max() < request.tolerance / 100 else None
+
+
+def _totals(law: Law) -> np.ndarray:
+    return law.masses.reshape(len(law.masses), -1).sum(axis=1)
+
+
+def _operations(model: Model, formulas: list[Expression]) -> set[str]:
+    return {each.operation for each in graph.walk(formulas) if model.involves_state(each)}
+
+
+def _is_linear(model: Model) -> bool:
+    if not _operations(model, model.drift) <= _ARITHMETIC or model.system.ends.keys() & {*model.spatial}:
+        return False
+    slopes = [derivative(drift, name) for drift in model.drift for name in model.spatial]
+    return not model.involves_state(*slopes, *model.covariance.values())
+
+
+def _start_width(landmarks: Landmarks, name: str) -> float:
+    return float(np.ptp(landmarks.spread[name]) / np.ptp(SCORES))
+
+
+def _linear_frame(landmarks: Landmarks, times: np.ndarray) -> Frame | None:
+    """With a linear drift and constant noise, the equation in the frame does not depend on time."""
+    model, count = landmarks.model, len(landmarks.model.spatial)
+    speeds = landmarks.evaluate(model.drift, {})
+    matrix = np.zeros((count + 1, count + 1))
+    matrix[:count] = np.column_stack([landmarks.slopes, speeds])
+    if not np.isfinite(matrix).all():
+        return None
+
+    def course(times: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return linalg.expm(times[:, None, None] * matrix)[:, :count, count]
+
+    reach, duration = np.abs(course(times[-1] * _SHARES)).max(axis=0), min(times[-1], landmarks.relaxation)
+    widths = np.array(
+        [
+            max(np.sqrt(landmarks.motion(number)[1] * duration), _start_width(landmarks, name))
+            for number, name in enumerate(model.spatial)
+        ]
+    )
+    if not np.isfinite(reach).all() or not ((widths > 0) & (reach > _FAR * widths)).any():
+        return None
+    still = model.with_exits([])
+    still.drift = [drift - float(speed) for drift, speed in zip(model.drift, speeds, strict=True)]
+    return still, course
+
+
+def _curved_frame(landmarks: Landmarks, times: np.ndarray) -> Frame | None:
+    """For one variable with smooth formulas, whose law keeps clear of its walls."""
+    model, name, end = landmarks.model, landmarks.model.spatial[0], times[-1]
+    if (
+        len(model.spatial) > 1
+        or not _operations(model, [*model.drift, *model.covariance.values()]) <= _SMOOTH
+    ):
+        return None
+    formulas, centre = (
+        [model.drift[0], derivative(model.drift[0], name), model.covariance[0, 0]],
+        landmarks.centre[name],
+    )
+    speed, noise = landmarks.motion(0)
+    duration, first = min(end, landmarks.relaxation), _start_width(landmarks, name) ** 2
+    variance = first + noise * duration
+    if not 0 < _FAR * np.sqrt(variance) < 2 * abs(speed) * duration or end > _LONGEST * duration:
+        return None
+    from scipy.integrate import solve_ivp  # Slow to import.
+
+    def rates(_: float, state: np.ndarray) -> list[float]:
+        """Of the shift, of the variance of a narrow law about it, and of the widths that it has passed."""
+        drift, slope, spread = landmarks.evaluate(formulas, {name: centre + state[0]})
+        return [drift, 2 * slope * state[1] + spread, abs(drift) / np.sqrt(abs(state[1]) + variance / 100)]
+
+    with np.errstate(all="ignore"):
+        scales = np.array([np.sqrt(variance), variance, 1e6])
+        path = solve_ivp(
+            rates, (0, end), [0, first, 0], "DOP853", dense_output=True, rtol=1e-10, atol=1e-8 * scales
+        )
+    low, high = model.system.ends.get(name, (-np.inf, np.inf))
+    room = np.minimum(centre + path.y[0] - low, high - centre - path.y[0])
+    if not (path.success and path.y[2, -1] > 2 * _FAR and (room > _CLEAR * np.sqrt(np.abs(path.y[1]))).all()):
+        return None
+    return _carried(model, centre, lambda time: path.sol(time)[0]), lambda times: path.sol(times)[:1].T
+
+
+def _carried(model: Model, centre: float, shift: Callable[[Any], Any]) -> Model:
+    """The model for the variable less the shift, which formulas see as a parameter that changes with time."""
+    name, offset, still = model.spatial[0], symbol(" shift"), model.with_exits([])
+    drift, variance = graph.substitute([*model.drift, model.covariance[0, 0]], {name: symbol(name) + offset})
+    still.drift, still.covariance = [drift - graph.substitute([drift], {name: centre})[0]], {(0, 0): variance}
+    still.system, still.is_carried = copy.copy(model.system), True
+    vars(still).update(is_steady=False, is_autonomous=False)
+    vars(still.system).update(
+        ends={}, values=lambda time=0.0: {**model.system.values(time), offset.payload: shift(time)}
+    )
+    return still
+
+
+def _moved(law: Law, shifts: dict[str, np.ndarray], request: Request) -> Law:
+    most = max(int((RESULT_ENTRIES / len(law.masses)) ** (1 / len(law.edges))), _FEWEST_CELLS)
+    edges = {}
+    for name, own in law.edges.items():
+        tail = request.tolerance * _NEGLECTED
+        marks = quantiles_of(own, law.marginal(name), np.array([tail, 0.16, 0.84, 1 - tail]))
+        low, high = (marks[:, 0] + shifts[name]).min(), (marks[:, -1] + shifts[name]).max()
+        width = max(np.diff(own).min(), np.median(marks[:, 2] - marks[:, 1]) / _CELLS_TO_CORE)
+        cells = min(max(round((high - low) / width), 2), most)
+        low, high, cells = request.grid.get(name, (low, high, cells))
+        edges[name] = np.linspace(low, high, cells + 1)
+    rows = []
+    for row, masses in enumerate(law.masses):
+        is_smooth = masses.max() < _SPIKE  # A point start would ring if it were interpolated.
+        for number, (name, own) in enumerate(law.edges.items()):
+            masses = Rebinning(own + shifts[name][row], edges[name], is_smooth)(masses, number)
+        rows.append(replace(law, edges=edges, masses=np.maximum(masses[None], 0.0)))
+    return stacked(rows)
