@@ -125,8 +125,8 @@ def power_row(name, call, matrix, damping):
     exact = after(None)
     error = np.abs(law.values - exact).sum()
     agree("L1 error", error, 0, 1e-10)
-    errors = np.array([np.abs(each - exact).sum() for each in power_iteration(matrix, damping, error / 10)])
-    steps = np.abs(np.log(errors / error)).argmin() + 1
+    errors = np.array([np.abs(each - exact).sum() for each in power_iteration(matrix, damping, 1e-14)])
+    steps = np.abs(np.log(errors[:-1] / error)).argmin() + 1
     rival, _ = best_time(lambda: after(steps), repeats=3)
     check = f"L1 error {error:.0e} against {errors[steps - 1]:.0e}"
     return Row(name, ours, "SciPy power iteration", rival, 2, check=check)

@@ -42,7 +42,7 @@ def iterated_law(rates: Matrix) -> np.ndarray | None:
     """The stationary law, or None as soon as it is clear that iteration will not get there."""
     if not sparse.issparse(rates):
         return _verified(_dense_sweeps(rates), most_sweeps=40, tolerance=1e-15)
-    return _verified(_sparse_sweeps(rates, _precision(rates)), most_sweeps=400, tolerance=4e-10)
+    return _verified(_sparse_sweeps(rates, _precision(rates)), most_sweeps=400, tolerance=3e-11)
 
 
 def _verified(progress: Progress, most_sweeps: int, tolerance: float) -> np.ndarray | None:
