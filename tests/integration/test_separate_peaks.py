@@ -60,3 +60,9 @@ def test_an_integral_that_converges_only_by_cancelling():
 
 def test_a_function_of_a_number_over_a_list_of_one_range():
     assert eg.integrate(lambda x: math.exp(x), [UNIT], rng=1).value == pytest.approx(math.e - 1, rel=1e-4)
+
+
+def test_an_exhausted_budget_is_reported_for_the_whole():
+    with pytest.warns(eg.AccuracyWarning, match="budget ran out"):
+        found = eg.integrate(TWINS, [LINE] * 4, params={"share": 1.0}, rtol=1e-9, evaluations=10**6, rng=1)
+    assert f"{found.evaluations:,}" in found.notes[0] and found.stopped == "budget"

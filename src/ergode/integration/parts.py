@@ -120,11 +120,11 @@ def _by_parts(
         estimate, missed = _summed(parts, integrand, goal)
         rounds.append((spent, estimate.value, estimate.stderr))
         estimate = replace(estimate, evaluations=spent, seed=seed, rounds=rounds)
-        if missed <= 1 or not estimate.converged:
+        if missed <= 1 or estimate.stopped == "doubt":
             return estimate
-        if len(rounds) > 2 or 4 * spent > goal.budget:
+        if len(rounds) > 2 or 4 * spent > goal.budget or not estimate.converged:
             looks_zero = not integrand.log and bool(np.any(abs(estimate.value) < 3 * estimate.stderr))
-            return _in_doubt(estimate, goal.missed(spent, missed, looks_zero), "budget")
+            return _in_doubt(replace(estimate, notes=()), goal.missed(spent, missed, looks_zero), "budget")
         asked = replace(asked, rtol=asked.rtol / (2 * missed), atol=asked.atol / 2)
 
 
