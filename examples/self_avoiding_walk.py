@@ -19,6 +19,9 @@ for name, walks in {"random": free, "self-avoiding": avoiding}.items():
     spread.loglog(result["lag"], result["msd"], label=f"{name}: slope {slope:.2f}")
     print(f"{name} walk: mean squared distance grows as n^{slope:.2f}")
 
+ends = eg.self_avoiding_walk(4, paths=100_000, rng=1)["position"].values[:, -1]
+print(f"after 4 steps it is {(ends**2).sum(axis=1).mean():.2f} (uniform: 7.04; grown step by step: 6.74)")
+
 shapes.set(title=f"Walks of {STEPS:,} steps", aspect="equal", xlabel="x", ylabel="y")
 spread.set(title=f"Average of {PATHS} walks", xlabel="steps", ylabel="mean squared distance")
 shapes.legend()
