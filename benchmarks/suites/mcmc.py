@@ -43,9 +43,9 @@ def row(job, ours, rival_name, theirs, target=None):
     return Row(job, ours[0], rival_name, theirs[0], target, unit="ms", check=check)
 
 
-def by_ergode(density, start, bounds=None, **options):
+def by_ergode(density, start, bounds=None):
     """The score, and the draws with each positive unknown as its logarithm, as the rivals see it."""
-    seconds, result = best_time(lambda: eg.sample(density, start, bounds=bounds, rng=1, **options), budget=1)
+    seconds, result = best_time(lambda: eg.sample(density, start, bounds=bounds, rng=1), budget=0.5)
     posterior = result["posterior"]
     columns = [np.log(posterior[name]) if name in (bounds or ()) else posterior[name] for name in start]
     draws = np.concatenate([each.values.reshape(*each.shape[:2], -1) for each in columns], axis=2)
@@ -55,8 +55,12 @@ def by_ergode(density, start, bounds=None, **options):
 def by_blackjax(jax, one_chain, starts):
     keys = jax.random.split(jax.random.key(0), starts.shape[:-1])
     run = jax.pmap(jax.vmap(one_chain) if starts.ndim == 3 else one_chain)
-    seconds, draws = best_time(lambda: run(keys, starts).block_until_ready(), repeats=2, budget=0.5)
-    return score(seconds, np.asarray(draws).reshape(-1, *draws.shape[-2:]))
+    run, times = run.lower(keys, starts).compile(), []  # Compiled ahead, so that the first run counts too.
+    while sum(times) < 0.5:
+        began = time.perf_counter()
+        draws = run(keys, starts).block_until_ready()
+        times.append(time.perf_counter() - began)
+    return score(min(times), np.asarray(draws).reshape(-1, *draws.shape[-2:]))
 
 
 def positions(jax, algorithm, state, key, draws, thin=1):
@@ -143,13 +147,10 @@ def regression(job, design, y, prior_sd):
     return compare(job, ours, (by_nuts(jax, flat, points, 10_000), by_walk(jax, flat, points, 500)))
 
 
-def job_kidiq():
+def job_regressions():
     rng = np.random.default_rng(0)
     design = np.column_stack([np.ones(434), rng.normal(100, 15, 434)])
     yield regression("kidiq: regression, 434 rows", design, rng.normal(design @ [26, 0.6], 18), 1e6)
-
-
-def job_autoregression():
     y = np.random.default_rng(0).normal(0, 0.15, 200)
     for t in range(5, 200):
         y[t] += y[t - 5 : t] @ [-0.3, 0, 0.1, 0.45, 0.7]
@@ -203,11 +204,7 @@ def job_logistic():
 def job_wide():
     jax, density = load_jax(), gaussian(100)
     ours, points = by_ergode(density, {"x": np.zeros(100)})
-    rival = by_nuts(jax, density, points, 3000)
-    yield compare("100-d Gaussian, correlation 0.9", ours, [rival])
-    yield compare(
-        '... with method="nuts"', by_ergode(density, {"x": np.zeros(100)}, method="nuts")[0], [rival]
-    )
+    yield compare("100-d Gaussian, correlation 0.9", ours, [by_nuts(jax, density, points, 3000)])
 
 
 def beside_emcee(job, family):

@@ -83,8 +83,7 @@ def sample(
     noisy = noisy or _takes_a_generator(log_density)
     automatic = method is None
     if method is None:
-        method = start.attrs["method"] if results.is_result(start) else None
-        method = method if method in methods.SAMPLERS else "metropolis" if gradient is None else "nuts"
+        method = _default_method(start, gradient)
     _check_method(method, noisy, proposal, gradient)
     prior = _checked_prior(prior or {}, starts, method)
     if prior:
@@ -119,8 +118,14 @@ def sample(
         methods.require_same_density(running, density)
         return results.finish(running, draws, start.attrs, earlier)
     running = methods.started_chains(model, density, plan)
-    method, spent, thin = methods.warm_up(running, method, plan, automatic)
-    return results.finish(running, draws, {"method": method, "warmup": spent, "thin": thin})
+    chosen, spent, thin = methods.warm_up(running, method, plan, automatic)
+    return results.finish(running, draws, {"method": chosen, "warmup": spent, "thin": thin})
+
+
+def _default_method(start: Any, gradient: Any) -> str:
+    if results.is_result(start) and start.attrs.get("method") in methods.SAMPLERS:
+        return start.attrs["method"]
+    return "metropolis" if gradient is None else "nuts"
 
 
 def _takes_a_generator(function: Any) -> bool:

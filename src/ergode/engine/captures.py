@@ -15,7 +15,7 @@ class _Column(Known):
     def values(self) -> Known:
         return self.view(Known)
 
-    def to_numpy(self, dtype: Any = None) -> Known:
+    def to_numpy(self, dtype: Any = None) -> np.ndarray:
         return self.values if dtype is None else self.values.astype(getattr(dtype, "__wrapped__", dtype))
 
 

@@ -160,6 +160,8 @@ def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> tuple[
     last = (
         reserved if exact else math.ceil(max(last / 2, min(stopping.trivial_steps(chains) / 20, 50 * sweep)))
     )
+    if method == "nuts" and not exact:  # Only its step size is left to tune.
+        last = min(last, 30)
     needed, steps = warmup.polish(chains, last, max(wanted, 2000), rate) if last else 1.0, steps + 2 * last
     least = size if method == "slice" else 1
     longest = 1 if noisy or method == "nuts" else 30 + 5 * size
