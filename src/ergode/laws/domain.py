@@ -72,6 +72,20 @@ class Domain:
         self.levels = _LEVELS[self.dimensions]
         self.closes_in = self.dimensions == 1 and bool(self.free)
 
+    @property
+    def sticky(self) -> list[str]:
+        """The rough variables that their drift holds against a wall, where the law then has an atom."""
+        return [
+            span.name
+            for span, drift in zip(self.spans, self.model.drift, strict=True)
+            if span.name in self.rough
+            and span.ends[0] is not End.WRAP
+            and any(
+                np.isfinite(wall) and outward * self.landmarks.evaluate([drift], {span.name: wall})[0] > 0
+                for wall, outward in zip(span.walls, (-1, 1), strict=True)
+            )
+        ]
+
     def require_start(self) -> None:
         for span in self.spans:
             if span.given and not span.reach[0] <= span.centre <= span.reach[1]:
@@ -146,7 +160,8 @@ class Domain:
                 span.cover(tails.min() - pad, tails.max() + pad)
                 trimmed = True
             is_rough = bool(self.rough) and len(masses) > 1
-            is_resolved = span.fit(score_quantiles(edges, masses), floor=1 / 30 if is_rough else 0.0)
+            floor = 1 / 30 if is_rough else 1e-3 if self.sticky else 0.0
+            is_resolved = span.fit(score_quantiles(edges, masses), floor)
             zooms += 3 if is_rough else 1
             if is_resolved and span.length > length / 4:
                 return True

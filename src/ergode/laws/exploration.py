@@ -38,7 +38,7 @@ def explore(
         seeds = successors(seeds)
 
 
-def _within(sites: np.ndarray, names: Sequence[str], limits: Limits) -> np.ndarray:
+def _within(sites: np.ndarray, names: Sequence[str], limits: Mapping[str, Sequence[float]]) -> np.ndarray:
     inside = np.ones(sites.shape[1], bool)
     for name, row in zip(names, sites, strict=True):
         if name in limits:
@@ -183,7 +183,7 @@ class Explorer:
         return all((self.outlook(each, edge) >= 0).all() for each in [centre, *[alone] * (not self.is_line)])
 
     def is_uniform(self, sites: np.ndarray, axis: int, offset: float) -> bool:
-        """Whether the jumps from these sites are the same however far one count is moved in this direction."""
+        """Whether the jumps from these sites stay the same however far one count moves this way."""
 
         def jumps(multiple: float) -> np.ndarray:
             moved = sites + np.eye(len(sites))[:, [axis]] * np.rint(offset * multiple)

@@ -10,6 +10,7 @@ from ergode.formulas import timing
 from ergode.laws.exploration import Explorer, Limits
 from ergode.laws.exponential import Stretch, is_too_stiff, propagate
 from ergode.laws.generator import Generator
+from ergode.laws.outcomes import TooLargeError
 from ergode.laws.sites import Sites
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held, after_event, settled
@@ -18,6 +19,7 @@ from ergode.laws.stepping import step_through
 _PROBES = (np.arange(8) + 0.5) / 8
 _FIRST_STATES = 64
 _MANY_SITES = 20_000
+_LONG_LINE, _LONGEST_WAY = 2000, 10_000_000
 _FINEST_STEPPING = 1e-8
 _PESSIMISM = 8  # A Runge-Kutta step estimates the error of a method one order lower than its own.
 
@@ -102,6 +104,7 @@ class March:
                         )
                 if good < len(spilling):
                     failed = stretch.last
+                    self._refuse_long_way(explorer, generator, failed, end)
                     self._widen(explorer, generator, failed, open_rim, prune=self.now > since)
                     break
 
@@ -145,6 +148,26 @@ class March:
         seeds = generator.rim.values[:, spilt > 1e-4 * loss / len(spilt)]
         wanted = len(sites) * (3 if space.size < 2000 else 1) if len(sites) < _MANY_SITES else len(sites) // 2
         self._regrow(explorer.grow(sites, seeds, wanted + 1))
+
+    def _refuse_long_way(
+        self, explorer: Explorer, generator: Generator, failed: np.ndarray, end: float
+    ) -> None:
+        """Along a line, the work grows with the distance that the law travels, which can be foreseen."""
+        space, model = generator.space, self._model
+        if len(space.sites) < _LONG_LINE or self._limits or model.exits or not model.is_steady:
+            return
+        edge = generator.rim.values[:, np.abs(failed[space.size + model.sinks :]).argmax()]
+        distance = float(np.linalg.norm(edge - self._centre))
+        if not explorer.is_line or not 0 < distance < _LONGEST_WAY:
+            return
+        multiples = np.geomspace(0.01, _LONGEST_WAY / distance, 200)
+        speeds = explorer.outlook(self._centre, edge, multiples) * multiples / distance**2
+        if (speeds > 0).all() and np.diff(multiples) @ (1 / speeds[1:]) < end - self.now:
+            self._refuse_explosion(explorer, edge)
+            raise TooLargeError(
+                f"By t = {end:g} the law travels over more than {_LONGEST_WAY:,} states, which is too far to "
+                "follow. Use simulate, ask for earlier times, or treat the count as a continuous variable."
+            )
 
     def _refuse_explosion(self, explorer: Explorer, edge: np.ndarray) -> None:
         growth = explorer.outlook(self._centre, edge)

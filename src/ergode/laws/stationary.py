@@ -99,7 +99,7 @@ def _refined(domain: Domain, signed: bool) -> Law:
             )
         return _trimmed(replace(law, lost=cut_off).reduced(edges, request.counted))
 
-    return refine_law(domain, solve, order=2 if signed or all(domain.model.noisy) else 1)
+    return refine_law(domain, solve, 2 if signed or all(domain.model.noisy) else 1, domain.sticky)
 
 
 def _trimmed(law: Law) -> Law:
