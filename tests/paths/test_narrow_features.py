@@ -114,3 +114,13 @@ def test_a_far_horizon_costs_nothing_once_all_have_stopped(near):
 def test_a_level_that_leaps():
     tick = eg.Event({"n": "n + 1"}, when="x % 1 < 0.1")
     assert eg.Process({"x": 0.0, "n": 0}, drift={"x": 1}, events=[tick]).simulate(9.5).n.item() == 10
+
+
+def test_a_rate_looked_up_by_the_day_is_exact(near):
+    daily = [0.0, 5.0, 0.0, 0.0, 2.0, 0.0]
+    for rate in ("r[floor(t)]*(1 + sin(2*pi*t))", lambda t: daily[int(t)] * (1 + math.sin(2 * math.pi * t))):
+        result = eg.Process({"n": 0}, {"r": daily}, jumps=[eg.Jump(rate, {"n": 1})]).simulate(
+            [1, 5], 50_000, rng=1
+        )
+        assert result.attrs["method"] == "gillespie"
+        assert not result.n[:, 0].any() and near(result.n[:, 1], 7)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ergode.engine import graph, intervals
-from ergode.engine.expression import INT, Expression, cast, element, symbol, where
+from ergode.engine.expression import FLOAT, INT, Expression, cast, element, symbol, where
 from ergode.engine.functions import maximum, minimum, total
 from ergode.engine.lanes import Variable, argument, masked, repeat, when
+from ergode.formulas.timing import switches_in
 from ergode.paths.crossings import boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
@@ -30,14 +31,28 @@ def obstacle(form: Form) -> str | None:
     if edges or not smooth:
         return "a condition mixes time with the state"
     try:
-        _rate_bounds([jump.rate.expression for jump in form.equations.jumps])
+        _rate_bounds([jump.rate.expression for jump in form.equations.jumps], form.equations.variables)
     except intervals.UnboundedError:
         return "a rate depends on time in a way that cannot be bounded"
     return None
 
 
-def _rate_bounds(rates: Sequence[Expression]) -> intervals.Bounds:
-    return intervals.bounds([total(rates)], "t", symbol("t"), symbol("window end"))[0]
+def _rate_bounds(rates: Sequence[Expression], variables: Sequence[str]) -> intervals.Bounds:
+    """Bounds from `t` to "window end", or up to the next break if that comes first."""
+    stairs = {each for each in switches_in(rates, variables) if each.kind is FLOAT}
+
+    def held(each: Expression) -> Expression | None:
+        # A stair such as floor(t) is constant between breaks, and so is whatever it picks from an array.
+        if each not in stairs:
+            return None
+        intervals.bounds([each], "t", 0.0, 0.0)  # Its breaks are certain only if it can be bounded.
+        return graph.substitute([each], {"t": symbol("now")})[0]
+
+    low, high = intervals.bounds(graph.rewrite([total(rates)], held), "t", symbol("t"), symbol("window end"))[
+        0
+    ]
+    low, high = graph.substitute([low, high], {"now": symbol("t")})
+    return low, high
 
 
 class Gillespie(Driver):
@@ -130,7 +145,7 @@ class Thinning(Gillespie):
     def __init__(self, path: Path, direct: Sequence[int], network: Network | None) -> None:
         super().__init__(path, direct, network)
         self._refused = Variable(False)
-        self._bounds = _rate_bounds(self._jumps.rates)
+        self._bounds = _rate_bounds(self._jumps.rates, self.equations.variables)
         self._window, self._ceiling, self._proposing = Variable(0.0), Variable(0.0), Variable(False)
 
     @functools.cached_property
