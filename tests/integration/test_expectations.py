@@ -192,3 +192,9 @@ def test_a_late_horizon_costs_nothing_when_paths_stop_early():
     walker = eg.Process({"x": 0.0}, noise={"x": 1})
     found = walker.expect("stop_time", 1000, until="abs(x) >= 1", atol=4e-3, rng=1)
     assert found.converged and abs(found.value - 1) < 4 * found.stderr
+
+
+def test_a_state_space_model_answers_for_its_hidden_state():
+    hidden = eg.DiscreteProcess({"x": 0.0}, {"x": "Normal(x, 1)"})
+    estimate = eg.StateSpace(hidden, {"y": "Normal(x, 5)"}).expect("x^2", 4, rng=1)
+    assert abs(estimate.value - 4) < 4.5 * estimate.stderr

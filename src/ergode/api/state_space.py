@@ -23,6 +23,7 @@ from ergode.formulas.examples import Examples
 from ergode.formulas.parameters import Parameters, check_name
 from ergode.formulas.parts import named
 from ergode.formulas.scope import Scope
+from ergode.results import Estimate
 
 
 def _names(given: Iterable[str] | str | None) -> tuple[str, ...]:
@@ -150,6 +151,15 @@ class StateSpace:
         options = Options(whole_number(paths, "paths"), rng, dt=dt, scheme=method, threads=threads)
         variables, attrs = simulated(self, rows, options)
         return _dataset(variables, times, attrs)
+
+    def expect(self, formula: Any, time: float, **options: Any) -> Estimate:
+        """The mean of a formula of the hidden state, before any data: the hidden model's own `expect`."""
+        if self.reset:
+            raise ValueError(
+                "With reset, the state depends on the observation times. Ask model.hidden instead."
+            )
+        hidden: Any = self.hidden
+        return hidden.expect(formula, time, **options)
 
     def log_likelihood(
         self, data: Any, particles: int | None = None, rng: Seed = None, **options: Any

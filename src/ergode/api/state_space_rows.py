@@ -134,7 +134,9 @@ def _continues_labels(table: Data, first: float) -> bool:
 
 def _steps_to(known: pd.Index, dates: pd.Index) -> np.ndarray:
     known = known.to_timestamp() if isinstance(known, pd.PeriodIndex) else known
-    if isinstance(known, pd.DatetimeIndex) and (frequency := known.freq or known.inferred_freq):
+    if isinstance(known, pd.DatetimeIndex) and (
+        frequency := known.freq or pd.DatetimeIndex(known, freq="infer").freq
+    ):
         steps = pd.date_range(known[0], dates.max(), freq=frequency).get_indexer(dates)
         if (steps >= 0).all():
             return steps

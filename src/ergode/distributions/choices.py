@@ -140,7 +140,8 @@ class _Search(Distribution):
 
 def _columns(table: Any) -> list[Any]:
     if isinstance(table, arrays.Deferred):
-        return [table[..., position] for position in range(table.shape[-1])]
+        lazy: Any = table
+        return [lazy[..., position] for position in range(lazy.shape[-1])]
     return list(np.moveaxis(np.asarray(table), -1, 0))
 
 

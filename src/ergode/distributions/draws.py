@@ -14,7 +14,9 @@ def distribution_of(draw: Expression) -> Distribution:
     return draw.payload.recipe.assemble(iter(draw.arguments))
 
 
-def realize(expressions: Iterable[Expression], stream: Stream, spare: list[Expression] | None = None) -> list[Expression]:
+def realize(
+    expressions: Iterable[Expression], stream: Stream, spare: list[Expression] | None = None
+) -> list[Expression]:
     """In a kernel: replace each draw node by one sample, in the order of a walk from the leaves.
 
     `spare` carries the unused half of a pair of normals from one call to the next.

@@ -40,7 +40,9 @@ class Opaque(abc.ABC):
         for row, given in enumerate(inputs):
             table[row] = given
         buffers = [values[name] for name in self.buffers]
-        return self.compute(table.reshape(len(inputs), int(np.prod(shape))), buffers).reshape(self.outputs, *shape)
+        return self.compute(table.reshape(len(inputs), int(np.prod(shape))), buffers).reshape(
+            self.outputs, *shape
+        )
 
     def __call__(self, *inputs: Any) -> list[Expression]:
         call = node("call", tuple(cast(value, FLOAT) for value in inputs), FLOAT, self, varying=True)

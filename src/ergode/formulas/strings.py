@@ -66,6 +66,10 @@ def _function(name: str) -> Callable[..., Any]:
     return call
 
 
+def _reduced(name: str, values: Any) -> Any:
+    return getattr(np, name)(_numbers(values))
+
+
 def _extreme(name: str, first: Any, *others: Any) -> Any:
     if not others:
         return getattr(np, name).reduce(_numbers(first), axis=None)
@@ -88,7 +92,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _function(name) for name in sorted(_SAME_NAME - _INTERNAL)},
     **{name: _function(meant) for name, meant in _OTHER_NAMES.items()},
     **{name: functools.partial(_extreme, name[:3] + "imum") for name in ("min", "max", "minimum", "maximum")},
-    **{name: lambda a, f=getattr(np, name): f(_numbers(a)) for name in ("sum", "prod", "mean", "any", "all")},
+    **{name: functools.partial(_reduced, name) for name in ("sum", "prod", "mean", "any", "all")},
     "logpdf": _log_density,
     "len": lambda values: cast(len(values), FLOAT),
     "clip": lambda value, low, high: _entrywise("clip", value, low, high),

@@ -31,7 +31,7 @@ class _Report:
         self.time, self.detail, *numbers = fault.values.tolist()
         self.shown = dict(zip(shown, numbers, strict=False))
         self.state = dict(zip(form.cells, numbers[len(shown) :], strict=False))
-        self.state |= {name: float(np.clip(self.state[name], *system.ends[name])) for name in form.clipped}
+        self.state |= {name: sorted([self.state[name], *system.ends[name]])[1] for name in form.clipped}
         self.values = {**system.values(self.time + (self.detail if self.kind == "rate" else 0)), **self.state}
         self.unstable = self.kind in ("newton", "regime") or any(
             abs(value) > _HUGE for value in self.state.values()
