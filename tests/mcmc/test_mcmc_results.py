@@ -97,6 +97,7 @@ def test_gibbs_updates_run_in_order_on_the_newest_values():
         (lambda x: eg.Normal(0, x).logpdf(1.0) - x, {"x": 2}, {"method": "slice"}, "NaN.*x = -"),
         ("-y^2 + 0*x", {"x": 0, "y": 0}, {}, "drift away: x.*improper"),
         ("x^2", {"x": 0}, {}, "drift away"),
+        (lambda x: -np.sum(np.diff(x) ** 2), {"x": np.zeros(60)}, {}, "drift away"),
         ("-log(1 + exp(-x))", {"x": 0}, {}, "drift away"),
         ("-log(x) - x", {"x": 1}, {"bounds": {"x": (0, None)}}, "drift away"),
         ("-x^2", {"x": [0, 0]}, {}, r"one number, but has the shape \(2,\)"),

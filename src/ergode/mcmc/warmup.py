@@ -10,7 +10,7 @@ from ergode.mcmc import metropolis
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import MetropolisSampler
 from ergode.mcmc.shaping import fit_bends, fit_shape, rescale
-from ergode.mcmc.target import Whitened, whitening
+from ergode.mcmc.target import Whitened, factor_of, whitening
 from ergode.mcmc.unknowns import freed, labels_of, wholeness
 
 _SWEEPS = 10
@@ -18,6 +18,8 @@ _MOST_SCALING_ROUNDS = 40
 _GROWTH = 1.6
 # How far beyond its start, as a factor, an unknown may go before the target is taken to be improper.
 _FARTHEST = 1e40
+# Along an endless ridge, rounding stops the chains sooner: once it is this many times as long as it is wide.
+_LONGEST_RIDGE = 1e13
 # Thinning aims at this correlation between one draw and the next.
 _CORRELATION_LEFT = 0.4
 
@@ -66,6 +68,8 @@ def check_drift(chains: Chains) -> None:
     if isinstance(chains.sampler, Whitened):
         gaps = np.minimum(values - bounds["low"][:, None], bounds["high"][:, None] - values)
         gone |= (gaps < 1e-280) & ~wholeness(chains.sampler.layout)[:, None]
+        if (factor := abs(factor_of(chains.settings))).ndim == 2:
+            gone |= (factor.max(axis=1) / _LONGEST_RIDGE > factor.diagonal())[:, None]
     if gone.any():
         row, chain = np.argwhere(gone)[0]
         raise SimulationError(
