@@ -96,6 +96,7 @@ def test_a_count_that_travels_too_far_is_refused():
     ("start", "drift", "noise", "exact"),
     [
         (0.0, 300, 1, stats.norm(300, 1)),
+        (0.0, "200*t", 1, stats.norm(100, 1)),
         (100.0, "-x", 0.3, stats.norm(100 / np.e, 0.3 * np.sqrt((1 - np.exp(-2)) / 2))),
         (1.0, "x", "0.01*x", stats.lognorm(0.01, scale=np.exp(1 - 0.01**2 / 2))),
     ],
@@ -109,3 +110,16 @@ def test_a_narrow_law_that_travels_far(start, drift, noise, exact):
 def test_a_travelling_law_still_meets_its_wall():
     model = eg.Process({"x": 0.0}, drift={"x": 25}, noise={"x": 1}, domain={"x": eg.Reflecting(None, 20)})
     assert model.evolve(2).ergode.mean().item() == pytest.approx(20 - 1 / 50, abs=1e-3)
+
+
+def test_a_travelling_law_with_jumps():
+    jumps = [eg.Jump(1, {"x": eg.Normal(1, 1)})]
+    law = eg.Process({"x": 0.0}, drift={"x": 100}, noise={"x": 1}, jumps=jumps).evolve(1)
+    assert [law.ergode.mean().item(), law.ergode.var().item()] == pytest.approx([101, 3], abs=3e-3)
+
+
+@pytest.mark.parametrize("drift", [0, 1])
+def test_a_law_is_shown_at_times_of_every_scale(drift):
+    times = np.geomspace(0.01, 1e6, 5)
+    law = eg.Process({"x": 0.0}, drift={"x": drift}, noise={"x": 1}).evolve(times)
+    assert law.ergode.var().values == pytest.approx(times, rel=5e-3)

@@ -30,6 +30,7 @@ _LEVELS = {
 }
 _MOST_REFINED = {1: 300_000, 2: 500_000, 3: 1_500_000}
 _ROUGH_RUNG, _MOST_ROUGH_CELLS = {1: 3, 2: 2, 3: 1}, 7000
+_MOST_STICKY_WORK = 500_000
 _FEWEST_GIVEN, _MOST_GIVEN, _CHEAPLY_HALVED = {1: 128, 2: 36, 3: 21}, {2: 72, 3: 30}, 300
 # The result's cells to a standard deviation, and the least and the most of them along one variable.
 _RESULT_CELLS = {1: (40, 400, 20_000), 2: (10, 80, 400), 3: (5, 40, 100)}
@@ -204,20 +205,25 @@ class Domain:
 
     def affords(self, level: int, sites: int) -> bool:
         cells = [len(axis) for axis in self.axes(level)]
+        is_dense = any(jump.is_random for jump in self.model.jumps) and not self.request.given_tolerance
+        # Beside an atom at a wall the error only halves at each level, and random jumps cost four times more.
+        if is_dense and math.prod(cells) * sites * level > _MOST_STICKY_WORK and self.sticky:
+            return False
         return math.prod(cells) * sites <= _MOST_REFINED[self.dimensions] and not (
             self.levels != _LEVELS[self.dimensions] and max(cells) > _MOST_ROUGH_CELLS
         )
 
     def result_edges(self, rows: int) -> dict[str, np.ndarray]:
-        """The cells of the result: even ones, unless those could not show the law at its widest."""
+        """The cells of the result: even ones, unless those could not show the law at every time."""
         kept = [span for span in self.spans if span.name in self.request.variables]
         edges = {}
         for span in kept:
             density, least, most = _RESULT_CELLS[len(kept)]
             most = max(min(most, int((RESULT_ENTRIES / rows) ** (1 / len(kept)))), least)
+            widest = min(span.broadest / 8, span.narrowest / 2) if len(kept) == 1 else span.broadest / 3
             if span.given is not None:
                 edges[span.name] = np.linspace(*span.given[:2], span.given[2] + 1)
-            elif span.name in self.rough or span.length / most < span.broadest / (8 if len(kept) == 1 else 3):
+            elif span.name in self.rough or span.length / most < widest:
                 wanted = density * (80 if span.name in self.rough else span.length / max(span.finest, 1e-300))
                 edges[span.name] = np.linspace(
                     span.reach[0], span.reach[1], int(np.clip(wanted, least, most)) + 1

@@ -31,6 +31,7 @@ class Span:
         self.reach = [max(given[0], self.walls[0]), min(given[1], self.walls[1])] if given else [0.0, 0.0]
         # The narrowest and the widest standard deviation that the law shows, for choosing the result's cells.
         self.finest = self.broadest = np.inf
+        self.narrowest = np.inf  # Like `broadest`, at the middle of the law, where `finest` is at any part.
         self._widenings = [0, 0]
         # A passage may fail by drifting for ever toward a wall where the noise fades: that is a far end.
         sides = zip(self.walls, self._kinds, strict=True)
@@ -169,7 +170,8 @@ class Span:
             least = np.maximum(least, 1e-6 * lengths.max())
         before, self.sizes = self.sizes | self._fixed, Sizes.resolving(quantiles, least)
         cores = np.diff(quantiles[:, _MIDDLE - 2 : _MIDDLE + 3]) / np.diff(SCORES)[0]
-        self.finest, self.broadest = float(cores.min()), float(cores[:, 1:3].mean(axis=1).max())
+        middles = cores[:, 1:3].mean(axis=1)
+        self.finest, self.narrowest, self.broadest = map(float, (cores.min(), middles.min(), middles.max()))
         return bool(
             (np.minimum(before.at(self.sizes.places), self.length / 6) < 3 * self.sizes.lengths).all()
         )

@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 
 from ergode.engine import graph
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import Expression, symbol
 from ergode.errors import SimulationError
+from ergode.formulas import timing
 from ergode.laws.axes import Rebinning
 from ergode.laws.domain import RESULT_ENTRIES, rough_variables
 from ergode.laws.landmarks import Landmarks, landmarks_of
@@ -25,10 +26,11 @@ from ergode.laws.request import Request
 
 _FAR, _CLEAR = 20, 10  # Standard deviations.
 _LONGEST = 200  # Relaxation times. Later, slow escapes matter more than the journey.
+_SAMPLES = 37
 _SHARES = np.geomspace(1 / 64, 1, 7)
 _ARITHMETIC = frozenset({"symbol", "add", "subtract", "negative", "multiply", "divide"})
 _SMOOTH = _ARITHMETIC | {"power", "sqrt", "exp", "log", "sin", "cos", "tanh"}
-_FEWEST_CELLS, _CELLS_TO_CORE = 100, 160
+_FEWEST_CELLS, _CELLS_TO_CORE, _FEWEST_TO_CORE = 100, 80, 10
 _NEGLECTED = 1e-5  # Of the tolerance, in each tail.
 _SPIKE = 0.1
 
@@ -39,9 +41,7 @@ Frame = tuple[Model, Callable[[np.ndarray], np.ndarray]]
 def followed(request: Request, times: np.ndarray, solve: Callable[[Request, np.ndarray], Law]) -> Law | None:
     """None unless the law travels far in this way, and within any grid that was given."""
     model = request.model
-    if not model.spatial or model.counted or model.jumps or not model.is_autonomous or request.since:
-        return None
-    if rough_variables(model) or not times[-1]:
+    if request.since or not times[-1] or not _is_movable(model, times[-1]):
         return None
     landmarks = landmarks_of(model, request.start)
     frame = (_linear_frame if _is_linear(model) else _curved_frame)(landmarks, times)
@@ -67,6 +67,15 @@ def _totals(law: Law) -> np.ndarray:
     return law.masses.reshape(len(law.masses), -1).sum(axis=1)
 
 
+def _is_movable(model: Model, end: float) -> bool:
+    """Whether it is a diffusion without breaks, whose jumps are the same everywhere and meet no wall."""
+    if not model.spatial or model.counted or model.events or rough_variables(model):
+        return False
+    terms = [term.expression for jump in model.jumps for term in jump.terms]
+    is_walled = bool(model.system.ends.keys() & {*model.spatial})
+    return not (model.involves_state(*terms) or (terms and is_walled) or len(model.breaks(0.0, end)))
+
+
 def _operations(model: Model, formulas: list[Expression]) -> set[str]:
     return {each.operation for each in graph.walk(formulas) if model.involves_state(each)}
 
@@ -75,7 +84,7 @@ def _is_linear(model: Model) -> bool:
     if not _operations(model, model.drift) <= _ARITHMETIC or model.system.ends.keys() & {*model.spatial}:
         return False
     slopes = [derivative(drift, name) for drift in model.drift for name in model.spatial]
-    return not model.involves_state(*slopes, *model.covariance.values())
+    return model.is_autonomous and not model.involves_state(*slopes, *model.covariance.values())
 
 
 def _start_width(landmarks: Landmarks, name: str) -> float:
@@ -121,23 +130,34 @@ def _curved_frame(landmarks: Landmarks, times: np.ndarray) -> Frame | None:
         [model.drift[0], derivative(model.drift[0], name), model.covariance[0, 0]],
         landmarks.centre[name],
     )
-    speed, noise = landmarks.motion(0)
+
+    def at(time: Any, shift: float) -> list[Any]:
+        return graph.evaluate(formulas, {**model.system.values(time), name: centre + shift})
+
+    speeds, _, spreads = at(end * np.arange(_SAMPLES) / _SAMPLES, 0.0)
+    jumping = max(landmarks.motion(0)[1] - np.ravel(spreads)[0], 0.0)
     duration, first = min(end, landmarks.relaxation), _start_width(landmarks, name) ** 2
-    variance = first + noise * duration
-    if not 0 < _FAR * np.sqrt(variance) < 2 * abs(speed) * duration or end > _LONGEST * duration:
+    speed, variance = np.abs(speeds).mean(), first + (np.mean(spreads) + jumping) * duration
+    if not 0 < _FAR * np.sqrt(variance) < 2 * speed * duration or end > _LONGEST * duration:
         return None
     from scipy.integrate import solve_ivp  # Slow to import.
 
-    def rates(_: float, state: np.ndarray) -> list[float]:
+    def rates(time: float, state: np.ndarray) -> list[float]:
         """Of the shift, of the variance of a narrow law about it, and of the widths that it has passed."""
-        drift, slope, spread = landmarks.evaluate(formulas, {name: centre + state[0]})
-        return [drift, 2 * slope * state[1] + spread, abs(drift) / np.sqrt(abs(state[1]) + variance / 100)]
+        drift, slope, spread = at(time, state[0])
+        return [
+            drift,
+            2 * slope * state[1] + spread + jumping,
+            abs(drift) / np.sqrt(abs(state[1]) + variance / 100),
+        ]
 
+    control = {
+        "rtol": 1e-10,
+        "atol": 1e-8 * np.array([np.sqrt(variance), variance, 1e6]),
+        "max_step": timing.resolving_step(model.system, np.empty(0), end),
+    }
     with np.errstate(all="ignore"):
-        scales = np.array([np.sqrt(variance), variance, 1e6])
-        path = solve_ivp(
-            rates, (0, end), [0, first, 0], "DOP853", dense_output=True, rtol=1e-10, atol=1e-8 * scales
-        )
+        path = solve_ivp(rates, (0, end), [0, first, 0], "DOP853", dense_output=True, **control)
     low, high = model.system.ends.get(name, (-np.inf, np.inf))
     room = np.minimum(centre + path.y[0] - low, high - centre - path.y[0])
     if not (path.success and path.y[2, -1] > 2 * _FAR and (room > _CLEAR * np.sqrt(np.abs(path.y[1]))).all()):
@@ -158,17 +178,29 @@ def _carried(model: Model, centre: float, shift: Callable[[Any], Any]) -> Model:
     return still
 
 
+def _edges(law: Law, name: str, shifts: np.ndarray, tolerance: float) -> np.ndarray:
+    """Even cells along the whole way, unless so many would be needed that each law gets cells of its own."""
+    own, masses, tail = law.edges[name], law.marginal(name), tolerance * _NEGLECTED
+    most = max(int((RESULT_ENTRIES / len(masses)) ** (1 / len(law.edges))), _FEWEST_CELLS)
+    marks = quantiles_of(own, masses, np.array([tail, 0.16, 0.84, 1 - tail]))
+    low, high = (marks[:, 0] + shifts).min(), (marks[:, -1] + shifts).max()
+    cores = (marks[:, 2] - marks[:, 1])[(masses.max(axis=1) < _SPIKE) | (masses.max(axis=1).min() >= _SPIKE)]
+    wanted = (high - low) / max(np.diff(own).min(), cores.min() / _CELLS_TO_CORE)
+    if len(law.edges) > 1 or (high - low) / most < cores.min() / _FEWEST_TO_CORE:
+        return np.linspace(low, high, int(np.clip(wanted, 2, most)) + 1)
+    scores = np.linspace(-1, 1, np.clip(most // len(masses), 20, 400)) * special.ndtri(1 - tail)
+    inner = quantiles_of(own, masses, special.ndtr(scores)) + shifts[:, None]
+    # Or else a law's last traces would lie in the vast cell that leads to the next, and swell its variance.
+    margins = np.ptp(inner, axis=1)[:, None] * np.array([0.1, 0.3, 1.0])
+    return np.unique(np.hstack([inner[:, :1] - margins, inner, inner[:, -1:] + margins]))
+
+
 def _moved(law: Law, shifts: dict[str, np.ndarray], request: Request) -> Law:
-    most = max(int((RESULT_ENTRIES / len(law.masses)) ** (1 / len(law.edges))), _FEWEST_CELLS)
-    edges = {}
-    for name, own in law.edges.items():
-        tail = request.tolerance * _NEGLECTED
-        marks = quantiles_of(own, law.marginal(name), np.array([tail, 0.16, 0.84, 1 - tail]))
-        low, high = (marks[:, 0] + shifts[name]).min(), (marks[:, -1] + shifts[name]).max()
-        width = max(np.diff(own).min(), np.median(marks[:, 2] - marks[:, 1]) / _CELLS_TO_CORE)
-        cells = min(max(round((high - low) / width), 2), most)
-        low, high, cells = request.grid.get(name, (low, high, cells))
-        edges[name] = np.linspace(low, high, cells + 1)
+    given = {name: np.linspace(low, high, cells + 1) for name, (low, high, cells) in request.grid.items()}
+    edges = {
+        name: given[name] if name in given else _edges(law, name, shifts[name], request.tolerance)
+        for name in law.edges
+    }
     rows = []
     for row, masses in enumerate(law.masses):
         is_smooth = masses.max() < _SPIKE  # A point start would ring if it were interpolated.
