@@ -113,7 +113,7 @@ def test_a_run_that_shortens_its_step_starts_afresh_and_is_found_again(path, mon
 
     monkeypatch.setattr(store, "_flush", unstable_once)
     stored = model.simulate(1, 600, 1, store=path)
-    assert stored.attrs["dt"] == first / 2
+    assert stored.attrs["dt"] == first / 4
     xr.testing.assert_identical(model.simulate(1, 600, 1, store=path), stored)
 
 

@@ -88,6 +88,13 @@ def test_an_invalid_request(arguments, message):
     fails_with(message, lambda: model.simulate(**{"times": 1, **arguments}))
 
 
+def indexes_in_a_loop(x):
+    position = 0
+    while position + 1 <= x:
+        position += 1
+    return 1 + 0 * TABLE[position]
+
+
 def raises_late(x):
     if x > 2.5:
         raise ValueError("too far")
@@ -102,7 +109,8 @@ def raises_late(x):
         ({"drift": {"x": "1 + 0*log(2 - x)"}}, r"At t = (2|1\.99).*drift of 'x' is"),
         ({"noise": {"x": "sqrt(x + 1) + 0.5"}}, "noise of 'x' is NaN"),
         ({"drift": {"x": "1 + 0*mu[floor(x)]"}}, "drift of 'x', index 2 is out of range for mu"),
-        ({"drift": {"x": lambda x: 1 + 0 * TABLE[int(x)]}}, "drift of 'x', it raised IndexError: index 2"),
+        ({"drift": {"x": lambda x: 1 + 0 * TABLE[int(x)]}}, "drift of 'x', index 2 is out of range"),
+        ({"drift": {"x": indexes_in_a_loop}}, "drift of 'x', it raised IndexError: index 2"),
         ({"drift": {"x": raises_late}}, "raised ValueError: too far"),
         ({"drift": {"x": "1 + 0*a"}, "let": {"a": "sqrt(1 - t)"}}, "let value 'a' is NaN"),
         ({"drift": {"x": 1}, "let": {"a": "log(1 - x)"}}, "let value 'a' is NaN"),

@@ -27,7 +27,9 @@ def sample(
     discrete: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A whole-number unknown.")
     ] = None,
-    method: Annotated[str, typer.Option(help="metropolis, slice, nuts or tempering.")] = "metropolis",
+    method: Annotated[
+        str | None, typer.Option(help="metropolis, slice, nuts or tempering; chosen for you if left out.")
+    ] = None,
     draws: Annotated[int | None, typer.Option(help="For each chain; until converged if left out.")] = None,
     warmup: Annotated[int | None, typer.Option(help="Sweeps for tuning; as needed if left out.")] = None,
     chains: Annotated[int | None, typer.Option(help="How many chains.")] = None,
@@ -69,9 +71,7 @@ def sample(
         "draws": sizes["draw"],
         "summary": summary.to_dict("index"),
     }
-    title = (
-        f"{sizes['chain']} chains of {sizes['draw']:,} draws (method {method}, seed {result.attrs['seed']})"
-    )
+    title = f"{sizes['chain']} chains of {sizes['draw']:,} draws (method {result.attrs['method']}, seed {result.attrs['seed']})"
     output.deliver(result, fields, lambda: common.print_frame(title, summary))
     if not result.attrs.get("converged", True):
         raise typer.Exit(common.DOUBTFUL)
