@@ -71,7 +71,8 @@ def sample(
         "draws": sizes["draw"],
         "summary": summary.to_dict("index"),
     }
-    title = f"{sizes['chain']} chains of {sizes['draw']:,} draws (method {result.attrs['method']}, seed {result.attrs['seed']})"
+    how = f"method {result.attrs['method']}, seed {result.attrs['seed']}"
+    title = f"{sizes['chain']} chains of {sizes['draw']:,} draws ({how})"
     output.deliver(result, fields, lambda: common.print_frame(title, summary))
     if not result.attrs.get("converged", True):
         raise typer.Exit(common.DOUBTFUL)
