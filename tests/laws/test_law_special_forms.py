@@ -53,6 +53,8 @@ def test_short_jumps_leave_a_given_grid():
 def test_a_passage_on_a_lattice_ends_on_the_threshold(tick):
     walk = eg.Process({"x": 0.0}, jumps=[eg.Jump(1, {"x": tick}), eg.Jump(1, {"x": -tick})])
     assert walk.first_passage(f"abs(x) >= {3 * tick:g}")["mean"].item() == pytest.approx(4.5)
+    on_grid = walk.first_passage(f"abs(x) >= {3 * tick:g}", grid={"x": (-5, 5, 50)})
+    assert on_grid["mean"].item() == pytest.approx(4.5)
 
 
 def test_a_start_inside_the_target_takes_no_time():
@@ -123,3 +125,17 @@ def test_a_law_is_shown_at_times_of_every_scale(drift):
     times = np.geomspace(0.01, 1e6, 5)
     law = eg.Process({"x": 0.0}, drift={"x": drift}, noise={"x": 1}).evolve(times)
     assert law.ergode.var().values == pytest.approx(times, rel=5e-3)
+
+
+def test_a_long_run_from_where_the_drift_has_no_slope():
+    law = eg.Process({"x": 0.0}, drift={"x": "4 - x^2"}, noise={"x": 0.3}).evolve(1e4)
+    places = np.linspace(1, 3, 2001)
+    weights = np.exp(2 * (4 * places - places**3 / 3) / 0.09)
+    assert law.ergode.mean().item() == pytest.approx(np.average(places, weights=weights), abs=1e-4)
+
+
+@pytest.mark.parametrize(("mean", "sd"), [(0, 0.03), (0.01, 0.002)])
+def test_many_jumps_that_are_much_shorter_than_a_cell(mean, sd):
+    law = eg.Process({"x": 0.0}, jumps=[eg.Jump(1000, {"x": eg.Normal(mean, sd)})]).evolve(1)
+    assert law.ergode.mean().item() == pytest.approx(1000 * mean, abs=1e-3)
+    assert law.ergode.var().item() == pytest.approx(1000 * (mean**2 + sd**2), rel=2e-3)

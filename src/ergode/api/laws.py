@@ -16,6 +16,7 @@ from ergode.engine.generator import Seed
 from ergode.errors import warn
 from ergode.laws import evolution, passage, stationary
 from ergode.laws.frames import following
+from ergode.laws.lattices import lattice_of
 from ergode.laws.model import Model
 from ergode.laws.request import Request
 from ergode.laws.threads import one_blas_thread
@@ -158,6 +159,8 @@ class Laws(Simulation):
     ) -> Request:
         whole = self._equation(self.variables)
         cells, limits = law_inputs.read_grid(grid, whole)
+        if exits and start is None:  # A lattice is followed exactly, and needs no cells.
+            cells = {name: each for name, each in cells.items() if not lattice_of(self._system, name)}
         names = [] if exits else law_inputs.read_variables(variables, whole)
         wanted = [*names, *cells, *limits] if start is None else self.variables
         model = Model(self._system, wanted, exits) if exits else self._equation(wanted)

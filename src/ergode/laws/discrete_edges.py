@@ -47,7 +47,7 @@ def short_of_exits(
     ranked = np.argsort(distances, axis=0)[:2]
     first, second = np.take_along_axis(near[:, chosen], ranked, axis=0)
     has_two = np.isfinite(np.take_along_axis(distances, ranked, axis=0)[1]) & (second != first)
-    second = np.where(has_two, second, first)
+    second[~has_two] = first[~has_two]
     share = has_two * (landed[chosen] - first) / np.where(has_two, second - first, 1.0)
     share = share if signed else np.maximum(share, 0.0)
     return _split(found, row, chosen, first, second, share)

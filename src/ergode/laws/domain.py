@@ -71,6 +71,7 @@ class Domain:
         self.free = [span for span in self.spans if span.given is None]
         self.rough = rough_variables(self.model)
         self.levels = _LEVELS[self.dimensions]
+        self._tightenings = 0
         self.closes_in = self.dimensions == 1 and bool(self.free)
 
     @property
@@ -183,6 +184,22 @@ class Domain:
                 span.widen(int(side), boldness=1.0 if self.dimensions == 1 else 0.25)
                 widened = True
         return widened
+
+    def tighten(self, law: Law, threshold: float) -> bool:
+        """Draw in ends that are far too wide for a variable that only jumps.
+
+        Coarse solutions spread short jumps too far, and blurring over a range that wide would hide any error.
+        """
+        if not (self.closes_in and self.rough and law.edges) or self._tightenings == _MOST_ZOOMS:
+            return False
+        span, shares = self.spans[0], np.array([threshold / 3, 1 - threshold / 3])
+        tails = quantiles_of(law.edges[span.name], law.marginal(span.name), shares)
+        tails, length = np.append(tails, span.needed), span.length
+        if self.model.is_flowing or not self.model.jumps or np.ptp(tails) > length / 4:
+            return False
+        span.draw_in(tails.min() - np.ptp(tails) / 4, tails.max() + np.ptp(tails) / 4)
+        self._tightenings += 1
+        return span.length < length
 
     def has_spread(self, factor: float) -> bool:
         return any(span.spread > factor for span in self.spans)

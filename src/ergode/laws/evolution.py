@@ -123,7 +123,7 @@ def _refined(domain: Domain, times: np.ndarray) -> Law:
         law, sunk = _solve(
             request, domain.axes(level), scheme, request.accuracy, times[len(opening) :], reduce
         )
-        if domain.widen(sunk, threshold):
+        if domain.widen(sunk, threshold) or domain.tighten(law, threshold):
             raise OutgrownError
         return stacked([*opening, law])
 

@@ -21,6 +21,7 @@ _OFFSETS = np.geomspace(1e-9, 1e12, 500)
 _SECTIONS = np.linspace(0, 1, 257)
 _MOST_POINTS, _MOST_REMEMBERED = 24, 64
 _POLES = ("divide", "power", "tan")
+_SHORTENINGS, _MUCH = 30, 8
 _NEWTON_STARTS, _NEWTON_STEPS = 256, 40
 
 
@@ -63,6 +64,16 @@ class Landmarks:
             sizes = np.nan_to_num(found.values[0] - self.centre[name])
             variance = variance + found.values[1][0] * np.exp(found.weights @ np.log(sizes**2 + 1e-300))
         return float(np.nan_to_num(drift, posinf=0, neginf=0)), abs(float(np.nan_to_num(variance, posinf=0)))
+
+    def steady_for(self, number: int, time: float) -> float:
+        """This time, or less if the drift grows on the way, as it may from a start where it has no slope."""
+        (drift, variance), name = self.motion(number), self.model.spatial[number]
+        times = time * 0.25 ** np.arange(_SHORTENINGS)
+        spreads = np.sqrt(variance * times)
+        places = self.centre[name] + drift * times + np.array([[-1], [1]]) * spreads
+        changes = np.abs(self.evaluate([self.model.drift[number]], {name: places})[0] - drift + 0 * places)
+        is_steady = ~(changes * times > _MUCH * (abs(drift) * times + spreads)).any(axis=0)
+        return float(times[is_steady.argmax()])
 
     def timescale(self) -> float:
         """Some time in which something happens."""

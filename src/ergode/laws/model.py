@@ -25,6 +25,7 @@ from ergode.laws.lattices import lattice_of
 from ergode.laws.outcomes import Outcomes, certain, draws_in, outcomes
 
 MOST_DIMENSIONS = 3
+_FEWEST_NODES = 8.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +183,7 @@ class Model:
             found = certain(results, {**values, **points}, count)
         else:
             pieces = Pieces(move.results, [], self.spatial)
+            resolution = min(resolution, self._enough_resolution(move, values, axes))
             rule = functools.partial(pieces.branches, values, None, resolution)
             rules = dict.fromkeys(pieces.flat if self.spatial else pieces.continuous, rule)
             found = outcomes(results, values, points, count, resolution, rules, pieces.order)
@@ -190,6 +192,15 @@ class Model:
                 if name in move.results:
                     found = spilling(found, list(move.results).index(name), points[name], axis)
         return found
+
+    def _enough_resolution(self, move: Move, values: Mapping[str, Any], axes: Sequence[Any]) -> float:
+        """A jump much shorter than the cells needs few nodes, however fine the cells are beside the law."""
+        changes = [term.expression for term in move.terms[1:]]
+        is_simple = move in self.jumps and len(axes) == len(changes) == len(draws_in(changes)) == 1
+        if not is_simple or self.spatial[0] not in move.results or self.involves_state(*changes):
+            return np.inf
+        reach = np.ptp(outcomes(changes, values, {}, 1).values[0]) / np.diff(axes[0].edges).min()
+        return max(_FEWEST_NODES, reach) if np.isfinite(reach) else np.inf
 
     def changes(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The sizes of a lone variable's jumps from 0, and the rate of each."""

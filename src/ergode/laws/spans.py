@@ -106,6 +106,10 @@ class Span:
             max(self._first_extent, self._extent) if not any(self._widenings) else self._first_extent
         )
 
+    def draw_in(self, low: float, high: float) -> None:
+        """Shrink to these ends, from which any widening starts gently again."""
+        self.reach, self._widenings = [max(low, self.reach[0]), min(high, self.reach[1])], [0, 0]
+
     def _approach(self, side: int, share: float) -> None:
         """End short of a wall, by this share of the distance from the centre."""
         wall = self.walls[side]
@@ -151,6 +155,7 @@ class Span:
         drift, variance = landmarks.motion(self._number)
         time = min(horizon, landmarks.relaxation)
         time = time if time < np.inf else landmarks.timescale()
+        time = landmarks.steady_for(self._number, time)
         scale = max(math.sqrt(variance * time), np.ptp(spread) / 6, abs(drift) * time / 20)
         scale = min(scale or abs(self.centre) / 100 or 1.0, self.walls[1] - self.walls[0])
         low, high = spread[0] + min(drift * time, 0), spread[-1] + max(drift * time, 0)

@@ -24,7 +24,7 @@ from ergode.laws.meshes import SCORES, quantiles_of
 from ergode.laws.model import Model
 from ergode.laws.request import Request
 
-_FAR, _CLEAR = 20, 10  # Standard deviations.
+_NEAR, _FAR, _CLEAR = 5, 20, 10  # Standard deviations.
 _LONGEST = 200  # Relaxation times. Later, slow escapes matter more than the journey.
 _SAMPLES = 37
 _SHARES = np.geomspace(1 / 64, 1, 7)
@@ -41,9 +41,11 @@ Frame = tuple[Model, Callable[[np.ndarray], np.ndarray]]
 def followed(request: Request, times: np.ndarray, solve: Callable[[Request, np.ndarray], Law]) -> Law | None:
     """None unless the law travels far in this way, and within any grid that was given."""
     model = request.model
-    if request.since or not times[-1] or not _is_movable(model, times[-1]):
+    if request.since or not times[-1] or not model.spatial:
         return None
     landmarks = landmarks_of(model, request.start)
+    if _is_slow(landmarks, times[-1]) or not _is_movable(model, times[-1]):
+        return None
     frame = (_linear_frame if _is_linear(model) else _curved_frame)(landmarks, times)
     if frame is None:
         return None
@@ -67,9 +69,16 @@ def _totals(law: Law) -> np.ndarray:
     return law.masses.reshape(len(law.masses), -1).sum(axis=1)
 
 
+def _is_slow(landmarks: Landmarks, end: float) -> bool:
+    """A quick test, which spares most models the rest."""
+    duration, model = min(end, landmarks.relaxation), landmarks.model
+    motions = map(landmarks.motion, range(len(model.spatial)))
+    return model.is_autonomous and all(speed**2 * duration <= _NEAR**2 * noise for speed, noise in motions)
+
+
 def _is_movable(model: Model, end: float) -> bool:
     """Whether it is a diffusion without breaks, whose jumps are the same everywhere and meet no wall."""
-    if not model.spatial or model.counted or model.events or rough_variables(model):
+    if model.counted or model.events or rough_variables(model):
         return False
     terms = [term.expression for jump in model.jumps for term in jump.terms]
     is_walled = bool(model.system.ends.keys() & {*model.spatial})
@@ -140,29 +149,38 @@ def _curved_frame(landmarks: Landmarks, times: np.ndarray) -> Frame | None:
     speed, variance = np.abs(speeds).mean(), first + (np.mean(spreads) + jumping) * duration
     if not 0 < _FAR * np.sqrt(variance) < 2 * speed * duration or end > _LONGEST * duration:
         return None
-    from scipy.integrate import solve_ivp  # Slow to import.
 
     def rates(time: float, state: np.ndarray) -> list[float]:
-        """Of the shift, of the variance of a narrow law about it, and of the widths that it has passed."""
+        """Of the shift, the variance of a narrow law about it, the widths passed and the relaxation times."""
         drift, slope, spread = at(time, state[0])
-        return [
-            drift,
-            2 * slope * state[1] + spread + jumping,
-            abs(drift) / np.sqrt(abs(state[1]) + variance / 100),
-        ]
+        width = np.sqrt(abs(state[1]) + variance / 100)
+        return [drift, 2 * slope * state[1] + spread + jumping, abs(drift) / width, abs(slope)]
 
-    control = {
-        "rtol": 1e-10,
-        "atol": 1e-8 * np.array([np.sqrt(variance), variance, 1e6]),
-        "max_step": timing.resolving_step(model.system, np.empty(0), end),
-    }
-    with np.errstate(all="ignore"):
-        path = solve_ivp(rates, (0, end), [0, first, 0], "DOP853", dense_output=True, **control)
+    path = _integrated(rates, first, variance, end, timing.resolving_step(model.system, np.empty(0), end))
+    if path is None:
+        return None
     low, high = model.system.ends.get(name, (-np.inf, np.inf))
     room = np.minimum(centre + path.y[0] - low, high - centre - path.y[0])
-    if not (path.success and path.y[2, -1] > 2 * _FAR and (room > _CLEAR * np.sqrt(np.abs(path.y[1]))).all()):
+    if not (path.y[2, -1] > 2 * _FAR and (room > _CLEAR * np.sqrt(np.abs(path.y[1]))).all()):
         return None
     return _carried(model, centre, lambda time: path.sol(time)[0]), lambda times: path.sol(times)[:1].T
+
+
+def _integrated(rates: Callable, first: float, variance: float, end: float, longest: float) -> Any:
+    """The solution, or None if it is undefined, explodes or lasts too many relaxation times."""
+    from scipy.integrate import solve_ivp  # Slow to import.
+
+    def is_stale(_: float, state: np.ndarray) -> float:
+        return state[3] - _LONGEST
+
+    vars(is_stale)["terminal"] = True
+    start, scales = np.array([0, first, 0, 0]), np.array([np.sqrt(variance), variance, 1e6, 1e6])
+    control = {"rtol": 1e-10, "atol": 1e-8 * scales, "max_step": longest, "events": is_stale}
+    with np.errstate(all="ignore"):
+        if not np.isfinite(rates(0.0, start)).all():
+            return None
+        path = solve_ivp(rates, (0, end), start, "DOP853", dense_output=True, **control)
+    return path if path.status == 0 else None
 
 
 def _carried(model: Model, centre: float, shift: Callable[[Any], Any]) -> Model:
