@@ -17,8 +17,9 @@ from ergode.engine.runner import cancel_flag
 
 # Lanes that an interpreted formula gets in one call, at most.
 INTERPRETED_LANES = 8192
-# Two registers a value hide the latency of short kernels; longer ones run out of registers instead.
+# Several registers a value hide the latency of short kernels; longer ones run out of registers instead.
 _LONGEST_DOUBLED_PROGRAM = 2500
+_WIDEST = 16
 
 
 class Fault(Exception):
@@ -70,7 +71,9 @@ class Kernel:
         if count == 1:
             return 1
         lanes = register_lanes()
-        return 2 * lanes if count > lanes and len(self.program) <= _LONGEST_DOUBLED_PROGRAM else lanes
+        if count <= lanes or len(self.program) > _LONGEST_DOUBLED_PROGRAM:
+            return lanes
+        return _WIDEST if count >= 4 * _WIDEST else 2 * lanes
 
     def compile(self, width: int) -> tuple[Translation, MachineCode]:
         if width not in self._compiled:
