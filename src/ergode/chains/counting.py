@@ -18,9 +18,10 @@ def count_pairs(sources: np.ndarray, targets: np.ndarray, size: int) -> Matrix:
         return sparse_counts(sources, targets, size)
 
     def count(start: int, stop: int) -> np.ndarray:
-        counts = np.zeros((size, size), np.int32)
-        _count(sources[start:stop], targets[start:stop], counts)
-        return counts
+        # Single bytes keep the table in the cache; the carries are seldom touched.
+        units, carries = np.zeros((size, size), np.uint8), np.zeros((size, size), np.int32)
+        carried = _count(sources[start:stop], targets[start:stop], units, carries)
+        return units + 256 * carries if carried else units
 
     if len(sources) < _FEWEST_FOR_THREADS:
         return count(0, len(sources)).astype(float)
@@ -39,11 +40,17 @@ def sparse_counts(sources: np.ndarray, targets: np.ndarray, size: int) -> Matrix
 
 
 @native
-def _count(sources: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> None:
+def _count(sources: np.ndarray, targets: np.ndarray, units: np.ndarray, carries: np.ndarray) -> bool:
+    carried = False
     for place in range(len(sources)):
         source, target = sources[place], targets[place]
         if source >= 0 and target >= 0:
-            counts[np.uintp(source), np.uintp(target)] += 1
+            cell = np.uintp(source), np.uintp(target)
+            units[cell] = count = np.uint8(units[cell] + 1)
+            if count == 0:
+                carries[cell] += 1
+                carried = True
+    return carried
 
 
 def number_pairs(first: np.ndarray, second: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

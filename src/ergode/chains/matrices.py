@@ -37,7 +37,8 @@ def off_diagonal(matrix: Matrix) -> Matrix:
 
 
 def row_sums(matrix: Matrix) -> np.ndarray:
-    return matrix @ np.ones(matrix.shape[1])
+    # A dense product would wake BLAS's threads, which then spin on the cores that ours need next.
+    return matrix @ np.ones(matrix.shape[1]) if sparse.issparse(matrix) else matrix.sum(axis=1, dtype=float)
 
 
 def exit_rates(rates: Matrix) -> np.ndarray:
@@ -53,7 +54,7 @@ def plus_diagonal(matrix: Matrix, diagonal: np.ndarray) -> Matrix:
 def scaled(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = None) -> Matrix:
     """diag(rows) @ matrix @ diag(columns)."""
     if not sparse.issparse(matrix):
-        return rows[:, None] * matrix * (1.0 if columns is None else columns)
+        return rows[:, None] * matrix if columns is None else rows[:, None] * matrix * columns
     result = matrix.copy()
     result.data *= np.repeat(rows, np.diff(matrix.indptr))
     if columns is not None:
