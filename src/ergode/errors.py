@@ -36,6 +36,11 @@ def warn(message: str, category: type[Warning] = AccuracyWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def capitalised(text: str) -> str:
+    """For the start of a sentence. Unlike `str.capitalize`, it leaves users' names as they are."""
+    return text[:1].upper() + text[1:]
+
+
 def choices(name: object, known: Iterable[object]) -> str:
     """The end of a message about an unknown name: the nearest known one, then the list."""
     names = [str(each) for each in known]

@@ -10,7 +10,7 @@ import numpy as np
 from ergode.engine import graph
 from ergode.engine.expression import Expression, symbol
 from ergode.engine.functions import maximum
-from ergode.errors import ModelError, choices
+from ergode.errors import ModelError, capitalised, choices
 from ergode.formulas.examples import Examples, evaluate_typically
 from ergode.formulas.noise import Noise
 from ergode.formulas.parameters import Parameters, check_name
@@ -153,7 +153,7 @@ class Equations:
         label = f"jump {number}" if jump.name is None else f"the jump {jump.name!r}"
         if jump.name is None and 0 < len(jump.change) <= 3:
             label += f" (of {', '.join(map(str, jump.change))})"
-        self._require(jump.change, f"{label[0].upper()}{label[1:]} changes")
+        self._require(jump.change, f"{capitalised(label)} changes")
         scope = self.scope.with_let(jump.let, random=True)
         change = {
             name: scope.scalar(formula, f"the change of {name!r} in {label}", random=True)

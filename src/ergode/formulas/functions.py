@@ -12,7 +12,7 @@ from ergode.distributions import Distribution, Mixture
 from ergode.distributions.base import one_call
 from ergode.engine import arrays
 from ergode.engine.expression import Expression
-from ergode.errors import ModelError, SpeedWarning, choices, warn
+from ergode.errors import ModelError, SpeedWarning, capitalised, choices, warn
 from ergode.formulas import failures
 from ergode.formulas.branches import parameters_of
 from ergode.formulas.cloning import OWN_RANDOMNESS, RANDOM_REMEDY, snapshot
@@ -186,7 +186,7 @@ def _read(
         chosen = choice.compiled()
     except Exception as error:
         warn(
-            f"{label[0].upper()}{label[1:]} runs in the Python interpreter, which is slower: "
+            f"{capitalised(label)} runs in the Python interpreter, which is slower: "
             f"{_reason(error)}. Functions that use only math, NumPy and plain Python are compiled.",
             SpeedWarning,
         )

@@ -13,7 +13,7 @@ from ergode.distributions import Distribution
 from ergode.engine import arrays, graph
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast, node, where
 from ergode.engine.functions import any_of
-from ergode.errors import ModelError
+from ergode.errors import ModelError, capitalised
 from ergode.formulas import failures, functions, strings
 from ergode.formulas.branches import map_entries, parameters_of
 from ergode.formulas.examples import Examples, evaluate_typically, has_draws
@@ -115,7 +115,7 @@ class Scope:
         if isinstance(term.value, Distribution):
             term = replace(term, value=term.value.as_draw())
         if not random and has_draws(cast(entry) for entry in arrays.plain(term.value).flat):
-            raise ModelError(f"{label[0].upper()}{label[1:]} cannot be random, but holds a distribution.")
+            raise ModelError(f"{capitalised(label)} cannot be random, but holds a distribution.")
         return term
 
     def scalar(self, formula: Any, label: str, random: bool = False) -> Term:
@@ -123,8 +123,7 @@ class Scope:
         term = self.drawn(formula, label, random)
         if shape := getattr(term.value, "shape", ()):
             raise ModelError(
-                f"{label[0].upper()}{label[1:]} must be one number, but has the shape {shape}. "
-                "Index it or sum it."
+                f"{capitalised(label)} must be one number, but has the shape {shape}. Index it or sum it."
             )
         return term
 
@@ -134,9 +133,7 @@ class Scope:
         if term.value.kind is BOOL:
             return term
         if term.value.operation not in ("output", "where", "cast", "symbol"):
-            raise ModelError(
-                f"{label[0].upper()}{label[1:]} must be a condition such as 'x >= 1', not a number."
-            )
+            raise ModelError(f"{capitalised(label)} must be a condition such as 'x >= 1', not a number.")
         undefined = Failure(term.value != term.value, "the result is NaN", term.value)
         opaque = term.value.operation == "output"
         return replace(term, value=cast(term.value, BOOL), failures=term.failures + (undefined,) * opaque)
@@ -198,18 +195,17 @@ def _redrawn(value: Expression) -> Expression:
 
 
 def _constant(formula: Any, label: str) -> Any:
-    refuse_masked(formula, f"{label[0].upper()}{label[1:]}")
+    refuse_masked(formula, capitalised(label))
     try:
         numbers = np.asarray(formula)
     except ValueError:
         numbers = np.asarray(None)
     if numbers.dtype.kind not in "biuf":
         raise ModelError(
-            f"{label[0].upper()}{label[1:]} must be a number, a string, a function or a distribution, "
-            f"not {formula!r}."
+            f"{capitalised(label)} must be a number, a string, a function or a distribution, not {formula!r}."
         )
     if np.isnan(numbers).any():
-        raise ModelError(f"{label[0].upper()}{label[1:]} is NaN.")
+        raise ModelError(f"{capitalised(label)} is NaN.")
     if not numbers.ndim:
         return cast(numbers.item(), BOOL if numbers.dtype.kind == "b" else FLOAT)
     kind = BOOL if numbers.dtype.kind == "b" else FLOAT

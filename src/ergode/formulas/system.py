@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ergode.engine import graph
-from ergode.errors import ModelError
+from ergode.errors import ModelError, capitalised
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parameters import Parameters
@@ -62,7 +62,7 @@ class System:
         for term, number in zip(terms.values(), numbers, strict=True):
             if not np.isfinite(number):
                 complaint = term.complaint(values) or ""
-                raise ModelError(f"{complaint[:1].upper()}{complaint[1:]}. Check it and the parameters.")
+                raise ModelError(f"{capitalised(complaint)}. Check it and the parameters.")
         return dict(zip(terms, map(float, numbers), strict=True))
 
     def _starts_whole(self, name: str) -> bool:

@@ -16,7 +16,7 @@ from ergode.engine.lanes import Buffer, Scratch, across, argument, span, when
 from ergode.engine.runner import Runner, require_memory
 from ergode.engine.streams import Stream, keys
 from ergode.engine.sums import Captured
-from ergode.errors import SimulationError
+from ergode.errors import SimulationError, capitalised
 from ergode.mcmc.frame import Entries, Frame, Rows, each, flag
 from ergode.mcmc.model import Model
 from ergode.mcmc.unknowns import Layout, shown, size_of
@@ -209,4 +209,4 @@ class Chains:
         label, place = trouble.label, shown(self.sampler.layout, point)
         cause = self.model.complaint(label, point)
         ending = f": {cause}" if cause else ""
-        return f"{label[0].upper()}{label[1:]} {trouble.fault} at {place}{ending}. {trouble.remedy}"
+        return f"{capitalised(label)} {trouble.fault} at {place}{ending}. {trouble.remedy}"

@@ -12,7 +12,7 @@ from ergode.engine import sums
 from ergode.engine.expression import FLOAT, Expression, cast, element
 from ergode.engine.functions import isfinite
 from ergode.engine.lanes import Variable, argument, fail, masked
-from ergode.errors import ModelError
+from ergode.errors import ModelError, capitalised
 from ergode.formulas.examples import has_draws
 from ergode.mcmc import methods
 from ergode.mcmc.driver import Chains, Trouble
@@ -92,7 +92,7 @@ def read_law(model: Model, unknown: Unknown, formula: Any, label: str) -> Law:
     # One distribution may serve all entries, each with a draw of its own. One draw may not.
     if shape != unknown.shape and not (is_law and shape == unknown.shape[len(unknown.shape) - len(shape) :]):
         raise ModelError(
-            f"{label[0].upper()}{label[1:]} has the shape {shape}, but {unknown.name!r} starts with "
+            f"{capitalised(label)} has the shape {shape}, but {unknown.name!r} starts with "
             f"the shape {unknown.shape}. A sum may be missing, or the start may need to be an array."
         )
     recipe, leaves = term.value._parts if is_law else (None, [term.value])

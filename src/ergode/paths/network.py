@@ -14,7 +14,7 @@ from ergode.engine import graph
 from ergode.engine.expression import FLOAT, INT, Expression, cast, element, rebuild, symbol, where
 from ergode.engine.functions import pick
 from ergode.engine.lanes import Scratch, Variable, span, when
-from ergode.errors import ModelError
+from ergode.errors import ModelError, capitalised
 from ergode.formulas.equations import JumpRule
 from ergode.formulas.system import System
 from ergode.paths.form import Form
@@ -133,9 +133,7 @@ class Network:
         numbers = graph.evaluate([*constants, *(term.expression for _, term in changes)], system.values())
         for (name, term), amount in zip(changes, numbers[len(constants) :], strict=True):
             if not np.isfinite(amount) or (name in system.discrete and amount != round(amount)):
-                raise ModelError(
-                    f"{term.label[0].upper()}{term.label[1:]} is {amount:g}, which {name!r} cannot take."
-                )
+                raise ModelError(f"{capitalised(term.label)} is {amount:g}, which {name!r} cannot take.")
         return {
             "constants": np.array([*numbers[: len(constants)], 0.0], float),
             "amounts": np.array([*numbers[len(constants) :], 0.0], float),
