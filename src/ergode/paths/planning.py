@@ -20,6 +20,7 @@ from ergode.paths.schedule import Schedule
 from ergode.paths.search import FEWEST_PATHS_ASSUMED
 
 _SETS_TRIED = 24
+_FEW_PATHS = 2048
 
 
 @dataclass(frozen=True)
@@ -82,17 +83,15 @@ def _schedule(form: Form, system: System, times: np.ndarray) -> Schedule:
 def _piloted(
     form: Form, systems: Sequence[System], times: np.ndarray, paths: int, method: str | None, runner: Runner
 ) -> Choice:
-    quiet, paths = (
-        Runner(runner.threads, progress=False),
-        max(paths, FEWEST_PATHS_ASSUMED * (paths > 2048)),
-    )
+    quiet = Runner(runner.threads, progress=False)
+    # Runs of few paths all share one choice.
+    sized_for = 0 if paths <= _FEW_PATHS else max(paths, FEWEST_PATHS_ASSUMED)
 
     def choose(system: System, method: str | None) -> Choice:
-        key = (form, method, paths if paths > 2048 else 0, hash(times.tobytes()))
         return cached(
             system.cache,
-            key,
-            lambda: tightest([pilot.choose(form, system, times, key[2], method, quiet)]),
+            (form, method, sized_for, hash(times.tobytes())),
+            lambda: tightest([pilot.choose(form, system, times, sized_for, method, quiet)]),
         )
 
     tried = _telling_sets(systems)
@@ -106,8 +105,8 @@ def _piloted(
     if not choice.settled:
         warn(
             f"The result still changed with the step at dt = {choice.limits.min():.3g}, as it does for "
-            "chaotic "
-            "dynamics without noise. Late times may be inaccurate. Shorten the run, or set dt yourself."
+            "chaotic dynamics without noise. Late times may be inaccurate. Shorten the run, or set dt "
+            "yourself."
         )
     return choice
 
