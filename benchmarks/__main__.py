@@ -1,8 +1,9 @@
-"""Time Ergode beside its rivals: `python -m benchmarks [--write] [SUITE[:JOB] ...]`.
+"""Time Ergode beside its rivals: `python -m benchmarks [--write] [SUITE[:JOB] | breadth[:AREA[.CASE]] ...]`.
 
 A suite is a module in benchmarks/suites. Its docstring is its title and method, and each of its
-functions named `job_*` yields rows. Every job runs in a new process, so that none inherits another's
-threads or compiled code. `--write` rewrites the page in docs from a run of everything.
+functions named `job_*` yields rows. An area is a module of cases in benchmarks/breadth. Every job and case
+runs in a new process, so that none inherits another's threads or compiled code. `--write` rewrites the page
+in docs from a run of everything.
 """
 
 import argparse
@@ -19,40 +20,54 @@ from pathlib import Path
 
 from llvmlite import binding
 
-from benchmarks import suites
+from benchmarks import breadth, suites, tables
 from benchmarks.harness import load, run_job
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
-FAILED = "**failed**"
-HEADER = "| Job | Ergode | Rival | Its figure | Ratio | Target | Answers |\n|---|---|---|---|---|---|---|"
 
 
-def format_row(row):
-    ours = f"{row.ours:.3g} {row.unit}"
-    rival = ratio = target = ""
-    if row.rival is not None:
-        rival, ratio = f"{row.rival:.3g} {row.unit}", f"**{row.rival / row.ours:.1f}x**"
-    if row.target is not None:
-        target = f"{row.target:g}x" + ("" if row.rival / row.ours >= row.target else ", **missed**")
-    if row.limit is not None:
-        target = f"under {row.limit:g} {row.unit}" + ("" if row.ours <= row.limit else ", **missed**")
-    return "| " + " | ".join([row.job, ours, row.rival_name, rival, ratio, target, row.check]) + " |"
+def modules_in(package):
+    return [module.name for module in pkgutil.iter_modules(package.__path__)]
 
 
-def run_suite(selection):
-    """Yield the lines of one suite's section."""
-    suite, _, only = selection.partition(":")
-    module = load(suite)
+def heading(module, level):
     title, _, method = inspect.getdoc(module).partition("\n\n")
-    yield f"\n## {title.rstrip('.')}\n\n{method}\n\n{HEADER}"
-    jobs = [only] if only else [name[4:] for name in vars(module) if name.startswith("job_")]
-    for job in jobs:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            try:
-                yield from map(format_row, pool.submit(run_job, suite, job).result())
-            except Exception as error:  # The page shows it, and the other jobs still run.
-                traceback.print_exception(error)
-                yield f"| {job} | {FAILED} | | | | | {type(error).__name__} |"
+    return f"\n{'#' * level} {title.rstrip('.')}\n\n{method}"
+
+
+def in_new_process(work, *arguments):
+    """None stands for a failure, which the page shows while the other jobs still run."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(work, *arguments).result()
+        except Exception as error:
+            traceback.print_exception(error)
+            return None
+
+
+def run_suite(suite, only):
+    module = load(suite)
+    yield f"{heading(module, 2)}\n\n{tables.JOB_HEADER}"
+    for job in [only] if only else [name[4:] for name in vars(module) if name.startswith("job_")]:
+        rows = in_new_process(run_job, suite, job)
+        yield from [tables.failure(job)] if rows is None else map(tables.job_line, rows)
+
+
+def run_breadth(selection):
+    chosen_area, _, only = selection.partition(".")
+    yield heading(breadth, 2)
+    for area in [chosen_area] if chosen_area else modules_in(breadth):
+        yield f"{heading(breadth.load_area(area), 3)}\n\n{tables.CASE_HEADER}"
+        cases = breadth.cases_in(area)
+        for name in [only] if only else cases:
+            timings = in_new_process(breadth.measure, area, name)
+            yield tables.failure(name) if timings is None else tables.case_line(cases[name], timings)
+
+
+def run(selection):
+    """Yield the lines of one section of the page."""
+    suite, _, only = selection.partition(":")
+    return run_breadth(only) if suite == "breadth" else run_suite(suite, only)
 
 
 def introduction():
@@ -60,7 +75,7 @@ def introduction():
     return (
         "# Benchmarks\n\n`make benchmarks` writes this page. Ergode and its rival run in the same process, "
         "one after the other, through their public interfaces, in float64 and warm. Each figure is the best "
-        "of up to five runs, and a job fails if the answers disagree. A ratio above 1 is in Ergode's "
+        "of several runs, and a job fails if the answers disagree. A ratio above 1 is in Ergode's "
         f"favour.\n\nMeasured on {datetime.date.today()}: {os.cpu_count()} cores of "
         f"{binding.get_host_cpu_name()} ({', '.join(vectors)}), Python {platform.python_version()}."
     )
@@ -74,13 +89,13 @@ def main():
     if options.write and options.selections:
         parser.error("--write needs a run of every suite")
     lines = [introduction()]
-    for selection in options.selections or [suite.name for suite in pkgutil.iter_modules(suites.__path__)]:
-        for line in run_suite(selection):
+    for selection in options.selections or [*modules_in(suites), "breadth"]:
+        for line in run(selection):
             print(line, flush=True)
             lines.append(line)
     if options.write:
         PAGE.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    sys.exit(any(FAILED in line for line in lines))
+    sys.exit(any(tables.FAILED in line for line in lines))
 
 
 if __name__ == "__main__":
