@@ -28,14 +28,19 @@ without_allocation = native_with(_nrt=False, forceinline=True)
 
 
 class Moving(NamedTuple):
-    """The number `base + scale*position[entry]`, or the array `base` from `scale*position[entry]` on."""
+    """With `shift = offset + scale*position[entry]`: the number `base + shift`, or `base[shift:]`."""
 
     base: Any
     entry: int
     scale: int = 1
+    offset: int = 0
+
+    @property
+    def unit(self) -> int:
+        return self.base.itemsize if isinstance(self.base, np.ndarray) else 1
 
     def at(self, position: Sequence[int]) -> Any:
-        shift = self.scale * position[self.entry]
+        shift = self.offset + self.scale * position[self.entry]
         return self.base.reshape(-1)[shift:] if isinstance(self.base, np.ndarray) else self.base + shift
 
 
@@ -81,7 +86,7 @@ class Calls:
             moving = {name: each if isinstance(each, Moving) else Moving(each, 0, 0) for name, each in given}
             packed = _pack(translation, {name: each.base for name, each in moving.items()}).tolist()
             words = [
-                (word, each.entry, each.scale * getattr(each.base, "itemsize", 1))
+                (word + each.offset * each.unit, each.entry, each.scale * each.unit)
                 for word, each in zip(packed[FIRST_ARGUMENT:], moving.values(), strict=True)
             ]
         address = ctypes.c_void_p.from_buffer(function).value or 0

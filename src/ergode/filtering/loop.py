@@ -173,7 +173,7 @@ def _advance(
     for call in range(JITTER if advancing else SUM, SUM + 1):
         if call == MOVE and paths:
             position[SEGMENT] = handover.segments[row]
-            position[STOPS] = handover.segments[row + 1] - handover.segments[row] - 1
+            position[STOPS] = handover.segments[row + 1] - handover.segments[row]
             for cell in range(handover.starts.shape[2]):
                 for particle in range(begin, end):
                     handover.starts[worker, particle - begin, cell] = values[cell, particle]

@@ -20,7 +20,7 @@ from ergode.formulas.scope import tier_of
 from ergode.formulas.system import System
 from ergode.paths import planning
 from ergode.paths.faults import explain
-from ergode.paths.kernels import cached, kernel_for
+from ergode.paths.kernels import cached
 from ergode.paths.methods import METHODS
 
 # A block's arrays stay in the first-level cache. Paths are dearer, so smaller blocks are worth sharing.
@@ -196,27 +196,18 @@ class ParticleFilter:
         ]
 
     def _path_call(self, plan: planning.Plan, shared: Mapping[str, Any]) -> Call:
-        """The schedule is cut into one for each row, laid end to end, each one longer than its stops."""
+        """Each row runs the stretch of the schedule that leads up to it, and records only the last stop."""
         run, handover, lanes = plan.runs[0], self._handover, self._handover.starts.shape[1]
-        schedule = run.schedule
-        ends = np.searchsorted(schedule.stops, schedule.times) + 1
-        ends = ends if self.rows.earlier else np.append(0, ends)
-        segments = ends - ends[0] + np.arange(len(ends))
-        positions = np.arange(segments[-1]) + np.repeat(ends[:-1] - segments[:-1], np.diff(segments))
-        by_stop = {
-            name: each for name, each in schedule.arguments.items() if np.shape(each) == schedule.stops.shape
-        }
-        by_stop |= {} if run.steps is None else {"steps": run.steps}
-        arrays = {name: np.take(each, positions, mode="clip") for name, each in by_stop.items()}
-        arrays |= {"edges": schedule.edges[positions], "recorded": np.zeros(len(positions), np.int64)}
-        arrays["recorded"][segments[1:] - 1] = 1
-        self._handover = handover._replace(segments=segments)
-        kernel, peculiar, width = kernel_for(self.stages.form, plan.method, run.system, lanes)
-        arguments = {**shared, **peculiar, **{name: Moving(each, SEGMENT) for name, each in arrays.items()}}
+        ends = np.searchsorted(run.schedule.stops, run.schedule.times) + 1
+        self._handover = handover._replace(segments=ends if self.rows.earlier else np.append(0, ends))
+        longest = int(np.diff(self._handover.segments).max())
+        kernel, arguments, width = run.launch(self.stages.form, plan.method, lanes)
+        arguments |= {**shared, **{name: Moving(each, SEGMENT) for name, each in run.by_segment.items()}}
         for name in ("starts", "counts", "reals"):
             arguments[name] = Moving(getattr(handover, name), WORKER, getattr(handover, name)[0].size)
         arguments |= {"stops": Moving(0, STOPS), "paths": Moving(0, COUNT), "first_path": Moving(0, STREAM)}
-        return Call(kernel, arguments | {"columns": 1, "coarse": 0, "wiener_sign": 1.0}, lanes, width)
+        arguments["recorded"] = Moving(np.arange(longest + 1) // longest, STOPS, -1, longest)
+        return Call(kernel, arguments | {"columns": 1, "stability_limit": np.inf}, lanes, width)
 
     @property
     def particles(self) -> dict[str, np.ndarray]:

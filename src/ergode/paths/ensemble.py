@@ -50,6 +50,20 @@ class Run:
     steps: np.ndarray | None = None
     arguments: Mapping[str, float] = field(default_factory=dict)
 
+    @property
+    def by_segment(self) -> dict[str, np.ndarray]:
+        """The arguments that the kernel indexes by segment. A filter passes them from each row's first on."""
+        given = {**self.schedule.arguments, "steps": self.steps}
+        return {name: each for name, each in given.items() if isinstance(each, np.ndarray)}
+
+    def launch(self, form: Form, method: str, lanes: int) -> tuple[Kernel, dict[str, Any], int]:
+        """The kernel, its arguments and its width. The caller adds "keys", "paths" and the outputs."""
+        kernel, peculiar, width = kernel_for(form, method, self.system, lanes)
+        starts = np.array([self.system.start.get(name, 0.0) for name in form.cells])
+        arguments = {"starts": starts, "first_path": 0, "coarse": 0, "wiener_sign": 1.0}
+        arguments |= {**self.system.buffers, **self.schedule.arguments, **self.by_segment}
+        return kernel, {**arguments, **self.arguments, **peculiar}, width or kernel.width_for(lanes)
+
 
 @dataclass(frozen=True)
 class _Work:
@@ -128,8 +142,7 @@ class Ensemble:
         self.form, self.method, self.runs, self.paths = form, method, runs, paths
         self.times = runs[0].schedule.times
         by_path = ["starts"] if form.resumes else []
-        self._options = {"first_path": 0, "coarse": 0, "wiener_sign": 1.0, "by path": by_path, **options}
-        self._options["keys"] = keys(seed, STREAMS)
+        self._options = {"by path": by_path, **options, "keys": keys(seed, STREAMS)}
         self.layout: dict[str, tuple[tuple[int, ...], type]] = {
             "counts": ((len(form.counts), len(self.times)), np.int64),
             "reals": ((len(form.reals), len(self.times)), np.float64),
@@ -148,13 +161,11 @@ class Ensemble:
     def _work(self, chunk: int, device: str) -> _Work:
         arguments, lanes = [], min(chunk, self.paths)
         for run in self.runs:
-            kernel, peculiar, width = kernel_for(self.form, self.method, run.system, lanes)
-            starts = np.array([run.system.start.get(name, 0.0) for name in self.form.cells])
-            given = {"starts": starts, "steps": run.steps, **run.system.buffers, **run.schedule.arguments}
-            arguments.append({**given, **run.arguments, **peculiar, **self._options})
+            kernel, given, width = run.launch(self.form, self.method, lanes)
+            arguments.append(given | self._options)
         if device == "cuda":
             return _GpuWork(kernel.on(device), 1, arguments, self.paths, self.layout)
-        return _Work(kernel, width or kernel.width_for(lanes), arguments, self.paths, self.layout)
+        return _Work(kernel, width, arguments, self.paths, self.layout)
 
     def _gpu_chunk(self) -> int:
         return min(max(_VALUES_PER_GPU_CHUNK // self.values, 1), _LARGEST_GPU_CHUNK)
