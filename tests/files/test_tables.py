@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ergode as eg
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::UnicodeWarning")
 
 CLEAN = "date,state,size,n\n2020-01-22,Zoë,0.5,1\n2020-01-23,NA,1234.25,2\n2020-02-01,01,-0.125,3\n"
 EUROPEAN = "date;state;size;n\n22.01.2020;Zoë;0,5;1\n23.01.2020;NA;1.234,25;2\n01.02.2020;01;-0,125;3\n"
@@ -38,7 +38,10 @@ def each_line(change):
 FORMS = {
     "clean": CLEAN,
     "european": EUROPEAN.encode("cp1252"),
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")},
+    **{
+        name: CLEAN.encode(name)
+        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+    },
     "excel's unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "old mac": CLEAN.replace("\n", "\r").rstrip(),
     "bars": CLEAN.replace(",", "|"),
@@ -82,6 +85,31 @@ def test_names_match_in_any_case_and_come_back_as_asked(read):
 def test_compressed_files_and_other_encodings(read):
     assert read(gzip.compress(CLEAN.encode()), name="data.csv.gz") == EXPECTED
     assert read("n,s\n1,дождь\n".encode("cp1251"), encoding="cp1251")["s"] == ["дождь"]
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("cp1251", "дождь"), ("cp1250", "Łódź"), ("gbk", "晴天")])
+def test_a_code_page_is_never_assumed_in_silence(read, recwarn, encoding, word):
+    content = f"n,s\n1,{word}\n".encode(encoding)
+    assert read(content, encoding=encoding) == read(f"n,s\n1,{word}\n") == {"n": [1], "s": [word]}
+    assert not recwarn
+    with pytest.warns(UnicodeWarning, match="Western European.*encoding="):
+        read(content)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_is_the_same_when_read_in_pieces_on_threads(read, monkeypatch, form):
+    monkeypatch.setattr("ergode.files.tables_cells._PIECE_CHARACTERS", 7)
+    monkeypatch.setattr("ergode.files.tables_values._FEWEST_CELLS_A_THREAD", 0)
+    assert read(FORMS[form]) == EXPECTED
+    with pytest.raises(ValueError, match="Row 5 has more cells"):
+        read("a,b\n1,x\n2,y\n3,x\n4,y,z\n5,w\n")
+
+
+def test_a_table_can_be_edited(tmp_path):
+    (tmp_path / "data.csv").write_text(CLEAN, encoding="utf-8")
+    table = eg.read_table(tmp_path / "data.csv")
+    table.iloc[0] = table.iloc[1]
+    assert table.iloc[0].tolist() == [column[1] for column in EXPECTED.values()]
 
 
 def test_an_accent_far_down_a_file_is_decoded(read):

@@ -19,6 +19,7 @@ from ergode.files.tables_cells import Grid
 from ergode.files.tables_values import AmbiguousCellError, CellError, folded
 
 _ROWS_FOR_EVIDENCE, _COLUMNS_FOR_EVIDENCE = 1000, 30
+_MOST_COLUMNS_APART = 30
 # From 1927 to 2118, as spreadsheets count.
 _SERIAL_DAYS = (10_000, 80_000)
 
@@ -290,7 +291,9 @@ def read_table(
     spelling = {sheet.place(name): name for name in asked}
     kept = range(len(sheet.names)) if columns is None else [sheet.place(name) for name in asked]
     names = [spelling.get(place, sheet.names[place]) for place in kept]
-    table = pd.DataFrame(
-        {name: np.asarray(*sheet.labels(name)) if name in labels else sheet.values(name) for name in names}
-    )
+    found = {
+        name: np.asarray(*sheet.labels(name)) if name in labels else sheet.values(name) for name in names
+    }
+    # Parquet's arrays are read-only. Many columns are gathered into blocks, or pandas would be slow on them.
+    table = pd.DataFrame(found, copy=sheet.is_typed or len(found) > _MOST_COLUMNS_APART)
     return table.set_index(index) if index else table

@@ -4,7 +4,9 @@ import collections
 import csv
 import io
 import itertools
+import re
 import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +16,17 @@ import pyarrow as pa
 import pyarrow.csv
 from pyarrow import compute
 
-from ergode.engine.runner import require_memory
+from ergode.engine.runner import Runner, require_memory
+from ergode.errors import warn
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 HEAD_ROWS = 60
 
 # With every encoding allowed, a few accents in a table of numbers are often taken for another language's.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _COMMENTS = ("# ", "% ")
 _SAMPLE_CHARACTERS = 1 << 20
-_BLOCK_BYTES = 1 << 24
+_PIECE_CHARACTERS, _BLOCK_BYTES = 1 << 21, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,13 @@ class Grid:
 
     def part(self, start: int, stop: int) -> "Grid":
         return Grid([column[start:stop] for column in self.columns], self.rows[start:stop], self.separator)
+
+
+def on_threads(function: Callable[[Any], Any], parts: Sequence[Any]) -> list[Any]:
+    """Arrow releases the GIL, so the parts of a long table are worked on at once."""
+    if len(parts) == 1:
+        return [function(parts[0])]
+    return list(Runner(progress=False).map(lambda place, _: function(parts[place]), len(parts), 1))
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -57,30 +67,45 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     try:
         found = (
             encoding
-            or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+            or chardet.detect(
+                data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
+            )["encoding"]
         )
-        return data.decode(found or "utf-8").removeprefix("\ufeff")
+        text = data.decode(found or "utf-8").removeprefix("\ufeff")
     except (LookupError, UnicodeError) as error:
         raise ValueError(f"It cannot be read as text: {error}. If it is text, give encoding=.") from None
+    if not encoding and found == "cp1252" and (word := re.search(r"[^\0-\x7f]\w{0,20}", text)):
+        warn(
+            f"{path.name} is not in Unicode. Read as Western European, it has {word[0]!r}. If those letters "
+            "are wrong, name the file's code page with encoding=, such as cp1250, cp1251 or gbk.",
+            UnicodeWarning,
+        )
+    return text
 
 
 def _separator(text: str, spaces: bool) -> str:
-    from clevercsv.consistency import ConsistencyDetector
-    from clevercsv.dialect import SimpleDialect
-
-    lines = text[:_SAMPLE_CHARACTERS].splitlines()[:HEAD_ROWS]
+    lines = [line.rstrip("\r\n") for line in itertools.islice(_head(text), HEAD_ROWS)]
     if lines and lines[0].lower().startswith("sep=") and len(lines[0]) == 5:  # Excel's own notation.
         return lines[0][4]
     lines = [line for line in lines if line.strip() and not line.startswith(_COMMENTS)]
     sample = "\n".join(lines)
-    dialects = [SimpleDialect(each, '"', "") for each in "\t;,|" if each in sample]
-    if len(dialects) > 1:
-        scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
-        return max(dialects, key=lambda dialect: scores[dialect].Q).delimiter
-    if dialects:
-        return dialects[0].delimiter
+    if marks := [each for each in "\t;,|" if each in sample]:
+        return marks[0] if len(marks) == 1 else _most_consistent(sample, marks)
     widths = {len(line.split()) for line in lines}
     return " " if spaces and len(widths) == 1 and widths != {1} else ","
+
+
+def _head(text: str) -> io.StringIO:
+    return io.StringIO(text[:_SAMPLE_CHARACTERS], newline="")
+
+
+def _most_consistent(sample: str, marks: Sequence[str]) -> str:
+    from clevercsv.consistency import ConsistencyDetector  # Slow to import.
+    from clevercsv.dialect import SimpleDialect
+
+    dialects = [SimpleDialect(each, '"', "") for each in marks]
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
+    return max(dialects, key=lambda dialect: scores[dialect].Q).delimiter
 
 
 def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
@@ -93,30 +118,48 @@ def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
     if separator == " ":
         lines = ("" if line.startswith(_COMMENTS) else line for line in text.splitlines())
         text = "\n".join(" ".join(line.split()) for line in lines)
+    if not text or text.isspace():
+        return _grid([], separator)
     try:
-        columns = _split(text, separator) if text.strip() else []
+        widths = collections.Counter(
+            map(len, itertools.islice(filter(None, _records(_head(text), separator)), HEAD_ROWS))
+        )
+        width = max(widths, key=lambda width: (widths[width], width), default=1)
+        pieces = on_threads(lambda part: _cells(text[part], separator, width), _pieces(text))
     except (csv.Error, pa.ArrowInvalid) as error:
         raise ValueError(f"It cannot be split into cells: {error}. Look for a quote left open.") from None
+    table = pa.concat_tables(pieces, promote_options="default")  # A piece may have a row with more cells.
+    return _grid([each.fill_null("") if each.null_count else each for each in table.columns], separator)
+
+
+def _records(lines: Iterable[str], separator: str) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _pieces(text: str) -> list[slice]:
+    """Whole rows. Between quotes a new line ends no row, so text that has any stays in one piece."""
+    marks = () if '"' in text else range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS)
+    ends = sorted({0, len(text), *(text.find("\n", mark) + 1 for mark in marks)})
+    return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+
+def _cells(text: str, separator: str, width: int) -> pa.Table:
+    columns = _split(text, separator, width)
     for column in columns:
         if "\n" in (last := column[-1].as_py()) and text.rstrip().endswith(last.rstrip()[-50:]):
             raise ValueError(f"A quote in row {len(column)} is never closed.")
     is_bare = text.isascii() and not any(each in text for each in ' "\t\0' if each != separator)
-    return _grid(columns if is_bare else list(map(_trimmed, columns)), separator)
+    return pa.table(columns if is_bare else list(map(_trimmed, columns)), list(map(str, range(len(columns)))))
 
 
-def _split(text: str, separator: str) -> list[pa.ChunkedArray]:
+def _split(text: str, separator: str, width: int) -> list[pa.ChunkedArray]:
     """Arrow reads the rows of the usual width. The few others, such as titles, are put back among them."""
-
-    def records(part: str) -> Any:
-        return csv.reader(io.StringIO(part, newline=""), delimiter=separator, skipinitialspace=True)
 
     def set_aside(row: Any) -> str:
         others[row.number - 1] = row.text
         return "skip"
 
-    head = itertools.islice(filter(None, records(text[:_SAMPLE_CHARACTERS])), HEAD_ROWS)
-    widths = collections.Counter(map(len, head))
-    names = list(map(str, range(max(widths, key=lambda width: (widths[width], width), default=1))))
+    names = list(map(str, range(width)))
     others: dict[int, str] = {}
     table = pyarrow.csv.read_csv(
         pa.py_buffer((text if text.endswith(("\n", "\r")) else text + "\n").encode()),
@@ -132,7 +175,9 @@ def _split(text: str, separator: str) -> list[pa.ChunkedArray]:
     if not others:
         return table.columns
     count = len(table)
-    rows: list[list[str]] = [next(records(each), []) for each in others.values()]
+    rows: list[list[str]] = [
+        next(_records(io.StringIO(each, newline=""), separator), []) for each in others.values()
+    ]
     order = np.insert(
         np.arange(count), np.array(list(others)) - np.arange(len(rows)), count + np.arange(len(rows))
     )

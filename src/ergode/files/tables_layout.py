@@ -40,7 +40,7 @@ def _filled(row: Row) -> int:
     return sum(map(bool, row))
 
 
-def _numeric_columns(head: Sequence[Row]) -> list[int]:
+def numeric_columns(head: Sequence[Row]) -> list[int]:
     """Those in which most of the later cells are numbers or dates."""
     tail = [
         [cell for cell in column if cell.lower() not in GAPS]
@@ -87,9 +87,8 @@ def _recurs(grid: Grid, cells: Row, place: int) -> bool:
     return any(compute.any(compute.is_in(column[place + 1 :], wanted)).as_py() for column in grid.columns)
 
 
-def first_row(grid: Grid, head: Sequence[Row]) -> int:
+def first_row(grid: Grid, head: Sequence[Row], numeric: Sequence[int]) -> int:
     """Where the table begins, with its header if it has one."""
-    numeric = _numeric_columns(head)
     first, *later = _first_rows(grid, head, numeric) or [0]
     for place in (place for place in later if place <= _MOST_ROWS_OF_DETAILS):
         if numeric and _names_numbers(head[place], numeric):
@@ -108,6 +107,8 @@ def _is_heading(grid: Grid, head: Sequence[Row], place: int) -> bool:
 
 def _named_row(grid: Grid, head: Sequence[Row], place: int, expected: Collection[str]) -> int | None:
     """The row near `place` that has the most of the expected names, unless they are labels there."""
+    if not expected:
+        return None
     wanted, near = set(map(folded, expected)), head[: place + _MOST_ROWS_OF_DETAILS]
     hits = [len(wanted & set(map(folded, _uncommented(row)))) for row in near]
     best = hits.index(max(hits))
@@ -122,8 +123,8 @@ def _uncommented(row: Row) -> list[str]:
     return [row[0].removeprefix("# "), *row[1:]]
 
 
-def _is_header(grid: Grid, head: Sequence[Row], place: int) -> bool:
-    row, numeric, number = head[place], _numeric_columns(head), grid.rows[place]
+def _is_header(grid: Grid, head: Sequence[Row], place: int, numeric: Sequence[int]) -> bool:
+    row, number = head[place], grid.rows[place]
     if len(row) > 1 and any(is_word(row[column]) for column in numeric):
         return True
     recurring = [_recurs(grid, [cell], place) for cell in row if cell and not is_value(cell)]
@@ -152,15 +153,16 @@ def _refuse_decimal_commas(above: Row, row: Row, number: int) -> None:
 def split(grid: Grid, expected: Collection[str], header: bool | None) -> tuple[list[str] | None, Grid]:
     """The header, if there is one, and the rows of data. `expected` names help to find the header."""
     head, given = grid.cells(0, HEAD_ROWS), header is not None
-    place = first_row(grid, head)
+    numeric = numeric_columns(head)
+    place = first_row(grid, head, numeric)
     if header is not False and (named := _named_row(grid, head, place, expected)) is not None:
         place, header = named, True
-    header = _is_header(grid, head, place) if header is None else header
+    header = _is_header(grid, head, place, numeric) if header is None else header
     body = without_footer(grid.part(place + header, len(grid.rows)))
     if not len(body.rows):
         raise ValueError("It has a header but no rows of data.")
     if header and not given and len(grid.columns) > 1:
-        _refuse_second_header(body, head[place], _numeric_columns(head))
+        _refuse_second_header(body, head[place], numeric)
     if len(grid.columns) == 1 and (skips := np.flatnonzero(np.diff(body.rows) > 1)).size:
         empty = body.rows[skips[0]] + 1
         warn(f"Row {empty} is empty, and is skipped. If it is a gap, write NA there and give missing='NA'.")

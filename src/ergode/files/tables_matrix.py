@@ -21,7 +21,7 @@ _ZEROS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", ".")
 def split_matrix(grid: Grid, expected: Collection[str], header: bool | None) -> tuple[list[str] | None, Grid]:
     """As `tables_layout.split`. States may be numbers, so the shape says whether there is a header."""
     head = grid.cells(0, HEAD_ROWS)
-    place = tables_layout.first_row(grid, head)
+    place = tables_layout.first_row(grid, head, tables_layout.numeric_columns(head))
     if header is None:
         header = _has_header(
             head[place], head[place + 1 :], len(tables_layout.without_footer(grid).rows) - place - 1

@@ -4,6 +4,7 @@ import contextlib
 import re
 import unicodedata
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import pandas as pd
 import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 from pyarrow import compute
+
+from ergode.files.tables_cells import on_threads
 
 # Among numbers and dates. Among labels, only an empty cell is a gap.
 GAPS = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-", "\N{EN DASH}", "\N{EM DASH}", ".", "?")
@@ -21,7 +24,7 @@ _WHOLE = r"^-?(0|[1-9]\d{0,14})([.,]0{1,2}|\.0{4,})?$|^-?\d(\.\d+)?[eE][-+](0\d|
 _LOOKALIKES = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(
     (0xA0, 0x202F, 0x3000), 32
 )
-_FIRST_CELLS = 1000
+_PROBED_CELLS, _FIRST_CELLS, _FEWEST_CELLS_A_THREAD = 50, 1000, 20_000
 _EITHER_MARK = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 _DATE = re.compile(
     r"\d{4}[-/.]\d\d?([-/.]\d\d?)?\b|\d{4}-?Q[1-4]$|\d\d?([-/.])\d\d?\2\d\d|.*[A-Za-z]{3}.*\b\d{4}\b|\d\d?-[A-Za-z]{3}-\d\d"
@@ -59,16 +62,37 @@ def _matches(texts: Any, pattern: str) -> np.ndarray:
     return np.asarray(compute.match_substring_regex(texts, pattern).fill_null(False))
 
 
+def _by_parts(function: Callable[[Any], Any], texts: pa.ChunkedArray) -> np.ndarray:
+    """A function of each cell."""
+    is_long = len(texts) > _FEWEST_CELLS_A_THREAD * texts.num_chunks
+    parts = texts.chunks if is_long else [texts]
+    return np.concatenate(on_threads(lambda part: function(part).to_numpy(zero_copy_only=False), parts))
+
+
+def _converted(function: Callable[[Any], Any], texts: pa.ChunkedArray) -> np.ndarray | None:
+    """None if Arrow refuses a cell. Each refusal is slow, so the first cells are tried alone."""
+    try:
+        function(texts[:_PROBED_CELLS])
+        return _by_parts(function, texts)
+    except pa.ArrowInvalid:
+        return None
+
+
 def _with_gaps(texts: Any) -> Any:
     return compute.if_else(compute.is_in(compute.ascii_lower(texts), pa.array(GAPS)), None, texts)
 
 
 def holds_codes(texts: pa.ChunkedArray) -> bool:
     """Whether some are digits that name something: 01, or more of them than a number keeps."""
-    digits = texts.filter(compute.ascii_is_decimal(texts))
-    lengths = np.asarray(compute.binary_length(digits))
-    padded = np.asarray(compute.starts_with(digits, "0")) & (lengths > 1)
-    return bool((padded | (lengths > 18)).any())
+
+    def are_codes(part: Any) -> Any:
+        if not compute.any(digits := compute.ascii_is_decimal(part)).as_py():
+            return digits
+        lengths = compute.binary_length(part)
+        padded = compute.and_(compute.starts_with(part, "0"), compute.greater(lengths, 1))
+        return compute.and_(digits, compute.or_(padded, compute.greater(lengths, 18)))
+
+    return bool(_by_parts(are_codes, texts).any())
 
 
 def is_mostly_numbers(texts: pa.ChunkedArray) -> bool:
@@ -77,7 +101,8 @@ def is_mostly_numbers(texts: pa.ChunkedArray) -> bool:
 
 
 def as_text(texts: Any) -> Any:
-    return compute.if_else(compute.equal(texts, ""), None, as_typed(texts))
+    typed, empty = as_typed(texts), compute.equal(texts, "")
+    return compute.if_else(empty, None, typed) if compute.any(empty).as_py() else typed
 
 
 def as_typed(texts: Any) -> Any:
@@ -86,7 +111,9 @@ def as_typed(texts: Any) -> Any:
         texts = unguarded(texts)
     if compute.all(compute.string_is_ascii(texts)).as_py():
         return texts
-    return pa.array([unicodedata.normalize("NFC", text).translate(_LOOKALIKES) for text in texts.to_pylist()])
+    distinct = texts.unique()
+    typed = [unicodedata.normalize("NFC", text).translate(_LOOKALIKES) for text in distinct.to_pylist()]
+    return pa.array(typed).take(compute.index_in(texts, distinct))
 
 
 def labels(texts: pa.ChunkedArray) -> pd.Categorical:
@@ -139,22 +166,23 @@ def decimal_marks(texts: Any) -> set[str]:
 
 def numbers(texts: pa.ChunkedArray, decimal: str | None, points_are_decimal: bool) -> np.ndarray:
     """Integers if all are written so, and otherwise floats with NaN for gaps. 5% is 0.05."""
+    is_point = decimal == "." or (decimal is None and points_are_decimal)
+    if (values := _without_typography(texts, is_point, decimal == ",")) is not None:
+        return values
     if len(texts) > _FIRST_CELLS:  # The first cells usually settle the mark, or show that it is all text.
         head = _tidied(_with_gaps(texts[:_FIRST_CELLS]))
         _require_numbers(head, ".,")
         if decimal is None and len(marks := decimal_marks(head)) == 1:
-            (decimal,) = marks
-    is_point = decimal == "." or (decimal is None and points_are_decimal)
-    if (values := _without_typography(texts, is_point, decimal == ",")) is not None:
-        return values
+            return numbers(texts, marks.pop(), points_are_decimal)
     given = _with_gaps(texts)
-    if (values := _without_typography(given, is_point, decimal == ",")) is not None:
+    if given.null_count and (values := _without_typography(given, is_point, decimal == ",")) is not None:
         return values
     tidy = _tidied(given)
     mark = decimal or _decimal_mark(tidy, points_are_decimal)
     _require_numbers(tidy, mark)
     tidy = compute.replace_substring_regex(tidy, rf"[ '\x{{2019}}{',' if mark == '.' else '.'}]|^\+", "")
-    values, percents = _plain(compute.replace_substring(tidy, ",", ".")), _percents(given)
+    values, percents = _without_typography(tidy, True, True), _percents(given)
+    assert values is not None
     if not percents.any():
         return values
     if (bare := ~percents & (abs(values) > 0)).any():
@@ -164,25 +192,24 @@ def numbers(texts: pa.ChunkedArray, decimal: str | None, points_are_decimal: boo
 
 def _without_typography(texts: pa.ChunkedArray, is_point: bool, is_comma: bool) -> np.ndarray | None:
     """The quick way, for numbers as programs write them."""
-    if not is_point and compute.any(compute.match_substring(texts, ".")).as_py():
-        return None
-    try:
-        return _plain(compute.replace_substring(texts, ",", ".") if is_comma else texts)
-    except pa.ArrowInvalid:
-        return None
+
+    def floats(part: Any) -> Any:
+        if not is_point and compute.any(compute.match_substring(part, ".")).as_py():
+            raise pa.ArrowInvalid
+        return (compute.replace_substring(part, ",", ".") if is_comma else part).cast(pa.float64())
+
+    whole = _converted(lambda part: part.cast(pa.int64()), texts) if _begins_whole(texts) else None
+    return _converted(floats, texts) if whole is None else whole
+
+
+def _begins_whole(texts: pa.ChunkedArray) -> bool:
+    return compute.all(compute.ascii_is_decimal(compute.ascii_ltrim(texts[:_FIRST_CELLS], "-"))).as_py()
 
 
 def _require_numbers(tidy: Any, marks: str) -> None:
     valid = np.asarray(tidy.is_null()) | _matches(tidy, "|".join(map(_pattern, marks)))
     if not valid.all():
         raise CellError(int(valid.argmin()), "which is not a number")
-
-
-def _plain(texts: pa.ChunkedArray) -> np.ndarray:
-    if compute.all(compute.ascii_is_decimal(compute.ascii_ltrim(texts[:_FIRST_CELLS], "-"))).as_py():
-        with contextlib.suppress(pa.ArrowInvalid):  # Such as 2.0 further down, or beyond 64 bits.
-            return np.asarray(texts.cast(pa.int64()))
-    return np.asarray(texts.cast(pa.float64()))
 
 
 def _decimal_mark(tidy: Any, points_are_decimal: bool) -> str:
@@ -199,13 +226,15 @@ def _decimal_mark(tidy: Any, points_are_decimal: bool) -> str:
 
 def dates(texts: pa.ChunkedArray, dayfirst: bool | None) -> pd.DatetimeIndex:
     """Dates in one style throughout. Those with offsets become UTC."""
+    if _DATE.match(texts[0].as_py()) and (plain := _iso_dates(texts)) is not None:
+        return plain
     given = _with_gaps(texts)
     known = np.asarray(given.is_valid())
     first = str(given[int(known.argmax())])
     if not _DATE.match(first):
         raise CellError(int(known.argmax()), "which is not a date")
-    with contextlib.suppress(pa.ArrowInvalid):  # Plain ISO dates, far faster than by pandas.
-        return pd.DatetimeIndex(given.cast(pa.timestamp("us")).to_pandas())
+    if (plain := _iso_dates(given)) is not None:
+        return plain
     cells = pd.Index(given.to_pandas())
     if "Q" in first:
         cells, styles = (
@@ -227,6 +256,12 @@ def dates(texts: pa.ChunkedArray, dayfirst: bool | None) -> pd.DatetimeIndex:
             "which may begin with the day or the month. Give dayfirst=True or dayfirst=False",
         )
     return whole[0]
+
+
+def _iso_dates(texts: pa.ChunkedArray) -> pd.DatetimeIndex | None:
+    """Far faster than by pandas."""
+    values = _converted(lambda part: part.cast(pa.timestamp("us")), texts)
+    return None if values is None else pd.DatetimeIndex(values, copy=False)
 
 
 def _styles(first: str, dayfirst: bool | None) -> list[str]:
