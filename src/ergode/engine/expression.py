@@ -7,11 +7,14 @@ description that can be differentiated, evaluated by NumPy or compiled for any n
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import math
+import operator
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -35,6 +38,7 @@ DTYPES = {BOOL: np.bool_, INT: np.int64, FLOAT: np.float64}
 # Whole powers up to here are multiplied out, which rounds at most a few times.
 _LARGEST_MULTIPLIED_POWER = 16
 
+_NUMBERS = (int, float, np.number, np.bool_)
 _PACKAGE = str(Path(__file__).parents[1])
 
 # While a user's function is traced, this answers its `if` statements.
@@ -43,7 +47,7 @@ branch_decider: ContextVar[Callable[[Expression], bool] | None] = ContextVar("br
 
 def _operator(function: Callable[[Any, Any], Expression], reflected: bool = False) -> Any:
     def method(self: Expression, other: Any) -> Any:
-        if isinstance(other, Expression | int | float | np.number | np.bool_):
+        if type(other) is Expression or isinstance(other, _NUMBERS):
             return function(other, self) if reflected else function(self, other)
         return NotImplemented
 
@@ -71,12 +75,7 @@ class Expression:
         """Whether this is that very constant."""
         return self.operation == "constant" and self.payload == number
 
-    def __hash__(self) -> int:
-        # In a user's function, `day in {5, 6}` would look the node itself up, miss, and trace as false.
-        if branch_decider.get() is not None and not sys._getframe(1).f_code.co_filename.startswith(_PACKAGE):
-            raise TypeError("A symbolic value cannot be looked up in a set or a dict.")
-        return id(self) >> 4
-
+    __hash__ = object.__hash__
     __add__ = _operator(lambda a, b: apply("add", a, b))
     __radd__ = _operator(lambda a, b: apply("add", a, b), reflected=True)
     __sub__ = _operator(lambda a, b: apply("subtract", a, b))
@@ -131,6 +130,31 @@ class Expression:
 
 _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Expression] = weakref.WeakValueDictionary()
 _nodes_lock = threading.RLock()
+_traces: list[None] = []
+
+
+def _guarded_hash(self: Expression) -> int:
+    if branch_decider.get() is not None and not sys._getframe(1).f_code.co_filename.startswith(_PACKAGE):
+        raise TypeError("A symbolic value cannot be looked up in a set or a dict.")
+    return object.__hash__(self)
+
+
+@contextlib.contextmanager
+def refusing_look_ups() -> Iterator[None]:
+    """Around the trace of a user's function, where `day in {5, 6}` would look the node itself up, and miss.
+
+    A hash written in Python halves the speed of all work on graphs, so it is in place only meanwhile.
+    """
+    with _nodes_lock:
+        _traces.append(None)
+        Expression.__hash__ = _guarded_hash  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        with _nodes_lock:
+            _traces.pop()
+            if not _traces:
+                Expression.__hash__ = object.__hash__  # type: ignore[method-assign]
 
 
 def node(
@@ -142,17 +166,19 @@ def node(
 ) -> Expression:
     """The one node with these parts, unsimplified. It varies if an argument does, unless told."""
     if varying is None:
-        varying = any(argument.varying for argument in arguments)
+        varying = False
+        for argument in arguments:
+            varying = varying or argument.varying
     # As text, 0.0 differs from -0.0 and NaN equals itself.
-    identity = repr(payload) if operation == "constant" else payload
+    identity = repr(payload) if operation == "constant" and (not payload or payload != payload) else payload
     key = (operation, kind, identity, varying, *map(id, arguments))
+    if (found := _nodes.get(key)) is not None:
+        return found
+    new = Expression()
+    new.operation, new.arguments, new.kind = operation, arguments, kind
+    new.payload, new.varying = payload, varying
     with _nodes_lock:
-        found = _nodes.get(key)
-        if found is None:
-            found = _nodes[key] = Expression()
-            found.operation, found.arguments, found.kind = operation, arguments, kind
-            found.payload, found.varying = payload, varying
-    return found
+        return _nodes.setdefault(key, new)
 
 
 def constant(value: Any, kind: Kind) -> Expression:
@@ -176,12 +202,12 @@ def element(buffer: str, index: Any, kind: Kind = FLOAT) -> Expression:
 def kind_of(value: Any) -> Kind:
     if isinstance(value, Expression):
         return value.kind
-    if isinstance(value, bool | np.bool_):
-        return BOOL
-    if isinstance(value, int | np.integer):
-        return INT
-    if isinstance(value, float | np.floating):
+    if isinstance(value, (float, np.floating)):
         return FLOAT
+    if isinstance(value, (bool, np.bool_)):
+        return BOOL
+    if isinstance(value, (int, np.integer)):
+        return INT
     raise TypeError(f"Expected a number, not {type(value).__name__}.")
 
 
@@ -192,7 +218,7 @@ def cast(value: Any, kind: Kind | None = None) -> Expression:
         return constant(value, own if kind is None else kind)
     if kind is None or value.kind is kind:
         return value
-    if value.is_constant and np.isfinite(value.payload):
+    if value.is_constant and math.isfinite(value.payload):
         return constant(value.payload, kind)
     if kind is BOOL:
         inner = value.arguments[0] if value.operation == "cast" else value
@@ -209,29 +235,36 @@ def _signature(operation: str, values: tuple[Any, ...]) -> tuple[Kind, Kind]:
         if widest is FLOAT:
             raise TypeError(f"'{operation}' needs conditions or integers, not real numbers.")
         return widest, widest
-    if operation in operations.ARITHMETIC:
+    if operation in operations.ARITHMETIC and widest is not FLOAT:
         # In `(x > 0) * 3`, the 3 is a real number that happens to be written without a point.
         kinds = {value.kind for value in values if isinstance(value, Expression)}
         common = FLOAT if kinds == {BOOL} else max(widest, INT)
         return common, common
-    return {"to_bits": (FLOAT, INT), "from_bits": (INT, FLOAT)}.get(operation, (FLOAT, FLOAT))
+    return (INT if operation == "from_bits" else FLOAT), (INT if operation == "to_bits" else FLOAT)
 
 
 def apply(operation: str, *values: Any) -> Expression:
     """Apply an operation named in `operations.NUMPY`, folding whatever needs no computing."""
     common, kind = _signature(operation, values)
-    arguments = tuple(cast(value, common) for value in values)
-    if all(argument.is_constant for argument in arguments):
-        with np.errstate(all="ignore"):
-            numbers = (DTYPES[common](argument.payload) for argument in arguments)
-            return constant(operations.numpy_function(operation)(*numbers), kind)
-    simpler = _simplify(operation, arguments)
-    return node(operation, arguments, kind) if simpler is None else simpler
+    arguments = tuple([cast(value, common) for value in values])
+    for argument in arguments:
+        if argument.operation != "constant":
+            simpler = _simplify(operation, arguments)
+            return node(operation, arguments, kind) if simpler is None else simpler
+    with np.errstate(all="ignore"):
+        numbers = (DTYPES[common](argument.payload) for argument in arguments)
+        return constant(operations.numpy_function(operation)(*numbers), kind)
 
 
 def _simplify(operation: str, arguments: tuple[Expression, ...]) -> Expression | None:
     """Only identities that also hold for NaN and infinity: `0*x` stays."""
     first, last = arguments[0], arguments[-1]
+    if (
+        first.kind is FLOAT
+        and operation != "negative"
+        and "constant" not in (first.operation, last.operation)
+    ):
+        return None
     if operation in ("add", "multiply", "and", "or"):
         for this, other in ((first, last), (last, first)):
             if operation == "add" and this.operation == "ramp" and not other.varying:
@@ -242,7 +275,7 @@ def _simplify(operation: str, arguments: tuple[Expression, ...]) -> Expression |
                 return other if this is other or this.payload == (operation == "and") else this
     if (operation == "subtract" and last.equals(0)) or (operation == "divide" and last.equals(1)):
         return first
-    if operation == "divide" and last.is_constant and abs(np.frexp(last.payload)[0]) == 0.5:
+    if operation == "divide" and last.is_constant and abs(math.frexp(last.payload)[0]) == 0.5:
         return first * (1 / last.payload) if 1e-300 < abs(last.payload) < 1e300 else None
     if operation in ("not", "negative") and first.operation == operation:
         return first.arguments[0]
@@ -284,7 +317,7 @@ def _multiply_out(base: Expression, count: int) -> Expression:
 def rebuild(original: Expression, arguments: tuple[Expression, ...]) -> Expression:
     """The same operation on other arguments."""
     operation = original.operation
-    if all(new is old for new, old in zip(arguments, original.arguments, strict=True)):
+    if all(map(operator.is_, arguments, original.arguments)):
         return original
     if operation == "where":
         return where(*arguments)

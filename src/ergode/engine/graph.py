@@ -12,15 +12,19 @@ from ergode.engine.expression import DTYPES, Expression, cast, rebuild
 def walk(roots: Iterable[Expression], known: Container[Expression] = ()) -> Iterator[Expression]:
     """Each node once, after its arguments, without entering those in `known`."""
     seen: set[Expression] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Any, Iterator[Expression]]] = [(None, iter(list(roots)))]
     while stack:
-        current, ready = stack.pop()
-        if ready:
-            yield current
-        elif current not in seen and current not in known:
-            seen.add(current)
-            stack.append((current, True))
-            stack.extend((argument, False) for argument in reversed(current.arguments))
+        for each in stack[-1][1]:
+            if each not in seen and each not in known:
+                seen.add(each)
+                if each.arguments:
+                    stack.append((each, iter(each.arguments)))
+                    break
+                yield each
+        else:
+            finished, _ = stack.pop()
+            if stack:
+                yield finished
 
 
 def symbols_in(*roots: Expression) -> set[str]:
@@ -32,7 +36,7 @@ def rewrite(roots: Iterable[Expression], rule: Callable[[Expression], Expression
     roots = list(roots)
     done: dict[Expression, Expression] = {}
     for original in walk(roots):
-        rebuilt = rebuild(original, tuple(done[argument] for argument in original.arguments))
+        rebuilt = rebuild(original, tuple(map(done.__getitem__, original.arguments)))
         replacement = rule(rebuilt)
         done[original] = rebuilt if replacement is None else replacement
     return [done[root] for root in roots]
@@ -46,7 +50,7 @@ def substitute(roots: Iterable[Expression], values: Mapping[str, Any]) -> list[E
         if original.operation == "symbol" and original.payload in values:
             done[original] = cast(values[original.payload], original.kind)
         else:
-            done[original] = rebuild(original, tuple(done[argument] for argument in original.arguments))
+            done[original] = rebuild(original, tuple(map(done.__getitem__, original.arguments)))
     return [done[root] for root in roots]
 
 

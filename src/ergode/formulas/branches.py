@@ -5,7 +5,7 @@ from typing import Any
 
 from ergode.distributions import Distribution, Mixture
 from ergode.engine import arrays, graph
-from ergode.engine.expression import FLOAT, Expression, branch_decider, cast
+from ergode.engine.expression import FLOAT, Expression, branch_decider, cast, refusing_look_ups
 from ergode.formulas import failures
 from ergode.formulas.stored import spelled_out
 
@@ -113,4 +113,5 @@ def explore(call: Callable[[], Any]) -> Any:
             value = merge(condition, value, follow([*run.decisions[:position], (condition, False)]))
         return value
 
-    return follow([])
+    with refusing_look_ups():
+        return follow([])
