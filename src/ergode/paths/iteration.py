@@ -1,16 +1,22 @@
 """The kernels for processes in discrete time. A path is the same under both, and whatever is recorded."""
 
-from ergode.distributions import realize
+import numpy as np
+
+from ergode.distributions import Bernoulli, distribution_of, realize
 from ergode.distributions.continuous import FromNormal
 from ergode.engine import graph
-from ergode.engine.expression import INT, Expression, element
+from ergode.engine.expression import INT, Expression, element, symbol, where
 from ergode.engine.functions import minimum
-from ergode.engine.lanes import Variable, argument, masked, repeat, span, when
+from ergode.engine.lanes import Variable, any_lane, argument, masked, repeat, span, when
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
-from ergode.paths.lockstep import LockStep, Normals
-from ergode.paths.path import CHANCE, WIENER, Path
+from ergode.paths.lockstep import LockStep
+from ergode.paths.path import CHANCE, DETAIL, WIENER, Path
+from ergode.paths.rations import PERIOD, Coin, Normals
+
+# Each takes a register.
+_MOST_COINS = 4
 
 
 def obstacle(form: Form) -> str | None:
@@ -22,22 +28,43 @@ def driver(path: Path) -> Driver:
     return Iteration(path) if path.form.until is None else WatchedIteration(path)
 
 
-def _is_gaussian(each: Expression) -> bool:
-    return each.operation == "draw" and issubclass(each.payload.recipe.family, FromNormal)
+def _is_draw(each: Expression, family: type) -> bool:
+    return each.operation == "draw" and issubclass(each.payload.recipe.family, family)
+
+
+def _change(name: str, formula: Expression) -> Expression:
+    """The part of a step that can go wrong: of `x + u`, only `u`."""
+    is_shift = formula.operation in ("add", "subtract") and formula.arguments[0] is symbol(name)
+    return formula.arguments[1] if is_shift else formula
 
 
 class _Step:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._formulas = {name: term.expression for name, term in path.equations.updates}
-        count = sum(map(_is_gaussian, graph.walk(self._formulas.values())))
-        self.normals = Normals(count, path.streams[WIENER])
+        nodes = list(graph.walk(self._formulas.values()))
+        self._normals = Normals(sum(_is_draw(each, FromNormal) for each in nodes), path.streams[WIENER])
+        tosses = [each.payload for each in nodes if _is_draw(each, Bernoulli)][:_MOST_COINS]
+        self._coins = {toss: Coin(path.streams[WIENER], path.streams[DETAIL]) for toss in tosses}
+
+    def restart(self) -> None:
+        for ration in (self._normals, *self._coins.values()):
+            ration.restart()
+
+    def _drawn(self, each: Expression, normals: list[Expression]) -> Expression | None:
+        if each.operation != "draw":
+            return None
+        if each.payload not in self._coins:
+            return realize([each], self._path.streams[CHANCE], normals)[0]
+        heads = self._coins[each.payload].toss(*each.arguments)
+        return where(distribution_of(each).valid(), where(heads, 1.0, 0.0), np.nan)
 
     def take(self) -> None:
-        path, normals = self._path, self.normals.next()
+        path, normals = self._path, self._normals.next()
         spare = [normals[position] for position in range(normals.size)]
-        values = realize(graph.substitute(self._formulas.values(), path.point()), path.streams[CHANCE], spare)
-        sources = {name: [formula] for name, formula in self._formulas.items()}
+        bound = graph.substitute(self._formulas.values(), path.point())
+        values = graph.rewrite(bound, lambda each: self._drawn(each, spare))
+        sources = {name: [_change(name, formula)] for name, formula in self._formulas.items()}
         path.assign(dict(zip(self._formulas, values, strict=True)), sources, "iteration", 0)
         path.time.value += 1
 
@@ -48,7 +75,7 @@ class Iteration(LockStep):
         self._step = _Step(path)
 
     def begin(self) -> None:
-        self._step.normals.restart()
+        self._step.restart()
 
     def reach(self, end: Expression) -> None:
         with repeat(lambda: self.path.time.value < end):
@@ -58,7 +85,7 @@ class Iteration(LockStep):
 class WatchedIteration(Driver):
     """Looks at `until` after each step. A path runs through all its stops in one go, recording on the way."""
 
-    rounds = 4
+    rounds = 2
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -70,16 +97,15 @@ class WatchedIteration(Driver):
 
     def advance(self) -> None:
         path = self.path
-        with (
-            span(0, 2),
-            masked(path.running.value),
-        ):  # Two, so that the lanes' pairs of normals stay in phase.
+        stop_is_near = Variable(any_lane(self._due.value <= path.time.value + PERIOD), uniform=True)
+        with span(0, PERIOD), masked(path.running.value):
             self._step.take()
             if self.form.has_tables:
                 with when(self._due.value <= path.time.value):
                     path.look_up_tables()
             self.triggers.settle()
-            self._pass_stops()
+            with when(stop_is_near.value):
+                self._pass_stops()
 
     def _arrive(self) -> None:
         self._record(self._column(), argument("columns", INT))

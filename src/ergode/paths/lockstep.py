@@ -2,42 +2,15 @@
 
 from typing import Any
 
-from ergode.engine.cells import Cells
 from ergode.engine.expression import FLOAT, INT, Expression, element
 from ergode.engine.functions import minimum
 from ergode.engine.lanes import Scratch, Variable, any_lane, argument, claim, repeat, span, when
-from ergode.engine.streams import Stream
 from ergode.paths.driver import Driver
 from ergode.paths.path import Path
 
 _COLUMNS_AT_ONCE = 4
-_MOST_NORMALS_IN_REGISTERS = 4
-
-
-class Normals:
-    """A vector of standard normals for each step. They come in pairs, so every other step draws none.
-
-    All lanes must begin their paths an even number of steps apart.
-    """
-
-    def __init__(self, count: int, stream: Stream) -> None:
-        self._stream, self._used_up = stream, Variable(True, uniform=True)
-        self._present, self._spare = (Cells(count, count > _MOST_NORMALS_IN_REGISTERS) for _ in range(2))
-
-    def restart(self) -> None:
-        self._used_up.value = True
-
-    def next(self) -> Cells:
-        def draw(index: Any) -> None:
-            self._present[index], self._spare[index] = self._stream.normal_pair()
-
-        used_up = self._used_up.value
-        with when(~used_up):
-            self._present.assign(lambda index: self._spare[index])
-        with when(used_up):
-            self._present.each(draw)
-        self._used_up.value = ~used_up
-        return self._present
+# What the lanes hold back stays within the fastest cache.
+_VALUES_HELD = 16
 
 
 class LockStep(Driver):
@@ -47,9 +20,12 @@ class LockStep(Driver):
         super().__init__(path)
         path.time = Variable(0.0, uniform=True)
         # The latest columns of each row, until there are enough to write together.
+        rows = {output: len(getattr(self.form, output)) for output in ("counts", "reals")}
+        self._room = max(_VALUES_HELD >> (sum(rows.values()) - 1).bit_length(), _COLUMNS_AT_ONCE)
         self._held = {
-            output: Scratch(len(getattr(self.form, output)) * _COLUMNS_AT_ONCE, kind)
+            output: Scratch(rows[output] * self._room, kind)
             for output, kind in (("counts", INT), ("reals", FLOAT))
+            if rows[output]
         }
 
     def reach(self, end: Expression) -> None:
@@ -62,39 +38,41 @@ class LockStep(Driver):
             number = claim()
             with when(any_lane(number <= last)):
                 self._start(minimum(number, last))  # Spare lanes repeat the last path.
-                with span(0, self._stops, interruptible=True) as stop:
-                    self.reach(element("edges", stop + 1))
-                    self._halt(stop)
-                self._write_rest()
+                self._follow()
             more.value = ~any_lane(number >= last)
 
-    def _halt(self, stop: Expression) -> None:
-        if not self.form.has_breaks:
-            self._note(stop)
-            return
-        with when(element("breaks", stop, INT) != 0):
-            self.path.look_up_tables()
-        column = element("recorded", stop, INT)
-        with when(element("recorded", stop + 1, INT) > column):
-            self._note(column)
+    def _follow(self) -> None:
+        columns, stop = argument("columns", INT), Variable(0, uniform=True)
+        with span(0, columns, self._room, interruptible=True) as first:
+            count = minimum(columns - first, self._room)
+            with span(0, count) as place:
+                if self.form.has_breaks:
+                    self._reach_output(stop)
+                else:
+                    self.reach(element("edges", first + 1 + place))
+                self._record(place, None)
+            self._write_out(first, count)
 
-    def _note(self, column: Expression) -> None:
-        self._record(column, None)
-        with when(column & (_COLUMNS_AT_ONCE - 1) == _COLUMNS_AT_ONCE - 1):
-            for output, held in self._held.items():
-                if rows := len(getattr(self.form, output)):
-                    with span(0, rows) as row:
-                        buffer, first = self._row(output, row)
-                        values = [held[row * _COLUMNS_AT_ONCE + k] for k in range(_COLUMNS_AT_ONCE)]
-                        buffer.write(first + (column - (_COLUMNS_AT_ONCE - 1)), values)
+    def _reach_output(self, next_stop: Variable) -> None:
+        arrived = Variable(False, uniform=True)
+        with repeat(lambda: ~arrived.value):
+            stop = next_stop.value
+            self.reach(element("edges", stop + 1))
+            with when(element("breaks", stop, INT) != 0):
+                self.path.look_up_tables()
+            next_stop.value = stop + 1
+            arrived.value = element("recorded", stop + 1, INT) > element("recorded", stop, INT)
 
     def _write(self, column: Expression, end: Expression | None, output: str, row: Any, value: Any) -> None:
-        self._held[output][row * _COLUMNS_AT_ONCE + (column & (_COLUMNS_AT_ONCE - 1))] = value
+        self._held[output][row * self._room + column] = value
 
-    def _write_rest(self) -> None:
-        columns = argument("columns", INT)
+    def _write_out(self, first: Expression, count: Expression) -> None:
+        together = count & -_COLUMNS_AT_ONCE
         for output, held in self._held.items():
-            if rows := len(getattr(self.form, output)):
-                with span(0, rows) as row, span(columns & -_COLUMNS_AT_ONCE, columns) as column:
-                    value = held[row * _COLUMNS_AT_ONCE + (column & (_COLUMNS_AT_ONCE - 1))]
-                    super()._write(column, None, output, row, value)
+            with span(0, len(getattr(self.form, output))) as row:
+                buffer, start = self._row(output, row)
+                start, source = start + first, row * self._room
+                with span(0, together, _COLUMNS_AT_ONCE) as at:
+                    buffer.write(start + at, [held[source + at + k] for k in range(_COLUMNS_AT_ONCE)])
+                with span(together, count) as at:
+                    buffer[start + at] = held[source + at]

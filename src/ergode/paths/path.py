@@ -1,12 +1,13 @@
 """Inside a kernel: the state of one path, and the checks on every change to it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ergode.distributions import realize
+from ergode.distributions import distribution_of, realize
 from ergode.engine import graph
 from ergode.engine.cells import Cells
-from ergode.engine.expression import Expression, cast
+from ergode.engine.expression import BOOL, Expression, cast
 from ergode.engine.functions import all_of, any_of, floor, isfinite
 from ergode.engine.lanes import Variable, fail
 from ergode.engine.streams import Stream
@@ -22,6 +23,27 @@ WIENER, CHANCE, DETAIL = range(3)
 STREAMS = 3
 
 _MOST_VARIABLES_IN_REGISTERS = 24
+
+
+def _is_bounded(formula: Expression) -> bool:
+    """Whether the form alone shows that adding this, any number of times, keeps a value finite."""
+    sizes: dict[Expression, float] = {}
+    for each in graph.walk([formula]):
+        given = [sizes[argument] for argument in each.arguments]
+        if each.kind is BOOL:
+            size = 1.0
+        elif each.is_constant:
+            size = abs(each.payload)
+        elif each.operation == "draw" and all(argument.is_constant for argument in each.arguments):
+            law = distribution_of(each)
+            ends = [cast(end) for end in law.support()] if law.valid().equals(True) else [each]
+            size = sum(abs(end.payload) if end.is_constant else math.inf for end in ends)
+        elif each.operation in ("add", "subtract", "negative", "floor", "where", "cast"):
+            size = sum(given) + 1
+        else:
+            size = math.prod(given) if each.operation == "multiply" else math.inf
+        sizes[each] = size
+    return sizes[formula] < 1e100
 
 
 class Path:
@@ -85,11 +107,7 @@ class Path:
             for name in state
             if name in self.equations.walls
         }
-        computed = [
-            name
-            for name in state
-            if not all(each.is_constant and abs(each.payload) < 1e100 for each in sources[name])
-        ]
+        computed = [name for name in state if not all(map(_is_bounded, sources[name]))]
         self.fail(~all_of(isfinite(state[name]) for name in computed), kind, detail)
         for name, each in walls.items():
             if each.kind is Discrete and not all(

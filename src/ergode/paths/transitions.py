@@ -12,8 +12,9 @@ from ergode.formulas.equations import Equations
 from ergode.formulas.parts import NonNegative
 from ergode.formulas.system import System
 from ergode.paths.form import Form
-from ergode.paths.lockstep import LockStep, Normals
+from ergode.paths.lockstep import LockStep
 from ergode.paths.path import CHANCE, DETAIL, WIENER, Path
+from ergode.paths.rations import Normals
 from ergode.paths.solvable import Family, Solvable, UnsolvableError, recognise
 from ergode.paths.wiener import Wiener
 

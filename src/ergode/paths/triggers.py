@@ -14,7 +14,8 @@ def _undefined(term: Term) -> Expression:
     """A comparison with NaN is merely false, which would hide it."""
     comparisons = (each for each in _logic(term.value) if each.operation in operations.COMPARISONS)
     sides = {side: None for each in comparisons if len({*each.arguments}) > 1 for side in each.arguments}
-    computed = (side for side in sides if side.kind is FLOAT and side.operation != "symbol")
+    inner = (side.arguments[0] if side.operation == "absolute" else side for side in sides)
+    computed = (side for side in inner if side.kind is FLOAT and side.operation != "symbol")
     return term.failed | any_of(map(isnan, computed))
 
 
