@@ -1,17 +1,19 @@
 """The command line. Commands import the library inside their functions, so that help appears at once."""
 
+import gc
 import importlib
 import io
+import os
 import re
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
 import ergode
-from ergode.cli import common
+from ergode.cli import common, printing
 
 # Each command, and the module of this package that defines it.
 _COMMANDS = {
@@ -32,10 +34,16 @@ _COMMANDS = {
 }
 # A formula may begin with a minus sign, and must not be taken for options.
 _FORMULA_FIRST = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
-_BAD_INPUT, _BAD_COMMAND, _INTERRUPTED = 1, 2, 130
-_KEYWORD = re.compile(
-    r"(?<![\w'\"-])(\w+)=(True|False|\[\.\.\.\]|'[^' ]{1,3}'|[\d-]+(?:\.\d+)?|(?=[\s.,;]|$))"
-)
+_KEYWORD = re.compile(r"(?<![\w'\"-])(\w+)=(True|False|\[[^]]*\]|'[^' ]+'|[\d-]+(?:\.\d+)?|(?=[\s.,;]|$))")
+# Remedies that are Python, and no keyword.
+_PHRASES = {
+    r"\beg\.(?=[A-Z]\w+\(\d)": "",
+    r"Pass (matrix|rates)\.T\b": "Transpose it",
+    r"\bstationary_laws\(\) gives them all.*": "`ergode chain` gives them all.",
+    r"use MarkovChain\(\.\.\., normalize=True\)[^ ]*": "use `ergode chain --normalize`.",
+}
+# The collector finds nothing among the objects that imports make, and by default looks at each many times.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name, _module in _COMMANDS.items():
@@ -59,49 +67,66 @@ def _program(
     """Markov processes and Monte Carlo: describe a process once, then ask it anything."""
 
 
-def _in_options(message: str, options: Collection[str]) -> str:
+def _in_options(message: str, options: Mapping[str, str]) -> str:
     """The library's remedies name keywords, such as normalize=True. Here they are options."""
 
     def option(match: re.Match[str]) -> str:
         name, value = match[1].replace("_", "-"), match[2]
-        if (flag := f"--{'no-' * (value == 'False')}{name}") not in options:
-            return match[0]
-        return flag if value in ("", "True", "False", "[...]") else f"{flag} {value}"
+        if not (flag := options.get(f"--{'no-' * (value == 'False')}{name}")):
+            return f"{match[0]} (in Python)" if value in ("", "True", "False") else match[0]
+        if value in ("", "True", "False", "[...]"):
+            return flag
+        return f"{flag} " + re.sub(r"'([\w-]+)'", r"\1", value.strip("[]"))
 
+    for phrase, replacement in _PHRASES.items():
+        message = re.sub(phrase, replacement, message)
     return _KEYWORD.sub(option, message)
 
 
 def run(arguments: Sequence[str]) -> int:
-    """The exit status: 1 after an error in the input, 2 after one in the command, and 130 after Ctrl-C."""
+    """Run a command line, and return its exit status."""
     program: Any = typer.main.get_command(app)
     name = arguments[0] if arguments and arguments[0] in program.commands else ""
     parameters = program.commands[name].params if name else ()
-    options = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
-
-    def say(kind: str, message: Any) -> None:
-        line = _in_options(" ".join(str(message).split()), options)
-        print(f"{kind}: {common.printable(line)}", file=sys.stderr)
-
+    options = {flag: each.opts[0] for each in parameters for flag in each.opts}
+    options |= {flag: flag for each in parameters for flag in each.secondary_opts}
+    common.command_line.set(arguments)
     try:
-        with warnings.catch_warnings(), common.remembering(arguments):
+        with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = lambda message, *_, **__: say("warning", message)
+            warnings.showwarning = lambda message, *_, **__: printing.say(
+                "warning", _in_options(str(message), options)
+            )
             return program.main(list(arguments) or ["--help"], "ergode", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
-        return _INTERRUPTED
+        return common.INTERRUPTED
     except OSError as error:
-        say("error", f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}")
+        printing.say("error", error)
     except (ValueError, ImportError, MemoryError) as error:
-        say("error", str(error) or "out of memory")
+        printing.say("error", _in_options(str(error), options) or "out of memory")
     except Exception as error:
         if not hasattr(error, "format_message"):  # Typer does not export the class of its usage errors.
             raise
-        say("error", f"{error.format_message().rstrip('.')} (see ergode {name}{' ' * bool(name)}--help)")
-        return _BAD_COMMAND
-    return _BAD_INPUT
+        printing.say(
+            "error", f"{error.format_message().rstrip('.')} (see ergode {name}{' ' * bool(name)}--help)"
+        )
+        return common.BAD_COMMAND
+    return common.FAILED
 
 
 def main() -> None:
+    """The whole process, which may therefore change settings that `run` must leave to its caller."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if not any(each.startswith(("--scheduler", "--executor")) for each in sys.argv):
+        # xarray imports Dask wherever it is installed, only to ask whether an array is one of Dask's.
+        sys.modules.update(dict.fromkeys(("dask", "distributed")))  # type: ignore[arg-type]
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every label.
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    gc.freeze()  # Spares the last collections, which would take a fifth of a short command's time.
+    sys.exit(status)

@@ -1,13 +1,14 @@
 """`ergode models`."""
 
 import inspect
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import ergode
-from ergode.cli import common
+from ergode.cli import common, printing
 
 
 def models(
@@ -18,7 +19,6 @@ def models(
 ) -> None:
     """List the catalogue, or write one of its models as a starter file."""
     from ergode.errors import choices
-    from ergode.files import model_text
     from ergode.files.atomic import replacing
 
     known = {each: _summary(build) for each, build in sorted(ergode.models.CATALOGUE.items())}
@@ -26,21 +26,25 @@ def models(
         if out or settings:
             raise ValueError("Name a model, as in: ergode models sir --out sir.toml")
         if as_json:
-            return common.print_json(known)
-        return common.print_table(
+            return printing.print_json(known)
+        return printing.print_table(
             "For a starter file: ergode models NAME --out FILE.toml", ["name", "model"], known.items()
         )
     if (name := name.lower().replace("-", "_")) not in known:
         raise ValueError(f"The catalogue has no model {name!r}. {choices(name, known)}")
-    written = model_text(_built(name, common.numbers(settings, "--set")), known[name])
+    written = ergode.model_text(_built(name, common.numbers(settings, "--set")), known[name])
     if out is not None:
         if out.exists():
             raise ValueError(f"{out} exists, and may have been edited. Delete it, or choose another name.")
         with replacing(out) as temporary:
             temporary.write_text(written, encoding="utf-8")
     if as_json:
-        return common.print_json({"name": name, "text": written})
-    return print(written.rstrip() if out is None else f"Wrote {out}. Next: ergode simulate {out} --to 10")
+        return printing.print_json({"name": name, "text": written})
+    return print(
+        written.rstrip()
+        if out is None
+        else printing.printable(f"Wrote {out}. Next: ergode simulate {shlex.quote(str(out))} --to 10")
+    )
 
 
 def _summary(build: Any) -> str:

@@ -1,12 +1,13 @@
 """`ergode fit-chain` and `ergode chain`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import ergode
-from ergode.cli import common
+from ergode.cli import common, printing
 
 Absorbing = Annotated[
     list[str] | None, typer.Option(metavar="STATE", help="A state that is never left; may be repeated.")
@@ -20,7 +21,9 @@ _ROUNDING = 0.0021
 
 def fit_chain(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A table with a row for each observation.")],
-    column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of states.")] = None,
+    column: Annotated[
+        str | None, typer.Option("--column", "--state", metavar="NAME", help="The column of states.")
+    ] = None,
     subject: Annotated[str | None, typer.Option(metavar="NAME", help="Tells sequences apart.")] = None,
     time: Annotated[str | None, typer.Option(metavar="NAME", help="Puts the rows in order.")] = None,
     order: Annotated[int, typer.Option(min=1, help="How many past states the next depends on.")] = 1,
@@ -95,10 +98,10 @@ def _show_fit(fit: Any, column: str) -> None:
         f"log-likelihood {fit.log_likelihood:.7g}, AIC {fit.aic:.7g}\n"
     )
     if len(model.states) <= _MOST_STATES_IN_A_MATRIX:
-        common.print_frame("Transition matrix", model.to_frame(), "from \\ to")
-    common.print_frame("Estimates, with 95% intervals", fit.params)
+        printing.print_frame("Transition matrix", model.to_frame(), "from \\ to")
+    printing.print_frame("Estimates, with 95% intervals", fit.params)
     if len(model.closed_classes()) == 1:
-        common.print_frame("Stationary law", model.stationary().to_pandas().to_frame())
+        printing.print_frame("Stationary law", model.stationary().to_pandas().to_frame())
 
 
 def chain(
@@ -157,11 +160,7 @@ def _chain_from(table: Any, rates: bool, normalize: bool, absorbing: list[str] |
         rescaled = not normalize and (1e-6 < near[1] < _ROUNDING or near[100] < _ROUNDING < near[1])
         model = ergode.MarkovChain(table, absorbing=closed or None, normalize=normalize or rescaled)
     except ergode.ModelError as error:
-        message = (
-            str(error)
-            .replace("Pass matrix.T", "Give --transpose")
-            .replace("Pass rates.T", "Give --transpose")
-        )
+        message = re.sub(r"Pass (matrix|rates)\.T", "Give --transpose", str(error))
         raise ergode.ModelError(message.replace("use MarkovChain", "leave out --rates")) from None
     if rescaled:
         warn(f"The rows sum to between {sums.min():.6g} and {sums.max():.6g}, and were rescaled to sum to 1.")
@@ -200,7 +199,7 @@ def _show_chain(model: Any, result: Any) -> None:
         )
         for members in model.classes()
     ]
-    common.print_frame(
+    printing.print_frame(
         title, pd.DataFrame(classes, pd.RangeIndex(1, len(classes) + 1), ["kind", "states"]), "class"
     )
     laws = result["stationary"].sum("law").to_pandas().to_frame("probability").drop(transient)
@@ -209,7 +208,7 @@ def _show_chain(model: Any, result: Any) -> None:
         if len(closed) == 1
         else f"Stationary laws, one within each of {len(closed):,} closed classes"
     )
-    common.print_frame(title, laws, "state")
+    printing.print_frame(title, laws, "state")
     if transient:
         ends = (
             result["probability"]
@@ -218,6 +217,6 @@ def _show_chain(model: Any, result: Any) -> None:
             .rename(columns="ends in {}".format)
         )
         ends["mean steps" if discrete else "mean time"] = result["mean_time"].values
-        common.print_frame(
+        printing.print_frame(
             "Absorption; a class is named by its first state", ends[ends.index.isin(transient)], "from"
         )

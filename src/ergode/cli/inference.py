@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import ergode
-from ergode.cli import common, observations
+from ergode.cli import common, observations, printing
 
-Particles = Annotated[int | None, typer.Option(help="How many; an exact method is used if there is one.")]
-Method = Annotated[str | None, typer.Option(help="Chosen for you if left out.")]
+Particles = Annotated[int | None, common.count_option("How many; an exact method is used if there is one.")]
+Step = Annotated[float | None, typer.Option(help="The step between observations of a hidden diffusion.")]
 
 _ROWS_SHOWN = 12
 
@@ -20,8 +20,8 @@ def filter(
     smooth: Annotated[bool, typer.Option("--smooth", help="Use all the data at every time.")] = False,
     forecast: Annotated[int | None, typer.Option(min=1, metavar="ROWS", help="Look this far ahead.")] = None,
     particles: Particles = None,
-    method: Method = None,
-    dt: Annotated[float | None, typer.Option(help="The step between observations of a diffusion.")] = None,
+    method: common.Method = None,
+    dt: Step = None,
     settings: common.Settings = None,
     seed: common.SeedOption = None,
     threads: common.Threads = None,
@@ -40,7 +40,9 @@ def filter(
     if smooth and forecast:
         raise ValueError("Choose either --smooth or --forecast.")
     table, clock = columns.series(space, data, style)
-    options = _given(particles=particles, rng=seed, method=method, dt=dt, threads=threads) | clock
+    options = (
+        common.without_none(particles=particles, rng=seed, method=method, dt=dt, threads=threads) | clock
+    )
     if forecast:
         times, labels = observations.later_rows(space, table.index, forecast, clock)
         result = space.forecast(table, times, **options).assign_coords(time=labels.to_numpy())
@@ -51,13 +53,11 @@ def filter(
     course = result[[name for name, each in result.items() if "time" in each.dims or not each.ndim]]
     fields = course.attrs | {name: each.values for name, each in course.variables.items()}
     saved = result if output.out and output.out.suffix.lower() == ".nc" else course
-    output.deliver(saved, fields, lambda: _show_states(title, course), space, drawn=result)
+    output.deliver(
+        saved, fields, lambda: _show_states(title, course), space, result, data=table[list(space.observed)]
+    )
     if result["log_likelihood"] == -float("inf"):
         raise typer.Exit(common.DOUBTFUL)
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def _settings(attrs: dict[str, Any]) -> str:
@@ -77,7 +77,7 @@ def _show_states(title: str, result: Any) -> None:
     if "particles" not in result.attrs:
         table = table.drop(columns="ess", errors="ignore")
     print(f"Log-likelihood {float(result['log_likelihood']):.7g}{_settings(result.attrs)}\n")
-    common.print_frame(title, table, most=_ROWS_SHOWN)
+    printing.print_frame(title, table, most=_ROWS_SHOWN)
 
 
 def fit(
@@ -89,7 +89,9 @@ def fit(
     bounds: common.Bounds = None,
     prior: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=LAW", help="Such as 'sd=Exponential(1)', for a posterior."),
+        typer.Option(
+            "--prior", "--priors", metavar="NAME=LAW", help="Such as 'sd=Exponential(1)', for a posterior."
+        ),
     ] = None,
     subject: Annotated[
         str | None, typer.Option(metavar="NAME", help="For a chain: tells sequences apart.")
@@ -98,9 +100,11 @@ def fit(
         list[str] | None, typer.Option(metavar="STATE", help="For a chain: entry is timed exactly.")
     ] = None,
     particles: Particles = None,
-    method: Method = None,
+    method: common.Method = None,
+    dt: Step = None,
     settings: common.Settings = None,
     seed: common.SeedOption = None,
+    threads: common.Threads = None,
     *,
     columns: observations.Columns,
     output: common.Output,
@@ -109,28 +113,26 @@ def fit(
     """Estimate a model's parameters from data. With --out NAME.toml, save the fitted model."""
     output.check(model, data, model_file=True)
     start = common.load_model(model, settings)
-    if isinstance(start, ergode.MarkovChain):
+    if common.is_chain(start) and common.is_discrete(start):
         raise ValueError("A chain in discrete time needs no model file. Use: ergode fit-chain")
-    given = _given(
-        free=free,
-        bounds=bounds,
-        prior=prior,
-        particles=particles,
-        method=method,
-        subject=subject,
-        exact=exact,
+    filtering = common.without_none(particles=particles, dt=dt, threads=threads)
+    given = common.without_none(
+        free=free, bounds=bounds, prior=prior, method=method, subject=subject, exact=exact
     )
-    _refuse_unused(start, given)
-    if isinstance(start, ergode.ContinuousChain):
+    _refuse_unused(start, given | filtering)
+    if common.is_chain(start):
         table, names = columns.panel(start, data, style, subject)
-        result = start.fit(table, **names, **_given(exact=common.states_named(exact, start.states) or None))
+        result = start.fit(
+            table, **names, **common.without_none(exact=common.states_named(exact, start.states) or None)
+        )
     else:
         table, clock = columns.series(start, data, style)
         result = start.fit(
             table,
             free=common.states_named(free, ()) or None,
             bounds=common.ranges(bounds) or None,
-            **_given(method=method, rng=seed, particles=particles, priors=_priors(prior) or None),
+            **common.without_none(method=method, rng=seed, priors=_priors(prior) or None),
+            **filtering,
             **clock,
         )
     measures = {name: getattr(result, name) for name in ("log_likelihood", "aic", "bic", "observations")}
@@ -138,26 +140,17 @@ def fit(
     title = f"{result.observations:,} observations: log-likelihood {result.log_likelihood:.7g}, "
     title += f"AIC {result.aic:.7g}{_settings(result.attrs)}"
     fields = {**result.attrs, **measures, "params": estimates}
-    output.deliver(
-        result,
-        fields,
-        lambda: common.print_frame(title, result.params),
-        result.model,
-    )
+    output.deliver(result, fields, lambda: printing.print_frame(title, result.params), result.model)
     if not result.attrs.get("converged", True):
         raise typer.Exit(common.DOUBTFUL)
 
 
 def _refuse_unused(model: Any, given: dict[str, Any]) -> None:
-    if isinstance(model, ergode.ContinuousChain):
+    if common.is_chain(model):
         allowed = {"subject", "exact"}
     else:
-        allowed = {
-            "free",
-            "bounds",
-            "method",
-            *(("prior", "particles") if hasattr(model, "observed") else ()),
-        }
+        allowed = {"free", "bounds", "method"}
+        allowed |= {"prior", "particles", "dt", "threads"} if hasattr(model, "observed") else set()
     for option in sorted(given.keys() - allowed):
         raise ValueError(f"--{option} does not apply to a {type(model).__name__}. Leave it out.")
 

@@ -5,23 +5,23 @@ from typing import Annotated, Any
 
 import typer
 
+import ergode
 from ergode.cli import common
 
 _RANGE_FORM = "NAME=LOW:HIGH, such as x=0:1 or x=0:inf, or NAME[SIZE]=LOW:HIGH for a vector"
 
 
 def integrate(
-    formula: Annotated[
-        str, typer.Argument(help="Such as 'exp(-x^2)'. Put -- before one that starts with -.")
+    formula: Annotated[str, typer.Argument(help="Such as 'exp(-x^2)'.")],
+    over: Annotated[
+        list[str],
+        typer.Option("--over", "--bounds", metavar="RANGE", help=f"{_RANGE_FORM}; may be repeated."),
     ],
-    over: Annotated[list[str], typer.Option(metavar="RANGE", help=f"{_RANGE_FORM}; may be repeated.")],
     output: common.Output,
     where: Annotated[str | None, typer.Option(help="Count only the points that meet this condition.")] = None,
     atol: Annotated[float | None, typer.Option(help="The absolute tolerance.")] = None,
     rtol: Annotated[float | None, typer.Option(help="The relative tolerance; 0.001 by default.")] = None,
-    evaluations: Annotated[
-        float | None, typer.Option(metavar="INTEGER", help="The budget; 1e6 will do.")
-    ] = None,
+    evaluations: Annotated[int | None, common.count_option("The budget; 1e6 will do.")] = None,
     method: Annotated[str, typer.Option(help="auto, vegas, sobol, stratified or plain.")] = "auto",
     proposal: Annotated[
         list[str] | None,
@@ -35,8 +35,6 @@ def integrate(
     device: common.Device = "cpu",
 ) -> None:
     """Integrate a formula, to a tolerance."""
-    import ergode
-
     output.check()
     with common.placement(scheduler, device) as placed:
         estimate = ergode.integrate(
@@ -46,7 +44,7 @@ def integrate(
             params=common.numbers(settings, "--set"),
             atol=atol,
             rtol=rtol,
-            evaluations=evaluations,  # type: ignore[arg-type]
+            evaluations=evaluations,
             method=method,
             proposal=common.assignments(proposal, "--proposal", "NAME=LAW, such as 'x=Normal(4, 1)'") or None,
             log=log,
@@ -55,7 +53,9 @@ def integrate(
             **placed,
         )
     output.deliver(
-        estimate, _fields(estimate), lambda: print(f"{estimate}\n{estimate.account}, seed {estimate.seed}")
+        estimate,
+        _fields(estimate) if output.as_json else {},
+        lambda: print(f"{estimate}\n{estimate.account}, seed {estimate.seed}"),
     )
     if not estimate.converged:
         raise typer.Exit(common.DOUBTFUL)

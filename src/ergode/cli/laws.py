@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ergode.cli import common
+from ergode.cli import common, printing
 
 Grids = Annotated[
     list[str] | None,
@@ -14,9 +14,9 @@ Grids = Annotated[
 ]
 Tolerance = Annotated[float | None, typer.Option(help="The error allowed; 1e-3 if left out.")]
 Variables = Annotated[
-    list[str] | None, typer.Option("--variable", metavar="NAME", help="Keep only these; may be repeated.")
+    list[str] | None,
+    typer.Option("--variable", "--variables", metavar="NAME", help="Keep only these; may be repeated."),
 ]
-Points = Annotated[int, typer.Option(min=1, help="How many evenly spaced times to record.")]
 
 _QUANTILES = (0.05, 0.5, 0.95)
 _MEANS_DRAWN, _STATES_SHOWN = 4, 20
@@ -25,7 +25,7 @@ _MEANS_DRAWN, _STATES_SHOWN = 4, 20
 def evolve(
     model: common.ModelFile,
     to: Annotated[float, typer.Option("--to", help="The last time.")],
-    points: Points = 11,
+    points: common.Points = 11,
     grid: Grids = None,
     tolerance: Tolerance = None,
     variables: Variables = None,
@@ -61,7 +61,7 @@ def passage(
     model: common.ModelFile,
     until: Annotated[str, typer.Option("--until", help="The condition, such as 'x >= 1'.")],
     to: Annotated[float | None, typer.Option("--to", help="Add the curves up to this time.")] = None,
-    points: Points = 201,
+    points: common.Points = 201,
     grid: Grids = None,
     tolerance: Tolerance = None,
     settings: common.Settings = None,
@@ -72,7 +72,7 @@ def passage(
     output.check(model)
     process = common.load_model(model, settings)
     options = _given(process, grid=_grid(grid), tolerance=tolerance)
-    target = common.states_named([until], process.states) if _is_chain(process) else until
+    target = common.states_named([until], process.states) if common.is_chain(process) else until
     if to is None and output.plot is not None:
         to = _MEANS_DRAWN * float(process.first_passage(target, **options)["conditional_mean"])
         if not 0 < to < float("inf"):
@@ -90,12 +90,12 @@ def passage(
         rows.append([f"survival at t = {float(result['time'][-1]):g}", float(result["survival"][-1])])
     fields = {**result.attrs, **{str(name): each.values for name, each in result.variables.items()}}
     title = f"First passage to {until}{_accuracy(result)}"
-    output.deliver(result, fields, lambda: common.print_table(title, ["quantity", "value"], rows), process)
+    output.deliver(result, fields, lambda: printing.print_table(title, ["quantity", "value"], rows), process)
 
 
 def _given(process: Any, **options: Any) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
-    if given and _is_chain(process):
+    given = common.without_none(**options)
+    if given and common.is_chain(process):
         raise ValueError("A chain is solved exactly, and takes no --grid, --tolerance or --variable.")
     return given
 
@@ -119,7 +119,7 @@ def _deliver_law(law: Any, title: str, process: Any, output: common.Output) -> N
     from ergode.api.law_summary import LawSummary
 
     last = law.isel(time=-1) if "time" in law.dims else law
-    if _is_chain(process):
+    if common.is_chain(process):
         series = last.to_series()
         fields = {"state": series.index.to_numpy(), "probability": series.to_numpy()}
         columns, rows = list(fields), [list(pair) for pair in series.nlargest(_STATES_SHOWN).items()]
@@ -134,8 +134,4 @@ def _deliver_law(law: Any, title: str, process: Any, output: common.Output) -> N
             **law.attrs,
             "variables": {row[0]: dict(zip(columns[1:], row[1:], strict=True)) for row in rows},
         }
-    output.deliver(law, fields, lambda: common.print_table(title + _accuracy(law), columns, rows), process)
-
-
-def _is_chain(process: Any) -> bool:
-    return hasattr(process, "states")
+    output.deliver(law, fields, lambda: printing.print_table(title + _accuracy(law), columns, rows), process)

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-import ergode
 from ergode.cli import common
 
 DataFile = Annotated[Path, typer.Argument(metavar="DATA", help="A table with a row for each time.")]
@@ -34,10 +33,10 @@ class Columns:
         sources = self._sources(names)
         sheet = style.open(path, [*sources.values(), self.time])
         sheet = sheet if self.time else _with_dates(sheet, sources.values())
-        time = self._clock_column(sheet, sources, required=not is_discrete(model))
+        time = self._clock_column(sheet, sources, required=not common.is_discrete(model))
         sources = self._found(sheet, sources, time)
         index = pd.Index(sheet.times(time), name=time) if time else None
-        if index is not None and not self.time and is_discrete(model) and not index.is_unique:
+        if index is not None and not self.time and common.is_discrete(model) and not index.is_unique:
             index = None  # Such as the days of hourly rows.
         table = pd.DataFrame({name: sheet.numbers(source) for name, source in sources.items()}, index)
         for name in table.columns[table.isna().all()]:
@@ -149,10 +148,6 @@ def _holds_times(sheet: Any, name: str) -> bool:
     return True
 
 
-def is_discrete(model: Any) -> bool:
-    return isinstance(getattr(model, "hidden", model), ergode.DiscreteProcess | ergode.MarkovChain)
-
-
 def later_rows(model: Any, index: Any, rows: int, clock: dict[str, Any]) -> tuple[Any, Any]:
     """So many rows after the data, at its usual spacing: their times for `forecast`, and their labels."""
     import numpy as np
@@ -165,6 +160,6 @@ def later_rows(model: Any, index: Any, rows: int, clock: dict[str, Any]) -> tupl
         labels = pd.date_range(index[-1], periods=rows + 1, freq=index.inferred_freq)[1:]
     else:
         labels = pd.Index(index[-1] + ahead * (index[1:] - index[:-1]).sort_values()[(len(index) - 1) // 2])
-    if is_discrete(model):
+    if common.is_discrete(model):
         return len(index) - 1 + ahead, labels
     return labels if dated else labels - clock.get("origin", 0), labels

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import ergode
-from ergode.cli import common
+from ergode.cli import common, printing
 
 _ENDS = [
     ("source", "target"),
@@ -33,7 +33,10 @@ def rank(
     undirected: Annotated[bool, typer.Option("--undirected", help="Every link runs both ways.")] = False,
     nodes: Annotated[Path | None, typer.Option(help="A table of all nodes: id, and perhaps name.")] = None,
     damping: Annotated[float, typer.Option(help="The chance of following a link.")] = 0.85,
-    near: Annotated[list[str] | None, typer.Option(metavar="NODE", help="Jump only to these nodes.")] = None,
+    near: Annotated[
+        list[str] | None,
+        typer.Option("--near", "--personalization", metavar="NODE", help="Jump only to these nodes."),
+    ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many nodes the table shows.")] = 20,
     *,
     output: common.Output,
@@ -70,7 +73,7 @@ def rank(
     fields = {"nodes": ranks.index.to_numpy(), "scores": ranks.to_numpy(), **ranks.attrs}
     fields |= {"names": table["name"].to_numpy()} if "name" in table else {}
     title = f"The top {min(top, len(table)):,} of {len(table):,} nodes, by {account}"
-    output.deliver(table, fields, lambda: common.print_frame(title, table[:top], most=top), drawn=ranks)
+    output.deliver(table, fields, lambda: printing.print_frame(title, table[:top], most=top), drawn=ranks)
 
 
 def _ends(sheet: Any, source: str | None, target: str | None) -> tuple[str, str]:

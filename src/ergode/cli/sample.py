@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import ergode
-from ergode.cli import common
+from ergode.cli import common, printing
 
 
 def sample(
@@ -30,9 +30,9 @@ def sample(
     method: Annotated[
         str | None, typer.Option(help="metropolis, slice, nuts or tempering; chosen for you if left out.")
     ] = None,
-    draws: Annotated[int | None, typer.Option(help="For each chain; until converged if left out.")] = None,
-    warmup: Annotated[int | None, typer.Option(help="Sweeps for tuning; as needed if left out.")] = None,
-    chains: Annotated[int | None, typer.Option(help="How many chains.")] = None,
+    draws: Annotated[int | None, common.count_option("For each chain; until converged if left out.")] = None,
+    warmup: Annotated[int | None, common.count_option("Sweeps for tuning; as needed if left out.")] = None,
+    chains: Annotated[int | None, common.count_option("How many chains.")] = None,
     settings: common.Settings = None,
     seed: common.SeedOption = None,
     threads: common.Threads = None,
@@ -73,7 +73,7 @@ def sample(
     }
     how = f"method {result.attrs['method']}, seed {result.attrs['seed']}"
     title = f"{sizes['chain']} chains of {sizes['draw']:,} draws ({how})"
-    output.deliver(result, fields, lambda: common.print_frame(title, summary))
+    output.deliver(result, fields, lambda: printing.print_frame(title, summary))
     if not result.attrs.get("converged", True):
         raise typer.Exit(common.DOUBTFUL)
 

@@ -1,10 +1,11 @@
 """`ergode simulate`."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
-from ergode.cli import common
+from ergode.cli import common, printing
 
 _QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 
@@ -12,12 +13,18 @@ _QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 def simulate(
     model: common.ModelFile,
     to: Annotated[float, typer.Option("--to", help="The last time.")],
-    paths: Annotated[float, typer.Option(metavar="INTEGER", help="How many paths; 1e6 will do.")] = 1000,
-    points: Annotated[int, typer.Option(min=1, help="How many evenly spaced times to record.")] = 101,
+    paths: Annotated[int, common.count_option("How many paths; 1e6 will do.")] = 1000,
+    points: common.Points = 101,
     until: Annotated[str | None, typer.Option(help="Stop a path when this holds, or at this state.")] = None,
     dt: Annotated[float | None, typer.Option(help="The step; chosen for you if left out.")] = None,
-    method: Annotated[str | None, typer.Option(help="The scheme; chosen for you if left out.")] = None,
-    summary: Annotated[bool, typer.Option("--summary", help="Keep only means and spreads.")] = False,
+    method: common.Method = None,
+    keep: Annotated[
+        Literal["paths", "summary"], typer.Option(help="A summary has only means and spreads.")
+    ] = "paths",
+    summary: Annotated[bool, typer.Option("--summary", help="Short for --keep summary.")] = False,
+    store: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Stream the paths to Zarr; resumable.")
+    ] = None,
     settings: common.Settings = None,
     seed: common.SeedOption = None,
     threads: common.Threads = None,
@@ -29,27 +36,26 @@ def simulate(
     """Simulate paths of a model, and summarise them."""
     output.check(model)
     process = common.load_model(model, settings)
-    hidden = getattr(process, "hidden", process)
+    hidden, summary = getattr(process, "hidden", process), summary or keep == "summary"
     states = getattr(hidden, "states", None)
     if states is not None and (dt is not None or method is not None):
         raise ValueError("A chain is simulated exactly. Leave out --dt and --method.")
-    if hidden is not process and (until is not None or summary):
-        raise ValueError("A model with [observe] is simulated in full. Leave out --until and --summary.")
-    stop = until if states is None or until is None else common.states_named([until], states)
-    options: dict[str, Any] = {
-        "dt": dt,
-        "method": method,
-        "until": stop,
-        "keep": "summary" if summary else None,
-    }
-    given = {name: value for name, value in options.items() if value is not None}
-    if hidden is not process and (scheduler is not None or device != "cpu"):
-        raise ValueError("A model with observations is simulated here. Leave out --scheduler and --device.")
-    with common.placement(scheduler, device) as placed:
-        result = process.simulate(
-            common.even_times(hidden, to, points), paths, seed, threads=threads, **placed, **given
+    if hidden is not process and (until or summary or store or scheduler or device != "cpu"):
+        raise ValueError(
+            "A model with [observe] is simulated here, in full. Leave out --until, --summary, --store, "
+            "--scheduler and --device."
         )
-    fields = _described(result.isel(time=-1), states, summary)
+    options = common.without_none(
+        dt=dt,
+        method=method,
+        until=until if states is None or until is None else common.states_named([until], states),
+        keep="summary" if summary else None,
+        store=store,
+        threads=threads,
+    )
+    with common.placement(scheduler, device) as placed:
+        result = process.simulate(common.even_times(hidden, to, points), paths, seed, **options, **placed)
+    fields = _described(result.isel(time=-1).load(), states, summary)
     output.deliver(result, fields, lambda: _show(fields), process)
 
 
@@ -97,9 +103,9 @@ def _show(fields: dict[str, Any]) -> None:
     title += f"(method {fields['method']}{step}, seed {fields['seed']})"
     if "shares" in fields:
         shares = pd.DataFrame({"share": fields["shares"]}, pd.Index(fields["states"], tupleize_cols=False))
-        common.print_frame(title, shares, "state")
+        printing.print_frame(title, shares, "state")
         title = "Over the same paths"
     if fields["variables"]:
-        common.print_frame(title, pd.DataFrame(fields["variables"]).T, "variable")
+        printing.print_frame(title, pd.DataFrame(fields["variables"]).T, "variable")
     if "stopped" in fields:
         print(f"{fields['stopped']:.2%} of the paths stopped; stop_time describes those.")

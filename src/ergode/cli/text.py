@@ -3,21 +3,22 @@
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 import ergode
-from ergode.cli import common
+from ergode.cli import common, printing
 
 
 def text(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Plain text to learn from.")],
-    length: Annotated[int, typer.Option(min=0, help="How many words or characters to write.")] = 100,
+    length: Annotated[int, common.count_option("How many words or characters to write.")] = 100,
     order: Annotated[int, typer.Option(min=1, help="How many of them the next depends on.")] = 2,
-    characters: Annotated[bool, typer.Option("--characters", help="Go by characters, not words.")] = False,
+    unit: Annotated[Literal["word", "character"], typer.Option(help="What the text is made of.")] = "word",
+    characters: Annotated[bool, typer.Option("--characters", help="Short for --unit character.")] = False,
     prompt: Annotated[str, typer.Option(help="The beginning, to be continued.")] = "",
-    encoding: Annotated[str | None, typer.Option(help="If not UTF-8, UTF-16 or Western Windows.")] = None,
+    encoding: common.Encoding = None,
     seed: common.SeedOption = None,
     as_json: common.AsJson = False,
 ) -> None:
@@ -25,14 +26,14 @@ def text(
     from ergode.engine.generator import resolve_seed
 
     model = ergode.TextModel(
-        [_read(file, encoding) for file in files], order, "character" if characters else "word"
+        [_read(file, encoding) for file in files], order, "character" if characters else unit
     )
     used = resolve_seed(seed)
     written = model.generate(length, prompt, used)
     if as_json:
-        common.print_json({"text": written, "order": order, "unit": model.unit, "seed": used})
+        printing.print_json({"text": written, "order": order, "unit": model.unit, "seed": used})
         return
-    print(re.sub(r"[^\n\t]+", lambda match: common.printable(match[0]), written))
+    print(re.sub(r"[^\n\t]+", lambda match: printing.printable(match[0]), written))
     if seed is None:
         print(f"seed {used}", file=sys.stderr)
 

@@ -17,6 +17,12 @@ def check_destination(path: Path) -> None:
         raise ValueError(f"Cannot write {path}: it or its folder is read-only.")
 
 
+def flush(path: Path) -> None:
+    """Some disks report only now that they are full."""
+    with path.open("r+b") as written:
+        os.fsync(written.fileno())
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path beside `path`, which takes its place if the block ends well."""
@@ -25,10 +31,13 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = target.with_name(f".ergode-{secrets.token_hex(8)}{path.suffix}")
     try:
         yield temporary
-        with temporary.open("r+b") as written:
-            os.fsync(written.fileno())
+        flush(temporary)
         if target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)
+    except OSError as error:
+        if not error.errno:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(path)) from None  # Not the temporary name.
     finally:
         temporary.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ import xarray as xr
 from pyarrow import compute, csv
 
 from ergode.files import results_json
-from ergode.files.atomic import replacing
+from ergode.files.atomic import flush, replacing
 from ergode.files.stored import Groups, is_table
 from ergode.files.tables_values import guarded, unguarded
 
@@ -128,6 +128,7 @@ def write(groups: Groups, path: Path) -> None:
                 csv.write_csv(batch, file, csv.WriteOptions(include_header=False))
         document = results_json.document(groups, lambda *key: places[key])
         results_json.dump({**document, "columns": names, "sha256": _digest(table)}, description)
+        flush(description)  # Both are whole before either replaces an old one.
 
 
 def read(path: Path) -> Groups:
