@@ -106,3 +106,11 @@ def test_stopped_paths_match_first_passage(kind):
 def test_a_result_too_large_is_refused_at_once():
     with pytest.raises(ValueError, match="keep='summary'"):
         COIN.simulate(range(10**9), paths=10**6)
+
+
+def test_a_chain_has_no_parameters_and_says_what_to_do():
+    chain = eg.MarkovChain([[0.6, 0.4], [0.7, 0.3]])
+    assert chain.with_params(**chain.params) is chain
+    for call in (lambda: chain.with_params(p=0.5), lambda: chain.simulate(5, sweep={"p": [0.1, 0.2]})):
+        with pytest.raises(eg.ModelError, match=r"no parameters.*Build a chain from each matrix"):
+            call()

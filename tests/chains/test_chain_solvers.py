@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import linalg, sparse, stats
 
 from ergode.chains import evolution, iteration, krylov, linear, multilevel, passage, stationary, structure
-from ergode.chains.elimination import Factors, plan_for
+from ergode.chains.elimination import Factors, eliminated_law, plan_for
 from ergode.chains.ordering import sparse_plan
 
 
@@ -51,7 +51,7 @@ def test_stationary_law_keeps_relative_accuracy_across_a_barrier(shape):
 def test_dense_elimination_over_several_blocks():
     rates, law = scrambled(450, 1)
     dense = rates.toarray() + 1e-3 / law[:, None]
-    np.testing.assert_allclose(Factors(dense, np.zeros(450), plan_for(dense)).stationary(), law, rtol=1e-12)
+    np.testing.assert_allclose(eliminated_law(dense, plan_for(dense)), law, rtol=1e-12)
     np.testing.assert_allclose(iteration.iterated_law(dense + 1 / law[:, None]), law, rtol=1e-10)
 
 
@@ -196,5 +196,19 @@ def test_aggregation_with_one_way_flows_over_fifteen_orders_of_magnitude():
     ends = np.tile(np.arange(size), 4), rng.integers(size, size=4 * size)
     rates = sparse.csr_array((10 ** rng.uniform(-15, 0, 4 * size), ends), shape=(size, size))
     rates = rates + 1e-9 * (sparse.eye_array(size, k=1) + sparse.eye_array(size, k=1 - size))
-    exact = Factors(rates, np.zeros(size), plan_for(rates)).stationary()
+    exact = eliminated_law(rates, plan_for(rates))
     np.testing.assert_allclose(multilevel.aggregated_law(rates), exact, rtol=1e-8)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_law_that_falls_beyond_floating_point(shuffled):
+    """Bursts of 3 at the rate 4, and deaths at the rate 1 a head: the mean is 12 and the variance 24."""
+    counts = np.random.default_rng(0).permutation(3000) if shuffled else np.arange(3000)
+    rates = sparse.diags_array([np.arange(1.0, 3000), np.full(2997, 4.0)], offsets=[-1, 3], format="csr")
+    law = stationary.stationary_law(rates[counts][:, counts])
+    assert (law @ counts, law @ (counts - 12) ** 2) == pytest.approx((12, 24), rel=1e-12)
+
+
+def test_wells_separated_beyond_floating_point_are_refused():
+    with pytest.raises(ValueError, match="left so rarely"):
+        stationary.stationary_law(double_well((3000, 20), barrier=900)[0])

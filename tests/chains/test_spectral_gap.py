@@ -1,11 +1,11 @@
-"""Spectral gaps of chains too large for all their eigenvalues to be found."""
+"""Spectral gaps of chains that are large, or whose eigenvalues rounding would move."""
 
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import linalg, sparse
 
 import ergode as eg
-from ergode.chains import gap
+from ergode.chains import gap, modes
 
 
 def shift(size, by):
@@ -66,6 +66,62 @@ def test_random_chains_against_all_eigenvalues(monkeypatch):
     exact = [chain.spectral_gap() for chain in chains]
     monkeypatch.setattr(gap, "MOST_DENSE", 100)
     np.testing.assert_allclose([chain.spectral_gap() for chain in chains], exact, rtol=1e-5)
-    monkeypatch.setattr(gap, "_MOST_LINKS_FOLLOWED", 1)
+    monkeypatch.setattr(modes, "_MOST_LINKS_FOLLOWED", 1)
     with pytest.warns(eg.AccuracyWarning, match="1% too large"):
         assert chains[0].spectral_gap() == pytest.approx(exact[0], rel=0.02)
+
+
+def success_runs(size, chance):
+    """The length of the present run of successes, up to a cap."""
+    matrix = sparse.lil_array((size, size))
+    matrix[:, 0] = 1 - chance
+    matrix[np.arange(size), np.minimum(np.arange(size) + 1, size - 1)] = chance
+    return matrix.tocsr()
+
+
+@pytest.mark.parametrize("size", [30, 300, 3000])
+def test_a_long_one_way_run_forgets_its_start_entirely(size):
+    runs, stay = success_runs(size, 0.7), sparse.eye_array(size)
+    assert eg.MarkovChain(runs).spectral_gap() == pytest.approx(1)
+    assert eg.MarkovChain((0.2 * runs + 0.8 * stay).toarray()).spectral_gap() == pytest.approx(0.2)
+    assert eg.ContinuousChain(5 * (runs - stay)).spectral_gap() == pytest.approx(5)
+
+
+def test_a_long_countdown():
+    backward = eg.MarkovChain(success_runs(300, 0.7)).reversed()
+    assert backward.spectral_gap() == pytest.approx(1)
+    assert eg.ContinuousChain(backward.matrix - sparse.eye_array(300)).spectral_gap() == pytest.approx(1)
+
+
+def test_a_chain_that_remembers_only_its_last_draws():
+    pattern = "HTHHTHTHHTHHTHTHHTHTHHTHHTHTHHTHHT"
+    matrix = np.zeros((len(pattern) + 1,) * 2)
+    for matched in range(len(matrix)):
+        for side, chance in (("H", 0.3), ("T", 0.7)):
+            seen = pattern[:matched] + side
+            matrix[matched, max(n for n in range(len(matrix)) if seen.endswith(pattern[:n]))] += chance
+    assert eg.MarkovChain(matrix).spectral_gap() == pytest.approx(1)
+
+
+def batch_queue(size):
+    """Pairs arrive at the rate 1, and single customers leave at the rate 6."""
+    return sparse.diags_array([np.full(size - 1, 6.0), np.ones(size - 2)], offsets=[-1, 2]).tocsr()
+
+
+@pytest.mark.parametrize("size", [300, 3000])
+def test_a_drift_that_is_not_reversible(size):
+    """Without end, the gap is 7 - min(z² + 6/z). The ends add a multiple of 1 / size²."""
+    endless, rates = 7 - 3 * 3 ** (2 / 3), batch_queue(size)
+    steps = rates / 10 + sparse.diags_array(1 - rates.sum(axis=1) / 10)
+    for found in (eg.ContinuousChain(rates).spectral_gap(), 10 * eg.MarkovChain(steps).spectral_gap()):
+        assert 0 < found - endless < 100 / size**2
+    assert 0 < 10 * eg.MarkovChain(steps, absorbing=[0]).spectral_gap() - endless < 100 / size**2
+
+
+def test_a_gap_that_hangs_on_rounding_warns():
+    """Similar to a run of successes, but with nothing in its entries to show it."""
+    runs = success_runs(60, 0.7).toarray()
+    mixer = linalg.expm(1e-4 * np.diff(np.random.default_rng(0).random((60, 60))[:, [*range(60), 0]]))
+    blurred = 0.5 * mixer @ runs @ np.linalg.inv(mixer) + 0.5 * np.full(60, 1 / 60)
+    with pytest.warns(eg.AccuracyWarning, match="as small as rounding"):
+        eg.MarkovChain(blurred).spectral_gap()

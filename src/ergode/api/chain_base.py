@@ -1,6 +1,8 @@
 """What chains in discrete and in continuous time share: the four questions, and their structure."""
 
 import functools
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,13 +15,18 @@ from ergode.api.chain_states import label_at, mask_of, start_law, values_by_stat
 from ergode.api.expectation import ChainExpectations
 from ergode.api.store import Store
 from ergode.chains import evolution, gap, linear, passage, spectrum, stationary, structure
-from ergode.chains.matrices import Matrix, as_dense, exit_rates, restricted, scaled, transposed
+from ergode.chains.matrices import Matrix, as_dense, exit_rates, scaled, transposed
 from ergode.chains.sampling import Moves, Simulation, moves_of
 from ergode.checks import increasing_times, positive_number, whole_number
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.engine.runner import Runner, require_memory
+from ergode.errors import ModelError
 
 _MOST_STATES_SHOWN = 12
+_TO_VARY = (
+    "Build a chain from each matrix, and give each the same rng for common random numbers; or describe it by "
+    "formulas with params, as a DiscreteProcess or as a Process with jumps."
+)
 
 
 class Chain(ChainExpectations):
@@ -45,6 +52,19 @@ class Chain(ChainExpectations):
     def start(self) -> xr.DataArray:
         """The law at time 0."""
         return self._by_state(self._start.copy(), "probability")
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """Empty: a chain is a matrix of numbers."""
+        return MappingProxyType({})
+
+    def with_params(self, /, **values: Any) -> Self:
+        """As for other models, but a chain has no parameters, so naming any is an error."""
+        if values:
+            raise ModelError(
+                f"A chain has no parameters, so {next(iter(values))!r} cannot be set. {_TO_VARY}"
+            )
+        return self
 
     def to_frame(self) -> pd.DataFrame:
         """The matrix as a dense, labelled table."""
@@ -72,6 +92,7 @@ class Chain(ChainExpectations):
         until: Any = None,
         keep: str = "paths",
         labels: bool = False,
+        sweep: Any = None,
         store: Any = None,
         threads: int | None = None,
         executor: Any = None,
@@ -87,6 +108,8 @@ class Chain(ChainExpectations):
         """
         if keep not in ("paths", "summary", "time_spent"):
             raise ValueError(f"keep must be 'paths', 'summary' or 'time_spent', not {keep!r}.")
+        if sweep is not None:
+            raise ModelError(f"A chain has no parameters to sweep. {_TO_VARY}")
         if labels and store is not None:
             raise ValueError("A store holds positions, with the labels in attrs['states']. Leave out labels.")
         times, paths = self._times(times), whole_number(paths, "paths")
@@ -224,9 +247,7 @@ class Chain(ChainExpectations):
 
     def spectral_gap(self) -> float:
         """1 - |second eigenvalue| or, in continuous time, the slowest rate of relaxation."""
-        if self._classes.closed.sum() > 1 or self._period() > 1:
-            return 0.0
-        return float(gap.spectral_gap(self._matrix, self._stationary, self._discrete))
+        return float(gap.spectral_gap(self._matrix, self._discrete))
 
     def mixing_time(self, distance: float = 0.25, *, start: Any = None) -> float:
         """When the law is first within `distance` of stationary, in total variation, from the worst start.
@@ -277,10 +298,7 @@ class Chain(ChainExpectations):
         return self.states[np.unique(self._classes.labels, return_index=True)[1][self._classes.closed]]
 
     def _period(self) -> int:
-        if not self._discrete:
-            return 1
-        recurrent = self._classes.recurrent
-        return structure.period(restricted(self._matrix, recurrent)[0], self._classes.labels[recurrent])
+        return structure.period(self._matrix, self._classes) if self._discrete else 1
 
     @functools.cached_property
     def _classes(self) -> structure.Classes:

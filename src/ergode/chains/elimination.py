@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from ergode.chains import fronts
-from ergode.chains.matrices import Matrix, as_dense, as_sparse
+from ergode.chains.matrices import Matrix, as_dense, as_sparse, exit_rates
 from ergode.chains.ordering import Plan, block_of_each, dense_plan, sparse_plan
 
 _ALWAYS_DENSE = 400
@@ -21,6 +21,22 @@ def plan_for(rates: Matrix) -> Plan | None:
     if size <= _ALWAYS_DENSE or (not sparse.issparse(rates) and np.count_nonzero(rates) > 0.02 * size**2):
         return dense_plan(size)
     return sparse_plan(as_sparse(rates))
+
+
+def eliminated_law(rates: Matrix, plan: Plan) -> np.ndarray:
+    """The stationary law of an irreducible chain."""
+    anchor = np.zeros(rates.shape[0])
+    factors = Factors(rates, anchor, plan)
+    law = factors.null_vector()
+    if not factors.is_stuck[:-1].any():
+        return law
+    # The way up from a deep well underflowed. The way down does not: let the chain leak at the bottom.
+    anchor[law.argmax()] = exit_rates(rates)[law.argmax()]
+    factors = Factors(rates, anchor, plan)
+    if factors.solve_right(np.full(len(law), anchor.max())).max() > 1e250:
+        raise ValueError(_OUT_OF_RANGE)
+    law = factors.solve_left(anchor)
+    return law / law.sum()
 
 
 class Factors:
@@ -58,32 +74,32 @@ class Factors:
 
     def solve_left(self, source: np.ndarray) -> np.ndarray:
         """x with x A = source: the time spent in each state before leaking, from the law `source`."""
-        return self._solve(source, self._pivots, from_left=True)
+        return self._solve(source, from_left=True)
 
     def solve_right(self, reward: np.ndarray) -> np.ndarray:
         """x with A x = reward: the reward gathered before leaking, from each state."""
-        return self._solve(reward, self._pivots, from_left=False)
+        return self._solve(reward, from_left=False)
 
-    def _solve(self, known: np.ndarray, pivots: np.ndarray, from_left: bool) -> np.ndarray:
+    def _solve(self, known: np.ndarray, from_left: bool) -> np.ndarray:
         values = np.asarray(known, float)[self._order]
         down, up = (self._onward, self._inward) if from_left else (self._inward, self._onward)
-        fronts.substitute(self._layout, down, up, pivots, from_left, values, np.empty(self._widest))
+        fronts.substitute(self._layout, down, up, self._pivots, from_left, values, np.empty(self._widest))
         if not np.isfinite(values).all():
             raise ValueError(_OUT_OF_RANGE)
         return self._in_given_order(values)
 
-    def stationary(self) -> np.ndarray:
-        """The stationary law, for an irreducible chain that was factored with no leak."""
-        size, stuck = len(self._order), self._pivots == 0
-        if not stuck[-1] or stuck.sum() > 1:
-            # The way out of a deep well underflowed. That is harmless if all else soon falls into it.
-            times = self._solve(np.ones(size), np.where(stuck, np.inf, self._pivots), from_left=False)
-            if stuck.sum() > 1 or times.max() > 1e200:
-                raise ValueError(_OUT_OF_RANGE)
+    def null_vector(self) -> np.ndarray:
+        """With no leak, the stationary law, unless more than the last state `is_stuck`."""
+        size = len(self._order)
         values, exponents = np.empty(size), np.empty(size, np.int64)
         fronts.balance(self._layout, self._inward, self._pivots, values, exponents, np.empty(self._widest))
         law = np.ldexp(values, (exponents - exponents[values > 0].max()).clip(-2000, 0).astype(np.int32))
         return self._in_given_order(law / law.sum())
+
+    @property
+    def is_stuck(self) -> np.ndarray:
+        """In the order of elimination, whether a state's way out to the later ones underflowed."""
+        return self._pivots == 0
 
     def _in_given_order(self, values: np.ndarray) -> np.ndarray:
         result = np.empty_like(values)

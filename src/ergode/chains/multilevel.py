@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from ergode.chains.elimination import Factors, plan_for
+from ergode.chains.elimination import eliminated_law, plan_for
 from ergode.chains.iteration import AGREEMENT, random_starts, spread
 from ergode.chains.matrices import Matrix, as_sparse, off_diagonal, row_numbers, row_sums, scaled, transposed
 from ergode.chains.ordering import Plan
@@ -55,7 +55,7 @@ class _Cycle:
             rates = transposed(inflows)
             self._plan = self._plan or plan_for(rates)
             assert self._plan is not None
-            return Factors(rates, np.zeros(len(law)), self._plan).stationary()
+            return eliminated_law(rates, self._plan)
         matrix = (inflows.indptr, inflows.indices, inflows.data)
         for sweep in range(self.sweeps):
             _relax(*matrix, exits, law, (-1) ** sweep)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from ergode.chains.elimination import Factors, plan_for
+from ergode.chains.elimination import Factors, eliminated_law, plan_for
 from ergode.chains.iteration import iterated_law
 from ergode.chains.matrices import Matrix, entries, restricted
 from ergode.chains.multilevel import aggregated_law
@@ -83,7 +83,7 @@ def _thorough_law(rates: Matrix) -> np.ndarray:
             "memory, and mixes too slowly for iteration to give an answer that can be verified. "
             "Use fewer states, or simulate it."
         )
-    return Factors(rates, np.zeros(rates.shape[0]), plan).stationary()
+    return eliminated_law(rates, plan)
 
 
 def _closed_part(rates: Matrix, members: np.ndarray) -> Matrix:

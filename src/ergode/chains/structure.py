@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from ergode.chains.matrices import Matrix, as_sparse, row_numbers, transposed, with_extra_state
+from ergode.chains.matrices import Matrix, as_sparse, restricted, row_numbers, transposed, with_extra_state
 
 _SMALL = 48  # Up to here, a few dense products cost less than SciPy's checks of its input.
 
@@ -69,9 +69,10 @@ def reachable(rates: Matrix, sources: np.ndarray, backward: bool = False) -> np.
     return found[:size]
 
 
-def period(matrix: Matrix, labels: np.ndarray) -> int:
-    """The least common multiple of the periods of closed classes, so labelled. Here the diagonal counts."""
-    _, leaders, labels = np.unique(labels, return_index=True, return_inverse=True)
+def period(matrix: Matrix, classes: Classes) -> int:
+    """The least common multiple of the periods of the closed classes. Here the diagonal counts."""
+    matrix = restricted(matrix, classes.recurrent)[0]
+    _, leaders, labels = np.unique(classes.labels[classes.recurrent], return_index=True, return_inverse=True)
     if np.bincount(labels, matrix.diagonal()).all():
         return 1
     matrix = as_sparse(matrix)
