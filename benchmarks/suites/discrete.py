@@ -100,6 +100,27 @@ def job_walks():
     yield Row(f"Only filling one variable, {size}", filling)
 
 
+def spread_at_each_step(generator, dim):
+    """Sums and sums of squares. Positions are float64, for which a dot product is fastest."""
+    position, found = np.zeros((dim, SHARE)), np.empty((STEPS, 2, dim))
+    for step, move in enumerate(lattice_moves(generator, dim)):
+        position += move
+        found[step] = position.sum(axis=1), np.vecdot(position, position)
+    return found[-1, 1].sum() / SHARE
+
+
+def job_summaries():
+    for dim in (1, 2, 3):
+        model = eg.models.lattice_walk(dim)
+        seconds, summary = best_time(functools.partial(every_step(model), keep="summary"), 15, 1)
+        rival = functools.partial(on_all_cores, functools.partial(spread_at_each_step, dim=dim))
+        rival_seconds, parts = best_time(rival, 15, 1)
+        mine = sum(summary[f"{name}_sd"].values[-1] ** 2 for name in model.variables)
+        check = agree("mean", mine, np.mean(parts), 0.07 * STEPS)
+        job = f"Lattice walk in {dim}-D, likewise, mean and sd at every step"
+        yield Row(job, seconds, "NumPy", rival_seconds, 4, check=check)
+
+
 def exit_times(generator, paths=100_000 // CORES, wall=30, block=30):
     """Steps in blocks, during which a walker at a wall stays there, and drops those that are done."""
     position, found = np.zeros(paths, np.int8), []

@@ -90,6 +90,7 @@ def test_until_stops_a_path_at_the_first_step_where_it_holds():
 
 def test_summaries_and_sweeps_agree_with_paths_and_compile_nothing():
     paths = AUTOREGRESSION.simulate(range(7), 3000, rng=6)
+    AUTOREGRESSION.simulate(range(7), 3000, keep="summary")
     before = compilations()
     swept = AUTOREGRESSION.simulate(range(7), 3000, rng=6, keep="summary", sweep={"rho": [0.9, 0.0]})
     assert compilations() == before
@@ -175,3 +176,44 @@ def test_bad_arguments_are_refused(arguments, message):
 def test_a_faulty_step_is_named(step, domain, message):
     with pytest.raises(ValueError, match=message):
         eg.DiscreteProcess({"x": 2}, step, domain=domain and {"x": domain}).simulate(20)
+
+
+@pytest.mark.parametrize("chance", [0.0, 0.001, 1 / 256, 0.3, 0.5, 0.999, 1.0])
+def test_a_coin_has_its_chance_to_well_within_a_byte(chance):
+    model = eg.DiscreteProcess({"n": 0}, {"n": "n + Bernoulli(p)"}, {"p": chance})
+    heads = model.simulate(1000, 20_000, rng=3)["n"].values
+    stderr = np.sqrt(chance * (1 - chance) * 1000 / 20_000)
+    assert abs(heads.mean() - 1000 * chance) <= 4.5 * stderr
+    assert heads.var() == pytest.approx(1000 * chance * (1 - chance), rel=0.07)
+    if chance * 256 % 1:  # A toss that looked at one byte alone would fail.
+        assert abs(heads.mean() - 1000 * np.floor(256 * chance) / 256) > 4.5 * stderr
+
+
+def test_coins_are_independent_of_each_other_and_of_earlier_tosses():
+    names = "abcdef"
+    model = eg.DiscreteProcess(dict.fromkeys(names, 0), dict.fromkeys(names, "Bernoulli(0.3)"))
+    paths = model.simulate(range(1, 19), 20_000, rng=4)
+    correlations = np.corrcoef(np.hstack([paths[name].values for name in names]), rowvar=False)
+    np.fill_diagonal(correlations, 0)
+    assert np.abs(correlations).max() < 5.5 / np.sqrt(20_000)
+
+
+@pytest.mark.parametrize("columns", [1, 3, 4, 15, 16, 17, 37])
+def test_tossed_paths_do_not_depend_on_what_is_recorded_or_watched(columns):
+    step = {"x": "x + Bernoulli(1/(2.1 + abs(x)/9)) - Bernoulli(0.41)", "y": "Normal(y/2, 1)"}
+    model = eg.DiscreteProcess({"x": 0, "y": 0.0}, step)
+    whole = model.simulate(range(3 * columns + 1), 70, rng=5)
+    watched = model.simulate(range(3, 3 * columns + 1, 3), 70, rng=5, until="x >= 3")
+    some = model.simulate(watched["time"].values, 70, rng=5)
+    assert some.equals(whole.sel(time=some["time"]))
+    arrived = (whole["x"] >= 3).values
+    np.testing.assert_array_equal(watched["stop_time"], np.where(arrived.any(1), arrived.argmax(1), np.nan))
+    never = ~arrived.any(1)
+    np.testing.assert_array_equal(watched["y"][never], some["y"][never])
+
+
+@pytest.mark.parametrize("move", ["Bernoulli(x - 1)", "1e308*Bernoulli(0.5)", "Uniform(x, 1)"])
+def test_a_move_that_can_go_wrong_is_still_checked(move):
+    model = eg.DiscreteProcess({"x": 1.5}, {"x": f"x + {move}"})
+    with pytest.raises(ValueError, match="step of 'x'"):
+        model.simulate(100, 10, rng=1)

@@ -53,6 +53,8 @@ class DiscreteProcess(DiscreteLaws, Fitting, Expectations):
 
     def _times(self, times: Any) -> np.ndarray:
         given = increasing_times(times)
+        if np.asarray(times).dtype.kind in "iu" and given[-1] <= MOST_STEPS:
+            return given.astype(np.int64)
         steps = np.rint(given)
         # numpy.linspace can miss a whole number by rounding.
         if len(odd := np.flatnonzero((np.abs(given - steps) > 1e-13 * steps) | (steps > MOST_STEPS))):

@@ -28,8 +28,10 @@ _SMALLEST_SPLIT_CHUNK = 256
 _LARGEST_CHUNK = 2**15
 # Handing a chunk to another thread costs about as much as this many steps.
 _STEPS_WORTH_A_CHUNK = 200_000
-# A chunk that is only summarised stays within a core's cache.
-_VALUES_PER_SUMMARY_CHUNK = 2**17
+# Beyond one for each worker, chunks only even out the load, which is not worth more than this share of it.
+_SHARE_FOR_BALANCE = 0.02
+# A chunk that is only summarised stays within the processor's cache.
+_VALUES_PER_SUMMARY_CHUNK = 2**20
 # A chunk on a GPU takes 1 GiB at most. It is the same on every GPU, and so are the sums.
 _VALUES_PER_GPU_CHUNK, _LARGEST_GPU_CHUNK = 2**27, 2**22
 _TELLING_PATHS = 256
@@ -126,7 +128,7 @@ class _GpuWork(_Work):
 
     def summarise(self, chunk: int, times: np.ndarray, index: int, stop: int) -> Summary:
         with driver.gpu().session() as gpu:
-            return Summary.on_gpu(gpu, self._filled(gpu, *self._bounds(chunk, index)), times)
+            return Summary.of(self._filled(gpu, *self._bounds(chunk, index)), times, gpu)
 
 
 class Ensemble:
@@ -170,17 +172,23 @@ class Ensemble:
     def _gpu_chunk(self) -> int:
         return min(max(_VALUES_PER_GPU_CHUNK // self.values, 1), _LARGEST_GPU_CHUNK)
 
+    def _steps_in_a_path(self) -> float:
+        """Over all the variables. With jumps there is no knowing, and it may be any number."""
+        steps = self.runs[0].steps
+        if self.form.equations.jumps or (steps is None and self.form.until is not None):
+            return math.inf
+        if steps is None:
+            steps = np.array(self.times[-1] if self.method == "iteration" else len(self.times))
+        return max(steps.sum() * len(self.form.cells), 1)
+
     def _chunk(self, runner: Runner) -> int:
         if runner.device == "cuda":
             return self._gpu_chunk()
         if self._interpreted:
             return min(max(-(-self.paths // runner.workers), INTERPRETED_LANES // 2), INTERPRETED_LANES)
-        total, steps = self.paths * len(self.runs), self.runs[0].steps
-        chunk = max(
-            total / (runner.workers * _CHUNKS_PER_WORKER), min(total / runner.workers, _SMALLEST_SPLIT_CHUNK)
-        )
-        if steps is not None and not self.form.equations.jumps:
-            chunk = max(chunk, _STEPS_WORTH_A_CHUNK / max(steps.sum() * len(self.form.cells), 1))
+        share, steps = self.paths * len(self.runs) / runner.workers, self._steps_in_a_path()
+        fewest = max(_SMALLEST_SPLIT_CHUNK, _STEPS_WORTH_A_CHUNK / steps / _SHARE_FOR_BALANCE)
+        chunk = max(share / min(max(share // fewest, 1), _CHUNKS_PER_WORKER), _STEPS_WORTH_A_CHUNK / steps)
         return min(math.ceil(chunk / 16) * 16 if chunk > 16 else math.ceil(chunk), _LARGEST_CHUNK)
 
     @contextlib.contextmanager
@@ -208,11 +216,8 @@ class Ensemble:
         """One summary for each run. The chunks are fixed, so the sums do not depend on the workers."""
         values = self.values
         require_memory(8.0 * values * (32 * runner.workers + 4 * len(self.runs)), "Use fewer times.")
-        chunk = (
-            min(max(_VALUES_PER_SUMMARY_CHUNK // values, 64), max(self.paths // 16, 64), _LARGEST_CHUNK)
-            // 16
-            * 16
-        )
+        by_work = max(self.paths / 16, _STEPS_WORTH_A_CHUNK / self._steps_in_a_path())
+        chunk = int(max(min(_VALUES_PER_SUMMARY_CHUNK / values, by_work, _LARGEST_CHUNK), 64)) // 16 * 16
         chunk = min(INTERPRETED_LANES, max(chunk, 2**22 // values)) if self._interpreted else chunk
         chunk = self._gpu_chunk() if runner.device == "cuda" else chunk
         chunks = -(-self.paths // chunk)

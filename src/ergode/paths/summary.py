@@ -4,35 +4,39 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ergode.engine.cuda.driver import DeviceArray, Gpu
+from ergode.engine.cuda.driver import Gpu
 from ergode.engine.expression import FLOAT, INT, cast
 from ergode.engine.kernel import Kernel
-from ergode.engine.lanes import Buffer, Variable, across, argument, span
-from ergode.engine.runner import Arrays
+from ergode.engine.lanes import Buffer, Variable, across, argument, masked, span
 
-# Enough threads to keep a GPU's memory busy, and few enough that the host soon adds up their sums.
-_PARTIAL_SUMS = 2**15
+# Enough to keep the lanes or a GPU's memory busy, and few enough that NumPy soon adds them up.
+_PARTIAL_SUMS, _PARTIAL_SUMS_ON_GPU = 64, 2**15
+_WIDTH = 16
 
 
 @functools.cache
 def _summing_kernel(dtype: np.dtype) -> Kernel:
-    """Each lane sums one column over every so many paths, so that neighbours read neighbouring entries."""
+    """Each lane sums one column over every so many paths, so that neighbours read neighbouring entries.
+
+    Measured from the first path, values that are all alike have no spread at all, not even by rounding.
+    """
 
     def describe() -> None:
         columns, lanes, values = argument("columns", INT), argument("lanes", INT), Buffer("values", dtype)
         with across(0, lanes) as lane:
             first, sums, squares = cast(values[lane % columns], FLOAT), Variable(0.0), Variable(0.0)
-            with span(lane, argument("size", INT), lanes) as place:
-                shifted = values[place] - first
+            size = argument("size", INT)
+            with span(0, size, lanes) as offset, masked(lane + offset < size):
+                shifted = values[lane + offset] - first
                 sums.value += shifted
                 squares.value += shifted * shifted
             Buffer("sums")[lane], Buffer("sums")[lane + lanes] = sums.value, squares.value
 
-    return Kernel(describe).on("cuda")
+    return Kernel(describe)
 
 
 class Moments(NamedTuple):
@@ -43,35 +47,20 @@ class Moments(NamedTuple):
     squares: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Moments":
-        if not len(values):
-            return cls(0, np.zeros(values.shape[1:]), np.zeros(values.shape[1:]))
-        # Measured from the first path, values that are all alike have no spread at all, not even by rounding.
-        flat = values.reshape(len(values), -1)
-        if flat.shape[1] < 16:  # NumPy is slow over a short last axis.
-            flat = np.asfortranarray(flat)
-        shifted = np.subtract(flat, flat[0], dtype=float)
-        sums, squares = shifted.sum(axis=0), np.einsum("ij,ij->j", shifted, shifted)
-        return cls._from_sums(values.shape, flat[0], sums, squares)
-
-    @classmethod
-    def on_gpu(cls, gpu: Gpu, values: DeviceArray) -> "Moments":
-        paths, columns = values.shape[0], math.prod(values.shape[1:])
-        groups = min(max(_PARTIAL_SUMS // max(columns, 1), 1), paths)
-        partial, lanes = gpu.empty((2, groups, columns), float), groups * columns
-        sizes = {"columns": columns, "lanes": lanes, "size": paths * columns}
-        if columns:
-            _summing_kernel(values.dtype).launch({**sizes, "values": values, "sums": partial}, lanes)
-        return cls._from_sums(
-            values.shape, gpu.download(values[:1]).ravel(), *gpu.download(partial).sum(axis=1)
-        )
-
-    @classmethod
-    def _from_sums(
-        cls, shape: tuple[int, ...], first: np.ndarray, sums: np.ndarray, squares: np.ndarray
-    ) -> "Moments":
-        mean, squares = first + sums / shape[0], np.maximum(squares - sums * sums / shape[0], 0)
-        return cls(shape[0], mean.reshape(shape[1:]), squares.reshape(shape[1:]))
+    def of(cls, values: Any, gpu: Gpu | None = None) -> "Moments":
+        """With `gpu`, the values are there, and only sums come back."""
+        count, shape, columns = values.shape[0], values.shape[1:], math.prod(values.shape[1:])
+        if not count * columns:
+            return cls(count, np.zeros(shape), np.zeros(shape))
+        groups = min(max((_PARTIAL_SUMS_ON_GPU if gpu else _PARTIAL_SUMS) // columns, 1), count)
+        empty, fetch = (gpu.empty, gpu.download) if gpu else (np.empty, np.asarray)
+        partial, lanes = empty((2, groups, columns), float), groups * columns
+        arguments = {"columns": columns, "lanes": lanes, "size": count * columns, "values": values}
+        kernel = _summing_kernel(values.dtype).on("cuda" if gpu else "cpu")
+        kernel.launch({**arguments, "sums": partial}, lanes, 1 if gpu else _WIDTH)
+        sums, squares = fetch(partial).sum(axis=1).reshape(2, *shape)
+        mean = fetch(values[:1])[0] + sums / count
+        return cls(count, mean, np.maximum(squares - sums * sums / count, 0))
 
     def merged(self, other: "Moments") -> "Moments":
         count = self.count + other.count
@@ -98,20 +87,14 @@ class Summary:
     stopped: np.ndarray
 
     @classmethod
-    def of(cls, rows: Arrays, times: np.ndarray) -> "Summary":
-        stop_times = rows.get("stop_times", np.empty(0))
+    def of(cls, rows: Mapping[str, Any], times: np.ndarray, gpu: Gpu | None = None) -> "Summary":
+        moments = {name: Moments.of(rows[name], gpu) for name in ("counts", "reals")}
+        if "stop_times" not in rows:
+            return cls(moments, np.zeros(0))
+        stop_times = gpu.download(rows["stop_times"]) if gpu else rows["stop_times"]
         stop_times = stop_times[~np.isnan(stop_times)]
-        moments = {
-            name: Moments.of(stop_times if name == "stop_times" else values) for name, values in rows.items()
-        }
-        return cls(moments, np.bincount(np.searchsorted(times, stop_times), minlength=len(times)).cumsum())
-
-    @classmethod
-    def on_gpu(cls, gpu: Gpu, rows: Mapping[str, DeviceArray], times: np.ndarray) -> "Summary":
-        """Only the stop times, one number for each path, come back to the host."""
-        stops = cls.of({name: gpu.download(rows[name]) for name in rows.keys() & {"stop_times"}}, times)
-        moments = {name: Moments.on_gpu(gpu, rows[name]) for name in ("counts", "reals")}
-        return cls(moments | stops.moments, stops.stopped)
+        stopped = np.bincount(np.searchsorted(times, stop_times), minlength=len(times)).cumsum()
+        return cls(moments | {"stop_times": Moments.of(stop_times)}, stopped)
 
     def merged(self, other: "Summary") -> "Summary":
         moments = {name: each.merged(other.moments[name]) for name, each in self.moments.items()}
