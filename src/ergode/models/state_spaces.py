@@ -1,13 +1,13 @@
 """The classical state-space models. Each is seen through a column "y", unless it has several series."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ergode.api.chain import MarkovChain
-from ergode.api.discrete import DiscreteProcess
-from ergode.api.state_space import StateSpace
+import ergode as eg
 from ergode.errors import ModelError
 
 __all__ = ["gaussian_hmm", "linear_gaussian", "local_level", "stochastic_volatility"]
@@ -18,37 +18,37 @@ def local_level(
     noise_variance: float = 1.0,
     start_mean: float = 0.0,
     start_variance: float = 1e14,
-) -> StateSpace:
+) -> eg.StateSpace:
     """A random walk x, seen in noise. By default its start is so wide that only the data speak.
 
     Particles need a start of about the data's own scale.
     """
-    walk = DiscreteProcess(
+    walk = eg.DiscreteProcess(
         state={"x": f"Normal({float(start_mean)!r}, sqrt({float(start_variance)!r}))"},
         step={"x": "Normal(x, sqrt(level_variance))"},
         params={"level_variance": level_variance},
     )
-    return StateSpace(walk, {"y": "Normal(x, sqrt(noise_variance))"}, {"noise_variance": noise_variance})
+    return eg.StateSpace(walk, {"y": "Normal(x, sqrt(noise_variance))"}, {"noise_variance": noise_variance})
 
 
-def stochastic_volatility(mu: float = -1.0, rho: float = 0.95, sigma: float = 0.2) -> StateSpace:
+def stochastic_volatility(mu: float = -1.0, rho: float = 0.95, sigma: float = 0.2) -> eg.StateSpace:
     """Returns with the variance exp(x), where x is a stationary autoregression about `mu`."""
-    log_variance = DiscreteProcess(
+    log_variance = eg.DiscreteProcess(
         state={"x": "Normal(mu, sigma/sqrt(1 - rho^2))"},
         step={"x": "Normal(mu + rho*(x - mu), sigma)"},
         params={"mu": mu, "rho": rho, "sigma": sigma},
     )
-    return StateSpace(log_variance, {"y": "Normal(0, exp(x/2))"})
+    return eg.StateSpace(log_variance, {"y": "Normal(0, exp(x/2))"})
 
 
-def gaussian_hmm(matrix: Any, mu: Any, sd: Any = 1.0, start: Any = None, states: Any = None) -> StateSpace:
+def gaussian_hmm(matrix: Any, mu: Any, sd: Any = 1.0, start: Any = None, states: Any = None) -> eg.StateSpace:
     """A chain seen as Normal(mu[state], sd[state]), or one `sd` for all. The default start is uniform."""
-    size = len(MarkovChain(matrix, states).states)
+    size = len(eg.MarkovChain(matrix, states).states)
     if np.shape(mu) != (size,) or np.shape(sd) not in ((), (size,)):
         raise ModelError(f"mu needs a value for each of the {size} states, and sd that or a single one.")
-    chain = MarkovChain(matrix, states, np.full(size, 1 / size) if start is None else start)
+    chain = eg.MarkovChain(matrix, states, np.full(size, 1 / size) if start is None else start)
     law = "Normal(mu[state], sd[state])" if np.ndim(sd) else "Normal(mu[state], sd)"
-    return StateSpace(chain, {"y": law}, {"mu": mu, "sd": sd})
+    return eg.StateSpace(chain, {"y": law}, {"mu": mu, "sd": sd})
 
 
 def linear_gaussian(
@@ -60,7 +60,7 @@ def linear_gaussian(
     start_covariance: Any = None,
     variables: Sequence[str] | None = None,
     observed: Sequence[str] | None = None,
-) -> StateSpace:
+) -> eg.StateSpace:
     """x' = `transition` @ x + noise, seen as `observation` @ x + noise, by default from N(0, I).
 
     The names are x and y, or x0, x1, ... and y0, y1, ... Among the parameters are the first two matrices,
@@ -99,7 +99,7 @@ def linear_gaussian(
         y: f"Normal({_sum('observation', at, xs)}{_sum('error_loadings', at, errors)}, observation_sd[{at}])"
         for at, y in enumerate(ys)
     }
-    return StateSpace(DiscreteProcess(state | errors, step | errors, params, shocks), observe, own)
+    return eg.StateSpace(eg.DiscreteProcess(state | errors, step | errors, params, shocks), observe, own)
 
 
 def _names(given: Sequence[str] | None, stem: str, count: int) -> list[str]:
