@@ -66,8 +66,17 @@ class Source:
         return digest.hexdigest()
 
 
+@dataclass(frozen=True)
+class Extended:
+    """As the `store` of a `simulate`: write to `path` what `extend` makes of its source."""
+
+    path: Any
+    extend: Callable[[Source], Source]
+
+
 class Store:
     def __init__(self, path: Any, keep: str) -> None:
+        path, self._extend = (path.path, path.extend) if isinstance(path, Extended) else (path, None)
         if keep != "paths":
             raise ValueError(f"A store holds whole paths. Leave out store, or keep={keep!r}.")
         if not isinstance(path, str | os.PathLike) or not Path(path).name:
@@ -108,6 +117,7 @@ class Store:
 
     def fill(self, source: Source, runner: Runner) -> xr.Dataset:
         """Run the blocks that are missing, and open the whole."""
+        source = source if self._extend is None else self._extend(source)
         require_memory(8.0 * source.values * source.block * (4 * runner.workers + 2), "Use fewer times.")
         fingerprint = source.fingerprint()
         if self._found and self._earlier["fingerprint"] != fingerprint:

@@ -106,7 +106,7 @@ class Driver:
         if self.form.has_breaks or timed_lets:
             with masked(~over):
                 path.time.value = element("edges", stop + 1)
-        else:
+        elif not self.form.reset:
             over |= self.at_rest()
         if self.form.has_breaks:
             with when(~over & (element("breaks", stop, INT) != 0)):
@@ -120,6 +120,9 @@ class Driver:
         self._next_stop.value = stop + 1
         with when(is_output & ~over):
             self._record(column, None)
+            if self.form.reset:
+                self.triggers.settle()
+                self.refresh()
         if not over.equals(False) and (self.form.until is not None or not self.at_rest().equals(False)):
             with when(over):
                 self._record(column, argument("columns", INT))
@@ -161,3 +164,4 @@ class Driver:
         if form.counts:
             path.fail(~exact.value, "huge count")
         path.fail(~all_of(map(isfinite, lets)), "let")
+        path.write(dict.fromkeys(form.reset, cast(0.0)))

@@ -29,7 +29,10 @@ def _two_sided(each: Expression) -> Expression | None:
 
 @dataclass(frozen=True)
 class Form:
-    """With `resumes`, each path starts from a state of its own. With `logs`, every jump is written down."""
+    """With `resumes`, each path starts from a state of its own. With `logs`, every jump is written down.
+
+    The variables in `reset` return to 0 each time that they have been recorded.
+    """
 
     equations: Equations
     discrete: frozenset[str]
@@ -37,6 +40,7 @@ class Form:
     until: Term | None = field(default=None, compare=False)
     resumes: bool = False
     logs: bool = False
+    reset: tuple[str, ...] = ()
     # Stands for `until` in comparisons: equal expressions are one object.
     _until_identity: tuple[int, ...] = field(init=False)
 
