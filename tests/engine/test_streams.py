@@ -7,15 +7,16 @@ from scipy import stats
 
 from ergode.engine import generator, native
 from ergode.engine.expression import INT
+from ergode.engine.functions import exp
 from ergode.engine.kernel import Kernel
-from ergode.engine.lanes import Buffer, across, argument, when
-from ergode.engine.streams import Stream, keys
+from ergode.engine.lanes import Buffer, Variable, across, argument, span, when
+from ergode.engine.streams import EarlyNormals, Stream, keys
 
 WORD = 2**64 - 1
 DRAWS = 200_000
 
 
-def xoshiro256_plus_plus(state):
+def xoshiro256_plus_plus(state, scrambled=True):
     """Blackman and Vigna's generator on Python's integers, step by step as in their paper."""
 
     def rotate_left(word, places):
@@ -23,7 +24,8 @@ def xoshiro256_plus_plus(state):
 
     s = list(state)
     while True:
-        yield (rotate_left((s[0] + s[3]) & WORD, 23) + s[0]) & WORD
+        plus = (s[0] + s[3]) & WORD
+        yield (rotate_left(plus, 23) + s[0]) & WORD if scrambled else plus
         shifted = s[1] << 17 & WORD
         s[2] ^= s[0]
         s[3] ^= s[1]
@@ -98,12 +100,17 @@ def test_paths_seeds_and_purposes_are_unrelated():
         assert np.abs(differing - 0.5).max() < 4.5 * 0.5 / np.sqrt(DRAWS)
 
 
+def uniform_and_survival(uniform, exponential):
+    return [uniform, exp(-exponential)]
+
+
 @pytest.mark.parametrize(
     ("values", "law"),
     [
         (lambda stream: [stream.uniform(), stream.uniform()], stats.uniform),
         (lambda stream: [stream.exponential(), stream.exponential()], stats.expon),
         (lambda stream: stream.normal_pair(), stats.norm),
+        (lambda stream: uniform_and_survival(*stream.uniform_and_exponential()), stats.uniform),
     ],
 )
 def test_laws(values, law):
@@ -124,15 +131,58 @@ def test_uniforms_and_exponentials_are_precise():
     )
 
 
-def test_normals_are_precise():
+def test_two_words_follow_xoshiro256_plus():
+    drawn = draw(lambda stream: [*stream.two_words(), *stream.two_words()], 19, np.int64).view(np.uint64)
+    for path, own in enumerate(drawn.T):
+        outputs = xoshiro256_plus_plus(map(int, start_of(path)), scrambled=False)
+        assert own.tolist() == [next(outputs) for _ in own]
+
+
+def test_normals_are_precise_out_to_the_last_one():
     """The pair must lie on the circle and at the angle that the two words stand for."""
-    pairs = draw(lambda stream: stream.normal_pair(), 300)
-    with mpmath.workdps(30):
-        for (radial, angular), pair in zip(words(2, 300).T.tolist(), pairs.T, strict=True):
-            radius = mpmath.sqrt(-2 * mpmath.log((radial % 2**52 + mpmath.mpf(0.5)) / 2**52))
-            angle = mpmath.pi / 2 * (angular % 2**52) / 2**52
+    source = np.random.default_rng(1)
+    angular = source.integers(-(2**63), 2**63, 400)
+    small = source.integers(2**52, size=200) >> source.integers(53, size=200)
+    radial = np.concatenate([small, 2**52 - 1 - small])
+    assert {0, 2**52 - 1} <= set(radial)
+
+    def describe():
+        with across(0, len(radial)) as row:
+            stream = Stream(row)
+            stream.two_words = lambda: [Buffer(name, np.int64)[row] for name in ("radial", "angular")]
+            Buffer("out").write(2 * row, stream.normal_pair())
+
+    pairs = np.empty((len(radial), 2))
+    Kernel(describe).launch({"radial": radial, "angular": angular, "out": pairs, "keys": keys(1)}, 8)
+    with mpmath.workdps(40):
+        for first, second, pair in zip(radial.tolist(), angular.tolist(), pairs, strict=True):
+            radius = mpmath.sqrt(-2 * mpmath.log((first + mpmath.mpf(0.5)) / 2**52))
+            angle = mpmath.pi / 2 * (second % 2**52) / 2**52
             expected = [float(radius * mpmath.sin(angle)), float(radius * mpmath.cos(angle))]
             np.testing.assert_allclose(np.abs(pair), expected, rtol=0, atol=1e-15 * float(radius))
+
+
+def test_early_normals_are_the_same_numbers():
+    def early(stream):
+        normals = EarlyNormals(stream)
+        normals.begin()
+        return [each for _ in range(3) for each in normals.normal_pair()]
+
+    plain = draw(lambda stream: [each for _ in range(3) for each in stream.normal_pair()], 50)
+    np.testing.assert_array_equal(draw(early, 50), plain)
+
+
+def test_a_loop_leaves_alone_the_lanes_that_sit_it_out():
+    def skipping(stream):
+        count = Variable(0)
+        with when(stream.bits() < 0), span(0, 2):
+            stream.bits()
+            count.value += 1
+        return [stream.bits(), count.value]
+
+    first, second, _, fourth = words(4, 50).view(np.int64)
+    expected = [np.where(first < 0, fourth, second), 2 * (first < 0)]
+    np.testing.assert_array_equal(draw(skipping, 50, np.int64), expected)
 
 
 def test_any_rng_resolves_to_a_seed_that_repeats_it():

@@ -125,8 +125,7 @@ def when(condition: Any) -> Iterator[None]:
 def repeat(condition: Callable[[], Any], interruptible: bool = True) -> Iterator[None]:
     """Repeat the block in each lane until its condition is first false."""
     running = Variable(True)
-    recorder().statement("loop")
-    with recorder().scope(recorder().mask):
+    with recorder().loop(interruptible), recorder().scope(recorder().mask):
         # A lane that has left the loop must not draw, write or fail in its condition.
         mask = recorder().mask
         recorder().mask = mask & running.value
@@ -137,7 +136,6 @@ def repeat(condition: Callable[[], Any], interruptible: bool = True) -> Iterator
         recorder().statement("break_unless", any_lane(going) if going.varying else going)
         with recorder().scope(mask & going if going.varying else mask):
             yield
-    recorder().statement("end_loop", payload=interruptible)
 
 
 @contextlib.contextmanager

@@ -64,6 +64,16 @@ class Recorder:
             del self._placed[each]
         self.mask = outer
 
+    @contextlib.contextmanager
+    def loop(self, interruptible: bool) -> Iterator[None]:
+        """The brackets of a loop."""
+        mask, start = self._place(self.mask), len(self._body)
+        self.statement("loop")
+        yield
+        self.statement("end_loop", payload=interruptible)
+        if self.mask.varying:
+            self._body[start:] = _unmasked(self._body[start:], mask, self._targets)
+
     def _place(self, root: Expression) -> int:
         for each in walk([root], self._placed):
             if each.operation in ("result", "symbol", "draw"):
@@ -89,6 +99,32 @@ class Recorder:
         # Results refer to the recorder; dropping them frees the graph without waiting for the collector.
         self._placed, self._scopes = {}, []
         return (*self._prologue, *self._body)
+
+
+def _unmasked(loop: list[Instruction], mask: int, targets: Iterator[int]) -> list[Instruction]:
+    """A loop in which the lanes outside `mask` run along, and get their variables back at its end.
+
+    That spares a blend at each assignment. Stores, calls, faults and looks across lanes keep their masks.
+    """
+    # These reads have no mask, so a lane that ran along could take them out of range.
+    if any(each.operation in ("element", "captured") and each.varying for each in loop):
+        return loop
+    own = {each.target: each for each in loop}
+    variables: dict[int, Instruction] = {}
+    body = []
+    for each in loop:
+        if each.operation == "set" and each.operands[0] not in own:
+            slot, new = each.operands[0], own.get(each.operands[1])
+            if new is not None and new.operation == "where" and new.operands[0] == mask:
+                variables[slot], each = new, each._replace(operands=(slot, new.operands[1]))
+        body.append(each)
+    before, after = [], []
+    for slot, choice in variables.items():
+        saved, reached = (Instruction(next(targets), "get", (slot,), choice.kind, True, None) for _ in "12")
+        kept = choice._replace(target=next(targets), operands=(mask, reached.target, saved.target))
+        before.append(saved)
+        after += [reached, kept, Instruction(next(targets), "set", (slot, kept.target), BOOL, False, None)]
+    return [*before, *body, *after]
 
 
 def recorder() -> Recorder:

@@ -1,6 +1,7 @@
 """Random streams inside kernels. A lane's stream advances only while the lane is active."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ from ergode.engine import generator
 from ergode.engine.expression import INT, Expression, cast, element
 from ergode.engine.functions import from_bits, horner, multiply_add, sqrt, to_bits
 from ergode.engine.lanes import Variable
+from ergode.engine.vector_math.parts import flip_sign
 
 _ONE = 0x3FF0000000000000
 _ROOT_OF_HALF = 0x3FE6A09E667F3BCD
 _FRACTION = 2**52 - 1
-_SIGN = -(2**63)
+_EXPONENT = 0x7FF << 52
 _TWO_TO_52 = 0x4330000000000000
 
 
@@ -34,62 +36,110 @@ class Stream:
         self._assign(generator.first_state(self._key, cast(index, INT)))
 
     def _assign(self, state: generator.State) -> None:
-        for variable, word in zip(self._words, state, strict=True):
-            variable.value = word
+        _exchange(self._words, state)
+
+    def _state(self) -> generator.State:
+        a, b, c, d = (variable.value for variable in self._words)
+        return a, b, c, d
 
     def bits(self) -> Expression:
-        return self._words_of_bits(1)[0]
+        bits, state = generator.advance(self._state())
+        self._assign(state)
+        return bits
 
-    def _words_of_bits(self, count: int) -> list[Expression]:
-        a, b, c, d = (variable.value for variable in self._words)
-        state, words = (a, b, c, d), []
-        for _ in range(count):
-            bits, state = generator.advance(state)
-            words.append(bits)
-        self._assign(state)  # Once, since each assignment pays for the mask.
-        return words
+    def two_words(self) -> tuple[Expression, Expression]:
+        """For two reals. These are the outputs of xoshiro256+, which its authors advise for that use.
+
+        They skip the scrambling that only the lowest few bits need, and those end up last in a fraction.
+        """
+        first = self._state()
+        second = generator.advance(first)[1]
+        self._assign(generator.advance(second)[1])  # Once, since each assignment pays for the mask.
+        return first[0] + first[3], second[0] + second[3]
 
     def uniform(self) -> Expression:
         """Strictly between 0 and 1, on a grid of 2**52 points."""
-        return _open_unit(self.bits())
+        return _open_unit(self.bits() >> 12)
 
     def exponential(self) -> Expression:
-        return _negative_log(self.uniform())
+        return _exponential(self.uniform())
 
     def uniform_and_exponential(self) -> tuple[Expression, Expression]:
-        first, second = self._words_of_bits(2)
-        return _open_unit(first), _negative_log(_open_unit(second))
+        first, second = self.two_words()
+        return _open_unit(first), _exponential(_open_unit(second))
 
     def normal_pair(self) -> tuple[Expression, Expression]:
         """Two independent normals by Box and Muller's method, which never rejects and so never branches."""
-        radial, angular = self._words_of_bits(2)
-        radius = sqrt(_negative_log(_from_one_to_two(radial) - (1 - 2.0**-53), factor=2))
-        # The angle covers a quarter turn, where short polynomials suffice; spare bits give the signs.
-        turn = _from_one_to_two(angular) - 1.5
-        sine, cosine = (horner(turn * turn, series) for series in (_SINE_SERIES, _COSINE_SERIES))
-        first, second = (radius * multiply_add(each, sine, cosine) for each in (turn, -turn))
-        return from_bits(to_bits(first) ^ (radial & _SIGN)), from_bits(to_bits(second) ^ (angular & _SIGN))
+        radial, angular = self.two_words()
+        radius, (across, up) = sqrt(_halvings(*_reduced(_open_unit(radial)))), _direction(angular)
+        return radius * across, radius * up
 
     def normal(self) -> Expression:
         return self.normal_pair()[0]
 
 
-def _open_unit(bits: Expression) -> Expression:
-    return from_bits((bits >> 12) | _ONE) - (1 - 2.0**-53)
+class EarlyNormals:
+    """The pairs of `Stream.normal_pair`, for a loop that does little else.
+
+    A pair takes a hundred cycles from first to last, more than a processor can look ahead. So each call
+    finishes one pair, and takes the next two a stage further.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._reduced = Variable(0.0), Variable(0.0), Variable(0)
+        self._polar = Variable(0.0), Variable(0.0), Variable(0.0)
+
+    def begin(self) -> None:
+        """Call this whenever the stream has restarted."""
+        for _ in range(2):
+            self.normal_pair()
+
+    def normal_pair(self) -> tuple[Expression, Expression]:
+        radial, angular = self._stream.two_words()
+        ratio, whole, angular = _exchange(self._reduced, (*_reduced(_open_unit(radial)), angular))
+        radius, across, up = _exchange(self._polar, (sqrt(_halvings(ratio, whole)), *_direction(angular)))
+        return radius * across, radius * up
 
 
-def _from_one_to_two(bits: Expression) -> Expression:
-    return from_bits((bits & _FRACTION) | _ONE)
+def _exchange(variables: Sequence[Variable], values: Sequence[Expression]) -> list[Expression]:
+    """Assign the values, and return the old ones."""
+    old = [variable.value for variable in variables]
+    for variable, value in zip(variables, values, strict=True):
+        variable.value = value
+    return old
 
 
-def _negative_log(unit: Expression, factor: float = 1) -> Expression:
-    """-log of a number in (0, 1), which spares the special cases of the general logarithm."""
-    shifted = to_bits(unit) + (_ONE - _ROOT_OF_HALF)
-    halvings = (2.0**52 + 1023) - from_bits((shifted >> 52) | _TWO_TO_52)
-    mantissa = from_bits((shifted & _FRACTION) + _ROOT_OF_HALF)
-    ratio = (1 - mantissa) / (1 + mantissa)
-    series = horner(ratio * ratio, [factor * each for each in _LOG_SERIES])
-    return multiply_add(halvings, factor * math.log(2), ratio * series)
+def _from_one_to_two(word: Expression) -> Expression:
+    return from_bits((word & _FRACTION) | _ONE)
+
+
+def _open_unit(word: Expression) -> Expression:
+    return _from_one_to_two(word) - (1 - 2.0**-53)
+
+
+def _reduced(unit: Expression) -> tuple[Expression, Expression]:
+    """r and the whole number h, such that a number in (0, 1) is exp(-2 atanh(r)) / 2**h."""
+    nearest = (to_bits(unit) + (_ONE - _ROOT_OF_HALF)) & _EXPONENT  # A power of two.
+    halvings = (2.0**52 + 1023) - from_bits((nearest >> 52) | _TWO_TO_52)
+    return (from_bits(nearest) - unit) / (from_bits(nearest) + unit), halvings
+
+
+def _halvings(ratio: Expression, whole: Expression) -> Expression:
+    """-log2 of that number, which spares the special cases of the general logarithm."""
+    return multiply_add(ratio, horner(ratio * ratio, _LOG_SERIES), whole)
+
+
+def _exponential(unit: Expression) -> Expression:
+    return _halvings(*_reduced(unit)) * math.log(2)
+
+
+def _direction(word: Expression) -> tuple[Expression, Expression]:
+    """A point at the distance sqrt(2 log 2). Polynomials cover a quarter turn, and spare bits give signs."""
+    turn = _from_one_to_two(word) - 1.5
+    sine, cosine = (horner(turn * turn, series) for series in (_SINE_SERIES, _COSINE_SERIES))
+    across, up = (multiply_add(each, sine, cosine) for each in (turn, -turn))
+    return flip_sign(across, word), flip_sign(up, word + word)
 
 
 def _economised(taylor: list[float], reach: float, terms: int) -> list[float]:
@@ -99,8 +149,9 @@ def _economised(taylor: list[float], reach: float, terms: int) -> list[float]:
     return list(np.add(taylor[:terms], short.convert(kind=np.polynomial.Polynomial).coef))
 
 
-# 2 atanh(r)/r, and sin(a)/u and cos(a) over root 2 for a = u pi/2, each in the square of its argument.
-_LOG_SERIES = _economised([2 / (2 * k + 1) for k in range(14)], (3 - 8**0.5) ** 2, 7)
-_TURN = [(-1) ** (k // 2) * (math.pi / 2) ** k / math.factorial(k) * 0.5**0.5 for k in range(24)]
+# 2 atanh(r)/r over log(2), and sin(a)/u and cos(a) times its root for a = u pi/2. Each is in the square of
+# its argument.
+_LOG_SERIES = _economised([2 / (2 * k + 1) / math.log(2) for k in range(14)], (3 - 8**0.5) ** 2, 7)
+_TURN = [(-1) ** (k // 2) * (math.pi / 2) ** k / math.factorial(k) * math.log(2) ** 0.5 for k in range(24)]
 _SINE_SERIES = _economised(_TURN[1::2], 0.25, 7)
 _COSINE_SERIES = _economised(_TURN[::2], 0.25, 7)
