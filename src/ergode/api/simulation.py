@@ -128,7 +128,9 @@ class Simulation(Model):
         equations = systems[0].equations
         discrete = frozenset.intersection(*(system.discrete for system in systems))
         condition = None if until is None else self._condition(until)
-        form = Form(equations, discrete, bool(systems[0].parameters.tables), condition, reset=self._reset, **options)
+        form = Form(
+            equations, discrete, bool(systems[0].parameters.tables), condition, reset=self._reset, **options
+        )
         return cached(equations.cache, form, lambda: form)  # The earlier one has its properties worked out.
 
     def _swept(self, table: pd.DataFrame) -> list[System]:
