@@ -76,6 +76,45 @@ def test_an_error_is_one_line_with_its_cause(ergode, line, status, cause):
     assert cause in ergode(line, status, m_toml=WIENER, d_csv="n,y\n1,2\n2,\n").err
 
 
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("simulate counts.toml --to 1", "normalize = true"),
+        ("chain counts.toml", "normalize = true"),
+        ("chain counts.csv", "--normalize rescales"),
+        ("simulate m.toml --to 1 --paths 1e13", "--keep summary, --store,"),
+        ("stationary stuck.toml", "`ergode chain`"),
+    ],
+)
+def test_a_remedy_is_one_that_the_command_line_has(ergode, line, remedy):
+    chains = {
+        "counts_toml": "[chain]\nmatrix = [[3, 1], [2, 2]]",
+        "stuck_toml": "[chain]\nmatrix = [[1, 0], [0, 1]]",
+    }
+    assert remedy in ergode(line, 1, m_toml=WIENER, counts_csv="3,1\n2,2\n", **chains).err
+
+
+def test_options_answer_to_the_keywords_of_the_library(ergode):
+    usual = ergode("simulate m.toml --to 1 --seed 1 --set sigma=2 --summary --json", m_toml=WIENER).json
+    assert ergode("simulate m.toml --to 1 --rng 1 --params sigma=2 --keep summary --json").json == usual
+    assert ergode("sample -x^2 --start x=0 --draws 2e3 --seed 1 --json").json["draws"] == 2000
+
+
+def test_simulate_fills_a_store(ergode):
+    line = "simulate m.toml --to 1 --paths 300 --seed 1"
+    assert ergode(f"{line} --store r.zarr", m_toml=WIENER).out == ergode(f"{line} --out r.nc").out
+    xr.testing.assert_equal(eg.load("r.zarr"), eg.load("r.nc"))
+
+
+@pytest.mark.parametrize("extra", ["", "--forecast 2"])
+def test_a_filter_is_drawn_with_its_observations(ergode, monkeypatch, extra):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    ergode(f"filter m.toml d.csv --plot r.png {extra}", m_toml=NILE, d_csv="year,y\n2001,5\n2002,7\n2003,6\n")
+    lines = [line.get_xydata().tolist() for ax in figures[0].axes for line in ax.lines]
+    assert [[2001, 5], [2002, 7], [2003, 6]] in lines
+
+
 def test_an_interruption_exits_quietly(ergode, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -1,5 +1,6 @@
 """Ensembles streamed to disk, interrupted and resumed."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -137,6 +138,25 @@ def test_another_run_is_never_mixed_in_or_written_over(path):
         with pytest.raises(ValueError, match="holds another run"):
             other.simulate(**usual | changes)
     xr.testing.assert_equal(model.simulate(**usual), stored)
+
+
+@pytest.mark.parametrize(("blocks", "sizes"), [(0, (1, 0)), (2, (1, 512)), (3, (1, 700)), (4, (1, 700))])
+def test_an_unfinished_store_gives_its_complete_paths_and_no_gaps(path, monkeypatch, blocks, sizes):
+    options = {"times": TIMES, "paths": 700, "rng": 3, "dt": 0.05, "sweep": {"sigma": [0.2, 1.0]}}
+
+    def fill_the_disk(chunks):
+        if 3 * int(chunks.parent.name) + int(chunks.name) == blocks:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patched, pytest.raises(OSError, match="No space.*goes on.*zarr.partial"):
+        patched.setattr(store, "_flush", fill_the_disk)
+        JUMPY.simulate(store=path, **options)
+    with pytest.warns(eg.AccuracyWarning, match="unfinished"):
+        part = eg.load(f"{path}.partial")
+    whole = JUMPY.simulate(**options)
+    xr.testing.assert_equal(part, whole.isel(set=slice(sizes[0]), path=slice(sizes[1])))
+    JUMPY.simulate(store=path, **options)
+    xr.testing.assert_equal(eg.load(path), whole)
 
 
 def test_bad_stores_are_named(tmp_path):

@@ -16,12 +16,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+import ergode
 from ergode.engine.program import Program
 from ergode.engine.runner import Arrays, Runner, require_memory
+from ergode.errors import warn
 
 _VALUES_PER_BLOCK, _MOST_PATHS_PER_BLOCK, _MOST_TIMES_PER_CHUNK = 2**22, 2**18, 2**20
 # However small the output, an interruption should lose only a little of the work.
 _BLOCKS_WANTED, _SMALLEST_SPLIT_BLOCK = 32, 256
+
+# Its stores of chains do not record their version.
+_FIRST_VERSION = "0.1.0"
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,32 @@ class Extended:
     extend: Callable[[Source], Source]
 
 
+def _zarr() -> Any:
+    try:
+        import zarr
+    except ImportError:
+        raise ValueError("A store needs the extra 'store': pip install 'ergode[store]'.") from None
+    return zarr
+
+
+def open_store(path: Path) -> xr.Dataset:
+    """The paths in a store, read on demand. Of an unfinished one, only those that are complete."""
+    try:
+        group = _zarr().open_group(path, mode="r")
+        done = group.attrs["fingerprint"] and group.attrs.get("blocks", 0)
+    except (KeyError, FileNotFoundError):
+        raise ValueError(f"{path} is not one of Ergode's stores.") from None
+    stored = xr.open_zarr(path, consolidated=False)
+    paths, block = stored.sizes["path"], next(iter(stored.values())).encoding["preferred_chunks"]["path"]
+    sets, rest = divmod(done, -(-paths // block))
+    if sets == stored.sizes.get("set", 1):
+        return stored
+    complete = {"set": slice(sets)} if sets else {"set": slice(1), "path": slice(rest * block)}
+    stored = stored.isel(complete, missing_dims="ignore")
+    warn(f"{path.name} is unfinished. These are its complete paths: {dict(stored.sizes)}.")
+    return stored.assign_attrs(paths=stored.sizes["path"])
+
+
 class Store:
     def __init__(self, path: Any, keep: str) -> None:
         path, self._extend = (path.path, path.extend) if isinstance(path, Extended) else (path, None)
@@ -81,19 +112,16 @@ class Store:
             raise ValueError(f"A store holds whole paths. Leave out store, or keep={keep!r}.")
         if not isinstance(path, str | os.PathLike) or not Path(path).name:
             raise ValueError(f"store must be the name of a folder, such as 'paths.zarr', not {path!r}.")
-        try:
-            import zarr
-        except ImportError:
-            raise ValueError("store needs the extra 'store': pip install 'ergode[store]'.") from None
-        self._zarr, self._path = zarr, Path(path).expanduser().resolve()
+        self._zarr, self._path = _zarr(), Path(path).expanduser().resolve()
         self._partial = self._path.with_name(f"{self._path.name}.partial")
         if not self._path.parent.is_dir():
             raise ValueError(f"Cannot write {self._path}: there is no folder {self._path.parent}.")
+        self._is_ours = False
         self._found = next((each for each in (self._path, self._partial) if each.exists()), None)
         self._earlier: dict[str, Any] = {}
         if self._found:
             with contextlib.suppress(OSError, ValueError):
-                self._earlier = dict(zarr.open_group(self._found, mode="r").attrs)
+                self._earlier = dict(self._zarr.open_group(self._found, mode="r").attrs)
             if "fingerprint" not in self._earlier:
                 raise ValueError(
                     f"{self._found} exists and is not one of Ergode's stores. Choose another name."
@@ -111,6 +139,8 @@ class Store:
 
     def discard(self) -> None:
         """Drop what has been written, since the run starts again with a shorter step."""
+        if self._found and not self._is_ours:
+            raise self._refusal()
         if self._partial.exists():
             shutil.rmtree(self._partial)
         self._found, self._earlier = None, {}
@@ -120,18 +150,37 @@ class Store:
         source = source if self._extend is None else self._extend(source)
         require_memory(8.0 * source.values * source.block * (4 * runner.workers + 2), "Use fewer times.")
         fingerprint = source.fingerprint()
-        if self._found and self._earlier["fingerprint"] != fingerprint:
-            raise ValueError(
-                f"{self._found} holds another run: its model, arguments, seed or version of Ergode differ. "
-                "Delete it, or choose another name."
-            )
+        # Another version may draw other numbers with the same program, so it never continues a run.
+        is_foreign = self._found == self._partial and self._version != ergode.__version__
+        if self._found and (is_foreign or self._earlier["fingerprint"] != fingerprint):
+            raise self._refusal()
+        self._is_ours = True
         if self._found != self._path:
             self._require_room(source)
             if not self._found:
                 self._create(source, fingerprint)
-            self._write(source)
+            try:
+                self._write(source)
+            except OSError as error:
+                error.strerror = f"{error.strerror}. The same call goes on from the last finished block"
+                error.filename = str(self._partial)
+                raise
             self._partial.rename(self._path)
         return xr.open_zarr(self._path, consolidated=False)
+
+    @property
+    def _version(self) -> str:
+        return self._earlier.get("version", _FIRST_VERSION)
+
+    def _refusal(self) -> ValueError:
+        cause = "its model, arguments or seed differ"
+        if self._version != ergode.__version__:
+            cause = f"Ergode {self._version} made it, and may have given other numbers for a seed"
+            cause += ", so only that version can finish it" * (self._found == self._partial)
+        return ValueError(
+            f"{self._found} holds another run: {cause}. eg.load({str(self._found)!r}) reads its paths. "
+            "For a new run, choose another name or delete it."
+        )
 
     def _require_room(self, source: Source) -> None:
         sizes, reals = source.labels.sizes, sum(dtype == np.float64 for dtype in source.dtypes.values())
@@ -152,7 +201,7 @@ class Store:
         variables |= {"stop_time": (np.float64, by_path)} if source.stops else {}
         with tempfile.TemporaryDirectory(dir=self._path.parent, prefix=".ergode-") as folder:
             draft = Path(folder, "store")
-            source.labels.assign_attrs(fingerprint=fingerprint).to_zarr(
+            source.labels.assign_attrs(fingerprint=fingerprint, version=ergode.__version__).to_zarr(
                 draft, consolidated=False, zarr_format=3
             )
             group = self._zarr.open_group(draft, mode="r+")

@@ -120,6 +120,9 @@ def main() -> None:
     if not any(each.startswith(("--scheduler", "--executor")) for each in sys.argv):
         # xarray imports Dask wherever it is installed, only to ask whether an array is one of Dask's.
         sys.modules.update(dict.fromkeys(("dask", "distributed")))  # type: ignore[arg-type]
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed, as by >&-.
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every label.
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])

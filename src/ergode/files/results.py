@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ergode.api.store import open_store
 from ergode.files import stored
 
 _FORMATS = {".nc": "netcdf", ".csv": "csv", ".json": "json"}
@@ -28,6 +29,11 @@ def save(result: Any, path: str | os.PathLike[str], model: Any = None) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The result that `save` wrote. The text of its model is in `attrs["model"]`."""
+    """The result that `save` wrote. The text of its model is in `attrs["model"]`.
+
+    A folder is opened as the store of a `simulate` call, by any version of Ergode, finished or not.
+    """
     path = Path(path).expanduser()
+    if path.is_dir():
+        return open_store(path)
     return stored.put_together(_format(path).read(path))

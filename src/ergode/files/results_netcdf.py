@@ -1,5 +1,6 @@
 """Results as netCDF-4, which xarray and ArviZ open as they are."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,44 @@ from ergode.files.stored import Groups, check_format
 
 # Lists the attributes that netCDF has no type for, and that are therefore JSON text.
 _AS_JSON = "ergode_json_attributes"
+# Ctrl-C is heard between writes.
+_BYTES_A_WRITE = 1 << 24
+
+
+class _Uncomplaining(io.FileIO):
+    """Keeps a failure, such as a full disk, for later: HDF5 crashes the process if it cannot close a file."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        whole = rest = memoryview(data).cast("B")
+        try:
+            while rest and not self.failure:
+                rest = rest[super().write(rest[:_BYTES_A_WRITE]) :]
+        except OSError as error:
+            self.failure = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            super().truncate(size)
+        except OSError as error:
+            self.failure = error
+        return size or 0
 
 
 def write(groups: Groups, path: Path) -> None:
-    with replacing(path) as temporary:
+    with replacing(path) as temporary, _Uncomplaining(temporary, "w+") as file:
         for place, group in groups.items():
             # A slash would begin a group.
             group = group.rename({name: name.replace("/", "%2F") for name in map(str, group.variables)})
             for holder in _holders(group):
                 holder.attrs = _encoded(holder.attrs)
-            group.to_netcdf(temporary, "w" if place == "/" else "a", group=place, engine="h5netcdf")
+            try:
+                group.to_netcdf(file, "w" if place == "/" else "a", group=place, engine="h5netcdf")  # type: ignore[call-overload]
+            finally:
+                if file.failure:
+                    raise file.failure
 
 
 def _holders(group: xr.Dataset) -> list[Any]:

@@ -10,10 +10,10 @@ import pandas as pd
 import xarray as xr
 
 import ergode
+from ergode.api import law_summary  # noqa: F401 (It gives a loaded law its accessor.)
 from ergode.api.fit import Fit
 from ergode.errors import ModelError
 from ergode.files.model_file import as_label, model_from_text
-from ergode.files.model_writer import model_text
 from ergode.results import Estimate, component_dimensions, shaped
 
 FORMAT = 1
@@ -64,7 +64,7 @@ def take_apart(result: Any, model: Any = None) -> Groups:
     attrs.setdefault("version", ergode.__version__)
     attrs |= {"ergode_format": FORMAT, _LAYOUT: layout}
     if model is not None:
-        attrs["model"] = model if isinstance(model, str) else model_text(model)
+        attrs["model"] = model if isinstance(model, str) else ergode.model_text(model)
     return groups
 
 
