@@ -18,9 +18,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ergode.engine.cpu.machine import _SIGNATURE
+from ergode.engine.cpu.machine import SIGNATURE
 from ergode.engine.cpu.translation import CANCELLED, FINISHED, FIRST_ARGUMENT, HEADER_WORDS
-from ergode.engine.kernel import Kernel, _aligned_frames, _pack, _serve
+from ergode.engine.kernel import Kernel, aligned_frames, pack, serve
 from ergode.engine.native import native_with
 
 # Counting references to shared arrays would have the threads fight over the counts. It compiles slowly too.
@@ -69,7 +69,7 @@ class Calls:
         self.table = np.zeros((len(calls), max(map(len, rows)), 3), np.int64)
         for number, row in enumerate(rows):
             self.table[number, : len(row)] = row
-        self.frames = _aligned_frames(workers, self._words + -(-self.table.shape[1] // 8) * 8)[0].view(
+        self.frames = aligned_frames(workers, self._words + -(-self.table.shape[1] // 8) * 8)[0].view(
             np.int64
         )
 
@@ -77,14 +77,14 @@ class Calls:
         translation, code = call.kernel.compile(call.width or call.kernel.width_for(call.lanes))
         function: Any = code.run
         if translation.suspends:
-            function = _SIGNATURE(functools.partial(self._launch, call))
+            function = SIGNATURE(functools.partial(self._launch, call))
             self._callbacks.append(function)
             words = [(0, entry, 1) for entry in range(self._entries)]
         else:
             self._words = max(self._words, translation.frame_words)
             given = [(name, call.arguments[name]) for name, _ in translation.arguments]
             moving = {name: each if isinstance(each, Moving) else Moving(each, 0, 0) for name, each in given}
-            packed = _pack(translation, {name: each.base for name, each in moving.items()}).tolist()
+            packed = pack(translation, {name: each.base for name, each in moving.items()}).tolist()
             words = [
                 (word + each.offset * each.unit, each.entry, each.scale * each.unit)
                 for word, each in zip(packed[FIRST_ARGUMENT:], moving.values(), strict=True)
@@ -113,7 +113,7 @@ class Calls:
             raise CancelledError
         width = call.width or call.kernel.width_for(call.lanes)
         site = call.kernel.compile(width)[0].sites[state]
-        _serve(site, self.frames[worker : worker + 1].view(float), np.array([True]), width, {})
+        serve(site, self.frames[worker : worker + 1].view(float), np.array([True]), width, {})
 
 
 @functools.cache

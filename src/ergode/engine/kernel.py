@@ -85,9 +85,9 @@ class Kernel:
         """Run on this thread. `count` is how many lanes could be kept busy; unused arguments are fine."""
         width = width or self.width_for(count)
         translation, code = self.compile(width)
-        words = _pack(translation, arguments)
+        words = pack(translation, arguments)
         instances = -(-min(max(count, 1), INTERPRETED_LANES) // width) if translation.suspends else 1
-        frames, address = _aligned_frames(instances, translation.frame_words)
+        frames, address = aligned_frames(instances, translation.frame_words)
         states, words_address = frames[:, 0].view(np.int64), words.ctypes.data
         while True:
             code.run(words_address, address, instances)
@@ -98,10 +98,10 @@ class Kernel:
             if not waiting:
                 return
             for number in sorted(waiting):
-                _serve(translation.sites[number], frames, states == number, width, arguments)
+                serve(translation.sites[number], frames, states == number, width, arguments)
 
 
-def _pack(translation: Translation, arguments: Mapping[str, Any]) -> np.ndarray:
+def pack(translation: Translation, arguments: Mapping[str, Any]) -> np.ndarray:
     words = [cancel_flag().ctypes.data, 0]
     for name, description in translation.arguments:
         value = arguments[name]
@@ -116,14 +116,14 @@ def _pack(translation: Translation, arguments: Mapping[str, Any]) -> np.ndarray:
     return np.array(words, np.int64)
 
 
-def _aligned_frames(instances: int, words: int) -> tuple[np.ndarray, int]:
+def aligned_frames(instances: int, words: int) -> tuple[np.ndarray, int]:
     memory = np.zeros(instances * words + 8)
     address = memory.ctypes.data
     skipped = -address % 64
     return memory[skipped // 8 :][: instances * words].reshape(instances, words), address + skipped
 
 
-def _serve(
+def serve(
     site: Any, frames: np.ndarray, waiting: np.ndarray, width: int, arguments: Mapping[str, Any]
 ) -> None:
     """Do what the instances that wait at one site ask for."""

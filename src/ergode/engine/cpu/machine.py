@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from llvmlite import binding
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 compiling = threading.Lock()
 
 
@@ -56,4 +56,4 @@ class MachineCode:
             _optimise(module, machine)
             self._engine = binding.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()
-            self.run: Callable[[int, int, int], None] = _SIGNATURE(self._engine.get_function_address("run"))
+            self.run: Callable[[int, int, int], None] = SIGNATURE(self._engine.get_function_address("run"))
