@@ -63,7 +63,9 @@ def _read(
         scope = Scope(parameters.symbols() | values, examples, parameters.integers)
         if not as_rows:
             return (
-                scope.condition(given, role) if role == "`where`" else scope.drawn(given, role, random=False)
+                scope.condition(given, role, partial=True)
+                if role == "`where`"
+                else scope.drawn(given, role, random=False)
             )
         term = scope.drawn(given, role, random=False)
         row = arrays.wrap(arrays.plain(term.value)[0, ...])

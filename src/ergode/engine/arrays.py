@@ -21,6 +21,7 @@ MOST_TRACED_ENTRIES = 50_000
 _MOST_TRACED_KNOTS = 64
 # Up to this size, code for each entry is quick to compile and runs faster than a loop.
 SHORT = 32
+_SINGLE = (Expression, int, float, np.generic)
 
 
 class Deferred:
@@ -59,7 +60,7 @@ def _deferrer(values: tuple[Any, ...]) -> type[Deferred] | None:
 
 
 def _real(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *values: function(*(cast(value, FLOAT) for value in values))
+    return lambda *values: function(*[cast(value, FLOAT) for value in values])
 
 
 def _logical(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,8 +102,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
             "greater_equal": operator.ge,
             "maximum": functions.maximum,
             "minimum": functions.minimum,
-            "fmax": lambda a, b: where((a < b) | functions.isnan(a), b, a),
-            "fmin": lambda a, b: where((b < a) | functions.isnan(a), b, a),
+            "fmax": lambda a, b: where(functions.isnan(a) | ((b == b) & (a < b)), b, a),
+            "fmin": lambda a, b: where(functions.isnan(a) | ((b == b) & (b < a)), b, a),
             "clip": functions.clip,
             "sign": functions.sign,
             "isnan": functions.isnan,
@@ -156,7 +157,7 @@ def wrap(value: Any) -> Any:
 
 def elementwise(function: Callable[..., Any], *values: Any) -> Any:
     """Apply a function of expressions to each entry, broadcasting."""
-    if all(isinstance(value, Expression | int | float | np.generic) for value in values):
+    if all(isinstance(value, _SINGLE) for value in values):
         return function(*values)
     if deferrer := _deferrer(values):
         return deferrer.mapped(function, *values)

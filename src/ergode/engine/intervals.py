@@ -122,7 +122,7 @@ _RULES: dict[str, Callable[..., Bounds]] = {
 }
 
 
-def _extreme_of(each: Expression) -> tuple[Callable[..., Expression], Expression, Expression] | None:
+def extreme_of(each: Expression) -> tuple[Callable[..., Expression], Expression, Expression] | None:
     """Recognise `maximum` and `minimum`, whose bounds as a mere choice would straddle the kink."""
     if each.operation == "where" and each.kind is FLOAT:
         _, second, first = each.arguments
@@ -134,7 +134,7 @@ def _extreme_of(each: Expression) -> tuple[Callable[..., Expression], Expression
 
 def _bounds_of(each: Expression, known: dict[Expression, Bounds]) -> Bounds:
     operation, given = each.operation, [known[argument] for argument in each.arguments]
-    if extreme := _extreme_of(each):
+    if extreme := extreme_of(each):
         function, first, second = extreme
         return function(known[first][0], known[second][0]), function(known[first][1], known[second][1])
     if operation in ("multiply", "not_equal") and each.arguments[0] is each.arguments[1]:

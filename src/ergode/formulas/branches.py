@@ -29,6 +29,14 @@ def parameters_of(distribution: Distribution) -> list[Any]:
     return found
 
 
+def entries_in(value: Any) -> list[Any]:
+    """The numbers and expressions that a formula's value consists of."""
+    if isinstance(value, Expression):
+        return [value]
+    pieces = parameters_of(value) if isinstance(value, Distribution) else [value]
+    return [entry for piece in pieces for entry in arrays.plain(piece).flat]
+
+
 def map_entries(function: Callable[[Expression], Any], value: Any) -> Any:
     """Apply a function to each expression in a formula's value."""
     if isinstance(value, Distribution):

@@ -14,7 +14,7 @@ from ergode.engine import arrays
 from ergode.engine.expression import Expression
 from ergode.errors import ModelError, SpeedWarning, capitalised, choices, warn
 from ergode.formulas import failures
-from ergode.formulas.branches import parameters_of
+from ergode.formulas.branches import entries_in
 from ergode.formulas.cloning import OWN_RANDOMNESS, RANDOM_REMEDY, snapshot
 from ergode.formulas.examples import Examples, has_draws
 from ergode.formulas.interpreter import PythonFunction, flatten
@@ -48,11 +48,6 @@ def _bind(function: Callable[..., Any], values: Mapping[str, Any]) -> tuple[dict
         elif parameter.default is parameter.empty:
             raise ModelError(f"the argument {parameter.name!r} is unknown. {choices(parameter.name, values)}")
     return arguments, positional
-
-
-def _entries(value: Any) -> list[Any]:
-    pieces = parameters_of(value) if isinstance(value, Distribution) else [value]
-    return [entry for piece in pieces for entry in arrays.plain(piece).flat]
 
 
 class _Choice:
@@ -91,7 +86,7 @@ class _Choice:
     def traced(self, arguments: Mapping[str, Any]) -> Any:
         with failures.collecting() as found:
             value = trace(self.plain.function, arguments, self.plain.positional)
-        entries = _entries(value)
+        entries = entries_in(value)
         # Branches that return different families make a mixture, whose parameters are not theirs.
         merged = isinstance(value, Mixture) and not all(isinstance(each, Mixture) for each in self.results)
         drawn = not isinstance(value, Distribution)
@@ -105,7 +100,7 @@ class _Choice:
         for point, result in zip(self.points, self.results, strict=True):
             if isinstance(result, Exception):
                 continue
-            if has_draws(each for each in _entries(result) if isinstance(each, Expression)):
+            if has_draws(each for each in entries_in(result) if isinstance(each, Expression)):
                 raise ModelError(
                     "the function does arithmetic on a distribution, but could not be traced. "
                     "Name the draw in let, and take it as an argument."

@@ -15,14 +15,16 @@ from ergode.engine.expression import BOOL, FLOAT, Expression, cast, node, where
 from ergode.engine.functions import any_of
 from ergode.errors import ModelError, capitalised
 from ergode.formulas import failures, functions, strings
-from ergode.formulas.branches import map_entries, parameters_of
-from ergode.formulas.examples import Examples, evaluate_typically, has_draws
+from ergode.formulas.branches import entries_in, map_entries, parameters_of
+from ergode.formulas.examples import Examples, evaluate_typically
 from ergode.formulas.failures import Failure
 from ergode.formulas.parameters import check_name, refuse_masked
 from ergode.formulas.stored import StoredArray, spelled_out
+from ergode.formulas.survey import Survey
 from ergode.formulas.wholeness import is_whole
 
 TIERS = ("lanes", "scalar", "interpreter")
+_UNDECIDED = "a condition compares a NaN. Guard it, as in 'x > 0 and log(x) < 1'"
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,7 @@ class Term:
     # The let values that it could use, which may be where a NaN comes from.
     lets: Mapping[str, "Term"] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def failed(self) -> Expression:
         """Whether plain Python would have raised, as for an index out of range."""
         return any_of(each.condition for each in self.failures)
@@ -43,25 +45,30 @@ class Term:
     @functools.cached_property
     def expression(self) -> Any:
         """The value as real numbers, a distribution being drawn from; NaN wherever the formula fails."""
+        if not self.failures and isinstance(self.value, Expression):
+            return cast(self.value, FLOAT)
         return arrays.elementwise(lambda entry: where(self.failed, np.nan, cast(entry, FLOAT)), self.value)
 
     def complaint(self, values: Mapping[str, Any]) -> str | None:
         """Why the formula is not finite at a point, or None if it is. `values` is as for `graph.evaluate`."""
-        for condition, message, value in self.failures:
-            holds, number = evaluate_typically([condition, value], values)
-            if holds:
-                return f"in {self.label}, {message.format(number)}"
-        pieces = parameters_of(self.value) if isinstance(self.value, Distribution) else [self.value]
-        entries = [cast(entry, FLOAT) for piece in pieces for entry in arrays.plain(piece).flat]
-        nodes = list(graph.walk(entries))
+        parts = [part for each in self.failures for part in (each.condition, each.value)]
+        found = evaluate_typically(parts, values)
+        holding = (each for each in zip(self.failures, found[::2], found[1::2], strict=True) if each[1])
+        failure, _, number = next(holding, (None, 0, 0))
+        if failure and failure.message != _UNDECIDED:
+            return f"in {self.label}, {failure.message.format(number)}"
+        entries = [cast(entry, FLOAT) for entry in entries_in(self.value)]
+        nodes = dict.fromkeys(graph.walk(entries))
         broken = [number for number in evaluate_typically(entries, values) if not np.isfinite(number)]
-        for let in self.lets.values() if broken else ():
-            used = let is not self and any(each is let.expression for each in nodes)
+        for let in self.lets.values() if broken or failure else ():
+            used = let is not self and isinstance(let.expression, Expression) and let.expression in nodes
             if used and (complaint := replace(let, lets={}).complaint(values)):
                 return complaint
         for each in nodes:
             if each.operation in ("call", "draw") and (cause := _cause(each, values)):
                 return f"in {self.label}, {cause}"
+        if failure:
+            return f"in {self.label}, {failure.message}"
         return f"{self.label} is {'NaN' if np.isnan(broken[0]) else 'infinite'}" if broken else None
 
 
@@ -102,11 +109,14 @@ class Scope:
     def __init__(self, values: Mapping[str, Any], examples: Examples, whole: Collection[str] = ()) -> None:
         self.values, self.examples, self.whole = values, examples, whole
         self.lets: dict[str, Term] = {}
+        self._survey = Survey()
 
     def read(self, formula: Any, label: str) -> Term:
         """A formula of any shape. A distribution stays one, with expressions for parameters."""
         with failures.collecting() as found:
             value = self._value(formula, label)
+        if not (undecided := self._survey.undecided(_roots(value))).equals(False):
+            found.append(Failure(undecided, _UNDECIDED, cast(0.0)))
         return Term(label, value, tuple(found), self.lets)
 
     def drawn(self, formula: Any, label: str, random: bool = True) -> Term:
@@ -114,7 +124,7 @@ class Scope:
         term = self.read(formula, label)
         if isinstance(term.value, Distribution):
             term = replace(term, value=term.value.as_draw())
-        if not random and has_draws(cast(entry) for entry in arrays.plain(term.value).flat):
+        if not random and self._survey.has_draws(_roots(term.value)):
             raise ModelError(f"{capitalised(label)} cannot be random, but holds a distribution.")
         return term
 
@@ -127,9 +137,11 @@ class Scope:
             )
         return term
 
-    def condition(self, formula: Any, label: str) -> Term:
-        """A formula that is true or false."""
+    def condition(self, formula: Any, label: str, partial: bool = False) -> Term:
+        """A formula that is true or false. If `partial`, as for a region, a comparison with NaN is false."""
         term = self.scalar(formula, label)
+        if partial:
+            term = replace(term, failures=tuple(each for each in term.failures if each.message != _UNDECIDED))
         if term.value.kind is BOOL:
             return term
         if term.value.operation not in ("output", "where", "cast", "symbol"):
@@ -147,7 +159,8 @@ class Scope:
         named: dict[str, Any] = {}
         whole = set(self.whole)
         inner = Scope(ChainMap(named, self.values), self.examples, whole)  # type: ignore[arg-type]
-        inner.lets = dict(self.lets)
+        inner.lets, inner._survey = dict(self.lets), self._survey
+        known: dict[Expression, bool] = {}
         for name in in_order_of_use(let):
             if check_name(name, "value") in self.values:
                 raise ModelError(
@@ -155,7 +168,7 @@ class Scope:
                 )
             term = inner.lets[name] = inner.drawn(let[name], f"the {role} {name!r}", random)
             named[name] = term.expression if term.failures else term.value
-            if isinstance(named[name], Expression) and is_whole(named[name], self.whole):
+            if isinstance(named[name], Expression) and is_whole(named[name], self.whole, known):
                 whole.add(name)
         return inner
 
@@ -185,6 +198,15 @@ class Scope:
         return distribution.map(read)
 
 
+def _roots(value: Any) -> list[Expression]:
+    """The expressions in a formula's value, without spelling out long arrays."""
+    if isinstance(value, Distribution):
+        return [root for parameter in parameters_of(value) for root in _roots(parameter)]
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return [entry for entry in value.flat if isinstance(entry, Expression)]
+    return [value] if isinstance(value, Expression) else []
+
+
 def _redrawn(value: Expression) -> Expression:
     def anew(each: Expression) -> Expression | None:
         if each.operation != "draw":
@@ -195,6 +217,8 @@ def _redrawn(value: Expression) -> Expression:
 
 
 def _constant(formula: Any, label: str) -> Any:
+    if type(formula) in (int, float) and abs(formula) < 1e300:
+        return cast(formula, FLOAT)
     refuse_masked(formula, capitalised(label))
     try:
         numbers = np.asarray(formula)

@@ -10,6 +10,7 @@ import numpy as np
 from ergode.engine import arrays, lazy
 from ergode.engine.expression import FLOAT, Expression, cast, element, where
 from ergode.engine.functions import floor, pick
+from ergode.engine.selections import Selection, has_unknown_ends, within
 from ergode.formulas import failures
 
 
@@ -27,6 +28,17 @@ def _position(index: Any, length: int, name: str) -> Expression:
     return where(valid, where(index < 0, index + length, index), 0.0)
 
 
+def _selection(values: np.ndarray, key: slice) -> Selection:
+    if values.ndim != 1:
+        raise TypeError("only a vector can have a slice whose ends vary")
+    for end in (key.start, key.stop):
+        if isinstance(end, Expression):
+            failures.report(
+                [failures.Failure(end != floor(end), "a slice ends at {:g}, which is not whole", end)]
+            )
+    return Selection(arrays.wrap(values), within(key, np.arange(len(values))))
+
+
 def take(values: Any, key: Any) -> Any:
     """`values[key]` for any array of a formula, where the indices may be expressions."""
     if isinstance(values, StoredArray | lazy.LazyArray | lazy.Known):
@@ -38,6 +50,8 @@ def take(values: Any, key: Any) -> Any:
     if np.ndim(values) == 0:
         raise TypeError("a single number cannot be indexed")
     values, (first, *rest) = arrays.plain(values), key if isinstance(key, tuple) else (key,)
+    if has_unknown_ends(first) and not rest:
+        return _selection(values, first)
     if isinstance(first, slice):
         rows = [take(row, tuple(rest)) for row in values[first]] if rest else values[first]
         return arrays.wrap(arrays.plain(rows))
@@ -71,7 +85,8 @@ class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
         first, *rest = key if isinstance(key, tuple) else (key,)
         if not isinstance(first, Expression | int | float | np.number):
             symbolic = any(
-                isinstance(each, StoredArray) or arrays.is_symbolic(each) for each in (first, *rest)
+                isinstance(each, StoredArray) or arrays.is_symbolic(each) or has_unknown_ends(each)
+                for each in (first, *rest)
             )
             return take(self.entries(), key) if symbolic else self.entries()[key]
         offset = self._offset + _position(first, len(self), self.name) * math.prod(self.shape[1:])
@@ -89,7 +104,9 @@ class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
     def entries(self) -> Any:
         if self.size > arrays.MOST_TRACED_ENTRIES:
             raise TypeError(f"{self.name} has {self.size} entries, too many to trace one by one")
-        flat = arrays.plain([self._entry(self._offset + position) for position in range(self.size)])
+        first = cast(self._offset)
+        first = first.payload if first.is_constant else first  # Plain numbers add many times faster.
+        flat = arrays.plain([self._entry(first + position) for position in range(self.size)])
         return arrays.wrap(flat.reshape(self.shape))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:

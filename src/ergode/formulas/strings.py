@@ -1,219 +1,277 @@
-"""Formulas given as strings. They are parsed, never executed, so a model file cannot run code."""
+"""Formulas given as strings. They are parsed, never executed, so a model file cannot run code.
 
-import ast
-import functools
+Python's own parser fails on a sum of a few thousand terms. This one recurses only into brackets.
+"""
+
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from ergode import distributions
-from ergode.engine import arrays, operations
-from ergode.engine.expression import BOOL, FLOAT, Expression, cast
-from ergode.engine.functions import gammaln
+from ergode.engine import arrays
+from ergode.engine.expression import BOOL, Expression, cast
+from ergode.engine.selections import Selection
 from ergode.errors import ModelError, choices
 from ergode.formulas import failures
 from ergode.formulas.branches import merge
 from ergode.formulas.stored import StoredArray, for_tracing, spelled_out, take
+from ergode.formulas.string_functions import FUNCTIONS, entrywise, numbers
 
-LONGEST_FORMULA = 100_000
+LONGEST_FORMULA = 1_000_000
 DEEPEST_NESTING = 100
+MOST_ENTRIES_COMPUTED = 300_000
 
-_TOKEN = re.compile(r"(?P<number>(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)|(?P<name>[^\W\d]\w*)|\^|\s+")
+_NUMBER = r"(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*(?:_[0-9]+)*|\.[0-9]+(?:_[0-9]+)*)(?:[eE][+-]?[0-9]+)?"
+# Beyond ASCII, a name may hold marks that \w leaves out, such as the bar over an x.
+_NAME = r"[^\s\x00-@\[-^`{-\x7f][^\s\x00-/:-@\[-^`{-\x7f]*"
+_TOKEN = re.compile(rf"{_NUMBER}|{_NAME}|\*\*|//|[<>=!]=|\S")
+_TYPESET = str.maketrans(
+    {"\N{MINUS SIGN}": "-", "\N{MULTIPLICATION SIGN}": "*", "≤": "<=", "≥": ">=", "≠": "!="}
+)
 _KEYWORDS = frozenset({"and", "or", "not", "if", "else"})
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "True": True, "False": False, "true": True, "false": False}
-_OPERATORS: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "subtract",
-    ast.Mult: "multiply",
-    ast.Div: "divide",
-    ast.FloorDiv: "floor_divide",
-    ast.Mod: "remainder",
-    ast.Pow: "power",
-    ast.Lt: "less",
-    ast.LtE: "less_equal",
-    ast.Gt: "greater",
-    ast.GtE: "greater_equal",
-    ast.Eq: "equal",
-    ast.NotEq: "not_equal",
-    ast.USub: "negative",
-    ast.UAdd: "positive",
-    ast.Not: "logical_not",
+_END = ""
+
+_OR, _AND, _NOT, _COMPARISON, _SUM, _PRODUCT, _SIGN, _POWER = range(8)
+_PREFIX = {"not": (_NOT, "logical_not"), "-": (_SIGN, "negative"), "+": (_SIGN, "positive")}
+_INFIX = {
+    "or": (_OR, "logical_or"),
+    "and": (_AND, "logical_and"),
+    "<": (_COMPARISON, "less"),
+    "<=": (_COMPARISON, "less_equal"),
+    ">": (_COMPARISON, "greater"),
+    ">=": (_COMPARISON, "greater_equal"),
+    "==": (_COMPARISON, "equal"),
+    "!=": (_COMPARISON, "not_equal"),
+    "+": (_SUM, "add"),
+    "-": (_SUM, "subtract"),
+    "*": (_PRODUCT, "multiply"),
+    "/": (_PRODUCT, "divide"),
+    "//": (_PRODUCT, "floor_divide"),
+    "%": (_PRODUCT, "remainder"),
+    "@": (_PRODUCT, "matmul"),
+    "^": (_POWER, "power"),
+    "**": (_POWER, "power"),
+}
+_ADVICE = {
+    **dict.fromkeys("&|~", "write 'and', 'or' and 'not' in place of bit operators"),
+    "#": "'#' has no meaning in a formula",
+    "=": "write == to compare",
+    **dict.fromkeys(
+        ".'\"{",
+        "a formula may hold only numbers, names, arithmetic, comparisons, indexing, elementary functions "
+        "and distributions (exp(x), not np.exp(x)). For more, pass a Python function",
+    ),
 }
 
 
-def _numbers(value: Any) -> Any:
-    """A distribution that takes part in arithmetic is a draw from it."""
-    if isinstance(value, list):
-        return arrays.wrap(arrays.plain([_numbers(each) for each in value]))
-    return value.as_draw() if isinstance(value, distributions.Distribution) else spelled_out(value)
+class _Operand(NamedTuple):
+    """Its failures are those from `first_failure` on. A comparison that may go on keeps its `right_side`."""
+
+    value: Any
+    first_failure: int
+    right_side: Any = None
 
 
-def _entrywise(name: str, *values: Any) -> Any:
-    return arrays.elementwise(arrays.ELEMENTWISE[name], *map(_numbers, values))
+def _tokens(text: str) -> list[str]:
+    return _TOKEN.findall(text if text.isascii() else text.translate(_TYPESET))
 
 
-def _function(name: str) -> Callable[..., Any]:
-    count = 2 if name in ("power", "hypot", "fmod", "arctan2", "copysign", "heaviside", "logaddexp") else 1
-
-    def call(*values: Any) -> Any:
-        if len(values) != count:
-            raise TypeError(f"{name} takes {('one argument', 'two arguments')[count - 1]}, not {len(values)}")
-        return _entrywise(name, *values)
-
-    return call
-
-
-def _reduced(name: str, values: Any) -> Any:
-    return getattr(np, name)(_numbers(values))
-
-
-def _extreme(name: str, first: Any, *others: Any) -> Any:
-    if not others:
-        return getattr(np, name).reduce(_numbers(first), axis=None)
-    return functools.reduce(functools.partial(_entrywise, name), others, first)
-
-
-def _log_density(law: Any, point: Any) -> Any:
-    if not isinstance(law, distributions.Distribution):
-        raise TypeError("logpdf takes a distribution and a point, as in logpdf(Normal(mu, sd), y)")
-    return law.logpdf(_numbers(point))
-
-
-_INTERNAL = {*operations.COMPARISONS, *operations.BITWISE, *operations.ARITHMETIC, "divide"}
-_INTERNAL |= {"to_bits", "from_bits", "multiply_add", "fused_multiply_add"}
-_SAME_NAME = {*operations.NUMPY, *operations.SPECIAL, "sign", "expit", "logit", "heaviside", "logaddexp"}
-_OTHER_NAMES = {"abs": "absolute", "ln": "log", "pow": "power", "round": "rint", "lgamma": "gammaln"}
-_OTHER_NAMES |= {name.replace("arc", "a"): name for name in operations.NUMPY if name.startswith("arc")}
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: _function(name) for name in sorted(_SAME_NAME - _INTERNAL)},
-    **{name: _function(meant) for name, meant in _OTHER_NAMES.items()},
-    **{name: functools.partial(_extreme, name[:3] + "imum") for name in ("min", "max", "minimum", "maximum")},
-    **{name: functools.partial(_reduced, name) for name in ("sum", "prod", "mean", "any", "all")},
-    "logpdf": _log_density,
-    "len": lambda values: cast(len(values), FLOAT),
-    "clip": lambda value, low, high: _entrywise("clip", value, low, high),
-    "where": lambda *values: arrays.elementwise(arrays.select, *map(_numbers, values)),
-    "factorial": lambda n: np.rint(np.exp(arrays.elementwise(gammaln, _numbers(n) + 1))),
-}
+def _is_name(token: str) -> bool:
+    return (token[:1].isidentifier() or not token.isascii()) and token not in _KEYWORDS
 
 
 class _Reader:
-    def __init__(self, text: str) -> None:
+    """Computes the value as it goes, from left to right."""
+
+    def __init__(self, text: str, values: Mapping[str, Any], found: list[failures.Failure]) -> None:
         if len(text) > LONGEST_FORMULA:
             raise ValueError(f"it is longer than {LONGEST_FORMULA:,} characters; split it with let")
-        if "#" in text:
-            raise ValueError("'#' has no meaning in a formula")
-        self.names: list[str] = []
-        self._values: Mapping[str, Any] = {}
-        try:
-            self._tree = ast.parse(_TOKEN.sub(self._disguise, text).strip(), mode="eval").body
-        except (RecursionError, MemoryError):
-            raise ValueError("it is nested too deeply; split it with let") from None
-        except SyntaxError as error:
-            if "nested" in error.msg:
-                raise ValueError("it is nested too deeply; split it with let") from None
-            raise ValueError(
-                "it is not an arithmetic expression. Write every * (2*x), and check the brackets"
-            ) from None
+        self._tokens, self._values, self._failures = [*_tokens(text), _END, _END], values, found
+        self._place = self._depth = self._entries = 0
+        if "." in self._tokens:  # Before the np of np.exp(x) is met as an unknown name.
+            self._refuse(self._tokens.index("."))
 
-    def _disguise(self, match: re.Match[str]) -> str:
-        """Number the names, so that `lambda` is as good as any other and Python alters none."""
-        token = match.group()
-        if match.lastgroup == "name" and token not in _KEYWORDS:
-            self.names.append(token)
-            return f" _{len(self.names) - 1}"
-        return {"^": "**"}.get(token, " " if token.isspace() else token)
+    def read(self) -> Any:
+        items, listed = self._items(_END, self._choice)
+        value = numbers(items) if listed else numbers(items[0]) if isinstance(items[0], list) else items[0]
+        if isinstance(value, Selection):
+            raise TypeError("a slice whose ends vary must end in sum, mean or len")
+        return value
 
-    def _name(self, identifier: str | None) -> str:
-        if identifier is None or not identifier[1:].isdigit():
-            raise ValueError("it is not an arithmetic expression")
-        return self.names[int(identifier[1:])]
+    def _refuse(self, place: int) -> NoReturn:
+        token = self._tokens[place]
+        after = f" after {self._tokens[place - 1][:20]!r}" if place else ""
+        problem = f"{token[:20]!r} is out of place{after}" if token else "it ends too soon"
+        advice = f"it is not an arithmetic expression: {problem}. Write every * (2*x), and check the brackets"
+        raise ValueError(_ADVICE.get(token, advice))
 
-    def read(self, values: Mapping[str, Any]) -> Any:
-        self._values = values
-        result = self._value(self._tree, 0)
-        return _numbers(result) if isinstance(result, list) else result
+    def _accept(self, token: str) -> bool:
+        if found := self._tokens[self._place] == token:
+            self._place += 1
+        return found
 
-    def _value(self, tree: ast.expr, depth: int) -> Any:
-        if depth > DEEPEST_NESTING:
+    def _items(self, closing: str, read: Callable[[], Any]) -> tuple[list[Any], bool]:
+        """What stands between commas, and whether that is anything but one bare item."""
+        if self._depth > DEEPEST_NESTING:
             raise ValueError(f"it is nested more than {DEEPEST_NESTING} deep; split it with let")
-        read = functools.partial(self._value, depth=depth + 1)
-        match tree:
-            case ast.Constant(value=int() | float() as number):
-                return cast(number, FLOAT)
-            case ast.Name(id=identifier):
-                return self._look_up(self._name(identifier))
-            case ast.BinOp():
-                return self._chain(tree, read)
-            case ast.UnaryOp(op=operator, operand=operand) if type(operator) in _OPERATORS:
-                return _entrywise(_OPERATORS[type(operator)], read(operand))
-            case ast.Compare(left=left, ops=operators, comparators=others):
-                sides = [_numbers(read(side)) for side in (left, *others)]
-                tests = map(_entrywise, (_OPERATORS[type(each)] for each in operators), sides, sides[1:])
-                return functools.reduce(functools.partial(_entrywise, "logical_and"), tests)
-            case ast.BoolOp(op=operator, values=parts):
-                return self._connect(isinstance(operator, ast.And), parts, read)
-            case ast.IfExp(test=test, body=chosen, orelse=otherwise):
-                condition = _entrywise("logical_and", read(test), True)
-                sides = [_guarded(read, chosen, condition), _guarded(read, otherwise, ~condition)]
-                return merge(condition, *(_numbers(s) if isinstance(s, list) else s for s in sides))
-            case ast.List(elts=items) | ast.Tuple(elts=items):
-                return [read(item) for item in items]
-            case ast.Subscript(value=indexed, slice=key):
-                values = read(indexed)
-                return take(values if isinstance(values, StoredArray) else _numbers(values), _key(key, read))
-            case ast.Call(func=ast.Name(id=identifier), args=given, keywords=named):
-                options = {self._name(each.arg): read(each.value) for each in named}
-                return self._call(self._name(identifier), [read(each) for each in given], options)
-        raise ValueError(
-            "a formula may hold only numbers, names, arithmetic, comparisons, indexing, elementary functions "
-            "and distributions (exp(x), not np.exp(x)). For more, pass a Python function"
-        )
+        self._depth += 1
+        items: list[Any] = []
+        listed = True
+        while not ((closing or items) and self._accept(closing)):
+            if not listed:
+                self._refuse(self._place)
+            items.append(read())
+            listed = self._accept(",")
+        self._depth -= 1
+        return items, listed or len(items) > 1
+
+    def _only_if(self, reached: Any, start: int, stop: int | None = None) -> None:
+        """These failures lie in a part that Python would reach only sometimes."""
+        if part := self._failures[start:stop]:
+            anywhere = cast(np.any(numbers(reached)), BOOL)
+            self._failures[start:stop] = [each._replace(condition=each.condition & anywhere) for each in part]
+
+    def _choice(self) -> Any:
+        """a if b else c if d else e"""
+        cases: list[tuple[Any, Any]] = []
+        reached: Any = True
+        while True:
+            start, value, middle = len(self._failures), self._arithmetic(), len(self._failures)
+            value = numbers(value) if isinstance(value, list) and cases else value
+            if not self._accept("if"):
+                break
+            condition = entrywise("logical_and", self._arithmetic(), True)
+            self._only_if(condition, start, middle)
+            self._only_if(reached, start)
+            cases.append((condition, numbers(value) if isinstance(value, list) else value))
+            reached = entrywise("logical_and", reached, ~condition)
+            if not self._accept("else"):
+                self._refuse(self._place)
+        if cases:
+            self._only_if(reached, start)
+        for condition, chosen in reversed(cases):
+            value = self._counted(merge(condition, chosen, value))
+        return value
+
+    def _arithmetic(self) -> Any:
+        operands: list[_Operand] = []
+        waiting: list[tuple[int, str]] = []
+        while True:
+            while (token := self._tokens[self._place]) in _PREFIX:
+                waiting.append(_PREFIX[token])
+                self._place += 1
+            start = len(self._failures)
+            operands.append(_Operand(self._operand(), start))
+            operator = _INFIX.get(self._tokens[self._place])
+            # Powers group from the right, and all others from the left.
+            while waiting and (operator is None or _POWER > operator[0] <= waiting[-1][0]):
+                operands.append(self._applied(*waiting.pop(), operands))
+            if operator is None:
+                return operands[0].value
+            waiting.append(operator)
+            self._place += 1
+
+    def _applied(self, rank: int, name: str, operands: list[_Operand]) -> _Operand:
+        right, middle, _ = operands.pop()
+        if rank in (_NOT, _SIGN):
+            return _Operand(self._counted(entrywise(name, right)), middle)
+        left, start, compared = operands.pop()
+        if rank == _COMPARISON:
+            right = numbers(right)  # One draw, though it may stand in two comparisons.
+            test = self._counted(entrywise(name, left if compared is None else compared, right))
+            if compared is None:
+                return _Operand(test, start, right)
+            self._only_if(left, middle)
+            return _Operand(entrywise("logical_and", left, test), start, right)
+        if rank in (_OR, _AND):
+            left = entrywise("logical_and", left, True)
+            self._only_if(left if rank == _AND else ~left, middle)
+        if name == "matmul":
+            left, right = self._counted(numbers(left)), self._counted(numbers(right))
+            return _Operand(np.matmul(left, right), start)
+        return _Operand(self._counted(entrywise(name, left, right)), start)
+
+    def _counted(self, value: Any) -> Any:
+        """A few characters of array arithmetic can ask for any amount of work."""
+        if isinstance(value, (arrays.SymbolicArray, StoredArray)):
+            self._entries += value.size
+            if self._entries > MOST_ENTRIES_COMPUTED:
+                raise ValueError(
+                    f"it works on more than {MOST_ENTRIES_COMPUTED:,} entries of arrays; pass a Python function"
+                )
+        return value
+
+    def _operand(self) -> Any:
+        token = self._tokens[self._place]
+        self._place += 1
+        value: Any
+        if token in ("(", "["):
+            items, listed = self._items(")" if token == "(" else "]", self._choice)
+            value = list(map(self._counted, items)) if listed or token == "[" else items[0]
+        elif _is_name(token):
+            if self._accept("("):
+                value = self._called(self._function(token), self._items(")", self._argument)[0])
+            else:
+                value = self._look_up(token)
+        elif token[-1:].isdigit() or token[:1].isdigit():
+            value = cast(float(token))
+        else:
+            self._refuse(self._place - 1)
+        while self._accept("["):
+            keys, listed = self._items("]", self._key)
+            if not keys:
+                self._refuse(self._place - 1)
+            values = value if isinstance(value, StoredArray) else numbers(value)
+            if any(not isinstance(key, Expression) for key in keys):
+                self._counted(values)
+            value = take(values, tuple(keys) if listed else keys[0])
+        return value
 
     def _look_up(self, name: str) -> Any:
         if name in self._values:
             return for_tracing(self._values[name])
         if name in _CONSTANTS:
             return cast(_CONSTANTS[name])
-        raise ModelError(f"the name {name!r} is unknown. {choices(name, self._values)}")
+        raise ModelError(f"the name {name[:80]!r} is unknown. {choices(name[:80], self._values)}")
 
-    def _chain(self, tree: ast.expr, read: Callable[[ast.expr], Any]) -> Any:
-        """A long sum leans left, and is not nesting to whoever wrote it."""
-        steps = []
-        while isinstance(tree, ast.BinOp):
-            steps.append((type(tree.op), tree.right))
-            tree = tree.left
-        result = read(tree)
-        for operator, right in reversed(steps):
-            if operator is ast.MatMult:
-                result = np.matmul(_numbers(result), _numbers(read(right)))
-            elif operator in _OPERATORS:
-                result = _entrywise(_OPERATORS[operator], result, read(right))
-            else:
-                raise ValueError("write 'and' and 'or' in place of bit operators")
-        return result
+    def _key(self) -> Any:
+        ends = [None if self._tokens[self._place] == ":" else numbers(self._choice())]
+        while len(ends) < 3 and self._accept(":"):
+            ends.append(None if self._tokens[self._place] in (":", ",", "]") else numbers(self._choice()))
+        return ends[0] if len(ends) == 1 else slice(*map(_slice_end, ends))
 
-    def _connect(self, both: bool, parts: list[ast.expr], read: Callable[[ast.expr], Any]) -> Any:
-        result: Any = cast(both)
-        for part in parts:
-            value = _guarded(read, part, result if both else ~result)
-            result = _entrywise("logical_and" if both else "logical_or", result, value)
-        return result
+    def _argument(self) -> tuple[str | None, Any]:
+        name, following = self._tokens[self._place : self._place + 2]
+        is_named = following == "=" and _is_name(name)
+        self._place += 2 * is_named
+        return name if is_named else None, self._choice()
 
-    def _call(self, name: str, given: list[Any], named: dict[str, Any]) -> Any:
+    def _function(self, name: str) -> Any:
         if name in self._values:
             raise ValueError(f"{name} is one of the model's names, not a function. Is a * missing?")
-        if name in distributions.BY_NAME:
-            options = {key: _parameter(value) for key, value in named.items()}
-            return distributions.BY_NAME[name](*map(_parameter, given), **options)
-        if name not in FUNCTIONS:
+        if (found := distributions.BY_NAME.get(name) or FUNCTIONS.get(name)) is None:
             known = [*FUNCTIONS, *distributions.BY_NAME]
-            raise ModelError(f"the function {name!r} is unknown. {choices(name, known)}")
-        return FUNCTIONS[name](*given, **named)
+            raise ModelError(f"the function {name[:80]!r} is unknown. {choices(name[:80], known)}")
+        return found
+
+    def _called(self, function: Any, arguments: list[tuple[str | None, Any]]) -> Any:
+        given = [value for name, value in arguments if name is None]
+        named = {name: value for name, value in arguments if name is not None}
+        if len(given) + len(named) < len(arguments) or any(name for name, _ in arguments[: len(given)]):
+            raise ValueError("named arguments come last, and each only once")
+        if function is not FUNCTIONS["len"]:
+            for _, value in arguments:
+                self._counted(value)
+        if isinstance(function, type):
+            return function(*map(_parameter, given), **{key: _parameter(each) for key, each in named.items()})
+        if named:
+            raise TypeError("only distributions take named arguments")
+        return function(*given)
 
 
 def _parameter(value: Any) -> Any:
@@ -223,34 +281,28 @@ def _parameter(value: Any) -> Any:
     return value.payload if isinstance(value, Expression) and value.is_constant else spelled_out(value)
 
 
-def _guarded(read: Callable[[ast.expr], Any], tree: ast.expr, reached: Any) -> Any:
-    with failures.collecting() as found:
-        value = read(tree)
-    failures.report(found, cast(np.any(reached), BOOL))
-    return value
-
-
-def _key(tree: ast.expr, read: Callable[[ast.expr], Any]) -> Any:
-    if isinstance(tree, ast.Tuple):
-        return tuple(_key(each, read) for each in tree.elts)
-    if not isinstance(tree, ast.Slice):
-        return _numbers(read(tree))
-    ends = [None if end is None else _parameter(read(end)) for end in (tree.lower, tree.upper, tree.step)]
-    if not all(end is None or (isinstance(end, float) and end.is_integer()) for end in ends):
-        raise ValueError("the ends of a slice must be fixed whole numbers")
-    return slice(*(None if end is None else int(end) for end in ends))
+def _slice_end(end: Any) -> Any:
+    if end is None or (isinstance(end, Expression) and not end.is_constant):
+        return end
+    if not (isinstance(end, Expression) and float(end.payload).is_integer()):
+        raise ValueError("the ends of a slice must be whole numbers")
+    return int(end.payload)
 
 
 def names_in(text: str) -> list[str]:
-    """Every name that a string mentions, functions included."""
-    return [match.group() for match in _TOKEN.finditer(text) if match.lastgroup == "name"]
+    """Every name that a string mentions, functions included, but not the names of their arguments."""
+    tokens = _tokens(text)
+    return [token for token, after in itertools.pairwise([*tokens, _END]) if after != "=" and _is_name(token)]
 
 
 def read(text: str, values: Mapping[str, Any], label: str) -> Any:
     """The string's value: an expression, an array of them or a distribution."""
     try:
-        return _Reader(text).read(values)
-    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        with failures.collecting() as found:
+            value = _Reader(text, values, found).read()
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         shown = text if len(text) <= 80 else text[:77] + "..."
-
-        raise ModelError(f"In {label}, {shown!r}: {str(error).rstrip('.')}.") from None
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).rstrip(".")
+        raise ModelError(f"In {label}, {shown!r}: {problem}.") from None
+    failures.report(found)
+    return value

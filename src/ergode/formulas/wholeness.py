@@ -8,14 +8,17 @@ from ergode.engine.expression import FLOAT, Expression
 
 _ALWAYS = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide", "cast"})
 _PRESERVING = frozenset(
-    {"add", "subtract", "multiply", "multiply_add", "negative", "absolute", "remainder", "fmod", "where"}
+    "add subtract multiply multiply_add negative absolute remainder fmod where gamma".split()
 )
 
 
-def is_whole(root: Expression, whole: Collection[str]) -> bool:
-    """`whole` names the symbols and arrays that hold whole numbers. NaN, which is a fault, does not count."""
-    found: dict[Expression, bool] = {}
-    for each in graph.walk([root]):
+def is_whole(root: Expression, whole: Collection[str], known: dict[Expression, bool] | None = None) -> bool:
+    """`whole` names the symbols and arrays that hold whole numbers. NaN, which is a fault, does not count.
+
+    `known` keeps the answers from one call to the next, for the same `whole`.
+    """
+    found = {} if known is None else known
+    for each in graph.walk([root], found):
         if each.kind is not FLOAT or each.operation in _ALWAYS:
             found[each] = True
         elif each.operation in _PRESERVING:
