@@ -241,3 +241,25 @@ def test_refusals_leave_no_figure(call, message):
     with pytest.raises(ValueError, match=message):
         call()
     assert not pyplot.get_fignums()
+
+
+def test_a_long_line_keeps_its_ends_and_every_spike():
+    values = np.random.default_rng(1).normal(size=(1, 300_007))
+    values[0, [4, 5, 150_001, 300_005]] = np.nan, 50, -60, 70
+    (ax,) = drawn(xr.Dataset({"x": (("path", "time"), values)}, {"time": np.arange(values.size)}))
+    x, y = ax.lines[0].get_data()
+    assert len(x) < 5000 and (x[0], x[-1]) == (0, 300_006) and {50, -60, 70} <= {*y}
+    np.testing.assert_array_equal(y, values[0, x])
+
+
+def test_bands_are_those_of_the_paths_that_have_a_value():
+    paths = WIENER.simulate(TIMES, 200, 1)
+    masked = paths.where(paths["x"] < 1)
+    median = line(drawn(masked)[0], "median").get_ydata()
+    np.testing.assert_allclose(median, masked["x"].median("path"), atol=1e-15)
+
+
+def test_paths_that_are_not_drawn_are_not_read():
+    values = pytest.importorskip("dask.array").broadcast_to(TIMES, (10**12, len(TIMES)), (10**9, len(TIMES)))
+    paths = xr.Dataset({"x": (("path", "time"), values)}, {"time": TIMES})
+    np.testing.assert_allclose(line(drawn(paths)[0], "median").get_ydata(), TIMES)

@@ -15,6 +15,7 @@ INK, BAND, GREY = "#16324f", "#3b75af", "#8a8f98"
 ACCENTS = ("#d1603d", "#3a9970", "#8e5ea2", "#c9a227")
 _LONGEST_LABEL = 36
 _MOST_CUT = 0.01
+_MOST_POINTS_ON_A_LINE, _STRETCHES = 20_000, 2000
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,32 @@ def clock(ax: Axes, result: Any) -> np.ndarray:
     return np.arange(len(index))
 
 
+def outline(*lines: np.ndarray) -> slice | np.ndarray:
+    """The places to draw on lines too long for any screen: the lowest and highest of each short stretch."""
+    if (count := len(lines[0])) <= _MOST_POINTS_ON_A_LINE:
+        return slice(None)
+    width = count // _STRETCHES
+    starts = np.append(np.arange(0, count - width, width), count - width)
+    stretches = (np.lib.stride_tricks.sliding_window_view(line, width)[starts] for line in lines)
+    signed = (
+        np.fmax(np.multiply(sign, each), -np.inf) for each in stretches for sign in (1.0, -1.0)
+    )  # No NaN.
+    ends = [starts + each.argmax(axis=1) for each in signed]
+    return np.unique(np.concatenate([[0, count - 1], *ends]))
+
+
+def curve(ax: Axes, x: np.ndarray, y: np.ndarray, *form: str, **style: Any) -> None:
+    kept = outline(y)
+    ax.plot(x[kept], y[kept], *form, **style)
+
+
+def quantiles(ordered: np.ndarray, shares: Any) -> np.ndarray:
+    """Of sorted values, without the NaN at their end. One sort is much faster than NumPy's partitions."""
+    places = np.multiply(shares, max(np.searchsorted(ordered, np.nan) - 1, 0))
+    below, above = (ordered[end(places).astype(int)] for end in (np.floor, np.ceil))
+    return below + places % 1 * (above - below)
+
+
 def bands(ax: Axes, x: Any, centre: Any, label: str, ranges: dict[str, tuple[Any, Any]]) -> None:
     """A line within ranges, the widest first."""
     for name, (low, high) in ranges.items():
@@ -162,8 +189,11 @@ def bands(ax: Axes, x: Any, centre: Any, label: str, ranges: dict[str, tuple[Any
             ax.vlines(x, low, high, color=BAND, alpha=0.25, linewidth=12, label=name)
         else:
             opacity = 0.36 if len(ax.collections) % 2 and len(ranges) > 1 else 0.2
-            ax.fill_between(x, low, high, color=BAND, alpha=opacity, linewidth=0, label=name)
-    ax.plot(x, centre, color=INK, linewidth=1.6, label=label, marker="o" if len(x) == 1 else "")
+            kept = outline(low, high)
+            ax.fill_between(
+                x[kept], low[kept], high[kept], color=BAND, alpha=opacity, linewidth=0, label=name
+            )
+    curve(ax, x, centre, color=INK, linewidth=1.6, label=label, marker="o" if len(x) == 1 else "")
 
 
 def spaced(count: int, most: int) -> np.ndarray:

@@ -8,7 +8,6 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ergode.api.chain_base import Chain
 from ergode.api.fit import Fit
 from ergode.distributions import Distribution
 from ergode.plot import (
@@ -45,7 +44,6 @@ _DATASETS: Sequence[tuple[set[str], set[str], Maker]] = (
     (set(), {"draw"}, histograms.draws),
 )
 _TYPES: Sequence[tuple[Any, Maker]] = (
-    (Chain, diagrams.chain),
     (Fit, estimates.fit),
     (Estimate, estimates.estimate),
     (Distribution, histograms.distribution),
@@ -99,6 +97,8 @@ def _chart(result: Any, request: Request) -> Chart:
         return _of_array(result, request)
     if isinstance(result, xr.Dataset):
         return _of_dataset(result, request)
+    if diagrams.is_chain(result):
+        return diagrams.chain(result, request)
     for kind, make in _TYPES:
         if isinstance(result, kind):
             return make(result, request)

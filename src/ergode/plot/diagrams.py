@@ -2,15 +2,13 @@
 
 import textwrap
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle, FancyArrowPatch
 from matplotlib.path import Path
-from scipy import sparse
 
-from ergode.api.chain_base import Chain
-from ergode.chains.matrices import as_dense
 from ergode.plot.canvas import BAND, INK, Chart, Panel, describe, name_ticks, words
 from ergode.plot.request import Request
 
@@ -21,27 +19,32 @@ _CLEAR = 0.17
 _CURVE = [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4]
 
 
-def chain(model: Chain, _request: Request) -> Chart:
+def is_chain(model: Any) -> bool:
+    """Without the classes, which are slow to import."""
+    return hasattr(model, "closed_classes")
+
+
+def chain(model: Any, _request: Request) -> Chart:
     return Chart([panel(model)], panel_size=(5.6, 5.0 if len(model.states) > 2 else 2.4))
 
 
-def panel(model: Chain) -> Panel:
+def panel(model: Any) -> Panel:
     count = len(model.states)
     if count <= _MOST_NODES and np.count_nonzero(_moves(model)) <= 2 * count + _SPARE_ARROWS:
         return partial(_diagram, model=model)
     return partial(_matrix, model=model)
 
 
-def _weights(model: Chain) -> np.ndarray:
+def _weights(model: Any) -> np.ndarray:
     """A generator's diagonal is no transition."""
-    return as_dense(model._matrix).clip(0)
+    return model.to_frame().to_numpy().clip(0)
 
 
-def _moves(model: Chain) -> np.ndarray:
+def _moves(model: Any) -> np.ndarray:
     return _weights(model) * (1 - np.eye(len(model.states)))
 
 
-def _diagram(ax: Axes, model: Chain) -> None:
+def _diagram(ax: Axes, model: Any) -> None:
     """The states lie on a circle. Points of the plane are complex numbers, which turn by multiplying."""
     weights, count = _weights(model), len(model.states)
     centres = np.exp(1j * (np.pi if count <= 2 else np.pi / 2) - 2j * np.pi * np.arange(count) / count)
@@ -108,28 +111,23 @@ def _arrow(ax: Axes, points: np.ndarray, spot: complex, weight: float, heaviest:
     ax.text(spot.real, spot.imag, f"{weight:.3g}", ha="center", va="center", size=9, bbox=backing, zorder=5)
 
 
-def _matrix(ax: Axes, model: Chain) -> None:
+def _matrix(ax: Axes, model: Any) -> None:
     """Beyond a few hundred states, each pixel has the largest entry of a block."""
-    count = len(model.states)
-    pixels, entries = min(count, _MOST_PIXELS), sparse.coo_array(model._matrix)
+    from scipy import sparse
+
+    count, is_discrete = len(model.states), hasattr(model, "matrix")
+    pixels, entries = min(count, _MOST_PIXELS), sparse.coo_array(model.matrix if is_discrete else model.rates)
     shades = np.zeros((pixels, pixels))
     places = tuple(each.astype(np.int64) * pixels // count for each in (entries.row, entries.col))
     np.maximum.at(shades, places, entries.data)
     extent = (-0.5, count - 0.5, count - 0.5, -0.5)
     image = ax.imshow(shades, cmap="Blues", vmin=0, extent=extent, interpolation="nearest")
-    name = ("probability" if model._discrete else "rate") + ", the largest in each block" * (pixels < count)
+    name = ("probability" if is_discrete else "rate") + ", the largest in each block" * (pixels < count)
     ax.figure.colorbar(image, ax=ax, label=name, shrink=0.8)
     for row, column in zip(*shades.nonzero(), strict=True) if count <= _MOST_NUMBERED_CELLS else ():
         colour = "white" if shades[row, column] > 0.6 * shades.max() else INK
-        ax.text(
-            column,
-            row,
-            f"{shades[row, column]:.2g}",
-            ha="center",
-            va="center",
-            size=7 if count > 7 else 9,
-            color=colour,
-        )
+        text, size = f"{shades[row, column]:.2g}", 7 if count > 7 else 9
+        ax.text(column, row, text, ha="center", va="center", size=size, color=colour)
     for axis in (ax.xaxis, ax.yaxis):
         name_ticks(axis, model.states, most=27 if count <= 27 else 10)
     describe(ax, "to", "from")

@@ -7,7 +7,6 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ergode.api.chain_base import Chain
 from ergode.api.fit import Fit
 from ergode.plot import diagrams, histograms
 from ergode.plot.canvas import (
@@ -68,7 +67,7 @@ def _points(ax: Axes, points: xr.Dataset) -> None:
 def fit(result: Fit, request: Request) -> Chart:
     """Each estimate with its interval, after the diagram of a chain."""
     level = result.attrs.get("level", 0.95)
-    if not isinstance(result.model, Chain):
+    if not diagrams.is_chain(result.model):
         table = result.params.loc[request.choose(result.params.index.tolist())]
         height = 1.2 + 0.3 * min(len(table), _MOST_INTERVALS)
         return Chart([partial(_intervals, table=table, level=level)], panel_size=(6.4, height))

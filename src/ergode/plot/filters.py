@@ -12,6 +12,8 @@ from ergode.plot import states
 from ergode.plot.canvas import ACCENTS, Chart, Panel, bands, clock, describe, entry, legend_on_top, stacked
 from ergode.plot.request import Request
 
+_MOST_POINTS_AS_SHAPES = 20_000
+
 
 def hidden_states(result: xr.Dataset, request: Request) -> Chart:
     """Bands, or a chain's probabilities. A column of data joins the band of its name, or the only one."""
@@ -61,7 +63,15 @@ def _points(ax: Axes, seen: pd.DataFrame) -> None:
     for column in seen:
         series = xr.DataArray(seen[column].to_numpy(), {"time": seen.index.rename("time")})
         size = 4 if len(seen) < 300 else 2
-        ax.plot(clock(ax, series), series, ".", color=ACCENTS[0], markersize=size, label=entry(column))
+        ax.plot(
+            clock(ax, series),
+            series,
+            ".",
+            color=ACCENTS[0],
+            markersize=size,
+            label=entry(column),
+            rasterized=len(seen) > _MOST_POINTS_AS_SHAPES,
+        )
         describe(ax, y=column)
 
 

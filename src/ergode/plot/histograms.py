@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ergode.api.law_summary import LawSummary
-from ergode.plot.canvas import BAND, INK, Chart, Panel, abreast, central, describe, legend, spaced
+from ergode.plot.canvas import BAND, INK, Chart, Panel, abreast, central, describe, legend, quantiles, spaced
 from ergode.plot.request import Request
 
 _MOST_BARS, _MOST_POINTS = 120, 5000
@@ -72,9 +72,12 @@ def histogram(ax: Axes, values: np.ndarray, name: str, law: Any = None) -> None:
     if not values.size:
         ax.text(0.5, 0.5, "no finite values", ha="center", transform=ax.transAxes)
         return
-    edges = _edges(values.astype(float), is_whole)
+    values = values.astype(float, copy=False)
+    values.sort()
+    edges = _edges(values, is_whole)
+    below = [*np.searchsorted(values, edges[:-1]), np.searchsorted(values, edges[-1], "right")]
     # Dividing by all the values keeps the heights true when some lie outside the window.
-    heights = np.histogram(values.astype(float), edges)[0] / total / np.diff(edges)
+    heights = np.diff(below) / total / np.diff(edges)
     ax.stairs(heights, edges, fill=True, color=BAND, alpha=0.55, label=f"{total:,} draws")
     ax.locator_params(axis="x", integer=is_whole)
     if law is not None:
@@ -83,7 +86,7 @@ def histogram(ax: Axes, values: np.ndarray, name: str, law: Any = None) -> None:
 
 
 def _edges(values: np.ndarray, is_whole: bool) -> np.ndarray:
-    first, last = central(partial(np.quantile, values), 0)
+    first, last = central(partial(quantiles, values), 0)
     bars = int(np.clip(2 * values.size ** (1 / 3), 8, _MOST_BARS))
     if is_whole:
         width = np.ceil((last - first + 1) / _MOST_BARS)

@@ -17,9 +17,11 @@ from ergode.plot.canvas import (
     abreast,
     bands,
     clock,
+    curve,
     describe,
     entry,
     legend_on_top,
+    quantiles,
     spaced,
     stacked,
 )
@@ -59,13 +61,15 @@ def _by_path(values: xr.DataArray) -> xr.DataArray:
 
 def _labels(result: xr.Dataset, name: str) -> list[Any]:
     """The states of a chain, if that is what the variable holds."""
-    values = result[name].values
+    values = result[name]
     if values.dtype.kind in "OUT":
-        return pd.unique(values.ravel()).tolist()
+        return pd.unique(values.values.ravel()).tolist()
     if name == "state" and "states" in result.attrs:
         return list(result.attrs["states"])
     is_chain = name == "state" and result.attrs.get("method") == "alias"
-    return list(range(values.max() + 1)) if is_chain and 0 <= values.min() <= values.max() < 12 else []
+    return (
+        list(range(last + 1)) if is_chain and values.min() >= 0 and (last := int(values.max())) < 12 else []
+    )
 
 
 def _at_one_time(result: xr.Dataset, request: Request) -> Chart:
@@ -82,19 +86,20 @@ def _at_one_time(result: xr.Dataset, request: Request) -> Chart:
 
 
 def _fan(ax: Axes, values: xr.DataArray, first: bool) -> None:
-    times, paths = clock(ax, values), values.values
-    has_bands = len(paths) >= _FEWEST_PATHS_IN_BANDS
+    times, has_bands = clock(ax, values), len(values) >= _FEWEST_PATHS_IN_BANDS
+    paths = values[: 3 if has_bands else None].values  # A store is read no further than it is drawn.
     if has_bands:
         kept = spaced(len(times), _MOST_TIMES_IN_BANDS)
-        sample = paths[:_MOST_PATHS_IN_BANDS].T[kept].astype(float)
-        levels = np.quantile(sample, (0.05, 0.25, 0.5, 0.75, 0.95), axis=1)
+        sample = values[:_MOST_PATHS_IN_BANDS, kept if len(kept) < len(times) else slice(None)].values
+        columns = (np.sort(each.astype(float, copy=False)) for each in sample.T)
+        levels = np.transpose([quantiles(each, (0.05, 0.25, 0.5, 0.75, 0.95)) for each in columns])
         ranges = {"90% of paths": (levels[0], levels[4]), "50%": (levels[1], levels[3])}
         bands(ax, times[kept], levels[2], "median", ranges)
     style = "steps-post" if paths.dtype.kind in "biu" else "default"
-    for number, path in enumerate(paths[:3] if has_bands else paths):
+    for number, path in enumerate(paths):
         label = "single paths" if has_bands and number == 0 else None
         colour, marker = ACCENTS[number % len(ACCENTS)], "o" if len(times) == 1 else ""
-        ax.plot(times, path, color=colour, linewidth=0.8, drawstyle=style, marker=marker, label=label)
+        curve(ax, times, path, color=colour, linewidth=0.8, drawstyle=style, marker=marker, label=label)
     ax.locator_params(axis="y", integer=paths.dtype.kind in "biu")
     describe(ax, y=values.name)
     if first:
@@ -133,7 +138,15 @@ def events(log: xr.Dataset, request: Request) -> Chart:
         for number, colour in zip(np.unique(log["path"]), ACCENTS, strict=False):
             own = log.isel(event=log["path"].values == number)
             style = "." if name == "jump" else ".-" if log.sizes["event"] < 100 else "-"
-            ax.plot(own["time"], own[name], style, color=colour, linewidth=0.8, drawstyle="steps-post")
+            curve(
+                ax,
+                own["time"].values,
+                own[name].values,
+                style,
+                color=colour,
+                linewidth=0.8,
+                drawstyle="steps-post",
+            )
         ax.locator_params(axis="y", integer=log[name].dtype.kind == "i")
         describe(ax, "time", name)
 

@@ -8,7 +8,18 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ergode.plot.canvas import ACCENTS, BAND, Chart, clock, describe, entry, legend_on_top, name_ticks, spaced
+from ergode.plot.canvas import (
+    ACCENTS,
+    BAND,
+    Chart,
+    clock,
+    curve,
+    describe,
+    entry,
+    legend_on_top,
+    name_ticks,
+    spaced,
+)
 from ergode.plot.request import Request
 
 _MOST_BARS, _MOST_LINES, _MOST_ROWS = 20, 10, 1000
@@ -82,7 +93,7 @@ def courses(ax: Axes, array: xr.DataArray) -> None:
     if len(labels) <= _MOST_LINES:
         marker = "o" if len(times) <= 30 else ""
         for label, values in zip(labels, array.values.T, strict=True):
-            ax.plot(times, values, marker=marker, markersize=3.5, linewidth=1.4, label=entry(label))
+            curve(ax, times, values, marker=marker, markersize=3.5, linewidth=1.4, label=entry(label))
         ax.update_datalim([(0, 0)], updatex=False)
         describe(ax, y=array.name)
         legend_on_top(ax)
@@ -122,7 +133,7 @@ def _positions(values: np.ndarray, labels: list[Any]) -> np.ndarray:
 
 def shares(values: xr.DataArray, labels: list[Any]) -> np.ndarray:
     """From states `(path, time)`, the share of paths in each, `(time, state)`."""
-    positions = _positions(values.values[:_MOST_PATHS_COUNTED], labels)
+    positions = _positions(values[:_MOST_PATHS_COUNTED].values, labels)
     return np.array([np.bincount(column, minlength=len(labels)) for column in positions.T]) / len(positions)
 
 
@@ -133,9 +144,9 @@ def visits(ax: Axes, values: xr.DataArray, labels: list[Any]) -> None:
         coordinates = {"time": values["time"], "state": pd.Index(labels, tupleize_cols=False)}
         courses(ax, xr.DataArray(shares(values, labels), coordinates, ("time", "state"), "share of paths"))
         return
-    times, paths = clock(ax, values), _positions(values.values[:_MOST_PATHS_SHOWN], labels)
+    times, paths = clock(ax, values), _positions(values[:_MOST_PATHS_SHOWN].values, labels)
     for number, (path, colour) in enumerate(zip(paths, ACCENTS, strict=False)):
         apart = 0.05 * (number - (len(paths) - 1) / 2)  # Paths in one state would hide each other.
-        ax.plot(times, path + apart, color=colour, linewidth=1, drawstyle="steps-post")
+        curve(ax, times, path + apart, color=colour, linewidth=1, drawstyle="steps-post")
     name_ticks(ax.yaxis, labels, most=15)
     describe(ax, y="state")
