@@ -46,7 +46,11 @@ CASES = {
         for name, method in METHODS.items()
         if method.order is not None
     },
-    "rk4": (eg.Process({"x": eg.Normal(0, 1)}, drift={"x": "-x^3"}), TIMES, {"method": "rk4", "dt": 0.01}),
+    **{
+        name: (eg.Process({"x": eg.Normal(0, 1)}, drift={"x": "-x^3"}), TIMES, {"method": name})
+        for name in ("rk4", "rk45", "rosenbrock")
+    },
+    "steps that adapt": (WELL, TIMES, {"until": "x^2 > 2"}),
     "until": (WELL, TIMES, {"until": "x > 0"}),
     "jump diffusion": (BUSY, TIMES, {"dt": 0.03, "until": "x > 1.2"}),
     "exact": (eg.models.cir(), TIMES, {"method": "exact"}),

@@ -178,8 +178,8 @@ def test_a_stiff_system_gets_an_implicit_scheme():
         return [-0.04 * a + 1e4 * b * c, 0.04 * a - 1e4 * b * c - 3e7 * b**2, 3e7 * b**2]
 
     reference = integrate.solve_ivp(rates, (0, 1e5), [1, 0, 0], "Radau", [40, 1e5], rtol=1e-9, atol=1e-14).y
-    assert result.attrs["method"] in ("implicit", "trapezoidal")
-    np.testing.assert_allclose(result.to_dataarray().values[:, 0], reference, rtol=1e-3)
+    assert result.attrs["method"] == "rosenbrock"
+    np.testing.assert_allclose(result.to_dataarray().values[:, 0], reference, rtol=1e-6)
 
 
 def test_implicit_schemes_are_stable_at_any_step(near):

@@ -114,8 +114,9 @@ class Simulation(Model):
             try:
                 return run(refinements)
             except PathError as error:
-                # One path in a million can reach where the pilot's step is unstable.
-                if not (planned.automatic and error.unstable) or refinements == _MOST_REFINEMENTS:
+                # One path in a million can reach where the pilot's step is unstable, or overshoots.
+                curable = error.unstable or (error.kind == "step" and not refinements)
+                if not (planned.automatic and curable) or refinements == _MOST_REFINEMENTS:
                     raise
                 planned, refinements = planned.refined(), refinements + 1
                 if disk:

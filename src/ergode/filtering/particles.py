@@ -207,7 +207,7 @@ class ParticleFilter:
             arguments[name] = Moving(getattr(handover, name), WORKER, getattr(handover, name)[0].size)
         arguments |= {"stops": Moving(0, STOPS), "paths": Moving(0, COUNT), "first_path": Moving(0, STREAM)}
         arguments["recorded"] = Moving(np.arange(longest + 1) // longest, STOPS, -1, longest)
-        return Call(kernel, arguments | {"columns": 1, "stability_limit": np.inf}, lanes, width)
+        return Call(kernel, arguments | {"columns": 1}, lanes, width)
 
     @property
     def particles(self) -> dict[str, np.ndarray]:

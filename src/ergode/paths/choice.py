@@ -1,22 +1,26 @@
-"""A scheme and the longest step that it may take at each time."""
+"""A scheme, and the longest step that it may take at each time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-# The work of a step, beside an explicit one. It is set high, so that only real stiffness brings these in.
-IMPLICIT_COSTS = {"implicit": 12.0, "trapezoidal": 12.0}
+from ergode.paths.methods import METHODS
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Between each two edges, steps are at most the limit. `settled` is false if the bias never got small."""
+    """Between each two edges, steps are at most the limit. `settled` is false if the bias never got small.
+
+    With a `density`, steps also adapt along a path, which makes them `extra` more.
+    """
 
     method: str
     edges: np.ndarray
     limits: np.ndarray
     settled: bool = True
+    density: float = 0.0
+    extra: float = 0.0
 
     def limits_on(self, edges: np.ndarray) -> np.ndarray:
         """The tightest limit within each of some other segments."""
@@ -28,13 +32,17 @@ class Choice:
 
     @property
     def cost(self) -> float:
-        return float((np.diff(self.edges) / self.limits).sum()) * IMPLICIT_COSTS.get(self.method, 1.0)
+        steps = float(((self.edges[1:] - self.edges[:-1]) / self.limits).sum())
+        return (steps + self.extra) * METHODS[self.method].cost
 
 
 def tightest(choices: Sequence[Choice]) -> Choice:
     """One choice that satisfies them all: a single step size, unless that would waste most of the work."""
-    edges = np.unique(np.concatenate([choice.edges for choice in choices]))
-    limits = np.min([choice.limits_on(edges) for choice in choices], axis=0)
-    graded = Choice(choices[0].method, edges, limits, all(choice.settled for choice in choices))
-    even = Choice(graded.method, edges[[0, -1]], limits.min(keepdims=True), graded.settled)
+    graded = choices[0]
+    if len(choices) > 1:
+        edges = np.unique(np.concatenate([choice.edges for choice in choices]))
+        limits = np.min([choice.limits_on(edges) for choice in choices], axis=0)
+        density, extra = (max(getattr(each, name) for each in choices) for name in ("density", "extra"))
+        graded = Choice(graded.method, edges, limits, all(each.settled for each in choices), density, extra)
+    even = replace(graded, edges=graded.edges[[0, -1]], limits=graded.limits.min(keepdims=True))
     return even if even.cost <= 3 * graded.cost else graded

@@ -45,12 +45,17 @@ def _allocate(layout: Layout, paths: int, empty: Callable[..., Any] = np.empty) 
 
 @dataclass(frozen=True)
 class Run:
-    """One set of parameters: its schedule, and the steps in each segment if the method takes steps."""
+    """One set of parameters: its schedule, and the steps in each segment if the method takes steps.
+
+    With `adaptation` above 0, steps also adapt along each path. It is their density (see `paths.pace`) for
+    each planned step, so scaling `steps` shortens them all alike.
+    """
 
     system: System
     schedule: Schedule
     steps: np.ndarray | None = None
     arguments: Mapping[str, float] = field(default_factory=dict)
+    adaptation: float = 0.0
 
     @property
     def by_segment(self) -> dict[str, np.ndarray]:
@@ -60,9 +65,12 @@ class Run:
 
     def launch(self, form: Form, method: str, lanes: int) -> tuple[Kernel, dict[str, Any], int]:
         """The kernel, its arguments and its width. The caller adds "keys", "paths" and the outputs."""
-        kernel, peculiar, width = kernel_for(form, method, self.system, lanes)
+        kernel, peculiar, width = kernel_for(form, method, self.system, lanes, self.adaptation > 0)
         starts = np.array([self.system.start.get(name, 0.0) for name in form.cells])
         arguments = {"starts": starts, "first_path": 0, "coarse": 0, "wiener_sign": 1.0}
+        if self.adaptation and self.steps is not None:
+            density = self.adaptation * self.steps.sum()
+            arguments |= {"density": density, "most_steps": np.inf, "taken": np.zeros(1)}
         arguments |= {**self.system.buffers, **self.schedule.arguments, **self.by_segment}
         return kernel, {**arguments, **self.arguments, **peculiar}, width or kernel.width_for(lanes)
 
@@ -173,9 +181,13 @@ class Ensemble:
         return min(max(_VALUES_PER_GPU_CHUNK // self.values, 1), _LARGEST_GPU_CHUNK)
 
     def _steps_in_a_path(self) -> float:
-        """Over all the variables. With jumps there is no knowing, and it may be any number."""
+        """Over all the variables. With jumps, or steps that adapt, there is no knowing."""
         steps = self.runs[0].steps
-        if self.form.equations.jumps or (steps is None and self.form.until is not None):
+        if (
+            self.form.equations.jumps
+            or self.runs[0].adaptation
+            or (steps is None and self.form.until is not None)
+        ):
             return math.inf
         if steps is None:
             steps = np.array(self.times[-1] if self.method == "iteration" else len(self.times))

@@ -20,6 +20,7 @@ _HUGE = 1e30
 class PathError(SimulationError):
     """`time` is when the path broke down, and `unstable` whether shorter or implicit steps might help."""
 
+    kind: str = ""
     time: float = 0.0
     unstable: bool = False
 
@@ -33,9 +34,7 @@ class _Report:
         self.state = dict(zip(form.cells, numbers[len(shown) :], strict=False))
         self.state |= {name: sorted([self.state[name], *system.ends[name]])[1] for name in form.clipped}
         self.values = {**system.values(self.time + (self.detail if self.kind == "rate" else 0)), **self.state}
-        self.unstable = self.kind in ("newton", "regime") or any(
-            abs(value) > _HUGE for value in self.state.values()
-        )
+        self.unstable = self.kind == "newton" or any(abs(value) > _HUGE for value in self.state.values())
 
     def place(self, names: Iterable[str] = ()) -> str:
         """The time and the state; of a long state, the named variables and then the largest."""
@@ -135,13 +134,12 @@ class _Report:
     def rebound(self) -> str:
         return (
             f"{self.place()}: {self.form.conditions[int(self.detail)].label} turns true again within one "
-            "step. "
-            "Lower dt; if the event comes ever faster, as a ball's bounces do, end them with until= or in "
-            "the event."
+            "step. If the event comes ever faster, as a ball's bounces do, end them with until= or in the "
+            "event. Otherwise lower dt."
         )
 
-    def regime(self) -> str:
-        return f"{self.place()}: the drift has become too fast for the step. Give a dt, or method='implicit'."
+    def effort(self) -> str:
+        return f"{self.place()}: the steps have become too short. Shorten the run, or give a dt."
 
     def cascade(self) -> str:
         return (
@@ -195,5 +193,5 @@ class _Report:
 def explain(fault: Fault, form: Form, system: System) -> PathError:
     report = _Report(fault, form, system)
     error = PathError(report.sentence())
-    error.time, error.unstable = report.time, report.unstable
+    error.kind, error.time, error.unstable = report.kind, report.time, report.unstable
     return error

@@ -42,10 +42,11 @@ class Form:
     logs: bool = False
     reset: tuple[str, ...] = ()
     # Stands for `until` in comparisons: equal expressions are one object.
-    _until_identity: tuple[int, ...] = field(init=False)
+    _until_identity: int | None = field(init=False)
 
     def __post_init__(self) -> None:
-        identity = () if self.until is None else (id(self.until.value), id(self.until.failed))
+        # The term keeps this expression alive, so no other can take over its id.
+        identity = None if self.until is None else id(self.until.expression)
         object.__setattr__(self, "_until_identity", identity)
 
     @functools.cached_property

@@ -28,16 +28,17 @@ def cached(cache: dict[Any, Any], key: Any, make: Callable[[], Result]) -> Resul
 
 
 def kernel_for(
-    form: Form, method: str, system: System, paths: int
+    form: Form, method: str, system: System, paths: int, adapts: bool
 ) -> tuple[Kernel, dict[str, Any], int | None]:
     """The kernel for `paths` paths at a time, the arguments peculiar to it, and its width if it needs one."""
     if method == "gillespie" and len(form.equations.jumps) > _RATES_PER_TREE_WALK_ALONE:
         return _network_kernel(form, system, paths)
 
     def describe() -> None:
-        METHODS[method].driver(Path(form, system.parameters)).describe()
+        driver = (adapts and METHODS[method].adaptive) or METHODS[method].driver
+        driver(Path(form, system.parameters)).describe()
 
-    return cached(form.equations.cache, (form, method), lambda: Kernel(describe)), {}, None
+    return cached(form.equations.cache, (form, method, adapts, Kernel), lambda: Kernel(describe)), {}, None
 
 
 def _network_kernel(form: Form, system: System, paths: int) -> tuple[Kernel, dict[str, Any], int | None]:

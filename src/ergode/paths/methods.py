@@ -5,17 +5,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ergode.engine import graph
-from ergode.engine.expression import Expression, symbol
+from ergode.engine.expression import Expression
 from ergode.errors import choices
 from ergode.formulas.equations import Equations
 from ergode.formulas.timing import clock_only
-from ergode.formulas.walls import is_zero
 from ergode.paths import gillespie, implicit, iteration, schemes, tau_leap, transitions
-from ergode.paths.crossings import Boundary, boundaries
+from ergode.paths.controlled import ControlledStepping, Embedded
+from ergode.paths.crossings import boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
-from ergode.paths.path import Path, State
-from ergode.paths.stepping import InterruptedStepping, Stepping
+from ergode.paths.interrupted import InterruptedStepping, PacedStepping
+from ergode.paths.path import Path
+from ergode.paths.stepping import Scheme, Stepping
 
 _KINKS = frozenset({"where", "floor", "ceil", "trunc", "rint", "cast", "absolute", "remainder", "call"})
 
@@ -24,24 +25,43 @@ class Method(NamedTuple):
     """`order` gives the least weak order on a model; a method without one needs no steps from the pilot.
 
     `obstacle` says why the method cannot serve a model, or gives None if it can. `arguments` gives the
-    kernel's own settings, from the number of paths and the user's dt.
+    kernel's own settings, from the number of paths and the user's dt. `adaptive` is the driver whose steps
+    adapt along a path, and `cost` the work of a step beside an explicit one.
     """
 
     driver: Callable[[Path], Driver]
     order: Callable[[Form], float] | None = None
     obstacle: Callable[[Form], str | None] = lambda _: None
     arguments: Callable[[int, float | None], dict[str, float]] = lambda _paths, _dt: {}
+    adaptive: Callable[[Path], Driver] | None = None
+    cost: float = 1.0
 
 
-def _scheme(
-    scheme: Callable[[schemes.Step], State], second_order: Callable[[Form], bool] = lambda _: False
-) -> Method:
+def _scheme(scheme: Scheme, order: Callable[[Form], float] = lambda _: 1, implicit: bool = False) -> Method:
+    """`order` is the scheme's on a smooth model. Implicit steps count as dear, to be a last resort."""
+
     def driver(path: Path) -> Driver:
-        return (InterruptedStepping if path.equations.jumps or path.form.conditions else Stepping)(
-            path, scheme
-        )
+        interrupted = path.equations.jumps or path.form.conditions
+        return (InterruptedStepping if interrupted else Stepping)(path, scheme)
 
-    return Method(driver, functools.partial(_order, second_order))
+    return Method(
+        driver,
+        functools.partial(_order, order),
+        adaptive=lambda path: PacedStepping(path, scheme, implicit),
+        cost=8.0 if implicit else 1.0,
+    )
+
+
+def _controlled(scheme: Embedded, cost: float) -> Method:
+    return _scheme(lambda step: scheme(step)[0], lambda _: 4)._replace(
+        obstacle=lambda form: None if is_flow(form) else "it has a noise or jumps",
+        adaptive=lambda path: ControlledStepping(path, scheme),
+        cost=cost,
+    )
+
+
+def is_flow(form: Form) -> bool:
+    return not (len(form.equations.noise) or form.equations.jumps)
 
 
 def has_kinks(equations: Equations, formulas: list[Expression]) -> bool:
@@ -52,7 +72,7 @@ def has_kinks(equations: Equations, formulas: list[Expression]) -> bool:
 
 def _defeats_the_bridge(form: Form) -> bool:
     """Whether some condition is in effect looked at only after each step."""
-    equations, (edges, smooth) = form.equations, boundaries(form)
+    equations, smooth = form.equations, boundaries(form)[1]
     watched = graph.symbols_in(*form.watched) & equations.noise.factors.keys()
     # A boundary that is dragged along, as by a running maximum, leaves no room for a bridge.
     moved = (
@@ -62,33 +82,16 @@ def _defeats_the_bridge(form: Form) -> bool:
         if name in graph.symbols_in(*form.watched)
     )
     dragged = watched & graph.symbols_in(*(term.expression for term in moved))
-    return not smooth or bool(dragged) or any(_noise_fades_at(edge, equations) for edge in edges)
+    return not smooth or bool(dragged)
 
 
-def _noise_fades_at(edge: Boundary, equations: Equations) -> bool:
-    """Whether a noise like sqrt(x) may vanish on the boundary, or just beyond it."""
-    for name in edge.slopes.keys() & equations.noise.factors.keys():
-        factors = equations.noise.factors[name].values()
-        roots = [
-            each
-            for each in graph.walk(factors)
-            if each.operation in ("sqrt", "power", "output") and name in graph.symbols_in(each)
-        ]
-        left, right = edge.comparison.arguments
-        places = [right, 0.0] if left is symbol(name) else [left] if right is symbol(name) else [0.0]
-        values = (value for place in places for value in graph.substitute(roots, {name: place}))
-        if any(value.operation == "output" or is_zero(value) for value in values):
-            return True
-    return False
-
-
-def _order(second_order: Callable[[Form], bool], form: Form) -> float:
+def _order(smooth_order: Callable[[Form], float], form: Form) -> float:
     equations, noisy = form.equations, len(form.equations.noise) > 0
     if noisy and _defeats_the_bridge(form):
         return 0.5
     kinked = has_kinks(equations, equations.dynamics)
     walled = any(name in equations.flowing and not walls.wraps for name, walls in equations.walls.items())
-    return 2.0 if second_order(form) and not (kinked or walled or (noisy and form.conditions)) else 1.0
+    return 1.0 if kinked or walled or (noisy and form.conditions) else smooth_order(form)
 
 
 def _has_additive_noise(form: Form) -> bool:
@@ -104,13 +107,17 @@ METHODS = {
     "tau-leap": Method(tau_leap.TauLeap, obstacle=tau_leap.obstacle, arguments=tau_leap.arguments),
     "euler": _scheme(schemes.euler),
     "milstein": _scheme(schemes.milstein),
-    "weak2": _scheme(schemes.weak2, lambda _: True),
-    "rk4": _scheme(schemes.rk4, lambda _: True)._replace(
+    "weak2": _scheme(schemes.weak2, lambda _: 2),
+    "rk4": _scheme(schemes.rk4, lambda _: 2)._replace(
         obstacle=lambda form: "it has a noise" if len(form.equations.noise) else None
     ),
-    "implicit": _scheme(implicit.implicit),
-    "trapezoidal": _scheme(implicit.trapezoidal, _has_additive_noise),
+    "implicit": _scheme(implicit.implicit, implicit=True),
+    "trapezoidal": _scheme(implicit.trapezoidal, lambda form: 1 + _has_additive_noise(form), implicit=True),
+    "rk45": _controlled(schemes.rk45, cost=1.0),
+    "rosenbrock": _controlled(implicit.rosenbrock, cost=3.0),
 }
+# The methods that estimate each step's error.
+CONTROLLED = ("rk45", "rosenbrock")
 
 
 def resolve(form: Form, method: str | None, fixed_step: bool) -> str | None:

@@ -8,13 +8,17 @@ from ergode.engine import graph
 from ergode.engine.runner import Runner
 from ergode.formulas import timing
 from ergode.formulas.system import System
-from ergode.paths.choice import IMPLICIT_COSTS, Choice
+from ergode.paths.choice import Choice
 from ergode.paths.ensemble import Run
 from ergode.paths.form import Form
+from ergode.paths.kernels import cached
+from ergode.paths.methods import CONTROLLED, is_flow
+from ergode.paths.pace import pace_of
 from ergode.paths.schedule import Schedule
-from ergode.paths.search import Search, may_stall
+from ergode.paths.search import Search
 
 _MOST_TIME_SCALES = 40
+_FEWEST_CONTROLLED_STEPS = 13
 _LARGEST_MODEL_FOR_WEAK2 = 6000
 
 
@@ -40,9 +44,28 @@ def _first_method(form: Form) -> str:
     size = sum(1 for _ in graph.walk(equations.dynamics)) + 40 * sum(
         map(len, equations.noise.feedback.values())
     )
-    if not (len(equations.noise) or equations.jumps) and size <= _LARGEST_MODEL_FOR_WEAK2:
-        return "rk4"
+    if is_flow(form) and size <= _LARGEST_MODEL_FOR_WEAK2:
+        return "rk45"
     return "weak2" if size <= _LARGEST_MODEL_FOR_WEAK2 or not equations.noise.feedback else "euler"
+
+
+def _teams(form: Form, method: str | None) -> list[list[tuple[str, bool]]]:
+    """Schemes, and whether their steps adapt. Each team joins the search once the one before it struggles."""
+    first = method or _first_method(form)
+    if first in CONTROLLED:
+        return [[(first, True)], [] if method else [("rosenbrock", True)]]
+    teams = [[(first, False)], [(first, True)], [] if method else [("implicit", True), ("trapezoidal", True)]]
+    return teams[pace_of(form).is_needed :]
+
+
+def _equal_if_cheaper(settled: Search) -> Choice:
+    best, equal = settled, settled.without_adapting()
+    while equal is not None and equal.cost <= 2 * settled.cost:
+        equal.advance()
+        if equal.choice is not None:
+            best, equal = min(settled, equal, key=lambda each: each.cost), None
+    assert best.choice is not None
+    return best.choice
 
 
 def choose(
@@ -52,18 +75,19 @@ def choose(
     end = float(times[-1])
     breaks = timing.break_times(system, 0.0, end, form.watched)
     schedule = _trial_schedule(system, times, breaks)
-    # Without noise, many steps cost next to nothing, and keep the late digits of a decay too.
-    fine = may_stall(form) or (not system.is_random and form.equations.tier != "interpreter")
-    longest = min(timing.resolving_step(system, breaks, end), end / 1021 if fine else end)
+    teams = cached(form.equations.cache, (form, method, _teams), lambda: _teams(form, method))
+    fewest = _FEWEST_CONTROLLED_STEPS if teams[0][0][0] in CONTROLLED else 1
+    longest = min(timing.resolving_step(system, breaks, end), end / fewest)
     first = Run(system, schedule, schedule.steps_within(longest))
-    searches = [Search(form, method or _first_method(form), first, paths, runner)]
+    searches: list[Search] = []
+    waiting = iter(teams)
     while True:
+        if not searches or searches[-1].struggles:
+            searches += [Search(form, *entry, first, paths, runner) for entry in next(waiting, [])]
         # Always the one that is cheapest so far, so that a hopeless scheme costs no more than the best.
         search = min(searches, key=lambda each: each.cost)
         if search.choice is not None:
-            return search.choice
+            return _equal_if_cheaper(search)
         if search.error is not None:
             raise search.error
         search.advance()
-        if method is None and len(searches) == 1 and search.stiff:
-            searches += [Search(form, other, first, paths, runner) for other in IMPLICIT_COSTS]

@@ -12,7 +12,7 @@ from ergode.errors import warn
 from ergode.formulas import timing
 from ergode.formulas.system import System
 from ergode.paths import methods, pilot, transitions
-from ergode.paths.choice import IMPLICIT_COSTS, Choice, tightest
+from ergode.paths.choice import Choice, tightest
 from ergode.paths.ensemble import Run
 from ergode.paths.form import Form
 from ergode.paths.kernels import cached
@@ -31,15 +31,24 @@ class Plan:
     runs: Sequence[Run]
     dt: float | None = None
     automatic: bool = False
+    extra_steps: float = 0.0
 
     @property
     def settings(self) -> dict[str, Any]:
         steps = self.runs[0].steps
-        return {"method": self.method} | ({} if steps is None else {"dt": self.dt, "steps": int(steps.sum())})
+        if steps is None:
+            return {"method": self.method}
+        return {"method": self.method, "dt": self.dt, "steps": int(steps.sum() + self.extra_steps)}
 
     def refined(self) -> "Plan":
-        runs = [run if run.steps is None else replace(run, steps=4 * run.steps) for run in self.runs]
-        return replace(self, runs=runs, dt=self.dt and self.dt / 4)
+        """With steps a quarter as long, which adapt along each path even if they did not."""
+        runs = [
+            replace(run, steps=4 * run.steps, adaptation=run.adaptation or 1 / max(run.steps.sum(), 1))
+            if run.steps is not None
+            else run
+            for run in self.runs
+        ]
+        return replace(self, runs=runs, dt=self.dt and self.dt / 4, extra_steps=4 * self.extra_steps)
 
 
 def plan(
@@ -67,9 +76,11 @@ def plan(
             replace(form, logs=False) if form.logs else form, systems, times, paths, method, runner
         )
     steps = [schedule.steps_within(choice.limits_on(schedule.edges)) for schedule in schedules]
-    checks = {"stability_limit": 1.0} if dt is None and choice.method not in IMPLICIT_COSTS else {}
-    runs = [Run(*parts, arguments=checks) for parts in zip(systems, schedules, steps, strict=True)]
-    return Plan(choice.method, runs, float(choice.limits.max()), dt is None)
+    runs = [
+        Run(system, schedule, counts, adaptation=choice.density and choice.density / counts.sum())
+        for system, schedule, counts in zip(systems, schedules, steps, strict=True)
+    ]
+    return Plan(choice.method, runs, float(choice.limits.max()), dt is None, choice.extra)
 
 
 def _schedule(form: Form, system: System, times: np.ndarray) -> Schedule:

@@ -30,7 +30,6 @@ class Schedule:
             "edges": self.edges,
             "stops": len(self.stops),
             "columns": len(times),
-            "stability_limit": np.inf,
             # For each stop, and past the last, how many output times come before it.
             "recorded": np.append(np.searchsorted(times, self.stops), len(times))
             if len(breaks)

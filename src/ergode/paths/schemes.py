@@ -19,6 +19,18 @@ Factors = Mapping[str, Mapping[int, Expression]]
 # Formulas are taken this share of a step inside its ends, at which a break may have changed them.
 INSET = 1e-9
 
+_CLASSICAL = ((), (0.5,), (0, 0.5), (0, 0, 1))
+_DORMAND_PRINCE = (
+    (),
+    (1 / 5,),
+    (3 / 40, 9 / 40),
+    (44 / 45, -56 / 15, 32 / 9),
+    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
+    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
+    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
+)
+_DORMAND_PRINCE_ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
+
 
 class Step:
     """A step from the path's present state. `increments` are those of the Wiener processes."""
@@ -28,10 +40,11 @@ class Step:
         self.noise = path.equations.noise
         self.state = path.read(path.equations.flowing)
         self.point = path.point() | path.visible(self.state)
+        self._start = self.point["t"]
 
-    def centre_in_time(self) -> None:
-        """Take every formula at the middle of the step, which is of second order and never on a break."""
-        self.point["t"] = multiply_add(self.length, 0.5, self.point["t"])
+    def move_in_time(self, share: float) -> None:
+        """Take formulas this share of the way through the step, but never on a break at either end."""
+        self.point["t"] = multiply_add(self.length, min(max(share, INSET), 1 - INSET), self._start)
 
     def evaluate(self, formulas: Iterable[Expression], moved: State | None = None) -> list[Expression]:
         """Formulas at the start, or with some variables moved and then brought back into their domain."""
@@ -69,12 +82,12 @@ def euler(step: Step) -> State:
 
 def milstein(step: Step) -> State:
     """Milstein's scheme without derivatives: strong order 1 unless the noises fail to commute."""
-    return _or_euler(_plus(euler(step), _feedback(step, None)), euler(step))
+    return or_euler(_plus(euler(step), _feedback(step, None)), euler(step))
 
 
 def weak2(step: Step) -> State:
     """Weak order 2 without derivatives, for any noise. With additive noise it is Heun's method."""
-    step.centre_in_time()
+    step.move_in_time(0.5)
     first, predicted = step.drift(), euler(step)
     second, factors = step.drift(predicted), step.factors()
     drift = {
@@ -83,19 +96,37 @@ def weak2(step: Step) -> State:
     # Two more increments with the right covariance stand in for curvature and for Levy's areas.
     probe = functools.cache(lambda _: _two_point_increments(step))
     result = step.drifted(shaken(step.state, _averaged_factors(step, factors, probe), step.increments), drift)
-    return _or_euler(_plus(result, _feedback(step, probe)), predicted)
+    return or_euler(_plus(result, _feedback(step, probe)), predicted)
 
 
 def rk4(step: Step) -> State:
     """The classical Runge-Kutta method, of order 4, for models without noise."""
-    start = step.point["t"]
+    slopes = _stages(step, _CLASSICAL)
+    result = step.drifted(step.state, weighted((1 / 6, 1 / 3, 1 / 3, 1 / 6), slopes))
+    return or_euler(result, step.drifted(step.state, slopes[0]))
+
+
+def rk45(step: Step) -> tuple[State, State]:
+    """Dormand and Prince's method of order 5 (1980), and its difference from one of order 4."""
+    slopes = _stages(step, _DORMAND_PRINCE)
+    errors = {name: each * step.length for name, each in weighted(_DORMAND_PRINCE_ERROR, slopes).items()}
+    return step.drifted(step.state, weighted(_DORMAND_PRINCE[-1], slopes)), errors
+
+
+def _stages(step: Step, tableau: Sequence[Sequence[float]]) -> list[State]:
     slopes: list[State] = []
-    for share in (0.0, 0.5, 0.5, 1.0):
-        step.point["t"] = multiply_add(step.length, min(max(share, INSET), 1 - INSET), start)
-        slopes.append(step.drift(step.drifted(step.state, slopes[-1], share) if slopes else None))
-    a, b, c, d = slopes
-    mean = {name: (a[name] + d[name] + 2 * (b[name] + c[name])) * (1 / 6) for name in a}
-    return _or_euler(step.drifted(step.state, mean), step.drifted(step.state, a))
+    for row in tableau:
+        step.move_in_time(sum(row))
+        slopes.append(step.drift(step.drifted(step.state, weighted(row, slopes)) if slopes else None))
+    return slopes
+
+
+def weighted(weights: Sequence[float], vectors: Sequence[State]) -> dict[str, Expression]:
+    result: dict[str, Expression] = {}
+    for weight, vector in zip(weights, vectors, strict=False):
+        for name, value in vector.items() if weight else ():
+            result[name] = multiply_add(value, weight, result[name]) if name in result else value * weight
+    return result
 
 
 def _two_point_increments(step: Step) -> list[Expression]:
@@ -158,6 +189,6 @@ def _plus(state: State, amounts: State) -> dict[str, Expression]:
     return {name: value + amounts.get(name, 0.0) for name, value in state.items()}
 
 
-def _or_euler(result: State, plain: State) -> State:
+def or_euler(result: State, plain: State) -> State:
     """A trial point may lie where a formula is undefined though no path goes there, as beyond `until`."""
     return {name: where(isnan(value), plain[name], value) for name, value in result.items()}

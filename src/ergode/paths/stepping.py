@@ -1,43 +1,24 @@
-"""The kernel for processes that move in steps: any mix of drift, noise, jumps and watched conditions."""
+"""The kernel for processes that move by drift and noise alone, in equal steps."""
 
 import math
 from collections.abc import Callable
 
 from ergode.engine import graph
-from ergode.engine.calculus import derivative
 from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, element, where
-from ergode.engine.functions import any_of, clip, isfinite, maximum, minimum, multiply_add, sqrt, total
-from ergode.engine.lanes import Variable, any_lane, argument, masked, repeat, span, when
-from ergode.formulas.equations import Equations
+from ergode.engine.functions import any_of, isfinite, maximum, minimum, multiply_add, sqrt, total
+from ergode.engine.lanes import Variable, any_lane, argument, repeat, span, when
 from ergode.formulas.parts import NonNegative
-from ergode.paths.crossings import Crossing, boundaries
 from ergode.paths.driver import Driver
-from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
-from ergode.paths.path import CHANCE, DETAIL, WIENER, Path, State
+from ergode.paths.path import WIENER, Path, State
 from ergode.paths.reflection import pushed_off_walls
-from ergode.paths.schemes import INSET, Step
+from ergode.paths.schemes import Step
 from ergode.paths.wiener import Wiener
 
 Scheme = Callable[[Step], State]
 
 _LARGEST_SPRINTING_MODEL = 60
 _SPRINT_PAIRS = 6
-_MOST_STALLS = 3
-
-
-def regime_speeds(equations: Equations) -> list[Expression]:
-    """The rates of relaxation and oscillation that depend on what only jumps and events change."""
-    switches = {name for name, _ in equations.updates} - {*equations.flowing}
-    uses = {name: graph.symbols_in(drift) for name, drift in equations.drift.items()}
-    speeds = []
-    for name, drift in equations.drift.items():
-        for other in sorted(uses[name] & uses.keys()) if uses[name] & switches else ():
-            if other == name:
-                speeds.append(-derivative(drift, name))
-            elif name in uses[other]:
-                speeds.append(sqrt(abs(derivative(drift, other) * derivative(equations.drift[other], name))))
-    return [speed for speed in speeds if graph.symbols_in(speed) & switches]
 
 
 class Stepping(Driver):
@@ -80,15 +61,22 @@ class Stepping(Driver):
             fresh[0], early[0] = early[0], fresh[0]
         return first, second
 
-    def advance(self) -> None:
-        coarse = argument("coarse", INT) != 0
-        if self._sprints:
-            self._sprint(~coarse & (argument("sprints", INT) != 0))
+    def _normals_of_steps(self) -> tuple[Cells, Cells, Expression]:
+        """Those of the next steps, and how many steps that is."""
         first, second = self._normals()
+        coarse = argument("coarse", INT) != 0
         with when(coarse):
             first.assign(lambda index: (first[index] + second[index]) * math.sqrt(0.5))
-        with span(0, where(coarse, 1, 2)), when(self.path.running.value):
-            self._step(first)
+        return first, second, where(coarse, 1, 2)
+
+    def advance(self) -> None:
+        if self._sprints:
+            self._sprint((argument("coarse", INT) == 0) & (argument("sprints", INT) != 0))
+        first, second, count = self._normals_of_steps()
+        with span(0, count), when(self.path.running.value):
+            end, increments = self._next_end(), self._wiener.correlated(first, self._root.value)
+            self.path.running.value = self._taken.value < self._steps.value
+            self._accept(self._attempt(self._length.value, increments), end)
             first.assign(lambda index: second[index])
 
     def _sprint(self, allowed: Expression) -> None:
@@ -109,16 +97,10 @@ class Stepping(Driver):
     def _time_reached(self) -> Expression:
         return multiply_add(self._taken.value, self._length.value, self._origin.value)
 
-    def _step(self, normals: Cells) -> None:
+    def _next_end(self) -> Expression:
+        """Count another step, and give the time at which it ends."""
         self._taken.value += 1
-        self.path.running.value = more = self._taken.value < self._steps.value
-        self._cover(normals, where(more, self._time_reached(), self._end.value))
-
-    def _cover(self, normals: Cells, end: Expression) -> None:
-        """Take the path to the time `end`."""
-        self._accept(
-            self._attempt(self._length.value, self._wiener.correlated(normals, self._root.value)), end
-        )
+        return where(self._taken.value < self._steps.value, self._time_reached(), self._end.value)
 
     def _attempt(self, length: Expression, increments: list[Expression]) -> State:
         step = Step(self.path, length, increments)
@@ -162,171 +144,3 @@ class Stepping(Driver):
         latent = {name: self._held_back(name, state[name]) for name in self.form.clipped}
         self.path.write(self.path.confined(state) | latent)
         self.path.time.value = time
-
-
-class InterruptedStepping(Stepping):
-    """Cuts a step short at each jump and crossing within it, and then goes on with the rest.
-
-    A jump comes when the integral of the total rate uses up an exponential budget.
-    """
-
-    rounds = 2
-
-    def __init__(self, path: Path, scheme: Scheme) -> None:
-        super().__init__(path, scheme)
-        self._sprints = False
-        self._jumps = Jumps(path, range(len(self.equations.jumps)))
-        self._boundaries = boundaries(self.form)[0]
-        self._budget, self._log, self._growth = Variable(0.0), Log(path), Growth(path)
-
-    def begin(self) -> None:
-        super().begin()
-        self._log.begin()
-        if self.equations.jumps:
-            self._budget.value = self.path.streams[CHANCE].exponential()
-            self._growth.begin()
-
-    def _cover(self, normals: Cells, end: Expression) -> None:
-        path, pending, going = self.path, self._wiener.vector(), Variable(True)
-        pending.assign(lambda index: normals[index] * self._root.value)
-        stalls = Variable(0)
-        with repeat(lambda: going.value):
-            piece = _Piece(self, pending, end)
-            jumping = Variable(self._cut_at_jump(piece) if self.equations.jumps else False)
-            crossed, began = Variable(False), path.time.value
-            if self._boundaries:
-                self._check_rebounds(piece)
-                with masked(stalls.value < _MOST_STALLS):
-                    crossed.value = self._cut_at_crossing(piece)
-                # An event that leaves a noisy path on its boundary would fire for ever with no time passing.
-                stalls.value += cast(piece.time.value - began <= INSET * self._length.value, INT)
-            self._accept(piece.state(), piece.time.value)
-            going.value = jumping.value | crossed.value
-            if self.equations.jumps:
-                with when(jumping.value & ~crossed.value):
-                    pending.assign(lambda index: pending[index] - piece.noise[index])
-                    self._jump()
-            with when(crossed.value):
-                self._forget(pending, end)
-            fired = self.triggers.settle()
-            self._check_stability(going.value | fired.value)
-            going.value &= ~path.stopped.value & (path.time.value < end)
-
-    def _check_stability(self, changed: Expression) -> None:
-        """A jump or an event that no trial met may have switched to a regime too fast for the step."""
-        speeds = [] if self.form.resumes else regime_speeds(self.equations)
-        if speeds:
-            with when(changed):
-                limit = argument("stability_limit") / self._length.value
-                self.path.fail(any_of(speed > limit for speed in self.path.bind(speeds)), "regime")
-
-    def _check_rebounds(self, piece: "_Piece") -> None:
-        """A path that an event sends back from its boundary must not return unseen within the same step."""
-        path, noisy = self.path, self.equations.noise.factors.keys()
-        for watch, condition in enumerate(self.form.watched[: len(self.equations.conditions)]):
-            names = graph.symbols_in(condition)
-            if names.isdisjoint(noisy) and not names.isdisjoint(self.equations.drift):
-                with when(~self.triggers.armed[watch].value):
-                    step = Step(path, (piece.time.value - path.time.value) * 1e-6, [])
-                    soon = step.evaluate([condition], step.drifted(step.state, step.drift()))[0]
-                    later = step.evaluate([condition], piece.state())[0]
-                    path.fail(~soon & later & step.evaluate([condition])[0], "rebound", watch)
-
-    def _forget(self, pending: Cells, end: Expression) -> None:
-        """After a crossing, what was seen of the rest of the step is biased, and is not needed."""
-        fresh = self._wiener.normal_pairs(self.path.streams[DETAIL])[0]
-        pending.assign(lambda index: fresh[index] * sqrt(maximum(end - self.path.time.value, 0.0)))
-
-    def _cut_at_jump(self, piece: "_Piece") -> Expression:
-        path, start = self.path, self.path.point()
-        length = piece.time.value - start["t"]
-        rates = graph.substitute(self._jumps.rates, start | {"t": multiply_add(length, INSET, start["t"])})
-        before = total(rates)
-        path.fail(invalid(rates, before), "rate", length * INSET)
-        end = start | path.confined(piece.state()) | {"t": multiply_add(length, 1 - INSET, start["t"])}
-        after = total(graph.substitute(self._jumps.rates, end))
-        # The end is only a trial, and may lie where the path will never be.
-        after = before if after is before else where(after >= 0, minimum(after, 1e300), 0.0)
-        budget, hazard = self._budget.value, (before + after) * 0.5 * length
-        jumping = hazard > budget
-        piece.spending = (budget, before * length, (after - before) * length)
-        self._budget.value = budget - hazard
-        with when(jumping):
-            linear, slope = piece.spending[1:]
-            piece.shorten(
-                minimum(
-                    2 * budget / (linear + sqrt(maximum(linear * linear + 2 * slope * budget, 0.0))), 1.0
-                ),
-                CHANCE,
-            )
-        piece.full_length = length
-        return jumping
-
-    def _cut_at_crossing(self, piece: "_Piece") -> Expression:
-        path, start, crossed = self.path, self.path.point(), Variable(False)
-        end = start | path.visible(piece.state()) | {"t": piece.time.value}
-        crossing = Crossing(path, self._boundaries, self.triggers.armed, start, end)
-        with when(crossing.fraction.value <= 1):
-            shorter = _Piece(self, piece.noise, end["t"], attempt=False)
-            shorter.shorten(crossing.fraction.value, DETAIL)
-            landed = crossing.land({**shorter.end, "t": shorter.time})
-            # A level that leaps, as x % 1 does, can lead to a boundary that this step never met.
-            middle, reach = (start["t"] + end["t"]) / 2, (end["t"] - start["t"]) * 0.6
-            crossed.value = landed & (abs(shorter.time.value - middle) <= reach)
-            with masked(crossed.value):  # Otherwise the end of the piece is judged, as for any condition.
-                for name, variable in shorter.end.items():
-                    piece.end[name].value = variable.value
-                piece.time.value = clip(shorter.time.value, start["t"], end["t"])
-                if self.equations.jumps:
-                    budget, linear, slope = piece.spending
-                    share = where(
-                        piece.full_length > 0, (piece.time.value - start["t"]) / piece.full_length, 0.0
-                    )
-                    self._budget.value = maximum(budget - share * (linear + 0.5 * slope * share), 0.0)
-        return crossed.value
-
-    def _jump(self) -> None:
-        path = self.path
-        rates = path.bind(self._jumps.rates)
-        totals = running_totals(rates)
-        path.fail(invalid(rates, totals[-1]), "rate")
-        uniform, self._budget.value = path.streams[CHANCE].uniform_and_exponential()
-        self._jumps.fire(totals, uniform * totals[-1])
-        self._log.note(self._jumps.number(totals, uniform * totals[-1]))
-        self._growth.count(1.0, totals[-1])
-
-
-class _Piece:
-    """A trial step from the path's present time to `time`: the increments `noise` lead to the state `end`."""
-
-    # The budget at its start, and the hazard up to a share s of `full_length`: s*linear + s*s*slope/2.
-    spending: tuple[Expression, Expression, Expression]
-    full_length: Expression
-
-    def __init__(
-        self, stepping: InterruptedStepping, noise: Cells, time: Expression, attempt: bool = True
-    ) -> None:
-        self._stepping, self._path = stepping, stepping.path
-        self.time, self.noise = Variable(time), stepping._wiener.vector()
-        self.noise.assign(lambda index: noise[index])
-        self.end = {name: Variable(0.0) for name in stepping.equations.flowing}
-        if attempt:
-            self._take(time - self._path.time.value)
-
-    def state(self) -> State:
-        return {name: variable.value for name, variable in self.end.items()}
-
-    def _take(self, length: Expression) -> None:
-        state = self._stepping._attempt(length, self._stepping._wiener.correlated(self.noise))
-        for name, value in state.items():
-            self.end[name].value = value
-
-    def shorten(self, fraction: Expression, purpose: int) -> None:
-        """Keep the first part, with its share of the increments drawn from the Brownian bridge."""
-        start = self._path.time.value
-        length = self.time.value - start
-        normals = self._stepping._wiener.normal_pairs(self._path.streams[purpose])[0]
-        spread = sqrt(fraction * (1 - fraction) * length)
-        self.noise.assign(lambda index: multiply_add(spread, normals[index], fraction * self.noise[index]))
-        self.time.value = minimum(multiply_add(fraction, length, start), self.time.value)
-        self._take(fraction * length)

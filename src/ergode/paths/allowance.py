@@ -1,0 +1,72 @@
+"""Inside a kernel: keep steps that adapt from shrinking, or from going on, without end."""
+
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.engine.expression import Expression, where
+from ergode.engine.functions import clip, maximum, multiply_add
+from ergode.engine.lanes import Buffer, Variable, argument, when
+from ergode.paths.path import Path
+from ergode.paths.triggers import Triggers
+
+# A shorter step would be lost in the rounding of the time.
+_SHARE_OF_THE_TIME = 2e-15
+_RISE, _FALL, _FAR_ABOVE = 1.5, 0.25, 1e4
+# An event that comes again within this share of the time is coming ever faster.
+_RECURRENCE = 1e-10
+
+
+class Allowance:
+    """The shortest step is a share of the longest, from `least` to `most`.
+
+    That share rises each time a shorter step is wanted, so a path that stays on a switch or a pole moves on.
+    A trial passes a finite "most_steps", and finds how many short steps each path took in the buffer "taken".
+    """
+
+    def __init__(self, path: Path, least: float, most: Any) -> None:
+        self._path, self._least, self._most = path, least, most
+        self._share, self._taken = Variable(least), Variable(0.0)
+        equations = path.equations
+        by_chance = {*equations.noise.factors, *(name for jump in equations.jumps for name in jump.change)}
+        self._last_fired = {
+            watch: Variable(0.0)
+            for watch, condition in enumerate(equations.conditions)
+            if by_chance.isdisjoint(graph.symbols_in(condition.value))
+        }
+
+    def begin(self) -> None:
+        self._share.value, self._taken.value = self._least, 0.0
+        for time in self._last_fired.values():
+            time.value = -np.inf
+
+    def allowed(self, wanted: Expression, longest: Expression) -> tuple[Expression, Expression]:
+        """The step to take, and whether it is the shortest."""
+        shortest = multiply_add(self._share.value, longest, _SHARE_OF_THE_TIME * self._path.time.value)
+        forced = ~(wanted > shortest)
+        factor = where(forced, _RISE, where(wanted > _FAR_ABOVE * shortest, _FALL, 1.0))
+        self._share.value = clip(self._share.value * factor, self._least, self._most)
+        return where(forced, shortest, wanted), forced
+
+    def ease(self) -> None:
+        self._share.value = maximum(self._share.value * 0.5, self._least)
+
+    def count(self) -> None:
+        self._taken.value += 1
+
+    def settle(self, triggers: Triggers) -> None:
+        """Act on the conditions. Bounces that come ever faster would end in a fall through the floor."""
+        now, armed = self._path.time.value, {watch: triggers.armed[watch].value for watch in self._last_fired}
+        triggers.settle()
+        for watch, last in self._last_fired.items():
+            with when(armed[watch] & ~triggers.armed[watch].value):
+                self._path.fail(now - last.value < _RECURRENCE * now, "rebound", watch)
+                last.value = now
+
+    def report(self) -> None:
+        path, most = self._path, argument("most_steps")
+        with when(most < np.inf):
+            path.fail(self._taken.value > most, "effort")
+            with when(~path.running.value & (self._taken.value > 0)):
+                Buffer("taken")[path.number.value] = self._taken.value

@@ -1,0 +1,93 @@
+"""The kernel for models without noise or jumps, whose steps are set by an estimate of each one's error."""
+
+from collections.abc import Callable
+
+from ergode.engine.expression import BOOL, Expression, where
+from ergode.engine.functions import any_of, clip, isfinite, maximum, minimum, sqrt, total
+from ergode.engine.lanes import Variable, argument, masked
+from ergode.paths.allowance import Allowance
+from ergode.paths.pace import fastest, pace_of
+from ergode.paths.path import Path, State
+from ergode.paths.schemes import Step, or_euler
+from ergode.paths.stepping import Stepping
+
+# Gives the state after a step, and each variable's error.
+Embedded = Callable[[Step], tuple[State, State]]
+
+_LEAST_DENSITY, _TIGHTEST_TOLERANCE = 4.0, 1e-15
+# Beside the largest value so far, a variable's error counts from this share of the tolerance, or of rounding.
+_NEGLIGIBLE, _ROUNDING = 1e-9, 1e-17
+_FIRST_SHARE, _MOST_FEATURES_PASSED = 1e-4, 4.0
+_MOST_SHRINKING, _MOST_GROWTH, _SAFETY = 0.2, 5.0, 0.85
+
+
+class ControlledStepping(Stepping):
+    """The tolerance is the argument "density" to the power -5, so that doubling that halves the steps.
+
+    No step passes a switch or turns a condition true, except one of the shortest, which locates it.
+    """
+
+    def __init__(self, path: Path, scheme: Embedded) -> None:
+        super().__init__(path, lambda step: scheme(step)[0])
+        self._embedded, self._pace = scheme, pace_of(self.form)
+        self._density = maximum(argument("density"), _LEAST_DENSITY)
+        self._tolerance = maximum(self._density**-5, _TIGHTEST_TOLERANCE)
+        self._allowance = Allowance(path, least=1e-25, most=self._density**-3)
+        self._proposed, self._peak = Variable(0.0), Variable(0.0)
+
+    def begin(self) -> None:
+        self._allowance.begin()
+        self._proposed.value, self._peak.value = 0.0, 0.0
+
+    def advance(self) -> None:
+        path, start, longest = self.path, self.path.time.value, self._length.value
+        proposed = where(self._proposed.value > 0, self._proposed.value, longest * _FIRST_SHARE)
+        speed = path.bind([fastest([self._pace.features, self._pace.approach])])[0]
+        wanted = minimum(minimum(proposed, longest), 1 / speed)
+        length, forced = self._allowance.allowed(wanted, longest)
+        # Steps that rounding of the time would leave over are joined to the last.
+        end = where(start + length * 1.0001 < self._end.value, start + length, self._end.value)
+        step = Step(path, end - start, [])
+        state, errors = self._embedded(step)
+        ratio, passed = self._error_ratio(step.state, state, errors), self._passes(step, state)
+        factor = where(ratio < float("inf"), _SAFETY / sqrt(sqrt(ratio)), 0.0)
+        fitting = step.length * clip(
+            where(passed, minimum(factor, 0.5), factor), _MOST_SHRINKING, _MOST_GROWTH
+        )
+        good = (ratio <= 1) & ~passed
+        # A step that was cut short for another reason says nothing against the longer one.
+        self._proposed.value = where(
+            (good & (factor > 1)) | (forced & (ratio <= 1)), maximum(fitting, proposed), fitting
+        )
+        with masked(good | forced):
+            self._finish(step, state, end)
+        with masked(length < longest):
+            self._allowance.count()
+
+    def between_rounds(self) -> None:
+        self._allowance.report()
+
+    def _error_ratio(self, start: State, state: State, errors: State) -> Expression:
+        """The largest error, in units of what is allowed. It is NaN if the state is not finite."""
+        self._peak.value = peak = fastest([self._peak.value, *map(abs, start.values())])
+        slack = peak * maximum(self._tolerance * _NEGLIGIBLE, _ROUNDING) + 1e-300
+        worst = fastest(
+            abs(error) / (self._tolerance * fastest([abs(start[name]), abs(state[name])]) + slack)
+            for name, error in errors.items()
+        )
+        return where(isfinite(total([*state.values(), *errors.values()])), worst, float("nan"))
+
+    def _passes(self, step: Step, state: State) -> Expression:
+        """Whether the step went past a switch, a condition or a feature that its start did not foresee."""
+        switches = [*(each for each in self._pace.levels if each.kind is BOOL), *self.form.watched]
+        speed, *after = step.evaluate([self._pace.features, *switches], state)
+        changes = (first ^ last for first, last in zip(self.path.bind(switches), after, strict=True))
+        return (speed * step.length > _MOST_FEATURES_PASSED) | any_of(changes)
+
+    def _finish(self, step: Step, state: State, end: Expression) -> None:
+        path = self.path
+        state = or_euler(state, step.drifted(step.state, Step(path, step.length, []).drift()))
+        self._check(step, state)
+        self._accept(state, end)
+        path.running.value = end < self._end.value
+        self._allowance.settle(self.triggers)

@@ -1,0 +1,311 @@
+"""How short a step must be at a given state, read from the model's formulas.
+
+Everything here is a speed: an expression of the state whose inverse is a time. Speeds look at the present
+only, so a step that they shorten is chosen before its noise is drawn, and no path is favoured.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ergode.engine import graph, operations
+from ergode.engine.calculus import derivative, derivatives
+from ergode.engine.expression import BOOL, FLOAT, Expression, cast, symbol, where
+from ergode.engine.functions import copysign, isfinite, maximum, minimum, rint, sqrt, total
+from ergode.formulas.parts import NonNegative
+from ergode.formulas.timing import clock_only
+from ergode.paths.form import Form
+
+# Each changes within about 1 of 0, and is plain beyond.
+_LEVELLING = frozenset({"exp", "exp2", "expm1", "tanh", "cosh", "arctan", "erf", "erfc"})
+_STAIRS = frozenset({"floor", "ceil", "trunc", "rint", "cast"})
+_KEEPING_THE_DEGREE = frozenset({"add", "subtract", "negative", "absolute", "where"})
+_REMAINDERS = frozenset({"remainder", "fmod"})
+# A step covers this share of the way to a level that no noise blurs. The rest allows for a bend.
+_APPROACH = 0.999
+# A level this many standard deviations away is out of a step's reach.
+_DEVIATIONS = 4.0
+# Slopes by each variable are taken only while they come to about this many operations.
+_MOST_OPERATIONS = 30_000
+
+
+def fastest(speeds: Iterable[Any]) -> Expression:
+    """The greatest, or 0. NaN counts for nothing."""
+    return functools.reduce(lambda best, each: where(each > best, each, best), speeds, cast(0.0))
+
+
+def _affordable(roots: Iterable[Expression], names: Iterable[str]) -> bool:
+    work, symbols = 0, set(map(symbol, names))
+    for root in roots:
+        nodes = list(graph.walk([root]))
+        if (work := work + len(nodes) * sum(each in symbols for each in nodes)) > _MOST_OPERATIONS:
+            return False
+    return True
+
+
+def _second_fastest(speeds: Sequence[Expression], sides: Sequence[Expression]) -> Expression:
+    """Equal speeds on the same side count as one: they are the same level, written twice."""
+    signed = [copysign(speed, side) for speed, side in zip(speeds, sides, strict=True)]
+    first = functools.reduce(lambda best, each: where(abs(each) > abs(best), each, best), signed, cast(0.0))
+    return fastest(where(abs(each / first - 1) > 1e-6, abs(each), 0.0) for each in signed)
+
+
+def _degree(root: Expression, name: str) -> float:
+    """The power of a variable at which a formula grows, where its form shows one. An unknown one is 2."""
+    degrees: dict[Expression, float] = {}
+    for each in graph.walk([root]):
+        parts = [degrees[part] for part in each.arguments]
+        if each.operation in ("multiply", "divide"):
+            degrees[each] = parts[0] + (parts[1] if each.operation == "multiply" else -parts[1])
+        elif each.operation == "power":
+            degrees[each] = parts[0] * (each.arguments[1].payload if each.arguments[1].is_constant else 2)
+        else:
+            share = 0.5 if each.operation == "sqrt" else float(each.operation in _KEEPING_THE_DEGREE)
+            degrees[each] = share * max(parts) if parts else float(each is symbol(name))
+    return degrees[root]
+
+
+def _has_root(root: Expression, name: str) -> bool:
+    roots = (each for each in graph.walk([root]) if each.operation in ("sqrt", "power", "call"))
+    return name in graph.symbols_in(*roots)
+
+
+class Pace:
+    """`rooms` holds how far each argument may move unwatched, and `levels` what is 0 at each switch."""
+
+    def __init__(self, form: Form) -> None:
+        self._form, self._equations, self._noise = form, form.equations, form.equations.noise
+        roots = [*form.equations.dynamics, *form.watched]
+        self._moving = set(map(symbol, [*form.equations.flowing, "t"]))
+        self._noisy = set(map(symbol, self._noise.factors))
+        self._scheduled = set(clock_only(roots, form.equations.variables))
+        self.rooms: list[tuple[Expression, Expression]] = []
+        self.levels: dict[Expression, Expression] = {}
+        self.is_opaque = False
+        for each in graph.walk(roots):
+            if any(part in self._noisy for part in each.arguments):
+                self._noisy.add(each)
+            if any(part in self._moving for part in each.arguments):
+                self._moving.add(each)
+                self._read(each)
+        # A wave alone shows itself to the pilot. Inside a peak or a switch, only its crest may matter.
+        for each in graph.walk([*(inner for inner, _ in self.rooms), *self.levels.values()]):
+            if each.operation in ("sin", "cos") and each in self._moving:
+                self.rooms.append((each.arguments[0], cast(0.5)))
+        blurred = [
+            each for each in (*(u for u, _ in self.rooms), *self.levels.values()) if each in self._noisy
+        ]
+        self._follows_noise = _affordable(blurred, self._noise.factors)
+
+    def _read(self, each: Expression) -> None:
+        operation, first, last = each.operation, each.arguments[0], each.arguments[-1]
+        self.is_opaque |= operation == "call"
+        if operation in _LEVELLING:
+            self.rooms.append((first, maximum(abs(first) * 0.5, 1.0)))
+        elif operation == "divide" and last in self._moving:
+            if not any(part.operation in _LEVELLING for part in graph.walk([last])):
+                self.rooms.append((last, abs(last) * 0.5))
+        elif operation == "power" and first in self._moving and not (last.is_constant and last.payload > 0):
+            self.rooms.append((first, where(last < 0, abs(first) * 0.5, float("inf"))))
+        elif each not in self._scheduled and first.kind is not BOOL:
+            self._read_switch(each, first, last)
+
+    def _read_switch(self, each: Expression, first: Expression, last: Expression) -> None:
+        if each.operation in _STAIRS and first.kind is FLOAT:
+            self.rooms.append((first, maximum(abs(first) * 1e-3, 0.25)))
+        elif each.operation in _REMAINDERS and first.kind is FLOAT:
+            self.rooms.append((first, abs(last) * 0.25))
+            self._add_level(each, first - last * rint(first / last))
+        elif each.operation == "absolute":
+            self._add_level(each, first)
+        elif each.operation in operations.COMPARISONS and first is not last:
+            self._add_level(each, cast(last, FLOAT) - first)
+
+    def _add_level(self, each: Expression, level: Expression) -> None:
+        if not derivatives([level], dict.fromkeys([*self._equations.flowing, "t"], symbol("t")))[0].equals(0):
+            self.levels[each] = level
+            self._noisy |= {level} if each in self._noisy else set()
+
+    def _rates_of(self, values: Iterable[Expression]) -> list[Expression]:
+        """How fast the drift moves each."""
+        velocity: dict[str, Any] = {**self._equations.drift, "t": 1.0}
+        for name, walls in self._equations.walls.items():
+            if name in velocity and name not in self._noise.factors and not walls.wraps:
+                held = where(velocity[name] < 0, symbol(name) <= walls.low, symbol(name) >= walls.high)
+                velocity[name] = where(held, 0.0, velocity[name])
+        return derivatives(values, velocity)
+
+    @functools.cached_property
+    def _rates(self) -> dict[Expression, Expression]:
+        followed = [*(inner for inner, _ in self.rooms), *self.levels.values()]
+        return dict(zip(followed, self._rates_of(followed), strict=True))
+
+    def _spread(self, value: Expression) -> tuple[Expression, Expression]:
+        """The variance that the noise gives a value in unit time, and the part that its curvature adds."""
+        factors, loadings, bends = self._noise.factors, dict[int, Expression](), []
+        for name in sorted(graph.symbols_in(value) & factors.keys()) if self._follows_noise else ():
+            slope = derivative(value, name)
+            if not (second := derivative(slope, name)).equals(0):
+                bends.append(abs(second) * self._noise.covariance(factors[name], factors[name]))
+            for source, factor in factors[name].items():
+                loadings[source] = loadings.get(source, 0.0) + slope * factor
+        return self._noise.covariance(loadings, loadings), total(bends)
+
+    @functools.cached_property
+    def features(self) -> Expression:
+        """The speed at which the path passes peaks, poles and stairs. It rises before they can be felt."""
+        speeds = []
+        for inner, room in self.rooms:
+            (variance, bend), inverse = self._spread(inner), 1 / room
+            speed = abs(self._rates[inner]) + (0.0 if bend.equals(0) else bend * 0.5)
+            speeds.append((speed if variance.equals(0) else speed + variance * inverse) * inverse)
+        return fastest(speeds)
+
+    @functools.cached_property
+    def sharp_levels(self) -> dict[Expression, tuple[Expression, Expression]]:
+        """For each switch that no noise blurs, its level and the rate of that."""
+        return {
+            each: (level, self._rates[level])
+            for each, level in self.levels.items()
+            if level not in self._noisy
+        }
+
+    @functools.cached_property
+    def approach(self) -> Expression:
+        """Steps that keep to this close in on the next sharp level, along a tangent or a parabola."""
+        speeds, bends = [], self._rates_of(rate for _, rate in self.sharp_levels.values())
+        for (each, (level, rate)), bend in zip(self.sharp_levels.items(), bends, strict=True):
+            speed = -rate / level
+            if not bend.equals(0):
+                speed = fastest([speed, (speed + sqrt(speed * speed - 2 * bend / level)) * 0.5])
+            # Right on its level, a comparison has still to switch if it moves in one direction only.
+            ahead = {"less": rate > 0, "less_equal": rate < 0}.get(each.operation, cast(False))
+            speeds.append(where(level == 0, where(ahead, float("inf"), 0.0), speed))
+        return fastest(speeds) * (1 / _APPROACH)
+
+    @functools.cached_property
+    def _blurred(self) -> dict[Expression, tuple[Expression, Expression | None]]:
+        """For each noisy level, the speed of reaching it and, unless it is flat, of feeling its curve."""
+        found = {}
+        for each, level in self.levels.items():
+            if level in self._noisy:
+                (variance, bend), rate, distance = self._spread(level), abs(self._rates[level]), abs(level)
+                reach = (_DEVIATIONS**2 * variance / distance + 2 * rate + 4 * bend) / distance
+                found[each] = reach, None if bend.equals(0) else bend * (bend + rate) / variance
+        return found
+
+    def _flip(self, condition: Expression) -> Expression:
+        """The speed at which noise can change a condition, all its parts considered."""
+        speeds: dict[Expression, Expression] = {}
+        for each in graph.walk([condition]):
+            parts = [speeds.get(part, cast(0.0)) for part in each.arguments]
+            if each in self._blurred:
+                speeds[each] = self._blurred[each][0]
+            elif each.kind is BOOL and each.operation in ("and", "or"):
+                first, second = (part if each.operation == "or" else ~part for part in each.arguments)
+                alone = where(first, parts[0], where(second, parts[1], fastest(parts)))
+                speeds[each] = where(first & second, minimum(*parts), alone)
+            elif each.kind is BOOL:
+                speeds[each] = fastest(parts)
+        return speeds[condition]
+
+    @functools.cached_property
+    def targets(self) -> list[tuple[Expression, Expression]]:
+        """Where a flat level would not do: the speed of getting there, and of feeling a bend or a corner."""
+        switches = [each for each in graph.walk(self._equations.dynamics) if each in self._blurred]
+        return [*self._targets(self._form.watched, self._flip), *self._targets(switches, self._reach)]
+
+    def _reach(self, switch: Expression) -> Expression:
+        return self._blurred[switch][0]
+
+    def _targets(
+        self, roots: Sequence[Expression], reach: Callable[[Expression], Expression]
+    ) -> Iterator[tuple[Expression, Expression]]:
+        groups: dict[frozenset[str], list[Expression]] = {}
+        for root in roots:
+            groups.setdefault(frozenset(graph.symbols_in(root) & self._noise.factors.keys()), []).append(root)
+        for group in groups.values():
+            parts = [each for each in graph.walk(group) if each in self._blurred]
+            shapes = [curve for each in parts if (curve := self._blurred[each][1]) is not None]
+            if len(parts) > 1:
+                squares = (self.levels[each] ** 2 for each in parts)
+                sides = derivatives(squares, dict.fromkeys(self._noise.factors, 1.0))
+                shapes.append(_second_fastest(list(map(self._reach, parts)), sides) * (1 / _DEVIATIONS))
+            if shapes:
+                yield fastest(map(reach, group)), fastest(shapes)
+
+    @functools.cached_property
+    def relaxations(self) -> list[Expression]:
+        """For each variable, the rate at which it relaxes, grows or swings with another."""
+        drift = self._equations.drift
+        uses = {name: graph.symbols_in(each) & drift.keys() for name, each in drift.items()}
+        pairs = _affordable(drift.values(), drift)
+        return [
+            abs(derivative(each, name))
+            + total(
+                sqrt(abs(derivative(each, other) * derivative(drift[other], name)))
+                for other in sorted(uses[name] - {name})
+                if pairs and name in uses[other]
+            )
+            for name, each in drift.items()
+        ]
+
+    @functools.cached_property
+    def bursts(self) -> list[Expression]:
+        """What even an implicit scheme must follow: growth, and changes in the rate of relaxation."""
+        drift = self._equations.drift
+        slopes = [derivative(each, name) for name, each in drift.items()]
+        changes = map(abs, derivatives(slopes, {**drift, "t": 1.0}))
+        return slopes + [
+            each / (abs(slope) + sqrt(each)) for slope, each in zip(slopes, changes, strict=True)
+        ]
+
+    @functools.cached_property
+    def noise_changes(self) -> list[Expression]:
+        """The rate at which each noise changes its own factor."""
+        speeds, watched = [], graph.symbols_in(*self._form.watched)
+        for name, factors in self._noise.factors.items():
+            slopes = {source: derivative(each, name) for source, each in factors.items()}
+            speed = self._noise.covariance(slopes, slopes)
+            if name in watched or name not in self._form.clipped:
+                speeds.append(speed)
+            elif self._equations.walls[name].kind is NonNegative:
+                # A root fades out at the wall, where it is clipped. Following it in would never end.
+                grows = speed * symbol(name) ** 2 >= self._noise.covariance(factors, factors)
+                speeds.append(where(grows, speed, 0.0))
+        return speeds
+
+    def speed(self, density: Expression, implicit: bool) -> Expression:
+        """The steps to take in unit time, with `density` of them to each time scale."""
+        own = [*(self.bursts if implicit else self.relaxations), *self.noise_changes]
+        scales = fastest([self.features, *(where(isfinite(each), each, 0.0) for each in own)])
+        targets = (minimum(reach, shape * density) for reach, shape in self.targets)
+        return fastest([scales * density, self.approach, *targets])
+
+    @functools.cached_property
+    def is_needed(self) -> bool:
+        """Whether equal steps could go wrong in a way that trials of them do not show."""
+        return bool(self.guards_rare_paths or self.rooms or self.sharp_levels or self.targets)
+
+    @functools.cached_property
+    def guards_rare_paths(self) -> bool:
+        """Whether it is needed even if no trial path comes near anything."""
+        equations, watched = self._equations, graph.symbols_in(*self._form.watched)
+        switched = {name for name, _ in equations.updates} - {*equations.flowing}
+        uses = [graph.symbols_in(each) for each in equations.drift.values()]
+        # A rare jump may switch to a faster regime, and a rare path may go where a power outgrows the step.
+        if any(each & switched for each in uses) and graph.symbols_in(*self.relaxations) & switched:
+            return True
+        for name, factors in self._noise.factors.items():
+            # The bridge takes the noise as constant, which a root is not where it fades out.
+            degrees = [_degree(each, name) for each in factors.values()]
+            if max(degrees) > 1 or (
+                name in watched and any(_has_root(each, name) for each in factors.values())
+            ):
+                return True
+        return False
+
+
+def pace_of(form: Form) -> Pace:
+    cache = form.equations.cache
+    return cache.get((form, Pace)) or cache.setdefault((form, Pace), Pace(form))
