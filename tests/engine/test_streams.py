@@ -10,7 +10,7 @@ from ergode.engine.expression import INT
 from ergode.engine.functions import exp
 from ergode.engine.kernel import Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, span, when
-from ergode.engine.streams import EarlyNormals, Stream, keys
+from ergode.engine.streams import EarlyNormals, EarlyWaits, Stream, keys
 
 WORD = 2**64 - 1
 DRAWS = 200_000
@@ -162,14 +162,18 @@ def test_normals_are_precise_out_to_the_last_one():
             np.testing.assert_allclose(np.abs(pair), expected, rtol=0, atol=1e-15 * float(radius))
 
 
-def test_early_normals_are_the_same_numbers():
-    def early(stream):
-        normals = EarlyNormals(stream)
-        normals.begin()
-        return [each for _ in range(3) for each in normals.normal_pair()]
+def test_early_draws_are_the_same_numbers():
+    def three(source, method):
+        if not isinstance(source, Stream):
+            source.begin()
+        return [each for _ in range(3) for each in getattr(source, method)()]
 
-    plain = draw(lambda stream: [each for _ in range(3) for each in stream.normal_pair()], 50)
-    np.testing.assert_array_equal(draw(early, 50), plain)
+    plain = draw(lambda stream: three(stream, "normal_pair"), 50)
+    np.testing.assert_array_equal(draw(lambda stream: three(EarlyNormals(stream), "normal_pair"), 50), plain)
+    plain = draw(lambda stream: three(stream, "uniform_and_exponential"), 50)
+    early = draw(lambda stream: three(EarlyWaits(stream), "uniform_and_exponential"), 50)
+    np.testing.assert_array_equal(early[1::2], plain[1::2])
+    np.testing.assert_array_equal(early[0], plain[4])
 
 
 def test_a_loop_leaves_alone_the_lanes_that_sit_it_out():

@@ -51,6 +51,10 @@ class Variable:
             new = where(recorder().mask, new, self.value)
         recorder().statement("set", self._slot, new)
 
+    def overwrite(self, new: Expression) -> None:
+        """Assign in the lanes that sit out too. That spares a blend, if they only get what they have."""
+        recorder().statement("set", self._slot, cast(new, self._kind))
+
 
 class Buffer:
     """A contiguous array that the caller passes by this name, indexed as if flat and never checked."""

@@ -102,6 +102,25 @@ class EarlyNormals:
         return radius * across, radius * up
 
 
+class EarlyWaits:
+    """The draws of `Stream.uniform_and_exponential`, but with each exponential begun two calls earlier."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._reduced, self._finished = (Variable(0.0), Variable(0.0)), Variable(0.0)
+
+    def begin(self) -> None:
+        """Call this whenever the stream has restarted."""
+        for _ in range(2):
+            self.uniform_and_exponential()
+
+    def uniform_and_exponential(self) -> tuple[Expression, Expression]:
+        first, second = self._stream.two_words()
+        ratio, whole = _exchange(self._reduced, _reduced(_open_unit(second)))
+        (exponential,) = _exchange([self._finished], [_halvings(ratio, whole) * math.log(2)])
+        return _open_unit(first), exponential
+
+
 def _exchange(variables: Sequence[Variable], values: Sequence[Expression]) -> list[Expression]:
     """Assign the values, and return the old ones."""
     old = [variable.value for variable in variables]

@@ -7,13 +7,15 @@ import numpy as np
 
 from ergode.engine import graph, intervals
 from ergode.engine.expression import FLOAT, INT, Expression, cast, element, symbol, where
-from ergode.engine.functions import maximum, minimum, total
+from ergode.engine.functions import any_of, maximum, minimum, total
 from ergode.engine.lanes import Variable, argument, masked, repeat, when
+from ergode.engine.streams import EarlyWaits
 from ergode.formulas.timing import switches_in
 from ergode.paths.crossings import boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
 from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
+from ergode.paths.mass_action import constant_of
 from ergode.paths.network import Network, RateTree
 from ergode.paths.path import CHANCE, Path
 
@@ -67,11 +69,12 @@ class Gillespie(Driver):
         self._tree = RateTree(path, network) if network else None
         self._totals = [Variable(0.0) for _ in direct]
         self._total, self._next, self._end = Variable(0.0), Variable(0.0), Variable(0.0)
-        self._log, self._growth = Log(path), Growth(path)
+        self._log, self._growth, self._chance = Log(path), Growth(path), EarlyWaits(path.streams[CHANCE])
 
     def begin(self) -> None:
         self._log.begin()
         self._growth.begin()
+        self._chance.begin()
 
     def refresh(self) -> None:
         if self._tree:
@@ -92,7 +95,7 @@ class Gillespie(Driver):
     def advance(self) -> None:
         path = self.path
         path.time.value = self._next.value
-        uniform, exponential = path.streams[CHANCE].uniform_and_exponential()
+        uniform, exponential = self._chance.uniform_and_exponential()
         self._act(uniform)
         if self.form.conditions:
             fired = self.triggers.settle()
@@ -113,12 +116,19 @@ class Gillespie(Driver):
 
     def _measure(self) -> None:
         """Bring the running totals of the rates up to date."""
-        rates = self.path.bind(self._jumps.rates)
+        path, constants = self.path, [constant_of(rate, self.form) for rate in self._jumps.rates]
+        with when(any_of(each < 0 for each in path.bind(each for each in constants if each is not None))):
+            path.fail(invalid(path.bind(self._jumps.rates), cast(0.0)), "rate")
+        rates = path.bind(self._jumps.rates)
         totals = running_totals(rates)
-        for variable, value in zip(self._totals, totals, strict=True):
-            variable.value = value
-        self._total.value = everything = total([*totals[-1:], *([self._tree.total()] if self._tree else [])])
-        self.path.fail(invalid(rates, everything), "rate")
+        everything = total([*totals[-1:], *([self._tree.total()] if self._tree else [])])
+        for variable, value in zip([*self._totals, self._total], [*totals, everything], strict=True):
+            if self.equations.tier == "lanes":  # A lane that waits has kept its state, and so its rates.
+                variable.overwrite(value)
+            else:
+                variable.value = value
+        unproven = [rate for rate, constant in zip(rates, constants, strict=True) if constant is None]
+        path.fail(invalid(unproven, everything), "rate")
 
     def _fire(self, target: Expression, always: bool) -> None:
         totals = [variable.value for variable in self._totals]

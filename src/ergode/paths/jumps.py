@@ -9,6 +9,7 @@ import numpy as np
 from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.lanes import Buffer, Variable, argument, when
+from ergode.paths.mass_action import safe_counts
 from ergode.paths.path import Path
 
 _BLOCK = 4
@@ -48,7 +49,7 @@ class Jumps:
     """The jumps with these numbers, in this order."""
 
     def __init__(self, path: Path, numbers: Sequence[int]) -> None:
-        self._path, self._numbers = path, numbers
+        self._path, self._numbers, self._safe = path, numbers, safe_counts(path.form)
         rules = [path.equations.jumps[number] for number in numbers]
         self.rates = [rule.rate.expression for rule in rules]
         self._changes = [{name: term.expression for name, term in rule.change.items()} for rule in rules]
@@ -84,6 +85,7 @@ class Jumps:
         path = self._path
         amounts, state = path.bind(change.values()), path.visible(path.read(change))
         after = {name: state[name] + amount for name, amount in zip(change, amounts, strict=True)}
+        path.write({name: after.pop(name) for name in change if name in self._safe})
         path.assign(after, sources, "jump", number)
 
 
