@@ -179,6 +179,8 @@ def test_gaps_and_labels(read):
         ("#,sky\n1,#wet\n2,dry\n", "a.csv", {"#": [1, 2], "sky": ["#wet", "dry"]}),
         ('n,note\n1,"a, b\nc"\n2,5" nail\n', "a.csv", {"n": [1, 2], "note": ["a, b\nc", '5" nail']}),
         ("a;b\n1.234;0,5\n", "a.csv", {"a": [1234], "b": [0.5]}),
+        ("inf,x\n1,inf\n2,1\n3,2\n", "a.csv", {"inf": [1, 2, 3], "x": [np.inf, 1, 2]}),
+        ("a,x\np,-Inf\nq,1\nr,2\n", "a.csv", {"a": list("pqr"), "x": [-np.inf, 1, 2]}),
         ("a;b\n1.234;0.5\n", "a.csv", {"a": [1.234], "b": [0.5]}),
         ("q,x\n1959Q2,1\n", "a.csv", {"q": [pd.Timestamp("1959-04-01")], "x": [1]}),
         ("m,x\n1946-12,1\n", "a.csv", {"m": [pd.Timestamp("1946-12-01")], "x": [1]}),
@@ -245,6 +247,8 @@ def test_a_broken_file_is_refused_with_its_cause(read, content, name, cause):
 def test_a_judgement_is_announced(read, text, notice, expected):
     with pytest.warns(eg.AccuracyWarning, match=notice):
         assert read(text, labels=["a"])["a"] == expected
+    with pytest.warns(eg.AccuracyWarning, match=notice):
+        assert read(text)["a"] == expected
 
 
 def test_a_stray_word_among_numbers_is_announced(read):

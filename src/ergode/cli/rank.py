@@ -108,7 +108,7 @@ def _edges(
         raise ValueError(f"{sheet.source} looks like a matrix. Give --matrix, or --source and --target.")
     if weight is None and ("weight" in sheet or (len(sheet.names) == 3 and not sheet.has_header)):
         weight = "weight" if "weight" in sheet else sheet.names[2]
-    edges["weight"] = sheet.numbers(weight) if weight else 1.0
+    edges["weight"] = sheet.numbers(weight, gaps=False) if weight else 1.0
     if scores is None and not source and ends == ("home", "away"):
         found = [
             (f"home_{unit}", f"away_{unit}")

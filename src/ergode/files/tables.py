@@ -20,6 +20,8 @@ from ergode.files.tables_values import AmbiguousCellError, CellError, folded
 
 _ROWS_FOR_EVIDENCE, _COLUMNS_FOR_EVIDENCE = 1000, 30
 _MOST_COLUMNS_APART = 30
+# A column with more texts than this among its first rows holds remarks, which may well be alike.
+_MOST_LABELS = 100
 # From 1927 to 2118, as spreadsheets count.
 _SERIAL_DAYS = (10_000, 80_000)
 
@@ -75,8 +77,7 @@ class Sheet:
         together = tables_values.labels(
             pa.chunked_array([part for name in names for part in self.texts(name).chunks])
         )
-        if twins := tables_values.near_twins(together.categories):
-            warn(f"{self.source} has both {twins[0]!r} and {twins[1]!r}. They are kept apart.")
+        self._announce_twins(together.categories)
         return [together[start : start + len(self.rows)] for start in range(0, len(together), len(self.rows))]
 
     def numbers(self, name: str, gaps: bool = True) -> np.ndarray:
@@ -134,7 +135,14 @@ class Sheet:
         except CellError as error:
             if tables_values.is_mostly_numbers(texts):
                 warn(f"{error} The column is read as text.")
-        return tables_values.as_text(texts).to_pandas().array
+        texts = tables_values.as_text(texts)
+        if len(texts[:_ROWS_FOR_EVIDENCE].unique()) <= _MOST_LABELS:
+            self._announce_twins(pd.Index(texts.unique().drop_null().sort().to_pandas()))
+        return texts.to_pandas().array
+
+    def _announce_twins(self, labels: pd.Index) -> None:
+        if twins := tables_values.near_twins(labels):
+            warn(f"{self.source} has both {twins[0]!r} and {twins[1]!r}. They are kept apart.")
 
     def where(self, name: str, value: str) -> "Sheet":
         """The rows in which a column has a value."""

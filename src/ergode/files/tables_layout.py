@@ -170,7 +170,8 @@ def split(grid: Grid, expected: Collection[str], header: bool | None) -> tuple[l
 
 
 def _refuse_second_header(body: Grid, header: Row, numeric: Sequence[int]) -> None:
-    (row,) = body.cells(0, 1)
+    # Only here is "inf" surely a number. In a header, it may stand for infected.
+    row = ["1" if cell.lstrip("+-").lower() in ("inf", "infinity") else cell for cell in body.cells(0, 1)[0]]
     if (numeric and set(row) <= {"", "-"}) or _names_numbers(row, numeric):
         raise ValueError(
             f"Row {body.rows[0]} ({', '.join(filter(None, row))[:60]}) has text where the rows below have "

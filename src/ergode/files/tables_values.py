@@ -131,7 +131,7 @@ def labels(texts: pa.ChunkedArray) -> pd.Categorical:
 
 def near_twins(names: pd.Index) -> list[str]:
     """Two labels that differ only as a slip in typing would make them, if there are such."""
-    if names.dtype.kind == "i":
+    if names.dtype.kind == "i" or len(names) < 2:
         return []
     keys = compute.utf8_rtrim(compute.utf8_lower(pa.array(names)), ".,;").to_pandas()
     repeats = keys[keys.duplicated()]
