@@ -8,6 +8,7 @@ from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.functions import any_of, isfinite, maximum, minimum, multiply_add, sqrt, total
 from ergode.engine.lanes import Variable, any_lane, argument, repeat, span, when
+from ergode.engine.streams import EarlyNormals
 from ergode.formulas.parts import NonNegative
 from ergode.paths.driver import Driver
 from ergode.paths.path import WIENER, Path, State
@@ -34,8 +35,7 @@ class Stepping(Driver):
         self._origin, self._end, self._length, self._root, self._taken, self._steps = (
             Variable(0.0) for _ in range(6)
         )
-        # With one noise there is little else to do while waiting for normals, so they are drawn early.
-        self._ahead = [self._wiener.vector() for _ in range(2 * (len(self.equations.noise) == 1))]
+        self._early = EarlyNormals(path.streams[WIENER])
         small = sum(1 for _ in graph.walk(self.equations.dynamics)) <= _LARGEST_SPRINTING_MODEL
         # A user's loop might never end on a NaN, and a resumed run may be impossible to repeat.
         self._sprints = small and self.equations.tier == "lanes" and not self.form.resumes
@@ -52,18 +52,11 @@ class Stepping(Driver):
         self.path.running.value = steps > 0
 
     def begin(self) -> None:
-        if self._ahead:
-            self._ahead[0][0], self._ahead[1][0] = self.path.streams[WIENER].normal_pair()
-
-    def _normals(self) -> tuple[Cells, Cells]:
-        first, second = self._wiener.normal_pairs(self.path.streams[WIENER])
-        for fresh, early in zip((first, second), self._ahead, strict=False):
-            fresh[0], early[0] = early[0], fresh[0]
-        return first, second
+        self._early.begin()
 
     def _normals_of_steps(self) -> tuple[Cells, Cells, Expression]:
         """Those of the next steps, and how many steps that is."""
-        first, second = self._normals()
+        first, second = self._wiener.normal_pairs(self._early)
         coarse = argument("coarse", INT) != 0
         with when(coarse):
             first.assign(lambda index: (first[index] + second[index]) * math.sqrt(0.5))
@@ -86,8 +79,8 @@ class Stepping(Driver):
         """
         path = self.path
         with repeat(lambda: allowed & ~any_lane(self._steps.value - self._taken.value <= 2 * _SPRINT_PAIRS)):
-            with span(0, _SPRINT_PAIRS):
-                for normals in self._normals():
+            with span(0, 2 * _SPRINT_PAIRS // self._wiener.steps_at_once):
+                for normals in self._wiener.normals(self._early):
                     self._taken.value += 1
                     step = Step(path, self._length.value, self._wiener.correlated(normals, self._root.value))
                     self._accept(self._scheme(step), self._time_reached())

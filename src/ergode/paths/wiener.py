@@ -6,7 +6,7 @@ from ergode.engine.cells import Cells
 from ergode.engine.expression import Expression, cast, element, where
 from ergode.engine.functions import minimum, multiply_add
 from ergode.engine.lanes import Scratch, Variable, span
-from ergode.engine.streams import Stream
+from ergode.engine.streams import EarlyNormals, Stream
 from ergode.formulas.noise import Noise
 
 _MOST_IN_REGISTERS = 4
@@ -19,17 +19,28 @@ class Wiener:
 
     def __init__(self, noise: Noise) -> None:
         self._noise = noise
+        # A loop of single steps is short enough for the processor to overlap one with the next.
+        self.steps_at_once = 1 if len(noise) in (2, 4) else 2
 
     def vector(self) -> Cells:
         return Cells(len(self._noise), stored=len(self._noise) > _MOST_IN_REGISTERS)
 
-    def normal_pairs(self, stream: Stream) -> tuple[Cells, Cells]:
-        first, second = self.vector(), self.vector()
+    def normals(self, stream: Stream | EarlyNormals) -> list[Cells]:
+        """Whole pairs, for `steps_at_once` steps."""
+        vectors = [self.vector() for _ in range(self.steps_at_once)]
 
         def draw(index: Any) -> None:
-            first[index], second[index] = stream.normal_pair()
+            vectors[0][index], vectors[1][index] = stream.normal_pair()
 
-        first.each(draw)
+        if self.steps_at_once == 2:
+            vectors[0].each(draw)
+        else:
+            for index in range(0, len(self._noise), 2):
+                vectors[0][index], vectors[0][index + 1] = stream.normal_pair()
+        return vectors
+
+    def normal_pairs(self, stream: Stream | EarlyNormals) -> tuple[Cells, Cells]:
+        first, second = (each for _ in range(2 // self.steps_at_once) for each in self.normals(stream))
         return first, second
 
     def signs(self, stream: Stream) -> Cells:
