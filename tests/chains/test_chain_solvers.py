@@ -209,6 +209,8 @@ def test_a_law_that_falls_beyond_floating_point(shuffled):
     assert (law @ counts, law @ (counts - 12) ** 2) == pytest.approx((12, 24), rel=1e-12)
 
 
-def test_wells_separated_beyond_floating_point_are_refused():
+def test_wells_separated_beyond_floating_point_are_solved_on_a_strip_and_otherwise_refused():
+    rates, law = double_well((3000, 5), barrier=900)
+    np.testing.assert_allclose(stationary.stationary_law(rates), law, rtol=1e-9, atol=1e-290)
     with pytest.raises(ValueError, match="left so rarely"):
-        stationary.stationary_law(double_well((3000, 20), barrier=900)[0])
+        stationary.stationary_law(double_well((300, 50), barrier=900)[0])

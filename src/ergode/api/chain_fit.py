@@ -79,6 +79,7 @@ class _Counts:
     """Transitions among `states`, which are runs of `symbols`; `last` is the symbol that ends each."""
 
     matrix: Matrix
+    totals: np.ndarray
     states: pd.Index
     symbols: pd.Index
     last: np.ndarray
@@ -91,7 +92,7 @@ def fit_sequences(
     attrs = {"order": order, "level": _checked_level(level)}
     has_prior = np.ndim(prior) > 0 or bool(prior)
     counts = _count_states(data) if order == 1 else _count_runs(data, order, every_run=has_prior)
-    totals = row_sums(counts.matrix)
+    totals = counts.totals
     if not totals.any():
         raise ValueError(f"The data hold no {order + 1} observations in a row, so there is nothing to count.")
     closed = _absorbing_states(counts, absorbing)
@@ -126,9 +127,11 @@ def _count_states(data: Sequences) -> _Counts:
     labels = data.labels
     matrix = counting.count_pairs(data.codes[:-1], data.codes[1:], len(labels))
     starts = _first_states(data.codes, data.starts, len(labels))
-    if data.has_unseen and not (seen := starts + row_sums(matrix) + row_sums(matrix.T) > 0).all():
-        matrix, labels, starts = restricted(matrix, seen)[0], labels[seen], starts[seen]
-    return _Counts(matrix, labels, labels, np.arange(len(labels)), starts)
+    totals = row_sums(matrix)
+    if data.has_unseen and not totals.all():
+        seen = starts + totals + row_sums(matrix.T) > 0
+        matrix, totals, labels, starts = restricted(matrix, seen)[0], totals[seen], labels[seen], starts[seen]
+    return _Counts(matrix, totals, labels, labels, np.arange(len(labels)), starts)
 
 
 def _count_runs(data: Sequences, order: int, every_run: bool) -> _Counts:
@@ -144,7 +147,9 @@ def _count_runs(data: Sequences, order: int, every_run: bool) -> _Counts:
         runs = np.indices(shape).reshape(order, -1).T
     states = as_index(map(tuple, symbols.to_numpy(object)[runs].tolist()))
     matrix = counting.count_pairs(numbers[:-1], numbers[1:], len(runs))
-    return _Counts(matrix, states, symbols, runs[:, -1], _first_states(numbers, data.starts, len(runs)))
+    return _Counts(
+        matrix, row_sums(matrix), states, symbols, runs[:, -1], _first_states(numbers, data.starts, len(runs))
+    )
 
 
 def _absorbing_states(counts: _Counts, absorbing: Any) -> np.ndarray:

@@ -34,9 +34,9 @@ def _test(data: Sequences, order: int, candidate: np.ndarray) -> xr.Dataset:
     """Whether `candidate` says more about each state than the `order` states before it do."""
     past = counting.contexts(data.codes, len(data.labels), min(order, len(data.codes)))[0]
     past = counting.delayed(past) if order else past
-    if not ((past >= 0) & (candidate >= 0) & (data.codes >= 0)).any():
+    if (found := counting.independence(past, candidate, data.codes)) is None:
         raise ValueError(f"The sequences are too short for a test of order {order}.")
-    statistic, freedom, mean, variance = counting.independence(past, candidate, data.codes)
+    statistic, freedom, mean, variance = found
     # A chi-squared law, scaled to the exact mean and variance.
     p_value = (
         special.chdtrc(2 * mean**2 / variance, 2 * mean * statistic / variance) if variance > 1e-9 else 1.0

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from ergode.api.chain_states import as_index, distinct_labels, label_at, positions_of
-from ergode.chains.counting import MOST_DENSE_STATES
+from ergode.chains.counting import MOST_DENSE_STATES, in_pieces, number_pairs
 from ergode.errors import choices
 
 _FEWEST_WORDS, _FEWEST_LETTERS = 3, 8
@@ -77,7 +77,7 @@ def _simulated(paths: xr.Dataset) -> np.ndarray:
 def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
     """All the values end to end, and where each sequence starts."""
     if isinstance(given, str):
-        given = given.split() if len(given.split()) > 1 else list(given.strip())
+        given = given.split() if len(given.split(maxsplit=1)) > 1 else characters(given.strip())
     if isinstance(given, list | tuple) and (parts := _spelled_out(given)):
         given = parts
     elif isinstance(given, Mapping):
@@ -96,7 +96,11 @@ def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
     return _joined(given)
 
 
-def _spelled_out(given: list | tuple) -> list[list[str]] | None:
+def characters(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<U1")
+
+
+def _spelled_out(given: list | tuple) -> list | None:
     """Strings as sequences of words or of characters, if that is what they are.
 
     Labels such as "light rain" are short, and recur as wholes. In a sequence it is the parts that recur.
@@ -111,7 +115,7 @@ def _spelled_out(given: list | tuple) -> list[list[str]] | None:
     elif len(distinct) == len(given) and max(map(len, words)) == 1:
         letters = "".join(given)
         if len(letters) >= max(_FEWEST_LETTERS * len(given), 4 * len(set(letters))):
-            return [list(each) for each in given]
+            return [characters(each) for each in given]
     return None
 
 
@@ -149,7 +153,8 @@ def encode(values: Any, states: Any, trust_integers: bool = False) -> tuple[np.n
             and values.dtype.kind == "i"
         ):
             codes = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
-            highest = int(codes.view(f"u{codes.itemsize}").max())  # Negative values look huge.
+            unsigned = codes.view(f"u{codes.itemsize}")  # Negative values look huge.
+            highest = int(max(in_pieces(lambda start, stop: unsigned[start:stop].max(), len(codes))))
             if highest < min(MOST_DENSE_STATES, np.iinfo(codes.dtype).max, len(codes)):
                 return codes, pd.RangeIndex(highest + 1), True
         codes, labels = _factorized(values)
@@ -160,6 +165,9 @@ def encode(values: Any, states: Any, trust_integers: bool = False) -> tuple[np.n
 
 
 def _factorized(values: Any) -> tuple[np.ndarray, pd.Index]:
+    if isinstance(values, np.ndarray) and values.dtype == "<U1":
+        codes, points = number_pairs(values.view("<i4"), np.zeros(len(values), np.int32), 1)
+        return codes, as_index(map(chr, points))
     try:
         codes, found = pd.factorize(values)
     except TypeError:
@@ -197,7 +205,10 @@ def read_long_table(
             raise ValueError(f"Row {label_at(table.index, table[name].isna().argmax())!r} has no {name!r}.")
     subjects = np.zeros(len(table), int) if subject is None else pd.factorize(table[subject])[0]
     times = None if time is None or table.empty else _as_numbers(table[time])
-    order = np.argsort(subjects, kind="stable") if times is None else np.lexsort((times, subjects))
+    order = np.argsort(subjects, kind="stable")
+    if times is not None and ((np.diff(times[order]) < 0) & (np.diff(subjects[order]) == 0)).any():
+        order = np.argsort(times)
+        order = order[np.argsort(subjects[order], kind="stable")]
     same = np.diff(subjects[order], prepend=-1) == 0
     if times is not None:
         times = times[order]

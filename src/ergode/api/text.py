@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ergode.api.chain import MarkovChain
-from ergode.api.chain_sequences import read_sequences
+from ergode.api.chain_sequences import characters, read_sequences
 from ergode.chains.backoff import backoff_chain
 from ergode.chains.matrices import row_sums, scaled
 from ergode.checks import whole_number
@@ -34,7 +34,7 @@ class TextModel:
             )
         texts = list(text) if isinstance(text, Iterable) and not isinstance(text, str | bytes) else [text]
         documents = [self._tokens(each, "text") for each in texts]
-        if not any(documents):
+        if not any(map(len, documents)):
             raise ValueError(f"The text has no {unit}s to learn from.")
         data = read_sequences(documents, None, None, None, None)
         self.vocabulary = data.labels
@@ -61,10 +61,10 @@ class TextModel:
         law = pd.Series(row.data, self.vocabulary[self._contexts.last[row.indices]], name="probability")
         return law.sort_values(ascending=False, kind="stable")
 
-    def _tokens(self, text: Any, name: str) -> list[str]:
+    def _tokens(self, text: Any, name: str) -> Any:
         if not isinstance(text, str):
             raise ValueError(f"{name} must be made of strings, not {type(text).__name__}. Read a file first.")
-        return text.split() if self.unit == "word" else list(text)
+        return text.split() if self.unit == "word" else characters(text)
 
     def _state_after(self, prompt: str) -> int:
         recent = np.array(self._tokens(prompt, "prompt")[-self.order :], object)

@@ -1,5 +1,8 @@
 """Counts of transitions in coded sequences. A code is a state's position, or -1 for a gap or a break."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 
@@ -23,14 +26,19 @@ def count_pairs(sources: np.ndarray, targets: np.ndarray, size: int) -> Matrix:
         carried = _count(sources[start:stop], targets[start:stop], units, carries)
         return units + 256 * carries if carried else units
 
-    if len(sources) < _FEWEST_FOR_THREADS:
-        return count(0, len(sources)).astype(float)
-    runner = Runner(progress=False)
-    pieces = runner.map(count, len(sources), min(-(-len(sources) // runner.workers), _LONGEST_PIECE))
-    total = next(pieces).astype(float)
-    for piece in pieces:
+    total, *others = in_pieces(count, len(sources))
+    total = np.add(total, others.pop() if others else 0, dtype=float)
+    for piece in others:
         total += piece
     return total
+
+
+def in_pieces(work: Callable[[int, int], Any], length: int) -> list:
+    """The results of `work(start, stop)` over a long array, a piece on each thread."""
+    if length < _FEWEST_FOR_THREADS:
+        return [work(0, length)]
+    runner = Runner(progress=False)
+    return list(runner.map(work, length, min(-(-length // runner.workers), _LONGEST_PIECE)))
 
 
 def sparse_counts(sources: np.ndarray, targets: np.ndarray, size: int) -> Matrix:
@@ -55,25 +63,40 @@ def _count(sources: np.ndarray, targets: np.ndarray, units: np.ndarray, carries:
 
 def number_pairs(first: np.ndarray, second: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Number the distinct pairs (-1 if one is missing), and list their sorted keys, first*size + second."""
-    seen = (first >= 0) & (second >= 0)
-    keys = first[seen].astype(np.int64) * size + second[seen]
-    numbers = np.full(len(first), -1)
-    if len(keys) and keys.max() < 4 * len(keys):
-        present = np.zeros(keys.max() + 1, bool)
-        present[keys] = True
-        distinct, numbers[seen] = np.flatnonzero(present), (np.cumsum(present) - 1)[keys]
-    else:
-        distinct, numbers[seen] = np.unique(keys, return_inverse=True)
+    first, second = (np.ascontiguousarray(each, np.int32) for each in (first, second))
+    if (possible := (int(first.max(initial=0)) + 1) * size) < 4 * len(first) + 100_000:
+        numbers, table = np.empty_like(first), np.full(possible, -1, np.int32)
+        _number_by_table(first, second, size, table, numbers)
+        return numbers, np.flatnonzero(table >= 0)
+    seen, numbers = (first >= 0) & (second >= 0), np.full_like(first, -1)
+    distinct, numbers[seen] = np.unique(first[seen] * np.int64(size) + second[seen], return_inverse=True)
     return numbers, distinct
 
 
+@native
+def _number_by_table(
+    first: np.ndarray, second: np.ndarray, size: int, table: np.ndarray, numbers: np.ndarray
+) -> None:
+    for place in range(len(first)):
+        if first[place] | second[place] >= 0:
+            table[np.uintp(first[place] * size + second[place])] = 0
+    count = 0
+    for key in range(len(table)):
+        table[key], count = (count, count + 1) if table[key] == 0 else (-1, count)
+    for place in range(len(first)):
+        is_seen = first[place] | second[place] >= 0
+        numbers[place] = table[np.uintp(first[place] * size + second[place])] if is_seen else -1
+
+
 def delayed(codes: np.ndarray, steps: int = 1) -> np.ndarray:
-    return np.concatenate([np.full(min(steps, len(codes)), -1), codes[: max(len(codes) - steps, 0)]])
+    return np.concatenate(
+        [np.full(min(steps, len(codes)), -1, codes.dtype), codes[: max(len(codes) - steps, 0)]]
+    )
 
 
 def contexts(codes: np.ndarray, size: int, order: int) -> tuple[np.ndarray, np.ndarray]:
     """Number the runs of `order` codes that end at each place, and list the distinct runs as rows."""
-    numbers, runs = np.zeros(len(codes), np.int64), np.zeros((1, 0), np.int64)
+    numbers, runs = np.zeros(len(codes), np.int32), np.zeros((1, 0), np.int64)
     for length in range(order):
         numbers, keys = number_pairs(delayed(numbers) if length else numbers, codes, size)
         runs = np.column_stack([runs[keys // size], keys % size])
@@ -82,24 +105,26 @@ def contexts(codes: np.ndarray, size: int, order: int) -> tuple[np.ndarray, np.n
 
 def independence(
     strata: np.ndarray, rows: np.ndarray, columns: np.ndarray
-) -> tuple[float, int, float, float]:
+) -> tuple[float, int, float, float] | None:
     """Pearson's statistic for rows being independent of columns within each stratum, and its freedom.
 
     Then its exact mean and variance given the margins (Haldane 1940, Dawson 1954), which still hold where
-    counts are too thin for the chi-squared law.
+    counts are too thin for the chi-squared law. None if no place has all three codes.
     """
-    seen = (strata >= 0) & (rows >= 0) & (columns >= 0)
-    strata, rows, columns = strata[seen], rows[seen], columns[seen]
-    totals = np.bincount(strata).astype(float)
-    margins, shapes = [], []
-    for codes in (rows, columns):
-        numbers, keys = number_pairs(strata, codes, codes.max() + 1)
-        sums, stratum = np.bincount(numbers), keys // (codes.max() + 1)
-        margins.append((numbers, sums))
-        shapes.append((np.bincount(stratum, None, len(totals)), np.bincount(stratum, 1 / sums, len(totals))))
-    (row_of, row_sums), (column_of, column_sums) = margins
-    cells = number_pairs(row_of, column_of, len(column_sums))[0]
-    terms = np.bincount(cells)[cells] * totals[strata] / row_sums[row_of] / column_sums[column_of]
+    height, width = max(int(rows.max()), 0) + 1, max(int(columns.max()), 0) + 1
+    lines, line_keys = number_pairs(strata, rows, height)
+    cells, cell_keys = number_pairs(lines, columns, width)
+    counts = np.bincount(cells + 1)[1:].astype(float)
+    if not len(counts):
+        return None
+    strata, rows = np.divmod(line_keys[cell_keys // width], height)
+    totals, margins, shapes = np.bincount(strata, counts), [], []
+    for codes, size in ((rows, height), (cell_keys % width, width)):
+        numbers, keys = number_pairs(strata, codes, size)
+        sums = np.bincount(numbers, counts)
+        margins.append(sums[numbers])
+        shapes.append([np.bincount(keys // size, each, len(totals)) for each in (None, 1 / sums)])
+    terms = counts * (counts * totals[strata] / margins[0] / margins[1] - 1)
     useful = (shapes[0][0] > 1) & (shapes[1][0] > 1)
     total = totals[useful]
     freedom, even, uneven = np.ones((3, len(total)))
@@ -111,7 +136,7 @@ def independence(
     variance = 2 * total / np.maximum(total - 3, 1) * even + total**2 / (total - 1) * uneven
     mean = freedom * total / (total - 1)
     return (
-        float((terms - 1)[useful[strata]].sum()),
+        float(terms[useful[strata]].sum()),
         int(freedom.sum()),
         float(mean.sum()),
         float(variance.sum()),

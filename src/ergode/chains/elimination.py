@@ -4,10 +4,11 @@ import numpy as np
 from scipy import sparse
 
 from ergode.chains import fronts
-from ergode.chains.matrices import Matrix, as_dense, as_sparse, exit_rates
-from ergode.chains.ordering import Plan, block_of_each, dense_plan, sparse_plan
+from ergode.chains.matrices import Matrix, as_dense, as_sparse, exit_rates, row_numbers, usual_reach
+from ergode.chains.ordering import Plan, band_plan, block_of_each, sparse_plan
 
 _ALWAYS_DENSE = 400
+_NARROW = 32
 _WORK_BETWEEN_INTERRUPTS = 5e9
 _OUT_OF_RANGE = (
     "Parts of this chain are left so rarely (under once in 1e280 moves) that floating point cannot hold "
@@ -19,8 +20,14 @@ def plan_for(rates: Matrix) -> Plan | None:
     """How to eliminate these states, or None if that would not fit in memory."""
     size = rates.shape[0]
     if size <= _ALWAYS_DENSE or (not sparse.issparse(rates) and np.count_nonzero(rates) > 0.02 * size**2):
-        return dense_plan(size)
-    return sparse_plan(as_sparse(rates))
+        return band_plan(size, size)
+    rates = as_sparse(rates)
+    if (
+        usual_reach(rates) <= _NARROW
+        and (reach := abs(rates.indices - row_numbers(rates)).max(initial=0)) <= _NARROW
+    ):
+        return band_plan(size, int(reach))
+    return sparse_plan(rates)
 
 
 def eliminated_law(rates: Matrix, plan: Plan) -> np.ndarray:

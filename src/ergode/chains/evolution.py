@@ -18,9 +18,10 @@ from ergode.chains.krylov import krylov_laws
 from ergode.chains.linear import long_run_law
 from ergode.chains.matrices import Matrix, as_dense, entries, off_diagonal, plus_diagonal, row_sums
 from ergode.chains.ordering import Plan
+from ergode.engine.interrupts import interruptibly
 
 _ALWAYS_SQUARED = 100
-_MOST_SQUARED = 6000
+_LONG_PRODUCT, _MOST_SQUARED = 1500, 6000
 _TAYLOR_TERMS = 16
 _LONGEST_LEG = 4096
 _FAIR_CHANCE = 0.01
@@ -44,7 +45,10 @@ def evolve_discrete(
     damped, stride = _damped(matrix) if steps[-1] > 1000 * len(steps) else (None, 1)
     plan = None if damped is None else _krylov_plan(damped, min(stepping, squaring))
     if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
-        laws = _apply_powers(np.tile(start, (len(steps), 1)), as_dense(matrix), steps)
+        if steps[-1] < 4 * len(steps):
+            laws = _all_powers(start, as_dense(matrix), int(steps[-1]) + 1)[steps.astype(int)]
+        else:
+            laws = _apply_powers(np.tile(start, (len(steps), 1)), as_dense(matrix), steps)
         errors.append(_squaring_error(size, steps[-1]))
         return laws if observe is None else laws @ observe
 
@@ -95,7 +99,7 @@ def transition_matrix(rates: Matrix, time: float) -> np.ndarray:
     exits = rates.sum(axis=1)
     clock = exits.max() or 1.0
     # Many small steps also give a small relative error to states that are many jumps apart.
-    squarings = max(math.frexp(clock * time)[1] + 2, 0) + len(rates).bit_length()
+    squarings = max(math.frexp(clock * time)[1] + 2, min(len(rates).bit_length(), 8))
     matrix = _short_exponential(
         plus_diagonal(rates, clock - exits) / clock, math.ldexp(clock * time, -squarings)
     )
@@ -159,10 +163,28 @@ def _collect(laws: Iterable[np.ndarray], count: int, size: int, observe: np.ndar
     return result
 
 
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return interruptibly(lambda: left @ right, len(left) > _LONG_PRODUCT)
+
+
 def squared(matrix: np.ndarray) -> np.ndarray:
     """The square of a stochastic matrix. Rounding in the row sums would double with each squaring."""
-    matrix = matrix @ matrix
-    return matrix / matrix.sum(axis=1, keepdims=True)
+    square = _product(matrix, matrix)
+    square /= square.sum(axis=1, keepdims=True)
+    return square
+
+
+def _all_powers(start: np.ndarray, matrix: np.ndarray, count: int) -> np.ndarray:
+    """The laws after 0, 1, 2, ... steps. Those known so far are moved on together."""
+    laws, known, stride = np.empty((count, len(start))), 1, 1
+    laws[0] = start
+    while known < count:
+        if known == 2 * stride and count > 8 * stride and count * 3e5 > stride * len(start) ** 3:
+            matrix, stride = squared(matrix), 2 * stride
+        more = min(stride, count - known)
+        np.matmul(laws[known - stride : known - stride + more], matrix, out=laws[known : known + more])
+        known += more
+    return laws
 
 
 def _apply_powers(laws: np.ndarray, matrix: np.ndarray, powers: np.ndarray) -> np.ndarray:
@@ -177,10 +199,18 @@ def _apply_powers(laws: np.ndarray, matrix: np.ndarray, powers: np.ndarray) -> n
 
 def _short_exponential(matrix: np.ndarray, jumps: float) -> np.ndarray:
     """The transition matrix over a Poisson number of steps of `matrix`, with a mean of at most 1/4."""
-    result = identity = np.eye(len(matrix))
-    for term in range(_TAYLOR_TERMS, 0, -1):
-        result = identity + (jumps / term) * (matrix @ result)
-    return result * math.exp(-jumps)
+    # Four terms at a time take 6 products in place of 16 (Paterson and Stockmeyer).
+    square = _product(matrix, matrix)
+    powers, fourth = (
+        np.array([np.eye(len(matrix)), matrix, square, _product(square, matrix)]),
+        _product(square, square),
+    )
+    weights = math.exp(-jumps) * np.cumprod([1.0, *jumps / np.arange(1, _TAYLOR_TERMS + 1)])
+    result = weights[-1] * fourth
+    for first in range(_TAYLOR_TERMS - 4, -1, -4):
+        result += (weights[first : first + 4] @ powers.reshape(4, -1)).reshape(matrix.shape)
+        result = _product(fourth, result) if first else result
+    return result
 
 
 def _squared_laws(matrix: np.ndarray, start: np.ndarray, jumps: np.ndarray) -> np.ndarray:

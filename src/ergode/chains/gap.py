@@ -32,6 +32,8 @@ def spectral_gap(matrix: Matrix, discrete: bool) -> float:
     """1 - |second eigenvalue|, or the slowest rate of decay. Here the diagonal counts."""
     if matrix.shape[0] == 1:
         return 1.0 if discrete else np.inf
+    if matrix.shape[0] > 100 and (gap := modes.isolated_gap(matrix, discrete)) is not None:
+        return gap
     matrix, restarts = similar.without_restarts(matrix, discrete)
     if not discrete:
         rates = off_diagonal(matrix)
@@ -56,10 +58,6 @@ def _gap(matrix: Matrix, discrete: bool) -> float:
 
 def _irreducible_gap(matrix: Matrix, discrete: bool) -> float:
     law, exits = stationary_law(matrix), exit_rates(matrix)
-    if len(law) > _ALWAYS_DENSE and law.min() > _GENTLE and exits.max() < _STIFF * exits.min():
-        gap = modes.isolated_gap(matrix, law, discrete)
-        if gap is not None and gap > 100 * _RESOLVED * exits.max():
-            return gap
     reversible = is_balanced(matrix, law)
     is_thin = reversible and len(law) > _ALWAYS_DENSE and as_sparse(matrix).nnz < 12 * len(law)
     if len(law) <= MOST_DENSE and not (is_thin and law.min() > _UNDERFLOW and quick_law(matrix) is None):

@@ -41,11 +41,12 @@ def spread(first: np.ndarray, second: np.ndarray) -> float:
 def iterated_law(rates: Matrix) -> np.ndarray | None:
     """The stationary law, or None as soon as it is clear that iteration will not get there."""
     if not sparse.issparse(rates):
-        return _verified(_dense_sweeps(rates), most_sweeps=40, tolerance=1e-15)
-    return _verified(_sparse_sweeps(rates, _precision(rates)), most_sweeps=400, tolerance=3e-11)
+        return _verified(_dense_sweeps(rates), most_sweeps=40, span=2, tolerance=1e-15)
+    return _verified(_sparse_sweeps(rates, _precision(rates)), most_sweeps=400, span=4, tolerance=3e-11)
 
 
-def _verified(progress: Progress, most_sweeps: int, tolerance: float) -> np.ndarray | None:
+def _verified(progress: Progress, most_sweeps: int, span: int, tolerance: float) -> np.ndarray | None:
+    """Gives up once the progress over `span` sweeps is too slow."""
     gaps, changes = [], []
     for sweep, (iterate, gap, change) in enumerate(progress):
         if not np.isfinite(gap) or sweep == most_sweeps:
@@ -57,8 +58,10 @@ def _verified(progress: Progress, most_sweeps: int, tolerance: float) -> np.ndar
             if change < 1e-14 or change * rate < tolerance * (1 - rate):
                 law = iterate()
                 return np.divide(law, law.sum(), out=law)
-        elif sweep >= 8 and gap * min(gap / (gaps[-5] or 1), 1.0) ** ((most_sweeps - sweep) / 4) > AGREEMENT:
-            break
+        elif sweep >= 2 * span:
+            rate = min(gap / (gaps[-1 - span] or 1), 1.0) ** (1 / span)
+            if gap * rate ** (most_sweeps - sweep) > AGREEMENT:
+                break
     return None
 
 
@@ -66,10 +69,10 @@ def _dense_sweeps(rates: np.ndarray) -> Progress:
     rates = off_diagonal(rates)
     exits = row_sums(rates)
     if exits.all():
-        first, second = random_starts(len(exits)).T / exits
+        laws = random_starts(len(exits)).T / exits
         while True:
-            before, first, second = first, first @ rates / exits, second @ rates / exits
-            yield first.copy, spread(first, second), spread(first, before)
+            before, laws = laws[0], laws @ rates / exits
+            yield laws[0].copy, spread(*laws), spread(laws[0], before)
 
 
 def _precision(rates: Matrix) -> type:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ergode.chains.elimination import Factors, plan_for
 from ergode.chains.matrices import Matrix, restricted, scaled, transposed, with_extra_state
-from ergode.chains.stationary import class_laws, irreducible_law, is_affordable, quick_law
+from ergode.chains.stationary import class_laws, irreducible_law, is_affordable, is_local, quick_law
 from ergode.chains.structure import find_classes, reachable
 
 _ALWAYS_ELIMINATED = 3000
@@ -23,7 +23,7 @@ class LeakySystem:
         self._rates, self._leak = rates, leak
         self._factors: Factors | None = None
         self._weights: np.ndarray | None = None
-        if len(leak) > _ALWAYS_ELIMINATED:
+        if len(leak) > _ALWAYS_ELIMINATED and (2 * np.count_nonzero(leak) > len(leak) or not is_local(rates)):
             law = quick_law(with_extra_state(rates, leak, np.ones(len(leak))))
             if law is not None:
                 self._weights = law[:-1] / law[-1]

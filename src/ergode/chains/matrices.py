@@ -25,6 +25,13 @@ def row_numbers(matrix: Matrix) -> np.ndarray:
     return np.repeat(np.arange(matrix.shape[0], dtype=matrix.indices.dtype), np.diff(matrix.indptr))
 
 
+def usual_reach(matrix: Matrix) -> int:
+    """The most states that a link spans, among a sample of a sparse matrix's links."""
+    links = np.random.default_rng(0).integers(matrix.nnz or 1, size=min(matrix.nnz, 1000))
+    rows = np.searchsorted(matrix.indptr, links.astype(matrix.indptr.dtype), "right") - 1
+    return int(abs(matrix.indices[links] - rows).max(initial=0))
+
+
 def off_diagonal(matrix: Matrix) -> Matrix:
     """A copy with zeros on the diagonal."""
     result = matrix.copy()
@@ -70,14 +77,26 @@ def restricted(rates: Matrix, keep: np.ndarray) -> tuple[Matrix, np.ndarray]:
     """The rates among the states in the mask `keep`, and the rate at which each leaks to the others."""
     if keep.all():
         return rates, np.zeros(len(keep))
-    rows = rates[np.flatnonzero(keep)]
-    inner = rows[:, np.flatnonzero(keep)]
-    return inner if sparse.issparse(inner) else np.ascontiguousarray(inner), rows @ (~keep).astype(float)
+    kept = np.flatnonzero(keep)
+    part = slice(kept[0], kept[-1] + 1) if len(kept) and kept[-1] - kept[0] < len(kept) else kept
+    leak = (rates @ (~keep).astype(float))[part]
+    if isinstance(part, slice):
+        inner = rates[part, part]
+    else:
+        inner = rates[part][:, part] if sparse.issparse(rates) else rates[part].take(part, axis=1)
+    return inner if sparse.issparse(inner) else np.ascontiguousarray(inner), leak
 
 
 def with_extra_state(rates: Matrix, into: np.ndarray, out_of: np.ndarray, stay: float = 0.0) -> Matrix:
     """Append one state, with the given rates into it and out of it, and `stay` on the diagonal."""
     if not sparse.issparse(rates):
         return np.block([[rates, into[:, None]], [out_of, stay]])
-    top = sparse.hstack([sparse.csr_array(rates), sparse.csr_array(into[:, None])], format="csr")
-    return sparse.vstack([top, sparse.csr_array(np.append(out_of, stay)[None])], format="csr")
+    size, last = len(into), np.append(out_of, stay)
+    entering, leaving = np.flatnonzero(into), np.flatnonzero(last)
+    places = np.append(rates.indptr[entering + 1], np.full(len(leaving), rates.nnz))
+    values = np.insert(rates.data, places, np.append(into[entering], last[leaving]))
+    columns = np.insert(rates.indices, places, np.append(np.full(len(entering), size), leaving))
+    pointers = np.append(rates.indptr + np.append(0, np.cumsum(into != 0)), len(values))
+    index_type = np.int32 if len(values) < 2**31 else np.int64
+    arrays = values, columns.astype(index_type, copy=False), pointers.astype(index_type)
+    return sparse.csr_array(arrays, shape=(size + 1, size + 1))

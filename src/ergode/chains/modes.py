@@ -49,7 +49,13 @@ def gaps_of(decays: np.ndarray, discrete: bool) -> np.ndarray:
 
 
 def greatest_eigenvalues(
-    apply: Operator, size: int, count: int, tolerance: float, restarts: int = 300, dtype: type = float
+    apply: Operator,
+    size: int,
+    count: int,
+    tolerance: float,
+    restarts: int = 300,
+    dtype: type = float,
+    basis: int = _BASIS,
 ) -> np.ndarray:
     operator = linalg.LinearOperator((size, size), lambda vector: apply(vector.ravel()), dtype=dtype)
     if size <= 50:
@@ -58,7 +64,7 @@ def greatest_eigenvalues(
     start = np.random.default_rng(0).random(size)
     try:
         return linalg.eigs(
-            operator, count, v0=start, ncv=_BASIS, maxiter=restarts, tol=tolerance, return_eigenvectors=False
+            operator, count, v0=start, ncv=basis, maxiter=restarts, tol=tolerance, return_eigenvectors=False
         )
     except linalg.ArpackNoConvergence:
         raise CrowdedError from None
@@ -87,20 +93,28 @@ def least_decay(negated: Matrix, project: Operator = lambda vector: vector) -> c
     return decay
 
 
-def isolated_gap(matrix: Matrix, law: np.ndarray, discrete: bool) -> float | None:
-    """The gap if a few plain steps reveal it, as they do where the slowest mode stands apart."""
-    clock, root = 1.0 if discrete else -2 * matrix.diagonal().min(), np.sqrt(law)
+def isolated_gap(matrix: Matrix, discrete: bool) -> float | None:
+    """The gap if a few plain steps reveal it, as they do where the slowest mode stands apart.
 
-    def step(vector: np.ndarray) -> np.ndarray:
-        vector = root * (matrix @ (vector / root)) / clock + (not discrete) * vector
-        return vector - root * np.einsum("i,i", root, vector)
+    Steps forward and backward must agree, since either alone can settle on a value that is due to rounding.
+    """
+    clock, size = 1.0 if discrete else -2 * matrix.diagonal().min(), matrix.shape[0]
+
+    def gap_by(steps: Matrix) -> float:
+        def step(vector: np.ndarray) -> np.ndarray:
+            vector = vector - vector.sum() / size  # Either way, this leaves out the eigenvalue 1.
+            vector = steps @ vector if discrete else steps @ vector / clock + vector
+            return vector - vector.sum() / size
+
+        factor = greatest_eigenvalues(step, size, 1, 1e-10, restarts=4, basis=12)[0]
+        # In continuous time, a mode that turns quickly could have a greater factor than a slower one.
+        return float(gaps_of(clock * (1 - factor), discrete)) if discrete or not factor.imag else 0.0
 
     try:
-        factor = greatest_eigenvalues(step, len(law), 1, 1e-10, restarts=4)
-    except CrowdedError:
+        gap = gap_by(matrix) if clock else 0.0
+        return gap if gap > 1e-4 * clock and abs(gap_by(matrix.T) - gap) < 1e-8 * gap else None
+    except (CrowdedError, linalg.ArpackError):
         return None
-    # In continuous time, a mode that turns quickly could have a greater factor than a slower one.
-    return float(gaps_of(clock * (1 - factor), discrete)[0]) if discrete or not factor.imag.any() else None
 
 
 def slow_gap(matrix: Matrix, law: np.ndarray, discrete: bool, reversible: bool) -> float:

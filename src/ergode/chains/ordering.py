@@ -40,10 +40,14 @@ class Plan:
         return 2.0 * self.areas * np.diff(self.spans) + 2000
 
 
-def dense_plan(size: int) -> Plan:
-    first = np.append(np.arange(0, size, _WIDEST_BLOCK), size)
-    members = np.concatenate([np.arange(start, size, dtype=np.int32) for start in first[:-1]])
-    return Plan(np.arange(size, dtype=np.int32), first, np.append(0, np.cumsum(size - first[:-1])), members)
+def band_plan(size: int, reach: int) -> Plan:
+    """In the given order, where no link spans more than `reach` states."""
+    height = _WIDEST_BLOCK if reach >= size else min(max(reach, 4), 16)
+    first = np.append(np.arange(0, size, height), size)
+    widths = np.minimum(height + reach, size - first[:-1])
+    spans = np.append(0, np.cumsum(widths))
+    members = np.arange(spans[-1]) + np.repeat(first[:-1] - spans[:-1], widths)
+    return Plan(np.arange(size, dtype=np.int32), first, spans, members.astype(np.int32))
 
 
 def sparse_plan(rates: Matrix) -> Plan | None:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
 from ergode.chains.evolution import evolve_continuous, evolve_discrete
 from ergode.chains.linear import LeakySystem
-from ergode.chains.matrices import Matrix, restricted, with_extra_state
+from ergode.chains.matrices import Matrix, restricted, scaled, with_extra_state
 from ergode.chains.structure import Classes, reachable
 
 
@@ -21,9 +22,11 @@ class Passage:
 
 def _on_the_way(rates: Matrix, target: np.ndarray, avoid: np.ndarray | None = None) -> np.ndarray:
     """The states outside the target that can reach it, without entering `avoid`."""
-    allowed = np.ones(len(target), bool) if avoid is None else ~avoid
-    live = np.zeros(len(target), bool)
-    live[allowed] = reachable(restricted(rates, allowed)[0], target[allowed], backward=True)
+    if avoid is not None:
+        rates = scaled(rates, 1.0 * ~avoid)
+        if sparse.issparse(rates):
+            rates.eliminate_zeros()
+    live = reachable(rates, target, backward=True)
     return live & ~target
 
 

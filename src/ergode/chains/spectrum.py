@@ -41,25 +41,26 @@ def asymptotic_variance(rates: Matrix, law: np.ndarray, reward: np.ndarray, disc
 def worst_mixing_time(matrix: Matrix, law: np.ndarray, distance: float, discrete: bool) -> float:
     """When every start is within `distance` of the law in total variation: square, then bisect."""
 
-    def is_mixed(transitions: np.ndarray) -> bool:
-        return bool(np.abs(transitions - law).sum(axis=1).max() / 2 <= distance)
+    def unmixed(laws: np.ndarray) -> np.ndarray:
+        return np.abs(laws - law).sum(axis=1) / 2 > distance
 
-    reached, time = np.eye(len(law)), 0.0
-    if is_mixed(reached):
+    if 1 - law.min() <= distance:
         return 0.0
     step, transitions = 1.0, as_dense(matrix)
     if not discrete:
         step = 2.0**-30 / -transitions.diagonal().min()
         transitions = transition_matrix(transitions, step)
     ladder = deque([(step, transitions)], maxlen=40 if discrete else 24)
-    while not is_mixed(transitions):
+    while unmixed(transitions).any():
         step, transitions = 2 * step, squared(transitions)
         if step == np.inf:
             return step
         ladder.append((step, transitions))
+    reached, time = None, 0.0
     for step, transitions in reversed(ladder):
-        if not is_mixed(further := reached @ transitions):
-            reached, time = further, time + step
+        further = transitions if reached is None else reached @ transitions
+        if (slow := unmixed(further)).any():  # A start that has mixed stays so, and is dropped.
+            reached, time = further[slow], time + step
     return time + ladder[0][0]
 
 

@@ -5,12 +5,13 @@ from scipy import sparse
 
 from ergode.chains.elimination import Factors, eliminated_law, plan_for
 from ergode.chains.iteration import iterated_law
-from ergode.chains.matrices import Matrix, entries, restricted
+from ergode.chains.matrices import Matrix, entries, restricted, usual_reach
 from ergode.chains.multilevel import aggregated_law
 from ergode.chains.ordering import Plan
 from ergode.chains.structure import Classes, find_classes
 
 _FEW_STATES = 400
+_FEWEST_MOVES_ACROSS = 40
 _SMALL_CLASS = 16
 
 
@@ -55,21 +56,17 @@ def irreducible_law(rates: Matrix) -> np.ndarray:
 
 def quick_law(rates: Matrix) -> np.ndarray | None:
     """The stationary law if the chain is large, irreducible and quick to mix; otherwise None."""
-    is_narrow = entries(rates) <= 3 * rates.shape[0] and _is_banded(rates)
-    return iterated_law(rates) if rates.shape[0] > _FEW_STATES and not is_narrow else None
+    return iterated_law(rates) if rates.shape[0] > _FEW_STATES and not is_local(rates) else None
+
+
+def is_local(rates: Matrix) -> bool:
+    """A cheap guess that crossing the chain takes too many moves for iteration, as on a line or a grid."""
+    return sparse.issparse(rates) and _FEWEST_MOVES_ACROSS * usual_reach(rates) < rates.shape[0]
 
 
 def is_affordable(plan: Plan | None, rates: Matrix) -> bool:
     """Whether elimination would cost less than the cycles of aggregation."""
     return plan is not None and plan.work.sum() < 2e10 + 1e5 * entries(rates)
-
-
-def _is_banded(rates: Matrix) -> bool:
-    """A cheap guess, from a few rows, that this is a birth-death chain."""
-    rows = range(0, rates.shape[0], rates.shape[0] // 8 + 1)
-    return sparse.issparse(rates) and all(
-        (abs(rates.indices[rates.indptr[row] : rates.indptr[row + 1]] - row) <= 1).all() for row in rows
-    )
 
 
 def _thorough_law(rates: Matrix) -> np.ndarray:
@@ -88,6 +85,8 @@ def _thorough_law(rates: Matrix) -> np.ndarray:
 
 def _closed_part(rates: Matrix, members: np.ndarray) -> Matrix:
     """The rates within a closed class, in time that does not grow with the rest of the chain."""
+    if len(members) == rates.shape[0]:
+        return rates
     if not sparse.issparse(rates):
         return rates[np.ix_(members, members)]
     rows = rates[members]

@@ -27,26 +27,14 @@ class Classes:
         return np.split(np.argsort(self.labels, kind="stable"), np.cumsum(np.bincount(self.labels))[:-1])
 
 
-def _closure(rates: np.ndarray) -> np.ndarray:
-    reach = (rates > 0) + np.eye(len(rates))
-    for _ in range(len(rates).bit_length()):
-        reach = np.sign(reach @ reach)
-    return reach > 0
-
-
-def _is_small(rates: Matrix) -> bool:
-    return not sparse.issparse(rates) and len(rates) <= _SMALL
-
-
 def find_classes(rates: Matrix) -> Classes:
     size = rates.shape[0]
-    if not sparse.issparse(rates) and rates[0, 1:].all() and rates[1:, 0].all():
-        return Classes(np.zeros(size, int), np.ones(1, bool))
-    if _is_small(rates):
-        reach = _closure(rates)
-        leaders, labels = np.unique((reach & reach.T).argmax(axis=1), return_inverse=True)
-        return Classes(labels, ~(reach & ~reach.T).any(axis=1)[leaders])
-    rates = as_sparse(rates)
+    if not sparse.issparse(rates):
+        if rates[0, 1:].all() and rates[1:, 0].all():
+            return Classes(np.zeros(size, int), np.ones(1, bool))
+        if size <= _SMALL:
+            return _small_classes(rates)
+        rates = _fewer_links(rates > 0)
     count, labels = csgraph.connected_components(rates, connection="strong")
     closed = np.ones(count, bool)
     if count > 1:
@@ -58,15 +46,37 @@ def find_classes(rates: Matrix) -> Classes:
     return Classes(labels, closed)
 
 
+def _small_classes(rates: np.ndarray) -> Classes:
+    reach = (rates > 0) + np.eye(len(rates))
+    for _ in range(len(rates).bit_length()):
+        reach = np.sign(reach @ reach)
+    leaders, labels = np.unique((reach * reach.T).argmax(axis=1), return_inverse=True)
+    return Classes(labels, ~(reach > reach.T).any(axis=1)[leaders])
+
+
+def _fewer_links(links: np.ndarray) -> Matrix:
+    """A sparse graph with the same classes. States linked both ways to one hub need no other links."""
+    hub = links.sum(axis=1, dtype=np.int32).argmax()
+    spokes = links[hub] & links[:, hub]
+    spokes[hub] = False
+    links[spokes] &= ~spokes
+    rows, columns = np.divmod(np.flatnonzero(links), len(links))
+    pointers = np.searchsorted(rows, np.arange(len(links) + 1))
+    return sparse.csr_array((np.ones(len(rows)), columns, pointers), shape=links.shape)
+
+
 def reachable(rates: Matrix, sources: np.ndarray, backward: bool = False) -> np.ndarray:
     """The mask of states that the mask `sources` leads to or, going backward, that lead to it."""
-    if _is_small(rates):
-        return _closure(rates.T if backward else rates)[sources].any(axis=0)
-    rates, size = as_sparse(rates), len(sources)
+    found, size = sources.copy(), len(sources)
+    if not sparse.issparse(rates):
+        links = (rates > 0).T if backward else rates > 0
+        while sources.any() and not found.all():
+            sources = links[sources].any(axis=0) & ~found
+            found |= sources
+        return found
     graph = with_extra_state(transposed(rates) if backward else rates, np.zeros(size), sources.astype(float))
-    found = np.zeros(size + 1, bool)
-    found[csgraph.breadth_first_order(graph, size, return_predecessors=False)] = True
-    return found[:size]
+    found[csgraph.breadth_first_order(graph, size, return_predecessors=False)[1:]] = True
+    return found
 
 
 def period(matrix: Matrix, classes: Classes) -> int:

@@ -2,10 +2,10 @@
 
 A plain sparse product waits on memory, since every link lands somewhere else. Here links are sorted once into
 tiles by where they land: a tile's sums stay in the cache, and its sources are read in order. Tiles are swept
-in stages, each using the results of those before it, whatever the number of threads.
+in runs, each using the results of all but the last few before it, whatever the number of threads.
 """
 
-import functools
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from ergode.chains.matrices import Matrix
-from ergode.engine.native import native, native_with
+from ergode.engine.memory import add_scaled, prefetch
+from ergode.engine.native import native
 from ergode.engine.runner import Runner
 
 _USUAL_TILES = 64  # With fewer, sorting stalls on consecutive links that land in the same tile.
 _MOST_TILE_BITS = 16  # Eight bytes for each state of a tile make 512 kB.
 _STAGES = 8
+_GROUP, _AHEAD = 8, 384  # Of links: to a line of the cache, and being fetched.
 _FEWEST_FOR_THREADS = 500_000
 _unsigned = np.uintp
 
@@ -29,8 +31,9 @@ class Sweeps:
     def __init__(self, matrix: Matrix, vectors: int, diagonal: bool, dtype: type = np.float64) -> None:
         self._size = size = matrix.shape[0]
         self._arrays = (matrix.indptr, matrix.indices, matrix.data)
-        self._workers = parts = Runner(progress=False).workers if matrix.nnz >= _FEWEST_FOR_THREADS else 1
-        self._helpers = ThreadPoolExecutor(max(parts - 1, 1))
+        self._has_many_links = matrix.nnz >= _FEWEST_FOR_THREADS
+        self._workers = parts = Runner(progress=False).workers if self._has_many_links else 1
+        self._helpers = ThreadPoolExecutor(parts)
         widest = _MOST_TILE_BITS - (vectors * np.dtype(dtype).itemsize > 8)
         self._bits = bits = min(widest, (size // _USUAL_TILES).bit_length())
         self._tiles = ((size - 1) >> bits) + 1
@@ -46,14 +49,7 @@ class Sweeps:
         self._each(lambda part: _sort(rows[part], rows[part + 1], cursors[part], *fixed), parts)
 
     def _each(self, work: Callable[[int], Any], count: int) -> list:
-        """A stage lasts under a millisecond, so this thread takes a share rather than sleep through it."""
-
-        def share(worker: int) -> list:
-            items = range(worker * count // self._workers, (worker + 1) * count // self._workers)
-            return [work(item) for item in items]
-
-        others = [self._helpers.submit(share, worker) for worker in range(1, self._workers)]
-        return [*share(0), *(result for other in others for result in other.result())]
+        return list((self._helpers.map if self._workers > 1 else map)(work, range(count)))
 
     def exact_product(self, vector: np.ndarray) -> np.ndarray:
         """One plain product in float64, without the diagonal."""
@@ -69,16 +65,25 @@ class Sweeps:
         if new.ndim == 2:  # As one complex number, a pair is read and written together.
             old, new = (each.view(np.result_type(each, np.complex64))[:, 0] for each in (old, new))
         # The runs depend on the size alone, so that sums over them do not depend on the threads.
-        runs = min(max(self._size >> _MOST_TILE_BITS + 3, 2), 16) if self._size > 2**15 else 1
-        bounds = [run * self._tiles // (runs * _STAGES) for run in range(runs * _STAGES + 1)]
+        lag = min(max(self._size >> _MOST_TILE_BITS + 3, 2), 16) if self._has_many_links else 1
+        runs = lag * _STAGES
+        bounds = [run * self._tiles // runs for run in range(runs + 1)]
+        finished = [threading.Event() for _ in range(runs)] if self._workers > 1 else []
 
-        def sweep_run(stage: int, part: int) -> Any:
-            first, last = bounds[stage + part], bounds[stage + part + 1]
-            _gather(self._links, self._starts, first, last, self._bits, bounds[stage] << self._bits, old, new)
-            return finish(slice(first << self._bits, last << self._bits))
+        def sweep_run(run: int) -> Any:
+            first, last, ready = bounds[run], bounds[run + 1], max(run + 1 - lag, 0)
+            try:
+                for earlier in finished[max(ready - lag, 0) : ready]:
+                    earlier.wait()
+                _gather(
+                    self._links, self._starts, first, last, self._bits, bounds[ready] << self._bits, old, new
+                )
+                return finish(slice(first << self._bits, last << self._bits))
+            finally:
+                if finished:
+                    finished[run].set()
 
-        stages = (functools.partial(sweep_run, stage) for stage in range(0, runs * _STAGES, runs))
-        return np.array([result for stage in stages for result in self._each(stage, runs)])
+        return np.array(self._each(sweep_run, runs))
 
 
 @native
@@ -123,7 +128,7 @@ def _push(matrix: tuple, start: int, stop: int, masses: np.ndarray, sums: np.nda
                 sums[_unsigned(columns[link])] += mass * values[link]
 
 
-@native_with(fastmath=True)  # Which also drops the products with a real weight's imaginary 0.
+@native
 def _gather(
     links: tuple,
     starts: np.ndarray,
@@ -144,5 +149,13 @@ def _gather(
         for place in range(len(sums)):
             sums[place] = 0
         for values, low, high in ((new, starts[tile], middle), (old, middle, starts[tile + 1])):
-            for link in range(_unsigned(low), _unsigned(high)):
-                sums[places[link]] += values[sources[link]] * weights[link]
+            whole = high - (high - low) % _GROUP
+            for group in range(low, whole, _GROUP):
+                prefetch(sources, group + _AHEAD)
+                prefetch(places, group + _AHEAD)
+                prefetch(weights, group + _AHEAD)
+                for offset in range(_GROUP):
+                    link = _unsigned(group + offset)
+                    add_scaled(sums, places[link], values, sources[link], weights[link])
+            for link in range(_unsigned(whole), _unsigned(high)):
+                add_scaled(sums, places[link], values, sources[link], weights[link])
