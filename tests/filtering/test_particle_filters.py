@@ -2,6 +2,7 @@
 
 import math
 import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -53,7 +54,7 @@ def test_offspring_are_as_expected_and_the_likelihood_is_unbiased(scheme):
     counts = np.array([np.bincount(resample(weights, scheme, key, at), minlength=4) for at in range(4000)])
     assert (abs(counts.mean(axis=0) - [2, 1.2, 0.8, 0]) <= 4 * stats.sem(counts)).all()
     assert (counts[:, 0].var() > 0.5) == (scheme == "multinomial")
-    with pytest.warns(eg.AccuracyWarning, match="collapsed"):
+    with warnings.catch_warnings(action="ignore", category=eg.AccuracyWarning):  # So few may collapse.
         logs = [MODEL.log_likelihood(Y[:8], 20, seed, resampling=scheme) for seed in range(500)]
     assert_unbiased(logs, MODEL.log_likelihood(Y[:8]))
     across_blocks = MODEL.filter(Y, 5000, 1, resampling=scheme, threshold=1)
@@ -76,7 +77,8 @@ def test_a_proposal_cuts_the_noise_and_adds_no_bias():
     data = sharp.simulate(range(30), rng=2)["y"].values[0] + np.where(np.arange(30) == 7, np.nan, 0)
     guided = [sharp.log_likelihood(data, 2000, seed, proposal=best) for seed in range(30)]
     assert_unbiased(guided, sharp.log_likelihood(data))
-    assert np.std(guided) < np.std([sharp.log_likelihood(data, 2000, seed) for seed in range(30)]) / 2
+    with warnings.catch_warnings(action="ignore", category=eg.AccuracyWarning):  # Unguided, they may collapse.
+        assert np.std(guided) < np.std([sharp.log_likelihood(data, 2000, seed) for seed in range(30)]) / 2
 
 
 def test_gbp_usd(shared_data):
@@ -243,14 +245,3 @@ def test_trouble_names_its_row():
         MODEL.forecast(Y, [1, 2])
     with pytest.raises(TypeError, match="Did you mean 'resampling'"):
         MODEL.filter(Y, resample="residual")
-
-
-def test_a_variable_without_noise_that_runs_out_of_values_is_flagged():
-    start = {"x": eg.Normal(0, 1), "level": eg.Normal(0, 2), "slope": eg.Normal(0, 2)}
-    process = eg.DiscreteProcess(start, {"x": "Normal(x/2, 1)"})
-    model = eg.StateSpace(process, {"y": "Normal(x + level + slope*t/100, 0.5)"})
-    data = model.simulate(range(300), rng=1)
-    early = data.isel(time=slice(10))
-    assert_close(model.filter(early, particles=10_000, rng=1), model.filter(early), ["level"], 100)
-    with pytest.warns(eg.AccuracyWarning, match="different values of 'level'"):
-        model.filter(data, particles=10_000, rng=1)

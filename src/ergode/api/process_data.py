@@ -10,7 +10,6 @@ import xarray as xr
 from ergode.api.data import Data, read_data
 from ergode.api.fit import Fit
 from ergode.api.model import Model
-from ergode.api.process_routes import absent_inputs, formulas_of, independent_parts, part_of, route_for
 from ergode.engine import graph
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.errors import choices, warn
@@ -18,6 +17,7 @@ from ergode.fitting.free import Free
 from ergode.fitting.guess import Moments, guess
 from ergode.fitting.likelihood import checked_level
 from ergode.fitting.refinement import estimate, likelihood_of, with_implied_bounds
+from ergode.fitting.routes import absent_inputs, formulas_of, independent_parts, part_of, route_for
 from ergode.fitting.transitions import USE_A_FILTER, NoDensityError, Record, Route, Setting
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.examples import has_draws

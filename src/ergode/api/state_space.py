@@ -1,29 +1,32 @@
 """A hidden Markov model together with the way in which it is observed."""
 
+import os
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import xarray as xr
 
 import ergode
 from ergode.api import state_space_rows as reading
-from ergode.api.chain_base import Chain
 from ergode.api.fit import Fit
 from ergode.api.model import Model
-from ergode.api.state_space_solvers import Options, Solver, Variables, levels_of, simulated, solver_for
-from ergode.checks import whole_number
+from ergode.api.state_space_solvers import Options, Solver, Variables, levels_of, solver_for
 from ergode.engine.expression import symbol
 from ergode.engine.generator import Seed
 from ergode.errors import ModelError, choices, warn
-from ergode.filtering.observations import Observations, Rows
+from ergode.filtering.observations import Observations, Rows, total_of
 from ergode.fitting.likelihood import checked_level
+from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.examples import Examples
 from ergode.formulas.parameters import Parameters, check_name
 from ergode.formulas.parts import named
 from ergode.formulas.scope import Scope
 from ergode.results import Estimate
+
+if TYPE_CHECKING:
+    from ergode.api.chain_base import Chain
 
 
 def _names(given: Iterable[str] | str | None) -> tuple[str, ...]:
@@ -75,22 +78,22 @@ class StateSpace:
 
     def __init__(
         self,
-        hidden: Model | Chain,
+        hidden: "Model | Chain",
         observe: Mapping[str, Any],
         params: Mapping[str, Any] | None = None,
         reset: Iterable[str] | None = None,
         covariates: Iterable[str] | None = None,
     ) -> None:
-        if not isinstance(hidden, Model | Chain):
+        if not (isinstance(hidden, Model) or isinstance(hidden, ergode.MarkovChain | ergode.ContinuousChain)):
             raise ModelError(
                 f"hidden must be a DiscreteProcess, a Process or a chain, not {type(hidden).__name__}."
             )
         observe, own, reset = named(observe, "observe"), named(params, "params"), _names(reset)
         if not observe:
             raise ModelError("observe must name at least one series, as in {'y': 'Normal(x, 1)'}.")
-        scope, inherited = _scope_of(hidden)
+        scope, variables, inherited = _scope_of(hidden)
         for name in reset:
-            if isinstance(hidden, Chain) or name not in hidden.variables:
+            if not isinstance(hidden, Model) or name not in hidden.variables:
                 known = choices(name, getattr(hidden, "variables", ()))
                 raise ModelError(f"reset names {name!r}, which is not a variable of a process. {known}")
         covariates = [check_name(name, "covariate") for name in _names(covariates)]
@@ -104,7 +107,7 @@ class StateSpace:
         vars(self).update(
             hidden=hidden, reset=reset, _observe=observe, _own=tuple(own), _parameters=parameters
         )
-        vars(self)["_observations"] = Observations(observe, scope, parameters, covariates)
+        vars(self)["_observations"] = Observations(observe, scope, variables, parameters, covariates)
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -114,6 +117,17 @@ class StateSpace:
     @property
     def observed(self) -> tuple[str, ...]:
         return tuple(self._observe)
+
+    @property
+    def _is_chain(self) -> bool:
+        return not isinstance(self.hidden, Model)
+
+    @property
+    def _in_steps(self) -> bool:
+        """Whether time is discrete."""
+        if self._is_chain:
+            return isinstance(self.hidden, ergode.MarkovChain)
+        return isinstance(self.hidden._system.equations, DiscreteEquations)
 
     def with_params(self, /, **values: Any) -> Self:
         """The same model with other values for some parameters. It shares the compiled code."""
@@ -140,17 +154,23 @@ class StateSpace:
         covariates: Any = None,
         dt: float | None = None,
         method: str | None = None,
+        store: str | os.PathLike[str] | None = None,
         threads: int | None = None,
+        device: str = "cpu",
+        executor: Any = None,
+        progress: bool | None = None,
     ) -> xr.Dataset:
         """Hidden paths and synthetic observations of them, each `(path, time)`. One path can serve as data.
 
         `covariates` has a row for each time. The other arguments are those of the hidden model's `simulate`.
         """
-        times = np.asarray(self.hidden._times(times))
-        rows = reading.unseen_rows(self._observations, times.astype(float), covariates)
-        options = Options(whole_number(paths, "paths"), rng, dt=dt, scheme=method, threads=threads)
-        variables, attrs = simulated(self, rows, options)
-        return _dataset(variables, times, attrs)
+        from ergode.api.state_space_paths import Observer
+
+        if self._is_chain and (dt is not None or method is not None):
+            raise ValueError("A chain is simulated exactly. Leave dt and method out.")
+        steps = {} if self._is_chain else {"dt": dt, "method": method}
+        where = {"threads": threads, "device": device, "executor": executor, "progress": progress}
+        return Observer(self, times, covariates, threads).simulate(paths, rng, store, **steps, **where)
 
     def expect(self, formula: Any, time: float, **options: Any) -> Estimate:
         """The mean of a formula of the hidden state, before any data: the hidden model's own `expect`."""
@@ -313,18 +333,19 @@ class StateSpace:
         return type(self), (self.hidden, self._observe, own, self.reset, self._observations.covariates)
 
 
-def _scope_of(hidden: Model | Chain) -> tuple[Scope, Parameters]:
+def _scope_of(hidden: Any) -> tuple[Scope, list[str], Parameters]:
     if isinstance(hidden, Model):
-        return hidden._system.equations.scope, hidden._system.parameters
+        equations = hidden._system.equations
+        return equations.scope, equations.variables, hidden._system.parameters
     names = {"state": symbol("state"), "t": symbol("t")}
-    return Scope(names, Examples({"state": 0.0, "t": 0.0}), {"state"}), Parameters({})
+    return Scope(names, Examples({"state": 0.0, "t": 0.0}), {"state"}), ["state"], Parameters({})
 
 
 def _total(terms: np.ndarray, rows: Rows, solver: Solver, earlier: float = 0.0) -> float:
     """The log-likelihood, with a warning if it is in doubt."""
     if doubt := solver.doubt(terms, rows):
         warn(doubt)
-    return -np.inf if not np.isfinite(terms[-1]) else earlier + float(terms.sum())
+    return earlier + total_of(terms)
 
 
 def _dataset(variables: Variables, times: Any, attrs: Mapping[str, Any], others: Any = None) -> xr.Dataset:

@@ -10,15 +10,15 @@ import pandas as pd
 import xarray as xr
 
 from ergode.api import state_space_rows as reading
-from ergode.api.chain_base import Chain
 from ergode.api.fit import Fit
 from ergode.api.state_space import StateSpace
-from ergode.api.state_space_particles import ParticleSolver, particle_solver
+from ergode.api.state_space_particles import ParticleSolver
 from ergode.api.state_space_problem import Problem, Request
 from ergode.api.state_space_solvers import Options, solver_for
 from ergode.checks import whole_number
 from ergode.distributions import Distribution
 from ergode.engine.generator import resolve_seed
+from ergode.engine.runner import Runner
 from ergode.errors import SimulationError, choices, warn
 from ergode.filtering.iterated import iterate
 from ergode.fitting import noisy
@@ -31,6 +31,8 @@ _PASSES, _PARTICLES = 30, 2000
 _NOISE_WANTED = {"if2": 0.5, "pmmh": 1.0}
 _FEWEST_PARTICLES, _MOST_PARTICLES, _MOST_NOISE = 128, 50_000, 3.0
 _REPEATS = 16
+# A filter of fewer particles times rows spends its time in Python, where threads only get in each other's way.
+_STEPS_WORTH_A_THREAD = 100_000
 
 
 class PosteriorFit(Fit):
@@ -56,23 +58,17 @@ def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit
     problem = Problem(space, rows, options)
     if not problem.observations:
         raise ValueError("The data hold nothing but gaps, so there is nothing to fit.")
-    solver = solver_for(space, options)
-    if isinstance(solver, ParticleSolver) or method == "if2":
-        if isinstance(space.hidden, Chain):
-            raise ValueError(
-                "A hidden chain has an exact likelihood, and needs no iterated filtering. Leave method out."
-            )
-        problem = replace(problem, options=replace(options, particles=options.particles or _PARTICLES))
-        return (
-            _sample(problem, request, options.particles)
-            if request.priors
-            else _iterate(problem, request, options.particles)
+    if method == "if2" and space._is_chain:
+        raise ValueError(
+            "A hidden chain has an exact likelihood, and needs no iterated filtering. Leave method out."
         )
-    if isinstance(space.hidden, Chain) and not request.priors:
-        from ergode.api.state_space_chain_fit import fit_chain
-
-        return fit_chain(problem, replace(request, method=method))
-    solver.require_possible(solver.terms(rows), rows)
+    if method == "if2" or isinstance(solver_for(space, options), ParticleSolver):
+        problem = replace(problem, options=replace(options, particles=options.particles or _PARTICLES))
+        return (_sample if request.priors else _iterate)(problem, request, options.particles)
+    problem = replace(problem, options=replace(options, particles=None))
+    if space._is_chain and not request.priors:
+        return _fit_chain(problem, request, alone=method == "em")
+    problem.require_possible()
     if request.priors:
         return _sample(problem, request, None)
     if method == "em":
@@ -84,6 +80,24 @@ def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit
     attrs = {"method": "exact", "converged": optimum.converged, "level": request.level}
     model, table = space.with_params(**optimum.values), optimum.table(request.level)
     return Fit(model, table, optimum.log_likelihood, len(free), problem.observations, attrs)
+
+
+def _fit_chain(problem: Problem, request: Request, alone: bool) -> Fit:
+    from ergode.api.state_space_chain import chain_model
+    from ergode.fitting.hidden_chain import ChainProblem, fit_chain
+
+    space, chain, runner = (
+        problem.space,
+        problem.space.hidden,
+        Runner(problem.options.threads, progress=False),
+    )
+    given = chain.states.tolist(), problem.rows, runner, request.free, request.bounds or {}, problem.bounds
+    found = fit_chain(ChainProblem(chain_model(space), *given), alone, request.iterations, request.level)
+    hidden = chain._from_checked(found.model.matrix, chain.states, chain._start)
+    model = space._with(hidden=hidden, _parameters=found.model.parameters)
+    return Fit(
+        model, found.table, found.log_likelihood, found.free_parameters, problem.observations, found.attrs
+    )
 
 
 def _free(problem: Problem, request: Request) -> Free:
@@ -99,12 +113,8 @@ def _free(problem: Problem, request: Request) -> Free:
 def _settled(problem: Problem, values: Mapping[str, Any]) -> Problem:
     """The problem at these values, with its step chosen once and for all."""
     space = problem.space.with_params(**values)
-    plan = particle_solver(space, problem.options, None).start(problem.rows).plan
-    if plan is None or plan.runs[0].steps is None or not plan.automatic:
-        return replace(problem, space=space)
-    lengths, steps = plan.runs[0].schedule.lengths, plan.runs[0].steps
-    shortest = float(np.min(lengths[steps > 1] / steps[steps > 1], initial=plan.dt or np.inf))
-    return Problem(space, problem.rows, replace(problem.options, dt=shortest, scheme=plan.method))
+    plan = ParticleSolver(space, problem.options).start(problem.rows).plan
+    return Problem(space, problem.rows, replace(problem.options, plan=plan))
 
 
 def _noise(estimates: np.ndarray) -> float:
@@ -113,12 +123,11 @@ def _noise(estimates: np.ndarray) -> float:
 
 def _conclusion(problem: Problem, generator: np.random.Generator) -> tuple[float, dict[str, Any]]:
     """The log-likelihood of the problem's own model, and attributes that say how it was found."""
-    solver = solver_for(problem.space, problem.options)
-    if not isinstance(solver, ParticleSolver):
+    if not problem.options.particles:
         return problem.log_likelihood({}), {}
     estimates = np.nan_to_num(problem.estimates([{}] * _REPEATS, generator), nan=-np.inf, neginf=-np.inf)
     if estimates.max() == -np.inf:
-        solver.require_possible(solver.terms(problem.rows), problem.rows)
+        problem.require_possible()
     if (noise := _noise(estimates)) > _MOST_NOISE:
         warn(
             f"The fit is unreliable: with {problem.options.particles:,} particles the log-likelihood has an "
@@ -137,7 +146,7 @@ def _approached(
     # Off the whole numbers, so that a variable which these parameters change is not taken for a count.
     values = free.values(free.natural(free.unbounded(free.start) + 1e-9))
     limits = dict(zip(free.labels, zip(free.low, free.high, free.scale, strict=True), strict=True))
-    solver = particle_solver(problem.space.with_params(**values), problem.options, None)
+    solver = ParticleSolver(problem.space.with_params(**values), problem.options)
     ranges = {name: limits[name] for name in free.names if name in limits}
     try:
         values |= iterate(solver.hidden, problem.rows, solver.settings, ranges, request.iterations or _PASSES)
@@ -151,8 +160,7 @@ def _approached(
         count = np.clip(_PARTICLES * (noise / wanted) ** 2, _FEWEST_PARTICLES, _MOST_PARTICLES)
         problem = replace(problem, options=replace(problem.options, particles=32 * math.ceil(count / 32)))
     if not np.isfinite(problem.estimates([{}] * 4, np.random.default_rng(problem.options.rng))).any():
-        solver = particle_solver(problem.space, problem.options, None)
-        solver.require_possible(solver.terms(problem.rows), problem.rows)
+        problem.require_possible()
     return problem, values
 
 
@@ -187,16 +195,19 @@ def _sample(problem: Problem, request: Request, particles: int | None) -> Fit:
         request.bounds or {}
     )
     start = free.values(Free(problem.space.params, free.names, bounds).start)
-    if isinstance(solver_for(problem.space, problem.options), ParticleSolver):
+    if problem.options.particles:
         # Far from the peak a filter's estimate is so noisy that a chain would stick.
         free = _free(problem, replace(request, free=free.names, bounds=bounds))
         problem, start = _approached(problem, free, request, None if particles else _NOISE_WANTED["pmmh"])
 
+    steps, runner = (problem.options.particles or 0) * len(problem.rows), Runner(problem.options.threads)
+    is_shared = steps >= _STEPS_WORTH_A_THREAD or (steps > 0 and not problem.space._in_steps)
+
     def estimate(rng: np.random.Generator, **values: Any) -> float:
-        return -np.inf if math.isnan(found := problem.attempt(values, rng=rng)) else found
+        return -np.inf if math.isnan(found := problem.attempt(values, rng=rng, threads=1)) else found
 
     settings = {"bounds": request.bounds, "prior": priors, "rng": problem.options.rng, **request.lengths}
-    tree = sample(estimate, start, **settings)
+    tree = sample(estimate, start, threads=runner.workers if is_shared else None, **settings)
     posterior = tree["posterior"].to_dataset()
     draws = np.hstack(
         [posterior[name].values.reshape(-1, math.prod(free.shapes[name])) for name in free.names]

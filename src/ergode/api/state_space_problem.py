@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ergode.api.process import Process
 from ergode.api.state_space import StateSpace
 from ergode.api.state_space_solvers import Options, solver_for
 from ergode.engine import graph
 from ergode.engine.expression import symbol
 from ergode.engine.runner import Runner
-from ergode.filtering.observations import Rows
+from ergode.filtering.observations import Rows, total_of
 from ergode.filtering.structure import linear_forms
 
 # Invalid values show in any stretch of data, and with a few particles.
@@ -43,13 +42,20 @@ class Problem:
 
     @property
     def observations(self) -> int:
-        return sum(int(np.count_nonzero(~np.isnan(self.rows.columns[name]))) for name in self.space.observed)
+        return self.space._observations.count(self.rows)
+
+    @property
+    def _flows(self) -> bool:
+        """Whether the hidden model is a `Process`."""
+        return not (self.space._is_chain or self.space._in_steps)
 
     def log_likelihood(self, values: Mapping[str, Any], **changes: Any) -> float:
-        terms = solver_for(self.space.with_params(**values), replace(self.options, **changes)).terms(
-            self.rows
-        )
-        return float(terms.sum()) if np.isfinite(terms[-1]) else -np.inf
+        solver = solver_for(self.space.with_params(**values), replace(self.options, **changes))
+        return total_of(solver.terms(self.rows))
+
+    def require_possible(self) -> None:
+        terms = solver_for(self.space, self.options).terms(self.rows)
+        self.space._observations.require_possible(terms, self.rows, bool(self.options.particles))
 
     def attempt(self, values: Mapping[str, Any], **changes: Any) -> float:
         """NaN where the model refuses the values."""
@@ -70,7 +76,7 @@ class Problem:
         """The given bounds, and for the other names those at 0, 1 or -1 beyond which the model fails."""
         trial, given = self._trial(), dict(given or {})
         # A rate of 1 in place of a tiny one could keep a simulation busy for ever.
-        brief = self._trial(1e-9) if isinstance(self.space.hidden, Process) else trial
+        brief = self._trial(1e-9) if self._flows else trial
         own = trial.attempt({})
         if math.isnan(own) or (brief is not trial and math.isnan(brief.attempt({}))):
             return dict.fromkeys(names, (None, None)) | given
@@ -99,7 +105,7 @@ class Problem:
 
     def _scales_noise(self, name: str) -> bool:
         """Whether the parameter only scales a Wiener process, which hides its sign."""
-        if not isinstance(self.space.hidden, Process):
+        if not self._flows:
             return False
         equations = self.space.hidden._system.equations
         factors = [factor for each in equations.noise.factors.values() for factor in each.values()]

@@ -6,9 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ergode.api.chain import MarkovChain
 from ergode.api.data import Data, as_index, read_data
-from ergode.api.discrete import DiscreteProcess
 from ergode.checks import increasing_times
 from ergode.engine.runner import require_memory
 from ergode.errors import warn
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
 def data_rows(
     space: "StateSpace", data: Any, origin: Any, time_unit: Any, after: xr.Dataset | None = None
 ) -> tuple[Rows, Data]:
-    observations, discrete = space._observations, isinstance(space.hidden, DiscreteProcess | MarkovChain)
+    observations, discrete = space._observations, space._in_steps
     earlier, last = 0, 0.0
     if after is not None:
         if not isinstance(after, xr.Dataset) or "rows" not in after.attrs:

@@ -23,7 +23,7 @@ from ergode.engine.lanes import Buffer, Variable, across, argument, fail, span, 
 from ergode.engine.runner import Runner, require_memory
 from ergode.filtering import chain_logs
 from ergode.filtering.chain_logs import Links, Transitions
-from ergode.filtering.observations import Observations, Rows
+from ergode.filtering.observations import Observations, Rows, distinct_gaps
 from ergode.formulas.parameters import Parameters
 from ergode.paths.kernels import cached
 
@@ -35,8 +35,8 @@ _LEAST_SAFE = 1e-120
 _VALUES_A_CHUNK, _VALUES_A_TILE, _SHORTEST_TILE = 2**18, 2**13, 256
 
 
-def transitions_of(matrix: Matrix, law: np.ndarray, rows: Rows, discrete: bool) -> Transitions:
-    """`matrix` is stochastic or a generator, and `law` holds at `rows.origin`."""
+def _transitions(matrix: Matrix, law: np.ndarray, rows: Rows, discrete: bool) -> Transitions:
+    """`law` holds at `rows.origin`."""
     size, which = len(law), np.empty(0, np.int64)
     if rows.times[0] > rows.origin:
         evolve = evolution.evolve_discrete if discrete else evolution.evolve_continuous
@@ -49,7 +49,7 @@ def transitions_of(matrix: Matrix, law: np.ndarray, rows: Rows, discrete: bool) 
     if discrete:
         values = np.array(matrix, order="C")
     else:
-        gaps, later = np.unique(np.diff(rows.times) if len(rows) > 1 else [1.0], return_inverse=True)
+        gaps, later = distinct_gaps(np.diff(rows.times) if len(rows) > 1 else np.ones(1), rows.times[-1])
         require_memory(24.0 * len(gaps) * size**2, "Round the times, so that fewer gaps differ.")
         values = np.stack(
             [evolution.evolve_continuous(matrix, start, gaps) for start in np.eye(size)], axis=1
@@ -57,6 +57,21 @@ def transitions_of(matrix: Matrix, law: np.ndarray, rows: Rows, discrete: bool) 
         which = np.append(0, later) if len(gaps) > 1 else which
     pattern = size * np.arange(size + 1), np.tile(np.arange(size), size)
     return Transitions(law, Links(*pattern, values.reshape(-1, size**2), which))
+
+
+@dataclass(frozen=True)
+class ChainModel:
+    """A chain and how it is seen. `matrix` is stochastic if it is `discrete`, and otherwise a generator."""
+
+    matrix: Matrix
+    start: np.ndarray
+    discrete: bool
+    observations: Observations
+    parameters: Parameters
+
+    def given(self, rows: Rows, runner: Runner) -> "HiddenChain":
+        transitions = _transitions(self.matrix, self.start, rows, self.discrete)
+        return HiddenChain(transitions, self.observations, self.parameters, rows, runner)
 
 
 def _describe_densities(observations: Observations, parameters: Parameters) -> None:

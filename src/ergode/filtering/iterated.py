@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ergode.filtering.observations import RESAMPLE, Rows, all_keys
-from ergode.filtering.particles import Hidden, Jitter, ParticleFilter, Settings
+from ergode.filtering.observations import RESAMPLE, Hidden, Rows, key_for
+from ergode.filtering.particles import Jitter, ParticleFilter, Settings
 from ergode.filtering.resampling import resample
 
 # How far a parameter wanders in the first pass and in the last, on a logarithmic scale or one like it.
@@ -28,11 +28,12 @@ def iterate(
     shares = np.full(len(rows), len(rows) ** -0.5)
     shares[0] = 0.5  # The only jitter that a parameter of the start can profit from.
     for number, reach in enumerate(np.geomspace(_FIRST_REACH, _LAST_REACH, passes)):
-        own = replace(settings, seed=settings.seed + number, jitter=Jitter(ranges, reach * shares))
+        own = replace(
+            settings, seed=settings.seed + number, moments=False, jitter=Jitter(ranges, reach * shares)
+        )
         run = ParticleFilter(hidden, rows, own, swarm)
         run.run()
         if np.isfinite(run.terms[-1]):
-            weights = np.exp(run.swarm.log_weights - run.swarm.log_weights.max())
-            chosen = resample(weights, "systematic", all_keys(own.seed).view(np.uint64)[4 * RESAMPLE :], -1)
+            chosen = resample(run.weights, "systematic", key_for(run.keys, RESAMPLE), -1)
             swarm = {name: run.particles[name][chosen] for name in ranges}
     return {name: float(np.median(values)) for name, values in swarm.items()}

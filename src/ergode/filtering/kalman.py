@@ -1,40 +1,48 @@
 """The Kalman filter, and the smoother of Rauch, Tung and Striebel.
 
 Series are taken in one at a time, so gaps cost nothing and no matrix is inverted. Covariances are updated in
-Joseph's form, which stays accurate under a very wide start.
+Joseph's form, which stays accurate under a very wide start. Once they have settled, and for as long as rows are
+alike, only the means are updated.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import get_cython_function_address
 
-from ergode.engine.from_numba import without_allocation
+from ergode.engine.from_numba import call_address, without_allocation
 from ergode.engine.native import native_with
 from ergode.engine.runner import require_memory
+from ergode.filtering.linear import Matrices
 
 # Control returns to Python, and so to Ctrl-C, after about this many operations.
 _OPERATIONS_A_CALL = 10**8
 # A variance this small beside its earlier size is rounding.
 _SINGULAR = 1e-14
+# So is a change this small in a covariance, beside the variances.
+_SETTLED = 1e-14
+_BLAS_SIZE = 12
+
+_reordered = native_with(_nrt=False, fastmath={"reassoc", "contract"})
 
 
-class Matrices(NamedTuple):
-    """Row r follows the move `which[r]`. The last three have an entry for each row, or one for all."""
+class _Blas(NamedTuple):
+    """The address of `dgemm`, or 0 to do without, and the constants that it takes by address."""
 
-    which: np.ndarray
-    moves: np.ndarray
-    shifts: np.ndarray
-    spreads: np.ndarray
-    slopes: np.ndarray
-    offsets: np.ndarray
-    noises: np.ndarray
+    address: int
+    size: np.ndarray
+    letters: np.ndarray
+    one: np.ndarray
 
 
-@dataclass(frozen=True)
-class Beliefs:
+def _blas(size: int) -> _Blas:
+    address = get_cython_function_address("scipy.linalg.cython_blas", "dgemm") if size >= _BLAS_SIZE else 0
+    return _Blas(address, np.array([size], np.int32), np.array([*b"TN"], np.uint8), np.ones(1))
+
+
+class Beliefs(NamedTuple):
     """`terms` of the log-likelihood and moments by row, all NaN after a term that is not finite.
 
     `covariances` holds every row's, or only the last.
@@ -58,96 +66,126 @@ def run_filter(
     """`observed` is `(row, series)`, and the moments hold before the first move."""
     rows, size = len(observed), len(mean)
     require_memory(8.0 * rows * size * (2 + size * keep), "Use fewer rows.")
-    terms, means, variances = (
-        np.full(rows, np.nan),
-        np.full((rows, size), np.nan),
-        np.full((rows, size), np.nan),
+    found = Beliefs(
+        *(
+            np.full(shape, np.nan)
+            for shape in (rows, (rows, size), (rows, size), (rows if keep else 1, size, size))
+        )
     )
-    covariances = np.full((rows if keep else 1, size, size), np.nan)
-    work = np.empty((4, size + 1, size))
+    work, gains = np.empty((4, size + 1, size)), np.empty((observed.shape[1], size + 2))
     work[0, :size], work[0, size] = covariance, mean
     for first, last in stretches(rows, 2 * size**3 + 4 * observed.shape[1] * (size**2 + 10)):
-        if not _filter(matrices, observed, first, last, work, terms, means, variances, covariances):
+        if not _filter(matrices, observed, first, last, work, gains, found, _blas(size)):
             break
-    return Beliefs(terms, means, variances, covariances)
+    return found
 
 
 def smooth(matrices: Matrices, beliefs: Beliefs) -> None:
     """Turn filtered moments, with every covariance kept, into smoothed ones."""
     rows, size = beliefs.means.shape
-    work = np.empty((7, size + 1, size))
+    work = np.empty((8, size + 1, size))
     for first, last in reversed(list(stretches(rows - 1, 10 * size**3 + 50))):
-        _smooth(matrices, first, last, work, beliefs.means, beliefs.covariances)
+        _smooth(matrices, first, last, work, beliefs.means, beliefs.covariances, _blas(size))
     beliefs.variances[:] = np.einsum("tii->ti", beliefs.covariances)
 
 
 # A matrix of `work` has one row more than columns, for the mean that goes with it.
 
 
-@native_with(_nrt=False, fastmath={"reassoc", "contract"})
-def _add_products(left: np.ndarray, right: np.ndarray, result: np.ndarray, symmetric: np.bool_) -> None:
-    """`result += left @ right.T` on the square parts, two rows at a time to reuse each load."""
-    size = left.shape[1]
-    for i in range(0, size, 2):
-        other = min(i + 1, size - 1)
-        for j in range(other + 1 if symmetric else size):
-            first, second = result[i, j], result[other, j]
-            for k in range(size):
-                first += left[i, k] * right[j, k]
-                second += left[other, k] * right[j, k]
-            result[i, j], result[other, j] = first, second
-    for i in range(size if symmetric else 0):
-        for j in range(i):
-            result[j, i] = result[i, j]
+@_reordered
+def _add_product(left: np.ndarray, right: np.ndarray, result: np.ndarray, blas: _Blas) -> None:
+    """`result += left @ right.T` on the square parts."""
+    if blas.address:
+        letters, side, one = blas.letters.ctypes.data, blas.size.ctypes.data, blas.one.ctypes.data
+        first, second, out = right.ctypes.data, left.ctypes.data, result.ctypes.data
+        plain = letters + np.uint64(1)
+        call_address(
+            blas.address, (letters, plain, side, side, side, one, first, side, second, side, one, out, side)
+        )
+        return
+    for i in range(left.shape[1]):
+        for j in range(left.shape[1]):
+            total = result[i, j]
+            for k in range(left.shape[1]):
+                total += left[i, k] * right[j, k]
+            result[i, j] = total
 
 
 @without_allocation
-def _transform(matrix: np.ndarray, covariance: np.ndarray, half: np.ndarray, result: np.ndarray) -> None:
+def _transform(
+    matrix: np.ndarray, covariance: np.ndarray, half: np.ndarray, result: np.ndarray, blas: _Blas
+) -> None:
     """Add `matrix @ covariance @ matrix.T` to the result, and leave the first product in `half`."""
     for i in range(half.shape[1]):
         for j in range(half.shape[1]):
             half[i, j] = 0.0
-    _add_products(matrix, covariance, half, np.bool_(False))
-    _add_products(half, matrix, result, np.bool_(True))
+    _add_product(matrix, covariance, half, blas)
+    _add_product(half, matrix, result, blas)
 
 
 @without_allocation
-def _predict(
-    model: Matrices, row: int, mean: np.ndarray, covariance: np.ndarray, half: np.ndarray, result: np.ndarray
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(source.shape[1]):
+        for j in range(source.shape[1]):
+            target[i, j] = source[i, j]
+
+
+@without_allocation
+def _store(source: np.ndarray, target: np.ndarray) -> bool:
+    """Copy a covariance, made symmetric. Whether the target held the same already."""
+    same = True
+    for i in range(source.shape[1]):
+        for j in range(i + 1):
+            value = (source[i, j] + source[j, i]) / 2
+            same &= (value - target[i, j]) ** 2 <= _SETTLED**2 * abs(source[i, i] * source[j, j]) < math.inf
+            target[i, j] = target[j, i] = value
+    return same
+
+
+@_reordered
+def _move_mean(model: Matrices, move: int, mean: np.ndarray, result: np.ndarray) -> None:
+    for i in range(len(mean)):
+        total = 0.0
+        for j in range(len(mean)):
+            total += model.moves[move, i, j] * mean[j]
+        result[i] = total + model.shifts[move, i]
+
+
+@_reordered
+def _condition(
+    state: np.ndarray, slopes: np.ndarray, noise: float, gain: np.ndarray, across: np.ndarray
 ) -> None:
-    size, move = len(mean), model.which[row]
-    for i in range(size):
-        result[size, i] = model.shifts[move, i]
-        for j in range(size):
-            result[size, i] += model.moves[move, i, j] * mean[j]
-            result[i, j] = model.spreads[move, i, j]
-    _transform(model.moves[move], covariance, half, result)
-
-
-@without_allocation
-def _update(state: np.ndarray, slopes: np.ndarray, surprise: float, noise: float, work: np.ndarray) -> float:
-    """Take in one value, less its offset, and return its log density."""
+    """Update the covariance for one series. The `gain` ends with the surprise's variance and log scale."""
     size, variance = len(slopes), noise
     for i in range(size):
-        across = 0.0
+        total = 0.0
         for j in range(size):
-            across += state[i, j] * slopes[j]
-        work[0, i] = across
-        variance += slopes[i] * across
-        surprise -= slopes[i] * state[size, i]
-    if variance <= 0:
+            total += state[i, j] * slopes[j]
+        across[i], variance = total, variance + slopes[i] * total
+    gain[size], gain[size + 1] = variance, math.log(2 * math.pi * variance)
+    for i in range(size):
+        gain[i] = across[i] / variance
+    for i in range(0 if variance <= 0 else size):
+        own, left = gain[i], 0.0
+        for j in range(size):
+            state[i, j] -= own * across[j]
+            left += state[i, j] * slopes[j]
+        left = noise * own - left
+        for j in range(size):
+            state[i, j] += left * gain[j]
+
+
+@without_allocation
+def _correct(mean: np.ndarray, slopes: np.ndarray, surprise: float, gain: np.ndarray) -> float:
+    """Update the mean for one value, less its offset, and return its log density."""
+    size = len(mean)
+    for i in range(size):
+        surprise -= slopes[i] * mean[i]
+    if gain[size] <= 0:
         return 0.0 if surprise == 0 else -math.inf
     for i in range(size):
-        work[1, i] = work[0, i] / variance
-    for i in range(size):
-        gain, left = work[1, i], 0.0
-        state[size, i] += gain * surprise
-        for j in range(size):
-            state[i, j] -= gain * work[0, j]
-            left += state[i, j] * slopes[j]
-        for j in range(size):
-            state[i, j] += (noise * gain - left) * work[1, j]
-    return -0.5 * (math.log(2 * math.pi * variance) + surprise * surprise / variance)
+        mean[i] += gain[i] * surprise
+    return -0.5 * (gain[size + 1] + surprise * surprise / gain[size])
 
 
 @without_allocation
@@ -157,29 +195,38 @@ def _filter(
     first: int,
     last: int,
     work: np.ndarray,
-    terms: np.ndarray,
-    means: np.ndarray,
-    variances: np.ndarray,
-    covariances: np.ndarray,
+    gains: np.ndarray,
+    found: Beliefs,
+    blas: _Blas,
 ) -> bool:
-    size, before, state = means.shape[1], work[0], work[1]
+    size, before, state, settled = work.shape[2], work[0], work[1], False
     for row in range(first, last):
-        _predict(model, row, before[size], before, work[2], state)
-        at, term = min(row, len(model.slopes) - 1), 0.0
-        for series in range(observed.shape[1]):
+        move, term = model.which[row], 0.0
+        if settled:
+            settled = move == model.which[row - 1] and len(model.slopes) == len(model.noises) == 1
+            for series in range(len(gains)):
+                settled &= math.isnan(observed[row, series]) == math.isnan(observed[row - 1, series])
+        _move_mean(model, move, before[size], state[size])
+        if not settled:
+            _copy(model.spreads[move], state)
+            _transform(model.moves[move], before, work[2], state, blas)
+        for series in range(len(gains)):
             if not math.isnan(observed[row, series]):
-                surprise = observed[row, series] - model.offsets[at, series]
-                term += _update(state, model.slopes[at, series], surprise, model.noises[at, series], work[3])
-        terms[row] = term
+                slopes = model.slopes[min(row, len(model.slopes) - 1), series]
+                if not settled:
+                    noise = model.noises[min(row, len(model.noises) - 1), series]
+                    _condition(state, slopes, noise, gains[series], work[3, 0])
+                surprise = observed[row, series] - model.offsets[min(row, len(model.offsets) - 1), series]
+                term += _correct(state[size], slopes, surprise, gains[series])
+        found.terms[row] = term
         if not math.isfinite(term):
             return False
+        settled = settled or _store(state, before)
         for i in range(size):
-            before[size, i] = means[row, i] = state[size, i]
-            variances[row, i] = state[i, i]
-            for j in range(size):
-                before[i, j] = covariances[min(row, len(covariances) - 1), i, j] = (
-                    state[i, j] + state[j, i]
-                ) / 2
+            before[size, i] = found.means[row, i] = state[size, i]
+            found.variances[row, i] = before[i, i]
+        if len(found.covariances) > 1 or row == len(observed) - 1:
+            _copy(before, found.covariances[min(row, len(found.covariances) - 1)])
     return True
 
 
@@ -203,25 +250,50 @@ def _solve(matrix: np.ndarray, sides: np.ndarray, diagonal: np.ndarray) -> None:
 
 
 @without_allocation
+def _smoothing_gain(model: Matrices, move: int, filtered: np.ndarray, work: np.ndarray, blas: _Blas) -> None:
+    """Leave the gain in `work[0]`, and in `work[1]` the smoothed covariance if the next state were known."""
+    size, gain, known, half, ahead, rest = work.shape[2], work[0], work[1], work[2], work[3], work[4]
+    _copy(model.spreads[move], ahead)
+    _transform(model.moves[move], filtered, half, ahead, blas)
+    _solve(ahead, half, ahead[size])
+    for i in range(size):
+        for j in range(size):
+            gain[i, j], ahead[i, j] = half[j, i], -model.moves[move, j, i]
+            rest[i, j], known[i, j] = 1.0 if i == j else 0.0, 0.0
+    _add_product(gain, ahead, rest, blas)
+    _transform(rest, filtered, half, known, blas)
+    _transform(gain, model.spreads[move], half, known, blas)
+
+
+@without_allocation
 def _smooth(
-    model: Matrices, first: int, last: int, work: np.ndarray, means: np.ndarray, covariances: np.ndarray
+    model: Matrices,
+    first: int,
+    last: int,
+    work: np.ndarray,
+    means: np.ndarray,
+    covariances: np.ndarray,
+    blas: _Blas,
 ) -> None:
-    size = means.shape[1]
-    ahead, half, gain, rest, later, result = work[0], work[1], work[2], work[3], work[4], work[5]
+    size, gain, filtered, smoothed, result = work.shape[2], work[0], work[5], work[6], work[7]
+    settled = False
+    _copy(covariances[last], smoothed)
     for row in range(last - 1, first - 1, -1):
-        move = model.which[row + 1]
-        _predict(model, row + 1, means[row], covariances[row], half, ahead)
-        _solve(ahead, half, work[6, 0])
+        move, alike = model.which[row + 1], row < last - 1 and model.which[row + 1] == model.which[row + 2]
         for i in range(size):
             for j in range(size):
-                gain[i, j], rest[i, j], result[i, j] = half[j, i], 1.0 if i == j else 0.0, 0.0
-                later[i, j] = model.spreads[move, i, j] + covariances[row + 1, i, j]
+                alike &= filtered[i, j] == covariances[row, i, j]
+        if not alike:
+            _copy(covariances[row], filtered)
+            _smoothing_gain(model, move, filtered, work, blas)
+        _move_mean(model, move, means[row], result[size])
+        for i in range(size):
+            total = 0.0
             for k in range(size):
-                means[row, i] += gain[i, k] * (means[row + 1, k] - ahead[size, k])
-                for j in range(size):
-                    rest[i, j] -= gain[i, k] * model.moves[move, k, j]
-        _transform(rest, covariances[row], half, result)
-        _transform(gain, later, half, result)
-        for i in range(size):
-            for j in range(size):
-                covariances[row, i, j] = result[i, j]
+                total += gain[i, k] * (means[row + 1, k] - result[size, k])
+            means[row, i] += total
+        if not (alike and settled):
+            _copy(work[1], result)
+            _transform(gain, smoothed, work[2], result, blas)
+            settled = _store(result, smoothed)
+        _copy(smoothed, covariances[row])

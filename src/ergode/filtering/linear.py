@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,8 @@ from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol, where
 from ergode.engine.runner import require_memory
 from ergode.errors import ModelError
-from ergode.filtering.kalman import Matrices
 from ergode.filtering.observations import Observations, Rows
-from ergode.filtering.structure import linear_forms
+from ergode.filtering.structure import Linear, linear_forms
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.equations import Equations
 from ergode.formulas.parameters import Parameters
@@ -24,12 +23,48 @@ from ergode.formulas.scope import Term
 _SHORT_STEP, _TAYLOR_TERMS = 0.125, 14
 
 
+class Matrices(NamedTuple):
+    """Row r follows the move `which[r]`. Each of the last three has an entry for each row, or one for all."""
+
+    which: np.ndarray
+    moves: np.ndarray
+    shifts: np.ndarray
+    spreads: np.ndarray
+    slopes: np.ndarray
+    offsets: np.ndarray
+    noises: np.ndarray
+
+
 class NotLinearError(ValueError):
     """The message says which part of the model is not linear and Gaussian."""
 
 
+class _Part:
+    """The coefficients of some unknowns in some formulas."""
+
+    def __init__(self, forms: Sequence[Linear], unknowns: Sequence[Expression | None]) -> None:
+        columns, self._shape = {key: at for at, key in enumerate(unknowns)}, (len(forms), len(unknowns))
+        self._entries = {
+            (row, columns[key]): each
+            for row, form in enumerate(forms)
+            for key, each in form.items()
+            if key in columns
+        }
+        self.symbols = graph.symbols_in(*self._entries.values())
+
+    def evaluate(self, values: Mapping[str, Any]) -> np.ndarray:
+        count = max((np.size(values[name]) for name in self.symbols), default=1)
+        require_memory(24.0 * count * math.prod(self._shape), "Filter the rows in parts, with after=.")
+        table = np.zeros((count, *self._shape))
+        for (row, column), value in zip(
+            self._entries, graph.evaluate(self._entries.values(), values), strict=True
+        ):
+            table[:, row, column] = value
+        return table
+
+
 class _Table:
-    """Formulas as `slopes @ variables + offset + loadings @ standard normals`, side by side in that order."""
+    """Formulas as `slopes @ variables + offset + loadings @ standard normals`."""
 
     def __init__(self, formulas: Sequence[Expression], names: Sequence[str], label: str) -> None:
         normals: list[Expression] = []
@@ -44,26 +79,20 @@ class _Table:
             return mean + where(sd >= 0, sd, np.nan) * normals[-1]
 
         plain = graph.rewrite(formulas, spelled_out)
-        columns = {key: at for at, key in enumerate([*map(symbol, names), None, *normals])}
-        forms = linear_forms(plain, columns.__contains__)
+        forms = linear_forms(plain, {*map(symbol, names), *normals}.__contains__)
         if forms is None:
             raise NotLinearError(f"{label} is not linear in the state, with a noise of fixed size")
-        self._size, self._shape = len(names), (len(forms), len(columns))
-        self._entries = {
-            (row, columns[key]): each for row, form in enumerate(forms) for key, each in form.items()
-        }
-        self.symbols = graph.symbols_in(*self._entries.values())
+        self._parts = [
+            _Part(forms, [*map(symbol, names)]),
+            _Part(forms, [None]),
+            _Part(forms, normals),
+        ]
+        self.symbols = set[str]().union(*(part.symbols for part in self._parts))
 
     def evaluate(self, values: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Slopes, offsets and loadings. The first axis runs over the rows, unless they are all alike."""
-        count = max((np.size(values[name]) for name in self.symbols), default=1)
-        require_memory(24.0 * count * math.prod(self._shape), "Filter the rows in parts, with after=.")
-        table = np.zeros((count, *self._shape))
-        for (row, column), value in zip(
-            self._entries, graph.evaluate(self._entries.values(), values), strict=True
-        ):
-            table[:, row, column] = value
-        return table[..., : self._size], table[..., self._size], table[..., self._size + 1 :]
+        """Slopes, offsets and loadings. The first axis of each runs over the rows, unless they are all alike."""
+        slopes, offsets, loadings = (part.evaluate(values) for part in self._parts)
+        return slopes, offsets[..., 0], loadings
 
 
 class LinearModel:
@@ -114,12 +143,14 @@ class LinearModel:
         slopes, offsets, loadings = self._move.evaluate(parameters.at(before))
         terms = [term for _, term in self._equations.updates]
         self._require_finite([slopes, offsets, loadings], terms, parameters, before)
-        which = np.arange(len(rows)) if len(slopes) > 1 else np.zeros(len(rows), np.int64)
-        which[0] = which[0] if rows.earlier else len(slopes)
-        size = slopes.shape[1]
-        moves = (slopes, offsets, loadings @ loadings.swapaxes(1, 2))
-        standing = (np.eye(size), np.zeros(size), np.zeros((size, size)))
-        return [which, *(np.concatenate([each, [last]]) for each, last in zip(moves, standing, strict=True))]
+        count, size = max(map(len, (slopes, offsets, loadings))), slopes.shape[1]
+        require_memory(32.0 * count * size**2, "Filter the rows in parts, with after=.")
+        which = np.arange(len(rows)) if count > 1 else np.zeros(len(rows), np.int64)
+        which[0] = which[0] if rows.earlier else count
+        moves = [np.zeros((count + 1, *shape)) for shape in ((size, size), (size,), (size, size))]
+        moves[0][:-1], moves[1][:-1], moves[2][:-1] = slopes, offsets, loadings @ loadings.mT
+        moves[0][-1] = np.eye(size)
+        return [which, *moves]
 
     def _flows(self, parameters: Parameters, values: Mapping[str, Any], rows: Rows) -> list[np.ndarray]:
         slopes, offsets, _ = self._move.evaluate(values)
@@ -127,13 +158,13 @@ class LinearModel:
         self._require_finite(
             [slopes, offsets, diffusion], self._equations.flow_terms, parameters, np.zeros(1)
         )
-        gaps, which = np.unique(np.diff(rows.edges), return_inverse=True)
+        gaps, which = rows.gaps[0], rows.gaps[1].copy()
         require_memory(
             48.0 * len(gaps) * (slopes.shape[1] + 1) ** 2, "Filter the rows in parts, with after=."
         )
         gaps = np.append(gaps, gaps[which[0]])
         which[0] = which[0] if rows.earlier else len(gaps) - 1
-        return [which, *_integrated(slopes[0], offsets[0], diffusion[0], gaps)]
+        return [which, *integrated(slopes[0], offsets[0], diffusion[0], gaps)]
 
     def _require_finite(
         self, tables: list[np.ndarray], terms: list[Term], parameters: Parameters, times: np.ndarray
@@ -146,10 +177,26 @@ class LinearModel:
                 raise ModelError(f"At t = {time:g}: {cause}. Check the formula and the parameters.")
 
 
-def _integrated(
+def accumulated(slope: float, length: np.ndarray) -> np.ndarray:
+    """The integral of exp(slope s) from 0 to `length`."""
+    return np.expm1(slope * length) / slope if slope else length
+
+
+def integrated(
     slopes: np.ndarray, offset: np.ndarray, diffusion: np.ndarray, gaps: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The exact move over each gap: a series for a short step, doubled, which survives stiffness."""
+    """The exact move over each gap: a series for a short step, doubled, which survives stiffness.
+
+    It takes x to `move @ x + shift`, and adds a noise of the covariance `spread`.
+    """
+    if len(slopes) == 1:
+        slope, gaps = slopes[0, 0], gaps[:, None, None]
+        with np.errstate(all="ignore"):
+            return (
+                np.exp(slope * gaps),
+                offset * accumulated(slope, gaps[:, 0]),
+                diffusion * accumulated(2 * slope, gaps),
+            )
     reach = np.abs(slopes).sum(axis=1).max() * gaps.max()
     doublings = max(math.frexp(reach / _SHORT_STEP)[1], 0)
     longest = math.ldexp(gaps.max(), -doublings)

@@ -30,16 +30,21 @@ ROW, FIRST, COUNT, PLACE, WORKER, STREAM, SEGMENT, STOPS = range(ENTRIES)
 LINE = 8
 PHASE, DONE, TASK, NOW, UNTIL, SIDE, RESAMPLED, KEPT_FROM = 0, LINE, *range(2 * LINE, 2 * LINE + 6)
 ADVANCE, RESAMPLE, REVIEW = range(3)
+# RESAMPLED says whether the particles have new ancestors, and whether they have taken their values yet.
+KEPT, CHOSEN, INHERITED = range(3)
 OVER = 2**62
 # Sums are taken in this many interleaved parts, whatever the width of the kernel.
 SLOTS = 16
+# Arrays of particles are padded to a multiple of this, with weights of 0.
+PADDING = 4 * SLOTS
 _SPINS_BEFORE_YIELDING = 2000
 
 
 class Swarm(NamedTuple):
     """`values` is `(side, quantity, particle)`; resampling copies the first `carried` quantities across.
 
-    `weights` are relative to the heaviest of their block. `level` holds the logarithm of their true sum.
+    `weights` are relative to the heaviest of their block. `level` holds the logarithm of their true sum, and
+    `thinning` roughly how many more copies of each value there are than when it was last set to 0.
     """
 
     values: np.ndarray
@@ -47,18 +52,23 @@ class Swarm(NamedTuple):
     weights: np.ndarray
     ancestors: np.ndarray
     level: np.ndarray
+    thinning: np.ndarray
     carried: int
     reset: np.ndarray
     block: int
 
 
 class Rule(NamedTuple):
-    """Resample by `scheme` when the effective size falls below `least`. `earlier` rows came before these."""
+    """Resample by `scheme` when the effective size falls below `least`. `earlier` rows came before these.
+
+    The loop pauses once ancestors have been chosen with a thinning of `most_thinning`.
+    """
 
     scheme: int
     least: float
     key: np.ndarray
     earlier: int
+    most_thinning: float
 
 
 class Record(NamedTuple):
@@ -68,7 +78,7 @@ class Record(NamedTuple):
     ess: np.ndarray
     moments: np.ndarray
     values: np.ndarray
-    log_weights: np.ndarray
+    weights: np.ndarray
     ancestors: np.ndarray
 
 
@@ -96,6 +106,36 @@ class Room(NamedTuple):
     points: np.ndarray
 
 
+def _aligned(*shape: int) -> np.ndarray:
+    memory = np.zeros(math.prod(shape) + LINE)
+    return memory[-memory.ctypes.data % 64 // 8 :][: len(memory) - LINE].reshape(shape)
+
+
+def new_swarm(count: int, quantities: int, reset: np.ndarray, block: int) -> Swarm:
+    """`reset` has an entry for each carried quantity."""
+    padded = -(-count // PADDING) * PADDING
+    values, log_weights, weights = _aligned(2, quantities, padded), _aligned(padded), _aligned(padded)
+    log_weights[count:] = -np.inf
+    tallies = np.empty(count, np.int32), np.array([math.log(count)]), np.zeros(1)
+    return Swarm(values, log_weights[:count], weights[:count], *tallies, len(reset), reset, block)
+
+
+def new_room(count: int, blocks: int, moments: int, workers: int) -> Room:
+    """For the moments of so many quantities. The caller adds the `frames`."""
+    return Room(
+        control=np.zeros(3 * LINE, np.int64),
+        claims=np.zeros(LINE * blocks, np.int64),
+        failures=np.full(workers, -1),
+        positions=np.zeros((workers, 2 * LINE), np.int64),
+        frames=np.empty((0, 0), np.int64),
+        parts=_aligned(workers, 3 + 2 * moments, SLOTS),
+        sums=np.empty((blocks, 3 + 2 * moments)),
+        scales=np.empty(blocks),
+        offsets=np.zeros(blocks + 1),
+        points=np.empty(count),
+    )
+
+
 @without_allocation
 def work(
     worker: int,
@@ -108,7 +148,7 @@ def work(
     cancel: np.ndarray,
     give_way: int,
 ) -> None:
-    """Take part until the row `control[UNTIL]`, an impossible row, or a call noted in `failures`."""
+    """Take part until the row `control[UNTIL]`, an impossible row, a pause or a call noted in `failures`."""
     control, blocks, seen, spins = room.control, len(room.sums), 0, 0
     while not atomic_read(cancel, 0, 0):
         phase = atomic_read(control, PHASE, 0)
@@ -140,6 +180,8 @@ def work(
                 )
             elif not _advance(worker, block, table, swarm, rule, record, handover, room, cancel.ctypes.data):
                 atomic_max(control, PHASE, OVER)
+                atomic_add(control, DONE, finished - 1)
+                room.claims[LINE * block] = 0
                 return
         if finished and atomic_add(control, DONE, finished) + finished == blocks:
             control[DONE] = 0
@@ -205,7 +247,7 @@ def _inherit(swarm: Swarm, side: int, resampled: int, begin: np.uint64, end: np.
         if swarm.reset[quantity]:
             for particle in range(begin, end):
                 own[particle] = 0.0
-        elif resampled:
+        elif resampled == CHOSEN:
             for particle in range(begin, end):
                 own[particle] = parents[np.uint32(swarm.ancestors[particle])]
     if resampled:
@@ -220,8 +262,8 @@ def _keep(
     for quantity in range(swarm.values.shape[1]):
         for particle in range(begin, end):
             record.values[row, quantity, particle] = swarm.values[side, quantity, particle]
-    for particle in range(begin, end if len(record.log_weights) else begin):
-        record.log_weights[row, particle] = swarm.log_weights[particle]
+    for particle in range(begin, end):
+        record.weights[row, particle] = swarm.weights[particle]
         record.ancestors[row, particle] = swarm.ancestors[particle] if resampled else np.int32(particle)
 
 
@@ -244,12 +286,12 @@ def _merge_slots(parts: np.ndarray, sums: np.ndarray) -> None:
 
 @without_allocation
 def _conclude(swarm: Swarm, rule: Rule, record: Record, room: Room) -> bool:
-    """Close a phase and set the next task. Whether there is one."""
+    """Close a phase and set the next task. Whether to go on with it."""
     control, sums, scales, count = room.control, room.sums, room.scales, len(swarm.weights)
     if control[TASK] == RESAMPLE:
-        control[TASK], control[RESAMPLED], control[SIDE] = ADVANCE, 1, 1 - control[SIDE]
+        control[TASK], control[RESAMPLED], control[SIDE] = ADVANCE, CHOSEN, 1 - control[SIDE]
         swarm.level[0] = math.log(count)
-        return True
+        return swarm.thinning[0] < rule.most_thinning
     row, peak, weight, square = control[NOW], -math.inf, 0.0, 0.0
     for block in range(len(sums)):
         peak = max(peak, sums[block, 0])
@@ -261,23 +303,35 @@ def _conclude(swarm: Swarm, rule: Rule, record: Record, room: Room) -> bool:
         weight, square = weight + scales[block] * sums[block, 1], square + scales[block] ** 2 * sums[block, 2]
         room.offsets[block + 1] = weight
     swarm.level[0], ess = peak + math.log(weight), weight * weight / square
+    for block in range(len(sums)):
+        scales[block] /= weight
     if control[TASK] == ADVANCE:
         record.terms[row], record.ess[row], control[NOW] = swarm.level[0], ess, row + 1
-        for quantity in range(record.moments.shape[1]):
-            at, mean, deviations = 3 + 2 * quantity, 0.0, 0.0
-            for block in range(len(sums)):
-                mean += scales[block] * sums[block, 1] * sums[block, at]
-            mean /= weight
-            for block in range(len(sums)):
-                deviations += scales[block] * (
-                    sums[block, at + 1] + sums[block, 1] * (sums[block, at] - mean) ** 2
-                )
-            record.moments[0, quantity, row], record.moments[1, quantity, row] = (
-                mean,
-                math.sqrt(deviations / weight),
-            )
+        _merge_blocks(sums, scales, record.moments, row)
+        if len(record.weights):
+            _normalise(record.weights[row - control[KEPT_FROM]], scales, swarm.block)
     for block in range(len(sums)):
-        scales[block] *= count / weight
+        scales[block] *= count
         room.offsets[block + 1] = room.offsets[block + 1] / weight * count
-    control[TASK], control[RESAMPLED] = RESAMPLE if ess < rule.least else ADVANCE, 0
+    control[TASK], control[RESAMPLED] = RESAMPLE if ess < rule.least else ADVANCE, KEPT
+    swarm.thinning[0] += count / ess - 1 if ess < rule.least else 0.0
     return control[NOW] < control[UNTIL]
+
+
+@without_allocation
+def _merge_blocks(sums: np.ndarray, scales: np.ndarray, moments: np.ndarray, row: int) -> None:
+    for quantity in range(moments.shape[1]):
+        at, mean, variance = 3 + 2 * quantity, 0.0, 0.0
+        for block in range(len(sums)):
+            mean += scales[block] * sums[block, 1] * sums[block, at]
+        for block in range(len(sums)):
+            variance += scales[block] * (sums[block, at + 1] + sums[block, 1] * (sums[block, at] - mean) ** 2)
+        moments[0, quantity, row], moments[1, quantity, row] = mean, math.sqrt(variance)
+
+
+@without_allocation
+def _normalise(weights: np.ndarray, scales: np.ndarray, size: int) -> None:
+    for block in range(len(scales)):
+        own, scale = weights[block * size : block * size + size], scales[block]
+        for particle in range(len(own)):
+            own[particle] *= scale

@@ -12,24 +12,33 @@ from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, element, symbol, where
 from ergode.engine.functions import isnan, total
 from ergode.engine.kernel import Kernel
-from ergode.engine.lanes import Buffer, across, argument, span
-from ergode.engine.streams import Stream, keys
+from ergode.engine.lanes import Buffer, across, argument
+from ergode.engine.runner import Runner
+from ergode.engine.streams import Stream
 from ergode.errors import ModelError, SimulationError
 from ergode.filtering import structure
 from ergode.formulas.examples import Examples
 from ergode.formulas.parameters import Parameters, check_name
 from ergode.formulas.scope import Scope, tier_of
+from ergode.formulas.system import System
 from ergode.paths.kernels import cached
 from ergode.paths.path import STREAMS
 
 # The purposes of random streams, after those of the path kernels.
-START, STEP, JITTER, RESAMPLE, OBSERVE, BACKWARD = range(STREAMS, STREAMS + 6)
+START, STEP, JITTER, RESAMPLE, OBSERVE, BACKWARD, RENEW = range(STREAMS, STREAMS + 7)
+_DRAWS_A_CHUNK = 2**15
 _MOST_VALUES_SHOWN = 6
 
 
-@functools.lru_cache(maxsize=4)
 def all_keys(seed: int) -> np.ndarray:
-    return keys(seed, BACKWARD + 1)
+    """Not those of `simulate`, lest a filter with the same seed have the true path among its particles."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(STREAMS,))
+    return sequence.generate_state(4 * (RENEW + 1), np.uint64).view(np.int64)
+
+
+def key_for(keys: np.ndarray, purpose: int) -> np.ndarray:
+    """One of `all_keys`, as Numba's streams take it."""
+    return keys.view(np.uint64)[4 * purpose : 4 * purpose + 4]
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,26 @@ class Rows:
     def edges(self) -> np.ndarray:
         return np.concatenate([[self.origin], self.times])
 
+    @functools.cached_property
+    def gaps(self) -> tuple[np.ndarray, np.ndarray]:
+        """`distinct_gaps` of the times that lead up to each row."""
+        return distinct_gaps(np.diff(self.edges), self.times[-1])
+
+
+def distinct_gaps(gaps: np.ndarray, latest: float) -> tuple[np.ndarray, np.ndarray]:
+    """The gaps that differ by more than the rounding of times up to `latest`, and which of them each is."""
+    rounding = np.minimum(4 * np.spacing(latest), 1e-9 * gaps)
+    if len(gaps) and np.ptp(gaps) <= rounding[0]:
+        return gaps.mean(keepdims=True), np.zeros(len(gaps), np.int64)
+    order, which = np.argsort(gaps), np.empty(len(gaps), np.int64)
+    which[order] = np.cumsum(np.diff(gaps[order], prepend=-np.inf) > rounding[order]) - 1
+    return np.bincount(which, gaps) / np.bincount(which), which
+
+
+def total_of(terms: np.ndarray) -> float:
+    """The log-likelihood, from the rows' terms, which are NaN after one of -inf."""
+    return float(terms.sum()) if np.isfinite(terms[-1]) else -np.inf
+
 
 def seen(name: str) -> Expression:
     """The value of an observed series, which may be named like a hidden variable."""
@@ -66,7 +95,12 @@ class Observations:
     """`hidden` is the scope of the hidden model, and `parameters` has its own and the observations'."""
 
     def __init__(
-        self, observe: Mapping[str, Any], hidden: Scope, parameters: Parameters, covariates: Sequence[str]
+        self,
+        observe: Mapping[str, Any],
+        hidden: Scope,
+        variables: Sequence[str],
+        parameters: Parameters,
+        covariates: Sequence[str],
     ) -> None:
         self.names, self.covariates = [check_name(name, "series") for name in observe], list(covariates)
         values = {**parameters.symbols(), **{name: symbol(name) for name in covariates}, **hidden.values}
@@ -76,7 +110,7 @@ class Observations:
             name for name in hidden.values if name not in {*parameters.values, *hidden.whole, *hidden.lets}
         ]
         self.scope = Scope(values, Examples(examples, movable), {*hidden.whole, *parameters.integers})
-        self.scope.lets = hidden.lets
+        self.scope.lets, self._hidden = hidden.lets, list(variables)
         self.terms = {
             name: self.scope.scalar(formula, f"the law of {name!r}", random=True)
             for name, formula in observe.items()
@@ -87,8 +121,8 @@ class Observations:
 
     def _cases(self, name: str) -> list[structure.Case]:
         found = structure.cases(self.terms[name].expression)
-        shared = {each for term in self.scope.lets.values() for each in _draws(term.expression)}
-        if found is None or shared & _draws(self.terms[name].expression):
+        lets = (entry for term in self.scope.lets.values() for entry in _entries(term.expression))
+        if found is None or structure.draws_in(*lets) & structure.draws_in(self.terms[name].expression):
             raise ModelError(
                 f"The law of {name!r} has no known density. Give one distribution, such as 'Normal(x, sd)', "
                 "and move any other draw into the hidden state."
@@ -127,6 +161,27 @@ class Observations:
         point |= {seen(name).payload: rows.columns[name][at] for name in self.names}
         return parameters.at(rows.times[at]) | point
 
+    def impossible(self, terms: np.ndarray, rows: Rows, by_particles: bool = False) -> str | None:
+        """What to say of the first row whose term of the log-likelihood is -inf, if there is one."""
+        if np.isfinite(terms[-1]):
+            return None
+        row = int(np.isfinite(terms).argmin())
+        values = ", ".join(f"{name} = {rows.columns[name][row]:g}" for name in self.names)
+        return f"The data in {rows.name(row)}, {values}, are impossible " + (
+            "for every particle, so the log-likelihood is -inf. Check the row and the parameters; if the row "
+            "is only unlikely, use more particles."
+            if by_particles
+            else "under the model, so the log-likelihood is -inf. Check the row, or mark it as a gap with NaN."
+        )
+
+    def require_possible(self, terms: np.ndarray, rows: Rows, by_particles: bool = False) -> None:
+        if message := self.impossible(terms, rows, by_particles):
+            raise ValueError(message)
+
+    def count(self, rows: Rows) -> int:
+        """How many values were seen."""
+        return sum(int(np.count_nonzero(~np.isnan(rows.columns[name]))) for name in self.names)
+
     def error(
         self, parameters: Parameters, rows: Rows, row: int, state: Mapping[str, float]
     ) -> SimulationError:
@@ -141,41 +196,69 @@ class Observations:
             "Check the formula, the parameters and the data."
         )
 
+    @functools.cached_property
+    def inputs(self) -> list[str]:
+        """The hidden variables that the laws use."""
+        used = graph.symbols_in(*(term.expression for term in self.terms.values()))
+        return [name for name in self._hidden if name in used]
+
+    def drawing(self, parameters: Parameters) -> Kernel:
+        """For each of "count" entries: a draw from the laws at a "row", from the stream of that and a "path"."""
+
+        def describe() -> None:
+            with across(0, argument("count", INT)) as entry:
+                row, path = (Buffer(name, np.int64)[entry] for name in ("row", "path"))
+                point = self.load(parameters, row) | {
+                    name: Buffer(f"state {name}")[entry] for name in self.inputs
+                }
+                stream = Stream(path + ((row + argument("earlier", INT)) << 32), OBSERVE)
+                formulas = graph.substitute((term.expression for term in self.terms.values()), point)
+                for name, value in zip(self.names, realize(formulas, stream), strict=True):
+                    Buffer(f"drawn {name}")[entry] = value
+
+        return cached(self.cache, "drawing", lambda: Kernel(describe))
+
     def draw(
         self,
         parameters: Parameters,
         rows: Rows,
-        names: Sequence[str],
-        states: np.ndarray,
+        states: Mapping[str, np.ndarray],
+        places: tuple[np.ndarray, np.ndarray],
         seed: int,
-        at: np.ndarray,
-    ) -> np.ndarray:
-        """Observations `(row, series, path)` of states `(row, variable, path)`, at some rows."""
-        count, variables, paths = states.shape
+        runner: Runner,
+    ) -> dict[str, np.ndarray]:
+        """Observations of tables of states. `places` are their rows and paths, which broadcast to a table."""
+        kernel, (row, path) = self.drawing(parameters), np.broadcast_arrays(*places)
+        shared = {"earlier": rows.earlier, "keys": all_keys(seed), **parameters.buffers, **rows.buffers}
+        drawn = {name: np.empty(row.shape) for name in self.names}
 
-        def describe() -> None:
-            width = argument("paths", INT)
-            with span(0, argument("rows", INT)) as step:
-                row = element("at", step, INT)
-                point = self.load(parameters, row)
-                with across(0, width) as path:
-                    stream = Stream(path + ((row + argument("earlier", INT)) << 32), OBSERVE)
-                    for cell, name in enumerate(names):
-                        point[name] = element("states", path + (step * variables + cell) * width)
-                    formulas = graph.substitute((term.expression for term in self.terms.values()), point)
-                    for series, value in enumerate(realize(formulas, stream)):
-                        Buffer("drawn")[path + (step * len(self.names) + series) * width] = value
+        def fill(first: int, last: int) -> None:
+            part, count = slice(first, last), (last - first) * row.shape[1]
+            own: dict[str, Any] = {f"drawn {name}": each[part] for name, each in drawn.items()}
+            own |= {f"state {name}": np.ascontiguousarray(states[name][part], float) for name in self.inputs}
+            own |= {"row": np.ascontiguousarray(row[part]), "path": np.ascontiguousarray(path[part])}
+            kernel.launch(shared | own | {"count": count}, count)
 
-        drawn = np.empty((count, len(self.names), paths))
-        arguments = {"states": states, "drawn": drawn, "paths": paths, "rows": count, "at": at}
-        arguments |= {"earlier": rows.earlier, "keys": all_keys(seed), **parameters.buffers, **rows.buffers}
-        cached(self.cache, ("draw", *names, variables), lambda: Kernel(describe)).launch(arguments, paths)
-        if np.isnan(drawn).any():
-            row, _, path = np.argwhere(np.isnan(drawn))[0]
-            raise self.error(parameters, rows, at[row], dict(zip(names, states[row, :, path], strict=False)))
+        if row.size > _DRAWS_A_CHUNK:
+            list(runner.map(fill, len(row), max(_DRAWS_A_CHUNK // row.shape[1], 1)))
+        else:
+            fill(0, len(row))
+        for values in drawn.values():
+            if np.isnan(values).any():
+                at = tuple(np.argwhere(np.isnan(values))[0])
+                raise self.error(parameters, rows, row[at], {name: states[name][at] for name in self.inputs})
         return drawn
 
 
-def _draws(value: Any) -> set[Expression]:
-    entries = [value] if isinstance(value, Expression) else np.asarray(value, object).flat
-    return {each for each in graph.walk(entries) if each.operation == "draw"}
+@dataclass(frozen=True)
+class Hidden:
+    """A process and how it is seen. `parameters` has those of both."""
+
+    system: System
+    observations: Observations
+    parameters: Parameters
+    reset: Sequence[str]
+
+
+def _entries(value: Any) -> Any:
+    return [value] if isinstance(value, Expression) else np.asarray(value, object).flat

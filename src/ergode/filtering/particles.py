@@ -1,6 +1,6 @@
 """Set a particle filter up, run it, and say what went wrong if it stops."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,32 +11,24 @@ from ergode.engine.kernel import INTERPRETED_LANES, Fault
 from ergode.engine.runner import Runner, cancel_flag, require_memory
 from ergode.errors import SimulationError
 from ergode.filtering import loop
-from ergode.filtering.loop import COUNT, FIRST, LINE, PLACE, ROW, SEGMENT, SLOTS, STOPS, STREAM, WORKER
-from ergode.filtering.observations import RESAMPLE, Observations, Rows, all_keys
+from ergode.filtering.loop import COUNT, FIRST, PADDING, PLACE, ROW, SEGMENT, SLOTS, STOPS, STREAM, WORKER
+from ergode.filtering.observations import RENEW, RESAMPLE, Hidden, Rows, all_keys, key_for
+from ergode.filtering.renewal import MOST_THINNING, Renewal
 from ergode.filtering.resampling import SCHEMES
 from ergode.filtering.stages import Guide, Stages, summing
-from ergode.formulas.parameters import Parameters
 from ergode.formulas.scope import tier_of
-from ergode.formulas.system import System
 from ergode.paths import planning
-from ergode.paths.faults import explain
+from ergode.paths.faults import PathError, explain
 from ergode.paths.kernels import cached
 from ergode.paths.methods import METHODS
 
 # A block's arrays stay in the first-level cache. Paths are dearer, so smaller blocks are worth sharing.
 _BLOCK, _SMALLEST_BLOCK_OF_PATHS = 1024, 128
-_VALUES_A_BATCH = 2**22
+_VALUES_A_BATCH = 2**20
 _STEPS_WORTH_A_THREAD = 2**20
-
-
-@dataclass(frozen=True)
-class Hidden:
-    """A process and how it is seen. `parameters` has those of both."""
-
-    system: System
-    observations: Observations
-    parameters: Parameters
-    reset: Sequence[str]
+_MOST_REFINEMENTS = 4
+# Weighing is a short chain of dependent steps, which only many lanes at once can hide.
+_WIDE_LANES, _LONGEST_WIDE_PROGRAM = 32, 150
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,11 @@ class Jitter:
 
 @dataclass(frozen=True)
 class Settings:
-    """Particles are resampled when their effective size is under the share `threshold` of their number."""
+    """Particles are resampled when their effective size is under the share `threshold` of their number.
+
+    The starts of the `known` variables are given, not drawn. Without `moments`, only the likelihood is found.
+    The `plan` of a filter with similar parameters spares this one its pilot.
+    """
 
     particles: int
     seed: int
@@ -60,11 +56,10 @@ class Settings:
     scheme: str | None = None
     guide: Guide = field(default_factory=lambda: ({}, {}))
     jitter: Jitter = field(default_factory=Jitter)
-
-
-def _aligned(*shape: int) -> np.ndarray:
-    memory = np.zeros(int(np.prod(shape)) + LINE)
-    return memory[-memory.ctypes.data % 64 // 8 :][: len(memory) - LINE].reshape(shape)
+    known: tuple[str, ...] = ()
+    moments: bool = True
+    renews: bool = True
+    plan: planning.Plan | None = None
 
 
 class ParticleFilter:
@@ -82,18 +77,24 @@ class ParticleFilter:
     ) -> None:
         self.hidden, self.rows, self.settings = hidden, rows, settings
         system, moving, guide = hidden.system, tuple(settings.jitter.ranges), settings.guide
-        proposals = [(part, name, term.expression) for part in (0, 1) for name, term in guide[part].items()]
+        proposals = [(part, name, each) for part in (0, 1) for name, each in guide[part].items()]
         self.stages = stages = cached(
             hidden.observations.cache,
-            (system.discrete, moving, *((part, name, id(formula)) for part, name, formula in proposals)),
-            lambda: Stages(system, hidden.observations, hidden.parameters, moving, guide),
+            (system.discrete, moving, settings.known, *((*place, id(each)) for *place, each in proposals)),
+            lambda: Stages(system, hidden.observations, hidden.parameters, moving, settings.known, guide),
         )
         tiers = system.equations.tier, hidden.observations.tier, tier_of(each for *_, each in proposals)
         self._interpreted, self.plan = "interpreter" in tiers, self._plan()
+        self.keys = all_keys(settings.seed)
+        self.renewal = Renewal(hidden, stages.form.cells, key_for(self.keys, RENEW))
         self._allocate()
         for name, value in {**system.start, **(given or {})}.items():
             self.swarm.values[0, stages.quantities.index(name), : settings.particles] = value
         self.swarm.log_weights[:] = log_weights
+        self._refinements = 0
+        self._connect()
+
+    def _connect(self) -> None:
         self._calls = Calls(self._describe_calls(), loop.ENTRIES, len(self._room.failures))
         self._room = self._room._replace(frames=self._calls.frames)
 
@@ -105,56 +106,42 @@ class ParticleFilter:
                 raise ValueError("A process in discrete time is simulated exactly. Leave dt and scheme out.")
             return None
         times = rows.edges if rows.earlier else rows.times
-        request = self.stages.own_form, [self.hidden.system], times, settings.particles, settings.dt
-        plan = planning.plan(*request, settings.scheme, settings.runner)
+
+        def planned(dt: float | None, scheme: str | None) -> planning.Plan:
+            request = self.stages.own_form, [self.hidden.system], times, settings.particles
+            return planning.plan(*request, dt, scheme, settings.runner)
+
+        if (like := settings.plan) is not None and like.automatic:
+            run, other = planned(like.dt, like.method).runs[0], like.runs[0]
+            if len(run.schedule.stops) == len(other.schedule.stops):
+                return replace(like, runs=[replace(other, system=run.system, schedule=run.schedule)])
+        plan = planned(settings.dt, settings.scheme)
         if self.stages.moving and METHODS[plan.method].obstacle(self.stages.form):
-            return planning.plan(*request, "euler", settings.runner)
+            return planned(settings.dt, "euler")
         return plan
 
+    def _block(self) -> int:
+        if self._interpreted:
+            return INTERPRETED_LANES
+        even = self.settings.particles // (8 * PADDING) * PADDING
+        return _BLOCK if self.stages.is_discrete else min(max(even, _SMALLEST_BLOCK_OF_PATHS), _BLOCK)
+
     def _allocate(self) -> None:
-        count, rows, stages = self.settings.particles, len(self.rows), self.stages
-        quantities, cells = len(stages.quantities), stages.form.cells
+        count, rows, form, block = self.settings.particles, len(self.rows), self.stages.form, self._block()
+        quantities, blocks = len(self.stages.quantities), -(-count // block)
         require_memory(8.0 * count * (2 * quantities + 4), "Use fewer particles.")
-        block = (
-            _BLOCK if stages.is_discrete else min(max(count // 256 * 32, _SMALLEST_BLOCK_OF_PATHS), _BLOCK)
-        )
-        block = INTERPRETED_LANES if self._interpreted else block
-        blocks = -(-count // block)
         workers = 1 if self._interpreted else min(self.settings.runner.workers, blocks)
-        self._reset = np.array([name in self.hidden.reset for name in cells])
-        padded = -(-count // SLOTS) * SLOTS
-        log_weights = _aligned(padded)
-        log_weights[count:] = -np.inf
-        self.swarm = loop.Swarm(
-            _aligned(2, quantities, padded),
-            log_weights[:count],
-            _aligned(padded)[:count],
-            np.empty(count, np.int32),
-            np.array([np.log(count)]),
-            len(cells),
-            self._reset,
-            block,
-        )
+        self._reset = np.array([name in self.hidden.reset for name in form.cells])
+        self.swarm = loop.new_swarm(count, quantities, self._reset, block)
         self.terms, self.ess = np.full(rows, np.nan), np.full(rows, np.nan)
-        self.moments = np.full((2, quantities, rows), np.nan)
-        self._room = loop.Room(
-            np.zeros(3 * LINE, np.int64),
-            np.zeros(LINE * blocks, np.int64),
-            np.full(workers, -1),
-            np.zeros((workers, 2 * LINE), np.int64),
-            np.empty((0, 0), np.int64),
-            _aligned(workers, 3 + 2 * quantities, SLOTS),
-            np.empty((blocks, 3 + 2 * quantities)),
-            np.empty(blocks),
-            np.zeros(blocks + 1),
-            np.empty(count),
-        )
+        self.moments = np.full((2, quantities * self.settings.moments, rows), np.nan)
+        self._room = loop.new_room(count, blocks, self.moments.shape[1], workers)
         self._room.control[loop.TASK] = loop.REVIEW if self.rows.earlier else loop.ADVANCE
         shape = workers, min(block, count) * (self.plan is not None)
         self._handover = loop.Handover(
-            np.empty((*shape, len(cells))),
-            np.empty((*shape, len(stages.form.counts)), np.int64),
-            np.empty((*shape, len(stages.form.reals))),
+            np.empty((*shape, len(form.cells))),
+            np.empty((*shape, len(form.counts)), np.int64),
+            np.empty((*shape, len(form.reals))),
             np.empty(0, np.int64),
         )
 
@@ -165,7 +152,7 @@ class ParticleFilter:
             **self.hidden.system.buffers,
             **self.hidden.parameters.buffers,
             **self.rows.buffers,
-            "keys": all_keys(self.settings.seed),
+            "keys": self.keys,
             "values": Moving(swarm.values, PLACE),
             "log_weights": Moving(swarm.log_weights, FIRST),
             "weights": Moving(swarm.weights, FIRST),
@@ -175,7 +162,7 @@ class ParticleFilter:
             "count": Moving(0, COUNT),
             "stream": Moving(0, STREAM),
             "stride": swarm.values.shape[2],
-            "quantities": len(stages.quantities),
+            "quantities": self.moments.shape[1],
             "slots": swarm.block if self._interpreted else SLOTS,
             "level": swarm.level,
             "edges": self.rows.edges,
@@ -187,11 +174,12 @@ class ParticleFilter:
             if self.plan is None
             else self._path_call(self.plan, arguments)
         )
+        is_short = len(stages.weigh.program) < _LONGEST_WIDE_PROGRAM and not self._interpreted
         return [
             None if stages.jitter is None else Call(stages.jitter, arguments, SLOTS),
             None if self.rows.earlier or stages.start is None else Call(stages.start, arguments, lanes),
             move,
-            Call(stages.weigh, arguments, lanes),
+            Call(stages.weigh, arguments, lanes, _WIDE_LANES if is_short else None),
             Call(summing(), arguments, SLOTS),
         ]
 
@@ -215,66 +203,81 @@ class ParticleFilter:
         values = self.swarm.values[self._room.control[loop.SIDE], :, : self.settings.particles]
         return dict(zip(self.stages.form.cells, values, strict=False))
 
-    def run(self, keep: bool = False, weighted: bool = True, count: int | None = None) -> loop.Record:
+    @property
+    def weights(self) -> np.ndarray:
+        """Those of `particles`, which add up to 1."""
+        with np.errstate(invalid="ignore"):
+            weights = np.exp(self.swarm.log_weights - self.swarm.log_weights.max())
+        return weights / weights.sum()
+
+    def run(self, keep: bool = False, count: int | None = None) -> loop.Record:
         """Filter the next `count` rows, or all. With `keep`, the record has their particles."""
         control, particles = self._room.control, self.settings.particles
         first = int(control[loop.NOW])
         last = min(first + (count or len(self.rows)), len(self.rows))
         kept, quantities = (last - first) * keep, len(self.stages.quantities)
-        require_memory(
-            kept * particles * (8.0 * quantities + 12 * weighted), "Use fewer particles, paths or rows."
-        )
+        require_memory(kept * particles * (8.0 * quantities + 20), "Use fewer particles or rows.")
         record = loop.Record(
             self.terms,
             self.ess,
             self.moments,
             np.empty((kept, quantities, particles)),
-            np.empty((kept * weighted, particles)),
-            np.empty((kept * weighted, particles), np.int32),
+            np.empty((kept, particles)),
+            np.empty((kept, particles), np.int32),
         )
-        if first == 0 and not self.rows.earlier and self._reset.any():
-            self._advance(record, 0, 1, reset=False)
-        if control[loop.NOW] < last and self.terms[control[loop.NOW]] != -np.inf:
-            self._advance(record, first, last, reset=True)
+        while (row := control[loop.NOW]) < last and self.terms[row] != -np.inf:
+            if control[loop.RESAMPLED] == loop.CHOSEN and self.swarm.thinning[0] >= self._most_thinning:
+                self._renew()
+            starting = bool(row + self.rows.earlier == 0 and self._reset.any())
+            self._advance(record, first, 1 if starting else last, reset=not starting)
         return record
 
     def batches(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Filter all rows, yielding a few at a time: the first's number, their particles and log weights."""
-        count = max(_VALUES_A_BATCH // (self.settings.particles * (len(self.stages.quantities) + 2)), 1)
+        """Filter all rows, yielding a few at a time: the first's number, their particles and weights."""
+        count = max(_VALUES_A_BATCH // (self.settings.particles * (len(self.stages.quantities) + 2)), 2)
         for first in range(0, len(self.rows), count):
             record = self.run(keep=True, count=count)
             done = int(self._room.control[loop.NOW]) - first
-            yield first, record.values[:done], record.log_weights[:done]
+            yield first, record.values[:done], record.weights[:done]
             if done < len(record.values):
                 return
 
+    @property
+    def _most_thinning(self) -> float:
+        return MOST_THINNING if self.settings.renews and self.renewal.is_possible else np.inf
+
+    def _renew(self) -> None:
+        swarm, control = self.swarm, self._room.control
+        own, parents = (
+            swarm.values[side, : swarm.carried, : len(swarm.ancestors)]
+            for side in (control[loop.SIDE], 1 - control[loop.SIDE])
+        )
+        own[:] = parents.take(swarm.ancestors, axis=1)
+        self.renewal.renew(own, self.rows.earlier + control[loop.NOW])
+        control[loop.RESAMPLED], swarm.thinning[0] = loop.INHERITED, 0.0
+
     def _advance(self, record: loop.Record, kept_from: int, last: int, reset: bool) -> None:
         settings, room = self.settings, self._room
-        key = all_keys(settings.seed).view(np.uint64)[4 * RESAMPLE :][:4]
-        least = settings.threshold * settings.particles
-        rule = loop.Rule(SCHEMES.index(settings.resampling), least, key, self.rows.earlier)
-        room.claims[:] = 0
-        room.control[[loop.PHASE, loop.UNTIL, loop.KEPT_FROM]] = 1, last, kept_from
-        given = (
-            self._calls.table,
-            self.swarm._replace(reset=self._reset & reset),
-            rule,
-            record,
-            self._handover,
-            room,
+        rule = loop.Rule(
+            SCHEMES.index(settings.resampling),
+            settings.threshold * settings.particles,
+            key_for(self.keys, RESAMPLE),
+            self.rows.earlier,
+            self._most_thinning,
         )
+        # The blocks that finished before one failed are not run again.
+        room.claims[:] = (room.claims == room.claims.max()) & (room.control[loop.DONE] > 0)
+        room.control[[loop.PHASE, loop.UNTIL, loop.KEPT_FROM]] = 1, last, kept_from
+        swarm = self.swarm._replace(reset=self._reset & reset)
+        given = self._calls.table, swarm, rule, record, self._handover, room
 
         def take_part(worker: int, _stop: int) -> None:
             take_own_core(worker, len(room.frames))
             loop.work(worker, *given, cancel_flag(), yield_address())
 
         steps = settings.particles * (self.rows.edges[last] - self.rows.edges[kept_from])
-        if (
-            self.plan is None
-            and len(room.frames) == 1
-            and steps < _STEPS_WORTH_A_THREAD
-            and not self._interpreted
-        ):
+        is_brief = self.plan is None and steps < _STEPS_WORTH_A_THREAD and not self._interpreted
+        if is_brief and len(room.frames) == 1:
             take_part(0, 1)
         else:  # On other threads, so that this one can answer Ctrl-C.
             list(Runner(settings.runner.threads, progress=False).map(take_part, len(room.frames), 1))
@@ -282,7 +285,16 @@ class ParticleFilter:
             try:
                 self._calls.raise_failure(room.failures[worker], worker)
             except Fault as fault:
-                raise self._explain(fault, int(room.control[loop.NOW])) from None
+                self._refine_or_raise(self._explain(fault, int(room.control[loop.NOW])))
+                return
+
+    def _refine_or_raise(self, error: SimulationError) -> None:
+        """One particle in a million can reach where the pilot's step is unstable."""
+        curable = isinstance(error, PathError) and (error.unstable or error.kind == "step")
+        if not (curable and self.plan and self.plan.automatic) or self._refinements == _MOST_REFINEMENTS:
+            raise error from None
+        self.plan, self._refinements, self._room.failures[:] = self.plan.refined(), self._refinements + 1, -1
+        self._connect()
 
     def _explain(self, fault: Fault, row: int) -> SimulationError:
         hidden, form = self.hidden, replace(self.stages.form, resumes=False)

@@ -53,18 +53,20 @@ def resample_block(
     shift, state = next_uniform(state)
     seed, count = state[0] if scheme == STRATIFIED else np.uint64(0), len(weights)
     level, scale = offsets[block], scales[block]
+    first, last = block * size, min(block * size + size, count)
     begin = place = _points_below(level, shift, seed)
-    end, parent = min(_points_below(offsets[block + 1], shift, seed), count), 0
+    end = min(_points_below(offsets[block + 1], shift, seed), count)
+    while last > first and weights[last - 1] == 0:  # Rounding must not leave one of these any offspring.
+        last -= 1
     for slot in range(np.uint64(begin), np.uint64(end)):
         ancestors[slot] = 0
     # Each particle marks where its offspring begin, and a childless one is overwritten. Nothing branches.
-    for particle in range(np.uint64(block * size), np.uint64(min(block * size + size, count))):
-        parent = int(np.int64(particle)) if weights[particle] > 0 else parent
+    for particle in range(np.uint64(first), np.uint64(last)):
         if place < end:
-            ancestors[np.uint64(place)] = parent
+            ancestors[np.uint64(place)] = particle
         level += weights[particle] * scale
         place = _points_below(level, shift, seed)
-    parent = 0
+    parent = np.int32(0)
     for slot in range(np.uint64(begin), np.uint64(end)):
         ancestors[slot] = parent = max(parent, ancestors[slot])
 
@@ -72,10 +74,10 @@ def resample_block(
 @without_allocation
 def _points_below(level: float, shift: float, seed: np.uint64) -> int:
     """With one point in each unit interval: at `shift`, or if there is a seed, at a place hashed from it."""
-    whole = int(level)
     if seed:
-        shift = np.int64(generator.scramble(seed + _GOLDEN * np.uint64(whole)) >> np.uint64(11)) * 2.0**-53
-    return whole + (shift < level - whole)
+        bits = generator.scramble(seed + _GOLDEN * np.uint64(int(level)))
+        shift = (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
+    return int(level + (1 - shift))
 
 
 @without_allocation

@@ -1,9 +1,8 @@
-"""Reweight a particle filter's history by later data, without collapsing onto one ancestor.
-
-Each smoother yields, from the last row back, the weights of that row's particles.
-"""
+"""Reweight a particle filter's history by later data, without collapsing onto one ancestor."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +12,11 @@ from ergode.engine.kernel import Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, span
 from ergode.engine.streams import Stream
 from ergode.filtering.loop import Record
-from ergode.filtering.observations import BACKWARD, all_keys
+from ergode.filtering.observations import BACKWARD, key_for
 from ergode.filtering.particles import ParticleFilter
+from ergode.filtering.renewal import representatives
 from ergode.filtering.resampling import resample
-from ergode.filtering.stages import transition_density
+from ergode.filtering.stages import steps_of, transition_density
 from ergode.paths.kernels import cached
 
 _TRIES = 4
@@ -24,22 +24,59 @@ _TRIES = 4
 _THINNING = 3
 # A shorter lag is refused if it moves a mean by more than this many standard errors.
 _SIGNIFICANT = 3.5
+_FEWEST_IN_A_PART = 500
 
 
-def smoother(run: ParticleFilter, record: Record) -> tuple[str, Iterator[np.ndarray]]:
-    """The name of the best method for the model, and its weights."""
-    equations = run.hidden.system.equations
+class History(NamedTuple):
+    """Particles `(row, quantity, particle)`, and their weights given all the data."""
+
+    method: str
+    values: np.ndarray
+    weights: np.ndarray
+
+
+def smooth(run: ParticleFilter, record: Record) -> History:
+    """By the best method for the model. Each yields the weights of one row, from the last back."""
+    equations, weights = run.hidden.system.equations, np.empty_like(record.weights)
     walled = any(walls.confines for walls in equations.walls.values())
-    if run.stages.is_discrete and not walled:
-        density = transition_density(dict(equations.updates), equations.names)
-        if density is not None:
-            return "backward sampling", _sample_backward(run, record, density)
-    return "adaptive lag", _follow_ancestors(record)
+    names = [name for name in equations.names if name not in run.settings.known]
+    density = (
+        transition_density(steps_of(equations), names) if run.stages.is_discrete and not walled else None
+    )
+    method, weightings = (
+        ("adaptive lag", _follow_ancestors(record))
+        if density is None
+        else ("backward sampling", _sample_backward(run, record, density))
+    )
+    for row, weighting in zip(weights[::-1], weightings, strict=True):
+        row[:] = weighting
+    return History(method, record.values, weights)
 
 
-def _weights(record: Record, row: int) -> np.ndarray:
-    weights = np.exp(record.log_weights[row] - record.log_weights[row].max())
-    return weights / weights.sum()
+def smooth_given_constants(finished: ParticleFilter) -> History:
+    """A constant has its last filtered law at every row. Smooth given a few values that stand for that law.
+
+    Renewal, which found the law, broke the line from each particle to its ancestors.
+    """
+    names, settings, key = finished.renewal.names, finished.settings, key_for(finished.keys, BACKWARD)
+    cloud = np.array([finished.particles[name] for name in names])
+    points, shares = representatives(cloud.take(resample(finished.weights, "systematic", key, 0), axis=1))
+    parts = []
+    for number, (point, share) in enumerate(zip(points.T, shares, strict=True), start=1):
+        count = max(round(share * settings.particles), min(_FEWEST_IN_A_PART, settings.particles))
+        own = replace(
+            settings, particles=count, seed=settings.seed + number, known=tuple(names), renews=False
+        )
+        run = ParticleFilter(finished.hidden, finished.rows, own, dict(zip(names, point, strict=True)))
+        record = run.run(keep=True)
+        if np.isfinite(run.terms[-1]):
+            parts.append(smooth(run, record))
+            parts[-1].weights[:] *= share
+    if not parts:
+        raise ValueError(f"Given {', '.join(names)}, no particle explains all the data. Use more particles.")
+    methods, values, weights = zip(*parts, strict=True)
+    joined = np.concatenate(weights, axis=1)
+    return History(methods[0], np.concatenate(values, axis=2), joined / joined.sum(axis=1, keepdims=True))
 
 
 def _describe_backward(run: ParticleFilter, density: Expression) -> None:
@@ -74,27 +111,20 @@ def _describe_backward(run: ParticleFilter, density: Expression) -> None:
 
 def _sample_backward(run: ParticleFilter, record: Record, density: Expression) -> Iterator[np.ndarray]:
     """Backward simulation in time linear in the particles: see Bunch and Godsill (2013)."""
-    rows, count = record.log_weights.shape
+    rows, count = record.weights.shape
     kernel = cached(
         run.hidden.observations.cache,
         (run.stages, "backward"),
         lambda: Kernel(lambda: _describe_backward(run, density)),
     )
-    keys = all_keys(run.settings.seed)
-    key = keys.view(np.uint64)[4 * BACKWARD :]
-    yield (weights := _weights(record, rows - 1))
-    chosen = resample(weights, "systematic", key, -rows)
-    arguments = {**run.hidden.parameters.buffers, "keys": keys, "count": count, "chosen": chosen}
+    key = key_for(run.keys, BACKWARD)
+    yield record.weights[-1]
+    chosen = resample(record.weights[-1], "systematic", key, -rows)
+    arguments = {**run.hidden.parameters.buffers, "keys": run.keys, "count": count, "chosen": chosen}
     for row in range(rows - 2, -1, -1):
-        arguments |= {
-            "earlier": record.values[row],
-            "later": record.values[row + 1],
-            "time": run.rows.times[row],
-        }
-        arguments |= {"ancestors": record.ancestors[row + 1], "stream": row << 32}
-        kernel.launch(
-            {**arguments, "pool": resample(_weights(record, row), "systematic", key, -row - 1)}, count
-        )
+        arguments |= {"earlier": record.values[row], "later": record.values[row + 1], "stream": row << 32}
+        arguments |= {"ancestors": record.ancestors[row + 1], "time": run.rows.times[row]}
+        kernel.launch(arguments | {"pool": resample(record.weights[row], "systematic", key, -row - 1)}, count)
         yield np.bincount(chosen, minlength=count) / count
 
 
@@ -103,18 +133,18 @@ def _follow_ancestors(record: Record) -> Iterator[np.ndarray]:
 
     It moves only if that changes no mean beyond the noise, so data count for as long as they matter.
     """
-    rows, count = record.log_weights.shape
+    rows, count = record.weights.shape
 
     def passed_back(weights: np.ndarray, start: int, stop: int) -> np.ndarray:
         for row in range(start, stop, -1):
             weights = np.bincount(record.ancestors[row], weights, count)
         return weights
 
-    anchor, weights, next_try = rows - 1, _weights(record, rows - 1), rows
+    anchor, weights, next_try = rows - 1, record.weights[-1], rows
     for row in range(rows - 1, -1, -1):
         if row < next_try and _size(weights) < count ** (2 / 3):
             nearer = (row + anchor + 1) // 2
-            other = passed_back(_weights(record, nearer), nearer, row)
+            other = passed_back(record.weights[nearer], nearer, row)
             if _size(other) < record.ess[row] / _THINNING and _agree(record.values[row], weights, other):
                 anchor, weights = nearer, other
             next_try = row - (anchor - row) // 8

@@ -5,6 +5,7 @@ They take "values", a block of `(quantity, particle)` with rows "stride" apart, 
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,12 +22,12 @@ from ergode.engine.lanes import Buffer, Variable, across, argument, fail, masked
 from ergode.engine.streams import Stream
 from ergode.errors import ModelError
 from ergode.filtering import structure
-from ergode.filtering.loop import SLOTS
+from ergode.filtering.loop import PADDING, SLOTS
 from ergode.filtering.observations import JITTER, START, STEP, Observations, seen
 from ergode.formulas.discrete import DiscreteEquations
+from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parameters import Parameters
-from ergode.formulas.scope import Term
 from ergode.formulas.system import System
 from ergode.paths.form import Form
 from ergode.paths.path import Path
@@ -36,7 +37,7 @@ _MOST_NODES_PAIRED = 200
 
 Formulas = Mapping[str, Expression]
 # Formulas for the first row and for the others, by variable.
-Guide = tuple[Mapping[str, Term], Mapping[str, Term]]
+Guide = tuple[Formulas, Formulas]
 
 
 def _load(quantity: Any, particle: Expression) -> Expression:
@@ -51,10 +52,16 @@ def _larger(first: Expression, second: Expression) -> Expression:
     return where(first > second, first, second)
 
 
-def _each_in_slot(slot: Expression, body: Callable[[Expression], None]) -> None:
-    """This may run past "count", into padding whose weight is 0."""
-    with span(0, argument("count", INT), SLOTS) as base:
-        body(slot + base)
+def _reduced(
+    slot: Expression, join: Callable[..., Any], start: float, *terms: Callable[..., Any]
+) -> list[Any]:
+    """Fold each `term(so far, particle)` over a slot, in several runs that do not wait for one another."""
+    runs = [[Variable(start) for _ in terms] for _ in range(0, PADDING, SLOTS)]
+    with span(0, argument("count", INT), PADDING) as base:
+        for number, run in enumerate(runs):
+            for each, term in zip(run, terms, strict=True):
+                each.value = term(each.value, slot + (base + number * SLOTS))
+    return [functools.reduce(join, (each.value for each in same)) for same in zip(*runs, strict=True)]
 
 
 @functools.cache
@@ -62,56 +69,55 @@ def summing() -> Kernel:
     """Turn log weights into weights, and write each slot's sums to "parts" for `loop._merge_slots`."""
     parts, logs, weights = Buffer("parts"), Buffer("log_weights"), Buffer("weights")
 
-    def summed(
-        slot: Expression, *terms: Callable[[Expression, Expression], Any], start: float = 0.0
-    ) -> list[Any]:
-        sums = [Variable(start) for _ in terms]
+    def summed(slot: Expression, term: Callable[[Expression], Any]) -> Expression:
+        def add(so_far: Expression, particle: Expression) -> Expression:
+            return multiply_add(weights[particle], term(particle), so_far)
 
-        def add(particle: Expression) -> None:
-            for each, term in zip(sums, terms, strict=True):
-                each.value = term(each.value, particle)
-
-        _each_in_slot(slot, add)
-        return [each.value for each in sums]
+        return _reduced(slot, operator.add, 0.0, add)[0]
 
     def describe() -> None:
         with across(0, SLOTS) as slot:
-            (parts[slot],) = summed(slot, lambda most, at: _larger(most, logs[at]), start=-np.inf)
+            (parts[slot],) = _reduced(slot, _larger, -np.inf, lambda most, at: _larger(most, logs[at]))
         peak = functools.reduce(_larger, (parts[slot] for slot in range(SLOTS)))
         shift = Variable(where(isfinite(peak), peak, 0.0), uniform=True).value
+
+        def weigh(mass: Expression, particle: Expression) -> Expression:
+            weights[particle] = weight = exp(logs[particle] - shift)
+            return mass + weight
+
         with across(0, SLOTS) as slot:
-            sums = Variable(0.0), Variable(0.0)
-
-            def weigh(particle: Expression) -> None:
-                weights[particle] = weight = exp(logs[particle] - shift)
-                sums[0].value, sums[1].value = (
-                    sums[0].value + weight,
-                    multiply_add(weight, weight, sums[1].value),
-                )
-
-            _each_in_slot(slot, weigh)
-            mass = sums[0].value
-            parts[slot], parts[slot + SLOTS], parts[slot + 2 * SLOTS] = peak, mass, sums[1].value
+            (mass,) = _reduced(slot, operator.add, 0.0, weigh)
+            parts[slot], parts[slot + SLOTS] = peak, mass
+            parts[slot + 2 * SLOTS] = summed(slot, weights.__getitem__)
             with span(0, argument("quantities", INT)) as row:
-                (moment,) = summed(slot, lambda sum, at: multiply_add(weights[at], _load(row, at), sum))
-                mean = Variable(where(mass > 0, moment / mass, 0.0)).value
-                (spread,) = summed(
-                    slot, lambda sum, at: multiply_add(weights[at], (_load(row, at) - mean) ** 2, sum)
-                )
+                mean = Variable(where(mass > 0, summed(slot, lambda at: _load(row, at)) / mass, 0.0)).value
+                spread = summed(slot, lambda at: (_load(row, at) - mean) ** 2)
                 parts[slot + (3 + 2 * row) * SLOTS], parts[slot + (4 + 2 * row) * SLOTS] = mean, spread
 
     return Kernel(describe)
 
 
-def transition_density(terms: Mapping[str, Term], names: Sequence[str]) -> Expression | None:
+def steps_of(equations: Equations) -> dict[str, Expression]:
+    """Of a process in discrete time."""
+    return {name: term.expression for name, term in equations.updates}
+
+
+def starts_given(equations: Equations, known: Sequence[str]) -> dict[str, Expression]:
+    """The formula of each start, with the symbols of the `known` variables in place of their own."""
+    starts = {name: term.expression for name, term in equations.start.items()}
+    # A start that is drawn given another holds that one's formula, and so is the longer.
+    for name in sorted(known, key=lambda name: -len(list(graph.walk([starts[name]])))):
+        rewritten = graph.rewrite(starts.values(), {starts[name]: symbol(name)}.get)
+        starts = dict(zip(starts, rewritten, strict=True))
+    return starts
+
+
+def transition_density(formulas: Formulas, names: Sequence[str]) -> Expression | None:
     """The log density with which the named formulas give the symbols "next NAME", if there is one."""
-    draws = {
-        name: {each for each in graph.walk([term.expression]) if each.operation == "draw"}
-        for name, term in terms.items()
-    }
+    draws = {name: structure.draws_in(formula) for name, formula in formulas.items()}
     densities = []
     for name in names:
-        alternatives = structure.cases(terms[name].expression) if draws.get(name) else None
+        alternatives = structure.cases(formulas[name]) if draws.get(name) else None
         if alternatives is None or any(draws[name] & own for other, own in draws.items() if other != name):
             return None
         densities.append(structure.log_density(alternatives, symbol(f"next {name}")))
@@ -119,7 +125,10 @@ def transition_density(terms: Mapping[str, Term], names: Sequence[str]) -> Expre
 
 
 class Stages:
-    """The kernels of one model. The `moving` parameters are carried by each particle, as variables are."""
+    """The kernels of one model. The `moving` parameters are carried by each particle, as variables are.
+
+    The `known` variables are given their starts, which other starts may depend on.
+    """
 
     def __init__(
         self,
@@ -127,11 +136,12 @@ class Stages:
         observations: Observations,
         parameters: Parameters,
         moving: Sequence[str],
+        known: Sequence[str],
         guide: Guide,
     ) -> None:
         self._observations, self._parameters, self._guide = observations, parameters, guide
         self._equations = equations = system.equations
-        self.moving = list(moving)
+        self.moving, self.known = list(moving), list(known)
         if self.moving:
             equations = copy.copy(equations)
             equations.variables, equations.cache = list(dict.fromkeys([*equations.variables, *moving])), {}
@@ -143,17 +153,16 @@ class Stages:
     @functools.cached_property
     def start(self) -> Kernel | None:
         """Draws the starts that are not the same for all."""
-        terms = {
-            name: term
-            for name, term in self._equations.start.items()
-            if name not in self.moving
-            and (
-                has_draws([term.expression])
-                or graph.symbols_in(term.expression) & {*self.moving}
-                or name in self._guide[0]
-            )
+        given = {*self.moving, *self.known}
+        formulas = {
+            name: formula
+            for name, formula in starts_given(self._equations, self.known).items()
+            if name not in given
+            and (has_draws([formula]) or graph.symbols_in(formula) & given or name in self._guide[0])
         }
-        return Kernel(lambda: self._assign(terms, self._guide[0], cast(0), "start", START)) if terms else None
+        if not formulas:
+            return None
+        return Kernel(lambda: self._assign(formulas, self._guide[0], cast(0), "start", START))
 
     @functools.cached_property
     def step(self) -> Kernel:
@@ -162,14 +171,14 @@ class Stages:
         def describe() -> None:
             row = argument("row", INT)
             with span(element("edges", row), element("edges", row + 1), interruptible=True) as time:
-                self._assign(dict(self._equations.updates), self._guide[1], time, "iteration", STEP)
+                self._assign(steps_of(self._equations), self._guide[1], time, "iteration", STEP)
 
         return Kernel(describe)
 
     def _assign(
         self,
-        terms: Mapping[str, Term],
-        proposal: Mapping[str, Term],
+        formulas: Formulas,
+        proposal: Formulas,
         time: Expression,
         kind: str,
         purpose: int,
@@ -177,7 +186,6 @@ class Stages:
         parameters, now = self._parameters, cast(time, FLOAT)
         point = self._observations.load(parameters, argument("row", INT)) if proposal else parameters.loads()
         point |= {**parameters.load_pieces(now), "t": now}
-        formulas = {name: term.expression for name, term in terms.items()}
         if kind == "start" and self.moving:
             formulas = {
                 name: rint(each) if name in self.form.discrete else each for name, each in formulas.items()
@@ -186,8 +194,7 @@ class Stages:
         if not proposal:
             self._sweep(formulas, None, point, stream, kind)
             return
-        proposed = {name: term.expression for name, term in proposal.items()}
-        densities = transition_density(terms, list(proposal)), transition_density(proposal, list(proposal))
+        densities = transition_density(formulas, list(proposal)), transition_density(proposal, list(proposal))
         if (
             densities[0] is None
             or densities[1] is None
@@ -198,16 +205,16 @@ class Stages:
                 "each must be one distribution of its own, such as 'Normal(rho*x, sigma)', with no wall."
             )
         (ratio,) = graph.substitute(
-            [densities[0] - densities[1]], {f"next {name}": each for name, each in proposed.items()}
+            [densities[0] - densities[1]], {f"next {name}": each for name, each in proposal.items()}
         )
-        needed = graph.symbols_in(*proposed.values()) & {
+        needed = graph.symbols_in(*proposal.values()) & {
             seen(name).payload for name in self._observations.names
         }
         gap = any_of(isnan(point[name]) for name in sorted(needed))
         with when(gap):
             self._sweep(formulas, None, point, stream, kind)
         with when(~gap):
-            self._sweep(formulas | proposed, ratio, point, stream, kind)
+            self._sweep({**formulas, **proposal}, ratio, point, stream, kind)
 
     def _sweep(
         self,
@@ -274,17 +281,12 @@ class Stages:
             spread = element("spreads", argument("row", INT))
             with across(0, SLOTS) as slot:
                 stream = Stream(slot + argument("stream", INT), JITTER)
-
-                def move(particle: Expression) -> None:
+                with span(0, argument("count", INT), SLOTS) as base:
                     normals = [each for _ in self.moving[::2] for each in stream.normal_pair()]
                     for at, name in enumerate(self.moving):
                         limits = (element("ranges", 3 * at + part) for part in range(3))
-                        cell = self.form.cells[name]
-                        _store(
-                            cell, particle, _jittered(_load(cell, particle), spread * normals[at], *limits)
-                        )
-
-                _each_in_slot(slot, move)
+                        place = self.form.cells[name], slot + base
+                        _store(*place, _jittered(_load(*place), spread * normals[at], *limits))
 
         return Kernel(describe) if self.moving else None
 

@@ -17,6 +17,10 @@ from ergode.formulas.examples import has_draws
 Linear = dict[Expression | None, Expression]
 
 
+def draws_in(*roots: Expression) -> set[Expression]:
+    return {each for each in graph.walk(roots) if each.operation == "draw"}
+
+
 def linear_forms(roots: Iterable[Expression], unknown: Callable[[Expression], bool]) -> list[Linear] | None:
     """Each root as a linear function of the unknown nodes, or None if one is not."""
     roots = list(roots)
@@ -80,7 +84,7 @@ def cases(value: Expression) -> list[Case] | None:
             for side, branch in ((condition, chosen), (~condition, otherwise))
             for case in branch
         ]
-    draws = [each for each in graph.walk([value]) if each.operation == "draw"]
+    draws = list(draws_in(value))
     forms = linear_forms([value], lambda each: each.operation == "draw")
     if forms is None or len(draws) > 1:
         return None

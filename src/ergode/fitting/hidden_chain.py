@@ -2,25 +2,23 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ergode.api.chain import MarkovChain
-from ergode.api.chain_states import label_at
-from ergode.api.fit import Fit
-from ergode.api.state_space import StateSpace
-from ergode.api.state_space_problem import Problem, Request
-from ergode.api.state_space_solvers import ChainSolver
-from ergode.chains.matrices import off_diagonal, plus_diagonal, row_sums
+from ergode.chains.matrices import Matrix, off_diagonal, plus_diagonal, row_sums
+from ergode.engine.runner import Runner
 from ergode.errors import choices, warn
+from ergode.filtering.chain import ChainModel, HiddenChain
 from ergode.filtering.expectation import ClosedForm, Expectation, expected_log, probability_tables
+from ergode.filtering.observations import Rows, total_of
 from ergode.fitting.free import Free
 from ergode.fitting.likelihood import Optimum, assess, improve, maximize
+from ergode.formulas.parameters import Parameters
 
 _MOST_STEPS_ALONE, _MOST_STEPS_FIRST = 2000, 100
 _TOLERANCE = 1e-7
@@ -30,36 +28,58 @@ _UNUSED = 1e-4
 Values = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class ChainProblem:
+    """`free` and `bounds` are the user's. `implied` adds to those bounds the ones that the model implies."""
+
+    model: ChainModel
+    states: list[Any]
+    rows: Rows
+    runner: Runner
+    free: Sequence[str] | None
+    bounds: Mapping[str, Any]
+    implied: Callable[[Sequence[str], Mapping[str, Any]], dict[str, Any]]
+
+
+class ChainFit(NamedTuple):
+    """`table` and `log_likelihood` may be functions, as `Fit` allows."""
+
+    model: ChainModel
+    table: Any
+    log_likelihood: Any
+    free_parameters: int
+    attrs: dict[str, Any]
+
+
 class _Layout:
     """The free values by name. The chain's own are its positive entries, as a vector.
 
     `groups` numbers the entries of each vector of probabilities by the sum that they belong to.
     """
 
-    def __init__(self, problem: Problem, request: Request) -> None:
-        self.space = space = problem.space
-        self.discrete = isinstance(space.hidden, MarkovChain)
-        self.least_probability = _UNUSED / problem.observations
+    def __init__(self, problem: ChainProblem) -> None:
+        self.problem, model = problem, problem.model
+        self.discrete, parameters = model.discrete, model.parameters
+        self.least_probability = _UNUSED / model.observations.count(problem.rows)
         self.own = "matrix" if self.discrete else "rates"
-        known = [self.own, *(name for name in space.params if name not in space._parameters.tables)]
-        self.names = list(dict.fromkeys(known if request.free is None else request.free))
-        for name in (*self.names, *(request.bounds or {})):
+        known = [self.own, *(name for name in parameters.values if name not in parameters.tables)]
+        self.names = list(dict.fromkeys(known if problem.free is None else problem.free))
+        for name in (*self.names, *problem.bounds):
             if name not in known or known.count(name) > 1:
                 raise ValueError(f"The model has no single parameter {name!r} to fit. {choices(name, known)}")
         if not self.names:
             raise ValueError(f"free must name at least one parameter among: {', '.join(known)}.")
         self.seen = [name for name in self.names if name != self.own]
-        matrix = space.hidden._matrix
-        entries = sparse.coo_array(matrix if self.discrete else off_diagonal(matrix))
+        entries = sparse.coo_array(model.matrix if self.discrete else off_diagonal(model.matrix))
         self.sources, self.targets, positive = (
             each[entries.data > 0] for each in (*entries.coords, entries.data)
         )
-        self.start = {name: positive if name == self.own else space.params[name] for name in self.names}
+        self.start = {name: positive if name == self.own else parameters.values[name] for name in self.names}
         self.groups = {self.own: self.sources} if self.discrete and self.own in self.names else {}
-        for name in probability_tables(space._observations) & {*self.seen}:
+        for name in probability_tables(model.observations) & {*self.seen}:
             self.groups[name] = np.arange(self.start[name].size) // self.start[name].shape[-1]
         plain = [name for name in self.seen if name not in self.groups]
-        self.bounds = problem.bounds(plain, request.bounds) | dict.fromkeys(self.groups, (0, 1))
+        self.bounds = problem.implied(plain, problem.bounds) | dict.fromkeys(self.groups, (0, 1))
         self.bounds.setdefault(self.own, (0, None))
         self.limits = {name: self._limits(name) for name in self.seen}
 
@@ -70,7 +90,7 @@ class _Layout:
     def labels(self, name: str) -> list[str]:
         if name != self.own:
             return Free(self.start, [name]).labels
-        states = self.space.hidden.states
+        states = self.problem.states
         return [
             f"{name}[{states[source]}, {states[target]}]"
             for source, target in zip(self.sources, self.targets, strict=True)
@@ -80,42 +100,48 @@ class _Layout:
     def all_labels(self) -> list[str]:
         return [label for name in self.names for label in self.labels(name)]
 
-    def chain(self, entries: np.ndarray) -> Any:
-        old = self.space.hidden
-        if sparse.issparse(old._matrix):
-            matrix = sparse.csr_array((entries, (self.sources, self.targets)), old._matrix.shape)
+    def matrix(self, entries: np.ndarray) -> Matrix:
+        old = self.problem.model.matrix
+        if sparse.issparse(old):
+            matrix = sparse.csr_array((entries, (self.sources, self.targets)), old.shape)
         else:
-            matrix = np.zeros(old._matrix.shape)
+            matrix = np.zeros(old.shape)
             matrix[self.sources, self.targets] = entries
-        return old._from_checked(
-            matrix if self.discrete else plus_diagonal(matrix, -row_sums(matrix)), old.states, old._start
-        )
+        return matrix if self.discrete else plus_diagonal(matrix, -row_sums(matrix))
 
-    def model(self, values: Mapping[str, Any]) -> StateSpace:
-        space = self.space.with_params(**{name: values[name] for name in self.seen if name in values})
-        return space._with(hidden=self.chain(values[self.own])) if self.own in values else space
+    def parameters(self, values: Values) -> Parameters:
+        return self.problem.model.parameters.updated({name: values[name] for name in self.seen})
+
+    def model(self, values: Values) -> ChainModel:
+        model = replace(self.problem.model, parameters=self.parameters(values))
+        return replace(model, matrix=self.matrix(values[self.own])) if self.own in values else model
+
+    def given(self, model: ChainModel) -> HiddenChain:
+        return model.given(self.problem.rows, self.problem.runner)
+
+    def log_likelihood(self, values: Values) -> float:
+        return total_of(self.given(self.model(values)).filter().terms)
 
 
 class _Step:
     """The E step at some values: the log-likelihood there, and `expected`, which touches it."""
 
-    def __init__(self, problem: Problem, layout: _Layout, values: Values) -> None:
-        self._problem, self._layout, self.values, self.model = problem, layout, values, layout.model(values)
-        solver = ChainSolver(self.model, problem.options, "exact")
-        chain = solver.chain(problem.rows)
+    def __init__(self, layout: _Layout, values: Values) -> None:
+        self._layout, self.values, self.model = layout, values, layout.model(values)
+        chain = layout.given(self.model)
         posterior = chain.smooth()
-        self.log_likelihood = float(solver.require_possible(posterior.terms, problem.rows).sum())
+        chain.observations.require_possible(posterior.terms, chain.rows)
+        self.log_likelihood = total_of(posterior.terms)
         self._counts, self._first = np.asarray(posterior.counts), posterior.laws[:, 0].copy()
         self.seen = Expectation(chain, posterior.laws)
-        self._pairs = sparse.csr_array(
-            (self._counts.sum(axis=0), *chain.transitions.links[1::-1]), (len(self._first),) * 2
-        )
+        self._links = chain.transitions.links
         self._known: dict[Any, float] = {}
 
     @property
     def uses(self) -> np.ndarray:
         """How often each of the chain's own entries is expected to have been taken."""
-        return self._pairs[self._layout.sources, self._layout.targets]
+        pairs = sparse.csr_array((self._counts.sum(axis=0), *self._links[1::-1]), (len(self._first),) * 2)
+        return pairs[self._layout.sources, self._layout.targets]
 
     def expected(self, values: Values) -> float:
         """A gradient moves one value at a time, so the part that it does not touch is remembered."""
@@ -128,11 +154,12 @@ class _Step:
         return total
 
     def _of_data(self, values: Values) -> float:
-        return self.seen(self.model._parameters.updated({name: values[name] for name in self._layout.seen}))
+        return self.seen(self._layout.parameters(values))
 
     def _of_moves(self, values: Values) -> float:
-        model = self.model._with(hidden=self._layout.chain(values[self._layout.own]))
-        moves = ChainSolver(model, self._problem.options, "exact").chain(self._problem.rows).transitions
+        moves = self._layout.given(
+            replace(self.model, matrix=self._layout.matrix(values[self._layout.own]))
+        ).transitions
         with np.errstate(divide="ignore"):
             return expected_log(self._counts, np.log(moves.links.values)) + expected_log(
                 self._first, np.log(moves.first)
@@ -189,7 +216,7 @@ def _maximised(layout: _Layout, step: _Step, closed: ClosedForm) -> Values:
         values[layout.own] = _normalised(np.where(visited, uses, values[layout.own]), layout.sources)
         rest.remove(layout.own)
     if closed.exists:
-        values |= closed.maximum(step.seen.tallies, step.model._parameters, layout.limits)
+        values |= closed.maximum(step.seen.tallies, step.model.parameters, layout.limits)
         rest = [name for name in rest if name not in layout.seen]
     if rest:
         near = _Coordinates(layout, values, rest)
@@ -199,13 +226,11 @@ def _maximised(layout: _Layout, step: _Step, closed: ClosedForm) -> Values:
     return values
 
 
-def _em(
-    problem: Problem, layout: _Layout, closed: ClosedForm, most: int
-) -> tuple[Values, str | None, list[float]]:
+def _em(layout: _Layout, closed: ClosedForm, most: int) -> tuple[Values, str | None, list[float]]:
     """The values reached, an entry that has not settled if there is one, and each step's log-likelihood."""
     values, history = layout.start, list[float]()
     for _ in range(most):
-        step = _Step(problem, layout, values)
+        step = _Step(layout, values)
         history.append(step.log_likelihood)
         if len(history) > 1 and history[-1] - history[-2] < max(_TOLERANCE, 1e-13 * abs(history[-1])):
             return values, None, history
@@ -223,26 +248,24 @@ def _flat(values: Values) -> np.ndarray:
 
 
 def _require_spread(layout: _Layout, step: _Step, values: Values) -> None:
-    if collapse := step.seen.collapse(layout.model(values)._parameters):
+    if collapse := step.seen.collapse(layout.parameters(values)):
         name, state, value = collapse
-        label = label_at(layout.space.hidden.states, state)
+        label = layout.problem.states[state]
         raise ValueError(
             f"The likelihood has no maximum: state {label!r} has shrunk onto the value {name} = {value:.6g}. "
             "Use fewer states or a law for counts, or give its sd a lower bound."
         )
 
 
-def _examined(
-    problem: Problem, layout: _Layout, values: Values, search: Callable[..., Optimum]
-) -> tuple[Values, Optimum, Any]:
+def _examined(layout: _Layout, values: Values, search: Callable[..., Optimum]) -> tuple[Values, Optimum, Any]:
     """The values that `search` ends at, its result, and the derivative of every entry by its coordinates."""
     near = _Coordinates(layout, values, layout.names)
 
     def log_likelihood(vector: np.ndarray) -> float:
-        return replace(problem, space=layout.model(near.values(vector))).log_likelihood({})
+        return layout.log_likelihood(near.values(vector))
 
     def tangent(vector: np.ndarray) -> Callable[[np.ndarray], float]:
-        step = _Step(problem, layout, near.values(vector))
+        step = _Step(layout, near.values(vector))
         _require_spread(layout, step, step.values)
         return lambda other: step.expected(near.values(other))
 
@@ -277,43 +300,37 @@ def _table(
     return table
 
 
-def _assessed_table(problem: Problem, layout: _Layout, values: Values, level: float) -> pd.DataFrame:
-    return _table(layout, values, *_examined(problem, layout, values, assess)[1:], level)
+def _assessed_table(layout: _Layout, values: Values, level: float) -> pd.DataFrame:
+    return _table(layout, values, *_examined(layout, values, assess)[1:], level)
 
 
-def fit_chain(problem: Problem, request: Request) -> Fit:
-    layout, space = _Layout(problem, request), problem.space
-    closed = ClosedForm(space._observations, space._parameters, layout.seen, len(space.hidden.states))
-    alone, quick = (
-        request.method == "em",
-        closed.exists and (layout.discrete or layout.own not in layout.names),
-    )
-    most = request.iterations or (_MOST_STEPS_ALONE if alone else _MOST_STEPS_FIRST * quick)
-    values, moving, history = _em(problem, layout, closed, most)
+def fit_chain(problem: ChainProblem, alone: bool, iterations: int | None, level: float) -> ChainFit:
+    """By EM `alone`, or with quasi-Newton steps after it."""
+    layout, model = _Layout(problem), problem.model
+    closed = ClosedForm(model.observations, model.parameters, layout.seen, len(problem.states))
+    is_quick = closed.exists and (layout.discrete or layout.own not in layout.names)
+    most = iterations or (_MOST_STEPS_ALONE if alone else _MOST_STEPS_FIRST * is_quick)
+    values, moving, history = _em(layout, closed, most)
     count = sum(map(np.size, values.values())) - sum(
         len(np.unique(groups)) + np.count_nonzero(layout.start[name] == 0)
         for name, groups in layout.groups.items()
     )
-    attrs: dict[str, Any] = {
+    attrs = {
         "method": "em" if alone else "exact",
-        "level": request.level,
+        "level": level,
         "iterations": len(history),
         "history": history,
     }
     if not alone:
-        values, optimum, slopes = _examined(problem, layout, values, maximize)
-        table, attrs["converged"] = _table(layout, values, optimum, slopes, request.level), optimum.converged
-        return Fit(
-            layout.model(values), table, optimum.log_likelihood, int(count), problem.observations, attrs
-        )
-    attrs["converged"], model = moving is None, layout.model(values)
+        values, optimum, slopes = _examined(layout, values, maximize)
+        table, attrs["converged"] = _table(layout, values, optimum, slopes, level), optimum.converged
+        return ChainFit(layout.model(values), table, optimum.log_likelihood, int(count), attrs)
+    attrs["converged"] = moving is None
     if moving is not None:
         warn(
             f"EM did not converge in {most} step{'s' * (most > 1)}: {moving!r} was still moving. Allow more "
             "iterations, or leave method out to finish by quasi-Newton steps."
         )
-    lazy_table = functools.partial(_assessed_table, problem, layout, values, request.level)
-    log_likelihood = (
-        history[-1] if moving is None else functools.partial(replace(problem, space=model).log_likelihood, {})
-    )
-    return Fit(model, lazy_table, log_likelihood, int(count), problem.observations, attrs)
+    lazy_table = functools.partial(_assessed_table, layout, values, level)
+    log_likelihood = history[-1] if moving is None else functools.partial(layout.log_likelihood, values)
+    return ChainFit(layout.model(values), lazy_table, log_likelihood, int(count), attrs)

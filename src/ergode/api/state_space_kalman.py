@@ -1,0 +1,75 @@
+"""Answer a state-space model's questions exactly, where it is linear and Gaussian."""
+
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from ergode.api.state_space_solvers import Answer, Options, Solver, Variables, apart, endless_size, labelled
+from ergode.filtering import kalman
+from ergode.filtering.linear import LinearModel, Matrices
+from ergode.filtering.observations import Rows
+
+if TYPE_CHECKING:
+    from ergode.api.state_space import StateSpace
+
+
+class KalmanSolver(Solver):
+    def __init__(self, space: "StateSpace", options: Options, model: LinearModel) -> None:
+        super().__init__(space, options, "kalman")
+        self._model = model
+
+    def _run(self, rows: Rows, start: Any = None, keep: bool = False) -> tuple[Matrices, kalman.Beliefs]:
+        space = self.space
+        matrices = self._model.matrices(space._parameters, space.hidden._system.buffers, rows)
+        observed = np.column_stack([rows.columns[name] for name in space.observed])
+        mean, covariance = start or self._model.start(space._parameters)
+        beliefs = kalman.run_filter(matrices, observed, mean, covariance, keep)
+        if np.isnan(beliefs.terms[row := int(np.isfinite(beliefs.terms).argmin())]):
+            raise space._observations.error(
+                space._parameters, rows, row, dict.fromkeys(space.hidden.variables, 0.0)
+            )
+        return matrices, beliefs
+
+    def terms(self, rows: Rows) -> np.ndarray:
+        return self._run(rows)[1].terms
+
+    def _described(
+        self, names: Sequence[str], means: np.ndarray, variances: np.ndarray, levels: np.ndarray
+    ) -> Variables:
+        sds = np.sqrt(np.maximum(variances, 0.0)).T
+        scores = np.array([NormalDist().inv_cdf(level) for level in levels])
+        return labelled(names, means.T, sds, means.T[..., None] + sds[..., None] * scores)
+
+    def filter(self, rows: Rows, levels: np.ndarray, after: xr.Dataset | None) -> Answer:
+        names, start = self.space.hidden.variables, None
+        if after is not None:
+            start = np.array([after[f"{name}_mean"].values[-1] for name in names]), after["covariance"].values
+        beliefs = self._run(rows, start)[1]
+        variables = self._described(names, beliefs.means, beliefs.variances, levels) | endless_size(len(rows))
+        variables |= {axis: (axis, list(names)) for axis in ("variable", "other")}
+        return beliefs.terms, variables | {"covariance": (("variable", "other"), beliefs.covariances[-1])}
+
+    def smooth(self, rows: Rows, levels: np.ndarray) -> Answer:
+        matrices, beliefs = self._run(rows, keep=True)
+        self.space._observations.require_possible(beliefs.terms, rows)
+        kalman.smooth(matrices, beliefs)
+        names = self.space.hidden.variables
+        return beliefs.terms, self._described(names, beliefs.means, beliefs.variances, levels) | endless_size(
+            len(rows)
+        )
+
+    def forecast(self, rows: Rows, future: Rows, wanted: np.ndarray, levels: np.ndarray) -> Answer:
+        now, space = self._run(rows)[1], self.space
+        self.space._observations.require_possible(now.terms, rows)
+        matrices, ahead = self._run(future, (now.means[-1], now.covariances[-1]), keep=True)
+        slopes, offsets, noises = (each[np.minimum(wanted, len(each) - 1)] for each in matrices[-3:])
+        means = np.einsum("tsi,ti->ts", slopes, ahead.means[wanted]) + offsets
+        variances = np.einsum("tsi,tij,tsj->ts", slopes, ahead.covariances[wanted], slopes) + noises
+        if len(broken := np.flatnonzero(np.isnan(means + variances).any(axis=1))):
+            state = dict.fromkeys(space.hidden.variables, 0.0)
+            raise space._observations.error(space._parameters, future, wanted[broken[0]], state)
+        both = np.hstack([ahead.means[wanted], means]), np.hstack([ahead.variances[wanted], variances])
+        return now.terms, self._described(apart(space.hidden.variables, space.observed), *both, levels)

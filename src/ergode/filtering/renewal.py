@@ -1,0 +1,217 @@
+"""Keep the variables that no noise reaches, such as a constant with a random start, from running out of values.
+
+Resampling only copies values. If few are left, these variables take a step that is normal given the others,
+and shrunk so that the means and covariances of all stay as they are. This is the kernel of Liu and West, applied
+to each cluster of particles apart.
+"""
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from ergode.distributions import distribution_of
+from ergode.engine import graph
+from ergode.engine.expression import cast, symbol
+from ergode.filtering.observations import Hidden
+from ergode.filtering.stages import starts_given
+from ergode.filtering.structure import draws_in, linear_forms
+from ergode.formulas.equations import Equations
+from ergode.formulas.examples import has_draws
+from ergode.paths.kernels import cached
+
+# How often the values are counted, and how many suffice for each variable.
+MOST_THINNING, _ENOUGH_VALUES = 6.0, 100
+# Of Silverman's width. Each step makes the law a little more normal, and that adds up.
+_NARROWING = 0.6
+# A cluster is cut in two if that leaves under this share of a variable's variance. A flat law leaves a quarter.
+_SPLIT_VARIANCE, _FEWEST_TO_SPLIT, _LOOKED_AT = 0.15, 40, 1000
+_STRATA = 8
+
+
+def _inputs(equations: Equations) -> dict[str, set[str]]:
+    """For each variable that ever changes, the symbols that its changes depend on."""
+    found = {name: graph.symbols_in(drift) for name, drift in equations.drift.items() if not drift.equals(0)}
+    conditions = graph.symbols_in(*(term.expression for term in equations.conditions))
+    for name, term in equations.updates:
+        if term.expression.payload != name:
+            found[name] = found.get(name, set()) | graph.symbols_in(term.expression) | conditions
+    return found
+
+
+def _reached(sources: Iterable[str], inputs: Mapping[str, set[str]]) -> set[str]:
+    found = set(sources)
+    while new := {name for name, own in inputs.items() if own & found} - found:
+        found |= new
+    return found
+
+
+def _unreached(equations: Equations) -> dict[str, bool]:
+    """The variables that are random only by way of the start, and whether each is constant."""
+    inputs = _inputs(equations)
+    drawn = (name for name, term in equations.updates if has_draws([term.expression]))
+    jumping = (name for jump in equations.jumps for name in jump.change)
+    noisy = _reached([*equations.noise.factors, *drawn, *jumping], inputs)
+    unknown = _reached(
+        (name for name, term in equations.start.items() if has_draws([term.expression])), inputs
+    )
+    return {name: name not in inputs for name in equations.variables if name in unknown - noisy}
+
+
+def _effective_values(values: np.ndarray, weights: np.ndarray) -> float:
+    """How many equally weighted, different particles are as good as these. Copies always lie side by side."""
+    firsts = np.flatnonzero((values[:, 1:] != values[:, :-1]).any(axis=0)) + 1
+    masses = np.add.reduceat(weights, np.append(0, firsts))
+    return masses.sum() ** 2 / np.square(masses).sum()
+
+
+def _is_linear(equations: Equations, names: Collection[str]) -> bool:
+    formulas = [each for name, each in equations.drift.items() if name in names]
+    formulas += [term.expression for name, term in equations.updates if name in names]
+    return linear_forms(formulas, {*map(symbol, names)}.__contains__) is not None
+
+
+def unreached(hidden: Hidden) -> dict[str, bool]:
+    """The continuous variables that are random only by way of the start, and whether each is constant."""
+    system = hidden.system
+    found = cached(system.equations.cache, _unreached, lambda: _unreached(system.equations))
+    return {name: each for name, each in found.items() if name not in {*system.discrete, *hidden.reset}}
+
+
+class Renewal:
+    """`names` are the variables to renew, and `cells` has the row of every variable among the values."""
+
+    def __init__(self, hidden: Hidden, cells: Mapping[str, int], key: np.ndarray) -> None:
+        self._hidden, self._cells, self._key = hidden, cells, key
+        self._constant = unreached(hidden)
+        self.names = list(self._constant)
+        # Summed over renewals: the variance of the error in each mean, over the square of the variable's variance.
+        self._errors = np.zeros(len(self.names))
+
+    @functools.cached_property
+    def is_possible(self) -> bool:
+        """Nonlinear dynamics keep the particles on a curved surface, which a normal step would leave."""
+        return bool(self.names) and _is_linear(self._hidden.system.equations, self.names)
+
+    @property
+    def can_be_given(self) -> bool:
+        """Whether all are constants, and the other starts can be drawn once those are known."""
+        if not self.names or not all(self._constant[name] for name in self.names):
+            return False
+        equations = self._hidden.system.equations
+        own = draws_in(*(equations.start[name].expression for name in self.names))
+        return not own & draws_in(*starts_given(equations, self.names).values())
+
+    def _rows(self, values: np.ndarray) -> np.ndarray:
+        return values[[self._cells[name] for name in self.names]]
+
+    def _ends(self, name: str, values: np.ndarray) -> tuple[float, float]:
+        """Those of its domain or of a constant's law. One that changes keeps its sign, if all agree on that."""
+        system = self._hidden.system
+        low, high = system.ends.get(name, (-np.inf, np.inf))
+        start = system.equations.start[name].expression
+        if self._constant[name] and start.operation == "draw" and len(draws_in(start)) == 1:
+            ends = graph.evaluate(map(cast, distribution_of(start).support()), system.values())
+            return max(low, ends[0]), min(high, ends[1])
+        return max(low, 0.0) if values.min() > 0 else low, min(high, 0.0) if values.max() < 0 else high
+
+    def renew(self, values: np.ndarray, row: int) -> None:
+        """Move equally weighted particles, `(variable, particle)`, in place."""
+        own = self._rows(values)
+        distinct = _effective_values(own, np.ones(own.shape[1]))
+        if distinct > min(_ENOUGH_VALUES * len(own), own.shape[1] / 4) or not np.isfinite(own).all():
+            return
+        ends = list(map(self._ends, self.names, own))
+        self._errors += self._error_of(own.var(axis=1), distinct)
+        others = [at for name, at in self._cells.items() if name not in {*self.names, *self._hidden.reset}]
+        cloud = np.vstack(
+            [*(_opened(each, *pair) for each, pair in zip(own, ends, strict=True)), values[others]]
+        )
+        generator, size = np.random.default_rng([*self._key, row]), len(own)
+        for members in _clusters(cloud[:size], np.arange(cloud.shape[1])):
+            width = _NARROWING * (4 / (size + 2) / max(distinct * len(members) / cloud.shape[1], 2)) ** (
+                1 / (size + 4)
+            )
+            cloud[:size, members] = _stirred(cloud[:, members], size, width, generator)
+        for name, each, before, pair in zip(self.names, cloud, own, ends, strict=False):
+            values[self._cells[name]] = _closed(each, *pair) if np.ptp(before) else before
+
+    def _error_of(self, variances: np.ndarray, distinct: float) -> np.ndarray:
+        lasting = (variances > 0) & [self._constant[name] for name in self.names]
+        return lasting / (distinct * np.where(lasting, variances, 1.0))
+
+    def errors(self, values: np.ndarray, weights: np.ndarray, renewed: bool) -> np.ndarray:
+        """The Monte Carlo error of each mean, in its sds. Later data shrink an error as they do the variance."""
+        own = self._rows(values)
+        means = own @ weights
+        variances = np.square(own - means[:, None]) @ weights
+        # In spite of renewal these have no spread left, so the dynamics have forgotten their start.
+        settled = (
+            renewed & (variances <= (1e-12 * means) ** 2) & [not self._constant[name] for name in self.names]
+        )
+        return np.sqrt(self._errors * variances + 1 / _effective_values(own, weights)) * ~settled
+
+
+def _opened(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """On a scale without ends."""
+    if np.isinf([low, high]).all():
+        return values
+    above, below = (np.log(np.maximum(gap, 1e-300)) for gap in (values - low, high - values))
+    return (above if np.isfinite(low) else 0.0) - (below if np.isfinite(high) else 0.0)
+
+
+def _closed(points: np.ndarray, low: float, high: float) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        if np.isfinite([low, high]).all():
+            return low + (high - low) / (1 + np.exp(-points))
+        return (
+            low + np.exp(points) if np.isfinite(low) else high - np.exp(-points) if high < np.inf else points
+        )
+
+
+def _clusters(cloud: np.ndarray, members: np.ndarray) -> Iterator[np.ndarray]:
+    for values in cloud[:, members] if len(members) >= _FEWEST_TO_SPLIT else ():
+        ordered = np.sort(values[:: len(values) // _LOOKED_AT + 1])
+        offsets, left = ordered - ordered.mean(), np.arange(1, len(ordered))
+        between = offsets.cumsum()[:-1] ** 2 * len(ordered) / (left * left[::-1])
+        cut = between.argmax()
+        # Copies of a few values are no cluster.
+        sides = (len(np.unique(side)) for side in np.split(ordered, [cut + 1]))
+        if between[cut] > (1 - _SPLIT_VARIANCE) * (offsets @ offsets) and min(sides) > _FEWEST_TO_SPLIT / 8:
+            lower = values < (ordered[cut] + ordered[cut + 1]) / 2
+            yield from _clusters(cloud, members[lower])
+            yield from _clusters(cloud, members[~lower])
+            return
+    yield members
+
+
+def _stirred(cloud: np.ndarray, size: int, width: float, generator: np.random.Generator) -> np.ndarray:
+    """New values for the first `size` rows: what the others do not explain of them is partly drawn afresh."""
+    offsets = cloud - cloud.mean(axis=1, keepdims=True)
+    sds = offsets.std(axis=1, keepdims=True)
+    scores = offsets / np.where(sds > 0, sds, 1.0)
+    # einsum keeps to one thread, so its sums do not depend on how many there are.
+    products = np.einsum("ip,jp->ij", scores, scores) / cloud.shape[1]
+    slopes = products[:size, size:] @ np.linalg.pinv(products[size:, size:], 1e-10, hermitian=True)
+    residuals = scores[:size] - np.einsum("ij,jp->ip", slopes, scores[size:])
+    variances, axes = np.linalg.eigh(products[:size, :size] - slopes @ products[size:, :size])
+    noise = np.einsum(
+        "ij,jp->ip", axes * np.sqrt(variances.clip(0)), generator.standard_normal(residuals.shape)
+    )
+    return cloud[:size] + sds[:size] * (width * noise - (1 - np.sqrt(1 - width**2)) * residuals)
+
+
+def representatives(cloud: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A few of these equally weighted particles, with shares that keep the means, covariances and octiles."""
+    from scipy.optimize import nnls
+
+    offsets = cloud - cloud.mean(axis=1, keepdims=True)
+    scores = offsets / np.maximum(offsets.std(axis=1, keepdims=True), 1e-300)
+    rows, columns = np.triu_indices(len(cloud))
+    edges = np.quantile(scores, np.arange(1, _STRATA + 1) / _STRATA, axis=1)
+    features = np.vstack([scores, scores[rows] * scores[columns], *(scores <= edges[..., None])])
+    # Left to itself, the search would pick the most extreme particles.
+    usual = np.flatnonzero(abs(scores).max(axis=0) < max(3.0, np.quantile(abs(scores).max(axis=0), 0.98)))
+    candidates = usual[:: len(usual) // (8 * len(features)) + 1] if len(usual) else np.arange(1)
+    shares = nnls(features[:, candidates], features.mean(axis=1))[0]
+    return cloud[:, candidates[shares > 0]], shares[shares > 0] / shares.sum()
