@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable
 
@@ -10,6 +11,14 @@ from llvmlite import binding
 
 SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 compiling = threading.Lock()
+
+_FUSED = """
+declare double @llvm.fma.f64(double, double, double)
+define double @probe(double %a, double %b, double %c) {
+  %result = call double @llvm.fma.f64(double %a, double %b, double %c)
+  ret double %result
+}
+"""
 
 
 @functools.cache
@@ -25,6 +34,21 @@ def _processor() -> tuple[str, str]:
 def register_lanes() -> int:
     """How many float64 numbers the widest register holds, counting narrower ones as 4."""
     return 8 if "+avx512f" in _processor()[1].split(",") else 4
+
+
+def _target_machine() -> binding.TargetMachine:
+    name, features = _processor()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(name, features, opt=2, jit=True)
+
+
+@functools.cache
+def fuses() -> bool:
+    """Whether this processor has an instruction for fused multiply-add."""
+    if "+fma" in _processor()[1].split(","):
+        return True
+    with compiling:  # A name alone may imply it, so see whether LLVM calls the C library.
+        return not re.search(r"[\s$]_?fma\b", _target_machine().emit_assembly(binding.parse_assembly(_FUSED)))
 
 
 def _optimise(module: binding.ModuleRef, machine: binding.TargetMachine) -> None:
@@ -47,9 +71,7 @@ class MachineCode:
 
     def __init__(self, text: str) -> None:
         with compiling:
-            name, features = _processor()
-            target = binding.Target.from_triple(binding.get_process_triple())
-            machine = target.create_target_machine(name, features, opt=2, jit=True)
+            machine = _target_machine()
             module = binding.parse_assembly(text)
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()

@@ -6,10 +6,11 @@ and returns at each call. The caller runs many such instances, calls the formula
 and resumes them.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from ergode.engine import vector_math
+from ergode.engine.cpu import machine
 from ergode.engine.cpu.arithmetic import SCALAR_TYPES, Module, literal, vector
 from ergode.engine.cpu.memory import Memory, stored_type
 from ergode.engine.expression import FLOAT
@@ -320,12 +321,12 @@ class Function(Memory):
         return self.emit(f"load {self.type_of(instruction)}, ptr {home}, align 8")
 
 
-def routines(module: Module) -> list[str]:
+def routines(module: Module, fuses: Callable[[], bool] = lambda: True) -> list[str]:
     """The vector math that the module uses, and whatever that uses in turn."""
     written: dict[tuple[str, int, int], str] = {}
     while missing := [key for key in module.routines if key not in written]:
         operation, arity, lanes = missing[0]
-        body = Function(module, lanes, vector_math.program(operation, arity))
+        body = Function(module, lanes, vector_math.program(operation, arity, fuses))
         wide = vector("double", lanes)
         inputs = ", ".join(f"{wide} %input{position}" for position in range(arity))
         # Inlining every use in a large model would gain little and compile slowly.
@@ -354,7 +355,7 @@ def translate(program: Program, width: int) -> Translation:
         *body.lines,
         f"ret i64 {FINISHED}\n}}",
         _RUN.format(frame_words=body.frame_words),
-        *routines(module),
+        *routines(module, machine.fuses),
         *sorted(module.declarations),
         # Without this, LLVM would split 512-bit vectors in two on some processors that have them.
         'attributes #0 = { nounwind "min-legal-vector-width"="512" }',

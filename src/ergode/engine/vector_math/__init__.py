@@ -25,12 +25,20 @@ _FAMILIES = {
 ROUTINES: dict[str, Callable[..., Expression]] = {
     name: getattr(family, name) for family, names in _FAMILIES.items() for name in names.split()
 }
-_C_NAMES = {"gamma": "tgamma", "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh"}
+_C_NAMES = {"power": "pow", "gamma": "tgamma", "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh"}
 
 
 @functools.cache
-def program(operation: str, arity: int) -> Program:
-    """The routine behind an operation that no processor has an instruction for."""
-    routine = ROUTINES.get(operation) or functools.partial(library, _C_NAMES[operation])
+def program(operation: str, arity: int, fuses: Callable[[], bool]) -> Program:
+    """The routine behind an operation that no processor has an instruction for.
+
+    `fuses` tells whether the target has fused multiply-add. Imitating one takes longer than all of `sin`.
+    """
     inputs = [node("input", (), FLOAT, position, varying=True) for position in range(arity)]
-    return record(lambda: recorder().statement("return", routine(*inputs)))
+    if operation in ROUTINES:
+        own = record(lambda: recorder().statement("return", ROUTINES[operation](*inputs)))
+        if all(each.operation != "fused_multiply_add" for each in own) or fuses():
+            return own
+    return record(
+        lambda: recorder().statement("return", library(_C_NAMES.get(operation, operation), *inputs))
+    )

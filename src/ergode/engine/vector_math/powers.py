@@ -5,7 +5,6 @@ import math
 from ergode.engine.expression import Expression, where
 from ergode.engine.functions import (
     copysign,
-    fused_multiply_add,
     isfinite,
     isnan,
     multiply_add,
@@ -45,7 +44,7 @@ def cbrt(x: Expression) -> Expression:
     cube = mantissa * power_of_two(spare + ROUNDER)
     spare_root = where(spare < 0, 2 ** (-1 / 3), where(spare > 0, 2 ** (1 / 3), 1.0))
     guess = polynomial(mantissa, CUBE_ROOT) * spare_root
-    miss = fused_multiply_add(guess * guess, -guess, cube) / cube
+    miss = multiply_add(guess * guess, -guess, cube) / cube
     root = multiply_add(guess * miss, multiply_add(miss, 2 / 9, 1 / 3), guess)
     return where(isfinite(x) & (x != 0), copysign(root * power_of_two(rounded), x), x)
 

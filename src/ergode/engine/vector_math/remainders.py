@@ -1,6 +1,6 @@
 """Remainders and floored quotients of real numbers, equal to NumPy's to the last bit."""
 
-from ergode.engine.expression import Expression, where
+from ergode.engine.expression import Expression, apply, where
 from ergode.engine.functions import copysign, floor, fused_multiply_add, trunc
 from ergode.engine.vector_math.parts import library, unless
 
@@ -19,12 +19,12 @@ def _wraps(rest: Expression, y: Expression) -> Expression:
 
 
 def remainder(x: Expression, y: Expression) -> Expression:
-    rest = fmod(x, y)
+    rest = apply("fmod", x, y)
     return copysign(where(_wraps(rest, y), rest + y, rest), y)
 
 
 def floor_divide(x: Expression, y: Expression) -> Expression:
-    rest = fmod(x, y)
+    rest = apply("fmod", x, y)
     count = (x - rest) / y
     count = where(_wraps(rest, y), count - 1, count)
     # The count is whole but for rounding. NumPy breaks a tie downward, where rint would go to even.
