@@ -113,8 +113,10 @@ compiled_helper = numba.njit(lambda y: math.tanh(y))
         (repeated, "scalar"),
         (lambda x, k: CAPTURED[k] * helper(x), "lanes"),
         (guarded, "interpreter"),
-        (lambda x: stats.norm.cdf(x), "interpreter"),
-        (lambda x: special.j0(x - np.mean(x)), "interpreter"),
+        (lambda x: stats.norm.cdf(x) + stats.gamma(2, scale=3).pdf(x), "lanes"),
+        (lambda x, mu: special.j0(x) + special.iv(2, mu * x).sum() + special.gammainc(2, x * x), "scalar"),
+        (lambda x: stats.gumbel_r.cdf(x), "interpreter"),
+        (lambda x: special.comb(5, 2 + x - np.mean(x)), "interpreter"),
         (lambda x: 1.0 if isinstance(x, float) else 2.0, None),
     ],
 )
@@ -139,7 +141,7 @@ def test_partials_methods_and_callable_objects_are_traced():
 
 def test_the_interpreter_is_announced_once_with_its_reason():
     with pytest.warns(eg.SpeedWarning, match="The formula runs in the Python interpreter") as caught:
-        values_of(lambda x: stats.norm.cdf(x))
+        values_of(lambda x: stats.gumbel_r.cdf(x))
     assert len(caught) == 1
 
 

@@ -1,3 +1,6 @@
+import bisect
+import math
+
 import numpy as np
 import pytest
 from numpy.polynomial import polynomial
@@ -16,6 +19,33 @@ SETTINGS = {"rates": RATES, "scale": 2.0}
 CUBIC = np.poly1d([1, 0, -2, 3])
 RAMP = np.vectorize(lambda x: x if x > 0 else 0.0)
 POINTS, COUNTS = [-1.3, 0.0, 0.4, 0.7, 1.0, 2.5], [0, 1, 2, 2, 1, 0]
+KNOTS, UNEVEN = np.linspace(-1, 2, 301), np.sort(np.sin(np.arange(500.0)))
+BY_COUNT = {0: 1.5, 1: 2.5, 2: -1.0}
+
+
+class Clinic:
+    hours = np.arange(100.0)
+
+    def __init__(self):
+        self.rates, self.response = [0.5, 2.0, 4.0], lambda x: math.exp(x)
+
+    def rate(self, x, n):
+        return self.rates[n] * self.wave(x) + self.hours[40 * n] + self.response(x)
+
+    def wave(self, x):
+        return math.sin(x)
+
+    def unused(self):
+        return np.random.default_rng().normal()
+
+
+CLINIC = Clinic()
+
+
+def local_lists(x, n):
+    table, counts = [[x, 1], [2, 3], [4, x * x]], [0.0, 0.0, 0.0]
+    counts[n] += x
+    return table[n][n % 2] + (5, 6, 7, 8)[-n] + np.array([1.0, 2.0, 4.0])[n] + [1, 9][x > 0] + counts[1]
 
 
 def read(function):
@@ -47,6 +77,13 @@ def check(function, tier, counts=COUNTS):
             np.polyval(LISTED, x) + np.polyval([x, 1], 2.0) + polynomial.polyval(x, RATES) + CUBIC(x)
         ),
         lambda x, n: RAMP(x) + RAMP(RATES * x).sum(),
+        local_lists,
+        CLINIC.rate,
+        lambda x, n: CLINIC.rate(x, n) + CLINIC.hours[n],
+        lambda x, n: BY_COUNT[n] + BY_COUNT.get(n + 1, x) + (n + 2 in BY_COUNT),
+        lambda x, n: np.interp(x, KNOTS, np.cos(KNOTS)) + np.interp(x, UNEVEN, UNEVEN**2, left=7, right=-7),
+        lambda x, n: np.searchsorted(UNEVEN, x) + np.searchsorted([0, 1], x, side="right"),
+        lambda x, n: LISTED[bisect.bisect([0.0, 0.7], x)] + math.factorial(n + 3) + math.fsum([x, n]),
         np.vectorize(lambda x, n: -x if x > 0 else 1.0 * n),
     ],
 )
@@ -103,6 +140,28 @@ def test_code_that_needs_integers_reports_their_overflow():
         assert "does not fit a 64-bit integer" in term.complaint({"x": 0.0, "n": count})
 
 
+def fibonacci(x, n):
+    last, latest = 0, 1
+    for _ in range(n):
+        last, latest = latest, last + latest
+    return last
+
+
+def test_a_sum_of_integers_does_not_wrap():
+    term = read(fibonacci)
+    (found,) = graph.evaluate([term.expression], {"x": 0.0, "n": np.array([10.0, 90.0, 100.0])})
+    np.testing.assert_array_equal(found, [55, float(fibonacci(0, 90)), np.nan])
+    assert "does not fit a 64-bit integer" in term.complaint({"x": 0.0, "n": 100.0})
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda x, n: [x, 1][n], "index 7 is out of range for the list"), (lambda n: BY_COUNT[n], "no key 7")],
+)
+def test_a_look_up_that_misses_is_reported(function, message):
+    assert message in read(function).complaint({"x": 0.0, "n": 7.0})
+
+
 @pytest.mark.filterwarnings("ignore::ergode.errors.SpeedWarning")
 def test_interpreted_counts_do_not_wrap():
-    check(lambda n, x: special.j0(0 * x) * n**4, "interpreter", [1, 2, 3, 100_000, 4, 5, 6, 7, 8, 9, 10, 11])
+    check(lambda n, x: special.comb(1, 0 * x) * n**4, "interpreter", [1, 2, 3, 100_000, 4, 5, 6, 7, 8, 9, 10, 11])

@@ -169,7 +169,7 @@ def test_a_diagonal_ridge(dimensions, reach, log):
 
 def test_a_function_that_cannot_be_compiled():
     with pytest.warns(eg.SpeedWarning):
-        estimate = eg.integrate(lambda x: stats.norm.pdf(x), {"x": (0, 2)}, rtol=1e-5, rng=1)
+        estimate = eg.integrate(lambda x: stats.skewnorm.pdf(x, 0), {"x": (0, 2)}, rtol=1e-5, rng=1)
     assert_agrees(estimate, special.ndtr(2) - 0.5, 1e-5)
 
 

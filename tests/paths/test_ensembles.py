@@ -65,7 +65,7 @@ def test_the_three_tiers_give_the_same_paths():
         return float(repr(float(x - x * x * x)))
 
     def on_arrays(x):
-        return special.i0(0 * x) * (x - x * x * x)
+        return special.comb(1, 0 * x) * (x - x * x * x)
 
     results = [
         eg.Process({"x": 0.0}, {}, {"x": drift}, {"x": 1}).simulate(TIMES, 50, rng=1, dt=0.05, until="x > 1")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
+from ergode.formulas.cloning import Snapshot
 from ergode.formulas.equations import Description, Equations
 from ergode.formulas.parameters import Parameters
 from ergode.formulas.scope import Term
@@ -17,11 +18,16 @@ class Model:
     _equations_type: type[Equations] = Equations
     _description: Description
     _system: System
+    _snapshot: Snapshot
 
     def __init__(self, description: Description, params: Mapping[str, Any]) -> None:
         parameters = Parameters(params)
-        system = System(self._equations_type(description, parameters), parameters)
-        vars(self).update(_description=description, _system=system)
+        vars(self).update(_description=description, _snapshot=Snapshot())
+        vars(self)["_system"] = System(self._equations_for(parameters), parameters)
+
+    def _equations_for(self, parameters: Parameters) -> Equations:
+        with self._snapshot.in_use():
+            return self._equations_type(self._description, parameters)
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -41,7 +47,7 @@ class Model:
         """The same model with other values for some parameters. It shares the compiled code."""
         parameters, equations = self._system.parameters.updated(values), self._system.equations
         if parameters.layout != self._system.parameters.layout:
-            equations = self._equations_type(self._description, parameters)
+            equations = self._equations_for(parameters)
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), _system=System(equations, parameters))
         return changed
@@ -63,7 +69,7 @@ class Model:
         raise AttributeError("A model cannot be changed. Use with_params, or describe a new one.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_system": dict(self.params)}
+        return {**vars(self), "_system": dict(self.params), "_snapshot": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

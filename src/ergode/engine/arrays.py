@@ -18,7 +18,7 @@ from ergode.engine.expression import BOOL, FLOAT, Expression, apply, cast, kind_
 
 # Tracing unrolls array code, which beyond this size is slower to compile than a loop is to run.
 MOST_TRACED_ENTRIES = 50_000
-_MOST_TRACED_KNOTS = 64
+MOST_COMPARED_KNOTS = 64
 # Up to this size, code for each entry is quick to compile and runs faster than a loop.
 SHORT = 32
 _SINGLE = (Expression, int, float, np.generic)
@@ -258,7 +258,7 @@ def _variance(values: Any, axis: Any = None, ddof: int = 0) -> Any:
 
 def _interpolate(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     knots, levels = plain(xp), plain(fp)
-    if not 0 < len(knots) == len(levels) <= _MOST_TRACED_KNOTS:
+    if not 0 < len(knots) == len(levels) <= MOST_COMPARED_KNOTS:
         raise TypeError("The table is too long to trace.")
 
     def at(point: Expression) -> Expression:

@@ -17,7 +17,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -41,8 +42,16 @@ _LARGEST_MULTIPLIED_POWER = 16
 _NUMBERS = (int, float, np.number, np.bool_)
 _PACKAGE = str(Path(__file__).parents[1])
 
-# While a user's function is traced, this answers its `if` statements.
-branch_decider: ContextVar[Callable[[Expression], bool] | None] = ContextVar("branch_decider", default=None)
+
+class Decider(Protocol):
+    """While a user's function is traced, this picks one way through it."""
+
+    def decide(self, condition: Expression) -> bool: ...
+
+    def index(self, value: Expression) -> int: ...
+
+
+branch_decider: ContextVar[Decider | None] = ContextVar("branch_decider", default=None)
 
 
 def _operator(function: Callable[[Any, Any], Expression], reflected: bool = False) -> Any:
@@ -119,10 +128,14 @@ class Expression:
     def __bool__(self) -> bool:
         if self.is_constant:
             return bool(self.payload)
-        decide = branch_decider.get()
-        if decide is None:
+        if (decider := branch_decider.get()) is None:
             raise TypeError("A symbolic value is neither true nor false yet. Use where() or when().")
-        return decide(cast(self, BOOL))
+        return decider.decide(cast(self, BOOL))
+
+    def __index__(self) -> int:
+        if (decider := branch_decider.get()) is None or _is_ours(sys._getframe(1)):
+            raise TypeError("A symbolic value is no number yet.")
+        return decider.index(self)
 
     def __repr__(self) -> str:
         return f"<{self.operation}{'' if self.payload is None else f' {self.payload!r}'}>"
@@ -133,8 +146,12 @@ _nodes_lock = threading.RLock()
 _traces: list[None] = []
 
 
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def _guarded_hash(self: Expression) -> int:
-    if branch_decider.get() is not None and not sys._getframe(1).f_code.co_filename.startswith(_PACKAGE):
+    if branch_decider.get() is not None and not _is_ours(sys._getframe(1)):
         raise TypeError("A symbolic value cannot be looked up in a set or a dict.")
     return object.__hash__(self)
 

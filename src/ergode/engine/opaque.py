@@ -2,7 +2,7 @@
 
 import abc
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ class Opaque(abc.ABC):
 
     def __init__(self, outputs: int, buffers: Sequence[str]) -> None:
         self.outputs, self.buffers = outputs, tuple(buffers)
-        self._identity = uuid.uuid4()  # Unlike an address, this survives the trip to a worker.
+        self._identity: Hashable = uuid.uuid4()  # Unlike an address, this survives the trip to a worker.
 
     @property
     def address(self) -> int | None:

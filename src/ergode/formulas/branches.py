@@ -1,5 +1,8 @@
 """Trace a function that branches, by running it once along each way through its `if` statements."""
 
+import bisect
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +10,15 @@ from ergode.distributions import Distribution, Mixture
 from ergode.engine import arrays, graph
 from ergode.engine.expression import FLOAT, Expression, branch_decider, cast, refusing_look_ups
 from ergode.formulas import failures
-from ergode.formulas.stored import spelled_out
+from ergode.formulas.stored import position_in, spelled_out
 
 # Every way is computed in every lane, so beyond these a scalar function is the faster one.
 _MOST_WAYS = 128
 _DEEPEST_WAY = 48
+_LONGEST_BRANCHING_LIST = 32
 
 
-class UntraceableError(Exception):
+class UntraceableError(TypeError):
     """The function needs actual numbers."""
 
 
@@ -65,8 +69,9 @@ def merge(condition: Any, chosen: Any, otherwise: Any) -> Any:
 class _Run:
     """One call of the function: it repeats the given decisions, and then takes every branch."""
 
-    def __init__(self, given: list[tuple[Expression, bool]]) -> None:
-        self.decisions = list(given)
+    def __init__(self, call: Callable[[], Any], given: list[tuple[Expression, bool]]) -> None:
+        self.decisions, self._call = list(given), call
+        self._replies: list[int] = []
         self._answers: dict[Expression, bool] = {}
         self._earlier_draws: dict[Any, Expression] = {}
 
@@ -82,7 +87,22 @@ class _Run:
             else:
                 self.decisions.append((self.shared(condition), True))
             self._answers[condition] = self.decisions[position][1]
+        self._replies.append(self._answers[condition])
         return self._answers[condition]
+
+    def index(self, value: Expression) -> int:
+        """A look-up in a list of the function's own, as in `[a, b, c][k]`: a branch for each entry."""
+        asking, replies = sys._getframe(2), [*self._replies]
+        site = asking.f_code, asking.f_lasti
+        tried = range(_LONGEST_BRANCHING_LIST + 1)
+        length = bisect.bisect(tried, False, key=lambda each: _overruns(self._call, [*replies, each], site))
+        if not 0 < length < len(tried):
+            self._replies.append(-1)  # NumPy may go on in another way.
+            raise UntraceableError("it needs a whole number, and not for a look-up in a short list")
+        position = position_in(value, length, "the list")
+        chosen = next((each for each in range(length - 1) if position == each), length - 1)
+        self._replies = [*replies, chosen]
+        return chosen
 
     def shared(self, value: Expression) -> Expression:
         if not self._earlier_draws:
@@ -91,6 +111,35 @@ class _Run:
         return graph.rewrite(
             [value], lambda each: earlier.get(each.payload) if each.operation == "draw" else None
         )[0]
+
+
+class _Replay:
+    """Gives the same replies as an earlier call did, and ends the call at the next branch."""
+
+    def __init__(self, replies: list[int]) -> None:
+        self._replies = iter(replies)
+
+    def decide(self, condition: Expression) -> bool:
+        return bool(next(self._replies))
+
+    def index(self, value: Expression) -> int:
+        if (reply := next(self._replies, 0)) < 0:
+            raise UntraceableError
+        return reply
+
+
+def _overruns(call: Callable[[], Any], replies: list[int], site: tuple[Any, int]) -> bool:
+    """Whether the last reply is beyond the list indexed at this site. Python tells an index no more."""
+    token = branch_decider.set(_Replay(replies))
+    try:
+        with failures.collecting():
+            call()
+    except Exception as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        return isinstance(error, IndexError) and (frame.f_code, frame.f_lasti) == site
+    finally:
+        branch_decider.reset(token)
+    return False
 
 
 def _draws(value: Expression) -> list[Expression]:
@@ -105,8 +154,8 @@ def explore(call: Callable[[], Any]) -> Any:
         nonlocal ways
         if (ways := ways + 1) > _MOST_WAYS:
             raise UntraceableError("it has too many branches")
-        run = _Run(given)
-        token = branch_decider.set(run.decide)
+        run = _Run(call, given)
+        token = branch_decider.set(run)
         try:
             with failures.collecting() as found:
                 value = map_entries(run.shared, call())

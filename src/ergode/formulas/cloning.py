@@ -5,13 +5,16 @@ The copy keeps the values that those names had, so a model never changes behind 
 
 import builtins
 import contextlib
+import copy
 import dis
+import enum
 import functools
 import os
 import random
 import sys
 import types
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,8 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 # These start from fresh entropy or keep a hidden state, so no generator in sight shows their use.
 _RANDOM_NAMES = frozenset({"default_rng", "RandomState", "SystemRandom", "urandom"})
 _RANDOM_MAKERS = (np.random, random, np.random.default_rng, os.urandom, random.SystemRandom, *GENERATORS)
+
+_DEEPEST_COPY = 4
 
 RANDOM_REMEDY = (
     "Return a distribution such as eg.Normal(0, 1), or use one in arithmetic, and Ergode draws it."
@@ -88,11 +93,25 @@ def refuse_randomness(value: Any) -> None:
         raise ModelError(OWN_RANDOMNESS)
 
 
+def is_users_object(value: Any) -> bool:
+    """Whether this is a plain holder of attributes, as opposed to a library's object or a resource."""
+    kind = type(value)
+    if kind is types.SimpleNamespace:
+        return True
+    if is_library(kind.__module__) or isinstance(value, type | enum.Enum) or hasattr(kind, "__del__"):
+        return False
+    place = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return hasattr(value, "__dict__") and "-packages" not in place
+
+
 class Cloner:
     """Subclasses say what stands in for captured values, and how a copied function is finished."""
 
     def __init__(self) -> None:
         self._copies: dict[types.FunctionType, Any] = {}
+        # By identity. The original is kept too, so that no other value can take its place.
+        self._objects: dict[int, tuple[Any, Any]] = {}
+        self._depth = 0
 
     def replace(self, value: Any) -> Any:
         return value
@@ -100,13 +119,45 @@ class Cloner:
     def finish(self, function: types.FunctionType) -> Any:
         return function
 
+    def held(self, value: Any) -> Any:
+        """What stands in for a part of a captured object, which the function may never use."""
+        return self.replace(value)
+
+    def attributes_of(self, original: Any, copy: Any) -> dict[str, Any]:
+        return vars(original)
+
+    def copy_of(self, original: Any) -> Any:
+        """An array, a container or one of the user's objects, with stand-ins for what it holds."""
+        if id(original) in self._objects or self._depth == _DEEPEST_COPY:
+            return self._objects.get(id(original), (None, original))[1]
+        try:
+            made = copy.copy(original)
+        except Exception:  # The class may refuse in any way.
+            return original
+        self._objects[id(original)] = original, made
+        self._depth += 1
+        if type(original) is list:
+            made[:] = [each if type(each) is float else self.held(each) for each in original]
+        elif type(original) is dict:
+            made.clear()
+            made.update({self.held(key): self.held(each) for key, each in original.items()})
+        elif is_users_object(original) and made is not original:
+            vars(made).update(
+                {name: self.held(each) for name, each in self.attributes_of(original, made).items()}
+            )
+        self._depth -= 1
+        return made
+
     def clone(self, value: Any) -> Any:
         refuse_randomness(value)
         if isinstance(value, functools.partial):
             keywords = {name: self.clone(each) for name, each in value.keywords.items()}
             return functools.partial(self.clone(value.func), *map(self.clone, value.args), **keywords)
         if isinstance(value, types.MethodType) and not is_library(value.__module__):
-            return types.MethodType(self.clone(value.__func__), value.__self__)
+            is_copy = any(made is value.__self__ for _, made in self._objects.values())
+            return types.MethodType(
+                self.clone(value.__func__), value.__self__ if is_copy else self.held(value.__self__)
+            )
         if isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__")):
             return self._copies.get(value) or self._copy(value)
         return self.replace(value)
@@ -116,13 +167,13 @@ class Cloner:
             raise ModelError(OWN_RANDOMNESS)
         namespace = {"__builtins__": builtins, "__name__": original.__globals__.get("__name__")}
         cells = tuple(types.CellType() for _ in original.__closure__ or ())
-        copy = types.FunctionType(original.__code__, namespace, original.__name__, None, cells)
-        self._copies[original] = finished = self.finish(copy)  # Before the helpers, which may call it.
+        made = types.FunctionType(original.__code__, namespace, original.__name__, None, cells)
+        self._copies[original] = finished = self.finish(made)  # Before the helpers, which may call it.
         if original.__defaults__:
-            copy.__defaults__ = tuple(map(self.clone, original.__defaults__))
-        copy.__kwdefaults__ = original.__kwdefaults__
+            made.__defaults__ = tuple(map(self.clone, original.__defaults__))
+        made.__kwdefaults__ = original.__kwdefaults__
         if hasattr(original, "__wrapped__"):
-            copy.__wrapped__ = original.__wrapped__  # type: ignore[attr-defined]
+            made.__wrapped__ = original.__wrapped__  # type: ignore[attr-defined]
         for name in global_names(original.__code__):
             if name in original.__globals__ or hasattr(builtins, name):
                 namespace[name] = self.clone(original.__globals__.get(name, getattr(builtins, name, None)))
@@ -137,11 +188,40 @@ class Cloner:
         return finished
 
 
-class _Snapshot(Cloner):
+class Snapshot(Cloner):
+    """Copies of functions as they behave now, whatever later happens to the values that they capture."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._taken: dict[int, tuple[Any, Any]] = {}
+
     def replace(self, value: Any) -> Any:
-        return value.copy() if type(value) in (np.ndarray, list, dict) else value
+        kind = type(value)
+        if kind in (tuple, set, frozenset):
+            return kind(map(self.held, value))
+        is_table = kind.__name__ in ("Series", "DataFrame") and kind.__module__.startswith("pandas")
+        is_data = kind in (np.ndarray, list, dict) or is_table or is_users_object(value)
+        return self.copy_of(value) if is_data else value
+
+    def of(self, function: Any, is_faithful: Callable[[Any], bool]) -> Any:
+        """The copy, or the function itself if copying alters it, as it may one that tests identity."""
+        if id(function) not in self._taken:
+            made = self.clone(function)
+            self._taken[id(function)] = function, made if is_faithful(made) else function
+        return self._taken[id(function)][1]
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Meanwhile a function that was copied before keeps that copy, and functions share their arrays."""
+        token = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(token)
 
 
-def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function as it behaves now, whatever later happens to the values that it captures."""
-    return _Snapshot().clone(function)
+_in_use: ContextVar[Snapshot | None] = ContextVar("snapshot", default=None)
+
+
+def current_snapshot() -> Snapshot:
+    return _in_use.get() or Snapshot()

@@ -15,10 +15,10 @@ from ergode.engine.expression import Expression
 from ergode.errors import ModelError, SpeedWarning, capitalised, choices, warn
 from ergode.formulas import failures
 from ergode.formulas.branches import entries_in
-from ergode.formulas.cloning import OWN_RANDOMNESS, RANDOM_REMEDY, snapshot
+from ergode.formulas.cloning import OWN_RANDOMNESS, RANDOM_REMEDY, current_snapshot
 from ergode.formulas.examples import Examples, has_draws
 from ergode.formulas.interpreter import PythonFunction, flatten
-from ergode.formulas.randomness import generators_near, states_of
+from ergode.formulas.randomness import are_used_elsewhere, generators_near, states_of
 from ergode.formulas.tracing import trace, unvectorized
 
 # These are mistakes in the code wherever it is called, unlike a division by zero at one point.
@@ -50,6 +50,15 @@ def _bind(function: Callable[..., Any], values: Mapping[str, Any]) -> tuple[dict
     return arguments, positional
 
 
+def _are_alike(first: Any, second: Any) -> bool:
+    if type(first) is type(second) is float and first == second:
+        return True
+    try:
+        return np.array_equal(flatten(first), flatten(second), equal_nan=True)
+    except (TypeError, ValueError, OverflowError):  # They are exceptions, or draws.
+        return type(first) is type(second)
+
+
 class _Choice:
     """Tries the tiers in turn. Each must agree with plain Python at the example points."""
 
@@ -57,6 +66,19 @@ class _Choice:
         self.plain, self.examples = plain, examples
         self.buffers = [examples.values[name] for name in plain.buffers]
         self.points = [examples.of(plain.inputs, variant) for variant in range(examples.VARIANTS)]
+        self.results: list[Any] = []
+
+    def take_copy(self) -> None:
+        """From now on, call a copy of the function that keeps what it captures at present."""
+
+        def is_faithful(copy: Any) -> bool:
+            expected = self._result_at(self.points[-1])
+            self.plain.function = copy
+            return _are_alike(self._result_at(self.points[-1]), expected)
+
+        self.plain.function = current_snapshot().of(self.plain.function, is_faithful)
+
+    def call_at_examples(self) -> None:
         self.results = [self._result_at(point) for point in self.points]
 
     def _result_at(self, point: list[float]) -> Any:
@@ -74,12 +96,14 @@ class _Choice:
                 continue
             try:
                 expected = flatten(result)
-            except (TypeError, ValueError):  # It raised here, or returned draws.
+            except (TypeError, ValueError, OverflowError):  # It raised here, or returned draws.
                 continue
             found = np.ravel(compute(variant))
             # Sums are traced in another order, so a result near 0 may differ by far more than itself.
             slack = 1e-9 * max(map(abs, self.points[variant]), default=0.0)
-            if found.shape != expected.shape or not np.allclose(found, expected, 1e-7, slack, equal_nan=True):
+            if found.shape != expected.shape:
+                return False
+            if not ((found == expected).all() or np.allclose(found, expected, 1e-7, slack, equal_nan=True)):
                 return False
         return True
 
@@ -106,10 +130,10 @@ class _Choice:
                     "Name the draw in let, and take it as an argument."
                 )
             try:
-                numbers = flatten(result)
-            except (TypeError, ValueError):
+                flatten(result)
+            except (TypeError, ValueError, OverflowError):
                 raise ModelError(f"the function returned {result!r}, not a number.") from None
-            if not np.array_equal(numbers, flatten(self._result_at(point)), equal_nan=True):
+            if not _are_alike(result, self._result_at(point)):
                 raise ModelError(f"the function gave two results for the same arguments. {RANDOM_REMEDY}")
             return result
         if all(isinstance(result, _MISTAKES) for result in self.results):
@@ -144,19 +168,20 @@ def _reason(error: Exception) -> str:
     return (lines[0] if lines else type(error).__name__)[:160].rstrip(". ")
 
 
-def _tried(plain: PythonFunction, arguments: Mapping[str, Any], examples: Examples) -> tuple[_Choice, Any]:
+def _tried(choice: _Choice, arguments: Mapping[str, Any]) -> Any:
     """Call the function at the examples, and trace it. The value is None if it cannot be traced."""
-    generators = generators_near(plain.function)
-    for _ in range(2):  # Once could be an import or another thread.
-        before, choice = states_of(generators), _Choice(plain, examples)
+    generators = generators_near(choice.plain.function)
+    for _ in range(3):  # One change could be from an import, or from another thread.
+        before = states_of(generators)
+        choice.call_at_examples()
         try:
             value = choice.traced(arguments)
         except ModelError:
             raise
         except Exception:  # Code that was not written for expressions can refuse them in any way.
             value = None
-        if states_of(generators) == before:
-            return choice, value
+        if states_of(generators) == before or are_used_elsewhere(generators):
+            return value
     raise ModelError(OWN_RANDOMNESS)
 
 
@@ -168,9 +193,10 @@ def _read(
     label: str,
 ) -> Any:
     arguments, positional = _bind(function, values)
-    chosen = PythonFunction(snapshot(unvectorized(function)), arguments, positional, whole)
-    choice, value = _tried(chosen, arguments, examples)
-    if value is not None:
+    chosen = PythonFunction(unvectorized(function), arguments, positional, whole)
+    choice = _Choice(chosen, examples)
+    choice.take_copy()
+    if (value := _tried(choice, arguments)) is not None:
         return value
     sample = choice.sample_result()
     chosen.outputs = flatten(sample).size

@@ -1,4 +1,6 @@
-"""Numba's integers wrap at 64 bits, and 2**-1 is 0. These compilers keep both from reaching a result."""
+"""Numba goes on where Python would raise or differ: its integers wrap at 64 bits, 2**-1 and 1 // 0 are 0,
+and a NaN passes through `if`, `max` and `int`. These compilers keep all that from reaching a result.
+"""
 
 import math
 import operator
@@ -6,12 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core import compiler, compiler_machinery, ir, ir_utils, types, untyped_passes
 from numba.extending import overload
 
 _PRODUCTS = (operator.mul, operator.imul)
 _POWERS = (operator.pow, operator.ipow)
 _SHIFTS = (operator.lshift, operator.ilshift)
+_DIVISIONS = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod)
+_COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
+_LOGIC = (operator.and_, operator.or_, operator.mul)
+_ROUNDINGS = (int, round, math.floor, math.ceil, math.trunc)
 _LIMIT = 2.0**63
 
 
@@ -20,6 +27,13 @@ def integer(value: float) -> int:
     if value != math.floor(value) or abs(value) >= _LIMIT:
         raise ValueError
     return int(value)
+
+
+@numba.njit
+def integers_in(values: np.ndarray) -> np.ndarray:
+    if (values != np.floor(values)).any():
+        raise ValueError
+    return values.astype(np.int64)
 
 
 def _by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,44 +69,91 @@ def _index(key: Any, values: Any) -> Any:
     )
 
 
+def _real_guard(passes: Callable[[float], bool]) -> Callable[..., Any]:
+    """A function that returns its argument, but raises for a real number that does not pass."""
+    compiled = numba.njit(passes)
+
+    def checked(value: Any) -> Any:
+        if not compiled(value):
+            raise ValueError
+        return value
+
+    return _by_type(lambda value: checked if isinstance(value, types.Float) else lambda value: value)
+
+
 def _guard(fits: Callable[[float, int], bool]) -> Callable[..., Any]:
     """A function of two operands that returns the left one, but raises for integers that do not fit."""
     compiled = numba.njit(fits)
 
     def checked(left: Any, right: Any) -> Any:
-        if not compiled(abs(float(left)), right):
+        if not compiled(float(left), right):
             raise OverflowError
         return left
 
     return _by_type(lambda left, right: checked if _are_integers(left, right) else lambda left, right: left)
 
 
+_defined = _real_guard(lambda value: value == value)
+_roundable = _real_guard(lambda value: abs(value) < _LIMIT)
 _GUARDS = {
-    **dict.fromkeys(_PRODUCTS, _guard(lambda size, right: size * abs(right) < _LIMIT)),
-    **dict.fromkeys(_POWERS, _guard(lambda size, right: size == 1 or (right >= 0 and size**right < _LIMIT))),
-    **dict.fromkeys(_SHIFTS, _guard(lambda size, right: size * 2.0**right < _LIMIT)),
+    **dict.fromkeys((operator.add, operator.iadd), _guard(lambda left, right: abs(left + right) < _LIMIT)),
+    **dict.fromkeys((operator.sub, operator.isub), _guard(lambda left, right: abs(left - right) < _LIMIT)),
+    **dict.fromkeys(_PRODUCTS, _guard(lambda left, right: abs(left * right) < _LIMIT)),
+    **dict.fromkeys(
+        _POWERS, _guard(lambda left, right: abs(left) == 1 or (right >= 0 and abs(left) ** right < _LIMIT))
+    ),
+    **dict.fromkeys(_SHIFTS, _guard(lambda left, right: abs(left) * 2.0**right < _LIMIT)),
+    **dict.fromkeys(_DIVISIONS, _guard(lambda left, right: right != 0)),
 }
 
 
-class _Rewriting(compiler_machinery.FunctionPass):
+@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=False)
+class _Check(compiler_machinery.FunctionPass):
     """Passes some operands through the functions above."""
+
+    _name = "ergode_check"
 
     def __init__(self) -> None:
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:
         self._code = state.func_ir
+        binary = (each for block in self._code.blocks.values() for each in block.find_exprs("binop"))
+        # In (x > 0) & (log(x) > 1), one side guards the other.
+        self._guarded = {side.name for each in binary if each.fn in _LOGIC for side in (each.lhs, each.rhs)}
         for block in self._code.blocks.values():
             statements, block.body, self._block = block.body, [], block
             for statement in statements:
                 part = statement.value if isinstance(statement, ir.Assign) else statement
-                self.rewrite(part, part.op if isinstance(part, ir.Expr) else type(part).__name__.lower())
+                operation = part.op if isinstance(part, ir.Expr) else type(part).__name__.lower()
+                if (
+                    operation == "binop"
+                    and statement.target.name in self._guarded
+                    and part.fn in _COMPARISONS
+                ):
+                    operation = "guarded comparison"
+                self.rewrite(part, operation)
                 block.body.append(statement)
         self._code._definitions = ir_utils.build_definitions(self._code.blocks)
         return True
 
     def rewrite(self, part: Any, operation: str) -> None:
-        raise NotImplementedError
+        if operation in ("binop", "inplace_binop") and part.fn in _GUARDS:
+            part.lhs = self.through(_GUARDS[part.fn], part.lhs, part.rhs)
+        elif operation == "binop" and part.fn in _COMPARISONS and part.lhs.name != part.rhs.name:
+            part.lhs, part.rhs = self.through(_defined, part.lhs), self.through(_defined, part.rhs)
+        elif operation == "call" and any(self.callee(part) is each for each in (min, max, *_ROUNDINGS)):
+            guard = _roundable if self.callee(part) in _ROUNDINGS and len(part.args) == 1 else _defined
+            part.args = [self.through(guard, each) for each in part.args]
+
+    def callee(self, call: Any) -> Any:
+        return ir_utils.guard(self._constant, call.func)
+
+    def _constant(self, variable: Any) -> Any:
+        found = ir_utils.get_definition(self._code, variable)
+        if isinstance(found, ir.Expr) and found.op == "getattr":
+            return getattr(self._constant(found.value), found.attr, None)
+        return found.value if isinstance(found, ir.Global | ir.FreeVar) else None
 
     def through(self, function: Any, *operands: Any) -> Any:
         place = operands[0].loc
@@ -103,7 +164,7 @@ class _Rewriting(compiler_machinery.FunctionPass):
 
 
 @compiler_machinery.register_pass(mutates_CFG=False, analysis_only=False)
-class _Widen(_Rewriting):
+class _Widen(_Check):
     _name = "ergode_widen"
 
     def rewrite(self, part: Any, operation: str) -> None:
@@ -112,19 +173,10 @@ class _Widen(_Rewriting):
         elif operation in ("getitem", "setitem"):
             values = part.value if operation == "getitem" else part.target
             part.index = self.through(_index, part.index, values)
-        elif operation == "call":
-            callee = ir_utils.guard(ir_utils.get_definition, self._code, part.func)
-            if isinstance(callee, ir.Global) and (callee.value is range or callee.value is slice):
-                part.args = [self.through(_whole, each) for each in part.args]
-
-
-@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=False)
-class _Check(_Rewriting):
-    _name = "ergode_check"
-
-    def rewrite(self, part: Any, operation: str) -> None:
-        if operation in ("binop", "inplace_binop") and part.fn in _GUARDS:
-            part.lhs = self.through(_GUARDS[part.fn], part.lhs, part.rhs)
+        elif operation == "call" and (self.callee(part) is range or self.callee(part) is slice):
+            part.args = [self.through(_whole, each) for each in part.args]
+        else:
+            super().rewrite(part, operation)
 
 
 class WithReals(compiler.CompilerBase):
@@ -140,6 +192,6 @@ class WithReals(compiler.CompilerBase):
 
 
 class WithIntegers(WithReals):
-    """For code that needs true integers. A product or power that they cannot hold raises."""
+    """For code that needs true integers. A result that they cannot hold raises."""
 
     rewriting = _Check

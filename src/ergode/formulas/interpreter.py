@@ -1,7 +1,6 @@
 """The last tier: call a user's function as it is, on arrays where that agrees with single calls."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 from ergode.distributions import Distribution
 from ergode.engine.opaque import Opaque
 from ergode.formulas.branches import parameters_of
+from ergode.formulas.scipy_laws import converted
 from ergode.formulas.stored import StoredArray
 from ergode.formulas.tracing import call_by_name
 
@@ -33,6 +33,8 @@ def pieces_of(result: Any) -> list[Any]:
 
 
 def flatten(result: Any) -> np.ndarray:
+    if isinstance(result, float | int):  # NumPy would keep a very large integer as an object.
+        return np.array([float(result)])
     return np.concatenate([np.ravel(piece).astype(float, casting="same_kind") for piece in pieces_of(result)])
 
 
@@ -79,13 +81,13 @@ class PythonFunction(Opaque):
             else:
                 value = point[row]
             values[name] = _as_integers(value) if whole else value
-        return call_by_name(self.function, values, self.positional)
+        return converted(call_by_name(self.function, values, self.positional))
 
     def _at_point(self, point: list[float], buffers: Sequence[np.ndarray]) -> Any:
         try:
             result = self.call(point, buffers)
             if self.outputs == 1 and isinstance(result, float | int):
-                return result
+                return float(result)
             if isinstance(result, Distribution) and type(result) is not self.family:
                 return math.nan
             return flatten(result).reshape(self.outputs) if self.outputs > 1 else flatten(result).item()
@@ -131,7 +133,7 @@ class PythonFunction(Opaque):
     def complaint(self, point: list[float], buffers: Sequence[np.ndarray]) -> str | None:
         """What goes wrong in plain Python at this point, if anything."""
         try:
-            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            with np.errstate(all="ignore"):
                 result = self.call(point, buffers)
                 size = flatten(result).size if result is not None else 0
         except Exception as error:

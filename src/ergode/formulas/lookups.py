@@ -1,13 +1,17 @@
-"""Captured arrays and lists that a traced function indexes by a variable, as in `rates[int(t)]`."""
+"""Arrays, lists and dicts in which a traced function looks up a variable, as in `rates[int(t)]`."""
 
 from typing import Any
 
 import numpy as np
 
 from ergode.engine import arrays
-from ergode.engine.expression import FLOAT, INT, Expression, cast, node
+from ergode.engine.expression import FLOAT, INT, Expression, cast, node, where
+from ergode.engine.functions import clip, floor, isnan, minimum
 from ergode.engine.sums import Captured
-from ergode.formulas.stored import StoredArray
+from ergode.formulas import failures
+from ergode.formulas.stored import StoredArray, spelled_out
+
+_MISSING = object()
 
 
 class _Embedded(StoredArray):
@@ -52,13 +56,79 @@ class _Tuple(_Indexable, tuple[Any, ...]):
     pass
 
 
+class _Dict(dict[Any, Any]):
+    def _known(self, key: Any) -> Any:
+        """The key that an expression equals, with a branch for each."""
+        if not isinstance(key, Expression):
+            return key
+        return next(
+            (each for each in self if isinstance(each, int | float | np.number) and key == each), _MISSING
+        )
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(self._known(key))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return super().get(self._known(key), default)
+
+    def __getitem__(self, key: Any) -> Any:
+        if (known := self._known(key)) is not _MISSING:
+            return super().__getitem__(known)
+        failures.report([failures.Failure(cast(True), "the dict has no key {:g}", cast(key, FLOAT))])
+        return next(iter(self.values()))
+
+
+def _stored(values: Any) -> StoredArray:
+    return values if isinstance(values, StoredArray) else _Embedded(values)
+
+
+def _count_below(knots: Any, x: Expression, inclusive: bool) -> Expression:
+    """How many of the sorted knots are below x, by halving."""
+    stored, count = _stored(knots), cast(0.0)
+    for power in reversed(range(len(stored).bit_length())):
+        ahead = minimum(count + 2**power, float(len(stored)))
+        knot = stored.entry_at(ahead - 1)
+        count = where((x < knot) if inclusive else (x <= knot), count, ahead)
+    return count
+
+
+def search_sorted(a: Any, v: Any, side: str = "left") -> Any:
+    return arrays.elementwise(lambda x: _count_below(a, cast(x, FLOAT), side == "right"), v)
+
+
+def interpolate(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    """`np.interp`, in a time that hardly grows with the table."""
+    given = (np.asarray(each) for each in (xp, fp) if not isinstance(each, StoredArray))
+    if len(xp) <= arrays.MOST_COMPARED_KNOTS or any(map(arrays.is_symbolic, given)):
+        return arrays.ARRAY_FUNCTIONS[np.interp](x, spelled_out(xp), spelled_out(fp), left, right)
+    knots, levels, last = _stored(xp), _stored(fp), len(xp) - 1
+    if not knots.shape == levels.shape == (last + 1,):
+        raise TypeError("np.interp needs one value for each knot")
+    is_even = knots is not xp and np.allclose(np.diff(xp), (xp[-1] - xp[0]) / last, rtol=1e-11, atol=0)
+
+    def at(point: Expression) -> Expression:
+        if is_even:
+            row = where(isnan(point), 0.0, floor((point - xp[0]) * (last / (xp[-1] - xp[0]))))
+        else:
+            row = _count_below(knots, point, inclusive=True) - 1
+        row = clip(row, 0.0, last - 1.0)
+        start, end, low, high = (each.entry_at(row + step) for each in (knots, levels) for step in (0, 1))
+        inside = low + (high - low) * ((point - start) / (end - start))
+        beyond = where(point == knots[last], levels[last], levels[last] if right is None else right)
+        return where(
+            point < knots[0], levels[0] if left is None else left, where(point >= knots[last], beyond, inside)
+        )
+
+    return arrays.elementwise(lambda point: at(cast(point, FLOAT)), x)
+
+
 def indexable(value: Any, depth: int = 3) -> Any:
     """The same value, which also takes expressions as indices if it is an array, a list or a tuple."""
     kind = type(value)
     if kind is np.ndarray and value.dtype.kind in "biuf":
         return value.view(_Array)
     if kind is dict and depth:
-        return {key: indexable(each, depth - 1) for key, each in value.items()}
+        return _Dict({key: indexable(each, depth - 1) for key, each in value.items()})
     if kind in (list, tuple) and depth and len(value) <= arrays.MOST_TRACED_ENTRIES:
         return (_List if kind is list else _Tuple)(indexable(each, depth - 1) for each in value)
     return value

@@ -6,6 +6,8 @@ import gc
 import itertools
 import pickle
 import random
+import threading
+import time
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -62,6 +64,13 @@ def generators_near(function: Any) -> list[Any]:
 def states_of(generators: Iterable[Any]) -> bytes:
     """It changes with every draw from these generators, or from NumPy's and Python's global ones."""
     return pickle.dumps([_state_of(each) for each in (np.random, random, *generators)])
+
+
+def are_used_elsewhere(generators: list[Any]) -> bool:
+    """Whether other threads keep drawing, so that a change of state says nothing about this one."""
+    before = states_of(generators)
+    time.sleep(0.02 * (threading.active_count() > 1))
+    return states_of(generators) != before
 
 
 def _state_of(generator: Any) -> Any:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
 
 from ergode.formulas.branches import UntraceableError
 from ergode.formulas.cloning import Cloner, catches_exceptions
-from ergode.formulas.integers import WithIntegers, WithReals, integer
+from ergode.formulas.integers import WithIntegers, WithReals, integer, integers_in
 from ergode.formulas.interpreter import Argument, PythonFunction
 
 _REALS = numba.types.CPointer(numba.float64)
@@ -63,7 +64,7 @@ def _source_of(argument: Argument, integers: bool) -> str:
         source = f"table[{row + 1}:{row + 1 + math.prod(shape)}, lane].copy().reshape({shape})"
     else:
         source = f"carray(buffers[{buffer}], {shape})"
-    return f"{source}.astype(np.int64)" if whole and integers else source
+    return f"integers({source})" if whole and integers else source
 
 
 class ScalarFunction(PythonFunction):
@@ -80,7 +81,8 @@ class ScalarFunction(PythonFunction):
         return self._code.address
 
     def _compile(self) -> Any:
-        with warnings.catch_warnings(action="ignore"):
+        # Warning filters are shared by all threads. Under Numba's lock, two of these cannot interleave.
+        with global_compiler_lock, warnings.catch_warnings(action="ignore", category=numba.NumbaWarning):
             try:
                 return self._wrap(integers=False)
             except Exception:
@@ -92,7 +94,13 @@ class ScalarFunction(PythonFunction):
         sources = [_source_of(argument, integers) for argument in self.arguments]
         named = [f"{each.name}={source}" for each, source in zip(self.arguments, sources, strict=True)]
         first_output = 1 + sum(math.prod(each.shape) for each in self.arguments if each.buffer is None)
-        namespace = {"function": function, "integer": integer, "carray": numba.carray, "np": np}
+        namespace = {
+            "function": function,
+            "integer": integer,
+            "integers": integers_in,
+            "carray": numba.carray,
+            "np": np,
+        }
         source = _WRAPPER.format(
             target=f"table[{first_output}{'' if self.outputs == 1 else ':'}, lane]",
             ravel="" if self.outputs == 1 else "(lambda result: np.asarray(result).ravel())",
@@ -110,7 +118,10 @@ class ScalarFunction(PythonFunction):
         with np.errstate(all="ignore"):
             is_finite = np.isfinite(self._at_point(point, buffers)).all()
         if is_finite and np.isnan(self.compute(np.array(point).reshape(-1, 1), buffers)).all():
-            return "a product or power of integers does not fit a 64-bit integer: convert one with float()"
+            return (
+                "a NaN is compared, or a whole number does not fit a 64-bit integer. Guard the condition, or "
+                "convert the number with float()"
+            )
         return None
 
     def compute(self, inputs: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:

@@ -19,6 +19,7 @@ from ergode.formulas.branches import entries_in, map_entries, parameters_of
 from ergode.formulas.examples import Examples, evaluate_typically
 from ergode.formulas.failures import Failure
 from ergode.formulas.parameters import check_name, refuse_masked
+from ergode.formulas.scipy_laws import converted
 from ergode.formulas.stored import StoredArray, spelled_out
 from ergode.formulas.survey import Survey
 from ergode.formulas.wholeness import is_whole
@@ -173,6 +174,10 @@ class Scope:
         return inner
 
     def _value(self, formula: Any, label: str) -> Any:
+        try:
+            formula = converted(formula)
+        except ValueError as error:
+            raise ModelError(f"In {label}: {error}") from None
         if isinstance(formula, str):
             value = strings.read(formula, self.values, label)
         elif isinstance(formula, Distribution):

@@ -14,7 +14,7 @@ from ergode.engine.selections import Selection, has_unknown_ends, within
 from ergode.formulas import failures
 
 
-def _position(index: Any, length: int, name: str) -> Expression:
+def position_in(index: Any, length: int, name: str) -> Expression:
     """An index as a position that is always safe to read. One out of range is reported as a failure."""
     index = cast(index, FLOAT)
     valid = (index >= -length) & (index < length) & (index == floor(index))
@@ -57,7 +57,7 @@ def take(values: Any, key: Any) -> Any:
         return arrays.wrap(arrays.plain(rows))
     if np.ndim(first):
         return arrays.wrap(arrays.plain([take(values, (each, *rest)) for each in first]))
-    position = _position(first, len(values), "the array")
+    position = position_in(first, len(values), "the array")
     if position.is_constant:
         row = arrays.wrap(values[int(position.payload)])
     else:
@@ -89,9 +89,13 @@ class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
                 for each in (first, *rest)
             )
             return take(self.entries(), key) if symbolic else self.entries()[key]
-        offset = self._offset + _position(first, len(self), self.name) * math.prod(self.shape[1:])
+        offset = self._offset + position_in(first, len(self), self.name) * math.prod(self.shape[1:])
         row = self._row(offset) if self.ndim > 1 else self._entry(offset)
         return take(row, tuple(rest)) if rest else row
+
+    def entry_at(self, position: Any) -> Expression:
+        """An entry by its flat position, which must be in range in every lane."""
+        return self._entry(self._offset + position)
 
     def _entry(self, offset: Any) -> Expression:
         return element(self.buffer, offset)

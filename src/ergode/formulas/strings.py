@@ -202,7 +202,7 @@ class _Reader:
             self._entries += value.size
             if self._entries > MOST_ENTRIES_COMPUTED:
                 raise ValueError(
-                    f"it works on more than {MOST_ENTRIES_COMPUTED:,} entries of arrays; pass a Python function"
+                    f"it works on more than {MOST_ENTRIES_COMPUTED:,} entries of arrays. Pass a function"
                 )
         return value
 

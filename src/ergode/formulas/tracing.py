@@ -1,8 +1,10 @@
 """The first tier: call a user's function on expressions, which yields its formula."""
 
+import bisect
 import builtins
 import functools
 import math
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,12 +15,14 @@ from numpy.polynomial.polynomial import polyval
 from ergode.distributions import Distribution
 from ergode.distributions.base import one_call, settled
 from ergode.engine import arrays, captures, functions, lazy
+from ergode.engine.cpu.scalar_calls import SpecialFunction
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast
 from ergode.engine.graph import walk
+from ergode.engine.selections import Selection
 from ergode.formulas import failures, scipy_laws
 from ergode.formulas.branches import UntraceableError, explore
-from ergode.formulas.cloning import Cloner, catches_exceptions, is_library
-from ergode.formulas.lookups import indexable
+from ergode.formulas.cloning import Cloner, catches_exceptions, is_library, is_users_object
+from ergode.formulas.lookups import indexable, interpolate, search_sorted
 from ergode.formulas.stored import StoredArray, for_tracing, spelled_out
 
 _MOST_NODES = 20_000
@@ -34,10 +38,12 @@ def _drawn(value: Any) -> Any:
     return value.as_draw() if isinstance(value, Distribution) else spelled_out(value)
 
 
-def _either(original: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+def _either(
+    original: Callable[..., Any], symbolic: Callable[..., Any], spelled: bool = True
+) -> Callable[..., Any]:
     def call(*values: Any, **options: Any) -> Any:
         if _symbolic(values):
-            return symbolic(*map(_drawn, values), **options)
+            return symbolic(*(map(_drawn, values) if spelled else values), **options)
         return original(*values, **options)
 
     call.__wrapped__ = original  # type: ignore[attr-defined]
@@ -72,6 +78,8 @@ _SYMBOLIC: dict[Any, Callable[..., Any]] = {
     },
     math.log: _logarithm,
     math.hypot: _hypotenuse,
+    math.factorial: lambda n: arrays.ELEMENTWISE["gamma"](n + 1),
+    math.fsum: functions.total,
     builtins.float: lambda value: cast(value, FLOAT),
     builtins.bool: lambda value: cast(value, BOOL),
     builtins.int: arrays.ELEMENTWISE["trunc"],
@@ -80,6 +88,13 @@ _SYMBOLIC: dict[Any, Callable[..., Any]] = {
 }
 _STAND_INS = {original: _either(original, symbolic) for original, symbolic in _SYMBOLIC.items()}
 _STAND_INS |= {builtins.min: _extreme(min, "minimum"), builtins.max: _extreme(max, "maximum")}
+_STAND_INS |= {
+    function: _either(function, functools.partial(search_sorted, side=side), spelled=False)
+    for function, side in ((bisect.bisect_left, "left"), (bisect.bisect_right, "right"))
+}
+_STAND_INS[builtins.sum] = lambda values, *start, **named: sum(
+    [values.sum()] if isinstance(values, Selection) else values, *start, **named
+)
 _STAND_INS |= {builtins.range: lambda *ends: lazy.unrollable(range(*ends))}
 _ORIGINALS = {stand_in: original for original, stand_in in _STAND_INS.items()}
 _BLANK_ARRAYS = (np.zeros, np.ones, np.empty, np.full, np.zeros_like, np.ones_like, np.empty_like)
@@ -150,10 +165,24 @@ def _polynomial(x: Any, coefficients: Any) -> Any:
 # NumPy's own code for these needs numbers.
 _NUMPY_STAND_INS = {
     np.piecewise: _either(np.piecewise, _piecewise),
+    np.interp: _either(np.interp, lambda x, *table, **ends: interpolate(_drawn(x), *table, **ends), False),
+    np.searchsorted: _either(np.searchsorted, search_sorted, spelled=False),
     np.select: _either(np.select, _select),
     np.polyval: _either(np.polyval, lambda p, x: _polynomial(x, list(p))),
     polyval: _either(polyval, lambda x, c: _polynomial(x, list(c)[::-1])),
 }
+
+
+def _special(function: np.ufunc, *values: Any) -> Any:
+    compiled = SpecialFunction(function)
+    return arrays.elementwise(lambda *inputs: compiled(*inputs)[0], *values)
+
+
+def _is_special(value: Any) -> bool:
+    """Whether this is a function of scipy.special that lanes do not have."""
+    if not isinstance(value, np.ufunc) or value.__name__ in arrays.ELEMENTWISE or value.nout != 1:
+        return False
+    return getattr(sys.modules.get("scipy.special"), value.__name__, None) is value
 
 
 class _Polynomial(np.poly1d):
@@ -193,6 +222,8 @@ class _Symbolic(Cloner):
             return _STAND_INS[value]
         if (inner := unvectorized(value)) is not value:
             return _either(value, functools.partial(arrays.elementwise, self.clone(inner)))
+        if _is_special(value) and not arrays.deferring.get():
+            return _either(value, functools.partial(_special, value))
         if isinstance(value, np.poly1d):
             return _Polynomial(value)
         for original, stand_in in _NUMPY_STAND_INS.items():
@@ -208,12 +239,31 @@ class _Symbolic(Cloner):
             and not isinstance(value, type | np.ufunc)
         ):
             return functools.partial(_numpy_call, value)
+        if is_users_object(value):
+            return self.copy_of(value)
         return indexable(captures.stand_in(scipy_laws.stand_in(value)))
+
+    def held(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType | types.MethodType):
+            # Copied only if it is called: another method may well draw numbers or catch exceptions.
+            return lambda *values, **options: self.clone(value)(*values, **options)
+        return self.replace(value)
+
+    def attributes_of(self, original: Any, copy: Any) -> dict[str, Any]:
+        shared = {
+            name: each for kind in reversed(type(original).__mro__) for name, each in vars(kind).items()
+        }
+        methods = {
+            name: types.MethodType(each, copy) if isinstance(each, types.FunctionType) else each
+            for name, each in shared.items()
+            if type(each) in (types.FunctionType, np.ndarray, list, tuple, dict) and not name.startswith("__")
+        }
+        return methods | vars(original)
 
 
 def as_value(result: Any) -> Any:
     """What a function returned, as an expression, an array of them or a distribution."""
-    if isinstance(result := settled(result), Distribution):
+    if isinstance(result := settled(scipy_laws.converted(result)), Distribution):
         return result.map(_drawn)
     if isinstance(result, list | tuple):
         result = [_drawn(each) for each in result]
@@ -225,9 +275,10 @@ def as_value(result: Any) -> Any:
 
 def trace(function: Callable[..., Any], arguments: Mapping[str, Any], positional: int) -> Any:
     """The function's value on symbolic arguments. It raises, in any way, if that cannot be had."""
-    copy = _Symbolic().clone(function)
+    cloner = _Symbolic()
+    copy = cloner.clone(function)
     if not isinstance(copy, types.FunctionType) and isinstance(type(copy).__call__, types.FunctionType):
-        copy = _Symbolic().clone(copy.__call__)
+        copy = cloner.clone(function.__call__)  # type: ignore[operator]
 
     def call() -> Any:
         fresh = {name: for_tracing(value) for name, value in arguments.items()}
