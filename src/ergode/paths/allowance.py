@@ -13,7 +13,7 @@ from ergode.paths.triggers import Triggers
 
 # A shorter step would be lost in the rounding of the time.
 _SHARE_OF_THE_TIME = 2e-15
-_RISE, _FALL, _FAR_ABOVE = 1.5, 0.25, 1e4
+_FALL, _FAR_ABOVE = 0.25, 1e4
 # An event that comes again within this share of the time is coming ever faster.
 _RECURRENCE = 1e-10
 
@@ -25,8 +25,10 @@ class Allowance:
     A trial passes a finite "most_steps", and finds how many short steps each path took in the buffer "taken".
     """
 
-    def __init__(self, path: Path, least: float, most: Any) -> None:
+    def __init__(self, path: Path, density: Expression, least: float, most: Any) -> None:
         self._path, self._least, self._most = path, least, most
+        # Slowly enough for a path that is leaving a pole to outrun it.
+        self._rise = 1 + 0.25 / density
         self._share, self._taken = Variable(least), Variable(0.0)
         equations = path.equations
         by_chance = {*equations.noise.factors, *(name for jump in equations.jumps for name in jump.change)}
@@ -45,7 +47,7 @@ class Allowance:
         """The step to take, and whether it is the shortest."""
         shortest = multiply_add(self._share.value, longest, _SHARE_OF_THE_TIME * self._path.time.value)
         forced = ~(wanted > shortest)
-        factor = where(forced, _RISE, where(wanted > _FAR_ABOVE * shortest, _FALL, 1.0))
+        factor = where(forced, self._rise, where(wanted > _FAR_ABOVE * shortest, _FALL, 1.0))
         self._share.value = clip(self._share.value * factor, self._least, self._most)
         return where(forced, shortest, wanted), forced
 

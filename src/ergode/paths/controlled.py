@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ergode.engine.expression import BOOL, Expression, where
+from ergode.engine.expression import BOOL, Expression, cast, where
 from ergode.engine.functions import any_of, clip, isfinite, maximum, minimum, sqrt, total
 from ergode.engine.lanes import Variable, argument, masked
 from ergode.paths.allowance import Allowance
@@ -32,7 +32,7 @@ class ControlledStepping(Stepping):
         self._embedded, self._pace = scheme, pace_of(self.form)
         self._density = maximum(argument("density"), _LEAST_DENSITY)
         self._tolerance = maximum(self._density**-5, _TIGHTEST_TOLERANCE)
-        self._allowance = Allowance(path, least=1e-25, most=self._density**-3)
+        self._allowance = Allowance(path, cast(1.0), least=1e-25, most=self._density**-3)
         self._proposed, self._peak = Variable(0.0), Variable(0.0)
 
     def begin(self) -> None:

@@ -189,8 +189,9 @@ class PacedStepping(InterruptedStepping):
 
     def __init__(self, path: Path, scheme: Scheme, implicit: bool = False) -> None:
         super().__init__(path, scheme)
-        self._speed = pace_of(self.form).speed(maximum(argument("density"), 1.0), implicit)
-        self._allowance = Allowance(path, least=1e-13, most=1 / 16)
+        density = maximum(argument("density"), 1.0)
+        self._speed = pace_of(self.form).speed(density, implicit)
+        self._allowance = Allowance(path, density, least=1e-13, most=1 / 16)
 
     def begin(self) -> None:
         super().begin()

@@ -15,7 +15,7 @@ from ergode.paths.crossings import boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
 from ergode.paths.interrupted import InterruptedStepping, PacedStepping
-from ergode.paths.path import Path
+from ergode.paths.path import Path, State
 from ergode.paths.stepping import Scheme, Stepping
 
 _KINKS = frozenset({"where", "floor", "ceil", "trunc", "rint", "cast", "absolute", "remainder", "call"})
@@ -53,9 +53,17 @@ def _scheme(scheme: Scheme, order: Callable[[Form], float] = lambda _: 1, implic
 
 
 def _controlled(scheme: Embedded, cost: float) -> Method:
-    return _scheme(lambda step: scheme(step)[0], lambda _: 4)._replace(
+    def plain(step: schemes.Step) -> State:
+        return scheme(step)[0]
+
+    def adaptive(path: Path) -> Driver:
+        # An equality holds only if the path is put right on its level.
+        lands = any(each.comparison.operation in ("equal", "not_equal") for each in boundaries(path.form)[0])
+        return PacedStepping(path, plain, cost > 1) if lands else ControlledStepping(path, scheme)
+
+    return _scheme(plain, lambda _: 4)._replace(
         obstacle=lambda form: None if is_flow(form) else "it has a noise or jumps",
-        adaptive=lambda path: ControlledStepping(path, scheme),
+        adaptive=adaptive,
         cost=cost,
     )
 

@@ -82,6 +82,8 @@ class Pace:
         self.rooms: list[tuple[Expression, Expression]] = []
         self.levels: dict[Expression, Expression] = {}
         self.is_opaque = False
+        # Otherwise the speeds here see all that formulas do in time.
+        self.hides_in_time = any(each.operation in ("sin", "cos", "tan", "call") for each in self._scheduled)
         for each in graph.walk(roots):
             if any(part in self._noisy for part in each.arguments):
                 self._noisy.add(each)
@@ -100,6 +102,7 @@ class Pace:
     def _read(self, each: Expression) -> None:
         operation, first, last = each.operation, each.arguments[0], each.arguments[-1]
         self.is_opaque |= operation == "call"
+        self.hides_in_time |= operation == "call" and "t" in graph.symbols_in(each)
         if operation in _LEVELLING:
             self.rooms.append((first, maximum(abs(first) * 0.5, 1.0)))
         elif operation == "divide" and last in self._moving:

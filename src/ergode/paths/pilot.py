@@ -77,7 +77,8 @@ def choose(
     schedule = _trial_schedule(system, times, breaks)
     teams = cached(form.equations.cache, (form, method, _teams), lambda: _teams(form, method))
     fewest = _FEWEST_CONTROLLED_STEPS if teams[0][0][0] in CONTROLLED else 1
-    longest = min(timing.resolving_step(system, breaks, end), end / fewest)
+    resolving = timing.resolving_step(system, breaks, end) if pace_of(form).hides_in_time else end
+    longest = min(resolving, end / fewest)
     first = Run(system, schedule, schedule.steps_within(longest))
     searches: list[Search] = []
     waiting = iter(teams)
