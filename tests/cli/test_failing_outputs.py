@@ -47,10 +47,15 @@ import resource
 import matplotlib.pyplot  # It may write its list of fonts.
 from ergode import cli
 resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
-print([cli.run(line) for line in {lines}])"""
+print([cli.run(line) for line in {lines}])
+import ergode, pandas
+try:  # So many labels that HDF5 reads some back while it writes.
+    ergode.save(pandas.Series(0, [f"{{n:090}}" for n in range(60_000)]), "r.nc")
+except OSError as error:
+    print(error.filename, end="")"""
     done = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True, check=True)
     assert done.stderr.splitlines() == [f"error: Cannot write {name}: File too large." for name in FILES]
-    assert done.stdout.count("seed 1") == len(FILES) and done.stdout.endswith(f"{[1] * len(FILES)}\n")
+    assert done.stdout.count("seed 1") == len(FILES) and done.stdout.endswith(f"{[1] * len(FILES)}\nr.nc")
     assert contents(folder) == before and os.listdir(folder.parent) == ["work"]
 
 

@@ -17,18 +17,38 @@ _BYTES_A_WRITE = 1 << 24
 
 
 class _Uncomplaining(io.FileIO):
-    """Keeps a failure, such as a full disk, for later: HDF5 crashes the process if it cannot close a file."""
+    """A file that hides a failure, such as a full disk, from HDF5, which would crash the process.
 
-    failure: OSError | None = None
+    HDF5 reads its own records back, so those that the disk refuses are kept in memory. Long arrays are not.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self.failure: OSError | None = None
+        self._refused: dict[int, bytes] = {}
 
     def write(self, data: Any) -> int:
         whole = rest = memoryview(data).cast("B")
+        start = self.tell()
         try:
             while rest and not self.failure:
                 rest = rest[super().write(rest[:_BYTES_A_WRITE]) :]
         except OSError as error:
             self.failure = error
+        if self.failure and len(whole) <= _BYTES_A_WRITE:
+            self._refused.pop(start, None)  # The newest comes last.
+            self._refused[start] = bytes(whole)
         return len(whole)
+
+    def readinto(self, buffer: Any) -> int:
+        view, start = memoryview(buffer).cast("B"), self.tell()
+        count = super().readinto(view) or 0
+        view[count:] = bytes(len(view) - count)
+        for place, data in self._refused.items():
+            low, high = max(start, place), min(start + len(view), place + len(data))
+            if low < high:
+                view[low - start : high - start] = data[low - place : high - place]
+        return len(view)
 
     def truncate(self, size: int | None = None) -> int:
         try:
@@ -39,14 +59,14 @@ class _Uncomplaining(io.FileIO):
 
 
 def write(groups: Groups, path: Path) -> None:
-    with replacing(path) as temporary, _Uncomplaining(temporary, "w+") as file:
+    with replacing(path) as temporary, _Uncomplaining(temporary) as file:
         for place, group in groups.items():
             # A slash would begin a group.
             group = group.rename({name: name.replace("/", "%2F") for name in map(str, group.variables)})
             for holder in _holders(group):
                 holder.attrs = _encoded(holder.attrs)
             try:
-                group.to_netcdf(file, "w" if place == "/" else "a", group=place, engine="h5netcdf")  # type: ignore[call-overload]
+                group.to_netcdf(file, "w" if place == "/" else "a", group=place, engine="h5netcdf")
             finally:
                 if file.failure:
                     raise file.failure

@@ -177,7 +177,7 @@ def curve(ax: Axes, x: np.ndarray, y: np.ndarray, *form: str, **style: Any) -> N
 
 def quantiles(ordered: np.ndarray, shares: Any) -> np.ndarray:
     """Of sorted values, without the NaN at their end. One sort is much faster than NumPy's partitions."""
-    places = np.multiply(shares, max(np.searchsorted(ordered, np.nan) - 1, 0))
+    places = np.multiply(shares, max(int(np.searchsorted(ordered, np.nan)) - 1, 0))
     below, above = (ordered[end(places).astype(int)] for end in (np.floor, np.ceil))
     return below + places % 1 * (above - below)
 
