@@ -175,3 +175,11 @@ def test_bad_arguments_are_refused(arguments, message):
 def test_counts_that_cannot_be_made_are_refused(steps, message):
     with pytest.raises(ValueError, match=message):
         eg.count_self_avoiding_walks(steps)
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_the_longest_walks_on_a_grid_agree_with_the_shortest_on_a_tree(dim):
+    grid, tree = (eg.self_avoiding_walk(steps, dim, 32, rng=steps, draws=300) for steps in (254, 255))
+    for name, growth in (("squared_distance", (255 / 254) ** 1.3), ("acceptance", 1)):
+        short, long = (each[name].values.reshape(32, -1).mean(axis=1) for each in (grid, tree))
+        assert abs(stats.ttest_ind(growth * short, long).statistic) < 4.5

@@ -72,16 +72,21 @@ def dimerize(sites: np.ndarray, steps: int, pieces: Pieces, stream: State) -> St
     return stream
 
 
+@helper
+def write_short_walk(position: np.ndarray, sites: np.ndarray, pieces: Pieces, stream: State) -> State:
+    """Fill `position`, of shape (steps + 1, dim). `sites` is room for one packed walk."""
+    stream = dimerize(sites, len(position) - 1, pieces, stream)
+    for time in range(len(position)):
+        x, y, z = unpack(sites[time])
+        position[time, 0], position[time, 1] = x, y
+        if position.shape[1] == 3:
+            position[time, 2] = z
+    return stream
+
+
 @kernel
 def sample_short_walks(
     position: np.ndarray, sites: np.ndarray, pieces: Pieces, key: np.ndarray, first_path: int
 ) -> None:
-    """Fill `position`, of shape (paths, steps + 1, dim). `sites` is room for one packed walk."""
-    paths, count, dim = position.shape
-    for path in range(paths):
-        dimerize(sites, count - 1, pieces, open_stream(key, first_path + path))
-        for time in range(count):
-            x, y, z = unpack(sites[time])
-            position[path, time, 0], position[path, time, 1] = x, y
-            if dim == 3:
-                position[path, time, 2] = z
+    for path in range(len(position)):
+        write_short_walk(position[path], sites, pieces, open_stream(key, first_path + path))

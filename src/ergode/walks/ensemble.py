@@ -1,10 +1,13 @@
 """Fill chunks of an ensemble of self-avoiding walks, choosing the method by their length."""
 
+from typing import Any
+
 import numpy as np
 
 from ergode.engine.runner import Arrays, cancel_flag
 from ergode.walks.dimerization import pieces_for, sample_short_walks
 from ergode.walks.pivot import sample_walk
+from ergode.walks.short_pivot import MOST_SITES, new_board, sample_short_chain
 from ergode.walks.tree import NODE_COLUMNS, new_tree
 
 # The most sites at which dimerization costs less than joining two halves by pivots.
@@ -27,8 +30,9 @@ def fill_walks(key: np.ndarray, blocks: int, thin: int, start: int, stop: int, r
     if blocks == 1 and not squared_distance.size:
         sample_short_walks(position, scratch, pieces, key, start)
         return
-    tree, cancel = new_tree(sites), cancel_flag()
+    sample: Any = sample_short_chain if sites <= MOST_SITES else sample_walk
+    room = (new_board(dim),) if sites <= MOST_SITES else (new_tree(sites), blocks)
     for row, path in enumerate(range(start, stop)):
-        rows["accepted"][row] = sample_walk(
-            position[row], squared_distance[row], thin, tree, blocks, scratch, pieces, key, path, cancel
+        rows["accepted"][row] = sample(
+            position[row], squared_distance[row], thin, *room, scratch, pieces, key, path, cancel_flag()
         )
