@@ -100,6 +100,12 @@ def test_options_answer_to_the_keywords_of_the_library(ergode):
     assert ergode("sample -x^2 --start x=0 --draws 2e3 --seed 1 --json").json["draws"] == 2000
 
 
+def test_the_law_of_a_model_with_observations_is_that_of_its_hidden_state(ergode):
+    model = WIENER + "[observe]\ny = 'Normal(x, 1)'\n"
+    fields = ergode("evolve m.toml --to 4 --set sigma=3 --json", m_toml=model).json
+    assert fields["variables"]["x"]["sd"] == pytest.approx(6, rel=2e-3)
+
+
 def test_simulate_fills_a_store(ergode):
     line = "simulate m.toml --to 1 --paths 300 --seed 1"
     assert ergode(f"{line} --store r.zarr", m_toml=WIENER).out == ergode(f"{line} --out r.nc").out

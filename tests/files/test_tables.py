@@ -1,4 +1,5 @@
 import gzip
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openpyxl
@@ -155,6 +156,18 @@ def test_parquet(tmp_path):
     assert eg.read_table(tmp_path / "data.parquet").to_dict("list") == table.to_dict("list")
 
 
+def test_a_last_label_without_its_value_is_no_footnote(read):
+    assert read("site,n\nA: x,1\nB: y,2\nA: x,\nSource: us,\n")["site"] == ["A: x", "B: y", "A: x"]
+
+
+def test_tables_are_read_from_several_threads_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("ergode.files.tables_cells._PIECE_CHARACTERS", 7)
+    (tmp_path / "data.csv").write_text(CLEAN, encoding="utf-8")
+    with ThreadPoolExecutor(4) as pool:
+        tables = list(pool.map(eg.read_table, [tmp_path / "data.csv"] * 12))
+    assert all(table.to_dict("list") == EXPECTED for table in tables)
+
+
 def test_gaps_and_labels(read):
     text = "x,state\n1,1\nNA,NA\n,2\nn/a,\n"
     np.testing.assert_array_equal(read(text)["x"], [1, np.nan, np.nan, np.nan])
@@ -188,6 +201,9 @@ def test_gaps_and_labels(read):
         ("d,x\n03.02.2020 10:00:07,1\n", "a.csv", {"d": [pd.Timestamp("2020-02-03 10:00:07")], "x": [1]}),
         ("d\nMay 2020\nJune 2020\n", "a.csv", {"d": list(pd.to_datetime(["2020-05", "2020-06"]))}),
         ("d\n1 May 2020\n1 Jun 2020\n", "a.csv", {"d": list(pd.to_datetime(["2020-05", "2020-06"]))}),
+        ("d\n31.12.68\n01.01.69\n", "a.csv", {"d": list(pd.to_datetime(["1968-12-31", "1969-01-01"]))}),
+        ("d\n31.12.99\n01.01.00\n", "a.csv", {"d": list(pd.to_datetime(["1999-12-31", "2000-01-01"]))}),
+        ("d\n31.12.20\n01.01.45\n", "a.csv", {"d": list(pd.to_datetime(["2020-12-31", "2045-01-01"]))}),
         ("d,x\n03-Feb-2020,1\n", "a.csv", {"d": [pd.Timestamp("2020-02-03")], "x": [1]}),
     ],
 )

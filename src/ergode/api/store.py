@@ -107,7 +107,8 @@ def open_store(path: Path) -> xr.Dataset:
 
 class Store:
     def __init__(self, path: Any, keep: str) -> None:
-        path, self._extend = (path.path, path.extend) if isinstance(path, Extended) else (path, None)
+        self._extend = path.extend if isinstance(path, Extended) else None
+        path = path.path if isinstance(path, Extended) else path
         if keep != "paths":
             raise ValueError(f"A store holds whole paths. Leave out store, or keep={keep!r}.")
         if not isinstance(path, str | os.PathLike) or not Path(path).name:

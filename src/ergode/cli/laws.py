@@ -1,5 +1,6 @@
 """`ergode evolve`, `ergode stationary` and `ergode passage`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -35,7 +36,7 @@ def evolve(
 ) -> None:
     """Solve for a model's law over time, without sampling."""
     output.check(model)
-    process = common.load_model(model, settings)
+    process = _process(model, settings)
     options = _given(process, grid=_grid(grid), tolerance=tolerance, variables=variables)
     law = process.evolve(common.even_times(process, to, points), **options)
     _deliver_law(law, f"The law at t = {float(law['time'][-1]):g}", process, output)
@@ -52,7 +53,7 @@ def stationary(
 ) -> None:
     """Solve for the law that a model settles into."""
     output.check(model)
-    process = common.load_model(model, settings)
+    process = _process(model, settings)
     law = process.stationary(**_given(process, grid=_grid(grid), tolerance=tolerance, variables=variables))
     _deliver_law(law, "The stationary law", process, output)
 
@@ -70,7 +71,7 @@ def passage(
 ) -> None:
     """Solve for whether and when a condition first holds."""
     output.check(model)
-    process = common.load_model(model, settings)
+    process = _process(model, settings)
     options = _given(process, grid=_grid(grid), tolerance=tolerance)
     target = common.states_named([until], process.states) if common.is_chain(process) else until
     if to is None and output.plot is not None:
@@ -91,6 +92,12 @@ def passage(
     fields = {**result.attrs, **{str(name): each.values for name, each in result.variables.items()}}
     title = f"First passage to {until}{_accuracy(result)}"
     output.deliver(result, fields, lambda: printing.print_table(title, ["quantity", "value"], rows), process)
+
+
+def _process(path: Path, settings: list[str] | None) -> Any:
+    """Of a model with observations, the hidden one."""
+    model = common.load_model(path, settings)
+    return getattr(model, "hidden", model)
 
 
 def _given(process: Any, **options: Any) -> dict[str, Any]:

@@ -40,11 +40,8 @@ def simulate(
     states = getattr(hidden, "states", None)
     if states is not None and (dt is not None or method is not None):
         raise ValueError("A chain is simulated exactly. Leave out --dt and --method.")
-    if hidden is not process and (until or summary or store or scheduler or device != "cpu"):
-        raise ValueError(
-            "A model with [observe] is simulated here, in full. Leave out --until, --summary, --store, "
-            "--scheduler and --device."
-        )
+    if hidden is not process and (until or summary):
+        raise ValueError("A model with [observe] is simulated in full. Leave out --until and --summary.")
     options = common.without_none(
         dt=dt,
         method=method,

@@ -191,6 +191,8 @@ def without_footer(body: Grid) -> Grid:
         is_comment = first.startswith(("# ", "```"))
         if not (is_comment or (_filled(row) == 1 < len(row) and is_word(row[0]))):
             break
+        if not is_comment and _recurs(body.part(0, place), [first], -1):  # A label whose values are missing.
+            break
         if is_comment or ": " in first or body.rows[place] > body.rows[place - 1] + 1:
             count = place
     if count > 1 and len(body.columns) > 1:

@@ -255,7 +255,13 @@ def dates(texts: pa.ChunkedArray, dayfirst: bool | None) -> pd.DatetimeIndex:
             int(differ.argmax()),
             "which may begin with the day or the month. Give dayfirst=True or dayfirst=False",
         )
-    return whole[0]
+    return _in_one_run(whole[0]) if "%y" in styles[0] else whole[0]
+
+
+def _in_one_run(dates: pd.DatetimeIndex) -> pd.DatetimeIndex:
+    """With years of two digits, 68 is read as 2068 and 69 as 1969, which would tear a long record in two."""
+    past = dates.where(dates <= pd.Timestamp.now(), dates - pd.DateOffset(years=100))
+    return past if past.max() - past.min() < dates.max() - dates.min() - pd.Timedelta(days=366) else dates
 
 
 def _iso_dates(texts: pa.ChunkedArray) -> pd.DatetimeIndex | None:
