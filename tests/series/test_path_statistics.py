@@ -201,3 +201,53 @@ def test_every_statistic_refuses_a_series_that_is_too_short(name, data):
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("fast", ["season", "noise"])
+def test_error_bars_see_a_slow_part_beneath_a_fast_one(fast):
+    """Geyer's rule alone makes these 2.7 and 1.7 times too small."""
+    shape = (100, 24_000)
+    season = 3 * np.sin(np.arange(shape[1]) * np.pi / 6)
+    values = autoregression(0.99, shape, 15) + (
+        season if fast == "season" else 7 * autoregression(0, shape, 16)
+    )
+    assert_calibrated(scores(statistics.mean(cases(values)), "mean", 0))
+
+
+def test_an_oscillation_cancels_in_the_autocorrelation_time():
+    poles = [1, -2 * 0.98 * np.cos(0.3), 0.98**2]
+    values = signal.lfilter([1], poles, np.random.default_rng(17).standard_normal(200_000))
+    result = statistics.autocorrelation_time(values)
+    assert abs(scores(result, "autocorrelation_time", 1 / sum(poles) ** 2 / values.var())) < 4.5
+    assert result["stderr"] < 0.25
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_units_do_not_matter(scale):
+    values = autoregression(0.5, 1000, 18)
+    assert statistics.mean(scale * values)["stderr"] / scale == pytest.approx(
+        statistics.mean(values)["stderr"].item()
+    )
+
+
+def test_time_that_runs_down_an_array_is_not_taken_for_paths():
+    values = autoregression(0.9, (2, 3000), 19)
+    xr.testing.assert_equal(statistics.mean(values[0, :, None]), statistics.mean(values[0]))
+    with pytest.raises(ValueError, match="time seems to run down"):
+        statistics.mean_squared_displacement(values.T)
+
+
+def test_columns_and_gaps_as_people_write_them():
+    values = autoregression(0.5, 1000, 20)
+    table = pd.DataFrame({"Time": 0.5 * np.arange(1000), "y": values})
+    assert statistics.autocovariance(table)["lag"][1] == 0.5
+    xr.testing.assert_allclose(statistics.mean([*values, None]), statistics.mean(values))
+
+
+@pytest.mark.parametrize(("shape", "segment"), [((1, 200_000), 100), ((700, 333), 51)])
+def test_the_spectrum_is_welchs(shape, segment):
+    values = autoregression(0.5, shape, 21)
+    theirs = signal.welch(values - values.mean(), 4, nperseg=segment, detrend=False)[1].mean(axis=0)
+    np.testing.assert_allclose(
+        statistics.power_spectrum(values, segment, dt=0.25)["power"][1:-1], theirs[1:-1]
+    )

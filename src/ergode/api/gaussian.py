@@ -91,7 +91,12 @@ def _evaluate(covariance: Callable[[Any], Any], lags: np.ndarray) -> np.ndarray:
         except (TypeError, ValueError):  # It uses `math` or `if`, and so takes one lag at a time.
             values = np.empty(0)
         if values.shape != lags.shape:
-            values = np.array([covariance(lag) for lag in lags])
+            try:
+                values = np.array([covariance(lag) for lag in lags])
+            except TypeError as error:
+                raise ModelError(
+                    f"covariance must take one argument, the lag between two times: {error}"
+                ) from error
     if values.shape != lags.shape or values.dtype.kind not in "biuf":
         raise ModelError(f"covariance must return one real number for a lag, not {values[0]!r}.")
     return _in_double(values)

@@ -1,5 +1,6 @@
 """Read results, pandas objects and arrays as series with a clock, and label what is computed from them."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -56,10 +57,13 @@ class Series:
         return times
 
     def step(self) -> float:
+        if self.dt is not None or self.clock not in self.array.coords:
+            return self.dt or 1.0
         return even_step(self.times(), "Fill the missing times with NaN, or give dt to treat them as even.")
 
     def require_points(self, fewest: int, purpose: str) -> None:
-        points = min(self.values.shape[-1], np.count_nonzero(~np.isnan(self.values), axis=(1, 2)).min())
+        missing = max(np.count_nonzero(np.isnan(case)) for case in self.values)
+        points = min(self.values.shape[-1], self.values[0].size - missing)
         if points < fewest:
             layout = " An array is read as (path, time)." if self.values.shape[1] > points else ""
             raise ValueError(
@@ -129,11 +133,35 @@ def _as_xarray(data: Any) -> xr.DataArray | xr.Dataset:
         raise ValueError(
             f"An array must have the shape (time,), (path, time) or (path, time, axis), not {values.shape}."
         )
+    if values.dtype == object and all(each is None or isinstance(each, numbers.Real) for each in values.flat):
+        values = values.astype(float)
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim == 2 and values.dtype.kind in _NUMERIC and _runs_downward(values):
+        raise ValueError(
+            f"An array of shape {values.shape} is read as (path, time), but each row of this one follows "
+            "from the last, so time seems to run down it. For one path with several components pass "
+            "data[None], for paths in columns data.T, or name the dimensions in a DataArray."
+        )
     return xr.DataArray(values, dims=_ARRAY_DIMS[values.ndim])
+
+
+def _runs_downward(values: np.ndarray) -> bool:
+    """Whether a tall array's rows are far too alike from one to the next to be independent paths."""
+    column = values[np.isfinite(values[:, -1]), -1].astype(float)
+    if len(column) <= max(values.shape[1], 50) or not np.ptp(column):
+        return False
+    alike = (column > np.median(column)) - np.mean(column > np.median(column))
+    # Rare values that happen to be neighbours prove nothing.
+    return alike @ alike > 12 and alike[1:] @ alike[:-1] > 7 * (alike @ alike) / np.sqrt(len(column))
 
 
 def _from_pandas(data: Any) -> xr.DataArray | xr.Dataset:
     if isinstance(data, pd.DataFrame):
+        known = {name: str(name).strip().lower() for name in data.columns}
+        data = data.rename(
+            columns={old: new for old, new in known.items() if new in {"time", "path"} - set(known)}
+        )
         if set(_CLOCKS) & set(data.columns):
             data = data.set_index([name for name in _REPEATS + _CLOCKS if name in data.columns])
         data = data.select_dtypes(["number", "bool", "boolean"], exclude="timedelta").astype(float)

@@ -40,15 +40,9 @@ def mean(data: Any) -> xr.Dataset:
     """The `mean` over times and paths, its `stderr` allowing for autocorrelation, and `effective_size`."""
 
     def compute(series: Series) -> xr.Dataset:
-        sizes = _effective_sizes(series)
+        _, means, deviations, sizes = _standardised(series)
         _judge(series, sizes, "an error bar")
-        return series.label(
-            {
-                "mean": np.nanmean(series.values, axis=(1, 2)),
-                "stderr": np.nanstd(series.values, axis=(1, 2), ddof=1) / np.sqrt(sizes),
-                "effective_size": sizes,
-            }
-        )
+        return series.label({"mean": means, "stderr": deviations / np.sqrt(sizes), "effective_size": sizes})
 
     return analyse(data, compute)
 
@@ -57,11 +51,14 @@ def running_mean(data: Any) -> xr.Dataset:
     """Each path's `mean` up to each time, and its `stderr` allowing for autocorrelation."""
 
     def compute(series: Series) -> xr.Dataset:
-        sizes = _effective_sizes(series)
+        scores, centres, deviations, sizes = _standardised(series)
         # A running mean is the way to look at a series that has not settled, so that is no error here.
         _warn_if_doubtful(series, sizes, "an error bar")
         sizes[sizes < _FEWEST_EFFECTIVE] = np.nan
-        means, errors = zip(*map(stationary.running_mean, series.values, sizes), strict=True)
+        means, errors = np.empty((2, *series.values.shape))
+        for case, (mean, error) in enumerate(map(stationary.running_mean, scores, sizes)):
+            np.add(centres[case], deviations[case] * mean, out=means[case])
+            np.multiply(deviations[case], error, out=errors[case])
         return series.label({"mean": means, "stderr": errors}, (*series.repeats, series.clock))
 
     return analyse(data, compute)
@@ -76,7 +73,8 @@ def autocorrelation_time(data: Any, *, dt: float | None = None) -> xr.Dataset:
     def compute(series: Series) -> xr.Dataset:
         series.require_points(stationary.FEWEST_POINTS, "an autocorrelation time")
         series.require_no_gaps("an autocorrelation time")
-        steps = np.array([stationary.autocorrelation_steps(values) for values in series.values])
+        scores = (stationary.standardised(values)[0] for values in series.values)
+        steps, share = np.transpose([stationary.autocorrelation_steps(each) for each in scores])
         sizes = series.values[0].size / steps
         _judge(series, sizes, "an autocorrelation time")
         points = series.values.shape[-1]
@@ -86,9 +84,7 @@ def autocorrelation_time(data: Any, *, dt: float | None = None) -> xr.Dataset:
                 f"stays correlated for {np.nanmax(steps):.0f} or more. Record longer paths."
             )
         time = steps * series.step()
-        # Sokal's variance, for a sum that is cut off at two or three autocorrelation times.
-        stderr = time * np.sqrt(10 / sizes)
-        return series.label({"autocorrelation_time": time, "stderr": stderr, "effective_size": sizes})
+        return series.label({"autocorrelation_time": time, "stderr": share * time, "effective_size": sizes})
 
     return analyse(data, compute, dt)
 
@@ -218,12 +214,15 @@ def _estimate(series: Series, bins: Any, threshold: float | None) -> limits.Coef
     return found
 
 
-def _effective_sizes(series: Series) -> np.ndarray:
+def _standardised(series: Series) -> tuple[tuple, np.ndarray, np.ndarray, np.ndarray]:
+    """For each case: its standardised values, mean, standard deviation and effective size."""
     if series.values.shape[1] < stationary.ENOUGH_PATHS:
         series.require_points(stationary.FEWEST_POINTS, "an error bar")
     elif np.count_nonzero(~np.isnan(series.values), axis=(1, 2)).min() < stationary.FEWEST_POINTS:
         raise ValueError(f"{series.name} is too short for an error bar: nearly all of it is NaN.")
-    return np.array([stationary.effective_size(values) for values in series.values])
+    scores, means, deviations = zip(*map(stationary.standardised, series.values), strict=True)
+    sizes = [stationary.effective_size(each) for each in scores]
+    return scores, np.array(means), np.array(deviations), np.array(sizes)
 
 
 def _judge(series: Series, sizes: np.ndarray, purpose: str) -> None:

@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from scipy import fft
+from scipy import fft, linalg
 
+from ergode.distributions import Normal
 from ergode.engine.runner import Arrays
 from ergode.errors import ModelError
 
@@ -20,8 +21,9 @@ MOST_FACTORISED_POINTS = 100_000
 _ROUNDING = 1e-10
 _JITTERS = (1e-12, _ROUNDING, 1e-8)
 _MOST_PADDING = 16
-_COLUMNS = 128
-_POINTS_A_STREAM = 1 << 16
+_MOST_DENSE_POINTS, _COLUMNS = 400, 128
+_POINTS_A_STREAM = 1 << 17
+_STANDARD = Normal(0, 1)
 
 # Covariances at the lags 0, 1, ..., count - 1, or at fewer if no more are known.
 Covariances = Callable[[int], np.ndarray]
@@ -62,13 +64,12 @@ def _normals(seed: int, start: int, stop: int, width: int) -> Iterator[np.ndarra
     """Rows of standard normal draws for these paths, a stream at a time. `start` opens a stream."""
     rows = _paths_a_stream(width)
     for first in range(start, stop, rows):
-        generator = np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(first,))))
-        yield generator.standard_normal((min(stop - first, rows), width))
+        yield _STANDARD.sample((min(stop - first, rows), width), rng=seed << 64 | first, threads=1)
 
 
 def paths_a_chunk(amplitudes: np.ndarray) -> int:
     rows = _paths_a_stream(2 * len(amplitudes))
-    return rows if rows == 1 else 4 * rows
+    return rows if rows == 1 else 2 * rows
 
 
 def fill_circulant(amplitudes: np.ndarray, seed: int, start: int, stop: int, rows: Arrays) -> None:
@@ -102,6 +103,11 @@ def _cholesky_columns(row: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _multiply_by_factor(row: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    if len(row) <= _MOST_DENSE_POINTS:
+        factor, points = linalg.lapack.dpotrf(linalg.toeplitz(row).T, overwrite_a=True)
+        if points:
+            raise _NotDefinite(points)
+        return draws @ factor
     values, columns = np.zeros_like(draws), _cholesky_columns(row)
     for first in range(0, len(row), _COLUMNS):
         block = np.zeros((min(_COLUMNS, len(row) - first), len(row) - first))

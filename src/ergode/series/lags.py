@@ -5,11 +5,14 @@ belongs to the block of its earlier point. Blocks that are long beside the lag a
 their scatter gives a standard error that assumes nothing about the law of the series.
 """
 
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
+
+from ergode.engine.runner import Runner, available_cores
 
 _BATCHES = 32
 _FEWEST_BATCHES = 4
@@ -31,17 +34,20 @@ class _Blocks:
 
     def windows(self, series: np.ndarray) -> np.ndarray:
         """Each block, followed by as many points as the longest lag."""
-        padded = np.zeros((len(series), self.count * self.length + self.lags[-1]))
-        padded[:, : self.points] = series
-        return sliding_window_view(padded, self.length + self.lags[-1], axis=1)[:, :: self.length]
+        padded = np.zeros((*series.shape[:-1], self.count * self.length + self.lags[-1]))
+        padded[..., : self.points] = series
+        return sliding_window_view(padded, self.length + self.lags[-1], axis=-1)[..., :: self.length, :]
 
     def products(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
-        spectrum = fft.rfft(self.windows(later), self.size)
+        """Summed over any axis before that of the paths."""
+        spectrum = fft.rfft(self.windows(later) if self.count > 1 else later[..., None, :], self.size)
         if earlier is later and self.count == 1:
             spectrum *= spectrum.conj()
         else:
             spectrum *= fft.rfft(self.windows(earlier)[..., : self.length], self.size).conj()
-        return fft.irfft(spectrum, self.size)[..., : len(self.lags)]
+        return fft.irfft(spectrum.sum(axis=0) if later.ndim == 3 else spectrum, self.size)[
+            ..., : len(self.lags)
+        ]
 
     def counts(self, seen: np.ndarray) -> np.ndarray:
         return self.pairs[None] if seen.all() else np.rint(self.products(seen, seen))
@@ -62,9 +68,17 @@ class _Blocks:
         """Collect the sums and counts that `total` gives for a few paths at a time, which stay in cache."""
         sums, counts = np.empty((2, len(values), self.count, len(self.lags)))
         rows = max(1, _CACHED_POINTS // self.points)
-        for start in range(0, len(values), rows):
-            some = slice(start, start + rows)
-            sums[some], counts[some] = total(values[some])
+
+        def fill(start: int, stop: int) -> None:
+            with fft.set_workers(
+                available_cores() if len(values) == 1 and self.points > _CACHED_POINTS else 1
+            ):
+                sums[start:stop], counts[start:stop] = total(values[start:stop])
+
+        if values.size > _CACHED_POINTS:
+            deque(Runner(progress=False).map(fill, len(values), rows), maxlen=0)
+        else:
+            fill(0, len(values))
         return sums, counts
 
     def stderr(self, sums: np.ndarray, counts: np.ndarray, memory: np.ndarray) -> np.ndarray:
@@ -98,7 +112,7 @@ def _scatter(residuals: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def autocovariance(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, np.ndarray]:
     """The mean product of deviations from the overall mean at each lag, and its standard error."""
-    blocks, centre = _Blocks(len(values), values.shape[1], max_lag), np.nanmean(values)
+    blocks, centre = _Blocks(len(values), values.shape[1], max_lag), values.mean(where=~np.isnan(values))
 
     def total(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         seen = ~np.isnan(some)
@@ -120,7 +134,7 @@ def squared_displacement(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, 
     def total(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         seen = ~np.isnan(some).any(axis=1)
         counts = blocks.counts(seen)
-        return sum(_squared_steps(blocks, axis, seen, counts) for axis in some.swapaxes(0, 1)), counts  # type: ignore[return-value]
+        return _squared_steps(blocks, some.swapaxes(0, 1), seen, counts), counts
 
     sums, counts = blocks.tabulate(values, total)
     sums[..., 0] = 0
@@ -128,18 +142,19 @@ def squared_displacement(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, 
     return _average(sums, counts), blocks.stderr(sums, counts, 2 * blocks.lags)
 
 
-def _squared_steps(blocks: _Blocks, values: np.ndarray, seen: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _squared_steps(blocks: _Blocks, axes: np.ndarray, seen: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Expanding (b - a)² loses the digits that a and b share, so each path's trend is handled apart."""
-    rows = np.arange(len(values))
+    rows = np.arange(len(seen))
     first, last = seen.argmax(axis=1), blocks.points - 1 - seen[:, ::-1].argmax(axis=1)
-    origin = values[rows, first]
-    slope = np.nan_to_num(values[rows, last] - origin) / np.maximum(last - first, 1)
-    trend = origin[:, None] + slope[:, None] * (np.arange(blocks.points) - first[:, None])
-    wobble = np.where(seen, values - trend, 0)
-    earlier, later = blocks.ends(wobble, seen)
-    carried = slope[:, None, None] * blocks.lags
-    squares = sum(blocks.ends(wobble**2, seen)) - 2 * blocks.products(wobble, wobble)
-    return squares + carried * (2 * (later - earlier) + carried * counts)
+    origin = axes[:, rows, first]
+    slope = np.nan_to_num(axes[:, rows, last] - origin) / np.maximum(last - first, 1)
+    wobble = axes - origin[..., None]
+    wobble -= slope[..., None] * (np.arange(float(blocks.points)) - first[:, None])
+    wobble[:, ~seen] = 0
+    earlier, later = blocks.ends(np.einsum("ap,apt->pt", slope, wobble), seen)
+    squares = sum(blocks.ends(np.einsum("apt,apt->pt", wobble, wobble), seen))
+    carried = 2 * (later - earlier) + (slope**2).sum(axis=0)[:, None, None] * blocks.lags * counts
+    return squares - 2 * blocks.products(wobble, wobble) + blocks.lags * carried
 
 
 def squared_distance_from_start(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

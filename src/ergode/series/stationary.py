@@ -3,58 +3,111 @@
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
 FEWEST_POINTS = 8
 ENOUGH_PATHS = 32
 _SEGMENTS = 32
+_BLOCK, _LAGS, _FEWEST_BLOCKS = 3, 32, 40
+_CONSISTENT = 2.5  # Standard errors of the coarser estimate, which shares much of its error with the finer.
+_CACHED_POINTS = 1 << 16
 
 
-def autocorrelation_steps(values: np.ndarray) -> float:
-    """1 + 2 (sum of autocorrelations), by Geyer's initial monotone sequence. NaN for a constant.
+def standardised(values: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """The values in standard deviations from their mean, then that mean and deviation. Gaps stay NaN."""
+    seen = values[~np.isnan(values)] if np.isnan(values.sum()) else values.ravel()
+    low, high = seen.min(), seen.max()
+    if low == high:
+        return values - low, float(low), 0.0
+    centre = seen.mean()
+    scaled = (seen - centre) / (high - low)  # Squares of the values themselves could overflow.
+    deviation = (high - low) * math.sqrt(np.einsum("i,i", scaled, scaled) / (len(seen) - 1))
+    if len(seen) < values.size:
+        return (values - centre) / deviation, centre, deviation
+    scaled *= (high - low) / deviation
+    return scaled.reshape(values.shape), centre, deviation
 
-    ArviZ's version centres each path on its own mean, which with hundreds of paths reads 40% too long.
+
+def autocorrelation_steps(scores: np.ndarray) -> tuple[float, float]:
+    """1 + 2 (sum of autocorrelations) of standardised values, and its relative error. NaN for a constant.
+
+    Geyer's rule stops the sum where correlations first die, which is too soon if they oscillate or if a faint
+    slow part lies beneath. Means of blocks have the same sum and show both, so they are tried at ever longer
+    blocks, and the finest estimate that no coarser one contradicts is taken.
     """
-    if np.ptp(values) == 0:
-        return np.nan
-    points = values.shape[1]
-    lags = 2 * (points // 4)
-    size = fft.next_fast_len(points + lags, real=True)
-    power = (abs(fft.rfft(values - values.mean(), size)) ** 2).sum(axis=0)
-    covariance = fft.irfft(power, size)[:lags] / (points - np.arange(lags))
+    if not scores.any():
+        return np.nan, np.nan
+    floor, length, found = 1 / scores.size, 1, []
+    while True:
+        paths, points = scores.shape
+        steps, variance, has_ended = _geyer(scores)
+        blocks = points // _BLOCK
+        is_last = blocks < FEWEST_POINTS or paths * blocks < _FEWEST_BLOCKS
+        if has_ended or is_last:
+            # Sokal's variance, for a sum that is cut off at two or three autocorrelation times.
+            found.append(
+                (max(steps * variance * length, floor), math.sqrt(7 * max(steps, 1.5) / scores.size))
+            )
+        if is_last:
+            break
+        scores = scores[:, : blocks * _BLOCK].reshape(paths, blocks, _BLOCK) @ np.full(_BLOCK, 1 / _BLOCK)
+        length *= _BLOCK
+    return _finest_consistent(found)
+
+
+def _finest_consistent(found: list[tuple[float, float]]) -> tuple[float, float]:
+    """Where the finest is contradicted, the first that is not may still be biased, so the next is taken."""
+    estimates, errors = np.transpose(found)
+    ratios = estimates / estimates[:, None]
+    contradicted = np.triu(abs(ratios - 1) > _CONSISTENT * errors * np.sqrt(np.maximum(ratios, 1))).any(
+        axis=1
+    )
+    level = int(contradicted.argmin())
+    return found[min(level + 1, len(found) - 1) if level else 0]
+
+
+def _geyer(scores: np.ndarray) -> tuple[float, float, bool]:
+    """The sum over the initial monotone sequence, the variance, and whether that sequence was seen to end."""
+    paths, points = scores.shape
+    lags = min(2 * (points // 4), _LAGS)
+    padded = np.zeros((paths, points + lags))
+    padded[:, :points] = scores
+    line, sums = padded.ravel(), np.zeros(lags)
+    for start in range(0, len(line) - lags, 8192):  # Longer products would leave the cache.
+        piece = line[start : start + 8192 + lags - 1]
+        sums += np.correlate(piece, piece[: len(piece) - lags + 1])
+    covariance = sums / (paths * (points - np.arange(lags)))
     pairs = np.minimum.accumulate(covariance[::2] + covariance[1::2])
-    # An alternating series sums to about 0, give or take noise. The floor is the one that Stan uses.
-    return max(2 * pairs[pairs > 0].sum() / covariance[0] - 1, 1 / np.log10(values.size))
+    steps = 2 * pairs[pairs > 0].sum() / covariance[0] - 1 if covariance[0] else 1.0
+    # An alternating series sums to about 0, give or take noise. Its blocks give the figure.
+    return max(steps, 0.3), covariance[0], pairs[-1] <= 0
 
 
-def effective_size(values: np.ndarray) -> float:
-    """How many independent points would give as good a mean. NaN for a constant."""
-    seen = ~np.isnan(values)
-    paths, joined = np.count_nonzero(seen.any(axis=1)), values[seen]
-    if np.ptp(joined) == 0:
-        return np.nan
-    # ArviZ takes any series whose range is under 1e-15 for a constant, whatever its units.
-    centre, scale = joined.mean(), joined.std(ddof=1)
-    if paths < ENOUGH_PATHS:
-        from arviz_stats.base import array_stats
-
+def effective_size(scores: np.ndarray) -> float:
+    """How many independent points give as good a mean as these standardised ones. NaN for a constant."""
+    seen = ~np.isnan(scores)
+    paths, count = np.count_nonzero(seen.any(axis=1)), np.count_nonzero(seen)
+    joined = scores.ravel() if count == scores.size else scores[seen]
+    if paths < ENOUGH_PATHS or not joined.any():
         # Paths laid end to end, without their gaps, make one stationary series with the same mean.
-        return float(array_stats.ess(((joined - centre) / scale)[None], method="mean"))
+        return count / autocorrelation_steps(joined[None])[0]
     # Many independent paths show the error of their mean directly, however short they are.
-    residuals = np.nansum(values - centre, axis=1) / scale
-    squared_error = (residuals**2).sum() * paths / (paths - 1) / len(joined) ** 2
+    squared_error = (scores.sum(axis=1, where=seen) ** 2).sum() * paths / (paths - 1) / count**2
     return 1 / squared_error if squared_error else np.inf
 
 
-def running_mean(values: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each path's mean so far and its error, given the effective size of all the paths."""
-    seen = ~np.isnan(values)
-    counts = np.cumsum(seen, axis=1, dtype=float)
-    counts[counts == 0] = np.nan
-    centre = np.nanmean(values)
-    mean = centre + np.cumsum(np.where(seen, values - centre, 0), axis=1) / counts
+def running_mean(scores: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each path's mean so far of standardised values and its error, given the effective size of them all."""
+    seen = ~np.isnan(scores)
+    counts = np.arange(1.0, scores.shape[1] + 1)
+    if not seen.all():
+        scores, counts = np.where(seen, scores, 0), np.cumsum(seen, axis=1, dtype=float)
+        counts[counts == 0] = np.nan
+    means = np.cumsum(scores, axis=1)
+    means /= counts
     # No mean is more variable than a single point.
-    return mean, np.nanstd(values, ddof=1) * np.sqrt(np.minimum(seen.sum() / size / counts, 1))
+    return means, np.broadcast_to(np.sqrt(np.minimum(np.count_nonzero(seen) / size / counts, 1)), means.shape)
 
 
 def default_segment(paths: int, points: int) -> int:
@@ -63,17 +116,18 @@ def default_segment(paths: int, points: int) -> int:
 
 
 def spectrum(values: np.ndarray, step: float, segment: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Frequencies, Welch's one-sided density and its standard error."""
-    from scipy import signal
-
-    frequency, density = signal.welch(values - values.mean(), 1 / step, nperseg=segment, detrend=False)
-    density = density.mean(axis=0)
-    segments = (values.shape[1] - segment // 2) // (segment - segment // 2)
+    """Frequencies, Welch's one-sided density and its error. SciPy's own is slow with many segments."""
+    window = np.sin(np.pi / segment * np.arange(segment)) ** 2
+    stretches = sliding_window_view(values - values.mean(), segment, axis=1)[:, :: segment - segment // 2]
+    (paths, segments), power = stretches.shape[:2], np.zeros(segment // 2 + 1)
+    across = max(_CACHED_POINTS // segment, 1)
+    down = max(across // segments, 1)
+    for path, first in np.ndindex(-(-paths // down), -(-segments // across)):
+        some = stretches[path * down : (path + 1) * down, first * across : (first + 1) * across]
+        parts = fft.rfft(some * window).view(float)
+        power += np.einsum("psf,psf->f", parts, parts).reshape(-1, 2).sum(axis=1)
+    density = power * (2 * step / (window @ window * paths * segments))
     # Hann windows that overlap by half have periodograms with correlation 1/36.
-    variance = np.full(len(density), (1 + (1 - 1 / segments) / 18) / (segments * len(values)))
-    # SciPy halves the two ends, whose bins are half as wide; a density should not dip there. Their
-    # transforms are real, which doubles their variance.
-    ends = [0] if segment % 2 else [0, -1]
-    density[ends] *= 2
-    variance[ends] *= 2
-    return frequency, density, density * np.sqrt(variance)
+    variance = np.full(len(density), (1 + (1 - 1 / segments) / 18) / (segments * paths))
+    variance[[0] if segment % 2 else [0, -1]] *= 2  # Their transforms are real.
+    return fft.rfftfreq(segment, step), density, density * np.sqrt(variance)
