@@ -128,12 +128,16 @@ class Sheet:
             return column.to_pandas(date_as_object=False).array
         texts = self.texts(name)
         try:
-            if not tables_values.holds_codes(texts):
-                return self.times(name)
-        except AmbiguousCellError:
-            raise
+            values = self.times(name)
+            if values.dtype.kind == "M" or not tables_values.holds_codes(texts):
+                return values
         except CellError as error:
-            if tables_values.is_mostly_numbers(texts):
+            is_ambiguous = isinstance(error, AmbiguousCellError)
+            if (is_ambiguous or tables_values.is_mostly_numbers(texts)) and not tables_values.holds_codes(
+                texts
+            ):
+                if is_ambiguous:
+                    raise
                 warn(f"{error} The column is read as text.")
         texts = tables_values.as_text(texts)
         if len(texts[:_ROWS_FOR_EVIDENCE].unique()) <= _MOST_LABELS:

@@ -226,15 +226,17 @@ def _decimal_mark(tidy: Any, points_are_decimal: bool) -> str:
 
 def dates(texts: pa.ChunkedArray, dayfirst: bool | None) -> pd.DatetimeIndex:
     """Dates in one style throughout. Those with offsets become UTC."""
-    if _DATE.match(texts[0].as_py()) and (plain := _iso_dates(texts)) is not None:
+    head = _with_gaps(texts[:_FIRST_CELLS])
+    start = compute.index(
+        (head if head.null_count < len(head) else _with_gaps(texts)).is_valid(), True
+    ).as_py()
+    if not _DATE.match(first := texts[max(start, 0)].as_py()):
+        raise CellError(max(start, 0), "which is not a date")
+    if (plain := _iso_dates(texts)) is not None or (
+        plain := _iso_dates(given := _with_gaps(texts))
+    ) is not None:
         return plain
-    given = _with_gaps(texts)
     known = np.asarray(given.is_valid())
-    first = str(given[int(known.argmax())])
-    if not _DATE.match(first):
-        raise CellError(int(known.argmax()), "which is not a date")
-    if (plain := _iso_dates(given)) is not None:
-        return plain
     cells = pd.Index(given.to_pandas())
     if "Q" in first:
         cells, styles = (
