@@ -2,8 +2,8 @@
 
 Mass action is set beside rebop's inner binding on one process, which is credited with a second core. Other
 rates are set beside a direct method written by hand in Numba, on two threads with NumPy's SFC64; it thins
-under a known bound where the rate varies in time. Tau-leaping's rival is NumPy with the midpoint rule and
-the longest fixed leap whose bias is under the sampling error of 10,000 paths.
+under a known bound where the rate varies in time. The rivals of tau-leaping and of the Langevin equation are
+NumPy with 200 fixed steps of the midpoint rule, which is of weak order 1 and does not check its bias.
 """
 
 import itertools

@@ -1,5 +1,7 @@
 """Distributions as expressions: traced densities, symbolic draws, and draws inside kernels."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -178,7 +180,7 @@ def test_a_draw_node_gives_back_its_law(family):
 
 def test_a_traced_if_sees_a_draw():
     asked = []
-    token = branch_decider.set(lambda condition: asked.append(condition) or False)
+    token = branch_decider.set(SimpleNamespace(decide=lambda condition: asked.append(condition) or False))
     try:
         assert not any([eg.Bernoulli(0.5), eg.Bernoulli(0.5) == 1, eg.Normal() > 0])
     finally:

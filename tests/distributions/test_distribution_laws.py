@@ -232,3 +232,17 @@ def test_ppf_is_the_least_count_that_reaches_q(mean, shape, q):
     for law in (eg.Poisson(mean), eg.NegativeBinomial(mean, shape), eg.Binomial(int(mean), 1 / (1 + shape))):
         count = law.ppf(q)
         assert law.cdf(count - 1) < q <= law.cdf(count) * (1 + 1e-15)
+
+
+@pytest.mark.parametrize(
+    "law",
+    [eg.Poisson(12), eg.Poisson(1e7), eg.Binomial(40, 0.3), eg.NegativeBinomial(12, 0.01), eg.Geometric(0.2)],
+    ids=repr,
+)
+def test_a_quantile_of_counts_is_the_same_alone_and_among_many(law):
+    levels = np.concatenate([[0, 1e-300, 1 - 1e-13, 1], np.random.default_rng(1).random(3000)])
+    for chosen in (levels, levels[4:]):
+        found = law.ppf(chosen)
+        np.testing.assert_array_equal(found[:12], [law.ppf(level) for level in chosen[:12]])
+    assert (law.cdf(found) >= chosen).all()
+    assert (law.cdf(found - 1) < chosen).all()

@@ -93,6 +93,8 @@ class Distribution(rules.Random):
     _range: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
     # Whether drawing loops, and so must be kept from invalid parameters.
     _loops: ClassVar[bool] = False
+    # What a long run of draws can take in place of a stream, if the family needs only one kind of variate.
+    early: ClassVar[type | None] = None
     _given: dict[str, Any]
 
     def __init__(self, **given: Any) -> None:

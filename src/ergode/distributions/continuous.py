@@ -27,11 +27,13 @@ from ergode.distributions.special import (
 )
 from ergode.engine.expression import Expression, cast
 from ergode.engine.functions import multiply_add
-from ergode.engine.streams import Stream
+from ergode.engine.streams import EarlyNormals, EarlyWaits, Stream
 
 
 class FromNormal(Distribution):
     """A rising function of one normal variate. Those come in pairs, which two draws can share."""
+
+    early = EarlyNormals
 
     def draw_from(self, normal: Expression) -> Expression:
         """In a kernel: the draw that a standard normal variate stands for."""
@@ -159,6 +161,7 @@ class Uniform(Distribution):
 class FromExponential(Distribution):
     """A rising function of one exponential variate, whose inverse is the cumulative hazard."""
 
+    early = EarlyWaits
     _range = (0.0, np.inf)
 
     def _transform(self, exponential: Any) -> Any:

@@ -9,6 +9,7 @@ from ergode.distributions.base import Distribution
 from ergode.distributions.continuous import FromExponential
 from ergode.distributions.parameters import CHANCE, MEAN_COUNT, POSITIVE, PROBABILITY, TRIALS
 from ergode.distributions.special import (
+    QUANTILE_SLACK,
     beta_tail,
     gamma_tail,
     gammaln,
@@ -17,10 +18,39 @@ from ergode.distributions.special import (
     log_poisson,
     stirling_series,
     times,
+    traced,
     where,
 )
 from ergode.engine.expression import Expression
 from ergode.engine.streams import Stream
+
+# So many values of a cdf take no longer than a search does.
+_CHEAP_TABLE = 500
+
+
+class Count(Distribution):
+    """A law on whole numbers whose moments are cheap, and so can guide the search for a quantile."""
+
+    _whole = True
+    _range = (0.0, np.inf)
+
+    def _quantile(self, q: Any) -> Any:
+        if traced(q):
+            return super()._quantile(q)
+        (mean, variance), (low, high) = self._moments(), self.support()
+        # Cantelli's inequality, with room for rounding.
+        spread, odds = 1.01 * np.sqrt(variance) + 1 + 1e-12 * mean, np.sqrt(q / (1 - q))
+        first, last = (
+            np.fmax(np.floor(mean - spread / odds), low),
+            np.fmin(np.ceil(mean + spread * odds), high),
+        )
+        inner = (q > 0) & (q < 1)
+        start, stop = np.min(first, initial=2.0**53, where=inner), np.max(last, initial=0, where=inner)
+        if self.shape or not 0 <= stop - start < 4 * q.size + _CHEAP_TABLE or stop >= 2.0**53:
+            return where(q == 1, high, invert_cdf(self._cdf, q, first, last, whole=True))
+        table = np.maximum.accumulate(self._cdf(np.arange(start, stop)))
+        found = start + np.searchsorted(table, q * QUANTILE_SLACK)
+        return where(inner, found, where(q == 1, high, low + q))
 
 
 class Bernoulli(Distribution):
@@ -51,11 +81,10 @@ class Bernoulli(Distribution):
         return p, p * (1 - p)
 
 
-class Geometric(FromExponential):
+class Geometric(Count, FromExponential):
     """The number of trials up to and including the first success: 1, 2, 3, ..."""
 
     _domains: ClassVar = {"p": CHANCE}
-    _whole = True
     _range = (1.0, np.inf)
 
     def __init__(self, p: Any) -> None:
@@ -71,19 +100,17 @@ class Geometric(FromExponential):
         return np.log(self._given["p"]) - self._hazard(x - 1)
 
     def _quantile(self, q: Any) -> Any:
-        return invert_cdf(self._cdf, q, 1.0, where(self._given["p"] == 1, 1.0, np.inf), whole=True)
+        return where(self._given["p"] == 1, 1 + 0 * q, super()._quantile(q))
 
     def _moments(self) -> tuple[Any, Any]:
         p = self._given["p"]
         return 1 / p, (1 - p) / p / p
 
 
-class Poisson(Distribution):
+class Poisson(Count):
     """The number of independent events when `mean` are expected."""
 
     _domains: ClassVar = {"mean": MEAN_COUNT}
-    _whole = True
-    _range = (0.0, np.inf)
     _loops = True
 
     def __init__(self, mean: Any) -> None:
@@ -106,11 +133,10 @@ class Poisson(Distribution):
         return self._given["mean"], self._given["mean"]
 
 
-class Binomial(Distribution):
+class Binomial(Count):
     """The number of successes in `n` independent trials, each with probability `p`."""
 
     _domains: ClassVar = {"n": TRIALS, "p": PROBABILITY}
-    _whole = True
     _loops = True
 
     def __init__(self, n: Any, p: Any) -> None:
@@ -140,12 +166,10 @@ class Binomial(Distribution):
         return n * p, n * p * (1 - p)
 
 
-class NegativeBinomial(Distribution):
+class NegativeBinomial(Count):
     """A Poisson count whose mean is gamma distributed. The variance is mean + mean**2 / shape."""
 
     _domains: ClassVar = {"mean": MEAN_COUNT, "shape": POSITIVE}
-    _whole = True
-    _range = (0.0, np.inf)
     _loops = True
 
     def __init__(self, mean: Any, shape: Any) -> None:

@@ -19,9 +19,9 @@ from ergode.engine.expression import INT, Expression, element, where
 from ergode.engine.functions import isnan
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.engine.kernel import Fault, Kernel
-from ergode.engine.lanes import Buffer, Variable, across, argument, fail, masked, span
+from ergode.engine.lanes import Buffer, Variable, across, argument, fail, span
 from ergode.engine.runner import Runner, require_memory
-from ergode.engine.streams import Stream, keys
+from ergode.engine.streams import EarlyNormals, Stream, keys
 
 if TYPE_CHECKING:
     from ergode.distributions.base import Distribution, Recipe
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _STREAMS = 16
 _BLOCK = 256 * _STREAMS
 _CHUNK = 64 * _BLOCK
-# The last round of a block may read this far past the end of a parameter.
+# The last round of a block may reach this far past the end of a parameter or of the result.
 _PADDING = 2 * _STREAMS
 
 
@@ -38,8 +38,9 @@ def sample(law: Distribution, size: Any, rng: Seed, threads: int | None, **buffe
     recipe, leaves = law._parts
     count, is_array = math.prod(shape), tuple(np.size(leaf) != 1 for leaf in leaves)
     require_memory(8.0 * count * (1 + sum(is_array)), "Draw fewer at a time.")
-    result = np.empty(shape, np.int64 if law.is_whole else np.float64)
-    arguments = {"result": result, "keys": keys(resolve_seed(rng)), **buffers}
+    padded = np.empty(count + _PADDING, np.int64 if law.is_whole else np.float64)
+    result = padded[:count].reshape(shape)
+    arguments = {"result": padded, "keys": keys(resolve_seed(rng)), **buffers}
     for position, leaf in enumerate(leaves):
         arguments[f"leaf {position}"] = _spread(leaf, shape) if is_array[position] else leaf.item()
     kernel = _kernel(recipe, is_array, law.is_whole)
@@ -87,20 +88,22 @@ def _kernel(recipe: Recipe, is_array: tuple[bool, ...], whole: bool) -> Kernel:
             for position, varies in enumerate(is_array)
         )
 
-    return Kernel(functools.partial(_describe, law_at, hasattr(recipe.family, "draw_from"), whole))
+    return Kernel(functools.partial(_describe, law_at, recipe.family.early, whole))
 
 
-def _describe(law_at: Callable[[Expression], Any], paired: bool, whole: bool) -> None:
+def _describe(law_at: Callable[[Expression], Any], early: type | None, whole: bool) -> None:
     stop, result = argument("stop", INT), Buffer("result", np.int64 if whole else np.float64)
-    lost = Variable(False)
+    lost, paired = Variable(0.0), early is EarlyNormals
 
     def keep(index: Expression, value: Expression) -> None:
-        with masked(index < stop):
-            lost.value |= ~(value < 2.0**63) if whole else isnan(value)
-            result[index] = value
+        lost.value += (index < stop) & (~(value < 2.0**63) if whole else isnan(value))
+        result[index] = value
 
     with span(argument("start", INT), stop, _BLOCK) as block, across(0, _STREAMS) as lane:
-        stream = Stream(lane + block)
+        stream: Any = Stream(lane + block)
+        if early:
+            stream = early(stream)
+            stream.begin()
         end = where(block + _BLOCK < stop, block + _BLOCK, stop)
         with span(block, end, _STREAMS * (1 + paired)) as row:
             if paired:
@@ -109,4 +112,4 @@ def _describe(law_at: Callable[[Expression], Any], paired: bool, whole: bool) ->
                     keep(index, law_at(index).draw_from(normal))
             else:
                 keep(lane + row, law_at(lane + row).draw(stream))
-    fail(lost.value, "out of range")
+    fail(lost.value > 0, "out of range")

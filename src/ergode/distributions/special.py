@@ -15,6 +15,8 @@ SMALLEST = float(np.finfo(float).tiny)
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Past this, SciPy's incomplete gamma function and its inverse go wrong in the lower tail.
 HUGE_SHAPE = 1e5
+# Makes ppf(cdf(k)) return k for a count, even if q was rounded on the way.
+QUANTILE_SLACK = 1 - 2.0**-51
 
 _STIRLING_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 # From here up, the series above is exact to rounding.
@@ -182,7 +184,6 @@ def _least(reached: Callable[[Any], Any], low: Any, high: Any, whole: bool) -> A
 def invert_cdf(cdf: Callable[[Any], Any], q: Any, low: Any, high: Any, whole: bool) -> Any:
     if traced(q):
         raise TypeError("This distribution has no closed form for ppf, so it cannot be traced.")
-    # The slack makes ppf(cdf(k)) return k even if q was rounded on the way.
-    level = q * (1 - 2.0**-51) if whole else q
+    level = q * QUANTILE_SLACK if whole else q
     found = _least(lambda x: cdf(x) >= level, low, high, whole)
     return where(q == 1, high, where(np.isnan(q), np.nan, found))

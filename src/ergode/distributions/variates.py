@@ -112,7 +112,8 @@ def _hat(
     stream: Stream, a: Expression, b: Expression
 ) -> tuple[Expression, Expression, Expression, Expression]:
     """A point under Hörmann's hat: its offset, whether it is central, and its level, raw and as a height."""
-    centred, level = stream.uniform() - 0.5, stream.uniform()
+    place, level = stream.uniform_pair()
+    centred = place - 0.5
     edge = 0.5 - abs(centred)
     inverse = 1 / edge
     offset = multiply_add(2 * a, inverse, b) * centred
@@ -133,7 +134,7 @@ def _poisson_by_rejection(stream: Stream, mean: Expression) -> Expression:
     whole = floor(mean)
     a, area, sure, fraction, inverse = computed_now(
         0.02483 * b - 0.059,
-        (1.1239 + 1.1328 / (b - 3.4)) * math.sqrt(2 * math.pi),
+        (1.1239 + 1.1328 / (b - 3.4)) * math.sqrt(2 * math.pi) * sqrt(mean),
         0.9277 - 3.6224 / (b - 2),
         mean - whole,
         1 / mean,
@@ -146,8 +147,8 @@ def _poisson_by_rejection(stream: Stream, mean: Expression) -> Expression:
         rejected = Variable(~(central & (level <= sure)))
         with when(rejected.value):
             gap = offset + (1 - fraction)
-            loss = count * log1p(gap * inverse) - gap + stirling_series(count + 1)
-            rejected.value = (count < 0) | (log(height * area * sqrt(count + 1)) + loss > 0)
+            loss = (count + 0.5) * log1p(gap * inverse) - gap + stirling_series(count + 1)
+            rejected.value = (count < 0) | (log(height * area) + loss > 0)
         return count, rejected.value
 
     return first_accepted(trial)

@@ -73,7 +73,8 @@ class Kernel:
         lanes = register_lanes()
         if count <= lanes or len(self.program) > _LONGEST_DOUBLED_PROGRAM:
             return lanes
-        return _WIDEST if count >= 4 * _WIDEST else 2 * lanes
+        # A few more than fit would take a second turn, with most lanes idle.
+        return _WIDEST if count >= 4 * _WIDEST or 2 * lanes < count <= _WIDEST else 2 * lanes
 
     def compile(self, width: int) -> tuple[Translation, MachineCode]:
         if width not in self._compiled:

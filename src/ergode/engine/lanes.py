@@ -160,9 +160,12 @@ def across(start: Any, stop: Any) -> Iterator[Expression]:
 
     A buffer indexed by the result, or by it plus a uniform offset, is read and written as one vector.
     """
-    with span(node("first_lane", (), INT) + start, stop, node("lane_count", (), INT), True) as first:
+    lanes, count = node("lane_count", (), INT), cast(stop - start, INT)
+    # For a count that the width divides, the compiler then drops the mask.
+    always_full = count.is_constant and count % lanes == 0
+    with span(node("first_lane", (), INT) + start, stop, lanes, True) as first:
         index = node("ramp", (first,), INT, varying=True)
-        with masked(index < stop):
+        with masked((index < stop) | always_full):
             yield index
 
 

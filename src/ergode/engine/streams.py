@@ -61,12 +61,16 @@ class Stream:
         """Strictly between 0 and 1, on a grid of 2**52 points."""
         return _open_unit(self.bits() >> 12)
 
+    def uniform_pair(self) -> tuple[Expression, Expression]:
+        first, second = map(_open_unit, self.two_words())
+        return first, second
+
     def exponential(self) -> Expression:
         return _exponential(self.uniform())
 
     def uniform_and_exponential(self) -> tuple[Expression, Expression]:
-        first, second = self.two_words()
-        return _open_unit(first), _exponential(_open_unit(second))
+        first, second = self.uniform_pair()
+        return first, _exponential(second)
 
     def normal_pair(self) -> tuple[Expression, Expression]:
         """Two independent normals by Box and Muller's method, which never rejects and so never branches."""
@@ -103,7 +107,7 @@ class EarlyNormals:
 
 
 class EarlyWaits:
-    """The draws of `Stream.uniform_and_exponential`, but with each exponential begun two calls earlier."""
+    """Likewise the exponentials of a stream, each begun two calls before the one that returns it."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -114,11 +118,16 @@ class EarlyWaits:
         for _ in range(2):
             self.uniform_and_exponential()
 
+    def _in_exchange_for(self, unit: Expression) -> Expression:
+        ratio, whole = _exchange(self._reduced, _reduced(unit))
+        return _exchange([self._finished], [_halvings(ratio, whole) * math.log(2)])[0]
+
+    def exponential(self) -> Expression:
+        return self._in_exchange_for(self._stream.uniform())
+
     def uniform_and_exponential(self) -> tuple[Expression, Expression]:
-        first, second = self._stream.two_words()
-        ratio, whole = _exchange(self._reduced, _reduced(_open_unit(second)))
-        (exponential,) = _exchange([self._finished], [_halvings(ratio, whole) * math.log(2)])
-        return _open_unit(first), exponential
+        first, second = self._stream.uniform_pair()
+        return first, self._in_exchange_for(second)
 
 
 def _exchange(variables: Sequence[Variable], values: Sequence[Expression]) -> list[Expression]:

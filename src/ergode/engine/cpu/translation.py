@@ -358,7 +358,8 @@ def translate(program: Program, width: int) -> Translation:
         *routines(module, machine.fuses),
         *sorted(module.declarations),
         # Without this, LLVM would split 512-bit vectors in two on some processors that have them.
-        'attributes #0 = { nounwind "min-legal-vector-width"="512" }',
+        # With a frame pointer, it can align the vectors that it spills.
+        'attributes #0 = { nounwind "min-legal-vector-width"="512" "frame-pointer"="all" }',
     ]
     return Translation(
         "\n".join(lines), tuple(body.arguments.items()), body.sites, body.frame_words, body.suspends
