@@ -79,9 +79,11 @@ class Memory(Arithmetic):
         index_of, value_of = self._by_lane(indices, "i64"), self._by_lane(values, scalar)
 
         def store_one(lane: str) -> None:
-            self.lines.append(
-                f"store {scalar} {value_of(lane)}, ptr {self.entry(base, scalar, index_of(lane))}"
-            )
+            place = self.entry(base, scalar, index_of(lane))
+            self.lines.append(f"store {scalar} {value_of(lane)}, ptr {place}")
+            if self.width > 1:  # Each lane usually fills a row, and the processor cannot follow so many.
+                ahead = "ptr", self.entry(place, "i8", "64")
+                self.call("void", "llvm.prefetch.p0", ahead, ("i32", "1"), ("i32", "3"), ("i32", "1"))
 
         self.each_lane(mask, store_one)
 
