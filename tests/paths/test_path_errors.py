@@ -24,7 +24,7 @@ def fails_with(message, call, kind=ValueError):
         ({"noise": {"x": lambda X: X}}, "noise of 'x'.*'X' is unknown"),
         ({"drift": {"x": lambda x: np.array([x, x])}}, r"drift of 'x' must be one number.*\(2,\)"),
         ({"drift": lambda x: x}, "drift must be a dict"),
-        ({"drift": {"x": "__import__('os')"}}, "may hold only"),
+        ({"drift": {"x": "__import__('os')"}}, "'__import__' is unknown"),
         ({"drift": {"x": eg.Normal(0, 1)}}, "cannot be random"),
         ({"state": {"x": [1, 2]}}, "start of 'x' has the shape"),
         ({"state": {"t": 0}}, "'t' is reserved"),

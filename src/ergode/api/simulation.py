@@ -92,7 +92,7 @@ class Simulation(Model):
         if keep == "paths" and disk is None:
             values = len(systems) * paths * len(times) * (len(form.reals) + len(form.counts))
             require_memory(8.0 * values, "Use keep='summary', store=, fewer paths or fewer times.")
-        planned = plan(form, systems, times.astype(float, copy=False), paths, dt, method, runner)
+        planned = plan(form, systems, times.astype(float, copy=False), paths, dt, method, runner, ample=True)
 
         def run(refinements: int) -> xr.Dataset:
             ensemble = Ensemble(form, planned.method, planned.runs, paths, seed)

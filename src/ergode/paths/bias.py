@@ -11,6 +11,8 @@ _TOLERANCE_PER_STEP = 1e-10
 _SIGNIFICANT_ERRORS = 4.0
 _WILD_RATIO = 6.0
 _SHRINKING = 0.85
+# The spread of each measure for a normal law: one that hardly varies must not be held to less.
+_USUAL_SPREADS = np.array([1.0, 1.4, 0.58, 0.27])[:, None, None]
 
 
 class Bias(NamedTuple):
@@ -18,6 +20,16 @@ class Bias(NamedTuple):
 
     least: np.ndarray
     most: np.ndarray
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    return np.add.reduce(values, axis=-1) / values.shape[-1]
+
+
+def _mean_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In one pass each, since a small call spends most of its time here. No mean may dwarf its spread."""
+    mean = _mean(values)
+    return mean, np.sqrt(np.abs(np.einsum("...i,...i", values, values) / values.shape[-1] - mean * mean))
 
 
 def is_wild(coarse: np.ndarray, fine: np.ndarray) -> bool:
@@ -35,17 +47,20 @@ class Judge:
         self._shrinkings: Any = 0
 
     def compare(self, coarse: np.ndarray, fine: np.ndarray, steps: float, lets: slice) -> Bias:
-        runs = np.ascontiguousarray(np.stack([coarse, fine]).transpose(0, 2, 3, 1))
-        runs -= runs[1, :, :1].mean(axis=-1, keepdims=True)
+        runs = np.empty((2, *fine.shape[1:], len(fine)))
+        runs[0], runs[1] = coarse.transpose(1, 2, 0), fine.transpose(1, 2, 0)
+        runs -= _mean(runs[1, :, :1])[..., None]
         reach = np.abs(runs[1]).max(axis=(1, 2))[:, None]
         reach[reach == 0] = 1.0
         runs /= reach[..., None]  # Squares of very large or small values would not fit.
-        spreads = runs.std(axis=-1)
-        tolerance = np.clip(steps * _TOLERANCE_PER_STEP, *_DETERMINISTIC_TOLERANCES)
-        least_spread = (tolerance + 1e-12 * np.abs(fine[0]) / reach) * np.sqrt(self._paths)
-        scale = np.maximum(np.hypot(*spreads) / np.sqrt(2), least_spread)
+        centred = runs - _mean(runs[1])[..., None]
+        spreads = _mean_and_spread(centred)[1]
+        least, most = _DETERMINISTIC_TOLERANCES
+        tolerance = min(max(steps * _TOLERANCE_PER_STEP, least), most)
+        least_spread = (tolerance + 1e-12 * np.abs(fine[0]) / reach) * self._paths**0.5
+        scale = np.maximum(np.hypot(*spreads) / 2**0.5, least_spread)
         scale[self._only_error(runs, spreads, lets)] = np.inf
-        return self._differences((runs - runs[1].mean(axis=-1, keepdims=True)) / scale[..., None])
+        return self._differences(centred / scale[..., None])
 
     def _only_error(self, runs: np.ndarray, spreads: np.ndarray, lets: slice) -> np.ndarray:
         """Where the true spread is 0, the bias never gets small beside the spread that the steps cause.
@@ -54,22 +69,19 @@ class Judge:
         """
         self._shrinkings = (self._shrinkings + 1) * (spreads[1] < _SHRINKING * spreads[0])
         found = (self._shrinkings >= 4) & (spreads[1] < 0.005)
-        moved = np.abs(runs[:, lets] - runs[:, lets, :1]).mean(axis=(2, 3))
-        found[lets] |= (moved[1] < _SHRINKING * moved[0])[:, None]
+        if lets.stop > lets.start:
+            moved = np.abs(runs[:, lets] - runs[:, lets, :1]).mean(axis=(2, 3))
+            found[lets] |= (moved[1] < _SHRINKING * moved[0])[:, None]
         return found
 
     def _differences(self, standard: np.ndarray) -> Bias:
-        squares = standard * standard
-        bounded = standard / np.sqrt(1 + squares)
-        least, most = np.zeros((2, standard.shape[2]))
-        # With each measure, its spread for a normal law: one that hardly varies must not be held to less.
-        for measure, usual in ((standard, 1.0), (squares, 1.4), (bounded, 0.58), (bounded * bounded, 0.27)):
-            differences = measure[1] - measure[0]
-            tolerance = np.maximum(measure[1].std(axis=-1), usual) / np.sqrt(self._paths)
-            size, error = (
-                np.abs(differences.mean(axis=-1)),
-                differences.std(axis=-1) / np.sqrt(standard.shape[-1]),
-            )
-            least = np.maximum(least, ((size - _SIGNIFICANT_ERRORS * error) / tolerance).max(axis=0))
-            most = np.maximum(most, ((size + error) / tolerance).max(axis=0))
-        return Bias(least, most)
+        measures = np.empty((4, *standard.shape))
+        measures[0] = standard
+        np.square(standard, out=measures[1])
+        np.divide(standard, np.sqrt(1 + measures[1]), out=measures[2])
+        np.square(measures[2], out=measures[3])
+        tolerance = np.maximum(_mean_and_spread(measures[:, 1])[1], _USUAL_SPREADS) / self._paths**0.5
+        mean, spread = _mean_and_spread(measures[:, 1] - measures[:, 0])
+        size, error = np.abs(mean) / tolerance, spread / (tolerance * standard.shape[-1] ** 0.5)
+        least = np.maximum((size - _SIGNIFICANT_ERRORS * error).max(axis=(0, 1)), 0.0)
+        return Bias(least, (size + error).max(axis=(0, 1)))

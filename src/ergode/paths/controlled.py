@@ -6,10 +6,11 @@ from ergode.engine.expression import BOOL, Expression, cast, where
 from ergode.engine.functions import any_of, clip, isfinite, maximum, minimum, sqrt, total
 from ergode.engine.lanes import Variable, argument, masked
 from ergode.paths.allowance import Allowance
+from ergode.paths.driver import Driver
 from ergode.paths.pace import fastest, pace_of
 from ergode.paths.path import Path, State
 from ergode.paths.schemes import Step, or_euler
-from ergode.paths.stepping import Stepping
+from ergode.paths.stepping import Segment, Stepper
 
 # Gives the state after a step, and each variable's error.
 Embedded = Callable[[Step], tuple[State, State]]
@@ -21,14 +22,15 @@ _FIRST_SHARE, _MOST_FEATURES_PASSED = 1e-4, 4.0
 _MOST_SHRINKING, _MOST_GROWTH, _SAFETY = 0.2, 5.0, 0.85
 
 
-class ControlledStepping(Stepping):
+class ControlledStepping(Driver):
     """The tolerance is the argument "density" to the power -5, so that doubling that halves the steps.
 
     No step passes a switch or turns a condition true, except one of the shortest, which locates it.
     """
 
     def __init__(self, path: Path, scheme: Embedded) -> None:
-        super().__init__(path, lambda step: scheme(step)[0])
+        super().__init__(path)
+        self._stepper, self._segment = Stepper(path, lambda step: scheme(step)[0]), Segment(uniform=False)
         self._embedded, self._pace = scheme, pace_of(self.form)
         self._density = maximum(argument("density"), _LEAST_DENSITY)
         self._tolerance = maximum(self._density**-5, _TIGHTEST_TOLERANCE)
@@ -39,14 +41,20 @@ class ControlledStepping(Stepping):
         self._allowance.begin()
         self._proposed.value, self._peak.value = 0.0, 0.0
 
+    def enter(self, segment: Expression) -> None:
+        self._segment.enter(segment)
+        self.path.running.value = self._segment.left > 0
+
     def advance(self) -> None:
-        path, start, longest = self.path, self.path.time.value, self._length.value
+        path, start, longest = self.path, self.path.time.value, self._segment.length.value
         proposed = where(self._proposed.value > 0, self._proposed.value, longest * _FIRST_SHARE)
         speed = path.bind([fastest([self._pace.features, self._pace.approach])])[0]
         wanted = minimum(minimum(proposed, longest), 1 / speed)
         length, forced = self._allowance.allowed(wanted, longest)
         # Steps that rounding of the time would leave over are joined to the last.
-        end = where(start + length * 1.0001 < self._end.value, start + length, self._end.value)
+        end = where(
+            start + length * 1.0001 < self._segment.end.value, start + length, self._segment.end.value
+        )
         step = Step(path, end - start, [])
         state, errors = self._embedded(step)
         ratio, passed = self._error_ratio(step.state, state, errors), self._passes(step, state)
@@ -87,7 +95,7 @@ class ControlledStepping(Stepping):
     def _finish(self, step: Step, state: State, end: Expression) -> None:
         path = self.path
         state = or_euler(state, step.drifted(step.state, Step(path, step.length, []).drift()))
-        self._check(step, state)
-        self._accept(state, end)
-        path.running.value = end < self._end.value
+        self._stepper.check(step, state)
+        self._stepper.accept(state, end)
+        path.running.value = end < self._segment.end.value
         self._allowance.settle(self.triggers)

@@ -5,6 +5,7 @@ unseen crossing (Gobet, "Weak approximation of killed diffusion using Euler sche
 its time, both exactly when drift, noise and boundary are constant.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from ergode.engine import graph, operations
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast, rebuild, where
-from ergode.engine.functions import maximum, multiply_add, sqrt, total
+from ergode.engine.functions import horner, maximum, multiply_add, sqrt, total
 from ergode.engine.lanes import Variable, repeat, when
 from ergode.formulas.timing import clock_only
 from ergode.paths.form import Form
@@ -67,17 +68,32 @@ def _replaced(condition: Expression, comparison: Expression, value: Expression) 
     return done[condition]
 
 
+def _decay(exponent: Expression) -> Expression:
+    """exp(-exponent) up to REACH, to within 3e-12, in a third of the general function's work."""
+    value = horner(exponent, [(-1 / 64) ** power / math.factorial(power) for power in range(7)])
+    return (value**8) ** 8
+
+
 class Crossing:
-    """The first crossing on the way from `start` to `end`: `fraction` of the way, or infinity for none."""
+    """The way from `start` to `end`. `find` sets `fraction` to how far on the first crossing is, if any.
+
+    `luck` is uniform between 0 and 1. An unseen crossing comes if it lies beyond the chance of none, and
+    otherwise it is stretched to be uniform again. One number thus serves many steps, and runs of any step.
+    """
 
     def __init__(
-        self, path: Path, edges: Sequence[Boundary], armed: Sequence[Variable], start: Point, end: Point
+        self, path: Path, edges: Sequence[Boundary], luck: Variable, start: Point, end: Point
     ) -> None:
-        self._path, self._edges, self._start, self._end = path, edges, start, end
+        self._path, self._edges, self._luck, self._start, self._end = path, edges, luck, start, end
         self._moving = [*path.equations.flowing, "t"]
         self.fraction, self._which = Variable(float("inf")), Variable(-1)
-        for position, boundary in enumerate(edges):
-            self._look(position, boundary, armed[boundary.watch].value)
+
+    def find(self, armed: Sequence[Variable]) -> None:
+        for position, boundary in enumerate(self._edges):
+            is_armed = armed[boundary.watch].value
+            with when(is_armed & self._meets(boundary, is_armed)):
+                self._luck.value = self._path.streams[DETAIL].uniform()
+                self._locate(position, boundary)
 
     def _spread(self, boundary: Boundary) -> tuple[Expression, dict[str, Expression]]:
         """The level's variance per unit time, and its covariance with each variable."""
@@ -110,28 +126,37 @@ class Crossing:
         }
         return {**point, **moved}
 
-    def _look(self, position: int, boundary: Boundary, armed: Expression) -> None:
-        before, held = graph.substitute([boundary.level, boundary.comparison], self._start)
-        after, holds = graph.substitute([boundary.level, boundary.comparison], self._end)
-        variance = self._spread(boundary)[0] * (self._end["t"] - self._start["t"])
+    def _ends(self, boundary: Boundary) -> tuple[Expression, Expression, Expression]:
+        """The level at the start and at the end, and its variance between them."""
+        before, after = (graph.substitute([boundary.level], point)[0] for point in (self._start, self._end))
+        return before, after, self._spread(boundary)[0] * (self._end["t"] - self._start["t"])
+
+    def _meets(self, boundary: Boundary, armed: Expression) -> Expression:
+        before, after, variance = self._ends(boundary)
+        held, holds = (
+            graph.substitute([boundary.comparison], point)[0] for point in (self._start, self._end)
+        )
         passed = (held ^ holds) | (before * after < 0)
-        with when(armed & (passed | (2 * before * after < REACH * variance))):
-            stream = self._path.streams[DETAIL]
-            unseen = (
-                cast(False) if variance.equals(0) else stream.exponential() * variance > 2 * before * after
-            )
-            with when(passed | unseen):
-                fraction = self._time_of_crossing(abs(before), abs(after), variance)
-                between = {
-                    name: multiply_add(fraction, self._end[name] - self._start[name], self._start[name])
-                    for name in self._moving
-                }
-                # The other halves of an `and` or an `or` are judged at the point of crossing.
-                condition = _replaced(self._path.form.watched[boundary.watch], boundary.comparison, ~held)
-                matters = graph.substitute([condition], self._toward(boundary, {**self._start, **between}))[0]
-                sooner = matters & (fraction < self.fraction.value)
-                self.fraction.value = where(sooner, fraction, self.fraction.value)
-                self._which.value = where(sooner, position, self._which.value)
+        if variance.equals(0):
+            return passed
+        with when(armed & ~passed & (before * after < REACH / 2 * variance)):
+            self._luck.value /= 1 - _decay(2 * before * after / variance)
+        return passed | ~(self._luck.value < 1)
+
+    def _locate(self, position: int, boundary: Boundary) -> None:
+        before, after, variance = self._ends(boundary)
+        fraction = self._time_of_crossing(abs(before), abs(after), variance)
+        between = {
+            name: multiply_add(fraction, self._end[name] - self._start[name], self._start[name])
+            for name in self._moving
+        }
+        # The other halves of an `and` or an `or` are judged at the point of crossing.
+        held = graph.substitute([boundary.comparison], self._start)[0]
+        condition = _replaced(self._path.form.watched[boundary.watch], boundary.comparison, ~held)
+        matters = graph.substitute([condition], self._toward(boundary, {**self._start, **between}))[0]
+        sooner = matters & (fraction < self.fraction.value)
+        self.fraction.value = where(sooner, fraction, self.fraction.value)
+        self._which.value = where(sooner, position, self._which.value)
 
     def _time_of_crossing(self, near: Expression, far: Expression, variance: Expression) -> Expression:
         """f/(1 - f) is inverse Gaussian; drawn as by Michael, Schucany and Haas (1976)."""

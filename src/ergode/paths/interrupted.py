@@ -11,62 +11,66 @@ from ergode.engine.functions import clip, maximum, minimum, multiply_add, sqrt, 
 from ergode.engine.lanes import Variable, argument, masked, span, when
 from ergode.paths.allowance import Allowance
 from ergode.paths.crossings import Crossing, boundaries
+from ergode.paths.driver import Driver
 from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
 from ergode.paths.pace import pace_of
 from ergode.paths.path import CHANCE, DETAIL, Path, State
 from ergode.paths.schemes import INSET, Step
-from ergode.paths.stepping import Scheme, Stepping
+from ergode.paths.stepping import Scheme, Segment, Stepper
 from ergode.paths.wiener import Wiener
 
 _MOST_STALLS = 3
 
 
-class InterruptedStepping(Stepping):
+class InterruptedStepping(Driver):
     """Cuts a step short at each jump and crossing within it, and then goes on with the rest.
 
     A jump comes when the integral of the total rate uses up an exponential budget.
     """
 
-    rounds = 2
+    rounds = 3
 
     def __init__(self, path: Path, scheme: Scheme) -> None:
-        super().__init__(path, scheme)
+        super().__init__(path)
+        self._stepper, self._segment = Stepper(path, scheme), Segment(uniform=False)
         self._jumps = Jumps(path, range(len(self.equations.jumps)))
         self._boundaries = boundaries(self.form)[0]
         self._budget, self._log, self._growth = Variable(0.0), Log(path), Growth(path)
-        # The increments up to the step's end, `_goal`, and the normals of the step after it.
-        self._pending, self._spare, self._goal = self._wiener.vector(), self._wiener.vector(), Variable(0.0)
-        self._steps_drawn, self._stalls = Variable(0), Variable(0)
+        # The increments up to the step's end, `_goal`.
+        self._pending, self._goal = self._stepper.wiener.vector(), Variable(0.0)
+        self._steps_drawn, self._stalls, self._luck = Variable(0), Variable(0), Variable(0.0)
 
     def begin(self) -> None:
-        super().begin()
+        self._stepper.normals.begin()
         self._log.begin()
+        if self._boundaries:
+            self._luck.value = self.path.streams[DETAIL].uniform()
         if self.equations.jumps:
             self._budget.value = self.path.streams[CHANCE].exponential()
             self._growth.begin()
 
     def enter(self, segment: Expression) -> None:
-        super().enter(segment)
-        self._steps_drawn.value = 0
+        self._segment.enter(segment)
+        self._steps_drawn.value, self.path.running.value = 0, self._segment.left > 0
 
     def advance(self) -> None:
         """Each lane takes two pieces, so one with many pieces to a step keeps no other waiting."""
         path = self.path
         with when(self._steps_drawn.value == 0):
-            first, second, self._steps_drawn.value = self._normals_of_steps()
-            self._spare.assign(lambda index: second[index])
-            self._open(first)
+            self._stepper.draw()
+            self._steps_drawn.value = where(self._stepper.coarse, 1, 2)
+            self._open(self._stepper.first)
         with span(0, 2), when(path.running.value & (self._steps_drawn.value > 0)):
             self._take_piece()
             with masked(path.time.value >= self._goal.value):
-                path.running.value &= self._taken.value < self._steps.value
+                path.running.value &= self._segment.left > 0
                 self._steps_drawn.value -= 1
                 with masked(self._steps_drawn.value > 0):
-                    self._open(self._spare)
+                    self._open(self._stepper.second)
 
     def _open(self, normals: Cells) -> None:
-        self._pending.assign(lambda index: normals[index] * self._root.value)
-        self._goal.value = self._next_end()
+        self._pending.assign(lambda index: normals[index] * self._segment.root.value)
+        self._goal.value = self._segment.count_step()
         if self._boundaries:
             self._stalls.value = 0
 
@@ -76,7 +80,7 @@ class InterruptedStepping(Stepping):
     def _take_piece(self) -> None:
         path, piece = (
             self.path,
-            _Piece(self._wiener, self._attempt, self.path, self._pending, self._goal.value),
+            _Piece(self._stepper.wiener, self._stepper.attempt, self.path, self._pending, self._goal.value),
         )
         self._shorten_beforehand(piece)
         piece.take()
@@ -88,9 +92,9 @@ class InterruptedStepping(Stepping):
                 crossed.value = self._cut_at_crossing(piece)
             # An event that leaves a noisy path on its boundary would fire for ever with no time passing.
             self._stalls.value += cast(
-                crossed.value & (piece.time.value - began <= INSET * self._length.value), INT
+                crossed.value & (piece.time.value - began <= INSET * self._segment.length.value), INT
             )
-        self._accept(piece.state(), piece.time.value)
+        self._stepper.accept(piece.state(), piece.time.value)
         self._pending.assign(lambda index: self._pending[index] - piece.noise[index])
         if self.equations.jumps:
             with when(jumping.value & ~crossed.value):
@@ -117,7 +121,7 @@ class InterruptedStepping(Stepping):
 
     def _forget(self) -> None:
         """After a crossing, what was seen of the rest of the step is biased, and is not needed."""
-        fresh = self._wiener.normal_pairs(self.path.streams[DETAIL])[0]
+        fresh = self._stepper.wiener.normals(self.path.streams[DETAIL])[0]
         spread = sqrt(maximum(self._goal.value - self.path.time.value, 0.0))
         self._pending.assign(lambda index: fresh[index] * spread)
 
@@ -149,9 +153,10 @@ class InterruptedStepping(Stepping):
     def _cut_at_crossing(self, piece: "_Piece") -> Expression:
         path, start, crossed = self.path, self.path.point(), Variable(False)
         end = start | path.visible(piece.state()) | {"t": piece.time.value}
-        crossing = Crossing(path, self._boundaries, self.triggers.armed, start, end)
+        crossing = Crossing(path, self._boundaries, self._luck, start, end)
+        crossing.find(self.triggers.armed)
         with when(crossing.fraction.value <= 1):
-            shorter = _Piece(self._wiener, self._attempt, path, piece.noise, end["t"])
+            shorter = _Piece(self._stepper.wiener, self._stepper.attempt, path, piece.noise, end["t"])
             shorter.shorten(crossing.fraction.value, DETAIL)
             shorter.take()
             landed = crossing.land({**shorter.end, "t": shorter.time})
@@ -204,7 +209,7 @@ class PacedStepping(InterruptedStepping):
     def _shorten_beforehand(self, piece: "_Piece") -> None:
         speed, length = self.path.bind([self._speed])[0], piece.time.value - self.path.time.value
         with when(speed * length > 1):
-            allowed = self._allowance.allowed(1 / speed, self._length.value)[0]
+            allowed = self._allowance.allowed(1 / speed, self._segment.length.value)[0]
             with masked(allowed < length):
                 piece.shorten(allowed / length, DETAIL)
                 self._allowance.count()
@@ -243,7 +248,7 @@ class _Piece:
         """Keep the first part, with its share of the increments drawn from the Brownian bridge."""
         start = self._path.time.value
         length = self.time.value - start
-        normals = self._wiener.normal_pairs(self._path.streams[purpose])[0]
+        normals = self._wiener.normals(self._path.streams[purpose])[0]
         spread = sqrt(fraction * (1 - fraction) * length)
         self.noise.assign(lambda index: multiply_add(spread, normals[index], fraction * self.noise[index]))
         self.time.value = minimum(multiply_add(fraction, length, start), self.time.value)

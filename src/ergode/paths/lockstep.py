@@ -60,6 +60,7 @@ class LockStep(Driver):
             self.reach(element("edges", stop + 1))
             with when(element("breaks", stop, INT) != 0):
                 self.path.look_up_tables()
+                self.triggers.fire_due(stop)
             next_stop.value = stop + 1
             arrived.value = element("recorded", stop + 1, INT) > element("recorded", stop, INT)
 

@@ -22,7 +22,7 @@ _FEWEST_CONTROLLED_STEPS = 13
 _LARGEST_MODEL_FOR_WEAK2 = 6000
 
 
-def _trial_schedule(system: System, times: np.ndarray, breaks: np.ndarray) -> Schedule:
+def _checkpoints(times: np.ndarray, breaks: np.ndarray) -> np.ndarray:
     """A few of the output times, early ones too, and others wherever they leave a long gap."""
     positive = times[times > 0]
     scales = min(math.ceil(math.log(positive[-1] / positive[0], 2.5)), _MOST_TIME_SCALES)
@@ -36,7 +36,7 @@ def _trial_schedule(system: System, times: np.ndarray, breaks: np.ndarray) -> Sc
         stops[at] + gaps[at] * (np.arange(1, pieces[at]) + math.sqrt(2) / 77) / pieces[at]
         for at in np.flatnonzero(pieces > 1)
     ]
-    return Schedule(system, np.unique(np.concatenate([checkpoints, *between])), breaks)
+    return np.unique(np.concatenate([checkpoints, *between]))
 
 
 def _first_method(form: Form) -> str:
@@ -69,14 +69,17 @@ def _equal_if_cheaper(settled: Search) -> Choice:
 
 
 def choose(
-    form: Form, system: System, times: np.ndarray, paths: int, method: str | None, runner: Runner
+    form: Form, system: System, times: np.ndarray, paths: int, fewest: int, method: str | None, runner: Runner
 ) -> Choice:
-    """The cheapest scheme that is accurate enough, or the step for the given one."""
+    """The cheapest scheme that is accurate enough, or the step for the given one, in `fewest` steps or more."""
     end = float(times[-1])
-    breaks = timing.break_times(system, 0.0, end, form.watched)
-    schedule = _trial_schedule(system, times, breaks)
+    breaks = timing.break_times(system, 0.0, end, form.watched) if form.has_breaks else np.empty(0)
+    key = (_checkpoints, hash(times.tobytes()), hash(breaks.tobytes()))
+    schedule = Schedule(
+        system, cached(form.equations.cache, key, lambda: _checkpoints(times, breaks)), breaks
+    )
     teams = cached(form.equations.cache, (form, method, _teams), lambda: _teams(form, method))
-    fewest = _FEWEST_CONTROLLED_STEPS if teams[0][0][0] in CONTROLLED else 1
+    fewest = _FEWEST_CONTROLLED_STEPS if teams[0][0][0] in CONTROLLED else fewest
     resolving = timing.resolving_step(system, breaks, end) if pace_of(form).hides_in_time else end
     longest = min(resolving, end / fewest)
     first = Run(system, schedule, schedule.steps_within(longest))

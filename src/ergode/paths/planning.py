@@ -20,7 +20,7 @@ from ergode.paths.schedule import Schedule
 from ergode.paths.search import FEWEST_PATHS_ASSUMED
 
 _SETS_TRIED = 24
-_FEW_PATHS = 2048
+_FEW_PATHS, _AMPLE_STEPS = 2048, 47
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ def plan(
     dt: Any,
     method: str | None,
     runner: Runner,
+    ample: bool = False,
 ) -> Plan:
+    """With `ample`, a run of few paths takes spare steps where that saves the pilot more than it costs."""
     dt = None if dt is None else positive_number(dt, "dt")
     request = (form, method, dt is not None)
     method = cached(form.equations.cache, request, lambda: methods.resolve(*request))
@@ -72,9 +74,8 @@ def plan(
     if dt is not None or times[-1] == 0:
         choice = Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
     else:
-        choice = _piloted(
-            replace(form, logs=False) if form.logs else form, systems, times, paths, method, runner
-        )
+        piloted = replace(form, logs=False) if form.logs else form
+        choice = _piloted(piloted, systems, times, paths, ample, method, runner)
     steps = [schedule.steps_within(choice.limits_on(schedule.edges)) for schedule in schedules]
     runs = [
         Run(system, schedule, counts, adaptation=choice.density and choice.density / counts.sum())
@@ -92,17 +93,25 @@ def _schedule(form: Form, system: System, times: np.ndarray) -> Schedule:
 
 
 def _piloted(
-    form: Form, systems: Sequence[System], times: np.ndarray, paths: int, method: str | None, runner: Runner
+    form: Form,
+    systems: Sequence[System],
+    times: np.ndarray,
+    paths: int,
+    ample: bool,
+    method: str | None,
+    runner: Runner,
 ) -> Choice:
     quiet = Runner(runner.threads, progress=False)
     # Runs of few paths all share one choice.
     sized_for = 0 if paths <= _FEW_PATHS else max(paths, FEWEST_PATHS_ASSUMED)
+    cheap = ample and not sized_for and form.equations.tier == "lanes"
+    fewest = max(_AMPLE_STEPS // len(form.cells), 1) if cheap else 1
 
     def choose(system: System, method: str | None) -> Choice:
         return cached(
             system.cache,
-            (form, method, sized_for, hash(times.tobytes())),
-            lambda: tightest([pilot.choose(form, system, times, sized_for, method, quiet)]),
+            (form, method, sized_for, fewest, hash(times.tobytes())),
+            lambda: tightest([pilot.choose(form, system, times, sized_for, fewest, method, quiet)]),
         )
 
     tried = _telling_sets(systems)

@@ -1,5 +1,7 @@
 """Inside a kernel: the increments of a process's Wiener processes."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from ergode.engine.cells import Cells
@@ -25,23 +27,23 @@ class Wiener:
     def vector(self) -> Cells:
         return Cells(len(self._noise), stored=len(self._noise) > _MOST_IN_REGISTERS)
 
-    def normals(self, stream: Stream | EarlyNormals) -> list[Cells]:
-        """Whole pairs, for `steps_at_once` steps."""
-        vectors = [self.vector() for _ in range(self.steps_at_once)]
+    def fill(self, vectors: Sequence[Cells], stream: Stream | EarlyNormals) -> None:
+        """With normals, in whole pairs. There must be a multiple of `steps_at_once` vectors."""
 
         def draw(index: Any) -> None:
             vectors[0][index], vectors[1][index] = stream.normal_pair()
 
         if self.steps_at_once == 2:
             vectors[0].each(draw)
-        else:
-            for index in range(0, len(self._noise), 2):
-                vectors[0][index], vectors[0][index + 1] = stream.normal_pair()
-        return vectors
+            return
+        for vector, index in itertools.product(vectors, range(0, len(self._noise), 2)):
+            vector[index], vector[index + 1] = stream.normal_pair()
 
-    def normal_pairs(self, stream: Stream | EarlyNormals) -> tuple[Cells, Cells]:
-        first, second = (each for _ in range(2 // self.steps_at_once) for each in self.normals(stream))
-        return first, second
+    def normals(self, stream: Stream | EarlyNormals) -> list[Cells]:
+        """A vector for each of `steps_at_once` steps."""
+        vectors = [self.vector() for _ in range(self.steps_at_once)]
+        self.fill(vectors, stream)
+        return vectors
 
     def signs(self, stream: Stream) -> Cells:
         """Plus or minus 1, evenly."""
