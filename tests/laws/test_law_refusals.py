@@ -64,7 +64,8 @@ def test_mass_that_leaves_a_given_grid():
         ),
         ({"jumps": [eg.Jump(1, {"x": -1})], "domain": {"x": eg.NonNegative()}}, "outside its domain"),
         ({"drift": {"x": "-sqrt(x)"}, "noise": {"x": 1}}, "the drift of 'x' is NaN"),
-        ({"noise": {"x": 1}, "events": [eg.Event({"x": 0}, when="x > 2")]}, "only timed events"),
+        ({"noise": {"x": 1}, "events": [eg.Event({"x": "x + 1"}, when="x > 2")]}, "end its condition"),
+        ({"jumps": [eg.Jump(1, {"x": 1})], "events": [eg.Event({"x": 0}, when="x > t")]}, "depends on time"),
     ],
 )
 def test_models_that_break_down(parts, message):

@@ -1,7 +1,6 @@
 """Reading the arguments of the calls that solve a process's equation."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from ergode.api.law_summary import edges_of
 from ergode.checks import whole_number
 from ergode.distributions import Normal, Truncated
 from ergode.errors import SimulationError, choices
-from ergode.formulas.system import System
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.law import Law
 from ergode.laws.model import Model
@@ -105,31 +103,25 @@ def read_start(start: Any, model: Model) -> Law:
 
 
 def scout(
-    process: Any, model: Model, until: Any, start: Law | None, times: np.ndarray
+    simulate: Callable[..., xr.Dataset], model: Model, until: Any, times: np.ndarray
 ) -> dict[str, np.ndarray]:
     """A few paths, to show where the law goes. The grid is checked anyway, so they need not be exact."""
-    if start is not None:
-        process = _started_near(process, Landmarks(model, start))
     until = None if isinstance(until, Mapping) and len(until) != 1 else until
     until = next(iter(until.values())) if isinstance(until, Mapping) else until
     try:
-        paths = process.simulate(times, _SCOUTS, 0, until=until, progress=False)
+        paths = simulate(times, _SCOUTS, 0, until=until, progress=False)
     except SimulationError as error:
         raise SimulationError(f"While sample paths were finding the grid: {error}") from None
     stopped = np.zeros((1, 1), bool) if until is None else paths["stop_time"].values[:, None] <= times
     return {name: np.where(stopped, np.nan, paths[name].values) for name in model.spatial}
 
 
-def _started_near(process: Any, landmarks: Landmarks) -> Any:
-    """The process with independent normal starts, of the centres and spreads of a given law."""
-    state = {}
-    for name in process.variables:
+def starts_near(model: Model, start: Law) -> dict[str, Any]:
+    """Independent normal starts, of the centres and spreads of a given law."""
+    landmarks, state = Landmarks(model, start), {}
+    for name in model.equations.names:
         low, *_, high = landmarks.spread[name]
-        centre, walls = landmarks.centre[name], process._system.ends.get(name, (-np.inf, np.inf))
+        centre, walls = landmarks.centre[name], model.system.ends.get(name, (-np.inf, np.inf))
         ends = max(low, walls[0]), min(high, walls[1])
         state[name] = Truncated(Normal(centre, (high - low) / 6), *ends) if high > low else centre
-    description, parameters = replace(process._description, state=state), process._system.parameters
-    changed = object.__new__(type(process))
-    system = System(process._equations_type(description, parameters), parameters)
-    vars(changed).update(vars(process), _description=description, _system=system)
-    return changed
+    return state

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 import ergode
+from ergode.api.law_summary import width_name
 from ergode.laws.law import MOST_ENTRIES, Law
 from ergode.laws.passage import Passage
 from ergode.laws.request import Request
@@ -45,7 +46,7 @@ def law_array(
     for number, (name, edges) in enumerate(law.edges.items(), 1):
         widths = np.diff(edges)
         data = data / widths.reshape(-1, *[1] * (data.ndim - number - 1))
-        coordinates |= {name: edges[:-1] + widths / 2, f"{name}_width": (name, widths)}
+        coordinates |= {name: edges[:-1] + widths / 2, width_name(name, names): (name, widths)}
     dims, order = ["time", *law.edges, *free], ["time", *(name for name in names if name not in implied)]
     data = data.transpose([dims.index(name) for name in order])
     kind = "density" if law.edges else "probability"

@@ -1,7 +1,7 @@
 """Moments and marginals of a law, as the accessor `law.ergode`."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,33 @@ import xarray as xr
 
 from ergode.errors import choices
 
+_LARGE = 100_000
+
+
+def width_name(name: str, variables: Container[str]) -> str:
+    """The coordinate for the widths of a variable's cells, which gives way to a variable of that name."""
+    label = f"{name}_width"
+    while label in variables:
+        label += "_"
+    return label
+
+
+def _widths(law: xr.DataArray, name: str) -> str | None:
+    """The name of that coordinate, if the law has it."""
+    for label in map(str, law.coords):
+        if label.rstrip("_") == f"{name}_width" and label not in law.dims:
+            each = law.coords.variables[label]
+            if each.dims == (name,) and each.dtype.kind == "f":
+                return label
+    return None
+
 
 def edges_of(law: xr.DataArray, name: str) -> np.ndarray:
     """The edges of a continuous variable's cells: from their widths, or else midway between the centres."""
-    centres = law[name].values.astype(float)
-    if f"{name}_width" in law.coords:
-        halves = law[f"{name}_width"].values / 2
-        if np.allclose(np.diff(centres), halves[1:] + halves[:-1], rtol=1e-3, atol=0):
+    centres = law.coords.variables[name].values.astype(float)
+    if label := _widths(law, name):
+        halves = law.coords.variables[label].values / 2
+        if (np.abs(np.diff(centres) / (halves[1:] + halves[:-1]) - 1) <= 1e-3).all():
             return np.append(centres - halves, centres[-1] + halves[-1])
     if centres.size < 2:
         raise ValueError(f"The coordinate {name!r} needs at least two points to describe cells.")
@@ -30,14 +50,16 @@ class LawSummary:
     def __init__(self, law: xr.DataArray) -> None:
         self._law = law
         self._dims = [str(name) for name in law.dims if name != "time"]
-        widths = {f"{name}_width" for name in self._dims}
+        self._coordinates, widths = law.coords.variables, {_widths(law, name) for name in self._dims}
         others = (
-            name for name, each in law.coords.items() if {*each.dims} & {*self._dims} and name not in widths
+            name
+            for name, each in self._coordinates.items()
+            if {*each.dims} & {*self._dims} and name not in widths
         )
         self.variables = list(dict.fromkeys([*self._dims, *map(str, others)]))
 
     def is_continuous(self, name: str) -> bool:
-        return f"{name}_width" in self._law.coords or self._law[name].dtype.kind == "f"
+        return bool(_widths(self._law, name)) or self._coordinates[name].dtype.kind == "f"
 
     def _named(self, name: str | None) -> str:
         if name is None and len(self.variables) == 1:
@@ -49,26 +71,36 @@ class LawSummary:
             raise ValueError(f"{subject} {choices(name, self.variables)}")
         return name
 
-    def _integrated(self, law: xr.DataArray, over: Sequence[str]) -> xr.DataArray:
-        widths = [
-            xr.DataArray(np.diff(edges_of(self._law, name)), dims=name)
-            for name in over
-            if self.is_continuous(name)
-        ]
-        return xr.dot(law, *widths, dim=list(over)) if widths else law.sum(over, skipna=False)
+    def _masses(self, names: Sequence[str]) -> xr.Variable:
+        """The probability of each cell of the dimensions that these variables span."""
+        spanned = [dim for dim in self._dims if any(dim in self._coordinates[name].dims for name in names)]
+        dims = list(self._law.dims)
+        operands: list[Any] = [self._law.values, range(len(dims))]
+        for dim in filter(self.is_continuous, self._dims):
+            operands += [np.diff(edges_of(self._law, dim)), [dims.index(dim)]]
+        kept = [dim for dim in dims if dim == "time" or dim in spanned]
+        sums = np.einsum(*operands, [dims.index(dim) for dim in kept], optimize=self._law.size > _LARGE)
+        return xr.Variable(kept, sums)
+
+    def _labelled(self, values: xr.Variable, name: str | None = None) -> xr.DataArray:
+        coordinates = {key: each for key, each in self._coordinates.items() if {*each.dims} <= {*values.dims}}
+        return xr.DataArray(values, coordinates, name=name)
+
+    def _summed(self, values: xr.Variable) -> xr.Variable:
+        return values.reduce(np.sum, [dim for dim in values.dims if dim != "time"])
 
     def total(self) -> xr.DataArray:
         """The probability on the whole grid, which falls short of 1 by what has been lost."""
-        return self._integrated(self._law, self._dims)
+        return self._labelled(self._masses([]))
 
     def marginal(self, *names: str) -> xr.DataArray:
         """The joint law of these variables alone."""
         names = tuple(map(self._named, names))
-        if {*names} <= {*self._dims}:
-            law = self._integrated(self._law, [each for each in self._dims if each not in names])
-        else:  # A count that a conservation law fixes is a coordinate over the other counts.
-            spanned = {*names, *(dim for name in names for dim in self._law[name].dims)}
-            law = self._integrated(self._law, [each for each in self._dims if each not in spanned])
+        values = self._masses(names)
+        for name in filter(self.is_continuous, names):
+            values = values / xr.Variable(name, np.diff(edges_of(self._law, name)))
+        law = self._labelled(values)
+        if not {*names} <= {*self._dims}:  # A count that a conservation law fixes lies over the other counts.
             law = law.groupby([name for name in names if not self.is_continuous(name)]).sum().fillna(0.0)
         kind = "density" if any(map(self.is_continuous, names)) else "probability"
         return law.transpose(..., *names).rename(kind).assign_attrs(self._law.attrs)
@@ -76,21 +108,17 @@ class LawSummary:
     def expect(self, function: Callable[..., Any]) -> xr.DataArray:
         """The mean of a function whose arguments are named after variables, such as `lambda x: x**4`."""
         names = [self._named(name) for name in inspect.signature(function).parameters]
-        law = self._spanning(names)
-        values = function(*(law[name] for name in names))
-        return self._integrated(law * values, [each for each in self._dims if each in law.dims]).rename(None)
-
-    def _spanning(self, names: Sequence[str]) -> xr.DataArray:
-        spanned = {dim for name in names for dim in self._law[name].dims}
-        return self._integrated(self._law, [each for each in self._dims if each not in spanned])
+        values = function(*(self._law[name] for name in names))
+        weighted = self._labelled(self._masses(names)) * values
+        return weighted.sum([each for each in self._dims if each in weighted.dims], skipna=False).rename(None)
 
     def _product_moment(self, names: Sequence[str], centred: bool) -> xr.DataArray:
-        law = self._spanning(names)
-        over = [each for each in self._dims if each in law.dims]
-        weighted = law = law / self._integrated(law, over)
+        masses = self._masses(names)
+        weighted = masses = masses / self._summed(masses)
         for name in names:
-            weighted = weighted * (law[name] - (self._integrated(law * law[name], over) if centred else 0))
-        return self._integrated(weighted, over).rename(None)
+            values = self._coordinates[name].to_base_variable()
+            weighted = weighted * (values - self._summed(masses * values) if centred else values)
+        return self._labelled(self._summed(weighted))
 
     def mean(self, name: str | None = None) -> xr.DataArray:
         return self._product_moment([self._named(name)], centred=False)

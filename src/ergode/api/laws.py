@@ -1,33 +1,26 @@
 """`evolve`, `stationary`, `first_passage` and `check`: a process's answers from its equation."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import xarray as xr
 
-from ergode.api import law_check, law_exits, law_inputs, law_labels
+from ergode.api import law_summary  # noqa: F401 (It registers the accessor.)
 from ergode.api.simulation import Simulation
-from ergode.checks import increasing_times, positive_number, whole_number
-from ergode.engine.expression import Expression
+from ergode.checks import whole_number
 from ergode.engine.generator import Seed
-from ergode.errors import warn
-from ergode.laws import evolution, passage, stationary
-from ergode.laws.frames import following
-from ergode.laws.lattices import lattice_of
-from ergode.laws.model import Model
-from ergode.laws.request import Request
-from ergode.laws.threads import one_blas_thread
-from ergode.paths.kernels import cached
+from ergode.formulas.system import System
+
+if TYPE_CHECKING:
+    from ergode.api.law_questions import Questions
 
 Grid = Mapping[str, Sequence[float]] | None
 
-_NOTABLE_ERROR = 1e-5
-
 
 class Laws(Simulation):
+    _is_stepwise = False
+
     def evolve(
         self,
         times: Any,
@@ -59,14 +52,7 @@ class Laws(Simulation):
         start, since
             A law to start from, such as an earlier result, and the time at which it holds.
         """
-        times = increasing_times(times)
-        if not 0 <= since <= times[0]:
-            raise ValueError(f"since must lie from 0 to the first time, {times[0]:g}, not at {since!r}.")
-        request = self._request(grid, tolerance, variables, start=start, since=float(since))
-        with one_blas_thread():
-            law = evolution.evolve(request, times)
-        _warn_of(law.error, law.lost, request)
-        return law_labels.labelled(law, request, times)
+        return self._questions(grid, tolerance).evolve(self._times(times), variables, start, since)
 
     def stationary(
         self,
@@ -79,11 +65,7 @@ class Laws(Simulation):
 
         If there is none, or there are several, the error says why.
         """
-        request = self._request(grid, tolerance, variables)
-        with one_blas_thread():
-            law = stationary.stationary(request)
-        _warn_of(law.error, law.lost, request)
-        return law_labels.labelled(law, request, None)
+        return self._questions(grid, tolerance).stationary(variables)
 
     def first_passage(
         self,
@@ -109,15 +91,8 @@ class Laws(Simulation):
         tolerance
             The relative error allowed in the probability and the mean, and the absolute one in the curves.
         """
-        asked = np.empty(0) if times is None else increasing_times(times)
-        exits = law_exits.read(until, self._condition, self._equation(self.variables))
-        request = self._request(grid, tolerance, None, start=start, exits=list(exits.values()), until=until)
-        if not isinstance(until, Mapping) and (halves := law_exits.sides(request.model, request.start)):
-            exits, request = halves, replace(request, model=request.model.with_exits(list(halves.values())))
-        with one_blas_thread():
-            found = passage.first_passage(request, asked)
-        _warn_of(found.error, found.lost if grid else 0.0, request)
-        return law_labels.labelled_passage(found, list(exits), None if times is None else asked, request)
+        asked = None if times is None else self._times(times)
+        return self._questions(grid, tolerance).first_passage(until, self._condition, asked, start)
 
     def check(
         self, times: Any, paths: int = 20_000, rng: Seed = None, *, grid: Grid = None, **options: Any
@@ -128,60 +103,18 @@ class Laws(Simulation):
         two cumulative laws, and `limit` what chance and the solvers' errors explain. The means and standard
         deviations from both sides are beside them. Other options, such as `dt`, go to `simulate`.
         """
-        times, paths = increasing_times(times), whole_number(paths, "paths", least=100)
-        laws = {}
-        for group in filter(
-            None, [self.discrete, *((name,) for name in self.variables if name not in self.discrete)]
-        ):
-            request = self._request(grid, None, group)
-            with one_blas_thread():
-                law = evolution.evolve(request, times)
-            _warn_of(law.error, law.lost, request)
-            for name in group:
-                marginal = law.reduced(law.edges, [name] if name in self.discrete else [])
-                laws[name] = law_labels.labelled(marginal, replace(request, variables=[name]), times)
-        return law_check.compare(
-            [laws[name] for name in self.variables], self.simulate(times, paths, rng, **options)
-        )
+        times, paths = self._times(times), whole_number(paths, "paths", least=100)
+        return self._questions(grid, None).check(times, lambda: self.simulate(times, paths, rng, **options))
 
-    def _equation(self, wanted: Sequence[str]) -> Model:
-        return cached(self._system.cache, ("equation", *wanted), lambda: Model(self._system, wanted))
+    def _questions(self, grid: Grid, tolerance: float | None) -> "Questions":
+        from ergode.api.law_questions import Questions  # It brings in SciPy, which paths do without.
 
-    def _request(
-        self,
-        grid: Grid,
-        tolerance: float | None,
-        variables: Any,
-        start: Any = None,
-        since: float = 0.0,
-        exits: Sequence[Expression] = (),
-        until: Any = None,
-    ) -> Request:
-        whole = self._equation(self.variables)
-        cells, limits = law_inputs.read_grid(grid, whole)
-        if exits and start is None:  # A lattice is followed exactly, and needs no cells.
-            cells = {name: each for name, each in cells.items() if not lattice_of(self._system, name)}
-        names = [] if exits else law_inputs.read_variables(variables, whole)
-        wanted = [*names, *cells, *limits] if start is None else self.variables
-        model = Model(self._system, wanted, exits) if exits else self._equation(wanted)
-        model.require_supported()
-        law = None if start is None else law_inputs.read_start(start, model)
-        tolerance = None if tolerance is None else positive_number(tolerance, "tolerance")
-        scout = functools.partial(law_inputs.scout, self, model, until, law)
-        return Request(
-            model if grid else following(model), names, scout, cells, limits, tolerance, law, since
-        )
+        return Questions(self._system, self._is_stepwise, self.simulate, self._started, grid, tolerance)
 
-
-def _warn_of(error: float, lost: float, request: Request) -> None:
-    allowed = request.given_tolerance or max(request.tolerance, _NOTABLE_ERROR)
-    if lost > allowed and (request.grid or request.limits):
-        warn(
-            f"A probability of {lost:.3g} leaves the given grid, and is missing from the result. "
-            "Widen the grid, or leave it out to have one chosen."
-        )
-    elif not error <= 2 * allowed:
-        warn(
-            f"The estimated error is {error:.2g}, above the tolerance of {allowed:g}, and a better answer "
-            "would cost too much. Ask for fewer variables or later times, raise tolerance, or use simulate."
-        )
+    def _started(self, state: dict[str, Any]) -> Callable[..., xr.Dataset]:
+        """`simulate`, from other starts."""
+        description, parameters = replace(self._description, state=state), self._system.parameters
+        changed = object.__new__(type(self))
+        system = System(self._equations_type(description, parameters), parameters)
+        vars(changed).update(vars(self), _description=description, _system=system)
+        return changed.simulate

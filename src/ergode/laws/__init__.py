@@ -5,10 +5,12 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 
 | Step | Modules |
 |---|---|
-| Read the process | `model`, `outcomes`, `starts`, `frames`, `lattices` |
-| Choose the states | `sites`, `exploration`, `axes`, `meshes`, `landmarks`, `spans`, `domain` |
-| Build the generator | `space`, `flow`, `generator` |
-| Solve on those states | `operator`, `exponential`, `stepping`, `marching`, `balance`, `arrival` |
+| Read the process | `model`, `triggers`, `outcomes`, `pieces`, `borders`, `starts`, `frames`, `lattices` |
+| Choose the sites | `sites`, `exploration`, `spreading` |
+| Choose the cells | `axes`, `meshes`, `landmarks`, `spans`, `domain` |
+| Build the generator | `space`, `flow`, `generator`, `windows` |
+| Solve on those states | `operator`, `runs`, `exponential`, `stepping`, `marching`, `balance`, `arrival` |
 | Short cuts for special forms | `sums`, `travel` |
 | Refine and answer | `law`, `refinement`, `request`, `evolution`, `stationary`, `passage` |
+| Discrete time | `discrete`, `discrete_steps`, `discrete_passage` |
 """

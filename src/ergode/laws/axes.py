@@ -15,21 +15,50 @@ class End(enum.Enum):
 
     OPEN = "more of the line, so what leaves is lost"
     WALL = "a reflecting wall"
-    STILL = "a wall at which the noise dies out like a square root, and on which the last node sits"
+    STILL = "a wall with the last node on it: the noise dies out there like a square root, or there is none"
     WRAP = "the other end"
 
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """Each cell's probability sits on its node, which is its centre except beside a STILL end."""
+    """Each cell's probability sits on its node, which is its centre except beside a STILL end.
+
+    If the law `is_smooth`, the signed scheme is of fourth order. A node then holds the density there times
+    the width, which differs from the probability of its cell by a term of second order.
+    """
 
     edges: np.ndarray
     centres: np.ndarray
     ends: tuple[End, End]
+    is_smooth: bool = False
 
     @classmethod
     def between(cls, edges: np.ndarray, ends: tuple[End, End]) -> "Axis":
         return cls(edges, edges[:-1] + np.diff(edges) / 2, ends)
+
+    def smooth(self) -> "Axis":
+        """For a smooth law, with each edge midway between two nodes along the curve through their places."""
+        edges, centres = self.edges.copy(), self.centres
+        edges[2:-2] = (9 * (centres[1:-2] + centres[2:-1]) - centres[:-3] - centres[3:]) / 16
+        return Axis(edges, centres, self.ends, is_smooth=True)
+
+    def to_cells(self, masses: np.ndarray, axis: int, inverse: bool = False) -> np.ndarray:
+        """The probability of each cell from what its node holds, or the `inverse`."""
+        if not self.is_smooth:
+            return masses
+        return masses + self._curvature(masses, axis) * (-1 / 24 if inverse else 1 / 24)
+
+    def filtered(self, masses: np.ndarray, axis: int) -> np.ndarray:
+        """Without the ripples of a cell's size, which a drift cannot carry. The first five moments stay."""
+        powers = [masses]
+        for _ in range(5):
+            powers.append(self._curvature(powers[-1], axis) / -4)
+        return masses - 10 * powers[3] + 15 * powers[4] - 6 * powers[5]
+
+    def _curvature(self, masses: np.ndarray, axis: int) -> np.ndarray:
+        """Second differences, which add up to 0."""
+        padded = masses.take(np.arange(-1, len(self) + 1), axis, mode="wrap" if self.wraps else "clip")
+        return np.diff(padded, 2, axis)
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -63,18 +92,20 @@ class Axis:
         nodes = self.padded_nodes if self.wraps else self.nodes
         width = min(4 if signed else 2, len(nodes))
         points = np.clip(points, nodes[0], nodes[-1])
-        first = np.clip(np.searchsorted(nodes, points) - width // 2, 0, len(nodes) - width)
+        first = np.searchsorted(nodes[width // 2 : len(nodes) - (width + 1) // 2], points)
         cells = first + np.arange(width)[:, None]
-        weights = _lagrange(nodes[cells], points)
+        weights = _lagrange(nodes, first, width, points)
         return ((cells - 2) % len(self) if self.wraps else cells), weights
 
 
-def _lagrange(nodes: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The weight of each row of `nodes` in the polynomial through them, at `points`."""
-    weights, offsets = np.ones(nodes.shape), points - nodes
-    for turn in range(1, len(nodes)):
-        others = (np.arange(len(nodes)) + turn) % len(nodes)
-        weights *= offsets[others] / (nodes - nodes[others])
+def _lagrange(nodes: np.ndarray, first: np.ndarray, width: int, points: np.ndarray) -> np.ndarray:
+    """The weight of each of `width` nodes from the `first`, in the polynomial through them, at `points`."""
+    windows = nodes[np.arange(len(nodes) - width + 1) + np.arange(width)[:, None]]
+    gaps = windows[:, None] - windows + np.eye(width)[..., None]
+    weights, offsets = (1 / gaps.prod(axis=1)).take(first, axis=1), points - windows.take(first, axis=1)
+    for row, offset in enumerate(offsets):
+        weights[:row] *= offset
+        weights[row + 1 :] *= offset
     return weights
 
 
@@ -94,17 +125,17 @@ class Rebinning:
             self._matrix = self._build(source, target, min(_REBINNING_POINTS if smooth else 2, len(source)))
 
     def _build(self, source: np.ndarray, target: np.ndarray, width: int) -> sparse.csr_array:
-        cuts = np.union1d(source, target)
-        cuts = cuts[(cuts >= max(source[0], target[0])) & (cuts <= min(source[-1], target[-1]))]
-        cells, rows = (np.searchsorted(edges, cuts[:-1], "right") - 1 for edges in (source, target))
-        window = np.clip(cells + 1 - width // 2, 0, len(source) - width) + np.arange(width)[:, None]
-        rise = _lagrange(source[window], cuts[1:]) - _lagrange(source[window], cuts[:-1])
-        weights = np.cumsum(rise[:0:-1], axis=0)[::-1]
-        pointers = np.searchsorted(rows, np.arange(len(target))) * (width - 1)
-        shape = (self._cells, len(source) - 1)
-        matrix = sparse.csr_array((weights.T.ravel(), window[:-1].T.ravel(), pointers), shape=shape)
-        matrix.sum_duplicates()
-        return matrix
+        """Gives the rise of the cumulative probability from the edge before each target to that target."""
+        points = np.clip(target, source[0], source[-1])
+        cells = np.searchsorted(source[1:-1], points, "right")
+        first = np.clip(cells + 1 - width // 2, 0, len(source) - width)
+        window = first + np.arange(width - 1)[:, None]
+        weights = np.cumsum(_lagrange(source, first, width, points)[:0:-1], axis=0)[::-1] - (window < cells)
+        self._cuts = cells
+        pointers = np.arange(len(target) + 1) * (width - 1)
+        return sparse.csr_array(
+            (weights.T.ravel(), window.T.ravel(), pointers), (len(target), len(source) - 1)
+        )
 
     def __call__(self, masses: np.ndarray, axis: int) -> np.ndarray:
         if self._nested:
@@ -112,5 +143,9 @@ class Rebinning:
                 axis + 1
             )
         turned = np.moveaxis(masses, axis, 0)
-        moved = self._matrix @ turned.reshape(len(turned), -1)
+        flat = turned.reshape(len(turned), -1)
+        whole = np.add.reduceat(flat, self._cuts)[:-1]  # Not from running totals, which would lose the tails.
+        whole[self._cuts[1:] == self._cuts[:-1]] = 0.0
+        rises = self._matrix @ flat
+        moved = np.add(whole, rises[1:] - rises[:-1], out=whole)
         return np.moveaxis(moved.reshape(-1, *turned.shape[1:]), 0, axis)

@@ -21,34 +21,28 @@ class SlowMixingError(ValueError):
     """A signed scheme cannot tell how probability divides between regions that hardly communicate."""
 
 
-def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[Space, np.ndarray, float]:
-    """The states, their probabilities, and how much of that lies where the sites were cut off."""
+def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[Space, np.ndarray, np.ndarray]:
+    """The states, their probabilities, and for each sink how much of that lies in states that lead to it."""
     space, model = start.space, start.space.model
     explorer, centre = Explorer(model, space.axes, [0.0], limits), space.sites.values.mean(axis=1)
-    is_first = True
+    sites = explorer.around(space.sites, 8 if space.axes else _FIRST_SITES)
     while True:
+        space = Space(model, space.axes, sites)
         generator = Generator(space, scheme, [0.0])
-        operator, open_rim = generator.at(0.0), explorer.allows(generator.rim.values)
-        seeds, wanted = generator.rim.values[:, open_rim], 8 if space.axes else _FIRST_SITES
-        if not (is_first and open_rim.any() and len(space.sites) < wanted):
-            initial = start.space.sites.spread(start.masses.reshape(start.space.shape), space.sites).ravel()
-            is_covered = initial[operator.fates < 0].any()  # The law may live far from the start.
-            masses, spilt = _solve(
-                operator, initial if is_covered else initial + 1 / space.size, scheme.signed
-            )
-            if spilt[model.faults].max() > 100 * loss:
-                raise generator.fault(spilt, masses, np.inf)
-            beyond = spilt[model.sinks :] * open_rim
-            if not open_rim.any():
-                return space, masses, float(spilt[model.sinks :].sum())
-            edge = generator.rim.values[:, np.argmax(beyond + 1e-300 * open_rim)]
-            if beyond.sum() > loss:
-                seeds = generator.rim.values[:, beyond > 0.01 * loss / len(beyond)]
-                _refuse_escape(explorer, generator, centre, edge, beyond.sum())
-            elif not _well_ahead(explorer, space, masses):
-                return space, masses, float(spilt[model.sinks :].sum())
-            wanted = len(space.sites) * (3 if explorer.is_line else 1)
-        space, is_first = Space(model, space.axes, explorer.grow(space.sites, seeds, wanted)), False
+        operator, rim = generator.at(0.0), generator.rim.values
+        initial = start.space.sites.spread(start.masses.reshape(start.space.shape), sites).ravel()
+        is_covered = initial[operator.fates < 0].any()  # The law may live far from the start.
+        masses, spilt = _solve(operator, initial if is_covered else initial + 1 / space.size, scheme.signed)
+        if spilt[model.faults].max() > 100 * loss:
+            raise generator.fault(spilt, masses, np.inf)
+        is_open = explorer.allows(rim)
+        beyond = spilt[model.sinks :] * is_open
+        if beyond.sum() > loss:
+            _refuse_escape(explorer, generator, centre, rim[:, beyond.argmax()], beyond.sum())
+            is_open = beyond > 0.01 * loss / len(beyond)
+        elif not (is_open.any() and _well_ahead(explorer, space, masses)):
+            return space, masses, spilt
+        sites = explorer.grow(sites, rim[:, is_open], len(sites) * (3 if explorer.is_line else 1))
 
 
 def _refuse_escape(

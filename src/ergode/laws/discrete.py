@@ -5,7 +5,6 @@ its chances and mean times of arrival, so those come from the solvers for contin
 given step needs a march of its own.
 """
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,15 +13,14 @@ import numpy as np
 from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol
-from ergode.engine.functions import any_of, rint, sqrt
+from ergode.engine.functions import rint, sqrt
 from ergode.errors import ModelError, SimulationError
 from ergode.formulas.system import System
 from ergode.laws.balance import NO_LAW
-from ergode.laws.discrete_draws import Pieces, has_density, is_fault
-from ergode.laws.discrete_edges import short_of_exits, spilling
 from ergode.laws.exploration import Explorer
 from ergode.laws.model import Model, Move
-from ergode.laws.outcomes import Outcomes, draws_in, outcomes
+from ergode.laws.outcomes import draws_in
+from ergode.laws.pieces import has_density, is_fault
 from ergode.laws.sites import Sites
 from ergode.laws.space import Scheme
 from ergode.laws.starts import starting
@@ -42,9 +40,7 @@ class DiscreteModel(Model):
                 f"{len(self.spatial)} ({', '.join(self.spatial[:8])}). Use simulate instead."
             )
         self.step = self._move("the step", dict(self.equations.updates))
-        self.jumps, self.moves = [self.step], [self.step]
-        self.faults = slice(self.faults.start, self.faults.stop + 1)
-        self._pieces = self._pieces_of(self.step)
+        self.jumps = [self.step]
         for name in self.spatial:
             # These only guide the choice of the grid.
             typical, beside = (_typical(self._with_density(name), deviations) for deviations in (0, 1))
@@ -55,8 +51,18 @@ class DiscreteModel(Model):
     def is_flowing(self) -> bool:
         return False
 
-    def _pieces_of(self, move: Move) -> Pieces:
-        return Pieces(move.results, graph.substitute(self.exits, move.results), self.spatial)
+    def moment(self, time: float) -> float:
+        return max(time - 1, 0.0)
+
+    def is_sharp(self, resolution: float) -> bool:
+        return True
+
+    @property
+    def fills_cells(self) -> bool:
+        return True
+
+    def _enough_resolution(self, move: Move, values: Mapping[str, Any], axes: Sequence[Any]) -> float:
+        return np.inf
 
     def _with_density(self, name: str) -> Expression:
         term = dict(self.equations.updates).get(name)
@@ -67,29 +73,6 @@ class DiscreteModel(Model):
             )
         return term.expression
 
-    def outcomes_of(
-        self, move: Move, time: float, points: Any, count: int, resolution: float, axes: Sequence[Any]
-    ) -> Outcomes:
-        is_step = move is self.step
-        pieces = self._pieces if is_step else self._pieces_of(move)
-        values = self.system.values(max(time - 1, 0.0))
-        rule = functools.partial(pieces.branches, values, axes[0].nodes if axes else None, resolution)
-        rules = dict.fromkeys(pieces.continuous, rule)
-        found = outcomes([*move.results.values()], values, points, count, rules=rules, order=pieces.order)
-        if not axes or self.spatial[0] not in move.results:
-            return found
-        name, row = self.spatial[0], list(move.results).index(self.spatial[0])
-
-        def ends(trials: np.ndarray) -> np.ndarray:
-            state = {other: each[found.origins] for other, each in points.items()}
-            state |= dict(zip(move.results, found.values, strict=True)) | {name: trials}
-            (holds,) = graph.evaluate([any_of(self.exits)], self.system.values(time) | state)
-            return np.broadcast_to(holds, trials.shape)
-
-        if self.exits:
-            found = short_of_exits(found, row, axes[0], ends, signed=not is_step)
-        return spilling(found, row, points[name], axes[0]) if is_step else found
-
     def is_drawn_back(self, centre: np.ndarray, edges: np.ndarray) -> bool:
         """Whether, far beyond every one of these sites, a typical step leads back towards the centre."""
         axis = int(np.abs(edges - centre[:, None]).max(axis=1).argmax())
@@ -99,7 +82,7 @@ class DiscreteModel(Model):
         far = np.rint(edges[axis] + offsets * _FAR[:, None])
         values = {**self.system.values(), **dict(zip(self.counted, edges, strict=True)), name: far}
         (typical,) = graph.evaluate([_typical(self.step.results[name], 0, rounded=False)], values)
-        return bool(((typical - far) * offsets < 0).all(axis=1).any())
+        return bool((~((typical - far) * offsets >= 0)).all(axis=1).any())
 
     def refuse_free_counts(self) -> None:
         """Refuse a count that nothing depends on, if two sites differ in it alone.
@@ -128,7 +111,7 @@ class DiscreteModel(Model):
         return np.empty(0)
 
     def fault(self, move: Move | None, point: Mapping[str, Any], time: float) -> SimulationError:
-        return super().fault(move, point, max(time - 1, 0.0))
+        return super().fault(move, point, self.moment(time))
 
 
 def _is_shifted(result: Expression, name: str) -> bool:

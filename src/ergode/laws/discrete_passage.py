@@ -8,7 +8,7 @@ from ergode.laws.discrete import DiscreteModel
 from ergode.laws.discrete_steps import Steps
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
-from ergode.laws.passage import Passage, _Problem, _Verdict
+from ergode.laws.passage import Passage, Problem, Verdict
 from ergode.laws.request import Request
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held
@@ -25,7 +25,7 @@ def first_passage(request: Request, times: np.ndarray) -> Passage:
     return _StepwiseProblem(request, times, signed=False).answer()
 
 
-class _StepwiseProblem(_Problem):
+class _StepwiseProblem(Problem):
     _model: DiscreteModel
 
     def _judge(self, before: Arrival | None, after: Arrival, is_last: bool) -> bool:
@@ -70,7 +70,7 @@ class _StepwiseProblem(_Problem):
         returns = lost < earlier * growth**-0.3
         is_settled = returns or gained <= _SPENT * after.chances[self._exits].sum()
         converges = self._mean(after) <= 1.02 * self._mean(before)
-        self._verdict = _Verdict(returns, converges, doubt=0.0 if is_settled else lost)
+        self._verdict = Verdict(returns, converges, doubt=0.0 if is_settled else lost)
 
     def _marched(self, start: Held, scheme: Scheme) -> Arrival:
         march, (_, known, last) = self._march(start, scheme), self._horizons()

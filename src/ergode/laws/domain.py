@@ -30,7 +30,6 @@ _LEVELS = {
 }
 _MOST_REFINED = {1: 300_000, 2: 500_000, 3: 1_500_000}
 _ROUGH_RUNG, _MOST_ROUGH_CELLS = {1: 3, 2: 2, 3: 1}, 7000
-_MOST_STICKY_WORK = 500_000
 _FEWEST_GIVEN, _MOST_GIVEN, _CHEAPLY_HALVED = {1: 128, 2: 36, 3: 21}, {2: 72, 3: 30}, 300
 # The result's cells to a standard deviation, and the least and the most of them along one variable.
 _RESULT_CELLS = {1: (40, 400, 20_000), 2: (10, 80, 400), 3: (5, 40, 100)}
@@ -59,6 +58,11 @@ def sample_times(times: np.ndarray, since: float) -> np.ndarray:
     return np.union1d(since + np.union1d(early, waits[-1] * np.arange(1, 12) / 12), times[-1:])
 
 
+def most_result_cells(dimensions: int, rows: int) -> int:
+    _, least, most = _RESULT_CELLS[dimensions]
+    return max(min(most, int((RESULT_ENTRIES / rows) ** (1 / dimensions))), least)
+
+
 class Domain:
     def __init__(self, request: Request) -> None:
         self.request, self.model = request, request.model
@@ -74,20 +78,6 @@ class Domain:
         self._tightenings = 0
         self.closes_in = self.dimensions == 1 and bool(self.free)
 
-    @property
-    def sticky(self) -> list[str]:
-        """The rough variables that their drift holds against a wall, where the law then has an atom."""
-        return [
-            span.name
-            for span, drift in zip(self.spans, self.model.drift, strict=True)
-            if span.name in self.rough
-            and span.ends[0] is not End.WRAP
-            and any(
-                np.isfinite(wall) and outward * self.landmarks.evaluate([drift], {span.name: wall})[0] > 0
-                for wall, outward in zip(span.walls, (-1, 1), strict=True)
-            )
-        ]
-
     def require_start(self) -> None:
         for span in self.spans:
             if span.given and not span.reach[0] <= span.centre <= span.reach[1]:
@@ -101,14 +91,15 @@ class Domain:
         wells = self.landmarks.wells() if times is None and self.free else np.empty((0, self.dimensions))
         for span in self.free:
             span.require_goals()
-            if self.closes_in:
-                span.require(wells[:, 0], self.landmarks.well_widths(wells[:, 0]), margin=6.0)
+            widths = self.landmarks.well_widths(wells[:, 0]) if self.closes_in else np.empty(0)
+            span.require(wells[: len(widths), 0][widths > 0], widths[widths > 0], margin=6.0)
             span.guess(np.inf if times is None else times[-1] - self.request.since)
+            span.pinch(wells[: len(widths), 0][(widths == 0) & (not self.model.exits)])
         if self.free and not self.closes_in and (times is None or times[-1] > self.request.since):
             self._scout(times, wells)
 
     def _scout(self, times: np.ndarray | None, wells: np.ndarray) -> None:
-        found = self._scouted_quantiles(times)
+        found, early = self._scouted_quantiles(times)
         if not all(len(found[span.name]) for span in self.free):
             return
         latest = np.array([found[name][-1] for name in self.model.spatial])
@@ -121,26 +112,34 @@ class Domain:
             resolved = np.vstack([resolved, quantiles[-1] + shifts[:, None]])
             if np.ptp(resolved):
                 covered = np.vstack([quantiles, resolved])
-                slopes = (covered[:, [1, -2]] - covered[:, [4, -5]]) / (SCORES[-2] - SCORES[-5])
+                slopes = (covered[:, [1, -2]] - covered[:, [3, -4]]) / (SCORES[-2] - SCORES[-4])
                 tails = covered[:, [1, -2]] + slopes * (_COVERED_SCORE - _SCOUTED_SCORE)
                 span.cover(min(tails.min(), span.centre), max(tails.max(), span.centre))
-                span.fit(resolved, floor=1 / 60)
+                span.fit(resolved, floor=1 / 60, early=early)
 
-    def _scouted_quantiles(self, times: np.ndarray | None) -> dict[str, np.ndarray]:
-        """Follow paths to the last time, or until their spread has settled or most have stopped."""
+    def _scouted_quantiles(self, times: np.ndarray | None) -> tuple[dict[str, np.ndarray], slice]:
+        """Follow paths to the last time, or until their spread has settled or most have stopped.
+
+        The slice holds the rows that come before any time that was asked for.
+        """
         since, unit = self.request.since, self.landmarks.timescale()
         end = np.inf if times is None else times[-1] - since
         for horizon in unit * 16 * 4.0 ** np.arange(4):
             horizon = end if end < 4 * horizon else horizon
             asked = np.array([horizon / 32]) if times is None else times[times < since + horizon] - since
-            paths = self.request.scout(sample_times(np.append(asked, horizon), 0.0))
+            samples = sample_times(np.append(asked, horizon), 0.0)
+            paths = self.request.scout(samples)
             found = {name: _sample_quantiles(paths[name]) for name in self.model.spatial}
             stopped = np.isnan(paths[self.model.spatial[0]][:, -1]).mean() > 0.5
             if horizon == end or stopped or all(map(_has_settled, found.values())):
                 break
-        if times is not None and (self.request.start is not None or times[0] == since):
-            found = {name: np.vstack([self.landmarks.spread[name], each]) for name, each in found.items()}
-        return found
+        if times is None:
+            return found, slice(0)
+        early = int((samples < min(times[times > since][0] - since, horizon) * 0.999).sum())
+        if self.request.start is None and times[0] > since:
+            return found, slice(early)
+        found = {name: np.vstack([self.landmarks.spread[name], each]) for name, each in found.items()}
+        return found, slice(1, early + 1)
 
     def close_in(self, pilot: Callable[[list[Axis]], tuple[Law, np.ndarray]], threshold: float) -> bool:
         """In one dimension, fit the cells to coarse solutions, each given with its loss at either end.
@@ -160,21 +159,32 @@ class Domain:
             if trims and len(tails):
                 pad = np.ptp(tails) / 40
                 span.cover(tails.min() - pad, tails.max() + pad)
+                span.calm()
                 trimmed = True
             is_rough = bool(self.rough) and len(masses) > 1
-            floor = 1 / 30 if is_rough else 1e-3 if self.sticky else 0.0
+            floor = 1 / 30 if is_rough else 1e-3 if self.rough else 0.0
             is_resolved = span.fit(score_quantiles(edges, masses), floor)
             zooms += 3 if is_rough else 1
             if is_resolved and span.length > length / 4:
                 return True
         return False
 
+    def accepts(self, law: Law, times: int) -> bool:
+        """In one dimension, whether the first guess suits a coarse solution well enough to stay."""
+        span = self.spans[0]
+        edges, masses = law.edges[span.name], law.marginal(span.name)
+        quantiles = score_quantiles(edges, masses)
+        return len(quantiles) == times and span.suits(quantiles)
+
     def expect_atoms(self) -> None:
         """An atom may be anywhere along a rough variable, so its cells are even, and fine from the first."""
         for span in self.free:
             if span.name in self.rough:
                 span.level()
-                self.levels = _LEVELS[self.dimensions][_ROUGH_RUNG[self.dimensions] :]
+                blocks = len(span.axis(1, 0))
+                levels = _LEVELS[self.dimensions]
+                rung = _ROUGH_RUNG[self.dimensions] - (round(math.log2(blocks / 6)) if self.closes_in else 0)
+                self.levels = levels[max(rung, 1) :]
 
     def widen(self, losses: np.ndarray, threshold: float) -> bool:
         """Move out each end that is ours to choose and loses more than the threshold."""
@@ -204,8 +214,15 @@ class Domain:
     def has_spread(self, factor: float) -> bool:
         return any(span.spread > factor for span in self.spans)
 
-    def axes(self, level: int) -> list[Axis]:
-        return [span.axis(level, self._given_cells(span, level)) for span in self.spans]
+    @property
+    def is_smooth(self) -> bool:
+        """Whether nothing is in sight that would put a kink in the law, or an edge to it."""
+        ends = {end for span in self.spans for end in span.ends}
+        return bool(ends) and ends <= {End.OPEN, End.WRAP} and not self.rough and self.model.is_smooth
+
+    def axes(self, level: int, smooth: bool = False) -> list[Axis]:
+        axes = [span.axis(level, self._given_cells(span, level)) for span in self.spans]
+        return [axis.smooth() for axis in axes] if smooth else axes
 
     def _given_cells(self, span: Span, level: int) -> int:
         """A user's grid is the second rung of the ladder, unless it is very coarse, or needlessly fine."""
@@ -222,10 +239,6 @@ class Domain:
 
     def affords(self, level: int, sites: int) -> bool:
         cells = [len(axis) for axis in self.axes(level)]
-        is_dense = any(jump.is_random for jump in self.model.jumps) and not self.request.given_tolerance
-        # Beside an atom at a wall the error only halves at each level, and random jumps cost four times more.
-        if is_dense and math.prod(cells) * sites * level > _MOST_STICKY_WORK and self.sticky:
-            return False
         return math.prod(cells) * sites <= _MOST_REFINED[self.dimensions] and not (
             self.levels != _LEVELS[self.dimensions] and max(cells) > _MOST_ROUGH_CELLS
         )
@@ -235,11 +248,14 @@ class Domain:
         kept = [span for span in self.spans if span.name in self.request.variables]
         edges = {}
         for span in kept:
-            density, least, most = _RESULT_CELLS[len(kept)]
-            most = max(min(most, int((RESULT_ENTRIES / rows) ** (1 / len(kept)))), least)
+            (density, least, _), most = _RESULT_CELLS[len(kept)], most_result_cells(len(kept), rows)
             widest = min(span.broadest / 8, span.narrowest / 2) if len(kept) == 1 else span.broadest / 3
             if span.given is not None:
                 edges[span.name] = np.linspace(*span.given[:2], span.given[2] + 1)
+            elif span.name in self.rough and not span.is_even:
+                edges[span.name] = span.axis(
+                    80 * density // len(span.axis(1, 0)) if len(kept) == 1 else density // 2, 0
+                ).edges
             elif span.name in self.rough or span.length / most < widest:
                 wanted = density * (80 if span.name in self.rough else span.length / max(span.finest, 1e-300))
                 edges[span.name] = np.linspace(

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from ergode.errors import SimulationError
-from ergode.laws.axes import Axis
-from ergode.laws.domain import Domain, sample_times
+from ergode.laws.axes import Axis, End
+from ergode.laws.domain import PILOT_LEVEL, Domain, most_result_cells, sample_times
 from ergode.laws.law import Law, stacked
 from ergode.laws.marching import Accuracy
+from ergode.laws.meshes import covering
 from ergode.laws.refinement import OutgrownError, refine_law
 from ergode.laws.request import Request
 from ergode.laws.space import Scheme, Space
@@ -19,13 +20,39 @@ from ergode.laws.travel import followed
 
 _PILOT = Accuracy(step=1e-7, loss=1e-7)
 _PILOT_LOSS = 1e-7
+_FEW_WAITS = 5
+_STAGE_GROWTH = np.log(4)
 _ENTRIES_AT_ONCE = 4_000_000
 
 
 def evolve(request: Request, times: np.ndarray) -> Law:
-    return (
-        summed(request, times) or followed(request, times, _on_fixed_cells) or _on_fixed_cells(request, times)
-    )
+    return summed(request, times) or followed(request, times, _in_stages) or _in_stages(request, times)
+
+
+def _in_stages(request: Request, times: np.ndarray) -> Law:
+    """In several dimensions, cells that suit both a narrow early law and a broad late one are too many."""
+    if len(request.model.spatial) < 2 or request.grid or len(times[times > request.since]) < 2:
+        return _on_fixed_cells(request, times)
+    laws = [_on_fixed_cells(request, group) for group in _stages(request, times)]
+    if len(laws) == 1:
+        return laws[0]
+    most = most_result_cells(len(laws[0].edges), len(times)) if laws[0].edges else 0
+    edges = {name: covering([law.edges[name] for law in laws], most) for name in laws[0].edges}
+    law = stacked([law.redrawn(edges) for law in laws])
+    return replace(law, lost=max(each.lost for each in laws), error=max(each.error for each in laws))
+
+
+def _stages(request: Request, times: np.ndarray) -> list[np.ndarray]:
+    """Runs of times over which the law's volume does not grow much."""
+    waits = times - request.since
+    samples = sample_times(waits, 0.0)
+    spreads = [
+        np.subtract(*np.quantile(each, [0.84, 0.16], axis=0)) for each in request.scout(samples).values()
+    ]
+    sizes = np.log(np.array(spreads)[(np.array(spreads) > 0).all(axis=1)]).sum(axis=0)
+    growth = np.interp(np.log(np.maximum(waits, samples[0])), np.log(samples), np.maximum.accumulate(sizes))
+    stages = ((growth[-1] - growth) // _STAGE_GROWTH).astype(int)
+    return np.split(times, np.flatnonzero(np.diff(stages)) + 1)
 
 
 def _on_fixed_cells(request: Request, times: np.ndarray) -> Law:
@@ -33,6 +60,8 @@ def _on_fixed_cells(request: Request, times: np.ndarray) -> Law:
     domain.require_start()
     domain.survey(times)
     if domain.closes_in:
+        if law := _on_first_guess(domain, times):
+            return law
         _close_in(domain, times)
     domain.expect_atoms()
     while True:
@@ -51,8 +80,14 @@ def _require_bounded(domain: Domain) -> None:
 
 
 def law_on(space: Space, masses: np.ndarray) -> Law:
-    edges = {name: axis.edges for name, axis in zip(space.model.spatial, space.axes, strict=True)}
-    return Law(edges, space.model.counted, space.sites, masses.reshape(-1, *space.shape))
+    model, edges, atoms, masses = space.model, {}, [], masses.reshape(-1, *space.shape)
+    for name, axis, noisy in zip(model.spatial, space.axes, model.noisy, strict=True):
+        edges[name] = axis.edges.copy()
+        masses = axis.to_cells(masses, len(edges))
+        for side in (each for each in (0, -1) if axis.ends[each] is End.STILL and not noisy):
+            edges[name][1 + 3 * side] = (axis.nodes[side] + axis.nodes[1 + 3 * side]) / 2
+            atoms.append((name, side))
+    return Law(edges, model.counted, space.sites, masses, atoms=atoms)
 
 
 def _solve(
@@ -79,6 +114,30 @@ def _solve(
     return replace(stacked(laws), lost=lost, error=march.error), march.held.sunk
 
 
+def _on_first_guess(domain: Domain, times: np.ndarray) -> Law | None:
+    """A smooth law near its start often needs no search for its cells. None if this one does."""
+    request = domain.request
+    if not (
+        domain.is_smooth
+        and domain.model.is_autonomous
+        and 0 < times[-1] - request.since < _FEW_WAITS * (times[0] - request.since)
+    ):
+        return None
+    axes, scheme = domain.axes(PILOT_LEVEL, smooth=True), Scheme(True, PILOT_LEVEL)
+    coarse, sunk = _solve(request, axes, scheme, request.accuracy, times, lambda law: law)
+    if np.abs(sunk[:2]).max() > _PILOT_LOSS or not domain.accepts(coarse, len(times)):
+        return None
+    levels, domain.levels = (
+        domain.levels,
+        tuple(PILOT_LEVEL * each // domain.levels[0] for each in domain.levels),
+    )
+    try:
+        return _refined(domain, times, coarse)
+    except OutgrownError:
+        domain.levels = levels
+        return None
+
+
 def _close_in(domain: Domain, times: np.ndarray) -> None:
     request, name = domain.request, domain.model.spatial[0]
     samples = sample_times(times, request.since)
@@ -103,9 +162,9 @@ def _close_in(domain: Domain, times: np.ndarray) -> None:
         _require_bounded(domain)
 
 
-def _refined(domain: Domain, times: np.ndarray) -> Law:
+def _refined(domain: Domain, times: np.ndarray, coarsest: Law | None = None) -> Law:
     request, model = domain.request, domain.model
-    edges = domain.result_edges(len(times))
+    edges, order = domain.result_edges(len(times)), 4 if domain.is_smooth else 2
     threshold = request.tolerance / (300 if domain.dimensions == 1 else 20)
 
     def reduce(law: Law) -> Law:
@@ -119,12 +178,19 @@ def _refined(domain: Domain, times: np.ndarray) -> Law:
         opening = [_solve(request, axes, Scheme(False, 32), request.accuracy, times[:1], reduce)[0]]
 
     def solve(level: int) -> Law:
+        if coarsest and level == domain.levels[0]:
+            return reduce(coarsest)
         scheme = Scheme(signed=bool(model.spatial), resolution=level)
         law, sunk = _solve(
-            request, domain.axes(level), scheme, request.accuracy, times[len(opening) :], reduce
+            request,
+            domain.axes(level, smooth=order > 2),
+            scheme,
+            request.accuracy,
+            times[len(opening) :],
+            reduce,
         )
         if domain.widen(sunk, threshold) or domain.tighten(law, threshold):
             raise OutgrownError
         return stacked([*opening, law])
 
-    return refine_law(domain, solve, None if domain.rough else 2, domain.rough)
+    return refine_law(domain, solve, order, domain.rough)

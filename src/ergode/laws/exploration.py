@@ -16,6 +16,8 @@ from ergode.laws.space import Space
 MOST_STATES = 5_000_000
 _SEARCHED_ON_LINE, _SEARCHED = 10_000, 100_000
 _NARROW_FRONT, _LONGEST_LEAP, _LAYERS_BEFORE_LEAP = 24, 2048, 32
+_MOST_DECADES = 40
+_FEWEST_GUESSES, _MANY_SITES, _FASTER = 64, 2000, 1.15
 _FAR = np.array([1e1, 1e3, 1e6])
 
 Limits = Mapping[str, tuple[float, float]]
@@ -49,7 +51,15 @@ def _within(sites: np.ndarray, names: Sequence[str], limits: Mapping[str, Sequen
 class Explorer:
     """Grows sets of sites along the jumps that can happen at one of the `times`, within the `limits`."""
 
-    def __init__(self, model: Model, axes: Sequence[Axis], times: Sequence[float], limits: Limits) -> None:
+    def __init__(
+        self,
+        model: Model,
+        axes: Sequence[Axis],
+        times: Sequence[float],
+        limits: Limits,
+        is_thrifty: bool = False,
+    ) -> None:
+        self.is_thrifty = is_thrifty
         self._model, self._axes, self._times, self._limits = model, axes, times, limits
         self._cells = int(np.prod([len(axis) for axis in axes]))
         self._jumps = [jump for jump in model.jumps if jump.results.keys() & {*model.counted}]
@@ -59,6 +69,12 @@ class Explorer:
     def allows(self, values: np.ndarray) -> np.ndarray:
         return _within(values, self._model.counted, self._limits)
 
+    def around(self, sites: Sites, count: int) -> Sites:
+        """These sites and those nearest to them, about this many in all."""
+        if len(sites) >= count or not self._jumps:
+            return sites
+        return self.grow(Sites(sites.values[:, :0]), sites.values, count)
+
     def grow(self, sites: Sites, seeds: np.ndarray, wanted: int) -> Sites:
         room = MOST_STATES // self._cells - len(sites)
         if room < seeds.shape[1]:
@@ -67,12 +83,67 @@ class Explorer:
                 "Use simulate instead, or give the counts smaller limits with grid."
             )
         self._most = min(wanted, room)
+        if len(self._steps) == len(self._jumps) > 0 and not self._axes:
+            return self._spread(sites, seeds)
         return explore(sites, seeds, self._most, self._successors)
 
-    def _rate(self, space: Space, number: int) -> np.ndarray:
-        rate = self._jumps[number].rate
-        times = self._times if "t" in graph.symbols_in(rate) else self._times[:1]
-        return space.flat(np.max([space.evaluate([rate], time)[0] for time in times], axis=0))
+    def _spread(self, sites: Sites, seeds: np.ndarray) -> Sites:
+        from ergode.laws import spreading  # It brings in Numba.
+
+        model, steps, goal, fastest = self._model, self._steps, len(sites) + self._most, 0.0
+        grain = np.array(
+            [
+                1e-6 * np.abs(each[each != 0]).min(initial=1.0) if (each % 1).any() else 1e-3
+                for each in steps.T
+            ]
+        )
+        while seeds.shape[1]:
+            known = np.concatenate([sites.values, seeds], axis=1)
+            wanted = max(goal - known.shape[1], _FEWEST_GUESSES)
+            guesses, leads = spreading.spread(
+                known.T.copy(), len(sites), steps, self._bounds(known), wanted, grain
+            )
+            space = Space(model, (), Sites(model.snapped(guesses.T.copy())))
+            rates = self._rates(space)
+            is_possible = rates > 0
+            if self.is_thrifty and len(sites) > _MANY_SITES and not self.is_line:
+                # The fastest site sets the step in time, so the set grows least towards faster ones.
+                exits = np.where(is_possible, rates, 0.0).sum(axis=0)
+                fastest = fastest or _FASTER * exits[: seeds.shape[1]].max()
+                is_possible &= exits <= fastest
+            if model.exits:
+                is_possible &= (space.exit_at(space.coordinates, self._times[0]) < 0)[leads.T]
+            kept = spreading.reached(leads, is_possible, seeds.shape[1])
+            sites = Sites.among(sites.values, space.sites.values[:, kept])
+            if len(sites) >= (goal + known.shape[1]) / 2 or len(guesses) < wanted:
+                break
+            unfinished = kept[(is_possible[:, kept] & (leads[kept].T == -1)).any(axis=0)]
+            landed = self._links(space.sites.values[:, unfinished])[1]
+            seeds = Sites.among(landed[:, (sites.find(landed) < 0) & self.allows(landed)]).values
+        return sites
+
+    def _bounds(self, known: np.ndarray) -> np.ndarray:
+        """Rows of the least and the greatest values worth guessing. Few counts ever turn negative."""
+        ends = [self._model.system.ends.get(name, (-np.inf, np.inf)) for name in self._model.counted]
+        walls = self._model.equations.walls
+        limits = [self._limits.get(name, (-np.inf, np.inf)) for name in self._model.counted]
+        low = np.maximum.reduce(
+            [np.transpose(ends)[0], np.transpose(limits)[0], np.where(known.min(axis=1) < 0, -np.inf, 0)]
+        )
+        wraps = [name in walls and walls[name].wraps for name in self._model.counted]
+        return np.array(
+            [low, np.minimum(np.transpose(ends)[1] - 1e-9 * np.array(wraps), np.transpose(limits)[1])]
+        )
+
+    def _rates(self, space: Space) -> np.ndarray:
+        """For each jump and state, the greatest rate at any of the times."""
+        rates = [jump.rate for jump in self._jumps]
+        times = self._times if "t" in graph.symbols_in(*rates) else self._times[:1]
+        found = np.full((len(rates), *space.shape), -np.inf)
+        for time in times:
+            for row, rate in zip(found, space.evaluate(rates, time), strict=True):
+                np.maximum(row, rate, out=row)
+        return found.reshape(len(rates), space.size)
 
     def _links(self, sites: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each jump that can happen, the position of its source and the site where it lands."""
@@ -81,34 +152,15 @@ class Explorer:
             [np.empty(0, int)],
             [sites[:, :0]],
         )
-        if self._is_plain:
-            rates = space.evaluate([jump.rate for jump in self._jumps], self._times[0])
-            numbers, origins = np.nonzero(np.array([space.flat(rate) for rate in rates]) > 0)
-            landed = self._model.snapped(sites[:, origins] + self._steps.T[:, numbers])
-            kept = _within(landed, self._model.counted, self._model.system.ends)
-            return origins[kept], landed[:, kept]
-        for number, jump in enumerate(self._jumps):
-            landings = space.landings(
-                jump, np.flatnonzero(self._rate(space, number) > 0), self._times[0], 1.0
-            )
+        for jump, rates in zip(self._jumps, self._rates(space), strict=True):
+            landings = space.landings(jump, np.flatnonzero(rates > 0), self._times[0], 1.0)
             sources.append(landings.sources[landings.sinks < 0])
             found.append(space.sites_of(landings)[:, landings.sinks < 0])
         return np.concatenate(sources), np.concatenate(found, axis=1)
 
-    @functools.cached_property
-    def _is_plain(self) -> bool:
-        """Whether each jump adds a fixed step wherever its rate is positive, as reactions do."""
-        model = self._model
-        is_confined = any(walls.confines or walls.wraps for walls in model.equations.walls.values())
-        is_free = not (self._axes or model.exits or is_confined) and len(self._times) == 1
-        is_free &= bool(model.lattices) or not (self._steps % 1).any()
-        return is_free and 0 < len(self._jumps) == len(self._steps)
-
     def _successors(self, front: np.ndarray) -> np.ndarray:
         reached = self._links(front)[1]
-        if self.is_line and not self._axes:
-            reached = np.concatenate([reached, *self._rays(front)], axis=1)
-        elif not self._axes and not self._limits:
+        if not self._axes and not self._limits:
             reached = np.concatenate([reached, *self._leaps(front, reached)], axis=1)
         return reached[:, self.allows(reached)]
 
@@ -139,12 +191,18 @@ class Explorer:
     @functools.cached_property
     def is_line(self) -> bool:
         """Whether all jumps are by fixed steps along one line, where layers would hold one site each."""
-        return len(self._steps) > 0 and np.linalg.matrix_rank(self._steps) == 1
+        steps = self._steps
+        return len(steps) > 0 and bool(
+            (np.abs(steps @ steps[0]) ** 2 == (steps**2).sum(axis=1) * (steps[0] ** 2).sum()).all()
+            or steps.shape[1] == 1
+        )
 
     @functools.cached_property
     def _steps(self) -> np.ndarray:
         """A row for each jump that changes a count, or none unless all are fixed."""
         model, steps = self._model, []
+        if model.is_triggered:
+            return np.empty((0, len(model.counted)))
         for rule in model.rules:
             names = [name for name in rule.change if name in model.counted]
             changes = [rule.change[name].expression for name in names]
@@ -152,22 +210,7 @@ class Explorer:
                 return np.empty((0, len(model.counted)))
             values = dict(zip(names, graph.evaluate(changes, model.system.values()), strict=True))
             steps.append([values.get(name, 0.0) for name in model.counted])
-        return np.array([step for step in steps if any(step)]).reshape(-1, len(model.counted))
-
-    def _rays(self, front: np.ndarray) -> list[np.ndarray]:
-        """Repeat each jump from the outermost site of the front, for as long as it can happen."""
-        model, rays, steps = self._model, [], self._steps
-        length = self._most // len(self._jumps) + 2
-        for number, step in enumerate(steps if len(steps) == len(self._jumps) else ()):
-            ray = model.snapped(front[:, [np.argmax(step @ front)]] + step[:, None] * np.arange(length))
-            space = Space(model, (), Sites(ray))
-            passable = space.exit_at(space.coordinates, self._times[0]) < 0
-            for name in model.system.ends.keys() & model.kept:
-                low, high = model.system.ends[name]
-                passable &= (low <= space.coordinates[name]) & (space.coordinates[name] < high)
-            passable[1:] &= self._rate(space, number)[:-1] > 0
-            rays.append(ray[:, np.logical_and.accumulate(passable)])
-        return rays
+        return np.array([step for step in steps if any(step)], float).reshape(-1, len(model.counted))
 
     def continues(self, site: np.ndarray, outward: np.ndarray) -> bool:
         """Whether a jump leads on from a site in this direction."""
@@ -176,6 +219,9 @@ class Explorer:
 
     def escapes(self, states: int, centre: np.ndarray, edge: np.ndarray) -> bool:
         """Whether, after a fair search, nothing is seen to draw the counts back from beyond an edge."""
+        sizes = np.abs(edge[edge * centre != 0] / centre[edge * centre != 0])
+        if (np.abs(np.log10(sizes)) > _MOST_DECADES).any():  # Repeated factors would soon overflow.
+            return True
         if states < (_SEARCHED_ON_LINE if self.is_line else _SEARCHED):
             return False
         # One count can carry another outward for a while, so the farthest must also escape by itself.
@@ -188,9 +234,10 @@ class Explorer:
         def jumps(multiple: float) -> np.ndarray:
             moved = sites + np.eye(len(sites))[:, [axis]] * np.rint(offset * multiple)
             space = Space(self._model, self._axes, Sites(moved))
-            rates = [self._rate(space, number) for number in range(len(self._jumps))]
             origins, landed = self._links(moved)
-            return np.concatenate([*rates, (landed - moved[:, origins % moved.shape[1]]).ravel()])
+            return np.concatenate(
+                [*self._rates(space), (landed - moved[:, origins % moved.shape[1]]).ravel()]
+            )
 
         near = jumps(0.0)
         return all(far.shape == near.shape and np.allclose(far, near, atol=0) for far in map(jumps, _FAR))
@@ -203,8 +250,7 @@ class Explorer:
         direction = edge - centre
         far = Space(self._model, self._axes, Sites(np.rint(edge[:, None] + direction[:, None] * multiples)))
         speeds, traffic = np.zeros((2, len(multiples)))
-        for number, jump in enumerate(self._jumps):
-            rates = self._rate(far, number)
+        for jump, rates in zip(self._jumps, self._rates(far), strict=True):
             speeds[np.flatnonzero(~(rates >= 0)) % len(multiples)] = np.nan
             landings = far.landings(jump, np.flatnonzero(rates > 0), self._times[0], 1.0)
             origins = landings.sources % len(multiples)

@@ -5,21 +5,23 @@ comes from products, each orthogonalised against the last two only. Unlike the s
 accept negative rates, stop at a given tolerance, and report along the way.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 from scipy.linalg import blas
 
-from ergode.laws.operator import Operator, Solver
+from ergode.laws.operator import Operator, Product, Solver
 
 _IMPLICIT_SIZES = (14, 22, 32, 48)
 _WIDEST_WINDOW = 40  # The ratio of the last to the first wait that one implicit basis serves.
 _MOST_WAITS = 2048
 _BASIS_ENTRIES = 4e7
-_FEW_STATES = 100
+_FEW_STATES, _FEW_DENSE, _FEW_JUMPS = 100, 200, 200
 _ROUNDING = 1e-16
 _ABOVE_UNDERFLOW = 1e-140  # Added to every state, since arithmetic on subnormal tails is many times slower.
 _TRIFLING_COST, _PER_ORTHOGONALISED = 2e-3, 2e-6
@@ -28,14 +30,14 @@ _UNIFORM_ADVANTAGE, _UNIFORM_LEGS, _LEG_JUMPS = 2.2, 4, 400
 
 @dataclass(frozen=True)
 class Stretch:
-    """The laws at `times` are the rows of `weights @ basis`."""
+    """The laws at `times` are the rows of `weights @ basis`. The next stretch may overwrite the basis."""
 
     times: np.ndarray
     weights: np.ndarray
     basis: np.ndarray
     products: int = 0
 
-    @property
+    @functools.cached_property
     def last(self) -> np.ndarray:
         return self.weights[-1] @ self.basis
 
@@ -55,6 +57,11 @@ def propagate(
     """Advance through each of the later `times`, and through others between them."""
     duration = times[-1] - now
     is_small = len(law) <= _FEW_STATES and len(times) <= _MOST_WAITS and tolerance < 1e-9
+    is_brief = (
+        len(law) <= _FEW_DENSE and operator.fastest * duration < _FEW_JUMPS and len(times) <= _MOST_WAITS
+    )
+    if is_brief and tolerance < 1e-9 and operator.is_positive:
+        return iter([_by_jumps(operator, law, now, times)])
     if operator.is_positive and (is_small or is_too_stiff(operator, duration, tolerance)):
         return _exact(operator, law, now, times)
     law = law + _ABOVE_UNDERFLOW
@@ -93,6 +100,26 @@ def _exact(operator: Operator, law: np.ndarray, now: float, times: np.ndarray) -
         )
         yield Stretch(group, np.eye(len(group)), np.asarray(laws))
         law, now = np.asarray(laws)[-1], group[-1]
+
+
+def _by_jumps(operator: Operator, law: np.ndarray, now: float, times: np.ndarray) -> Stretch:
+    """Uniformisation, which keeps the digits of small probabilities."""
+    clock, count = operator.fastest or 1 / (times[-1] - now), len(law)
+    means = clock * (times - now)
+    step = np.bincount(operator.targets * count + operator.sources, operator.rates / clock, count**2).astype(
+        float
+    )
+    step[:: count + 1] += 1 - np.append(operator.exits, np.zeros(operator.sinks)) / clock
+    step, basis = (
+        step.reshape(count, count),
+        np.empty((int(means[-1] + 9 * math.sqrt(means[-1])) + 20, count)),
+    )
+    basis[0] = law
+    for before, after in itertools.pairwise(basis):
+        np.dot(step, before, out=after)
+    jumps = np.arange(len(basis))
+    weights = np.exp(special.xlogy(jumps, means[:, None]) - means[:, None] - special.gammaln(jumps + 1))
+    return Stretch(times, weights, basis)
 
 
 def _stops(times: np.ndarray, now: float, reach: float) -> np.ndarray:
@@ -147,18 +174,20 @@ def _project(solve: Solver, law: np.ndarray, waits: np.ndarray, tolerance: float
         exhausted = length < 1e-14
         if exhausted or count in _IMPLICIT_SIZES:
             weights = norm * _resolvent_weights(reduced[:count, :count], waits)
-            converged = _converged(weights, known, law.sum(), tolerance, exhausted)
+            converged = _converged(weights, known, known.sum(axis=1), law.sum(), tolerance, exhausted)
             if exhausted or converged == len(waits):
                 break
         basis[count] = vector / length
     return known, weights[:converged]
 
 
-def _converged(weights: np.ndarray, basis: np.ndarray, mass: float, tolerance: float, exact: bool) -> int:
+def _converged(
+    weights: np.ndarray, basis: np.ndarray, sums: np.ndarray, mass: float, tolerance: float, exact: bool
+) -> int:
     """How many of the first laws hardly use the last vectors, and keep their mass."""
     with np.errstate(all="ignore"):
         unused = 0.0 if exact else np.abs(weights[:, -2:]) @ np.abs(basis[-2:]).sum(axis=1)
-        good = unused + np.abs(weights @ basis.sum(axis=1) - mass) / 100 < tolerance
+        good = unused + np.abs(weights @ sums - mass) / 100 < tolerance
     return len(good) if good.all() else int(good.argmin())
 
 
@@ -190,55 +219,63 @@ def _explicit(
 ) -> Iterator[Stretch]:
     most = int(np.clip(_BASIS_ENTRIES / len(law), 30, 64))
     reach = most**2 / (10 * operator.fastest + 1e-300)
+    product, room = operator.product(1.0, 0.0), np.empty((most + 1, len(law)))
+    uniform_step = functools.cache(lambda: operator.product(1 / operator.fastest, 1.0))
     while now < times[-1]:
         jumps = 2 * operator.fastest * (times[-1] - now)
-        basis, reduced, exact = _products(operator, law, int(min(most, 16 + 2 * jumps)))
+        basis, reduced, exact = _products(product, operator.fastest, law, room[: int(17 + 2 * jumps)])
+        sums = basis @ np.ones(len(law))
         norm, reach = math.sqrt(law @ law), np.inf if exact else reach
         while True:
             stops = _stops(times, now, reach)
             if len(stops) < _MOST_WAITS and stops[-1] < now + reach < times[-1]:
                 stops = np.append(stops, now + reach)
             weights = norm * _stepped_weights(reduced, stops - now)
-            converged = _converged(weights, basis, law.sum(), tolerance, exact)
+            converged = _converged(weights, basis, sums, law.sum(), tolerance, exact)
             reach = min(reach, stops[-1] - now) * (1.25 if converged == len(stops) else 0.75)
             if converged > len(stops) / 2:
                 break
-        yield Stretch(stops[:converged], weights[:converged], basis, len(basis))
-        law, now = weights[converged - 1] @ basis, stops[converged - 1]
+        stretch = Stretch(stops[:converged], weights[:converged], basis, len(basis))
+        yield stretch
+        law, now = stretch.last, stops[converged - 1]
         is_drifting = reach * operator.fastest < _UNIFORM_ADVANTAGE * len(basis) and operator.is_positive
         for _ in range(_UNIFORM_LEGS if is_drifting else 0):
             if now == times[-1] or (times[times > now][0] - now) * operator.fastest < _LEG_JUMPS / 4:
                 break
             stop = _stops(times, now, _LEG_JUMPS / operator.fastest)[0]
-            law, products = _uniformised(operator, law, stop - now, tolerance)
+            law, products = _uniformised(uniform_step(), law, operator.fastest * (stop - now), tolerance)
             now = stop
             yield Stretch(np.array([now]), np.ones((1, 1)), law[None], products // 3)
 
 
-def _uniformised(
-    operator: Operator, law: np.ndarray, wait: float, tolerance: float
-) -> tuple[np.ndarray, int]:
+def _uniformised(step: Product, law: np.ndarray, mean: float, tolerance: float) -> tuple[np.ndarray, int]:
     """Where the law drifts, Arnoldi's method also needs a product for each jump, and costs more besides."""
-    mean = operator.fastest * wait
     weights = np.exp(np.cumsum(np.log(mean / np.arange(1, mean + 10 * math.sqrt(mean)))) - mean)
     weights = weights[np.cumsum(weights[::-1])[::-1] > tolerance / 10]
-    total = law * math.exp(-mean)
+    total, law, spare = law * math.exp(-mean), law.copy(), np.empty(len(law))
     for weight in weights:
-        law = operator.uniform_step @ law
-        if weight > 1e-20:
+        step(law, spare)
+        law, spare = spare, law
+        if weight > 1e-4 * tolerance:
             total = blas.daxpy(law, total, a=weight)
     return total, len(weights)
 
 
-def _products(operator: Operator, law: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, bool]:
-    basis, reduced = np.empty((size + 1, len(law))), np.zeros((size + 1, size))
-    basis[0] = law / math.sqrt(law @ law)
+def _products(
+    product: Product, fastest: float, law: np.ndarray, basis: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Fill all but the last row of `basis`, unless fewer rows are exact."""
+    size = len(basis) - 1
+    reduced = np.zeros((size + 1, size))
+    np.multiply(law, 1 / math.sqrt(law @ law), out=basis[0])
     for count in range(1, size + 1):
-        vector, recent = operator.forward @ basis[count - 1], slice(max(count - 2, 0), count)
-        reduced[recent, count - 1] = basis[recent] @ vector
-        vector = blas.dgemv(-1.0, basis[recent].T, reduced[recent, count - 1], 1.0, vector, overwrite_y=True)
-        length = reduced[count, count - 1] = math.sqrt(vector @ vector)
-        if length <= _ROUNDING * operator.fastest:
+        vector = basis[count]
+        product(basis[count - 1], vector)
+        for row in range(max(count - 2, 0), count):
+            reduced[row, count - 1] = overlap = blas.ddot(basis[row], vector)
+            blas.daxpy(basis[row], vector, a=-overlap)
+        length = reduced[count, count - 1] = math.sqrt(blas.ddot(vector, vector))
+        if length <= _ROUNDING * fastest:
             return basis[:count], reduced[:count, :count], True
-        np.multiply(vector, 1 / length, out=basis[count])
+        blas.dscal(1 / length, vector)
     return basis[:size], reduced[:size], False

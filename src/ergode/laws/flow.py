@@ -7,6 +7,7 @@ downstream just enough to damp ripples of the size of a cell.
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -25,12 +26,21 @@ _STEEPEST = 200.0  # A rate against a steeper drift would come too near underflo
 Offset = tuple[int, ...]
 
 
+def _slopes(distances: dict[int, np.ndarray], sign: int) -> list[np.ndarray]:
+    """The weights of one node behind and two ahead in the slope of a cubic at this node."""
+    a, b, c = (distances[sign * step] for step in (-1, 1, 2))
+    return [b * c / (a * (a - b) * (a - c)), a * c / (b * (b - a) * (b - c)), a * b / (c * (c - a) * (c - b))]
+
+
 class Flow:
     def __init__(self, space: Space, signed: bool) -> None:
         self._space, self._signed = space, signed
         # What depends only on the cells and the exits, kept from one time to the next.
         self._shapes: dict[int, tuple] = {}
-        self._exits_move = "t" in graph.symbols_in(*space.model.exits)
+        # Steps of one cell, or these less a share of steps of two, which cancels their leading error.
+        is_fourth = signed and all(axis.is_smooth for axis in space.axes)
+        self._reaches = ((1, 4 / 3), (2, -1 / 3)) if is_fourth else ((1, 1.0),)
+        self._exits_move = "t" in graph.symbols_in(*space.model.exits, space.model.crossing)
 
     @functools.cached_property
     def _padded(self) -> np.ndarray:
@@ -93,10 +103,15 @@ class Flow:
         if not self._exits_move:
             self._space.gaps[number] = gaps
         if not self._signed:
-            return gaps, None, None
-        return gaps, self._is_clear(number, ended), [self._slopes(number, sign) for sign in (1, -1)]
+            return gaps, None, None, None
+        distances = {step: self._distance(number, step) for step in (-2, -1, 1, 2)}
+        curvature = {step: 0.0 * each for step, each in distances.items()}
+        for reach, share in self._reaches:
+            down, up = -distances[-reach], distances[reach]
+            curvature[-reach], curvature[reach] = share / (down * (up + down)), share / (up * (up + down))
+        return gaps, self._is_clear(number, ended), [_slopes(distances, sign) for sign in (1, -1)], curvature
 
-    def _along(self, drift: Any, variance: Any, gaps: dict, clear: Any, slopes: Any) -> dict:
+    def _along(self, drift: Any, variance: Any, gaps: dict, clear: Any, slopes: Any, curvature: Any) -> dict:
         down, up = gaps[-1], gaps[1]
         rising, speed = drift > 0, np.abs(drift)
         ahead, behind = np.where(rising, up, down), np.where(rising, down, up)
@@ -106,27 +121,21 @@ class Flow:
         against = fitted / (behind * (up + down))
         onward = (speed + against * behind) / ahead
         rates = {-1: np.where(rising, against, onward), 1: np.where(rising, onward, against)}
-        if not self._signed or not np.any(drift):
+        if not self._signed or not (len(self._reaches) > 1 or np.any(drift)):
             return rates
         lean = _LEAN * speed * pull / (pull + variance + 1e-300)
         upper, lower = (drift + lean) / 2, (drift - lean) / 2
-        diffusion = variance / (up + down)
         (back, next_up, far_up), (forth, next_down, far_down) = slopes
-        return {
-            -2: np.where(clear, lower * far_down, 0.0),
-            -1: np.where(clear, upper * back + lower * next_down + diffusion / down, rates[-1]),
-            1: np.where(clear, upper * next_up + lower * forth + diffusion / up, rates[1]),
-            2: np.where(clear, upper * far_up, 0.0),
+        carried = {
+            -2: lower * far_down,
+            -1: upper * back + lower * next_down,
+            1: upper * next_up + lower * forth,
+            2: upper * far_up,
         }
-
-    def _slopes(self, number: int, sign: int) -> list[np.ndarray]:
-        """The weights of one node behind and two ahead in the slope of a cubic at this node."""
-        a, b, c = (self._distance(number, sign * step) for step in (-1, 1, 2))
-        return [
-            b * c / (a * (a - b) * (a - c)),
-            a * c / (b * (b - a) * (b - c)),
-            a * b / (c * (c - a) * (c - b)),
-        ]
+        return {
+            step: np.where(clear, each + variance * curvature[step], rates.get(step, 0.0))
+            for step, each in carried.items()
+        }
 
     def _is_clear(self, number: int, ended: np.ndarray | None) -> np.ndarray:
         """Whether two neighbours on each side are ordinary states."""
@@ -156,7 +165,7 @@ class Flow:
                 probes = points[name] + reached[:, None] + width[:, None] * _SCAN
                 if axis.wraps:
                     probes = axis.edges[0] + (probes - axis.edges[0]) % np.ptp(axis.edges)
-                holds = space.exit_at({**points, name: probes}, time) >= 0
+                holds = space.ends_flow({**points, name: probes}, time)
                 holds[:, -1] = True
                 width = width / len(_SCAN)
                 reached += width * holds.argmax(axis=1)
@@ -165,15 +174,20 @@ class Flow:
 
     def _add_diagonals(self, rates: dict, pair: tuple[int, ...], covariance: Any, gaps: dict) -> None:
         """Covariance moves probability from the axes to the diagonal that it favours."""
-        for steps in ((1, 1), (-1, -1), (1, -1), (-1, 1)):
-            rate = np.maximum(covariance * (steps[0] * steps[1]), 0.0) / 2
+        clear = len(self._reaches) > 1 and self._shapes[pair[0]][1] & self._shapes[pair[1]][1]
+        for (reach, share), signs in itertools.product(self._reaches, ((1, 1), (-1, -1), (1, -1), (-1, 1))):
+            rate = (
+                np.maximum(covariance * (signs[0] * signs[1]), 0.0) / 2 * np.where(clear, share, reach == 1)
+            )
             if not np.any(rate):
                 continue
-            for number, step in zip(pair, steps, strict=True):
+            steps = [(number, sign * reach) for number, sign in zip(pair, signs, strict=True)]
+            for number, step in steps:
                 axis, side = self._space.axes[number], -(step > 0)
                 passable = np.ones(len(axis))
                 passable[side] = axis.ends[side] in (End.OPEN, End.WRAP)
-                rate = rate * self._space.along(passable, number) / gaps[number][step]
-            rates[self._offset(*zip(pair, steps, strict=True))] = rate
-            for single in zip(pair, steps, strict=True):
+                gap = gaps[number][step] if reach == 1 else np.abs(self._distance(number, step))
+                rate = rate * self._space.along(passable, number) / gap
+            rates[self._offset(*steps)] = rate
+            for single in steps:
                 rates[self._offset(single)] = rates[self._offset(single)] - rate

@@ -89,6 +89,6 @@ def _in_frame(model: Model, name: str, bounds: dict, levels: list[Expression]) -
     framed.covariance = {
         pair: seen(each) / stretch ** pair.count(number) for pair, each in model.covariance.items()
     }
-    framed.jumps, framed.events = list(map(moved, model.jumps)), list(map(moved, model.events))
-    framed.moves = [*framed.jumps, *framed.events]
+    framed.jumps, framed.crossing = list(map(moved, model.jumps)), seen(model.crossing)
+    framed.events = {number: moved(move) for number, move in model.events.items()}
     return framed

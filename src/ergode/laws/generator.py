@@ -1,6 +1,6 @@
 """All the rates among a space's states and into its sinks, at any time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -10,9 +10,30 @@ from ergode.errors import SimulationError
 from ergode.laws.flow import Flow
 from ergode.laws.model import Move
 from ergode.laws.operator import Operator
-from ergode.laws.outcomes import draws_in
+from ergode.laws.outcomes import require_room
 from ergode.laws.sites import Sites
 from ergode.laws.space import Landings, Links, Scheme, Space
+
+_HASTE = 2.0
+_FIRST_SOURCES, _OUTCOMES_AT_ONCE = 200, 100_000
+_NO_LINKS = (np.empty(0, int), np.empty(0, int), np.empty(0))
+
+
+def _joined(parts: Sequence[Links]) -> Links:
+    sources, targets, weights = map(np.concatenate, zip(*parts, strict=True))
+    return sources, targets, weights
+
+
+def _merged(links: Links, columns: int) -> Links:
+    """With one link for each pair of states."""
+    sources, targets, weights = links
+    low, rows = sources.min(), np.ptp(sources) + 1
+    if rows * columns < 8 * len(sources):
+        table = np.bincount((sources - low) * columns + targets, weights, rows * columns).reshape(rows, -1)
+        sources, targets = np.nonzero(table)
+        return sources + low, targets, table[sources, targets]
+    merged = sparse.csr_array((weights, (sources - low, targets)), (rows, columns)).tocoo()
+    return merged.row + low, merged.col, merged.data
 
 
 class Generator:
@@ -24,61 +45,79 @@ class Generator:
     def __init__(self, space: Space, scheme: Scheme, times: Sequence[float]) -> None:
         self.space, self._scheme, self._flow = space, scheme, Flow(space, scheme.signed)
         model = space.model
-        landed = {}
-        beyond = [np.empty((len(model.counted), 0))]
-        for jump in model.jumps:
-            shifting = model.varies(*jump.results.values(), *model.exits)
-            for time in times if shifting else times[:1]:
-                landings = self._landings(jump, time)
-                counts = space.sites_of(landings)
-                beyond.append(counts[:, (landings.sinks < 0) & (space.sites.find(counts) < 0)])
-            if not shifting:
-                landed[jump] = landings
+        landed, beyond = {}, [np.empty((len(model.counted), 0))]
+        fixed = [
+            each
+            for each in model.jumps
+            if model.is_steady or not model.varies(*each.results.values(), *model.exits)
+        ]
+        for jump in (each for each in model.jumps if each.results.keys() & {*model.counted}):
+            for time in times[:1] if jump in fixed else times:
+                landed[jump] = list(self._landings(jump, time))
+                for landings in landed[jump]:
+                    counts = space.sites_of(landings)
+                    beyond.append(counts[:, (landings.sinks < 0) & (space.sites.find(counts) < 0)])
         self.rim = Sites.among(*beyond)
         self.sinks = model.sinks + len(self.rim)
-        self._kernels = {jump: self._kernel(jump, landings) for jump, landings in landed.items()}
-        self._time, self._operator = times[0], self._assemble(times[0])
+        self._kernels = {
+            jump: self._kernel(jump, landed.get(jump) or self._landings(jump, times[0])) for jump in fixed
+        }
+        self.keeps_its_links = len(fixed) == len(model.jumps) and not model.varies(
+            *model.exits, model.crossing
+        )
+        self._time, self._operator = times[0], self.assembled(times[0])
 
-    def _landings(self, jump: Move, time: float) -> Landings:
+    def _landings(self, jump: Move, time: float) -> Iterator[Landings]:
+        """For a few sources at a time if there are draws, whose outcomes could fill the memory."""
         space = self.space
         sources = np.arange(space.size)
         if "t" not in graph.symbols_in(jump.rate):
             sources = sources[space.flat(space.evaluate([jump.rate], time)[0] > 0)]
-        return space.landings(jump, sources, time, self._scheme.resolution)
+        done, count = 0, _FIRST_SOURCES if jump.is_random else len(sources)
+        while done < len(sources):
+            landings = space.landings(jump, sources[done : done + count], time, self._scheme.resolution)
+            yield landings
+            done, count = done + count, max(_OUTCOMES_AT_ONCE * count // (len(landings.sources) + 1), 32)
 
-    def _kernel(self, jump: Move, landings: Landings) -> Links:
-        space = self.space
-        sources, targets, weights = space.place(jump, landings, self._scheme.signed, self.rim, space)
-        if not (space.axes and draws_in([*jump.results.values()])):
-            return sources, targets, weights
-        merged = sparse.csr_array(
-            (weights, (sources, targets)), (space.size, space.size + self.sinks)
-        ).tocoo()
-        return merged.row, merged.col, merged.data
+    def _kernel(self, jump: Move, batches: Iterable[Landings]) -> Links:
+        space, parts, count = self.space, [_NO_LINKS], 0
+        for landings in batches:
+            links = space.place(jump, landings, self._scheme.signed, self.rim, space)
+            parts.append(_merged(links, space.size + self.sinks) if space.axes and jump.is_random else links)
+            require_room(count := count + len(parts[-1][0]))
+        return parts[1] if len(parts) == 2 else _joined(parts)
 
     def at(self, time: float) -> Operator:
         if time != self._time and not self.space.model.is_steady:
-            self._time, self._operator = time, self._assemble(time)
+            self._time, self._operator = time, self.assembled(time)
         return self._operator
 
-    def _assemble(self, time: float) -> Operator:
+    def assembled(self, time: float, keeps_zeros: bool = False) -> Operator:
         space, model = self.space, self.space.model
         fates = space.flat(space.exit_at(space.coordinates, time) if model.exits else -1)
-        parts = [(np.empty(0, int), np.empty(0, int), np.empty(0))]
+        parts = [_NO_LINKS]
         if model.is_flowing:
-            links, broken = self._flow.links(time, (fates >= 0).reshape(space.shape) if model.exits else None)
+            has_bounds = model.exits or model.is_triggered
+            ended = space.ends_flow(space.coordinates, time) if has_bounds else None
+            links, broken = self._flow.links(time, ended)
             fates[broken & (fates < 0)] = model.faults.start
             parts.append(links)
         rates = space.evaluate([jump.rate for jump in model.jumps], time) if model.jumps else []
         for number, (jump, rate) in enumerate(zip(model.jumps, map(space.flat, rates), strict=True)):
+            if jump.is_instant:
+                # The wait that this leaves shrinks with the cells, as fast as the flow's own error.
+                sources, _, flows = parts[1]
+                haste = _HASTE * np.nanmax(flows, where=np.isfinite(flows) & ~rate[sources], initial=0.0)
+                flows[rate[sources]] = 0.0
+                rate = rate * haste
             fates[~((rate >= 0) & (rate < np.inf)) & (fates < 0)] = model.faults.start + 1 + number
             sources, targets, weights = self._kernels.get(jump) or self._kernel(
                 jump, self._landings(jump, time)
             )
             with np.errstate(invalid="ignore"):
                 parts.append((sources, targets, weights * rate[sources]))
-        sources, targets, weights = map(np.concatenate, zip(*parts, strict=True))
-        kept = (weights != 0) & (sources != targets)
+        sources, targets, weights = _joined(parts)
+        kept = (sources != targets) & (keeps_zeros or weights != 0)
         ended = np.flatnonzero(fates >= 0)
         if not len(ended):
             return Operator(space.size, self.sinks, (sources[kept], targets[kept], weights[kept]), fates)

@@ -160,7 +160,40 @@ class Landmarks:
                 side = int(point > centre)
                 if point != centre and self.repels(number, point, 1 - 2 * side):
                     walls[side] = min(walls[1], point) if side else max(walls[0], point)
+        for point in () if model.noisy[number] else self._rests(number):
+            for side, sign in enumerate((1, -1)):
+                is_inward = (
+                    sign * (centre - point) >= 0 and (sign * self._beside(number, point)[0] >= 0).all()
+                )
+                if is_inward and sign * point > sign * walls[side]:
+                    walls[side] = point
+        for side, sign in enumerate((1, -1)):
+            if np.isfinite(walls[side]) and not self._holds(number, walls[side], sign):
+                walls[side] = -sign * np.inf
         return walls if walls[0] < walls[1] else [walls[0], np.inf]
+
+    def _rests(self, number: int) -> list[float]:
+        """Where a variable without noise may end: at 0, or where the rate of a jump turns negative."""
+        name, rates = (
+            self.model.spatial[number],
+            [each.rate for each in self.model.jumps if not each.is_instant],
+        )
+        if graph.symbols_in(self.model.drift[number]) & {*self.model.equations.variables, "t"} - {name}:
+            return []
+        signs = [rate >= 0 for rate in rates if name in graph.symbols_in(rate)]
+        return [0.0, *(point for sign in signs for point in self.switches(name, sign)[0].tolist())]
+
+    def _holds(self, number: int, point: float, inward: int) -> bool:
+        """Whether no jump or event is seen to cross a point."""
+        name = self.model.spatial[number]
+        places = self._step_from(number, point, inward) * np.geomspace(1, 1e12, 13) + point
+        low, high = self.model.system.ends.get(name, (-np.inf, np.inf))
+        points = {name: np.clip(places, low, high)}
+        for move in (each for each in self.model.moves if name in each.results):
+            found = outcomes([move.results[name]], self._constants, points, len(points[name]))
+            if (inward * (found.values[0] - point) < 0).any():
+                return False
+        return True
 
     def _beside(self, number: int, point: float) -> list[np.ndarray]:
         """The drift and the variance at one value of a variable, for a few values of the others."""
@@ -193,14 +226,14 @@ class Landmarks:
             self._beside(number, point + each * step) for each in (0, 1, 1000)
         )
         is_still = not at.any() and np.isfinite(drift).all() and near.max() > 1e-4 * far.max()
-        return End.STILL if is_still else End.WALL
+        return End.STILL if is_still or not self.model.noisy[number] else End.WALL
 
     def wells(self) -> np.ndarray:
         """Stable rest points of the drift, as rows. A law's tail can hide that another lies beyond it."""
         model, count = self.model, len(self.model.spatial)
         if count == 1:
             points, below = self.switches(model.spatial[0], model.drift[0] > 0)
-            return points[below & (self.well_widths(points) > 0)][:, None]
+            return points[below][:, None]
         random, centre = np.random.default_rng(0), np.array([self.centre[name] for name in model.spatial])
         radii = np.exp(random.uniform(-3, 5, (_NEWTON_STARTS, 1))) * np.where(
             centre == 0, 1.0, np.abs(centre)

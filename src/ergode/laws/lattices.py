@@ -1,34 +1,54 @@
-"""Continuous variables that keep to a lattice, such as a price that moves in ticks of 0.25."""
+"""Continuous variables that visit only separate points, such as a price that moves in ticks or doubles.
 
-import math
-from fractions import Fraction
+A passage follows them exactly, like counts: cells would smear a point over a threshold that lies on it.
+"""
 
 import numpy as np
 
 from ergode.engine import graph
 from ergode.formulas.system import System
-from ergode.laws.outcomes import outcomes
+from ergode.laws.outcomes import TooLargeError
+from ergode.laws.pieces import Pieces
 
-_MOST_PARTS = 10_000
+_MOST_POINTS = 300_000
+_ROUNDING = 1e-10
 
 
-def lattice_of(system: System, name: str) -> int | None:
-    """The number of parts into which the lattice divides 1, if only fixed fractions are ever added."""
+def keeps_to_points(system: System, name: str) -> bool:
+    """Whether it starts at one point, and only ever moves to one of a few others."""
     equations = system.equations
-    changes = [jump.change[name].expression for jump in equations.jumps if name in jump.change]
-    is_moved_otherwise = (
-        name in equations.flowing
-        or name in equations.walls
-        or any(name in event.values for event in equations.events)
-        or graph.symbols_in(*changes) & {*equations.variables, "t"}
-    )
-    if not changes or is_moved_otherwise or name not in system.start:
-        return None
-    sizes = np.concatenate([outcomes([each], system.values(), {}, 1, 8).values[0] for each in changes])
-    parts = 1
-    for size in np.unique(np.append(sizes, system.start[name])).tolist():
-        fraction = Fraction(size if math.isfinite(size) else 0).limit_denominator(_MOST_PARTS)
-        parts = math.lcm(parts, fraction.denominator)
-        if parts > _MOST_PARTS or not math.isclose(fraction, size, rel_tol=1e-13):
-            return None
-    return parts
+    updates = [term.expression for other, term in equations.updates if other == name]
+    others = graph.symbols_in(*updates) & {*equations.names, "t"} - system.discrete - {name}
+    if name in equations.flowing or name not in system.start or others:
+        return False
+    pieces = (Pieces({name: each}, [], [name]) for each in updates)
+    return all(len(each.flat) == len(each.continuous) for each in pieces)
+
+
+class Lattice:
+    """The points met so far. Two ways to one point differ by rounding, and are given the same value.
+
+    Near 0 that rounding is relative to the `step`, if fixed amounts are added.
+    """
+
+    def __init__(self, step: float) -> None:
+        self._points, self._step = np.zeros(1), step
+
+    def snapped(self, values: np.ndarray) -> np.ndarray:
+        distinct, places = np.unique(values, return_inverse=True)
+        finite = np.flatnonzero(np.isfinite(distinct))
+        found = distinct[finite]
+        slack = _ROUNDING * (np.abs(found) + self._step)
+        is_new = ~(np.abs(self._at_least(found - slack) - found) <= slack)
+        is_new &= np.diff(found, prepend=-np.inf) > slack
+        if is_new.any():
+            self._points = np.insert(
+                self._points, np.searchsorted(self._points, found[is_new]), found[is_new]
+            )
+        if len(self._points) > _MOST_POINTS:
+            raise TooLargeError(f"A variable visits more than {_MOST_POINTS:,} points. Use simulate instead.")
+        distinct[finite] = self._points[np.searchsorted(self._points, found + slack, "right") - 1]
+        return distinct[places]
+
+    def _at_least(self, values: np.ndarray) -> np.ndarray:
+        return self._points.take(np.searchsorted(self._points, values), mode="clip")

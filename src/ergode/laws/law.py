@@ -11,13 +11,15 @@ from ergode.laws.outcomes import TooLargeError
 from ergode.laws.sites import Sites
 
 MOST_ENTRIES = 400_000_000
+SPIKE = 0.1
 
 
 @dataclass(frozen=True)
 class Law:
     """`masses` has the shape (times, *cells, sites): probabilities, not densities.
 
-    `edges` holds the cells of each continuous variable, and `counted` names the rows of the sites.
+    `edges` holds the cells of each continuous variable, and `counted` names the rows of the sites. `atoms`
+    lists each variable and side (0 or -1) whose last cell also holds an atom, against a wall.
     """
 
     edges: Mapping[str, np.ndarray]
@@ -26,6 +28,7 @@ class Law:
     masses: np.ndarray
     lost: float = 0.0
     error: float = 0.0
+    atoms: Sequence[tuple[str, int]] = ()
 
     def reduced(self, edges: Mapping[str, np.ndarray], counted: Sequence[str], smooth: bool = True) -> "Law":
         """On other cells, and summed over the variables that are not named."""
@@ -37,8 +40,33 @@ class Law:
             merge = sparse.csr_array((np.ones(count), sites.find(values), np.arange(count + 1)))
             masses = (masses.reshape(-1, count) @ merge).reshape(*masses.shape[:-1], -1)
         for number, name in enumerate(edges):
-            masses = Rebinning(self.edges[name], edges[name], smooth)(masses, 1 + number)
-        return replace(self, edges=edges, counted=counted, sites=sites, masses=masses)
+            masses = self._rebinned(masses, 1 + number, name, edges[name], smooth)
+        return replace(self, edges=edges, counted=counted, sites=sites, masses=masses, atoms=())
+
+    def redrawn(self, edges: Mapping[str, np.ndarray]) -> "Law":
+        """A finished law on other cells. A point start would ring if it were interpolated."""
+        law = self.reduced(edges, self.counted)
+        is_spiked = self.masses.reshape(len(self.masses), -1).max(axis=1) >= SPIKE
+        if is_spiked.any():
+            spiked = replace(self, masses=self.masses[is_spiked])
+            law.masses[is_spiked] = spiked.reduced(edges, self.counted, smooth=False).masses
+        return replace(law, masses=np.maximum(law.masses, 0.0))
+
+    def _rebinned(
+        self, masses: np.ndarray, axis: int, name: str, edges: np.ndarray, smooth: bool
+    ) -> np.ndarray:
+        own, atoms = self.edges[name], {}
+        for side in (side for other, side in self.atoms if other == name):
+            masses, widths, inner = masses.copy(), np.diff(own), 1 + 3 * side
+            rows = np.moveaxis(masses, axis, 0)
+            atoms[side] = rows[side] - rows[inner] * (widths[side] / widths[inner])
+            rows[side] -= atoms[side]
+        masses = Rebinning(own, edges, smooth)(masses, axis)
+        for side, atom in atoms.items():
+            np.moveaxis(masses, axis, 0)[
+                np.searchsorted(edges[1:-1], own[side], "left" if side else "right")
+            ] += atom
+        return masses
 
     def marginal(self, name: str) -> np.ndarray:
         """The probability of each cell of a continuous variable, at each time."""

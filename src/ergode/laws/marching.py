@@ -17,7 +17,7 @@ from ergode.laws.starts import Held, after_event, settled
 from ergode.laws.stepping import step_through
 
 _PROBES = (np.arange(8) + 0.5) / 8
-_FIRST_STATES = 64
+_FIRST_STATES = 40
 _MANY_SITES = 20_000
 _LONG_LINE, _LONGEST_WAY = 2000, 10_000_000
 _FINEST_STEPPING = 1e-8
@@ -78,22 +78,24 @@ class March:
     def _advance(self, end: float, asked: np.ndarray) -> Iterator[tuple[Generator, Stretch]]:
         model, began = self._model, self.now
         probes = [(began + end) / 2] if model.is_steady else list(began + (end - began) * _PROBES)
-        explorer = Explorer(model, self.held.space.axes, probes, self._limits)
+        explorer = Explorer(model, self.held.space.axes, probes, self._limits, is_thrifty=True)
+        if model.counted and not self.held.space.axes and self.held.space.size < _FIRST_STATES:
+            self._regrow(
+                explorer.around(self.held.space.sites, _FIRST_STATES * (1 if explorer.is_line else 3))
+            )
         goals, listed = np.append(asked[asked < end], end), np.append(asked, np.inf)
         while self.now < end:
             generator, since = self._generator(probes), self.now
             space, open_rim = generator.space, explorer.allows(generator.rim.values)
-            if open_rim.any() and space.size < _FIRST_STATES:
-                self._regrow(explorer.grow(space.sites, generator.rim.values[:, open_rim], _FIRST_STATES))
-                continue
             for stretch in self._stretches(generator, probes[0], goals[goals > self.now]):
                 rim = stretch.basis[:, space.size + model.sinks :] * open_rim
                 spilling = np.abs(stretch.weights @ rim.sum(axis=1)) > self._accuracy.loss
                 good = int(spilling.argmax()) if spilling.any() else len(spilling)
                 if good:
-                    self._accept(
-                        generator, stretch.times[good - 1], stretch.weights[good - 1] @ stretch.basis
+                    vector = (
+                        stretch.last if good == len(spilling) else stretch.weights[good - 1] @ stretch.basis
                     )
+                    self._accept(generator, stretch.times[good - 1], vector)
                     chosen = np.flatnonzero(
                         listed[np.searchsorted(asked, stretch.times[:good])] == stretch.times[:good]
                     )
@@ -145,7 +147,7 @@ class March:
             order = np.argsort(weights)
             kept = np.sort(order[np.cumsum(weights[order]) > loss / 500])
             sites = Sites(sites.values[:, kept]) if len(kept) < 0.7 * len(sites) else sites
-        seeds = generator.rim.values[:, spilt > 1e-4 * loss / len(spilt)]
+        seeds = generator.rim.values[:, spilt > 1e-2 * loss / len(spilt)]
         wanted = len(sites) * (3 if space.size < 2000 else 1) if len(sites) < _MANY_SITES else len(sites) // 2
         self._regrow(explorer.grow(sites, seeds, wanted + 1))
 

@@ -14,7 +14,7 @@ _GRADING = 0.5  # How fast the size of a block may grow with distance.
 _FEWEST_BLOCKS = 6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sizes:
     """Near `places[k]`, a block of cells should be no longer than `lengths[k]`."""
 
@@ -89,6 +89,19 @@ def blocks(low: float, high: float, sizes: Sizes, anchors: np.ndarray) -> list[n
     edges = np.append(points[piece] + lengths[piece] * advance * special.exprel(growth[piece] * share), high)
     edges[firsts] = stops
     return [edges[first : last + 1] for first, last in itertools.pairwise(firsts)]
+
+
+def covering(grids: list[np.ndarray], most: int) -> np.ndarray:
+    """Edges that are as fine as any of these where it lies, and even if `most` cells allow that."""
+    cuts = np.unique(np.concatenate(grids))
+    widths = [
+        np.concatenate([[np.inf], np.diff(each), [np.inf]])[np.searchsorted(each, cuts[1:])] for each in grids
+    ]
+    finest = np.minimum(np.min(widths, axis=0), np.ptp(cuts) / 20)
+    if np.ptp(cuts) < 3 * most * finest.min():
+        return np.linspace(cuts[0], cuts[-1], min(round(np.ptp(cuts) / finest.min()), most) + 1)
+    counts = np.append(0, np.cumsum(np.diff(cuts) / finest))
+    return np.interp(np.linspace(0, counts[-1], min(round(counts[-1]), most) + 1), counts, cuts)
 
 
 def subdivided(stretches: list[np.ndarray], cells: int, ends: tuple[End, End]) -> Axis:

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,30 +12,37 @@ from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.calculus import derivatives
 from ergode.engine.expression import Expression, cast, symbol, where
-from ergode.engine.functions import floor, rint
+from ergode.engine.functions import any_of, floor
 from ergode.errors import ModelError, SimulationError
 from ergode.formulas import timing
-from ergode.formulas.equations import Equations
+from ergode.formulas.equations import Equations, EventRule
 from ergode.formulas.parts import Discrete
 from ergode.formulas.scope import Term
 from ergode.formulas.system import System
-from ergode.laws.discrete_draws import Pieces
-from ergode.laws.discrete_edges import spilling
-from ergode.laws.lattices import lattice_of
+from ergode.laws import triggers
+from ergode.laws.borders import short_of_exits, spilling
+from ergode.laws.lattices import Lattice, keeps_to_points
 from ergode.laws.outcomes import Outcomes, certain, draws_in, outcomes
+from ergode.laws.pieces import Pieces
 
 MOST_DIMENSIONS = 3
-_FEWEST_NODES = 8.0
+ARITHMETIC = frozenset({"symbol", "add", "subtract", "negative", "multiply", "divide"})
+SMOOTH = ARITHMETIC | {"power", "sqrt", "exp", "log", "sin", "cos", "tanh"}
+_FEWEST_NODES, _GAPLESS = 8.0, 64
 
 
 @dataclass(frozen=True, eq=False)
 class Move:
-    """A jump, an event or the start. `results` are the new values, and NaN where they are not allowed."""
+    """A jump, an event or the start. `results` are the new values, and NaN where they are not allowed.
+
+    A move that `is_instant` is made at once wherever its rate is not 0.
+    """
 
     label: str
     results: Mapping[str, Expression]
     terms: Sequence[Term]
     rate: Expression
+    is_instant: bool = False
 
     @functools.cached_property
     def is_random(self) -> bool:
@@ -55,6 +62,9 @@ def _influencing(equations: Equations, names: set[str]) -> set[str]:
     for jump in equations.jumps:
         for name in jump.change:
             causes[name].append(jump.rate.expression)
+    for event in equations.events:
+        for name in event.values:
+            causes[name] += [event.condition.value] if event.condition else []
     kept = names & causes.keys() or set(causes)
     waiting = list(kept)
     while waiting:
@@ -77,9 +87,10 @@ class Model:
         equations, noise = system.equations, system.equations.noise
         self.kept = _influencing(equations, {*wanted, *graph.symbols_in(*exits)})
         continuous = [name for name in equations.names if name in self.kept and name not in system.discrete]
-        # Cells would smear a lattice over a threshold that lies on it. Its law, if asked for, is a density.
         self.lattices = {
-            name: parts for name in continuous if name not in wanted and (parts := lattice_of(system, name))
+            name: self._lattice(name)
+            for name in continuous
+            if exits and name not in wanted and keeps_to_points(system, name)
         }
         self.spatial = [name for name in continuous if name not in self.lattices]
         self.counted = [name for name in equations.variables if name in self.kept - {*self.spatial}]
@@ -92,15 +103,79 @@ class Model:
         self.covariance = {
             pair: each for pair, each in entries.items() if pair[0] == pair[1] or not each.equals(0)
         }
-        self.jumps = [self._move(jump.label, jump.change, added=True, rate=jump.rate) for jump in self.rules]
-        self.events = [
-            self._move(f"event {number}", each.values) for number, each in enumerate(equations.events)
-        ]
-        self.moves = [*self.jumps, *self.events]
+        self._read_moves()
         self.is_carried = False  # In a moving frame, where no wall stands still.
         self.landmarks: Any = None  # Kept by `landmarks_of`.
         self.stray = 2 * len(self.spatial)
-        self.faults = slice(self.stray + 1, self.stray + 2 + len(self.moves))
+
+    def _lattice(self, name: str) -> Lattice:
+        changes = [jump.change[name].expression for jump in self.equations.jumps if name in jump.change]
+        fixed = [each for each in changes if name not in graph.symbols_in(each)]
+        values = {**dict.fromkeys(self.equations.variables, 1.0), **self.system.values()}
+        sizes = np.abs(np.concatenate([[], *(outcomes([each], values, {}, 1).values[0] for each in fixed)]))
+        return Lattice(float(sizes[sizes > 0].min()) if (sizes > 0).any() else 0.0)
+
+    def _read_moves(self) -> None:
+        """`events` are those that come at known times. The others are in the `jumps`, one way or another."""
+        self.events: dict[int, Move] = {}
+        self._triggers: list[triggers.Trigger] = []
+        crossed = []
+        for number, event in enumerate(self.equations.events):
+            move = self._move(f"event {number}", event.values)
+            if event.condition is None or not self.involves_state(event.condition.value):
+                self.events[number] = move
+            elif move.results and graph.symbols_in(event.condition.value).isdisjoint(self.equations.flowing):
+                self._triggers.append(triggers.Trigger(event.condition.value, move.results, event.at_start))
+            elif move.results:
+                crossed.append(
+                    replace(move, rate=self._region(event, event.condition.value), is_instant=True)
+                )
+        self.crossing = any_of([move.rate for move in crossed])
+        for position, move in enumerate(crossed):
+            is_stuck = triggers.after(move.results, self.crossing)
+            results = {name: where(is_stuck, np.nan, value) for name, value in move.results.items()}
+            is_first = move.rate & ~any_of([*(each.rate for each in crossed[:position]), *self.exits])
+            crossed[position] = replace(move, results=results, rate=is_first)
+        jumps = [self._move(jump.label, jump.change, added=True, rate=jump.rate) for jump in self.rules]
+        self.jumps = [self._triggering(move) for move in [*jumps, *crossed]]
+        self.events = {number: self._triggering(move) for number, move in self.events.items()}
+
+    def _region(self, event: EventRule, condition: Expression) -> Expression:
+        """Where a flow's event is due. One that only throws switches is not due once they are thrown."""
+        equations = self.equations
+        values = {name: term.expression for name, term in event.values.items() if name in self.kept}
+        others = [
+            *(each.change for each in equations.jumps),
+            *(each.values for each in equations.events if each.times),
+        ]
+        is_moved = not values.keys().isdisjoint({*self.spatial}.union(*others))
+        if is_moved or self.involves_state(*values.values()) or draws_in([*values.values()]):
+            return condition
+        return condition & any_of([symbol(name) != value for name, value in values.items()])
+
+    def _triggering(self, move: Move, is_start: bool = False) -> Move:
+        if not self._triggers:
+            return move
+        return replace(move, results=triggers.followed_by(move.results, self._triggers, self.exits, is_start))
+
+    @property
+    def is_triggered(self) -> bool:
+        return bool(self._triggers) or any(jump.is_instant for jump in self.jumps)
+
+    @property
+    def opening(self) -> list[Move]:
+        """The events whose conditions may hold at the start."""
+        return [self._triggering(Move("an event at the start", {}, [], cast(1.0)), True)] * bool(
+            self._triggers
+        )
+
+    @property
+    def moves(self) -> list[Move]:
+        return [*self.jumps, *self.events.values()]
+
+    @property
+    def faults(self) -> slice:
+        return slice(self.stray + 1, self.stray + 2 + len(self.jumps) + len(self.events))
 
     @property
     def sinks(self) -> int:
@@ -109,7 +184,7 @@ class Model:
     def with_exits(self, exits: Sequence[Expression]) -> "Model":
         """A copy, which has yet to work out anything that follows from its formulas."""
         changed = copy.copy(self)
-        for name in ("is_steady", "is_autonomous", "is_flowing"):
+        for name in ("is_steady", "is_autonomous", "is_flowing", "is_smooth"):
             vars(changed).pop(name, None)
         changed.exits, changed.landmarks = list(exits), None
         return changed
@@ -121,11 +196,8 @@ class Model:
                 f"{len(self.spatial)} ({', '.join(self.spatial[:8])}): too many for a grid. Use simulate."
             )
         for number, event in enumerate(self.equations.events):
-            if event.condition is not None and self.involves_state(event.condition.value):
-                raise ModelError(
-                    f"Event {number} is triggered by the state, and the equation follows only timed events. "
-                    "Use simulate, or write the event as a Jump."
-                )
+            if event.condition is not None and number not in self.events and event.values.keys() & self.kept:
+                self._require_steady(number, event.condition.value, event.at_start)
             for name in event.values.keys() - {*self.equations.names}:
                 value = event.values[name].expression
                 smooth = any(not distribution_of(draw).is_whole for draw in draws_in([value]))
@@ -134,6 +206,19 @@ class Model:
                         f"Event {number} gives the parameter {name!r} a continuum of values. "
                         "Make it a variable of the state, or use simulate."
                     )
+
+    def _require_steady(self, number: int, condition: Expression, at_start: bool) -> None:
+        names, start = graph.symbols_in(condition), self.system.start
+        if names.isdisjoint(self.equations.flowing):
+            problem = "depends on time as well as on counts" if "t" in names else None
+        else:
+            is_known = names & {*self.equations.variables} <= start.keys()
+            is_clear = is_known and not graph.evaluate([condition], {**self.system.values(), **start})[0]
+            problem = None if at_start or is_clear else "may hold at the start, with at_start=False"
+        if problem:
+            raise ModelError(
+                f"The condition of event {number} {problem}, which the equation cannot follow. Use simulate."
+            )
 
     def involves_state(self, *expressions: Expression) -> bool:
         return bool(graph.symbols_in(*expressions) & {*self.equations.variables})
@@ -146,8 +231,6 @@ class Model:
             if name not in self.kept:
                 continue
             value = symbol(name) + term.expression if added else term.expression
-            if name in self.lattices:
-                value = rint(value * self.lattices[name]) / self.lattices[name]
             results[name] = self._admitted(name, value, mirrored=True)
         if rate is None:
             return Move(label, results, list(terms.values()), cast(1.0))
@@ -177,21 +260,66 @@ class Model:
     def outcomes_of(
         self, move: Move, time: float, points: Any, count: int, resolution: float, axes: Sequence[Any]
     ) -> Outcomes:
-        """Where a move leads from each point. A subclass may suit its rule for draws to the `axes`."""
-        results, values = [*move.results.values()], self.system.values(time)
-        if not move.is_random:
-            found = certain(results, {**values, **points}, count)
+        """Where a move leads from each point."""
+        values, named = self.system.values(self.moment(time)), dict(zip(self.spatial, axes, strict=False))
+        if move.is_instant:
+            crossed = {name: axis for name, axis in named.items() if name in graph.symbols_in(move.rate)}
+            points = triggers.on_boundary(
+                points, crossed, lambda at: graph.evaluate([move.rate], {**values, **at})[0]
+            )
+        is_sharp = self.is_sharp(resolution)
+        if move.is_random:
+            found = self._drawn(move, values, points, count, resolution, axes, is_sharp)
         else:
-            pieces = Pieces(move.results, [], self.spatial)
-            resolution = min(resolution, self._enough_resolution(move, values, axes))
-            rule = functools.partial(pieces.branches, values, None, resolution)
-            rules = dict.fromkeys(pieces.flat if self.spatial else pieces.continuous, rule)
-            found = outcomes(results, values, points, count, resolution, rules, pieces.order)
-        if move in self.jumps:
-            for name, axis in zip(self.spatial, axes, strict=True):
-                if name in move.results:
-                    found = spilling(found, list(move.results).index(name), points[name], axis)
+            found = certain([*move.results.values()], {**values, **points}, count)
+        for row, name in enumerate(move.results):
+            if name in self.lattices:
+                found.values[row] = self.lattices[name].snapped(found.values[row])
+            elif name in named and is_sharp and self.exits:
+                ends = functools.partial(self._ends, move, found, points, time)
+                found = short_of_exits(
+                    found, row, named[name], ends, signed=self.is_flowing or move not in self.jumps
+                )
+            if name in named and move in self.jumps:
+                found = spilling(found, row, points[name], named[name])
         return found
+
+    def moment(self, time: float) -> float:
+        """The time that formulas see in a move that is made at this time."""
+        return time
+
+    def is_sharp(self, resolution: float) -> bool:
+        """Whether draws must be cut at each cell or exit, as no noise would blur the gaps between nodes."""
+        return self.noisy == [False] and (bool(self.exits) or resolution < _GAPLESS)
+
+    @property
+    def fills_cells(self) -> bool:
+        """Whether each cell needs its exact share of a sharp move. A passage needs only sums over them."""
+        return not self.exits
+
+    def _drawn(
+        self,
+        move: Move,
+        values: dict[str, Any],
+        points: Any,
+        count: int,
+        resolution: float,
+        axes: Sequence[Any],
+        is_sharp: bool,
+    ) -> Outcomes:
+        pieces = Pieces(move.results, graph.substitute(self.exits * is_sharp, move.results), self.spatial)
+        resolution = min(resolution, self._enough_resolution(move, values, axes))
+        nodes = axes[0].nodes if axes and is_sharp and self.fills_cells else None
+        rule = functools.partial(pieces.branches, values, nodes, resolution)
+        rules = dict.fromkeys(pieces.flat if self.spatial and not is_sharp else pieces.continuous, rule)
+        return outcomes([*move.results.values()], values, points, count, resolution, rules, pieces.order)
+
+    def _ends(self, move: Move, found: Outcomes, points: Any, time: float, trials: np.ndarray) -> np.ndarray:
+        """Whether an exit holds after each outcome, with these values for the one continuous variable."""
+        state = {name: each[found.origins] for name, each in points.items()}
+        state |= dict(zip(move.results, found.values, strict=True)) | {self.spatial[0]: trials}
+        (holds,) = graph.evaluate([any_of(self.exits)], self.system.values(time) | state)
+        return np.broadcast_to(holds, trials.shape)
 
     def _enough_resolution(self, move: Move, values: Mapping[str, Any], axes: Sequence[Any]) -> float:
         """A jump much shorter than the cells needs few nodes, however fine the cells are beside the law."""
@@ -210,10 +338,10 @@ class Model:
         return np.concatenate([each.values[0] for each in found]), np.concatenate(weights)
 
     def snapped(self, sites: np.ndarray) -> np.ndarray:
-        """Sites without the rounding that adding fractions leaves."""
-        for name, parts in self.lattices.items():
+        """Sites without the rounding that arithmetic leaves."""
+        for name, lattice in self.lattices.items():
             row = self.counted.index(name)
-            sites[row] = np.rint(sites[row] * parts) / parts
+            sites[row] = lattice.snapped(sites[row])
         return sites
 
     def varies(self, *expressions: Expression) -> bool:
@@ -233,6 +361,17 @@ class Model:
     @functools.cached_property
     def is_flowing(self) -> bool:
         return any(self.noisy) or not all(each.equals(0) for each in self.drift)
+
+    @functools.cached_property
+    def is_smooth(self) -> bool:
+        """Whether the formulas change gradually with the continuous variables, and no event moves those."""
+        names, formulas = (
+            {*self.spatial},
+            [*self.drift, *self.covariance.values(), *(each.rate for each in self.jumps)],
+        )
+        used = {each.operation for each in graph.walk(formulas) if graph.symbols_in(each) & names}
+        is_moved = any(event.results.keys() & names for event in [*self.events.values(), *self.opening])
+        return used <= SMOOTH and not is_moved
 
     @property
     def _formulas(self) -> list[Expression]:
@@ -257,9 +396,8 @@ class Model:
     def due(self, time: float) -> list[Move]:
         """The events that fire at a break, in order."""
         timed, triggered = [], []
-        for move, event, times in zip(
-            self.events, self.equations.events, self.system.event_times, strict=True
-        ):
+        for number, move in self.events.items():
+            event, times = self.equations.events[number], self.system.event_times[number]
             if event.condition is None:
                 timed += [move] * bool((times == time).any())
                 continue
@@ -278,7 +416,10 @@ class Model:
         remedy = (
             "Check the formula, or give the variable a domain such as NonNegative() or Reflecting(low, high)."
         )
-        if cause is None and move is not None and graph.evaluate([move.rate], values)[0] < 0:
+        if cause is None and move is not None and move.is_instant:
+            cause = f"{move.label} leaves its own condition or another's holding, or leads outside the domain"
+            remedy = "The equation needs such an event to end its condition. Use simulate."
+        elif cause is None and move is not None and graph.evaluate([move.rate], values)[0] < 0:
             cause, remedy = f"the rate of {move.label} is negative", "A rate must be at least 0."
         elif cause is None:
             cause = f"{move.label if move else 'the flow'} takes a variable outside its domain"

@@ -7,10 +7,14 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
+from ergode.engine.interrupts import interruptibly
 from ergode.laws.space import Links
 
 Solver = Callable[[np.ndarray], np.ndarray]
+Product = Callable[[np.ndarray, np.ndarray], object]
 
+_MANY_LINKS, _SHORTEST_RUN = 10_000, 6
+_OF_THE_LINKS = ("size", "sinks", "fates", "sources", "targets", "factoring_cost", "_parts", "_band", "_runs")
 _WIDEST_BAND = 24
 _LARGEST_DENSE = 6000
 _MOST_ITERATIONS = 20_000
@@ -23,7 +27,12 @@ class Operator:
         self.size, self.sinks, self.fates = size, sinks, fates
         self.sources, self.targets, self.rates = links
         self.exits = np.bincount(self.sources, self.rates, size).astype(float)
-        self._inner = self.targets < size
+
+    def with_rates(self, rates: np.ndarray, exits: np.ndarray) -> "Operator":
+        """On the same links. `exits` are the sums of the rates by source."""
+        changed = object.__new__(Operator)
+        vars(changed).update({name: getattr(self, name) for name in _OF_THE_LINKS}, rates=rates, exits=exits)
+        return changed
 
     @functools.cached_property
     def fastest(self) -> float:
@@ -48,18 +57,45 @@ class Operator:
         )
         return sparse.csr_array((np.append(self.rates, -self.exits), (rows, columns)), (total, total))
 
-    @functools.cached_property
-    def uniform_step(self) -> sparse.csr_array:
-        """One jump at the fastest rate, often to the same state."""
-        return self.forward / self.fastest + sparse.eye_array(self.size + self.sinks, format="csr")
+    def product(self, scale: float, identity: float) -> Product:
+        """Writes (identity + scale * forward) @ law into its second argument."""
+        diagonal = identity - scale * np.append(self.exits, np.zeros(self.sinks))
+        if self._runs is None:
+            inflow = sparse.coo_array(
+                (scale * self.rates, (self.targets, self.sources)), (len(diagonal),) * 2
+            )
+            return lambda law, out: np.add(inflow @ law, diagonal * law, out=out)
+        from ergode.laws.runs import multiply
+
+        return functools.partial(multiply, *self._runs, self.rates, diagonal, scale)
 
     @functools.cached_property
-    def _leaving(self) -> Links:
-        return self.sources[~self._inner], self.targets[~self._inner] - self.size, self.rates[~self._inner]
+    def _runs(self) -> tuple[np.ndarray, np.ndarray] | None:
+        if len(self.rates) < _MANY_LINKS:
+            return None
+        from ergode.laws.runs import runs_of  # It brings in Numba.
+
+        runs = runs_of(self.sources, self.targets, self.size + self.sinks)
+        return runs if len(self.rates) > _SHORTEST_RUN * len(runs[0]) else None
+
+    @functools.cached_property
+    def _parts(self) -> list[Links]:
+        """The sources, targets and positions of the links among states, and then of those into sinks."""
+        inner, outer = np.flatnonzero(self.targets < self.size), np.flatnonzero(self.targets >= self.size)
+        return [
+            (self.sources[inner], self.targets[inner], inner),
+            (self.sources[outer], self.targets[outer] - self.size, outer),
+        ]
 
     @functools.cached_property
     def _staying(self) -> Links:
-        return self.sources[self._inner], self.targets[self._inner], self.rates[self._inner]
+        sources, targets, places = self._parts[0]
+        return sources, targets, self.rates[places]
+
+    @functools.cached_property
+    def _leaving(self) -> Links:
+        sources, sinks, places = self._parts[1]
+        return sources, sinks, self.rates[places]
 
     def outflow(self, law: np.ndarray) -> np.ndarray:
         """The rate at which each sink fills."""
@@ -79,8 +115,7 @@ class Operator:
 
     @functools.cached_property
     def _band(self) -> int:
-        sources, targets, _ = self._staying
-        return int(np.abs(sources - targets).max(initial=0))
+        return int(np.abs(self.sources - self.targets).max(initial=0, where=self.targets < self.size))
 
     @property
     def is_open_line(self) -> bool:
@@ -98,7 +133,7 @@ class Operator:
     @property
     def product_cost(self) -> float:
         """Rough seconds, like `factoring_cost`. They serve only to choose between methods."""
-        return 2e-5 + 1.2e-9 * len(self.rates) + 4e-9 * self.size
+        return 2e-5 + (1e-9 if self._runs is None else 3e-10) * len(self.rates) + 2e-9 * self.size
 
     @functools.cached_property
     def factoring_cost(self) -> float:
@@ -106,9 +141,8 @@ class Operator:
             return 2e-8 * self.size * (1 + self._band)
         if self._is_dense:
             return 3e-11 * self.size**3
-        sources, targets, _ = self._staying
-        middle = self.size // 2
-        crossing = (sources < middle) != (targets < middle)
+        sources, targets, middle = self.sources, self.targets, self.size // 2
+        crossing = ((sources < middle) != (targets < middle)) & (targets < self.size)
         separator = len(np.unique(np.minimum(sources[crossing], targets[crossing])))
         return 4e-6 * self.size + 2e-9 * separator**3
 
@@ -159,7 +193,8 @@ def _factored(matrix: sparse.csc_array) -> Solver:
     from scipy.sparse.linalg import splu  # Slow to import, and not needed in one dimension.
 
     options = {"SymmetricMode": True}
-    return splu(matrix, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.001, options=options).solve
+    factor = functools.partial(splu, matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0.001, options=options)
+    return interruptibly(factor, is_long=matrix.shape[0] > _LARGEST_DENSE).solve
 
 
 def _iterated(matrix: sparse.csc_array, tolerance: float) -> Solver:

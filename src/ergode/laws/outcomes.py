@@ -132,7 +132,7 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
         # Each point takes every so many nodes of a finer rule, so that together they leave no gaps.
         combs = _COMBS if count > _COMBS and not law.shape else 1
         values, chances = _quadrature(law, spacing, combs)
-        _require_room(count * len(values) // combs)
+        require_room(count * len(values) // combs)
         if combs > 1:
             chosen = (np.arange(count) * _GOLDEN % 1 * combs).astype(int)
             values, chances = (each.reshape(-1, combs)[:, chosen] for each in (values, chances))
@@ -141,7 +141,7 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
         return np.repeat(np.arange(count), len(values)), *flat
     low, high = (np.broadcast_to(law.ppf(share), count) for share in (_NEGLECTED_TAIL, 1 - _NEGLECTED_TAIL))
     lengths = np.nan_to_num(high - low) + 1
-    _require_room(lengths.sum())
+    require_room(lengths.sum())
     parents = np.repeat(np.arange(count), lengths.astype(int))
     values = low[parents] + np.arange(len(parents)) - (np.cumsum(lengths) - lengths)[parents]
     law = draw.payload.recipe.assemble(each[parents] if np.ndim(each) else each for each in given)
@@ -166,7 +166,7 @@ def _quadrature(law: Distribution, spacing: float, combs: int) -> tuple[np.ndarr
     return law.ppf(special.ndtr(scores)), weights / weights.sum()
 
 
-def _require_room(count: float) -> None:
+def require_room(count: float) -> None:
     if count > MOST_OUTCOMES:
         raise TooLargeError(
             f"The random changes have {count:.3g} outcomes over all states, and the limit is "

@@ -15,9 +15,11 @@ from ergode.laws.domain import PILOT_LEVEL, Domain
 from ergode.laws.evolution import law_on
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
+from ergode.laws.landmarks import landmarks_of
 from ergode.laws.marching import March
 from ergode.laws.meshes import score_quantiles
-from ergode.laws.outcomes import draws_in
+from ergode.laws.model import Model
+from ergode.laws.outcomes import TooLargeError, draws_in
 from ergode.laws.refinement import refine
 from ergode.laws.request import Request
 from ergode.laws.sites import Sites
@@ -45,7 +47,7 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class _Verdict:
+class Verdict:
     """Whether what leaves by the far ends would return, and whether the mean over arrivals is finite."""
 
     returns: bool = True
@@ -55,25 +57,47 @@ class _Verdict:
 
 def first_passage(request: Request, times: np.ndarray) -> Passage:
     model = request.model
+    if model.lattices:
+        try:
+            return _on_lattices(request, times)
+        except TooLargeError:  # So many points are as good as a continuum.
+            on_cells = Model(model.system, [*model.kept], model.exits)
+            on_cells.require_supported()
+            return first_passage(replace(request, model=on_cells), times)
+    return _solved(request, times)
+
+
+def _on_lattices(request: Request, times: np.ndarray) -> Passage:
+    landmarks = landmarks_of(request.model, None)
+    for name, lattice in request.model.lattices.items():
+        lattice.snapped(landmarks.thresholds(name, request.model.exits))
+        lattice.snapped(np.array([landmarks.centre[name]]))
+    return _solved(request, times)
+
+
+def _solved(request: Request, times: np.ndarray) -> Passage:
+    model = request.model
     # Without noise the positive scheme is only of first order, so it is kept for where nothing else will do.
     is_smoothed = len(model.spatial) > 1 or any(draws_in([*jump.results.values()]) for jump in model.jumps)
     if is_smoothed and not all(model.noisy):
         try:
-            return _Problem(request, times, signed=True).answer()
+            return Problem(request, times, signed=True).answer()
         except SlowMixingError:
             if len(model.spatial) > 1:
                 raise
-    return _Problem(request, times, signed=False).answer()
+    return Problem(request, times, signed=False).answer()
 
 
-class _Problem:
+class Problem:
+    """One passage, solved on ever wider and then ever finer states."""
+
     def __init__(self, request: Request, times: np.ndarray, signed: bool) -> None:
         self._request, self._model, self._times = request, request.model, times
         self._exits = slice(self._model.faults.stop, self._model.sinks)
         self._domain = Domain(request)
         self._signed = signed
         self._sites: Sites | None = None
-        self._verdict = _Verdict()
+        self._verdict = Verdict()
         self._latest: Arrival | None = None
 
     def answer(self) -> Passage:
@@ -113,7 +137,7 @@ class _Problem:
         doubt = (
             change**2 / lost if not returns else lost if len(self._model.exits) > 1 or lost > 2e-3 else 0.0
         )
-        self._verdict = _Verdict(returns, converges, doubt)
+        self._verdict = Verdict(returns, converges, doubt)
         return True
 
     def _find_ends(self) -> None:
@@ -153,18 +177,12 @@ class _Problem:
             if self._sites is None
             else Sites.among(self._sites.values, start.space.sites.values)
         )
+        first = 8 if axes or model.lattices else _FIRST_SITES
+        sites = explorer.around(sites, first) if self._sites is None else sites
         while True:
             space = Space(model, axes, sites)
             generator = Generator(space, scheme, [0.0])
             rim, open_rim = generator.rim.values, explorer.allows(generator.rim.values)
-            if (
-                before is None
-                and open_rim.any()
-                and len(sites) < (8 if axes else _FIRST_SITES)
-                and self._sites is None
-            ):
-                self._sites = sites = explorer.grow(sites, rim[:, open_rim], 8 if axes else _FIRST_SITES)
-                continue
             masses = start.space.sites.spread(start.masses.reshape(start.space.shape), sites).ravel()
             held = Held(space, masses, start.sunk)
             arrival, self._sites = solved_arrival(generator, held), sites
@@ -249,7 +267,7 @@ class _Problem:
             float(shares @ means[is_possible]) if is_possible.any() and not arrival.undecided else np.nan
         )
         mean = conditional if is_certain or arrival.undecided else np.inf
-        survival = np.minimum.accumulate(np.clip(1 - curves[:, 0], 0.0, 1.0))
+        survival = np.minimum.accumulate(np.clip(1 - curves[:, 0], 0.0, 1.0).round(15))
         probability = 1.0 if is_certain else float(chances.sum())
         densities = np.maximum(curves[:, 1:], 0.0)
         return Passage(

@@ -25,12 +25,12 @@ def refine(
     solve: Callable[[int], tuple[Answer, int]],
     beyond: Callable[[Answer, Answer, float], Answer],
     distance: Callable[[Answer, Answer], float],
-    order: int | None,
+    order: int,
 ) -> tuple[Answer, float]:
     """The best answer, and an estimate of its error.
 
     `solve` gives the answer at a level and its number of sites, and `beyond(fine, coarse, weight)` is
-    fine + weight * (fine - coarse). With no `order` of convergence to rely on, nothing is extrapolated.
+    fine + weight * (fine - coarse). The error is expected to shrink with this `order`.
     """
     levels, tolerance = domain.levels, domain.request.tolerance
     coarse, sites = solve(levels[0])
@@ -45,27 +45,42 @@ def refine(
                 raise
             break
         ratio, earlier, change = level / levels[rung], change, distance(fine, coarse)
-        latest = fine if order is None else beyond(fine, coarse, 1 / (ratio**order - 1))
-        is_regular = order is not None and change < earlier / ratio ** (0.75 * order)
-        error = change / (ratio ** (order if order and is_regular else 1) - 1)
-        if rung and is_regular:
+        seen = _order_seen(order, change, earlier, ratio, levels[rung] / levels[rung - 1]) if rung else order
+        latest = beyond(fine, coarse, 1 / (ratio ** (seen or min(order, 2)) - 1))
+        error = change / (ratio ** ((seen or 1) if rung else min(order, 2)) - 1)
+        if rung and seen:
             error = min(error, distance(latest, best))
         best, coarse = latest, fine
     return best, error
 
 
-def refine_law(
-    domain: Domain, solve: Callable[[int], Law], order: int | None, rough: Sequence[str] = ()
-) -> Law:
-    """Along `rough` variables the law may have atoms, so that it converges only when blurred."""
+def _order_seen(order: int, change: float, earlier: float, ratio: float, earlier_ratio: float) -> int:
+    """The order that two successive changes bear out: the one expected, or else 2, or else 0 for none."""
+    for each in (order, min(order, 2)):
+        power = 0.75 * each
+        if change <= earlier * (1 - ratio**-power) / (earlier_ratio**power - 1):
+            return each
+    return 0
+
+
+def refine_law(domain: Domain, solve: Callable[[int], Law], order: int, rough: Sequence[str] = ()) -> Law:
+    """Along `rough` variables the law may have atoms, so that it converges only when blurred, and
+    extrapolation would only add ripples.
+    """
 
     def counted(level: int) -> tuple[Law, int]:
         law = solve(level)
         return law, len(law.sites)
 
-    law, error = refine(domain, counted, _beyond, functools.partial(_distance, rough=rough), order)
+    law, error = refine(
+        domain, counted, _finer if rough else _beyond, functools.partial(_distance, rough=rough), order
+    )
     masses, removed = _non_negative(law, rough)
     return replace(law, masses=masses, error=error + law.error + removed + law.lost)
+
+
+def _finer(fine: Law, coarse: Law, weight: float) -> Law:
+    return fine
 
 
 def _beyond(fine: Law, coarse: Law, weight: float) -> Law:

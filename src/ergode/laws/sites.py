@@ -3,7 +3,6 @@
 import functools
 
 import numpy as np
-import pandas as pd
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -42,17 +41,31 @@ class Sites:
         return keys_of(self.values)
 
     @functools.cached_property
-    def _index(self) -> pd.Index:
-        return pd.Index(self.keys)
+    def _strides(self) -> np.ndarray | None:
+        """For whole values, weights whose sums are exact and rise along sorted columns."""
+        spans = np.ptp(self.values, axis=1) + 1
+        strides = np.append(np.cumprod(spans[:0:-1])[::-1], 1.0)
+        is_exact = (
+            strides @ np.abs(self.values).max(axis=1) < 2**53 and (np.rint(self.values) == self.values).all()
+        )
+        return strides if is_exact or len(strides) == 1 else None
+
+    def _ranks(self, values: np.ndarray) -> np.ndarray:
+        return keys_of(values) if self._strides is None else self._strides @ values
+
+    @functools.cached_property
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        ranks = self._ranks(self.values)
+        order = np.argsort(ranks, kind="stable")
+        return ranks[order], order
 
     def find(self, values: np.ndarray) -> np.ndarray:
         """The position of each column, or -1."""
         if not len(self) or not len(values):
             return np.full(values.shape[1], len(self) - 1)
-        if len(values) == 1:
-            places = np.minimum(np.searchsorted(self.values[0], values[0]), len(self) - 1)
-            return np.where(self.values[0, places] == values[0], places, -1)
-        return self._index.get_indexer(keys_of(values))
+        ranks, order = self._sorted
+        places = order.take(np.searchsorted(ranks, self._ranks(values)), mode="clip")
+        return np.where((self.values.take(places, axis=1) == values).all(axis=0), places, -1)
 
     def spread(self, masses: np.ndarray, onto: "Sites") -> np.ndarray:
         """Move the last axis of `masses` from these sites to others. Sites not among those are dropped."""

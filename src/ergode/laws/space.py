@@ -79,6 +79,11 @@ class Space:
             sinks = np.where(holds, model.faults.stop + number, sinks)
         return sinks
 
+    def ends_flow(self, points: Mapping[str, np.ndarray], time: float) -> np.ndarray:
+        """Whether an exit holds at each point, or an event is due."""
+        (due,) = graph.evaluate([self.model.crossing], {**self.model.system.values(time), **points})
+        return (self.exit_at(points, time) >= 0) | due
+
     def landings(self, move: Move, sources: np.ndarray, time: float, resolution: float) -> Landings:
         model, points = self.model, self.points(sources)
         found = model.outcomes_of(move, time, points, len(sources), resolution, self.axes)

@@ -11,6 +11,9 @@ from ergode.laws.landmarks import Landmarks
 from ergode.laws.meshes import SCORES, Sizes
 
 _MIDDLE = len(SCORES) // 2
+_LONG_TAILS = 8
+_PINCH = 1e-4
+_EARLY_SHARE = 0.7
 _NOWHERE = Sizes.of([], [])
 
 
@@ -22,7 +25,7 @@ class Span:
         self.name, self.given, self._landmarks, self._number = model.spatial[number], given, landmarks, number
         self.centre = landmarks.centre[self.name]
         self.walls, self._kinds = self._find_walls()
-        self.goals = landmarks.thresholds(self.name, model.exits)
+        self.goals = landmarks.thresholds(self.name, [*model.exits, model.crossing])
         self._open_walls_at_goals()
         self._anchors = self.goals
         if given is None:
@@ -32,13 +35,15 @@ class Span:
         # The narrowest and the widest standard deviation that the law shows, for choosing the result's cells.
         self.finest = self.broadest = np.inf
         self.narrowest = np.inf  # Like `broadest`, at the middle of the law, where `finest` is at any part.
-        self._widenings = [0, 0]
+        self._widenings = [0.0, 0.0]
+        self._bulk = (-np.inf, np.inf)
         # A passage may fail by drifting for ever toward a wall where the noise fades: that is a far end.
         sides = zip(self.walls, self._kinds, strict=True)
         self._fading = [
             bool(model.exits) and kind is End.WALL and landmarks.fades(number, wall) for wall, kind in sides
         ]
         self._first_extent = 0.0
+        self._blocks: tuple[tuple, list[np.ndarray]] = (), []
 
     def _find_walls(self) -> tuple[list[float], list[End]]:
         landmarks, system = self._landmarks, self._landmarks.model.system
@@ -107,8 +112,13 @@ class Span:
         )
 
     def draw_in(self, low: float, high: float) -> None:
-        """Shrink to these ends, from which any widening starts gently again."""
-        self.reach, self._widenings = [max(low, self.reach[0]), min(high, self.reach[1])], [0, 0]
+        """Shrink to these ends."""
+        self.reach = [max(low, self.reach[0]), min(high, self.reach[1])]
+        self.calm()
+
+    def calm(self) -> None:
+        """Let any further widening start gently."""
+        self._widenings = [-0.5, -0.5]
 
     def _approach(self, side: int, share: float) -> None:
         """End short of a wall, by this share of the distance from the centre."""
@@ -140,6 +150,11 @@ class Span:
             passage = Sizes.of(np.linspace(low, high, 9), max((high - low) / 6, lengths.min()))
             self._fixed |= Sizes.of(places, lengths) | passage
 
+    def pinch(self, places: np.ndarray) -> None:
+        """Close in on points where a density may be infinite."""
+        inside = places[(places > self.reach[0]) & (places < self.reach[1])]
+        self._fixed |= Sizes.of(inside, self.length * _PINCH)
+
     def require_goals(self) -> None:
         """The nearest threshold of an exit on each side."""
         goals = np.append(self.goals[self.goals < self.centre][-1:], self.goals[self.goals > self.centre][:1])
@@ -165,29 +180,51 @@ class Span:
         self.cover(below[-1] if len(below) else low, above[0] if len(above) else high)
         self.finest = self.broadest = scale
 
-    def fit(self, quantiles: np.ndarray, floor: float) -> bool:
-        """Resolve laws with these quantiles. The result says whether the cells were already near enough."""
+    def fit(self, quantiles: np.ndarray, floor: float, early: slice = slice(0)) -> bool:
+        """Resolve laws with these quantiles. The result says whether the cells were already near enough.
+
+        The `early` rows are not asked for. Their moments survive on coarse cells, which are much less stiff.
+        """
         lengths = np.ptp(quantiles, axis=1)
         if not len(quantiles) or not lengths.max():
             return True
-        quantiles, least = quantiles[lengths > 0], floor * lengths[lengths > 0, None]
+        least = floor * lengths
+        least[early] = np.maximum(least[early], _EARLY_SHARE * lengths[early.stop :].min() / np.ptp(SCORES))
+        quantiles, least = quantiles[lengths > 0], least[lengths > 0, None]
         if End.STILL in self.ends:  # An atom at the wall would draw the cells in without end.
             least = np.maximum(least, 1e-6 * lengths.max())
         before, self.sizes = self.sizes | self._fixed, Sizes.resolving(quantiles, least)
-        cores = np.diff(quantiles[:, _MIDDLE - 2 : _MIDDLE + 3]) / np.diff(SCORES)[0]
+        self._bulk = (min(quantiles[:, 2].min(), self.centre), max(quantiles[:, -3].max(), self.centre))
+        self._measure(quantiles)
+        return self._resolves(before, self.sizes, 3)
+
+    def suits(self, quantiles: np.ndarray) -> bool:
+        """Whether laws with these quantiles are resolved as it is, and fill a fair part of it."""
+        self._measure(quantiles)
+        is_filled = np.ptp(quantiles) > self.length / 5
+        return is_filled and self._resolves(self.sizes | self._fixed, Sizes.resolving(quantiles, 0.0), 2)
+
+    def _measure(self, quantiles: np.ndarray) -> None:
+        cores = np.diff(quantiles[:, _MIDDLE - 2 : _MIDDLE + 3]) / (SCORES[1] - SCORES[0])
         middles = cores[:, 1:3].mean(axis=1)
         self.finest, self.narrowest, self.broadest = map(float, (cores.min(), middles.min(), middles.max()))
-        return bool(
-            (np.minimum(before.at(self.sizes.places), self.length / 6) < 3 * self.sizes.lengths).all()
-        )
+
+    def _resolves(self, sizes: Sizes, wanted: Sizes, slack: float) -> bool:
+        return bool((np.minimum(sizes.at(wanted.places), self.length / 6) < slack * wanted.lengths).all())
 
     def include(self, quantiles: np.ndarray) -> None:
         """Resolve laws with these quantiles too."""
         self.sizes |= Sizes.resolving(quantiles, np.ptp(quantiles) / 100)
 
     def level(self) -> None:
-        """Use even cells."""
-        self.sizes, self._fixed = _NOWHERE, _NOWHERE
+        """Use even cells, except in tails that are far longer than the bulk of the law."""
+        self.sizes, self._fixed, (low, high) = _NOWHERE, _NOWHERE, self._bulk
+        if 0 < _LONG_TAILS * (high - low) < self.length:
+            self.sizes = Sizes.of(np.linspace(low, high, 9), (high - low) / 2)
+
+    @property
+    def is_even(self) -> bool:
+        return self.sizes is _NOWHERE
 
     def widen(self, side: int, boldness: float) -> None:
         """Move one end out, further each time."""
@@ -197,7 +234,7 @@ class Span:
                 self._kinds[side] = End.WALL
         self._widenings[side] += 1
         count = self._widenings[side]
-        factor = boldness * 2.0 ** (count if boldness < 1 else count * (count + 1) // 2)
+        factor = boldness * 2.0 ** (count if boldness < 1 else count * (count + 1) // 2 - (count < 1))
         if self._fading[side] and self._gap_share(side):
             self._approach(side, self._gap_share(side) / (10 * factor))
             return
@@ -209,8 +246,10 @@ class Span:
         """With `level` cells to a block, or else `given_cells` over the grid that the user gave."""
         low, high = self.reach
         if self.given is None:
-            edges = meshes.blocks(low, high, self.sizes | self._fixed, self._anchors)
-            return meshes.subdivided(edges, level, self.ends)
+            plan = (low, high, self.sizes, self._fixed)
+            if plan != self._blocks[0]:
+                self._blocks = plan, meshes.blocks(low, high, self.sizes | self._fixed, self._anchors)
+            return meshes.subdivided(self._blocks[1], level, self.ends)
         if not len(self.goals):
             return Axis.between(np.linspace(low, high, given_cells + 1), self.ends)
         pad = np.where(np.isin(self.reach, self.goals), self.length / 8, 0.0) * [-1, 1]

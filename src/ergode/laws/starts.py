@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import special
 
 from ergode.engine import graph
 from ergode.laws.axes import Axis, Rebinning
@@ -15,6 +16,7 @@ from ergode.laws.space import Scheme, Space
 
 _NOTICED_FAULT = 1e-9
 _START_RESOLUTION = 16
+_SCORES, _GAUSS = np.arange(-7, 7.1, 0.25), 0.5 + np.array([[-1], [1]]) / 12**0.5
 _EVENT_POINTS, _MOST_PARTS = 2e6, 48
 
 
@@ -30,10 +32,15 @@ class Held:
 def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | None) -> Held:
     if given is not None:
         edges = {name: axis.edges for name, axis in zip(model.spatial, axes, strict=True)}
-        masses = given.reduced(edges, model.counted, smooth=scheme.signed).masses.ravel()
+        masses = given.reduced(edges, model.counted, smooth=scheme.signed).masses
+        for number, axis in enumerate(axes, 1):
+            masses = axis.to_cells(masses, number, inverse=True)
         sunk = np.zeros(model.sinks)
         sunk[model.stray] = max(given.masses.sum() - masses.sum(), 0.0)
-        return Held(Space(model, axes, given.sites), masses, sunk)
+        return Held(Space(model, axes, given.sites), masses.ravel(), sunk)
+    if not axes and not model.exits and not model.opening and model.system.start.keys() >= {*model.counted}:
+        site = np.array([[model.system.start[name]] for name in model.counted])
+        return Held(Space(model, axes, Sites(site)), np.ones(1), np.zeros(model.sinks))
     factors = {name: _cell_masses(model, name, axis) for name, axis in zip(model.spatial, axes, strict=True)}
     joint = {name: each for name, each in model.start.results.items() if factors.get(name) is None}
     nowhere = Space(model, axes, Sites(np.zeros((len(model.counted), 1))))
@@ -46,7 +53,13 @@ def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | No
         if factor is not None:
             held.sunk[2 * number : 2 * number + 2] += factor[[0, -1]] * masses.sum()
             masses = masses.take([0], number) * held.space.along(factor[1:-1], number)
-    return replace(held, masses=masses.ravel())
+    for number, axis in enumerate(axes):
+        if axis.is_smooth and not model.noisy[number]:
+            masses = axis.filtered(masses, number)
+    held = replace(held, masses=masses.ravel())
+    for event in model.opening:
+        held = after_event(held, event, 0.0, scheme)
+    return held
 
 
 def _cell_masses(model: Model, name: str, axis: Axis) -> np.ndarray | None:
@@ -59,6 +72,17 @@ def _cell_masses(model: Model, name: str, axis: Axis) -> np.ndarray | None:
     if law.is_whole or (name in model.system.ends and np.ptp(law.cdf(model.system.ends[name])) < 1 - 1e-12):
         return None
     masses = np.diff(law.cdf(axis.edges), prepend=0.0, append=1.0)
+    if axis.is_smooth:  # Sharing each value among nodes keeps the moments, even if the density has edges.
+        cuts = np.union1d(special.ndtr(_SCORES), law.cdf(np.append(axis.nodes, axis.edges[[0, -1]])))
+        values = law.ppf(cuts[:-1] + np.diff(cuts) * _GAUSS).ravel()
+        cells, shares = axis.shares(values, signed=True)
+        weights = (
+            np.tile(np.diff(cuts) / len(_GAUSS), len(_GAUSS))
+            * (axis.edges[0] <= values)
+            * (values <= axis.edges[-1])
+        )
+        masses[1:-1] = np.bincount(cells.ravel(), (shares * weights).ravel(), len(axis))
+        return masses
     return masses if masses.max() < 0.5 else None
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ergode.errors import ModelError
-from ergode.laws.axes import Axis
+from ergode.laws.axes import Axis, End
 from ergode.laws.balance import NO_LAW, SlowMixingError, balance
 from ergode.laws.domain import Domain
 from ergode.laws.evolution import law_on
@@ -42,11 +42,15 @@ def stationary(request: Request) -> Law:
             signed = False
 
 
-def _solve(request: Request, axes: list[Axis], scheme: Scheme, guess: Law | None) -> Law:
+def _solve(domain: Domain, axes: list[Axis], scheme: Scheme, guess: Law | None) -> tuple[Law, np.ndarray]:
+    """The law, and a measure of what each end cuts off. At a wall, that is what can jump across it."""
+    request = domain.request
     start = starting(request.model, axes, replace(scheme, signed=False), guess)
     loss = request.accuracy.loss / (1 if request.model.spatial else 1000)
-    space, masses, lost = balance(start, scheme, request.limits, loss)
-    return replace(law_on(space, masses), lost=lost)
+    space, masses, spilt = balance(start, scheme, request.limits, loss)
+    law = replace(law_on(space, masses), lost=float(spilt[request.model.sinks :].sum()))
+    is_open = [end is End.OPEN for axis in axes for end in axis.ends]
+    return law, np.where(is_open, domain.edge_masses(law), spilt[: 2 * len(axes)])
 
 
 def _require_bounded(domain: Domain, spread: float) -> None:
@@ -60,9 +64,9 @@ def _require_bounded(domain: Domain, spread: float) -> None:
 
 def _close_in(domain: Domain) -> None:
     def pilot(axes: list[Axis]) -> tuple[Law, np.ndarray]:
-        law = _solve(domain.request, axes, Scheme(signed=False, resolution=4), None)
+        law, at_edges = _solve(domain, axes, Scheme(signed=False, resolution=4), None)
         laws.append(law)
-        return law, domain.edge_masses(law)
+        return law, at_edges
 
     laws: list[Law] = []
     try:
@@ -84,10 +88,12 @@ def _close_in(domain: Domain) -> None:
 def _refined(domain: Domain, signed: bool) -> Law:
     request, edges = domain.request, domain.result_edges(1)
     coarser: list[Law] = []
+    order = 2 if signed or all(domain.model.noisy) or not domain.model.is_flowing else 1
+    order = 4 if signed and domain.is_smooth else order
 
     def solve(level: int) -> Law:
-        law = _solve(request, domain.axes(level), Scheme(signed, level), coarser.pop() if coarser else None)
-        at_edges = domain.edge_masses(law)
+        guess = coarser.pop() if coarser else None
+        law, at_edges = _solve(domain, domain.axes(level, smooth=order > 2), Scheme(signed, level), guess)
         if domain.widen(at_edges, request.tolerance / (10 if domain.dimensions == 1 else 2)):
             raise OutgrownError
         coarser.extend([law] if signed else [])
@@ -99,7 +105,7 @@ def _refined(domain: Domain, signed: bool) -> Law:
             )
         return _trimmed(replace(law, lost=cut_off).reduced(edges, request.counted))
 
-    return refine_law(domain, solve, 2 if signed or all(domain.model.noisy) else 1, domain.sticky)
+    return refine_law(domain, solve, order)
 
 
 def _trimmed(law: Law) -> Law:

@@ -33,7 +33,12 @@ def summed(request: Request, times: np.ndarray) -> Law | None:
 def _kernel(request: Request) -> tuple[np.ndarray, np.ndarray] | None:
     """The sizes of the jumps and the rate of each."""
     model = request.model
-    if model.spatial or len(model.counted) != 1 or not (model.rules and model.is_autonomous):
+    if (
+        model.spatial
+        or len(model.counted) != 1
+        or model.is_triggered
+        or not (model.rules and model.is_autonomous)
+    ):
         return None
     name = model.counted[0]
     terms = [term.expression for rule in model.rules for term in (rule.rate, rule.change[name])]

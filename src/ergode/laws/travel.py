@@ -16,23 +16,19 @@ from ergode.engine.calculus import derivative
 from ergode.engine.expression import Expression, symbol
 from ergode.errors import SimulationError
 from ergode.formulas import timing
-from ergode.laws.axes import Rebinning
 from ergode.laws.domain import RESULT_ENTRIES, rough_variables
 from ergode.laws.landmarks import Landmarks, landmarks_of
-from ergode.laws.law import Law, stacked
+from ergode.laws.law import SPIKE, Law, stacked
 from ergode.laws.meshes import SCORES, quantiles_of
-from ergode.laws.model import Model
+from ergode.laws.model import ARITHMETIC, SMOOTH, Model
 from ergode.laws.request import Request
 
 _NEAR, _FAR, _CLEAR = 5, 20, 10  # Standard deviations.
 _LONGEST = 200  # Relaxation times. Later, slow escapes matter more than the journey.
 _SAMPLES = 37
 _SHARES = np.geomspace(1 / 64, 1, 7)
-_ARITHMETIC = frozenset({"symbol", "add", "subtract", "negative", "multiply", "divide"})
-_SMOOTH = _ARITHMETIC | {"power", "sqrt", "exp", "log", "sin", "cos", "tanh"}
 _FEWEST_CELLS, _CELLS_TO_CORE, _FEWEST_TO_CORE = 100, 80, 10
 _NEGLECTED = 1e-5  # Of the tolerance, in each tail.
-_SPIKE = 0.1
 
 # The model in a frame, and how far the frame has moved at given times, as (times, variables).
 Frame = tuple[Model, Callable[[np.ndarray], np.ndarray]]
@@ -78,7 +74,7 @@ def _is_slow(landmarks: Landmarks, end: float) -> bool:
 
 def _is_movable(model: Model, end: float) -> bool:
     """Whether it is a diffusion without breaks, whose jumps are the same everywhere and meet no wall."""
-    if model.counted or model.events or rough_variables(model):
+    if model.counted or model.events or model.is_triggered or rough_variables(model):
         return False
     terms = [term.expression for jump in model.jumps for term in jump.terms]
     is_walled = bool(model.system.ends.keys() & {*model.spatial})
@@ -90,7 +86,7 @@ def _operations(model: Model, formulas: list[Expression]) -> set[str]:
 
 
 def _is_linear(model: Model) -> bool:
-    if not _operations(model, model.drift) <= _ARITHMETIC or model.system.ends.keys() & {*model.spatial}:
+    if not _operations(model, model.drift) <= ARITHMETIC or model.system.ends.keys() & {*model.spatial}:
         return False
     slopes = [derivative(drift, name) for drift in model.drift for name in model.spatial]
     return model.is_autonomous and not model.involves_state(*slopes, *model.covariance.values())
@@ -130,10 +126,7 @@ def _linear_frame(landmarks: Landmarks, times: np.ndarray) -> Frame | None:
 def _curved_frame(landmarks: Landmarks, times: np.ndarray) -> Frame | None:
     """For one variable with smooth formulas, whose law keeps clear of its walls."""
     model, name, end = landmarks.model, landmarks.model.spatial[0], times[-1]
-    if (
-        len(model.spatial) > 1
-        or not _operations(model, [*model.drift, *model.covariance.values()]) <= _SMOOTH
-    ):
+    if len(model.spatial) > 1 or not _operations(model, [*model.drift, *model.covariance.values()]) <= SMOOTH:
         return None
     formulas, centre = (
         [model.drift[0], derivative(model.drift[0], name), model.covariance[0, 0]],
@@ -202,7 +195,7 @@ def _edges(law: Law, name: str, shifts: np.ndarray, tolerance: float) -> np.ndar
     most = max(int((RESULT_ENTRIES / len(masses)) ** (1 / len(law.edges))), _FEWEST_CELLS)
     marks = quantiles_of(own, masses, np.array([tail, 0.16, 0.84, 1 - tail]))
     low, high = (marks[:, 0] + shifts).min(), (marks[:, -1] + shifts).max()
-    cores = (marks[:, 2] - marks[:, 1])[(masses.max(axis=1) < _SPIKE) | (masses.max(axis=1).min() >= _SPIKE)]
+    cores = (marks[:, 2] - marks[:, 1])[(masses.max(axis=1) < SPIKE) | (masses.max(axis=1).min() >= SPIKE)]
     wanted = (high - low) / max(np.diff(own).min(), cores.min() / _CELLS_TO_CORE)
     if len(law.edges) > 1 or (high - low) / most < cores.min() / _FEWEST_TO_CORE:
         return np.linspace(low, high, int(np.clip(wanted, 2, most)) + 1)
@@ -221,8 +214,6 @@ def _moved(law: Law, shifts: dict[str, np.ndarray], request: Request) -> Law:
     }
     rows = []
     for row, masses in enumerate(law.masses):
-        is_smooth = masses.max() < _SPIKE  # A point start would ring if it were interpolated.
-        for number, (name, own) in enumerate(law.edges.items()):
-            masses = Rebinning(own + shifts[name][row], edges[name], is_smooth)(masses, number)
-        rows.append(replace(law, edges=edges, masses=np.maximum(masses[None], 0.0)))
+        shifted = {name: own + shifts[name][row] for name, own in law.edges.items()}
+        rows.append(replace(law, edges=shifted, masses=masses[None]).redrawn(edges))
     return stacked(rows)

@@ -9,18 +9,20 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from ergode.distributions import distribution_of
 from ergode.engine import graph, operations
 from ergode.engine.expression import FLOAT, Expression
 from ergode.formulas.scope import tier_of
-from ergode.laws.outcomes import MOST_OUTCOMES, TooLargeError, draws_in
+from ergode.laws.outcomes import draws_in, require_room
+from ergode.laws.sites import keys_of
 
 _FARTHEST_SCORE = 7.75
-_BISECTIONS = 50
+_HELD_SCORES = np.array([-_FARTHEST_SCORE, -5.5, *range(-4, 5), 5.5, _FARTHEST_SCORE])
+_BISECTIONS = 44
 _SCAN_SPACING = 0.125
-_FINEST_SPACING = 0.0625
+_FINEST_SPACING = 0.125
 _ROUNDINGS = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide", "cast"})
 
 # Scores, and the points that they belong to.
@@ -111,13 +113,17 @@ class Pieces:
     ) -> tuple[np.ndarray, ...]:
         """For each value of a continuous draw at each point: that point, the value and its chance."""
         view = _View(constants, known, draw, given, self._later[draw])
-        cuts = [_evenly(count, 2 * _FARTHEST_SCORE), _thresholds(view, self._signs[draw], count)]
+        # The chance that a later draw crosses a shared threshold is smooth between the cuts for these scores.
+        is_shared = not {*draws_in(self._signs[draw])}.isdisjoint(view.later) and nodes is None
+        held = _HELD_SCORES if is_shared else np.zeros(1)
+        cuts = [_evenly(count, 2 * _FARTHEST_SCORE), _thresholds(view, self._signs[draw], count, held)]
         if self._is_flat[draw]:
             return _quadrature(view, cuts, 1)
         if nodes is None or self._placed is None:
             return _quadrature(view, [*cuts, _evenly(count, 0.5)], 4)
         spacing = float(np.clip((4 / resolution) ** (0.5 if view.later else 1), _FINEST_SPACING, 1.0))
-        return _quadrature(view, [*cuts, _at_nodes(view, self._placed, nodes, count, spacing)], 2)
+        cuts.append(_evenly(count, spacing))
+        return _quadrature(view, [*cuts, _at_nodes(view, self._placed, nodes, cuts)], 2)
 
 
 class _View:
@@ -134,9 +140,11 @@ class _View:
             later,
         )
 
-    def is_shared(self, roots: Sequence[Expression]) -> bool:
-        """Whether these are the same at every point."""
-        return self._known.keys().isdisjoint(each.payload for each in graph.walk(roots) if each.varying)
+    def alike(self, roots: Sequence[Expression], count: int) -> tuple[np.ndarray, np.ndarray]:
+        """One point for each kind at which these differ, and the kind of every point."""
+        used = self._known.keys() & {each.payload for each in graph.walk(roots) if each.varying}
+        rows = np.array([self._known[name] for name in used], float).reshape(len(used), count)
+        return np.unique(keys_of(rows), return_index=True, return_inverse=True)[1:]
 
     def drawn(self, points: np.ndarray, scores: np.ndarray) -> np.ndarray:
         law = self._draw.payload.recipe.assemble(
@@ -144,30 +152,21 @@ class _View:
         )
         return law.ppf(special.ndtr(scores))
 
-    def at(
-        self, roots: Sequence[Expression], points: np.ndarray, scores: np.ndarray, held: float = 0.0
-    ) -> Any:
+    def at(self, roots: Sequence[Expression], points: np.ndarray, scores: np.ndarray, held: Any = 0.0) -> Any:
         """With a first axis over the roots. Points and scores broadcast."""
         values = {**self._constants, **{name: each[points] for name, each in self._known.items()}}
         values[self._draw.payload] = self.drawn(points, scores)
         for draw in self.later:
             law = draw.payload.recipe.assemble(iter(graph.evaluate(draw.arguments, values)))
             values[draw.payload] = law.ppf(special.ndtr(held))
-        shape = np.broadcast_shapes(points.shape, scores.shape)
+        shape = np.broadcast_shapes(points.shape, scores.shape, np.shape(held))
         return np.array([np.broadcast_to(each, shape) for each in graph.evaluate(roots, values)], float)
 
 
 def _knots(spacing: float, count: int) -> np.ndarray:
     knots = np.linspace(-_FARTHEST_SCORE, _FARTHEST_SCORE, math.ceil(2 * _FARTHEST_SCORE / spacing) + 1)
-    _require_room(count * len(knots))
+    require_room(3 * count * len(knots))
     return knots
-
-
-def _require_room(count: float) -> None:
-    if count > MOST_OUTCOMES / 3:
-        raise TooLargeError(
-            "The step's continuous draws have too many outcomes to list. Use simulate instead."
-        )
 
 
 def _evenly(count: int, spacing: float) -> Cuts:
@@ -179,62 +178,64 @@ def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (np.abs(first - second) > 0).any(axis=0)
 
 
-def _thresholds(view: _View, signs: Sequence[Expression], count: int) -> Cuts:
-    """Where any of the signs changes, by bisection. A bracket that holds several changes splits in two."""
+def _thresholds(view: _View, signs: Sequence[Expression], count: int, held: np.ndarray) -> Cuts:
+    """Where any of the signs changes, with the later draws `held` at each of these scores."""
     if not signs:
         return np.empty(0), np.empty(0, int)
-    if count > 1 and view.is_shared(signs):
-        scores = _thresholds(view, signs, 1)[0]
-        return np.tile(scores, count), np.repeat(np.arange(count), len(scores))
-    knots = _knots(_SCAN_SPACING, count)
-    scan = view.at(signs, np.arange(count)[:, None], knots)
-    points, places = np.nonzero(_differ(scan[..., :-1], scan[..., 1:]))
-    lows, below, above, width = (
-        knots[places],
-        scan[:, points, places],
-        scan[:, points, places + 1],
-        knots[1] - knots[0],
-    )
-    for _ in range(_BISECTIONS if len(points) else 0):
+    firsts, kinds = view.alike(signs, count)
+    scores, found = _bisected(view, signs, np.repeat(firsts, len(held)), np.tile(held, len(firsts)))
+    table = sparse.csr_array((scores, (found // len(held), np.arange(len(found)))), (len(firsts), len(found)))
+    table = table[kinds]
+    return table.data, np.repeat(np.arange(count), np.diff(table.indptr))
+
+
+def _bisected(view: _View, signs: Sequence[Expression], points: np.ndarray, held: np.ndarray) -> Cuts:
+    """The changes, and the position of each one's point. A bracket that holds several splits in two."""
+    knots = _knots(_SCAN_SPACING, len(points))
+    scan = view.at(signs, points[:, None], knots, held[:, None])
+    rows, places = np.nonzero(_differ(scan[..., :-1], scan[..., 1:]))
+    lows, width = knots[places], knots[1] - knots[0]
+    below, above = scan[:, rows, places], scan[:, rows, places + 1]
+    for _ in range(_BISECTIONS if len(rows) else 0):
         width /= 2
-        middle = view.at(signs, points, lows + width)
+        middle = view.at(signs, points[rows], lows + width, held[rows])
         below, above = np.hstack([below, middle]), np.hstack([middle, above])
         kept = _differ(below, above)
-        points, lows = np.tile(points, 2)[kept], np.append(lows, lows + width)[kept]
+        rows, lows = np.tile(rows, 2)[kept], np.append(lows, lows + width)[kept]
         below, above = below[:, kept], above[:, kept]
-        _require_room(len(points))
-    return lows + width / 2, points
+        require_room(3 * len(rows))
+    return lows + width / 2, rows
 
 
-def _at_nodes(view: _View, placed: Expression, nodes: np.ndarray, count: int, spacing: float) -> Cuts:
-    """Even cuts, and more where the result passes a node, unless later draws will blur it anyway."""
-    knots, everywhere = _knots(spacing, count), np.arange(count)[:, None]
-    values = view.at([placed], everywhere, knots)[0]
+def _at_nodes(view: _View, placed: Expression, nodes: np.ndarray, cuts: Sequence[Cuts]) -> Cuts:
+    """Where, between these cuts, the result passes a node, unless later draws will blur it anyway."""
+    lows, highs, points = _pieces(cuts)
+    ends = lows + np.array([[1e-9], [1 - 1e-9]]) * (highs - lows)
+    values = view.at([placed], points, ends)[0]
     ranks = np.searchsorted(nodes, values)
-    passed = np.abs(np.diff(ranks)) * np.isfinite(values[:, 1:] + values[:, :-1])
+    passed = np.abs(ranks[1] - ranks[0]) * np.isfinite(values[0] + values[1])
     if view.later:
-        passed *= (values == view.at([placed], everywhere, knots, held=1.0)[0]).all(axis=1, keepdims=True)
-    _require_room(passed.sum())
-    lengths = passed.ravel()
-    strata = np.repeat(np.arange(passed.size), lengths)
-    offsets = np.arange(len(strata)) - (np.cumsum(lengths) - lengths)[strata]
-    points, places = np.divmod(strata, len(knots) - 1)
-    first, last = values[points, places], values[points, places + 1]
-    met = nodes[np.minimum(ranks[:, 1:], ranks[:, :-1]).ravel()[strata] + offsets]
-    scores = knots[places] + (met - first) / (last - first) * (knots[1] - knots[0])
-    # The last draw needs no cuts where it has no effect, as in a branch that is not taken.
-    matters = np.flatnonzero((values != values[:, :1]).any(axis=1) | bool(view.later))
-    return np.append(scores, np.tile(knots, len(matters))), np.append(points, np.repeat(matters, len(knots)))
+        passed *= (values == view.at([placed], points, ends, held=1.0)[0]).all(axis=0)
+    require_room(3 * passed.sum())
+    pieces = np.repeat(np.arange(len(passed)), passed)
+    offsets = np.arange(len(pieces)) - (np.cumsum(passed) - passed)[pieces]
+    first, last = values[:, pieces]
+    shares = (nodes[ranks.min(axis=0)[pieces] + offsets] - first) / (last - first)
+    return lows[pieces] + shares * (highs - lows)[pieces], points[pieces]
+
+
+def _pieces(cuts: Sequence[Cuts]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The two ends of each stretch between neighbouring cuts, and its point."""
+    scores, points = map(np.concatenate, zip(*cuts, strict=True))
+    order = np.argsort(scores + 4 * _FARTHEST_SCORE * points, kind="stable")
+    scores, points = scores[order], points[order]
+    inside = np.flatnonzero((points[1:] == points[:-1]) & (scores[1:] > scores[:-1]))
+    return scores[inside], scores[inside + 1], points[inside]
 
 
 def _quadrature(view: _View, cuts: Sequence[Cuts], size: int) -> tuple[np.ndarray, ...]:
     """Each piece between two cuts gets its exact chance, shared among the nodes of a Gauss rule."""
-    scores, points = map(np.concatenate, zip(*cuts, strict=True))
-    order = np.argsort(scores)
-    order = order[np.argsort(points[order], kind="stable")]
-    scores, points = scores[order], points[order]
-    inside = np.flatnonzero((points[1:] == points[:-1]) & (scores[1:] > scores[:-1]))
-    lows, highs, points = scores[inside], scores[inside + 1], points[inside]
+    lows, highs, points = _pieces(cuts)
     side = np.where(lows > 0, -1.0, 1.0)  # A small chance in the upper tail keeps its digits.
     chances = np.abs(special.ndtr(side * highs) - special.ndtr(side * lows))
     places, shares = special.roots_legendre(size)
