@@ -51,3 +51,23 @@ def test_masked_entries_are_refused():
         eg.Table([0, 1], masked)
     model = eg.Process({"x": 0.0}, {"a": np.ma.array([1.0, 3.0])}, drift={"x": "mean(a)"})
     assert model.simulate(1)["x"].item() == pytest.approx(2)
+
+
+BIRTHS, DEATHS = [4.0, 3.0, 2.0, 1.0, 0.0], [0.0, 1.0, 2.0, 3.0, 4.0]
+
+
+@pytest.mark.parametrize(
+    ("birth", "death"),
+    [("up[n]", "down[n]"), (lambda n: BIRTHS[n], "leaving"), ("up[n] if n < 4 else 0", "n")],
+)
+def test_rates_indexed_by_a_count_are_joined_by_straight_lines(birth, death):
+    jumps = [eg.Jump(birth, {"n": 1}), eg.Jump(death, {"n": -1})]
+    urn = eg.Process({"n": 0}, {"up": BIRTHS, "down": DEATHS}, jumps=jumps, let={"leaving": "down[n]"})
+    times = np.array([0.3, 1.0])
+    mean = 2 * (1 - np.exp(-2 * times))
+    smooth = urn.mean_field().simulate(times)
+    np.testing.assert_allclose([smooth["n"][0], smooth["leaving"][0]], [mean, mean], rtol=2e-3)
+    if death != "n":
+        ends = urn.langevin().simulate(3, 2000, rng=1, dt=0.01)["n"].values
+        assert 0 <= ends.min() < ends.max() <= 4
+        assert abs(ends.mean() - 2) < 4.5 * ends.std() / np.sqrt(ends.size)

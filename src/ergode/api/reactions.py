@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,12 +11,13 @@ from typing import Any
 
 from ergode.api.process import Process
 from ergode.errors import ModelError, choices
+from ergode.formulas.parameters import brief
 from ergode.formulas.parts import Discrete, Jump, named
 from ergode.formulas.scope import names_in
 
-_ARROW = re.compile(r"(<-+>|<=+>|⇌|⇄|↔|-+>|=+>|→)")
+_ARROW = re.compile(r"(<-{1,9}>|<={1,9}>|⇌|⇄|↔|-{1,9}>|={1,9}>|→)")
 _ONE_WAY = re.compile(r"-+>|=+>|→")
-_TERM = re.compile(r"(?:([0-9]{1,15})\s*\*?\s*)?([^\W\d]\w*)")
+_TERM = re.compile(r"(?:([0-9]{1,15}+)\s*+\*?\s*+)?(\S+)")
 _NOTHING = ("", "0", "∅")
 _HIGHEST_ORDER = 50
 _EXAMPLES = "Write it like 'A + 2 B -> C', '0 -> A' or 'A <-> B'."
@@ -81,7 +83,7 @@ def _directions(text: str, rates: Any) -> Iterator[tuple[str, Counter[str], Coun
     """For each way that a reaction runs: its name, reactants, products and rate."""
     parts = [part.strip() for part in _ARROW.split(text)]
     if len(parts) != 3:
-        raise ModelError(f"The reaction {text!r} must have exactly one arrow. {_EXAMPLES}")
+        raise ModelError(f"The reaction {brief(text)} must have exactly one arrow. {_EXAMPLES}")
     left, arrow, right = parts
     used, made = _side(left, text), _side(right, text)
     if not used and not made:
@@ -101,10 +103,10 @@ def _directions(text: str, rates: Any) -> Iterator[tuple[str, Counter[str], Coun
 def _side(side: str, text: str) -> Counter[str]:
     counts: Counter[str] = Counter()
     for term in () if side in _NOTHING else side.split("+"):
-        if not (match := _TERM.fullmatch(term.strip())):
+        if not (match := _TERM.fullmatch(term.strip())) or not match[2].isidentifier():
             raise ModelError(
-                f"In the reaction {text!r}, {term.strip()!r} is not a species or a whole number of one. "
-                f"{_EXAMPLES}"
+                f"In the reaction {brief(text)}, {brief(term.strip())} is not a species or a whole number "
+                f"of one. {_EXAMPLES}"
             )
         counts[match[2]] += int(match[1] or 1)
     return counts
@@ -113,8 +115,10 @@ def _side(side: str, text: str) -> Counter[str]:
 def _jump(name: str, used: Counter[str], made: Counter[str], rate: Any, varying: Collection[str]) -> Jump:
     change = {each: made[each] - used[each] for each in (*used, *made) if made[each] != used[each]}
     given = rate.formula if isinstance(rate, Rate) else rate
-    if isinstance(given, numbers.Real) and not 0 <= float(given) < math.inf:
-        raise ModelError(f"The rate of the reaction {name!r} is {given}. It must be finite and not negative.")
+    if isinstance(given, numbers.Real) and not 0 <= given <= sys.float_info.max:
+        raise ModelError(
+            f"The rate of the reaction {name!r} is {brief(given)}. It must be finite and not negative."
+        )
     if isinstance(rate, Rate):
         return Jump(given, change, name=name)
     if used.total() > _HIGHEST_ORDER:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 from numba.core import caching
+from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 import ergode
@@ -84,6 +85,13 @@ class _Cache(caching.FunctionCache):
         super().__init__(function)
         _digest_of(function.__code__.co_filename)  # Now, while the file is surely what was imported.
         self._cache_file = _SealedFiles(function, self.cache_path, self._impl.filename_base)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(
+            context
+        )  # All that saved code needs. Numba would also import all that it compiles with.
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
 
     def _guard_against_spurious_io_errors(self) -> Any:
         return contextlib.suppress(OSError)  # A missing file or a full disk costs only a compilation.

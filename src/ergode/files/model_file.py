@@ -9,7 +9,7 @@ from typing import Any
 
 import ergode
 from ergode.errors import ModelError, choices
-from ergode.formulas.parameters import Table
+from ergode.formulas.parameters import Table, brief
 from ergode.formulas.parts import Discrete, Domain, Event, Jump, NonNegative, Periodic, Reflecting
 
 FORMAT = 1
@@ -21,17 +21,21 @@ _OBSERVATIONS = ("observe", "reset", "covariates")
 _KEYS = ("format", "title", *_SHARED, *_CONTINUOUS, "reactions", "step", "chain", *_OBSERVATIONS)
 _CHAIN_KEYS = ("states", "matrix", "rates", "start", "start_law", "absorbing", "normalize")
 _DOMAINS = {kind.__name__.lower(): kind for kind in (Reflecting, Periodic, NonNegative, Discrete)}
+# TOML's parser takes quadratic time over the parts of one dotted key.
+_ENDLESS_KEY = re.compile(
+    r"""(?:^|[{,])[ \t\[]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}""", re.M
+)
 
 
 def read_model(path: str | os.PathLike[str]) -> Any:
     """The model in a TOML file, or in an SBML file (.xml or .sbml)."""
     path = Path(path)
+    if path.stat().st_size > LARGEST_FILE:
+        raise ModelError(f"{path.name} is larger than {LARGEST_FILE // 10**6} MB, which no model file is.")
     if path.suffix.lower() in (".xml", ".sbml"):
         from ergode.files.sbml import read_sbml  # Its library is optional.
 
         return read_sbml(path)
-    if path.stat().st_size > LARGEST_FILE:
-        raise ModelError(f"{path.name} is larger than {LARGEST_FILE // 10**6} MB, which no model file is.")
     try:
         return model_from_text(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
@@ -41,14 +45,21 @@ def read_model(path: str | os.PathLike[str]) -> Any:
 
 
 def model_from_text(text: str) -> Any:
-    if re.search(r'"[^"\n]*<Python (function|object): ', text):
+    if "<Python " in text and re.search(r'^[^"\n]*+"[^\n]*<Python (function|object): ', text, re.M):
         raise ModelError("It only describes a Python function. Write that formula as a string.")
     try:
-        return _build(tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
-        raise ModelError(f"It is not valid TOML: {error}. Formulas go in quotes.") from None
+        return _build(_parsed(text))
     except RecursionError:
         raise ModelError("It is nested too deeply to be a model.") from None
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    if _ENDLESS_KEY.search(text):
+        raise RecursionError
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise ModelError(f"It is not valid TOML: {error}. Formulas go in quotes.") from None
 
 
 def as_label(value: Any) -> Any:
@@ -94,13 +105,15 @@ def _parameter(name: str, value: Any) -> Any:
 
 
 def _domain(name: str, text: Any) -> Domain:
-    match = re.fullmatch(r"\s*(\w+)\s*(?:\((.*)\))?\s*", text, re.DOTALL) if isinstance(text, str) else None
+    match = (
+        re.fullmatch(r"(\w++)\s*+(?:\((.*)\))?", text.strip(), re.DOTALL) if isinstance(text, str) else None
+    )
     kind = _DOMAINS.get(match[1].lower()) if match else None
     ends = _split_at_commas(match[2] or "") if match else []
     if kind is None or len(ends) > (0 if kind is NonNegative else 2):
         raise ModelError(
             f'The domain of {name!r} must be like "Reflecting(0, None)", "Periodic(0, 2*pi)", '
-            f'"NonNegative()" or "Discrete()", not {text!r}.'
+            f'"NonNegative()" or "Discrete()", not {brief(text)}.'
         )
     return kind(*(None if end.lower() == "none" else end for end in ends))
 
@@ -111,7 +124,8 @@ def _split_at_commas(text: str) -> list[str]:
     for position, character in enumerate(text):
         depth += (character in "([") - (character in ")]")
         if character == "," and not depth:
-            parts, start = [*parts, text[start:position].strip()], position + 1
+            parts.append(text[start:position].strip())
+            start = position + 1
     return [*parts, text[start:].strip()] if text.strip() else []
 
 
@@ -202,7 +216,7 @@ def _build(given: dict[str, Any]) -> Any:
     version = next((value for key, value in given.items() if key.lower() == "format"), FORMAT)
     if version not in (FORMAT, str(FORMAT)):
         raise ModelError(
-            f"It has format = {version!r}, and this Ergode reads format {FORMAT}. Upgrade Ergode."
+            f"It has format = {brief(version)}, and this Ergode reads format {FORMAT}. Upgrade Ergode."
         )
     document = _fields(given, "The file", _KEYS, () if "chain" in map(str.lower, given) else ("state",))
     hidden = _chain(document) if "chain" in document else _process(document)

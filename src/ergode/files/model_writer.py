@@ -9,14 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
 
-from ergode.api.chain_base import Chain
 from ergode.distributions import Distribution
 from ergode.files.model_file import FORMAT
 from ergode.formulas.parameters import Parameters, Table
 from ergode.formulas.parts import Domain, Event, Jump, NonNegative
+from ergode.formulas.scipy_laws import converted
 
 _LINE = 100
 
@@ -39,7 +37,7 @@ def model_text(model: Any, title: str | None = None) -> str:
 
 
 def _document(model: Any) -> dict[str, Any]:
-    if isinstance(model, Chain):
+    if hasattr(model, "_matrix"):
         return {"chain": _chain(model)}
     if hasattr(model, "hidden"):
         seen = {"observe": model._observe, "reset": model.reset, "covariates": model._observations.covariates}
@@ -61,7 +59,7 @@ def _params(parameters: Parameters) -> dict[str, Any]:
 
 
 def _correlation(given: Any) -> dict[str, Any]:
-    if isinstance(given, pd.DataFrame):
+    if hasattr(given, "columns"):
         names = list(given.columns)
         given = {(a, b): given.loc[a, b] for place, a in enumerate(names) for b in names[place + 1 :]}
     rows: dict[str, Any] = {}
@@ -70,9 +68,9 @@ def _correlation(given: Any) -> dict[str, Any]:
     return rows
 
 
-def _chain(chain: Chain) -> dict[str, Any]:
+def _chain(chain: Any) -> dict[str, Any]:
     matrix, law = chain._matrix, chain._start
-    if sparse.issparse(matrix):
+    if hasattr(matrix, "tocoo"):
         entries = matrix.tocoo()
         matrix = {"rows": entries.row, "columns": entries.col, "values": entries.data}
     states = [label if isinstance(label, numbers.Real | tuple) else str(label) for label in chain.states]
@@ -130,7 +128,8 @@ def _formula(value: Any) -> str:
         return repr(value)
     if isinstance(value, Domain):
         return f"{type(value).__name__}({_formula(value.low)}, {_formula(value.high)})"
-    if isinstance(value, Distribution):
+    if isinstance(law := converted(value), Distribution):
+        value = law
         given = (f"{name}={_formula(each)}" for name, each in value._given.items() if each is not None)
         return f"{type(value).__name__}({', '.join(given)})"
     try:

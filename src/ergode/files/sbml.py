@@ -1,8 +1,10 @@
 """Read an SBML file, of level 2 or 3, as a jump process. Whatever is not supported is refused by name."""
 
+import contextlib
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from xml.parsers import expat
 
 from ergode.api.process import Process
 from ergode.errors import ModelError
@@ -17,16 +19,38 @@ from ergode.files.sbml_events import read_events
 from ergode.files.sbml_reactions import read_reaction
 from ergode.files.sbml_symbols import Symbols
 
+DEEPEST_ELEMENT, MOST_OPERANDS = 1000, 20_000
+_OPERANDS = frozenset("apply ci cn csymbol piece piecewise true false pi exponentiale".split())
+
 
 def read_sbml(path: str | PathLike[str]) -> Process:
     """The model in an SBML file. Species are amounts, and each kinetic law is a propensity."""
-    Path(path).open("rb").close()  # Python's errors for a missing file say more than libSBML's.
-    document = libsbml.readSBMLFromFile(str(path))  # It owns the model, and must outlive every use of it.
     try:
+        _check_size(Path(path))
+        document = libsbml.readSBMLFromFile(str(path))  # It owns the model, and must outlive every use of it.
         _check(document)
         return _process(document.getModel())
-    except ModelError as error:
-        raise ModelError(f"{Path(path).name}: {error}") from None
+    except (ModelError, RecursionError) as error:
+        problem = error if isinstance(error, ModelError) else "Its formulas are nested too deeply."
+        raise ModelError(f"{Path(path).name}: {problem}") from None
+
+
+def _check_size(path: Path) -> None:
+    """libSBML recurses through elements, and through the terms of a sum, until the process crashes."""
+    parser, children = expat.ParserCreate(), [0]
+
+    def opened(tag: str, _attributes: Any) -> None:
+        children[-1] += tag.rpartition(":")[2] in _OPERANDS
+        children.append(0)
+        if len(children) > DEEPEST_ELEMENT or children[-2] > MOST_OPERANDS:
+            raise ModelError(
+                f"Line {parser.CurrentLineNumber} is nested more than {DEEPEST_ELEMENT:,} deep, or has more "
+                f"than {MOST_OPERANDS:,} terms. Split the formula with assignment rules."
+            )
+
+    parser.StartElementHandler, parser.EndElementHandler = opened, lambda _: children.pop()
+    with path.open("rb") as file, contextlib.suppress(expat.ExpatError, LookupError):  # libSBML says more.
+        parser.ParseFile(file)
 
 
 def _check(document: Any) -> None:

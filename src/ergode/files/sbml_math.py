@@ -3,13 +3,15 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import libsbml
 
 from ergode.errors import ModelError
 from ergode.formulas.strings import LONGEST_FORMULA
+
+_MOST_CALLS = 20_000
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,12 @@ def filled(pattern: str, parts: Sequence[Formula], operator: str = "") -> Formul
 def joined(operator: str, parts: Sequence[Formula]) -> Formula:
     if len(parts) == 1:
         return parts[0]
-    return filled(f"({f' {operator} '.join(['{}'] * len(parts))})", parts, operator)
+    pattern = f" {operator} ".join(["{}"] * len(parts))
+    if any({operator, parts[0].operator} <= rank for rank in ({"+", "-"}, {"*", "/"})):
+        # As a - b - c. With its brackets, a long difference would pass for deep nesting.
+        whole = filled(f"({pattern})", [replace(parts[0], text=parts[0].text[1:-1]), *parts[1:]], operator)
+        return replace(whole, parts=tuple(parts))
+    return filled(f"({pattern})", parts, operator)
 
 
 def _by_type(prefix: str, table: Mapping[str, Any]) -> dict[int, Any]:
@@ -166,8 +173,8 @@ class Translator:
         if definition.getNumArguments() != len(given):
             raise ModelError(f"{called!r} takes {definition.getNumArguments()} arguments, not {len(given)}")
         self._calls += 1
-        if self._calls > LONGEST_FORMULA:
-            raise ModelError(f"it expands to more than {LONGEST_FORMULA:,} function calls")
+        if self._calls > _MOST_CALLS:
+            raise ModelError(f"it expands to more than {_MOST_CALLS:,} function calls")
         names = (definition.getArgument(position).getName() for position in range(len(given)))
         return self.read(definition.getBody(), dict(zip(names, given, strict=True)))
 

@@ -73,6 +73,7 @@ class Symbols:
         self._in_state = {*self.variables}
         self._locals = {each.getId(): self._local_parameters(each) for each in model.getListOfReactions()}
         self._initial: dict[str, Formula] = {}
+        self._laws: dict[tuple[str, bool], Formula] = {}
         self._open: list[str] = []
 
     def fresh(self, wanted: str) -> str:
@@ -157,7 +158,10 @@ class Symbols:
         element = self.element(identifier, "it uses")
         if isinstance(element, libsbml.Reaction):
             label = f"the kinetic law of {identifier!r}"
-            return self.read(element.getKineticLaw().getMath(), label, at_start, self._locals[identifier])
+            if (identifier, at_start) not in self._laws:  # Laws that use each other would be read endlessly.
+                law, local = element.getKineticLaw().getMath(), self._locals[identifier]
+                self._laws[identifier, at_start] = self.read(law, label, at_start, local)
+            return self._laws[identifier, at_start]
         name = self.names[identifier]
         is_named = name in self.params or identifier in self._in_state or identifier in self.rules
         held = sbml_math.name(name) if is_named and not at_start else self.start(identifier)

@@ -43,36 +43,34 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 @functools.lru_cache(maxsize=1024)
-def global_names(code: types.CodeType) -> frozenset[str]:
+def _steps(code: types.CodeType) -> list[dis.Instruction]:
+    """Those that load a name or handle an exception, in the code and the functions defined in it."""
     steps = (step for each in _codes(code) for step in dis.get_instructions(each))
-    return frozenset(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    return [step for step in steps if step.opcode in dis.hasname or "_EXC" in step.opname]
 
 
-@functools.lru_cache(maxsize=1024)
+def global_names(code: types.CodeType) -> set[str]:
+    return {step.argval for step in _steps(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+
+
 def catches_exceptions(code: types.CodeType) -> bool:
     """Whether the code has an `except` or `finally` clause, as opposed to only `with` blocks."""
-    names = [step.opname for each in _codes(code) for step in dis.get_instructions(each)]
+    names = [step.opname for step in _steps(code)]
     return names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
 
 
-@functools.lru_cache(maxsize=1024)
 def _mentions_randomness(code: types.CodeType) -> bool:
-    steps = (step for each in _codes(code) for step in dis.get_instructions(each))
     return any(
-        (
-            step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_NAME")
-            and step.argval in _RANDOM_NAMES
-        )
+        (step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and step.argval in _RANDOM_NAMES)
         or (step.opname.startswith("IMPORT_") and step.argval in ("random", "numpy.random"))
-        for step in steps
+        for step in _steps(code)
     )
 
 
 def _calls_sample(code: types.CodeType) -> bool:
-    steps = dis.get_instructions(code) if "sample" in code.co_names else ()
     return any(
         step.argval == "sample" and (step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr)
-        for step in steps
+        for step in _steps(code)
     )
 
 
@@ -88,8 +86,7 @@ def _is_of_scipy(value: Any) -> bool:
 
 def refuse_randomness(value: Any) -> None:
     """A generator of the user's own would be frozen by tracing, and would ignore the seed."""
-    is_maker = any(value is each for each in _RANDOM_MAKERS)
-    if is_maker or isinstance(getattr(value, "__self__", value), GENERATORS):
+    if id(value) in map(id, _RANDOM_MAKERS) or isinstance(getattr(value, "__self__", value), GENERATORS):
         raise ModelError(OWN_RANDOMNESS)
 
 

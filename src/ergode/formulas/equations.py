@@ -11,7 +11,7 @@ from ergode.engine import graph
 from ergode.engine.expression import Expression, symbol
 from ergode.engine.functions import maximum
 from ergode.errors import ModelError, capitalised, choices
-from ergode.formulas.examples import Examples, evaluate_typically
+from ergode.formulas.examples import Examples, evaluate_typically, has_draws
 from ergode.formulas.noise import Noise
 from ergode.formulas.parameters import Parameters, check_name
 from ergode.formulas.parts import Domain, Event, Jump, NonNegative
@@ -188,6 +188,10 @@ class Equations:
         return EventRule(
             values, [entry for each in times for entry in np.asarray(each, object).flat], None, True
         )
+
+    @functools.cached_property
+    def fixed_starts(self) -> dict[str, Term]:
+        return {name: term for name, term in self.start.items() if not has_draws([term.expression])}
 
     @functools.cached_property
     def dynamics(self) -> list[Expression]:

@@ -1,6 +1,7 @@
 """A model's parameters: numbers, arrays and tables. Kernels take them as data."""
 
 import functools
+import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +18,17 @@ RESERVED = ("t", "time", "path")
 _PIECE = ("origin", "level", "slope")
 
 
+def brief(value: Any) -> str:
+    """For a message: what the user gave, which may be of any size."""
+    shown = reprlib.Repr()
+    shown.maxstring = shown.maxother = 80
+    shown.maxlevel = 2
+    return shown.repr(value)
+
+
 def check_name(name: Any, role: str, reserved: Iterable[str] = RESERVED) -> str:
     if not isinstance(name, str) or not name.isidentifier() or name in ("and", "or", "not", "if", "else"):
-        raise ModelError(f"{name!r} cannot name a {role}. Use letters, digits and _, starting with a letter.")
+        raise ModelError(f"{brief(name)} cannot name a {role}. Use letters, digits and _, a letter first.")
     if name in reserved:
         raise ModelError(f"{name!r} is reserved, and cannot name a {role}. Choose another name.")
     return name
@@ -41,7 +50,9 @@ def _numbers(value: Any, label: str) -> np.ndarray:
             raise TypeError
         array = np.array(given, float, order="C")
     except (TypeError, ValueError, OverflowError):
-        raise ModelError(f"{label} must be a number or a regular array of numbers, not {value!r}.") from None
+        raise ModelError(
+            f"{label} must be a number or a regular array of numbers, not {brief(value)}."
+        ) from None
     array.flags.writeable = False
     return array
 
@@ -86,7 +97,7 @@ class Table:
 
 
 def _checked(name: str, value: Any) -> Any:
-    if isinstance(value, Table):
+    if isinstance(value, Table) or (type(value) is float and value == value):
         return value
     for labels in getattr(value, "axes", ()):
         if labels.dtype.kind in "iu" and list(labels) != list(range(len(labels))):
@@ -104,26 +115,35 @@ class Parameters:
     """Immutable values by name. Two with the same `layout` can share compiled code."""
 
     def __init__(self, given: Mapping[str, Any], reserved: Iterable[str] = RESERVED) -> None:
-        self._reserved = tuple(reserved)
-        self.values = {
-            check_name(name, "parameter", reserved): _checked(name, each) for name, each in given.items()
+        reserved = tuple(reserved)
+        self._take(
+            {check_name(name, "parameter", reserved): each for name, each in given.items()}, {}, frozenset()
+        )
+
+    def _take(self, given: Mapping[str, Any], earlier: Mapping[str, Any], integers: frozenset[str]) -> None:
+        self.values = {**earlier, **{name: _checked(name, each) for name, each in given.items()}}
+        self.integers = integers | {
+            name
+            for name, each in given.items()
+            if type(each) is not float and np.asarray(each).dtype.kind in "iu"
         }
-        self.integers = frozenset(name for name in given if np.asarray(given[name]).dtype.kind in "iu")
-        self.tables = {name: value for name, value in self.values.items() if isinstance(value, Table)}
-        self.numbers = {name: value for name, value in self.values.items() if isinstance(value, float)}
-        self.arrays = {name: value for name, value in self.values.items() if isinstance(value, np.ndarray)}
+        self.numbers = {name: value for name, value in self.values.items() if type(value) is float}
+        others = {name: value for name, value in self.values.items() if name not in self.numbers}
+        self.tables = {name: value for name, value in others.items() if isinstance(value, Table)}
+        self.arrays = {name: value for name, value in others.items() if isinstance(value, np.ndarray)}
 
     def updated(self, changes: Mapping[str, Any]) -> "Parameters":
         for name in changes.keys() - self.values.keys():
             raise ModelError(f"The model has no parameter {name!r}. {choices(name, self.values)}")
-        updated = Parameters({**self.values, **changes}, self._reserved)
-        updated.integers |= self.integers
+        updated = object.__new__(Parameters)
+        updated._take(changes, self.values, self.integers)
         return updated
 
     @functools.cached_property
     def layout(self) -> tuple[Any, ...]:
         return tuple(
-            (name, "table" if name in self.tables else np.shape(each)) for name, each in self.values.items()
+            (name, "table" if name in self.tables else getattr(each, "shape", ()))
+            for name, each in self.values.items()
         )
 
     @functools.cached_property

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ergode.errors import ModelError
+from ergode.formulas.parameters import brief
 
 
 def named(given: Any, label: str) -> dict[Any, Any]:
@@ -14,7 +15,7 @@ def named(given: Any, label: str) -> dict[Any, Any]:
         return {}
     if not isinstance(given, Mapping | MappingProxyType) and not hasattr(given, "items"):
         raise ModelError(
-            f"{label} must be a dict from names to formulas, such as {{'x': ...}}, not {given!r}."
+            f"{label} must be a dict from names to formulas, such as {{'x': ...}}, not {brief(given)}."
         )
     return dict(given.items())
 

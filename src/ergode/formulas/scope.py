@@ -18,7 +18,7 @@ from ergode.formulas import failures, functions, strings
 from ergode.formulas.branches import entries_in, map_entries, parameters_of
 from ergode.formulas.examples import Examples, evaluate_typically
 from ergode.formulas.failures import Failure
-from ergode.formulas.parameters import check_name, refuse_masked
+from ergode.formulas.parameters import brief, check_name, refuse_masked
 from ergode.formulas.scipy_laws import converted
 from ergode.formulas.stored import StoredArray, spelled_out
 from ergode.formulas.survey import Survey
@@ -231,7 +231,12 @@ def _constant(formula: Any, label: str) -> Any:
         numbers = np.asarray(None)
     if numbers.dtype.kind not in "biuf":
         raise ModelError(
-            f"{capitalised(label)} must be a number, a string, a function or a distribution, not {formula!r}."
+            f"{capitalised(label)} must be a number, a string, a function or a distribution, "
+            f"not {brief(formula)}."
+        )
+    if numbers.size > arrays.MOST_TRACED_ENTRIES:
+        raise ModelError(
+            f"{capitalised(label)} has {numbers.size:,} entries. Make so large an array a parameter."
         )
     if np.isnan(numbers).any():
         raise ModelError(f"{capitalised(label)} is NaN.")
@@ -250,6 +255,5 @@ def in_order_of_use(formulas: Mapping[str, Any]) -> list[str]:
         }
         return list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
-        raise ModelError(
-            f"These values depend on each other in a circle: {' -> '.join(error.args[1])}."
-        ) from None
+        circle = error.args[1] if len(error.args[1]) < 12 else [*error.args[1][:10], "..."]
+        raise ModelError(f"These values depend on each other in a circle: {' -> '.join(circle)}.") from None

@@ -1,6 +1,7 @@
 """Replace a model's jumps by the drift and the noise that they give on average."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from ergode.distributions import Bernoulli, Binomial, Distribution, distribution
 from ergode.engine import graph
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import FLOAT, Expression, cast, symbol, where
-from ergode.engine.functions import maximum, sqrt, total
+from ergode.engine.functions import floor, isnan, maximum, sqrt, total
 from ergode.engine.operations import COMPARISONS
 from ergode.errors import ModelError
 from ergode.formulas.equations import Description, JumpRule
@@ -18,8 +19,10 @@ from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import Discrete, Domain, NonNegative, Reflecting
 from ergode.formulas.scope import Term
 from ergode.formulas.system import System
+from ergode.formulas.wholeness import is_whole
 
 _LARGEST_PROBED_FALL = 16
+_MOST_JOINED_INDICES = 6
 
 # For each variable, its ends, each with the direction that leads away from it.
 Ends = Mapping[str, list[tuple[Expression, float]]]
@@ -34,16 +37,24 @@ def smoothed(description: Description, system: System, noisy: bool) -> Descripti
     domain = {name: each for name, each in domain.items() if each != Reflecting()}
     # Nothing in the jump model acts at these ends, so its smooth version must not be pushed across them.
     ends = {name: _natural_ends(name, description, system) for name in changed if name in domain}
-    starts = {name: term.expression for name, term in equations.start.items() if name in system.start}
-    drift = {name: [equations.drift.get(name, cast(0.0))] for name in (*equations.flowing, *changed)}
+    for name, top in _table_tops(system).items():
+        if name in ends and domain[name] == NonNegative():
+            domain[name], ends[name] = Reflecting(0, top), [*ends[name], (cast(top), -1.0)]
+    joined = functools.partial(_joined, whole=(system.discrete - changed.keys()) | system.parameters.whole)
+    starts = {name: term.expression for name, term in equations.fixed_starts.items()}
+    drift = {name: [joined(equations.drift.get(name, cast(0.0)))] for name in (*equations.flowing, *changed)}
     noise: dict[str, dict[Any, Expression]] = {
-        name: {equations.noise.sources[source]: factor for source, factor in factors.items()}
+        name: {equations.noise.sources[source]: joined(factor) for source, factor in factors.items()}
         for name, factors in equations.noise.factors.items()
     }
     for number, jump in enumerate(equations.jumps):
         near = {name: ends.get(name, []) for name in jump.change}
         counts = {name: each for name, each in near.items() if name in system.discrete}
-        rate, parts = _clipped(_ramped(jump.rate.expression, counts), starts), _moments(jump)
+        rate = _clipped(joined(_ramped(jump.rate.expression, counts)), starts)
+        parts = {
+            name: {draw: joined(each) for draw, each in amounts.items()}
+            for name, amounts in _moments(jump).items()
+        }
         root = sqrt(rate * _taper(rate, parts, near))
         for name, amounts in parts.items():
             drift[name].append(rate * amounts[0])
@@ -53,15 +64,64 @@ def smoothed(description: Description, system: System, noisy: bool) -> Descripti
                     for draw, amount in amounts.items()
                 }
             )
+    lets = {name: term.expression for name, term in equations.lets.items()}
     return replace(
         description,
         drift={name: total(terms) for name, terms in drift.items()},
         noise=noise if noisy else {},
         jumps=(),
+        let={
+            **description.let,
+            **{name: new for name, old in lets.items() if (new := joined(old)) is not old},
+        },
         correlation=description.correlation if noisy else None,
         calculus="ito",
         domain=domain,
     )
+
+
+def _indices(*roots: Expression) -> Iterator[tuple[Expression, float]]:
+    """Each index that varies, with its array's length, from the tests that `stored.position_in` makes."""
+    for each in graph.walk(roots):
+        if each.operation == "and" and (test := each.arguments[1]).operation == "equal":
+            index, rounded = test.arguments
+            if rounded is floor(index) and each.arguments[0].operation == "and":
+                yield index, each.arguments[0].arguments[1].arguments[1].payload
+
+
+def _joined(value: Expression, whole: Collection[str], depth: int = 0) -> Expression:
+    """An array says nothing of what lies between two counts. Join the values there by straight lines."""
+    index = next((each for each, _ in _indices(value) if not is_whole(each, whole)), None)
+    if index is None:
+        return value
+    if depth == _MOST_JOINED_INDICES:
+        raise ModelError(f"A formula has more than {depth} indices that are counts, too many to make smooth.")
+    below, above = (
+        _joined(graph.rewrite([value], {index: floor(index) + step}.get)[0], whole, depth + 1)
+        for step in (0, 1)
+    )
+    return where(isnan(above), below, below + (above - below) * (index - floor(index)))
+
+
+def _table_tops(system: System) -> dict[str, float]:
+    """For each count that indexes the rates, the last entry, if no jump leads beyond it."""
+    jumps, tops = system.equations.jumps, {}
+    for index, length in _indices(*(jump.rate.expression for jump in jumps)):
+        if index.operation == "symbol" and len(system.start) == len(system.equations.variables):
+            name, point = index.payload, system.values() | system.start
+            rates = graph.evaluate(
+                (jump.rate.expression for jump in jumps), point | {name: np.array([length - 1, length])}
+            )
+            rates = [np.broadcast_to(rate, 2) for rate in rates]
+            rising = (rate[0] for jump, rate in zip(jumps, rates, strict=True) if _may_rise(jump, name))
+            if not any(rising) and any(np.isnan(rate[1]) for rate in rates):
+                tops[name] = length - 1
+    return tops
+
+
+def _may_rise(jump: JumpRule, name: str) -> bool:
+    change = jump.change[name].expression if name in jump.change else cast(0.0)
+    return not change.is_constant or change.payload > 0
 
 
 def _continuous(domain: Domain) -> Domain:
@@ -90,6 +150,8 @@ def _inferred_walls(system: System) -> dict[str, Domain]:
     generator = np.random.default_rng(0)
     anywhere = system.values(0.37) | {name: generator.uniform(2, 50, 8) for name in system.parameters.numbers}
     anywhere |= {name: generator.integers(1, 50, 8).astype(float) for name in equations.names}
+    indexing = graph.symbols_in(*(index for index, _ in _indices(*equations.dynamics)))
+    anywhere |= {name: system.start[name] for name in indexing & system.start.keys()}
     for jump in equations.jumps:
         safe -= {name for name in safe & jump.change.keys() if not _stops_at_zero(jump, name, anywhere)}
     return {name: NonNegative() for name in equations.names if name in safe}

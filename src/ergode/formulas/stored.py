@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ergode.engine import arrays, lazy
-from ergode.engine.expression import FLOAT, Expression, cast, element, where
+from ergode.engine.expression import BOOL, FLOAT, Expression, cast, element, kind_of, where
 from ergode.engine.functions import floor, pick
 from ergode.engine.selections import Selection, has_unknown_ends, within
 from ergode.formulas import failures
@@ -17,6 +17,8 @@ from ergode.formulas import failures
 def position_in(index: Any, length: int, name: str) -> Expression:
     """An index as a position that is always safe to read. One out of range is reported as a failure."""
     index = cast(index, FLOAT)
+    if index.is_constant and index.payload.is_integer() and -length <= index.payload < length:
+        return cast(index.payload % length)
     valid = (index >= -length) & (index < length) & (index == floor(index))
     message = (
         f"index {{:g}} is out of range for {name}, whose indices are the whole numbers 0 to {length - 1}"
@@ -39,6 +41,26 @@ def _selection(values: np.ndarray, key: slice) -> Selection:
     return Selection(arrays.wrap(values), within(key, np.arange(len(values))))
 
 
+def _is_unknown(key: Any) -> bool:
+    return isinstance(key, StoredArray) or arrays.is_symbolic(key) or has_unknown_ends(key)
+
+
+def _rows(values: Any, indices: Any, rest: list[Any]) -> Any:
+    """`values[indices, *rest]`. As in NumPy, further arrays of indices go in step with the first."""
+    indices = arrays.plain(indices)
+    if any(kind_of(each) is BOOL for each in indices.flat):
+        raise TypeError("a condition cannot pick entries; write where(condition, values, 0)")
+    if indices.size * math.prod(values.shape[1 + len(rest) :]) > arrays.MOST_TRACED_ENTRIES:
+        raise TypeError("the indices pick too many entries to trace one by one")
+    others = [
+        np.broadcast_to(arrays.plain(each), indices.shape) if np.ndim(each) else [each] * len(indices)
+        for each in rest
+    ]
+    return arrays.wrap(
+        arrays.plain([spelled_out(take(values, key)) for key in zip(indices, *others, strict=True)])
+    )
+
+
 def take(values: Any, key: Any) -> Any:
     """`values[key]` for any array of a formula, where the indices may be expressions."""
     if isinstance(values, StoredArray | lazy.LazyArray | lazy.Known):
@@ -56,12 +78,14 @@ def take(values: Any, key: Any) -> Any:
         rows = [take(row, tuple(rest)) for row in values[first]] if rest else values[first]
         return arrays.wrap(arrays.plain(rows))
     if np.ndim(first):
-        return arrays.wrap(arrays.plain([take(values, (each, *rest)) for each in first]))
+        return _rows(values, first, rest)
     position = position_in(first, len(values), "the array")
     if position.is_constant:
         row = arrays.wrap(values[int(position.payload)])
     else:
-        row = arrays.elementwise(lambda *options: pick(position, [cast(o, FLOAT) for o in options]), *values)
+        columns = values.reshape(len(values), -1).T
+        picked = [pick(position, [cast(entry, FLOAT) for entry in column]) for column in columns]
+        row = arrays.wrap(arrays.plain(picked).reshape(values.shape[1:]))
     return take(row, tuple(rest)) if rest else row
 
 
@@ -84,11 +108,9 @@ class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Any:
         first, *rest = key if isinstance(key, tuple) else (key,)
         if not isinstance(first, Expression | int | float | np.number):
-            symbolic = any(
-                isinstance(each, StoredArray) or arrays.is_symbolic(each) or has_unknown_ends(each)
-                for each in (first, *rest)
-            )
-            return take(self.entries(), key) if symbolic else self.entries()[key]
+            if not any(map(_is_unknown, (first, *rest))):
+                return self._entries_at(np.arange(self.size).reshape(self.shape)[key])
+            return _rows(self, first, rest) if np.ndim(first) else take(self.entries(), key)
         offset = self._offset + position_in(first, len(self), self.name) * math.prod(self.shape[1:])
         row = self._row(offset) if self.ndim > 1 else self._entry(offset)
         return take(row, tuple(rest)) if rest else row
@@ -106,12 +128,15 @@ class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
         return row
 
     def entries(self) -> Any:
-        if self.size > arrays.MOST_TRACED_ENTRIES:
+        return self._entries_at(np.arange(self.size).reshape(self.shape))
+
+    def _entries_at(self, positions: np.ndarray) -> Any:
+        if positions.size > arrays.MOST_TRACED_ENTRIES:
             raise TypeError(f"{self.name} has {self.size} entries, too many to trace one by one")
         first = cast(self._offset)
         first = first.payload if first.is_constant else first  # Plain numbers add many times faster.
-        flat = arrays.plain([self._entry(first + position) for position in range(self.size)])
-        return arrays.wrap(flat.reshape(self.shape))
+        flat = arrays.plain([self._entry(first + position) for position in positions.ravel().tolist()])
+        return arrays.wrap(flat.reshape(positions.shape))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.entries(), dtype)

@@ -13,6 +13,8 @@ from ergode.engine.expression import FLOAT, Expression, cast
 from ergode.engine.selections import Selection
 from ergode.formulas.stored import spelled_out
 
+_MOST_AXES = 16
+
 
 def numbers(value: Any) -> Any:
     """A distribution that takes part in arithmetic is a draw from it."""
@@ -20,6 +22,8 @@ def numbers(value: Any) -> Any:
         entries = [numbers(each) for each in value]
         if len({getattr(each, "shape", ()) for each in entries}) > 1:
             raise ValueError("the entries of a list must all have one shape")
+        if entries and np.ndim(entries[0]) >= _MOST_AXES:
+            raise ValueError(f"an array may have at most {_MOST_AXES} axes")
         if sum(getattr(each, "size", 1) for each in entries) > arrays.MOST_TRACED_ENTRIES:
             raise ValueError(f"an array may have at most {arrays.MOST_TRACED_ENTRIES:,} entries here")
         return arrays.wrap(arrays.plain(entries))

@@ -23,6 +23,7 @@ from ergode.formulas.string_functions import FUNCTIONS, entrywise, numbers
 
 LONGEST_FORMULA = 1_000_000
 DEEPEST_NESTING = 100
+DEEPEST_DISTRIBUTIONS = 10
 MOST_ENTRIES_COMPUTED = 300_000
 
 _NUMBER = r"(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*(?:_[0-9]+)*|\.[0-9]+(?:_[0-9]+)*)(?:[eE][+-]?[0-9]+)?"
@@ -92,7 +93,7 @@ class _Reader:
         if len(text) > LONGEST_FORMULA:
             raise ValueError(f"it is longer than {LONGEST_FORMULA:,} characters; split it with let")
         self._tokens, self._values, self._failures = [*_tokens(text), _END, _END], values, found
-        self._place = self._depth = self._entries = 0
+        self._place = self._depth = self._open_laws = self._entries = 0
         if "." in self._tokens:  # Before the np of np.exp(x) is met as an unknown name.
             self._refuse(self._tokens.index("."))
 
@@ -154,6 +155,12 @@ class _Reader:
                 self._refuse(self._place)
         if cases:
             self._only_if(reached, start)
+        if (
+            len(cases) > 2 * DEEPEST_DISTRIBUTIONS
+            and len({type(each) for _, each in cases} | {type(value)}) > 1
+        ):
+            # Each change of family would nest one mixture in another.
+            cases, value = [(condition, numbers(each)) for condition, each in cases], numbers(value)
         for condition, chosen in reversed(cases):
             value = self._counted(merge(condition, chosen, value))
         return value
@@ -196,10 +203,10 @@ class _Reader:
             return _Operand(np.matmul(left, right), start)
         return _Operand(self._counted(entrywise(name, left, right)), start)
 
-    def _counted(self, value: Any) -> Any:
+    def _counted(self, value: Any, times: int = 1) -> Any:
         """A few characters of array arithmetic can ask for any amount of work."""
         if isinstance(value, (arrays.SymbolicArray, StoredArray)):
-            self._entries += value.size
+            self._entries += value.size * times
             if self._entries > MOST_ENTRIES_COMPUTED:
                 raise ValueError(
                     f"it works on more than {MOST_ENTRIES_COMPUTED:,} entries of arrays. Pass a function"
@@ -215,7 +222,7 @@ class _Reader:
             value = list(map(self._counted, items)) if listed or token == "[" else items[0]
         elif _is_name(token):
             if self._accept("("):
-                value = self._called(self._function(token), self._items(")", self._argument)[0])
+                value = self._call(self._function(token))
             else:
                 value = self._look_up(token)
         elif token[-1:].isdigit() or token[:1].isdigit():
@@ -223,14 +230,18 @@ class _Reader:
         else:
             self._refuse(self._place - 1)
         while self._accept("["):
-            keys, listed = self._items("]", self._key)
-            if not keys:
-                self._refuse(self._place - 1)
-            values = value if isinstance(value, StoredArray) else numbers(value)
-            if any(not isinstance(key, Expression) for key in keys):
-                self._counted(values)
-            value = take(values, tuple(keys) if listed else keys[0])
+            value = self._indexed(value if isinstance(value, StoredArray) else numbers(value))
         return value
+
+    def _indexed(self, values: Any) -> Any:
+        keys, listed = self._items("]", self._key)
+        if not keys:
+            self._refuse(self._place - 1)
+        varying = sum(np.size(key) for key in keys if not isinstance(key, slice) and not _is_fixed(key))
+        if varying and isinstance(values, arrays.SymbolicArray):  # Such an index tests every entry.
+            self._counted(values, 3 * varying)
+        picked = take(values, tuple(keys) if listed else keys[0])
+        return picked if isinstance(picked, StoredArray) else self._counted(picked)
 
     def _look_up(self, name: str) -> Any:
         if name in self._values:
@@ -259,7 +270,13 @@ class _Reader:
             raise ModelError(f"the function {name[:80]!r} is unknown. {choices(name[:80], known)}")
         return found
 
-    def _called(self, function: Any, arguments: list[tuple[str | None, Any]]) -> Any:
+    def _call(self, function: Any) -> Any:
+        is_law = isinstance(function, type)
+        self._open_laws += is_law
+        if self._open_laws > DEEPEST_DISTRIBUTIONS:
+            raise ValueError(f"its distributions are nested more than {DEEPEST_DISTRIBUTIONS} deep")
+        arguments, _ = self._items(")", self._argument)
+        self._open_laws -= is_law
         given = [value for name, value in arguments if name is None]
         named = {name: value for name, value in arguments if name is not None}
         if len(given) + len(named) < len(arguments) or any(name for name, _ in arguments[: len(given)]):
@@ -267,18 +284,22 @@ class _Reader:
         if function is not FUNCTIONS["len"]:
             for _, value in arguments:
                 self._counted(value)
-        if isinstance(function, type):
+        if is_law:
             return function(*map(_parameter, given), **{key: _parameter(each) for key, each in named.items()})
         if named:
             raise TypeError("only distributions take named arguments")
         return function(*given)
 
 
+def _is_fixed(value: Any) -> bool:
+    return isinstance(value, Expression) and value.is_constant
+
+
 def _parameter(value: Any) -> Any:
     """Constants as plain numbers, which a distribution can check at once."""
     if isinstance(value, list):
         return [_parameter(each) for each in value]
-    return value.payload if isinstance(value, Expression) and value.is_constant else spelled_out(value)
+    return value.payload if _is_fixed(value) else spelled_out(value)
 
 
 def _slice_end(end: Any) -> Any:

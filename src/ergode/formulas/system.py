@@ -1,11 +1,13 @@
 """A model's equations together with values for its parameters, checked against each other."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from ergode.engine import graph
+from ergode.engine.expression import Expression
 from ergode.errors import ModelError, capitalised
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
@@ -28,10 +30,12 @@ class System:
         self.equations, self.parameters = equations, parameters
         values = parameters.at(0.0)
         self.buffers = {**parameters.buffers, **equations.noise.buffers(values)}
-        self.ends = {
-            name: tuple(map(float, graph.evaluate([walls.low, walls.high], values)))
-            for name, walls in equations.walls.items()
-        }
+        ends = graph.evaluate(
+            (end for walls in equations.walls.values() for end in (walls.low, walls.high)), values
+        )
+        self.ends = dict(
+            zip(equations.walls, zip(map(float, ends[::2]), map(float, ends[1::2]), strict=True), strict=True)
+        )
         self.start = self._fixed_starts(values)
         self.discrete = self._whole_variables()
         self.start |= {name: float(round(self.start[name])) for name in self.discrete & self.start.keys()}
@@ -55,12 +59,10 @@ class System:
         return {**self.parameters.at(time), **self.buffers}
 
     def _fixed_starts(self, values: dict[str, Any]) -> dict[str, float]:
-        terms = {
-            name: term for name, term in self.equations.start.items() if not has_draws([term.expression])
-        }
+        terms = self.equations.fixed_starts
         numbers = graph.evaluate([term.expression for term in terms.values()], values)
         for term, number in zip(terms.values(), numbers, strict=True):
-            if not np.isfinite(number):
+            if not math.isfinite(number):
                 complaint = term.complaint(values) or ""
                 raise ModelError(f"{capitalised(complaint)}. Check it and the parameters.")
         return dict(zip(terms, map(float, numbers), strict=True))
@@ -83,7 +85,7 @@ class System:
                 )
             if name in self.start and not self._starts_whole(name):
                 raise ModelError(f"{name!r} is a count, but starts at {self.start[name]:.15g}. Round it.")
-        fractional = {name for name, ends in self.ends.items() if any(end != np.rint(end) for end in ends)}
+        fractional = {name for name, ends in self.ends.items() if any(end % 1 > 0 for end in ends)}
         whole = (
             {name for name in equations.variables if self._starts_whole(name)}
             - {*equations.flowing}
@@ -92,11 +94,9 @@ class System:
         constants = self.parameters.whole - {*equations.variables}
         while True:  # One variable that proves fractional can make others so.
             known = whole | declared | constants
-            spoilt = {
-                name
-                for name, term in equations.updates
-                if name in whole and not is_whole(term.expression, known)
-            }
+            found: dict[Expression, bool] = {}
+            changes = ((name, term.expression) for name, term in equations.updates if name in whole)
+            spoilt = {name for name, change in changes if not is_whole(change, known, found)}
             if not spoilt:
                 return frozenset((whole | declared) & {*equations.names})
             whole -= spoilt
@@ -108,9 +108,9 @@ class System:
                 f"The domain of {name!r} runs from {low:g} to {high:g}. The low end must come first."
             )
         infinite = [
-            np.isinf(end) and not each.is_constant for end, each in ((low, walls.low), (high, walls.high))
+            math.isinf(end) and not each.is_constant for end, each in ((low, walls.low), (high, walls.high))
         ]
-        if (walls.confines and any(infinite)) or (walls.kind is Periodic and np.isinf(high - low)):
+        if (walls.confines and any(infinite)) or (walls.kind is Periodic and math.isinf(high - low)):
             raise ModelError(f"The domain of {name!r} has an infinite end. For a missing wall, write None.")
         if name in self.start and walls.kind is Periodic and not low <= self.start[name] < high:
             self.start[name] = low + (self.start[name] - low) % (high - low)

@@ -18,7 +18,7 @@ def is_whole(root: Expression, whole: Collection[str], known: dict[Expression, b
     `known` keeps the answers from one call to the next, for the same `whole`.
     """
     found = {} if known is None else known
-    for each in graph.walk([root], found):
+    for each in () if root in found else graph.walk([root], found):
         if each.kind is not FLOAT or each.operation in _ALWAYS:
             found[each] = True
         elif each.operation in _PRESERVING:
