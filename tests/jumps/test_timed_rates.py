@@ -78,3 +78,15 @@ def test_a_rate_that_turns_negative_or_nan_is_an_error(rate):
 def test_a_rate_with_no_integral_is_an_error():
     with pytest.raises(eg.SimulationError, match="At t = 1"):
         eg.models.inhomogeneous_poisson("1/(1 - t)^2").simulate(2, rng=1)
+
+
+@pytest.mark.parametrize(("rate", "end", "mean"), [("abs(t - 1)^-0.5", 2, 4), ("(1 - t)^-0.5", 1, 2)])
+def test_a_rate_may_be_infinite_at_a_later_instant(rate, end, mean, follows):
+    result = eg.models.inhomogeneous_poisson(rate).simulate(end, 4000, rng=1)
+    assert follows(result.n, stats.poisson(mean))
+
+
+@pytest.mark.parametrize("end", [1, 2])
+def test_a_rate_whose_integral_is_infinite_is_refused(end):
+    with pytest.raises(eg.SimulationError, match="explodes"):
+        eg.models.inhomogeneous_poisson("1/abs(1 - t)").simulate(end, 20, rng=1)

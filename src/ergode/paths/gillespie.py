@@ -1,6 +1,5 @@
 """The kernel for pure jump processes: every jump at its exact time, by Gillespie's direct method."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -154,13 +153,11 @@ class Thinning(Gillespie):
 
     def __init__(self, path: Path, direct: Sequence[int], network: Network | None) -> None:
         super().__init__(path, direct, network)
-        self._refused = Variable(False)
+        self._refused, self._singular = Variable(False), Variable(False)
+        self._horizon = element("edges", argument("stops", INT))
+        self._widest = (self._horizon - element("edges", 0)) / _FEWEST_WINDOWS
         self._bounds = _rate_bounds(self._jumps.rates, self.equations.variables)
         self._window, self._ceiling, self._proposing = Variable(0.0), Variable(0.0), Variable(False)
-
-    @functools.cached_property
-    def _widest(self) -> Expression:
-        return (element("edges", argument("stops", INT)) - element("edges", 0)) / _FEWEST_WINDOWS
 
     def begin(self) -> None:
         super().begin()
@@ -170,18 +167,18 @@ class Thinning(Gillespie):
         return cast(False)
 
     def _act(self, uniform: Expression) -> None:
-        self._measure()
+        with masked(~self._singular.value):
+            self._measure()
         target = where(self._proposing.value, uniform * self._ceiling.value, np.inf)
-        self._refused.value = target >= self._total.value
+        self._refused.value = ~(target < self._total.value)
         self._fire(target, always=False)
 
     def _check_integrable(self, instant: Expression) -> None:
         """An instant of infinite rate is stepped over if, as with 1/sqrt(t), it adds up to nothing."""
-        rate = total(self._jumps.rates)
-        beside = graph.substitute(
-            [rate], self.path.point(graph.symbols_in(rate), self.path.time.value + instant)
-        )
-        self.path.fail(beside[0] * instant > 1e-3, "explosion")
+        rate, now = total(self._jumps.rates), self.path.time.value
+        ends = (self.path.point(graph.symbols_in(rate), time) for time in (now, now + instant))
+        slight = any_of(graph.substitute([rate], end)[0] * instant <= 1e-3 for end in ends)
+        self.path.fail(~slight & (now < self._horizon), "explosion")
 
     def _plan(self, exponential: Expression) -> None:
         now, loose = self.path.time.value, Variable(True)
@@ -195,7 +192,8 @@ class Thinning(Gillespie):
             # Rates are checked only where they are looked at, so near a dip below 0 the windows are short.
             dips = (low < 0) & (window > self._widest / _WINDOWS_NEAR_A_DIP)
             loose.value = (~useful | dips) & (window > narrowest)
-            with when(~loose.value & (high == np.inf)):
+            self._singular.value = high == np.inf
+            with when(~loose.value & self._singular.value):
                 self._check_integrable(narrowest)
             self._window.value = where(loose.value, window / 4, window)
             self._ceiling.value = where((high > 0) & (high < np.inf), high, 0.0)

@@ -6,6 +6,7 @@ not grow with the network either. After a jump, only the rates that it can have 
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,6 +73,11 @@ def _packed(rows: list[list[Any]], dtype: type) -> tuple[np.ndarray, np.ndarray]
     return np.array([*(entry for row in rows for entry in row), 0], dtype), starts
 
 
+def _row(table: str, row: Expression) -> AbstractContextManager[Expression]:
+    """In a kernel: loop over the positions of one such row."""
+    return span(element(f"{table} starts", row, INT), element(f"{table} starts", row + 1, INT))
+
+
 class Network:
     """The jumps that tables can describe, as `members`; the others, as `direct`."""
 
@@ -95,6 +101,12 @@ class Network:
         self.variables = max((len(rate.variables) for rate in self._rates.values()), default=0)
         self.constants = max((len(rate.constants) for rate in self._rates.values()), default=0)
         self.depth = max(len(self.members) - 1, 1).bit_length()
+        users = Counter(name for rate in self._rates.values() for name in rate.variables)
+        affected = sum(users[name] for jump in jumps for name in jump.change) / len(jumps)
+        # From this level up, it costs less to redo every sum once than some for each affected rate.
+        self.climb = min(
+            range(self.depth + 1), key=lambda level: affected * level + 2 ** (self.depth - level)
+        )
 
     def _structure(self) -> dict[str, np.ndarray]:
         cells, jumps = self._form.cells, self._form.equations.jumps
@@ -107,10 +119,11 @@ class Network:
             )
             for name in rate.variables:
                 users.setdefault(name, []).append(leaf)
-        affected = [sorted({leaf for name in jump.change for leaf in users.get(name, ())}) for jump in jumps]
-        changed = [[cells[name] for name in jumps[number].change] for number in self.members]
+        affected = [users.get(name, []) for name in cells]
+        changed = [[cells[name] for name in jumps[number].change] for number in (*self.members, *self.direct)]
         return {
             "operands": operands,
+            "rows": np.argsort([*self.members, *self.direct]).astype(np.int64),
             "members": np.array(self.members, np.int64),
             **dict(zip(("affected", "affected starts"), _packed(affected, np.int64), strict=True)),
             **dict(zip(("changed", "changed starts"), _packed(changed, np.int64), strict=True)),
@@ -181,17 +194,22 @@ class RateTree:
     def rebuild(self) -> None:
         with span(0, len(self._network.members)) as leaf:
             self._sums[self._leaves + leaf] = self._rate(leaf)
-        with span(self._leaves - 1, 0, -1) as position:
+        self._sum_above(0)
+
+    def _sum_above(self, level: int) -> None:
+        with span((self._leaves >> level) - 1, 0, -1) as position:
             self._sums[position] = self._sums[2 * position] + self._sums[2 * position + 1]
 
     def update_after(self, jump: Expression) -> None:
-        with span(element("affected starts", jump, INT), element("affected starts", jump + 1, INT)) as entry:
+        row = element("rows", jump, INT)
+        with _row("changed", row) as change, _row("affected", element("changed", change, INT)) as entry:
             leaf = element("affected", entry, INT)
             position, value = leaf + self._leaves, self._rate(leaf)
-            for _ in range(self._network.depth):
+            for _ in range(self._network.climb):
                 self._sums[position] = value
                 position, value = position >> 1, value + self._sums[position ^ 1]
-            self._sums[1] = value
+            self._sums[position] = value
+        self._sum_above(self._network.climb)
 
     def fire(self, target: Expression) -> Expression:
         """Make the jump whose share of the total holds the target, and return its number."""
@@ -202,7 +220,7 @@ class RateTree:
             position, target = 2 * position + cast(beyond, INT), where(beyond, target - left, target)
         leaf = position - self._leaves
         number = cast(element("members", leaf, INT), FLOAT)
-        with span(element("changed starts", leaf, INT), element("changed starts", leaf + 1, INT)) as entry:
+        with _row("changed", leaf) as entry:
             cell = element("changed", entry, INT)
             path.cells[cell] = value = path.cells[cell] + element("amounts", entry)
             path.fail(
