@@ -18,18 +18,38 @@ _FALL, _FAR_ABOVE = 0.25, 1e4
 _RECURRENCE = 1e-10
 
 
+class Tally:
+    """Counts the steps that adapting shortens, and those that a jump or a crossing ends.
+
+    A trial passes a finite "most_steps" for the first count, and finds both in the buffer "tally".
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.shortened, self.interrupted = path, Variable(0.0), Variable(0.0)
+
+    def begin(self) -> None:
+        self.shortened.value, self.interrupted.value = 0.0, 0.0
+
+    def report(self) -> None:
+        path, most = self._path, argument("most_steps")
+        with when(most < np.inf):
+            path.fail(self.shortened.value > most, "effort")
+            # A lane that never had a path has counted nothing.
+            with when(~path.running.value & (self.shortened.value + self.interrupted.value > 0)):
+                Buffer("tally").write(2 * path.number.value, [self.shortened.value, self.interrupted.value])
+
+
 class Allowance:
     """The shortest step is a share of the longest, from `least` to `most`.
 
     That share rises each time a shorter step is wanted, so a path that stays on a switch or a pole moves on.
-    A trial passes a finite "most_steps", and finds how many short steps each path took in the buffer "taken".
     """
 
     def __init__(self, path: Path, density: Expression, least: float, most: Any) -> None:
         self._path, self._least, self._most = path, least, most
         # Slowly enough for a path that is leaving a pole to outrun it.
         self._rise = 1 + 0.25 / density
-        self._share, self._taken = Variable(least), Variable(0.0)
+        self._share = Variable(least)
         equations = path.equations
         by_chance = {*equations.noise.factors, *(name for jump in equations.jumps for name in jump.change)}
         self._last_fired = {
@@ -39,7 +59,7 @@ class Allowance:
         }
 
     def begin(self) -> None:
-        self._share.value, self._taken.value = self._least, 0.0
+        self._share.value = self._least
         for time in self._last_fired.values():
             time.value = -np.inf
 
@@ -54,9 +74,6 @@ class Allowance:
     def ease(self) -> None:
         self._share.value = maximum(self._share.value * 0.5, self._least)
 
-    def count(self) -> None:
-        self._taken.value += 1
-
     def settle(self, triggers: Triggers) -> None:
         """Act on the conditions. Bounces that come ever faster would end in a fall through the floor."""
         now, armed = self._path.time.value, {watch: triggers.armed[watch].value for watch in self._last_fired}
@@ -66,9 +83,3 @@ class Allowance:
                 self._path.fail(now - last.value < _RECURRENCE * now, "rebound", watch)
                 last.value = now
 
-    def report(self) -> None:
-        path, most = self._path, argument("most_steps")
-        with when(most < np.inf):
-            path.fail(self._taken.value > most, "effort")
-            with when(~path.running.value & (self._taken.value > 0)):
-                Buffer("taken")[path.number.value] = self._taken.value

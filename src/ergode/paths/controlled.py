@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ergode.engine.expression import BOOL, Expression, cast, where
 from ergode.engine.functions import any_of, clip, isfinite, maximum, minimum, sqrt, total
 from ergode.engine.lanes import Variable, argument, masked
-from ergode.paths.allowance import Allowance
+from ergode.paths.allowance import Allowance, Tally
 from ergode.paths.driver import Driver
 from ergode.paths.pace import fastest, pace_of
 from ergode.paths.path import Path, State
@@ -35,10 +35,11 @@ class ControlledStepping(Driver):
         self._density = maximum(argument("density"), _LEAST_DENSITY)
         self._tolerance = maximum(self._density**-5, _TIGHTEST_TOLERANCE)
         self._allowance = Allowance(path, cast(1.0), least=1e-25, most=self._density**-3)
-        self._proposed, self._peak = Variable(0.0), Variable(0.0)
+        self._proposed, self._peak, self._tally = Variable(0.0), Variable(0.0), Tally(path)
 
     def begin(self) -> None:
         self._allowance.begin()
+        self._tally.begin()
         self._proposed.value, self._peak.value = 0.0, 0.0
 
     def enter(self, segment: Expression) -> None:
@@ -70,10 +71,10 @@ class ControlledStepping(Driver):
         with masked(good | forced):
             self._finish(step, state, end)
         with masked(length < longest):
-            self._allowance.count()
+            self._tally.shortened.value += 1
 
     def between_rounds(self) -> None:
-        self._allowance.report()
+        self._tally.report()
 
     def _error_ratio(self, start: State, state: State, errors: State) -> Expression:
         """The largest error, in units of what is allowed. It is NaN if the state is not finite."""

@@ -68,9 +68,9 @@ class Run:
         kernel, peculiar, width = kernel_for(form, method, self.system, lanes, self.adaptation > 0)
         starts = np.array([self.system.start.get(name, 0.0) for name in form.cells])
         arguments = {"starts": starts, "first_path": 0, "coarse": 0, "wiener_sign": 1.0}
-        if self.adaptation and self.steps is not None:
-            density = self.adaptation * self.steps.sum()
-            arguments |= {"density": density, "most_steps": np.inf, "taken": np.zeros(1)}
+        if self.steps is not None:
+            density = self.adaptation and self.adaptation * self.steps.sum()
+            arguments |= {"density": density, "most_steps": np.inf, "tally": np.zeros(2)}
         arguments |= {**self.system.buffers, **self.schedule.arguments, **self.by_segment}
         return kernel, {**arguments, **self.arguments, **peculiar}, width or kernel.width_for(lanes)
 

@@ -9,7 +9,7 @@ from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, where
 from ergode.engine.functions import clip, maximum, minimum, multiply_add, sqrt, total
 from ergode.engine.lanes import Variable, argument, masked, span, when
-from ergode.paths.allowance import Allowance
+from ergode.paths.allowance import Allowance, Tally
 from ergode.paths.crossings import Crossing, boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
@@ -34,7 +34,7 @@ class InterruptedStepping(Driver):
         super().__init__(path)
         self._stepper, self._segment = Stepper(path, scheme), Segment(uniform=False)
         self._jumps = Jumps(path, range(len(self.equations.jumps)))
-        self._boundaries = boundaries(self.form)[0]
+        self._boundaries, self._tally = boundaries(self.form)[0], Tally(path)
         self._budget, self._log, self._growth = Variable(0.0), Log(path), Growth(path)
         # The increments up to the step's end, `_goal`.
         self._pending, self._goal = self._stepper.wiener.vector(), Variable(0.0)
@@ -43,6 +43,7 @@ class InterruptedStepping(Driver):
     def begin(self) -> None:
         self._stepper.normals.begin()
         self._log.begin()
+        self._tally.begin()
         if self._boundaries:
             self._luck.value = self.path.streams[DETAIL].uniform()
         if self.equations.jumps:
@@ -67,6 +68,9 @@ class InterruptedStepping(Driver):
                 self._steps_drawn.value -= 1
                 with masked(self._steps_drawn.value > 0):
                     self._open(self._stepper.second)
+
+    def between_rounds(self) -> None:
+        self._tally.report()
 
     def _open(self, normals: Cells) -> None:
         self._pending.assign(lambda index: normals[index] * self._segment.root.value)
@@ -102,6 +106,7 @@ class InterruptedStepping(Driver):
         if self._boundaries:
             with when(crossed.value):
                 self._forget()
+                self._tally.interrupted.value += bool(self.equations.conditions)
         self._settle()
 
     def _settle(self) -> None:
@@ -184,6 +189,7 @@ class InterruptedStepping(Driver):
         self._jumps.fire(totals, uniform * totals[-1])
         self._log.note(self._jumps.number(totals, uniform * totals[-1]))
         self._growth.count(1.0, totals[-1])
+        self._tally.interrupted.value += 1
 
 
 class PacedStepping(InterruptedStepping):
@@ -212,13 +218,10 @@ class PacedStepping(InterruptedStepping):
             allowed = self._allowance.allowed(1 / speed, self._segment.length.value)[0]
             with masked(allowed < length):
                 piece.shorten(allowed / length, DETAIL)
-                self._allowance.count()
+                self._tally.shortened.value += 1
 
     def _settle(self) -> None:
         self._allowance.settle(self.triggers)
-
-    def between_rounds(self) -> None:
-        self._allowance.report()
 
 
 class _Piece:

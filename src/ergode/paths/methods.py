@@ -80,17 +80,16 @@ def has_kinks(equations: Equations, formulas: list[Expression]) -> bool:
 
 def _defeats_the_bridge(form: Form) -> bool:
     """Whether some condition is in effect looked at only after each step."""
-    equations, smooth = form.equations, boundaries(form)[1]
-    watched = graph.symbols_in(*form.watched) & equations.noise.factors.keys()
+    equations = form.equations
     # A boundary that is dragged along, as by a running maximum, leaves no room for a bridge.
-    moved = (
-        term
+    dragged = (
+        graph.symbols_in(term.expression) & names & equations.noise.factors.keys() - {name}
+        for names in map(graph.symbols_in, form.watched)
         for event in equations.events
         for name, term in event.values.items()
-        if name in graph.symbols_in(*form.watched)
+        if name in names
     )
-    dragged = watched & graph.symbols_in(*(term.expression for term in moved))
-    return not smooth or bool(dragged)
+    return not boundaries(form)[1] or any(dragged)
 
 
 def _order(smooth_order: Callable[[Form], float], form: Form) -> float:

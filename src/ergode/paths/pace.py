@@ -216,7 +216,13 @@ class Pace:
     def targets(self) -> list[tuple[Expression, Expression]]:
         """Where a flat level would not do: the speed of getting there, and of feeling a bend or a corner."""
         switches = [each for each in graph.walk(self._equations.dynamics) if each in self._blurred]
-        return [*self._targets(self._form.watched, self._flip), *self._targets(switches, self._reach)]
+        found = [*self._targets(self._form.watched, self._flip), *self._targets(switches, self._reach)]
+        if self._form.until is not None:
+            # Trials cannot tell long steps apart if paths stop within the first. So steps grow with the time.
+            rates = total(jump.rate.expression for jump in self._equations.jumps)
+            if not (reach := fastest([self._flip(self._form.watched[-1]), _DEVIATIONS * rates])).equals(0):
+                found.append((reach, 1 / symbol("t")))
+        return found
 
     def _reach(self, switch: Expression) -> Expression:
         return self._blurred[switch][0]

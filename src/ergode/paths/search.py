@@ -40,6 +40,7 @@ _FIRST_DENSITY, _FIRST_DENSITY_IF_RANDOM, _DENSITY_AT_ROUNDING = 25, 12, 500
 _DENSITY_OF_A_LATE_FAULT = 16
 _COST_OF_ADAPTING, _COST_OF_GIVING_UP = 2.0, 1e30
 _STEPS_WORTH_ANOTHER_KERNEL = 3e7
+_MOST_STEPS_FOR_COUPLING = 2**20
 
 
 class Search:
@@ -72,6 +73,7 @@ class Search:
         self._boost, self._late_faults, self._regriddings = 1, 0, 0
         # The share of the run that paths live, and the steps that adapting adds for each unit of density.
         self._share, self._extra, self._most_steps = 1.0, 0.0, _FIRST_MOST_STEPS
+        self._interruptions = 0.0
         self._excesses: list[float] = []
         self._targets: list[np.ndarray] = []
 
@@ -83,9 +85,13 @@ class Search:
         return np.inf if self.error else cost if self.choice else 2 * cost
 
     @property
+    def _whole_steps(self) -> float:
+        """Fewer than planned if paths stop early."""
+        return self._counts[:-1].sum() * self._share
+
+    @property
     def _work(self) -> float:
-        """The steps that a path takes, which are fewer than planned if all stop early."""
-        return max(self._counts[:-1].sum() * self._share + self._extra * self._counts[-1], 1.0)
+        return max(self._whole_steps + self._extra * self._counts[-1] + self._interruptions, 1.0)
 
     def _trial_paths(self) -> int:
         if not self._system.is_random:
@@ -96,18 +102,17 @@ class Search:
 
     def _observe(self, counts: np.ndarray, paths: int, coarse: bool = False) -> np.ndarray:
         """Each path's results at the checkpoints. This also measures the work of a path."""
-        steps, taken, times = counts[:-1], np.zeros(paths), self._schedule.times
+        steps, tally, times = counts[:-1], np.zeros((paths, 2)), self._schedule.times
         run = Run(self._system, self._schedule, steps, adaptation=counts[-1] / steps.sum() * self._adapts)
         most = self._most_steps * (1 if coarse else 3) + 32 * steps.sum()
-        options = {"coarse": coarse, "most_steps": most, "taken": taken, "by path": ["taken"]}
+        options = {"coarse": coarse, "most_steps": most, "tally": tally, "by path": ["tally"]}
         rows = Ensemble(self._form, self._method, [run], paths, _SEED, **options).record(self._runner)
         parts = [rows["reals"], rows["counts"]]
         if "stop_times" in rows:
             stop_times = rows["stop_times"][:, None, None]
             parts += [np.fmin(stop_times, times), stop_times <= times]
             self._share = parts[-2][..., -1].mean() / times[-1]
-        if self._adapts:
-            self._extra = taken.mean() / counts[-1]
+        self._extra, self._interruptions = tally.sum(axis=0) / (paths * counts[-1], paths)
         return np.concatenate(parts, axis=1, dtype=float)
 
     def advance(self) -> None:
@@ -155,12 +160,15 @@ class Search:
         return Search(self._form, self._method, False, run, self._paths, self._runner) if unused else None
 
     def _regrid(self) -> bool:
-        """Runs are coupled only at the ends of whole steps, so most steps had better be whole."""
-        pieces = self._work / max(self._counts[:-1].sum() * self._share, 1e-9)
-        if not self._adapts or self._controlled or pieces < 3 or self._regriddings == 2 or self._work < 2:
+        """Most steps must be whole: runs are coupled only at their ends, and differ only in their length."""
+        steps = self._counts[:-1]
+        factor = self._work / max(self._whole_steps, 1e-300) / 1.5
+        if self._form.until is not None:  # A rare path may live far longer than any in the trial.
+            factor = min(factor, _MOST_STEPS_FOR_COUPLING / steps.sum())
+        if self._controlled or factor < 2 or self._regriddings == 2 or self._work < 2:
             return False
-        self.struggles |= self._work > _STEPS_SUGGESTING_STIFFNESS
-        self._counts = np.append(np.ceil(self._counts[:-1] * pieces / 1.5), self._counts[-1])
+        self.struggles |= self._extra * self._counts[-1] > _STEPS_SUGGESTING_STIFFNESS
+        self._counts = np.append(np.ceil(steps * factor), self._counts[-1])
         self._regriddings, self._extra, self._targets = self._regriddings + 1, self._extra / 2, []
         return True
 
