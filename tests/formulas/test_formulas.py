@@ -157,7 +157,7 @@ def test_the_interpreter_is_announced_once_with_its_reason():
         ("2x", "Write every"),
         ("a(x + 1)", "Is a \\* missing"),
         ("expp(x)", "Did you mean 'exp'"),
-        ("exp(x, 2)", "one argument"),
+        ("exp(x, 2)", r"too many positional arguments. Write exp\(x\)"),
         ("mu[3]", "index 3 is out of range for mu"),
         ("mu * x", r"one number, but has the shape \(3,\)"),
         ("mu + [1, 2]", "shape"),

@@ -329,3 +329,68 @@ PACKAGE = 'xmlns:{0}="http://www.sbml.org/sbml/level3/version1/{0}/version1" {0}
 def test_what_is_unsupported_or_invalid_is_refused_by_name(parts, message, read):
     with pytest.raises(eg.ModelError, match=f"model.xml: .*{message}"):
         read(**parts)
+
+
+def with_law(content):
+    return document(reactions=DECAY.replace(mathml("X"), mathml("X").replace("<ci> X </ci>", content)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (with_law("<apply><minus/>" * 20_000 + "<ci>X</ci>" + "</apply>" * 20_000), "nested more than"),
+        (with_law("<apply><plus/>" + "<ci>X</ci>" * 30_000 + "</apply>"), "more than 20,000 terms"),
+        (
+            document(
+                functionDefinitions=function("f0", "x, x")
+                + "".join(function(f"f{n + 1}", f"x, f{n}(x) + f{n}(x)") for n in range(60)),
+                reactions=reaction("decay", "X", "", "f60(X)"),
+            ),
+            "expands to more than",
+        ),
+        (
+            document(
+                reactions=reaction("r0", "X", "", "X")
+                + "".join(reaction(f"r{n + 1}", "X", "", f"r{n} + r{n}") for n in range(60))
+            ),
+            "expands to more than",
+        ),
+    ],
+    ids=["deep", "wide", "functions", "laws"],
+)
+def test_formulas_beyond_the_limits_are_refused(text, message, read):
+    with pytest.raises(eg.ModelError, match=message):
+        read(text)
+
+
+def test_a_long_difference_is_not_a_nested_one(read):
+    model = read(document(initialAssignments=assignment("initialAssignment", "X", "1000" + " - 8/2/2" * 150)))
+    assert model.simulate(0)["X"].item() == 700
+
+
+def test_a_damaged_file_gives_a_model_or_a_model_error(read, count=300):
+    whole = document(
+        functionDefinitions=function("twice", "x, 2*x"),
+        species=species("X", 'initialAmount="5"') + species("Y", 'initialConcentration="1"', amounts=False),
+        parameters=parameter("k", 1) + parameter("total") + parameter("level", 0),
+        initialAssignments=assignment("initialAssignment", "k", "root(3, 8) + log(2, 8)"),
+        rules=assignment("assignmentRule", "total", "X + Y")
+        + assignment("rateRule", "level", "piecewise(1, X > 2, 0)"),
+        reactions=reaction("turn", "X", "Y", "k*X - twice(Y)", reversible="true"),
+        events=event("refill", "time >= 1", {"X": "total", "Y": "1"}),
+    )
+    read(whole)
+    chance, outcomes = np.random.default_rng(1), set()
+    attributes, tags = r'(?<=\s)\w+="[^"]*"', r"<(\w+)[^<>]*(/>|>[^<>]*</\1>)"
+    pieces = [
+        match.span()
+        for pattern in (attributes, tags, r'(?<=")[\w.]+(?=")')
+        for match in re.finditer(pattern, whole)
+    ]
+    for (start, end), other in chance.choice(pieces, (count, 2)):
+        try:
+            read(whole[:start] + (whole[slice(*other)] if chance.random() < 0.7 else "") + whole[end:])
+            outcomes.add("read")
+        except eg.ModelError:
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}

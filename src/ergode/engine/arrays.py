@@ -206,6 +206,8 @@ def _matrix_product(left: Any, right: Any) -> Any:
     left, right = plain(left), plain(right)
     if not (1 <= left.ndim <= 2 and 1 <= right.ndim <= 2):
         raise TypeError("Only products of vectors and matrices can be traced.")
+    if left.shape[-1] != len(right):
+        raise ValueError(f"The shapes {left.shape} and {right.shape} do not fit for a matrix product.")
     result = np.empty(left.shape[:-1] + right.shape[1:], dtype=object)
     if result.size * len(right) > MOST_TRACED_ENTRIES:
         raise TypeError("The matrix product is too large to trace.")

@@ -1,5 +1,6 @@
 """Model files: TOML whose tables are the arguments of the model classes. Reading one runs no code."""
 
+import operator
 import os
 import re
 import tomllib
@@ -20,6 +21,7 @@ _CONTINUOUS = ("drift", "noise", "jumps", "events", "correlation", "calculus")
 _OBSERVATIONS = ("observe", "reset", "covariates")
 _KEYS = ("format", "title", *_SHARED, *_CONTINUOUS, "reactions", "step", "chain", *_OBSERVATIONS)
 _CHAIN_KEYS = ("states", "matrix", "rates", "start", "start_law", "absorbing", "normalize")
+_SWITCHES = ("at_start", "normalize")
 _DOMAINS = {kind.__name__.lower(): kind for kind in (Reflecting, Periodic, NonNegative, Discrete)}
 # TOML's parser takes quadratic time over the parts of one dotted key.
 _ENDLESS_KEY = re.compile(
@@ -64,6 +66,8 @@ def _parsed(text: str) -> dict[str, Any]:
 
 def as_label(value: Any) -> Any:
     """A label from JSON or TOML, where a tuple is a list."""
+    if isinstance(value, dict):
+        raise ModelError(f"A state is a name, a number or a list of them, not {brief(value)}.")
     return tuple(map(as_label, value)) if isinstance(value, list) else value
 
 
@@ -79,6 +83,9 @@ def _fields(
     for key in fields:
         if key not in allowed:
             raise ModelError(f"{label} has the unknown key {key!r}. {choices(key, allowed)}")
+    for key in fields.keys() & _SWITCHES:
+        if fields[key] not in (True, False):
+            raise ModelError(f"In {label}, {key} must be true or false, without quotes.")
     for key in required:
         if key not in fields:
             raise ModelError(f"{label} lacks {key!r}.")
@@ -168,13 +175,19 @@ def _chain(document: Mapping[str, Any]) -> Any:
     fields = _fields(document["chain"], "[chain]", _CHAIN_KEYS)
     for key in {"states", "absorbing"} & fields.keys():
         fields[key] = [as_label(each) for each in _entries(fields, key)]
-    fields["start"] = fields.pop("start_law", None) or as_label(fields.get("start"))
+    if {"start", "start_law"} <= fields.keys():
+        raise ModelError("[chain] takes either start or start_law.")
+    start = fields.pop("start_law", fields.get("start"))
+    fields["start"] = start if isinstance(start, dict) or "start" not in fields else as_label(start)
     if ("matrix" in fields) == ("rates" in fields):
         raise ModelError("[chain] needs either matrix, for discrete time, or rates, for continuous time.")
-    if "matrix" in fields:
-        return ergode.MarkovChain(_matrix(fields.pop("matrix"), fields), **fields)
-    _fields(fields, "[chain] with rates", ("rates", "states", "start"))
-    return ergode.ContinuousChain(_matrix(fields.pop("rates"), fields), **fields)
+    if "rates" in fields:
+        _fields(fields, "[chain] with rates", ("rates", "states", "start"))
+    key, kind = ("matrix", ergode.MarkovChain) if "matrix" in fields else ("rates", ergode.ContinuousChain)
+    try:
+        return kind(_matrix(fields.pop(key), fields), **fields)
+    except ValueError as error:  # NumPy's too, for lists of uneven depth.
+        raise ModelError(f"In [chain]: {error}") from None
 
 
 def _matrix(given: Any, chain: Mapping[str, Any]) -> Any:
@@ -186,8 +199,9 @@ def _matrix(given: Any, chain: Mapping[str, Any]) -> Any:
     keys, size = ("rows", "columns", "values"), len(chain.get("states", ()))
     rows, columns, values = map(_fields(given, "A sparse matrix", keys, keys).get, keys)
     try:
+        rows, columns = ([operator.index(each) for each in part] for part in (rows, columns))
         return sparse.csr_array((values, (rows, columns)), shape=(size, size), dtype=float)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ModelError(
             "A sparse matrix needs states, and equal lists of rows, columns and values, counted from 0."
         ) from None

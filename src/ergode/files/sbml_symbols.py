@@ -54,6 +54,12 @@ class Symbols:
 
     def __init__(self, model: Any) -> None:
         self.elements = _elements(model)
+        for each in model.getListOfSpecies():
+            place = self.element(each.getCompartment(), f"The species {each.getId()!r} is in")
+            if not isinstance(place, libsbml.Compartment):
+                raise ModelError(
+                    f"The species {each.getId()!r} is in {place.getId()!r}, which is no compartment."
+                )
         self._functions = {each.getId(): each for each in model.getListOfFunctionDefinitions()}
         self._used = _TAKEN | self.elements.keys()
         self.names = {each: self.fresh(each) if each in _TAKEN else each for each in self.elements}
@@ -148,7 +154,7 @@ class Symbols:
         element = self.elements[identifier]
         if not isinstance(element, libsbml.Species) or element.getHasOnlySubstanceUnits():
             return []
-        compartment = self.element(element.getCompartment(), f"The species {identifier!r} is in")
+        compartment = self.elements[element.getCompartment()]
         if compartment.getSpatialDimensionsAsDouble() == 0 and math.isnan(_given_value(compartment)):
             return []
         return [self.value(compartment.getId(), at_start)]

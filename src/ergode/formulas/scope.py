@@ -1,9 +1,10 @@
 """Turn any formula into expressions, given the names that it may use."""
 
+import contextlib
 import functools
 import graphlib
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +21,7 @@ from ergode.formulas.examples import Examples, evaluate_typically
 from ergode.formulas.failures import Failure
 from ergode.formulas.parameters import brief, check_name, refuse_masked
 from ergode.formulas.scipy_laws import converted
-from ergode.formulas.stored import StoredArray, spelled_out
+from ergode.formulas.stored import StoredArray
 from ergode.formulas.survey import Survey
 from ergode.formulas.wholeness import is_whole
 
@@ -124,7 +125,8 @@ class Scope:
         """A formula of any shape, in which a distribution stands for a draw."""
         term = self.read(formula, label)
         if isinstance(term.value, Distribution):
-            term = replace(term, value=term.value.as_draw())
+            with _naming(label):
+                term = replace(term, value=term.value.as_draw())
         if not random and self._survey.has_draws(_roots(term.value)):
             raise ModelError(f"{capitalised(label)} cannot be random, but holds a distribution.")
         return term
@@ -174,10 +176,8 @@ class Scope:
         return inner
 
     def _value(self, formula: Any, label: str) -> Any:
-        try:
+        with _naming(label):
             formula = converted(formula)
-        except ValueError as error:
-            raise ModelError(f"In {label}: {error}") from None
         if isinstance(formula, str):
             value = strings.read(formula, self.values, label)
         elif isinstance(formula, Distribution):
@@ -188,10 +188,10 @@ class Scope:
             value = functions.read(formula, self.values, self.whole, self.examples, label)
         else:
             value = _constant(formula, label)
-        try:
-            return spelled_out(value) if isinstance(value, StoredArray) else value
-        except TypeError as error:
-            raise ModelError(f"In {label}: {error}.") from None
+        if not isinstance(value, StoredArray):
+            return value
+        with _naming(label):
+            return value.entries()
 
     def _with_parameters_read(self, distribution: Distribution, label: str) -> Distribution:
         def read(parameter: Any) -> Any:
@@ -201,6 +201,14 @@ class Scope:
             return self._value(parameter, label) if is_formula else parameter
 
         return distribution.map(read)
+
+
+@contextlib.contextmanager
+def _naming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"In {label}: {str(error).rstrip('.')}.") from None
 
 
 def _roots(value: Any) -> list[Expression]:

@@ -53,20 +53,14 @@ def _within(value: Any, part: Selection) -> Any:
 
 def _function(name: str, count: int = 1) -> Callable[..., Any]:
     count += name in ("power", "hypot", "fmod", "arctan2", "copysign", "heaviside", "logaddexp")
-
-    def call(*values: Any) -> Any:
-        if len(values) != count:
-            wanted = ("one argument", "two arguments", "three arguments")[count - 1]
-            raise TypeError(f"{name} takes {wanted}, not {len(values)}")
-        return entrywise(name, *values)
-
-    return call
+    applied = functools.partial(entrywise, name)
+    return (lambda x: applied(x), lambda x, y: applied(x, y), lambda x, low, high: applied(x, low, high))[
+        count - 1
+    ]
 
 
-def _reduced(name: str, *values: Any) -> Any:
-    if len(values) != 1:
-        raise TypeError(f"{name} takes one array, as in {name}([a, b])")
-    array = numbers(values[0])
+def _reduced(name: str, values: Any) -> Any:
+    array = numbers(values)
     if isinstance(array, Selection) or np.size(array):
         result = getattr(np, name)(array)
         return result if isinstance(result, Expression) else cast(result)
@@ -75,10 +69,10 @@ def _reduced(name: str, *values: Any) -> Any:
     return cast(getattr(np, name)([]))
 
 
-def _extreme(name: str, *values: Any) -> Any:
-    if len(values) < 2:
-        return _reduced(name, *values)
-    return functools.reduce(functools.partial(entrywise, f"{name}imum"), values)
+def _extreme(name: str, first: Any, *others: Any) -> Any:
+    if not others:
+        return _reduced(name, first)
+    return functools.reduce(functools.partial(entrywise, f"{name}imum"), others, first)
 
 
 def _length(values: Any) -> Any:
@@ -87,19 +81,16 @@ def _length(values: Any) -> Any:
     return cast(values.size if isinstance(values, Selection) else len(values), FLOAT)
 
 
-def _log_density(*values: Any) -> Any:
-    if len(values) != 2 or not isinstance(values[0], Distribution):
+def _log_density(law: Any, point: Any) -> Any:
+    if not isinstance(law, Distribution):
         raise TypeError("logpdf takes a distribution and a point, as in logpdf(Normal(mu, sd), y)")
-    law, point = values
     if isinstance(point, Selection) and not law.shape:
         return Selection(law.logpdf(point.values), point.chosen)
     return law.logpdf(numbers(point))
 
 
-def _where(*values: Any) -> Any:
-    if len(values) != 3:
-        raise TypeError(f"where takes three arguments, not {len(values)}")
-    return arrays.elementwise(arrays.select, *map(numbers, values))
+def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    return arrays.elementwise(arrays.select, *map(numbers, (condition, chosen, otherwise)))
 
 
 _INTERNAL = {*operations.COMPARISONS, *operations.BITWISE, *operations.ARITHMETIC, "divide"}

@@ -3,6 +3,7 @@
 Python's own parser fails on a sum of a few thousand terms. This one recurses only into brackets.
 """
 
+import inspect
 import itertools
 import math
 import re
@@ -221,10 +222,7 @@ class _Reader:
             items, listed = self._items(")" if token == "(" else "]", self._choice)
             value = list(map(self._counted, items)) if listed or token == "[" else items[0]
         elif _is_name(token):
-            if self._accept("("):
-                value = self._call(self._function(token))
-            else:
-                value = self._look_up(token)
+            value = self._call(token) if self._accept("(") else self._look_up(token)
         elif token[-1:].isdigit() or token[:1].isdigit():
             value = cast(float(token))
         else:
@@ -270,25 +268,35 @@ class _Reader:
             raise ModelError(f"the function {name[:80]!r} is unknown. {choices(name[:80], known)}")
         return found
 
-    def _call(self, function: Any) -> Any:
-        is_law = isinstance(function, type)
+    def _call(self, name: str) -> Any:
+        is_law = isinstance(function := self._function(name), type)
         self._open_laws += is_law
         if self._open_laws > DEEPEST_DISTRIBUTIONS:
             raise ValueError(f"its distributions are nested more than {DEEPEST_DISTRIBUTIONS} deep")
         arguments, _ = self._items(")", self._argument)
         self._open_laws -= is_law
-        given = [value for name, value in arguments if name is None]
-        named = {name: value for name, value in arguments if name is not None}
-        if len(given) + len(named) < len(arguments) or any(name for name, _ in arguments[: len(given)]):
+        given = [value for key, value in arguments if key is None]
+        named = {key: value for key, value in arguments if key is not None}
+        if len(given) + len(named) < len(arguments) or any(key for key, _ in arguments[: len(given)]):
             raise ValueError("named arguments come last, and each only once")
-        if function is not FUNCTIONS["len"]:
-            for _, value in arguments:
-                self._counted(value)
+        for _, value in arguments if name != "len" else ():
+            self._counted(value)
         if is_law:
-            return function(*map(_parameter, given), **{key: _parameter(each) for key, each in named.items()})
-        if named:
-            raise TypeError("only distributions take named arguments")
-        return function(*given)
+            given, named = _parameter(given), {key: _parameter(value) for key, value in named.items()}
+        try:
+            return function(*given, **named)
+        except TypeError:
+            _check_arguments(name, inspect.signature(function), given, named)
+            raise
+
+
+def _check_arguments(
+    name: str, signature: inspect.Signature, given: list[Any], named: dict[str, Any]
+) -> None:
+    try:
+        signature.bind(*given, **named)
+    except TypeError as error:
+        raise TypeError(f"{error}. Write {name}({', '.join(signature.parameters)})") from None
 
 
 def _is_fixed(value: Any) -> bool:
@@ -323,7 +331,7 @@ def read(text: str, values: Mapping[str, Any], label: str) -> Any:
             value = _Reader(text, values, found).read()
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         shown = text if len(text) <= 80 else text[:77] + "..."
-        problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).rstrip(".")
-        raise ModelError(f"In {label}, {shown!r}: {problem}.") from None
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise ModelError(f"In {label}, {shown!r}: {problem}{'' if problem[-1:] in '.?' else '.'}") from None
     failures.report(found)
     return value
