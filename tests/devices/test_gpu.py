@@ -39,6 +39,7 @@ BUSY = eg.Process(
 )
 SIR = eg.models.sir(beta=3.0, gamma=1.0, infected=20)
 RING = eg.reactions({f"A{k} -> A{(k + 1) % 300}": 1.0 for k in range(300)}, {f"A{k}": 1 for k in range(300)})
+LOOP = eg.reactions({f"A{k} -> A{(k + 1) % 32}": 1.0 for k in range(32)}, {f"A{k}": 1 for k in range(32)})
 AUTOREGRESSION = eg.DiscreteProcess({"x": 0.0}, step={"x": "0.5*x + Normal(0, 1)"})
 CASES = {
     **{
@@ -57,6 +58,7 @@ CASES = {
     "gillespie": (SIR, TIMES, {"method": "gillespie"}),
     "events": (eg.models.birth_death(), 1, {"keep": "events"}),
     "network": (RING, [0.1], {}),
+    "table of changes": (LOOP, [0.5], {}),
     "thinning": (eg.models.inhomogeneous_poisson("1 + t"), TIMES, {}),
     "tau-leap": (SIR, TIMES, {"method": "tau-leap"}),
     "iteration": (AUTOREGRESSION, range(11), {}),

@@ -11,6 +11,7 @@ from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.lanes import Buffer, Variable, argument, when
 from ergode.paths.mass_action import safe_counts
 from ergode.paths.path import Path
+from ergode.paths.stoichiometry import looked_up
 
 _BLOCK = 4
 # The work that may be done in every lane, to spare a branch for the lanes that need it.
@@ -69,9 +70,8 @@ class Jumps:
         simple = [change if _is_simple(change) else {} for change in self._changes]
         touched = {name: None for change in simple for name in change}
         sources = {name: [change[name] for change in simple if name in change] for name in touched}
-        self._add(
-            {name: _selected(name, simple, below) for name in touched}, sources, self.number(totals, target)
-        )
+        amounts = looked_up(simple, below) or {name: _selected(name, simple, below) for name in touched}
+        self._add(amounts, sources, self.number(totals, target))
         for position, change in enumerate(self._changes):
             if change and not simple[position]:
                 with when(below[position] & ~below[position - 1] if position else below[0]):

@@ -4,6 +4,7 @@ A lane's result depends on neither the width nor the other lanes. Elementary fun
 the true value, and follow NumPy at zeros, infinities, NaN and outside their domains. erf, erfc and gammaln
 are within 2, 4 and 5 ulp, also far into the tail of erfc and beside the zeros of gammaln at 1 and 2.
 gammaln of a negative number comes from the C library, and of -inf is inf, as in C but not in SciPy.
+On a processor without fused multiply-add, the functions that rely on it come from the C library too.
 """
 
 import functools
