@@ -11,6 +11,8 @@ from llvmlite import binding
 
 SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 compiling = threading.Lock()
+# Value numbering can take quadratic time, and gains nothing in long kernels.
+_MOST_LINES_TO_NUMBER = 8000
 
 _FUSED = """
 declare double @llvm.fma.f64(double, double, double)
@@ -51,14 +53,15 @@ def fuses() -> bool:
         return not re.search(r"[\s$]_?fma\b", _target_machine().emit_assembly(binding.parse_assembly(_FUSED)))
 
 
-def _optimise(module: binding.ModuleRef, machine: binding.TargetMachine) -> None:
+def _optimise(module: binding.ModuleRef, machine: binding.TargetMachine, lines: int) -> None:
     # Kernels arrive vectorised and without repeated work. The full pipeline takes several times as long.
     builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))
     passes = binding.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
-    passes.add_new_gvn_pass()
+    if lines <= _MOST_LINES_TO_NUMBER:
+        passes.add_new_gvn_pass()
     passes.add_instruction_combine_pass()
     passes.add_aggressive_dce_pass()
     passes.add_loop_rotate_pass()
@@ -75,7 +78,7 @@ class MachineCode:
             module = binding.parse_assembly(text)
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()
-            _optimise(module, machine)
+            _optimise(module, machine, text.count("\n"))
             self._engine = binding.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()
             self.run: Callable[[int, int, int], None] = SIGNATURE(self._engine.get_function_address("run"))
