@@ -208,3 +208,20 @@ def test_a_large_sparse_chain_is_screened_and_solved_in_mixed_precision():
     matrix.data[-1] = np.nan
     with pytest.raises(eg.ModelError, match="row 249999"):
         eg.MarkovChain(matrix)
+
+
+def test_a_chance_of_arrival_that_underflows_is_not_divided_by():
+    def ruin(size):
+        moves = sparse.diags_array([0.6, 0.4], offsets=[-1, 1], shape=(size, size))
+        return eg.MarkovChain(moves, absorbing=[0, size - 1]).first_passage(size - 1, start=1)
+
+    assert ruin(1000)["conditional_mean"] == pytest.approx(5 * 999 - 25)
+    with pytest.warns(eg.AccuracyWarning, match="under 1e-290"):
+        assert np.isnan(ruin(5000)["conditional_mean"])
+
+
+@pytest.mark.parametrize("first", [0, 0.3])
+def test_many_evenly_spaced_times(first):
+    times = np.linspace(first, 9, 100_001)
+    law = eg.ContinuousChain([[0, 1], [2, 0]]).evolve(times)
+    np.testing.assert_allclose(law[:, 1], -np.expm1(-3 * times) / 3, rtol=1e-11)

@@ -68,6 +68,13 @@ def test_iteration_is_verified_and_not_fooled_by_a_weak_link():
         stationary.stationary_law(apart)
 
 
+def test_iteration_empties_states_that_nothing_leads_to():
+    rates, law = scrambled(9000, 4)
+    entries = sparse.eye_array(500, 9000), sparse.eye_array(500, k=200)
+    fed = sparse.block_array([[rates, None], entries], format="csr")
+    np.testing.assert_allclose(iteration.iterated_law(fed), np.pad(law, (0, 500)), rtol=5e-10)
+
+
 def test_aggregation_crosses_a_barrier():
     rates, law = double_well((20, 16, 16))
     np.testing.assert_allclose(multilevel.aggregated_law(rates), law, rtol=1e-9)

@@ -83,11 +83,12 @@ def success_runs(size, chance):
 def test_a_long_one_way_run_forgets_its_start_entirely(size):
     runs, stay = success_runs(size, 0.7), sparse.eye_array(size)
     assert eg.MarkovChain(runs).spectral_gap() == pytest.approx(1)
-    assert eg.MarkovChain((0.2 * runs + 0.8 * stay).toarray()).spectral_gap() == pytest.approx(0.2)
+    assert eg.MarkovChain(0.2 * runs + 0.8 * stay).spectral_gap() == pytest.approx(0.2)
     assert eg.ContinuousChain(5 * (runs - stay)).spectral_gap() == pytest.approx(5)
 
 
 def test_a_long_countdown():
+    assert eg.MarkovChain(success_runs(300, 0.7).toarray()).spectral_gap() == pytest.approx(1)
     backward = eg.MarkovChain(success_runs(300, 0.7)).reversed()
     assert backward.spectral_gap() == pytest.approx(1)
     assert eg.ContinuousChain(backward.matrix - sparse.eye_array(300)).spectral_gap() == pytest.approx(1)

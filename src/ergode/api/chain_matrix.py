@@ -65,7 +65,10 @@ def generator_matrix(given: Any, states: Any) -> tuple[Matrix, pd.Index]:
             hint = "Every row sums to 1: for probabilities of a step, use MarkovChain."
         total = diagonal[row] + exits[row]
         raise ModelError(f"Row {label_at(labels, row)!r} of the rates sums to {total:.8g}, not 0. {hint}")
-    return plus_diagonal(rates, -exits), labels
+    if not diagonal.all() or not sparse.issparse(matrix):
+        return plus_diagonal(rates, -exits), labels
+    matrix.setdiag(-exits)  # In place, since every entry is there already.
+    return matrix, labels
 
 
 def link_matrix(given: Any, nodes: Any) -> tuple[Matrix, pd.Index]:

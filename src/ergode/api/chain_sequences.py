@@ -97,7 +97,7 @@ def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
 
 
 def characters(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<U1")
+    return np.frombuffer(text.encode("utf-32-le"), "<U1")
 
 
 def _spelled_out(given: list | tuple) -> list | None:
@@ -167,7 +167,7 @@ def encode(values: Any, states: Any, trust_integers: bool = False) -> tuple[np.n
 def _factorized(values: Any) -> tuple[np.ndarray, pd.Index]:
     if isinstance(values, np.ndarray) and values.dtype == "<U1":
         codes, points = number_pairs(values.view("<i4"), np.zeros(len(values), np.int32), 1)
-        return codes, as_index(map(chr, points))
+        return codes, as_index(points.astype("<i4").view("<U1").tolist())
     try:
         codes, found = pd.factorize(values)
     except TypeError:

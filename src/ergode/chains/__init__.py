@@ -2,7 +2,7 @@
 
 Every solver takes `rates`: a square float64 NumPy array or SciPy CSR matrix whose entry (i, j) is the rate,
 or the probability, of going from i to j. The diagonal is ignored, so a generator and a stochastic matrix
-are both valid, and no solver computes 1 - p. (Only stepping in discrete time, and the period, read it.)
+are both valid, and no solver computes 1 - p. (Only discrete steps, the period and the gap read it.)
 A sparse matrix must store no zeros off the diagonal.
 
 | Question | Function |
@@ -12,5 +12,6 @@ A sparse matrix must store no zeros off the diagonal.
 | Passage from one start law | `passage.first_passage`, `passage.passage_curves` |
 | Passage from every state | `passage.arrival_probability`, `passage.mean_times` |
 | The law over time | `evolution.evolve_continuous`, `evolution.evolve_discrete` |
+| The spectral gap | `gap.spectral_gap` |
 | Linear systems of a chain that leaks | `linear.LeakySystem` |
 """

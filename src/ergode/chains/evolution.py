@@ -22,6 +22,7 @@ from ergode.engine.interrupts import interruptibly
 
 _ALWAYS_SQUARED = 100
 _LONG_PRODUCT, _MOST_SQUARED = 1500, 6000
+_MOST_STORED = 50_000_000
 _TAYLOR_TERMS = 16
 _LONGEST_LEG = 4096
 _FAIR_CHANCE = 0.01
@@ -43,7 +44,7 @@ def evolve_discrete(
     size, errors = len(start), [] if errors is None else errors
     stepping, squaring = steps[-1] * _step_cost(matrix), _squaring_cost(size, steps[-1], len(steps))
     damped, stride = _damped(matrix) if steps[-1] > 1000 * len(steps) else (None, 1)
-    plan = None if damped is None else _krylov_plan(damped, min(stepping, squaring))
+    plan = None if damped is None else _krylov_plan(damped, len(steps), min(stepping, squaring))
     if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
         if steps[-1] < 4 * len(steps):
             laws = _all_powers(start, as_dense(matrix), int(steps[-1]) + 1)[steps.astype(int)]
@@ -76,14 +77,25 @@ def evolve_continuous(
         raise ValueError(f"Time {times[-1]:g} is over 1e300 jumps away. Ask for the stationary law instead.")
     matrix, jumps = plus_diagonal(rates / clock, 1 - exits / clock), clock * times
     stepping = _poisson_reach(np.diff(jumps, prepend=0)).sum() * _step_cost(rates)
-    squaring = _squaring_cost(size, 2**_TAYLOR_TERMS * (1 + jumps[-1]), len(times))
-    plan = _krylov_plan(rates, min(stepping, squaring))
+    is_even = _is_even(times) and len(times) * size < _MOST_STORED
+    squaring = _squaring_cost(size, 2**_TAYLOR_TERMS * (1 + jumps[-1]), len(times) // (16 if is_even else 1))
+    plan = _krylov_plan(rates, len(times), min(stepping, squaring))
     if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
-        laws = _squared_laws(as_dense(matrix), start, jumps)
+        if is_even:
+            first = _squared_laws(as_dense(matrix), start, jumps[:1])[0] if times[0] else start
+            laws = _all_powers(first, transition_matrix(rates, np.ptp(times) / (len(times) - 1)), len(times))
+        else:
+            laws = _squared_laws(as_dense(matrix), start, jumps)
         errors.append(_squaring_error(size, jumps[-1]))
         return laws if observe is None else laws @ observe
     leap = functools.partial(_leaps, matrix, errors, False)
     return _collect(_stepped_laws(matrix, start, jumps, True, plan, leap, errors), len(times), size, observe)
+
+
+def _is_even(times: np.ndarray) -> bool:
+    """Whether there are many times, evenly spaced but for rounding."""
+    even = np.linspace(times[0], times[-1], len(times)) if len(times) > 30 else None
+    return even is not None and bool((abs(times - even) <= 4 * _ROUNDING * times).all())
 
 
 def _squaring_error(size: int, steps: float) -> float:
@@ -108,8 +120,8 @@ def transition_matrix(rates: Matrix, time: float) -> np.ndarray:
     return matrix
 
 
-def _krylov_plan(rates: Matrix, otherwise: float) -> Plan | None:
-    """A plan of elimination, if the Krylov method would take fewer seconds than `otherwise`."""
+def _krylov_plan(rates: Matrix, count: int, otherwise: float) -> Plan | None:
+    """A plan of elimination, if the Krylov method for `count` times takes fewer seconds than `otherwise`."""
     size = rates.shape[0]
     if size <= _ALWAYS_SQUARED or otherwise < _QUICK + 100 * _step_cost(rates):
         return None
@@ -117,7 +129,7 @@ def _krylov_plan(rates: Matrix, otherwise: float) -> Plan | None:
     if plan is None:
         return None
     cost = 2 * plan.work.sum() * _PER_FLOP + 100 * (2 * plan.areas.sum() + 50 * size) * _PER_ENTRY
-    return plan if cost < otherwise else None
+    return plan if cost + count * (3 * _PER_CALL + 10 * size * _PER_ENTRY) < otherwise else None
 
 
 def _leaps(
@@ -184,7 +196,8 @@ def _all_powers(start: np.ndarray, matrix: np.ndarray, count: int) -> np.ndarray
         more = min(stride, count - known)
         np.matmul(laws[known - stride : known - stride + more], matrix, out=laws[known : known + more])
         known += more
-    return laws
+    # Rounding in the sums of the matrix's rows adds up over the steps.
+    return laws * (start.sum() / (laws @ np.ones(len(start))))[:, None] if start.any() else laws
 
 
 def _apply_powers(laws: np.ndarray, matrix: np.ndarray, powers: np.ndarray) -> np.ndarray:

@@ -30,33 +30,28 @@ _GENTLE, _UNDERFLOW = 1e-9, 1e-250  # Of the least stationary probability.
 
 def spectral_gap(matrix: Matrix, discrete: bool) -> float:
     """1 - |second eigenvalue|, or the slowest rate of decay. Here the diagonal counts."""
-    if matrix.shape[0] == 1:
-        return 1.0 if discrete else np.inf
     if matrix.shape[0] > 100 and (gap := modes.isolated_gap(matrix, discrete)) is not None:
         return gap
-    matrix, restarts = similar.without_restarts(matrix, discrete)
-    if not discrete:
-        rates = off_diagonal(matrix)
-        matrix = plus_diagonal(rates, -row_sums(rates))
-    elif not (rest := row_sums(matrix)).all():
-        return 1.0
-    elif restarts:
-        matrix = scaled(matrix, 1 / rest)
-    matrix, fastest = similar.merged(matrix)
-    return restarts + (1 - discrete * restarts) * min(_gap(matrix, discrete), fastest)
-
-
-def _gap(matrix: Matrix, discrete: bool) -> float:
-    """The least among the classes, since links between them do not affect the eigenvalues."""
     classes = find_classes(matrix)
-    closed = restricted(matrix, classes.recurrent)[0]
     if classes.closed.sum() > 1 or (discrete and period(matrix, classes) > 1):
         return 0.0
-    gap = _irreducible_gap(closed, discrete) if closed.shape[0] > 1 else 1.0 if discrete else np.inf
-    return gap if classes.closed.all() else min(gap, _transient_gap(matrix, classes))
+    if not classes.closed.all():  # Links between classes do not affect the eigenvalues.
+        within = spectral_gap(restricted(matrix, classes.recurrent)[0], discrete)
+        return min(within, _transient_gap(matrix, classes))
+    rest, restarts = similar.without_restarts(matrix, discrete)
+    if not restarts:
+        matrix, fastest = similar.merged(matrix)
+        return min(_irreducible_gap(matrix, discrete), fastest)
+    if not discrete:
+        rates = off_diagonal(rest)
+        return restarts + spectral_gap(plus_diagonal(rates, -row_sums(rates)), discrete)
+    sums = row_sums(rest)
+    return restarts + (1 - restarts) * spectral_gap(scaled(rest, 1 / sums), discrete) if sums.all() else 1.0
 
 
 def _irreducible_gap(matrix: Matrix, discrete: bool) -> float:
+    if matrix.shape[0] == 1:
+        return 1.0 if discrete else np.inf
     law, exits = stationary_law(matrix), exit_rates(matrix)
     reversible = is_balanced(matrix, law)
     is_thin = reversible and len(law) > _ALWAYS_DENSE and as_sparse(matrix).nnz < 12 * len(law)

@@ -3,7 +3,7 @@
 A small residual proves nothing: two wells joined by a rate of 1e-15 balance whatever their masses. So two
 iterations run from starts that differ at random. A set of states that is closed, or nearly so, keeps its
 share of their difference, which is about 1/sqrt(states) or more; if they meet to 1e-9 in every component, the
-chance that such a set exists is about 1e-6 at a million states. That also shows the chain irreducible.
+chance that such a set exists is about 1e-6 at a million states. That also shows that there is one law.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,7 +42,9 @@ def iterated_law(rates: Matrix) -> np.ndarray | None:
     """The stationary law, or None as soon as it is clear that iteration will not get there."""
     if not sparse.issparse(rates):
         return _verified(_dense_sweeps(rates), most_sweeps=40, span=2, tolerance=1e-15)
-    return _verified(_sparse_sweeps(rates, _precision(rates)), most_sweeps=400, span=4, tolerance=3e-11)
+    law = _verified(_sparse_sweeps(rates, _precision(rates)), most_sweeps=400, span=4, tolerance=3e-11)
+    # States that nothing leads to lose all their mass. So could others, by underflow.
+    return law if law is None or law.all() or not (rates @ (1.0 * (law == 0)))[law > 0].any() else None
 
 
 def _verified(progress: Progress, most_sweeps: int, span: int, tolerance: float) -> np.ndarray | None:
@@ -77,7 +79,7 @@ def _dense_sweeps(rates: np.ndarray) -> Progress:
 
 def _precision(rates: Matrix) -> type:
     """Float32 halves the traffic to memory, but cannot add up the thousands of links into a hub."""
-    if not 2_000_000 < rates.nnz < 100 * rates.shape[0]:
+    if not 500_000 < rates.nnz < 100 * rates.shape[0]:
         return np.float64
     sample = rates.indices[np.random.default_rng(0).integers(rates.nnz, size=rates.nnz // 300)]
     return np.float32 if np.unique(sample, return_counts=True)[1].max() <= 6 else np.float64
@@ -151,10 +153,11 @@ def _value(key: int) -> Any:
 def _measure(new: np.ndarray, old: np.ndarray, flows: np.ndarray, residual: np.ndarray) -> tuple:
     """Add the residual. Return the greatest, relative to the flow, of +-difference, +-change and correction.
 
-    The last value is minus the least flow; if that is near underflow, the others mean nothing.
+    The last value is minus the least flow; if that is near underflow, the others mean nothing. States
+    with no flow at all are left out.
     """
-    high = rise = size = _key(-np.inf)
-    low = fall = least = _key(np.inf)
+    high = rise = size = bottom = _key(-np.inf)
+    low = fall = least = top = _key(np.inf)
     for state in range(len(flows)):
         first, second = np.uintp(2 * state), np.uintp(2 * state + 1)
         correction, apart = new[first] + residual[state], new[second]
@@ -162,11 +165,9 @@ def _measure(new: np.ndarray, old: np.ndarray, flows: np.ndarray, residual: np.n
         flow = flows[state] + correction
         unit = new.dtype.type(1) / flow
         difference, change = _key(apart * unit), _key((correction - old[first]) * unit)
-        high, low, rise, fall = (
-            max(high, difference),
-            min(low, difference),
-            max(rise, change),
-            min(fall, change),
-        )
-        size, least = max(size, _key(abs(correction * unit))), min(least, _key(flow))
+        ceiling, floor = (top, bottom) if flow else (bottom, top)
+        high, low = max(high, min(difference, ceiling)), min(low, max(difference, floor))
+        rise, fall = max(rise, min(change, ceiling)), min(fall, max(change, floor))
+        size = max(size, min(_key(abs(correction * unit)), ceiling))
+        least = min(least, max(_key(flow), floor))
     return _value(high), -_value(low), _value(rise), -_value(fall), _value(size), -_value(least)

@@ -72,7 +72,9 @@ def greatest_eigenvalues(
 
 def _inverse(negated: Matrix, shift: complex) -> Operator:
     system = plus_diagonal(negated, np.full(negated.shape[0], -shift)).tocsc()
-    return interruptibly(lambda: linalg.splu(system, "MMD_AT_PLUS_A", diag_pivot_thresh=0.01)).solve
+    return interruptibly(
+        lambda: linalg.splu(system, "MMD_AT_PLUS_A", 0.01, options={"SymmetricMode": True})
+    ).solve
 
 
 def least_decay(negated: Matrix, project: Operator = lambda vector: vector) -> complex:
@@ -140,7 +142,7 @@ def with_cycles(matrix: Matrix, negated: Matrix, law: np.ndarray, gap: float, di
     generator = plus_diagonal(off_diagonal(matrix), -exit_rates(matrix))
     basis = _persistent_modes(matrix, law, gap, discrete)
     guesses = np.linalg.eigvals(-basis.T @ (scaled(generator, np.sqrt(law), 1 / np.sqrt(law)) @ basis))
-    guesses = guesses[(guesses.imag >= 0) & (np.abs(guesses) > 4 * gap)]
+    guesses = guesses[(guesses.imag > gap) | (discrete & (guesses.real > 1))]
     for guess in guesses[gaps_of(guesses, discrete).argsort()[:3]]:
         if gaps_of(guess, discrete) < 30 * gap:
             # Just outside the region that holds the spectrum, the nearest decays are the slowest.

@@ -9,6 +9,9 @@ from ergode.chains.evolution import evolve_continuous, evolve_discrete
 from ergode.chains.linear import LeakySystem
 from ergode.chains.matrices import Matrix, restricted, scaled, with_extra_state
 from ergode.chains.structure import Classes, reachable
+from ergode.errors import warn
+
+_RAREST = 1e-290  # Nearer to underflow, the sums that give a chance lose their terms.
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,13 @@ def first_passage(rates: Matrix, start: np.ndarray, target: np.ndarray) -> Passa
         return Passage(1.0, float(times.sum()), float(times.sum()))
     arriving = (rates @ target)[live]
     probability = min(float(start[target].sum() + times @ arriving), 1.0)
-    conditional = system.solve_left(times) @ arriving / probability if probability else np.nan
-    return Passage(probability, np.inf, float(conditional))
+    if probability > _RAREST:
+        return Passage(probability, np.inf, float(system.solve_left(times) @ arriving / probability))
+    if start[live].any():
+        warn(
+            "Arrival is possible, but its chance is under 1e-290. That reads as 0, and its mean time as NaN."
+        )
+    return Passage(0.0, np.inf, np.nan)
 
 
 def passage_curves(
@@ -59,7 +67,8 @@ def passage_curves(
     if not discrete:
         survival, density = evolve_continuous(chain, law, times, observe).T
         return np.minimum(survival, 1.0), density
-    steps = np.union1d(times, np.maximum(times - 1, 0))
+    steps = np.column_stack([np.maximum(times - 1, 0), times]).ravel()
+    steps = steps[np.append(True, steps[1:] > np.maximum.accumulate(steps)[:-1])]
     survival, flux = evolve_discrete(chain, law, steps, observe).T
     places = np.searchsorted(steps, times)
     return np.minimum(survival[places], 1.0), np.where(times == 0, law[-1], flux[places - 1])

@@ -33,6 +33,8 @@ def without_restarts(matrix: Matrix, discrete: bool) -> tuple[Matrix, float]:
     Returns what is left and their total rate, by which they hasten every decay (Brauer's theorem).
     """
     size, is_sparse = matrix.shape[0], sparse.issparse(matrix)
+    if size <= 2:
+        return matrix, 0.0
     filled = np.bincount(matrix.indices, minlength=size) if is_sparse else np.count_nonzero(matrix, axis=0)
     targets = np.flatnonzero(filled >= size - (not discrete))
     columns = as_dense(matrix[:, targets])

@@ -25,9 +25,9 @@ class SeveralLawsError(ValueError):
 
 def stationary_law(rates: Matrix) -> np.ndarray:
     """The one stationary law, zero on transient states; SeveralLawsError if there are more."""
-    law = quick_law(rates)
-    if law is not None:
-        return law
+    for method in (_birth_death_law, quick_law):
+        if (law := method(rates)) is not None:
+            return law
     classes = find_classes(rates)
     if classes.closed.sum() > 1:
         raise SeveralLawsError(classes)
@@ -55,8 +55,25 @@ def irreducible_law(rates: Matrix) -> np.ndarray:
 
 
 def quick_law(rates: Matrix) -> np.ndarray | None:
-    """The stationary law if the chain is large, irreducible and quick to mix; otherwise None."""
+    """The stationary law if the chain is large, has one, and is quick to mix; otherwise None."""
     return iterated_law(rates) if rates.shape[0] > _FEW_STATES and not is_local(rates) else None
+
+
+def _birth_death_law(rates: Matrix) -> np.ndarray | None:
+    """By detailed balance, if a sparse chain moves to both neighbours and nowhere else."""
+    if not sparse.issparse(rates) or not 4 < rates.nnz < 3 * rates.shape[0]:
+        return None
+    up, down = rates.diagonal(1), rates.diagonal(-1)
+    if not (up.all() and down.all()) or rates.nnz > 2 * len(up) + np.count_nonzero(rates.diagonal()):
+        return None
+    # Powers of two are kept apart, since the law's range can exceed a float's.
+    (up, high), (down, low) = np.frexp(up), np.frexp(down)
+    ratios = np.append(1.0, up / down)
+    powers = np.cumsum(np.log2(ratios)).round().astype(np.int64)
+    values = np.cumprod(np.ldexp(ratios, -np.diff(powers, prepend=0).astype(np.int32)))
+    powers[1:] += np.cumsum(high - low, dtype=np.int64)
+    law = np.ldexp(values, (powers - powers.max()).clip(-2000).astype(np.int32))
+    return law / law.sum()
 
 
 def is_local(rates: Matrix) -> bool:
@@ -85,10 +102,8 @@ def _thorough_law(rates: Matrix) -> np.ndarray:
 
 def _closed_part(rates: Matrix, members: np.ndarray) -> Matrix:
     """The rates within a closed class, in time that does not grow with the rest of the chain."""
-    if len(members) == rates.shape[0]:
-        return rates
-    if not sparse.issparse(rates):
-        return rates[np.ix_(members, members)]
+    if not sparse.issparse(rates) or 100 * len(members) > rates.shape[0]:
+        return restricted(rates, np.bincount(members, minlength=rates.shape[0]) > 0)[0]
     rows = rates[members]
     columns = np.searchsorted(members, rows.indices).astype(rows.indices.dtype)
     return sparse.csr_array((rows.data, columns, rows.indptr), shape=(len(members),) * 2)

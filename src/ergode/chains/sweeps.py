@@ -17,7 +17,7 @@ from ergode.engine.memory import add_scaled, prefetch
 from ergode.engine.native import native
 from ergode.engine.runner import Runner
 
-_USUAL_TILES = 64  # With fewer, sorting stalls on consecutive links that land in the same tile.
+_USUAL_TILES = 32  # Each reads the sources anew.
 _MOST_TILE_BITS = 16  # Eight bytes for each state of a tile make 512 kB.
 _STAGES = 8
 _GROUP, _AHEAD = 8, 384  # Of links: to a line of the cache, and being fetched.
@@ -53,9 +53,11 @@ class Sweeps:
 
     def exact_product(self, vector: np.ndarray) -> np.ndarray:
         """One plain product in float64, without the diagonal."""
-        sums, masses, rows = np.zeros((2, self._size)), vector / self.totals, (0, self._size // 2, self._size)
-        self._each(lambda half: _push(self._arrays, rows[half], rows[half + 1], masses, sums[half]), 2)
-        return np.add(sums[0], sums[1], out=masses)
+        sums, rows = np.zeros((2, self._size)), (0, self._size // 2, self._size)
+        self._each(
+            lambda half: _push(self._arrays, *rows[half : half + 2], vector, self.totals, sums[half]), 2
+        )
+        return np.add(sums[0], sums[1], out=sums[0])
 
     def sweep(self, old: np.ndarray, new: np.ndarray, finish: Callable[[slice], Any]) -> np.ndarray:
         """Fill `new`, shaped (states,) or (states, 2), and return what `finish` said of each run of states.
@@ -114,15 +116,22 @@ def _sort(
             column = columns[link]
             slot = _unsigned(cursors[_unsigned(column >> bits)])
             cursors[_unsigned(column >> bits)] += 1
+            prefetch(sources, slot + _unsigned(32))
+            prefetch(places, slot + _unsigned(64))
+            prefetch(weights, slot + _unsigned(32))
             sources[slot], places[slot] = row, column & ((1 << bits) - 1)
             weights[slot] = values[link] * scale if diagonal or column != row else 0.0
 
 
 @native
-def _push(matrix: tuple, start: int, stop: int, masses: np.ndarray, sums: np.ndarray) -> None:
+def _push(
+    matrix: tuple, start: int, stop: int, vector: np.ndarray, totals: np.ndarray, sums: np.ndarray
+) -> None:
     pointers, columns, values = matrix
     for row in range(start, stop):
-        mass = masses[row]
+        mass = vector[row] / totals[row]
+        prefetch(columns, pointers[row] + _AHEAD)
+        prefetch(values, pointers[row] + _AHEAD)
         for link in range(_unsigned(pointers[row]), _unsigned(pointers[row + 1])):
             if columns[link] != row:
                 sums[_unsigned(columns[link])] += mass * values[link]

@@ -18,7 +18,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, array: 
 
 @intrinsic
 def prefetch(_typing: Any, array: Any, index: Any) -> Any:
-    """Start reading array[index], which will be used once. The index may lie beyond the array."""
+    """Start reading array[index], for one use soon. The index may lie beyond the array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address = _address(context, builder, signature, arguments, 0, ir.IntType(8))
