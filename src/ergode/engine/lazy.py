@@ -16,6 +16,7 @@ import numpy as np
 from ergode.engine import arrays, functions
 from ergode.engine.arrays import SHORT
 from ergode.engine.expression import BOOL, FLOAT, INT, Expression, cast, element, kind_of, node, where
+from ergode.engine.lazy_functions import FUNCTIONS, MOVES
 from ergode.engine.selections import Selection, has_unknown_ends, within
 from ergode.engine.sums import Captured, sum_over
 
@@ -244,7 +245,7 @@ class LazyArray(arrays.Deferred, np.lib.mixins.NDArrayOperatorsMixin):
         return result if out is None else out[0]
 
     def __array_function__(self, function: Any, _types: Any, arguments: Any, options: Any) -> Any:
-        if function in _MOVES and isinstance(arguments[0], LazyArray):
+        if function in MOVES and isinstance(arguments[0], LazyArray):
             return arguments[0].rearranged(lambda values: function(values, *arguments[1:], **options))
         if function in _FUNCTIONS:
             return _FUNCTIONS[function](*arguments, **options)
@@ -365,26 +366,6 @@ def _converted(values: LazyArray, dtype: Any) -> Any:
     return values != 0 if kind == "b" else +values if kind == "f" else np.trunc(values)
 
 
-def _reduction(name: str) -> Callable[..., Any]:
-    return lambda values, axis=None, keepdims=False: values.reduced(name, axis, keepdims)
-
-
-def _mean(values: LazyArray, axis: Any = None, keepdims: bool = False) -> Any:
-    sums = values.reduced("add", axis, keepdims)
-    return sums / (values.size // getattr(sums, "size", 1))
-
-
-def _variance(values: LazyArray, axis: Any = None, ddof: int = 0) -> Any:
-    sums = np.sum((values - _mean(values, axis, keepdims=True)) ** 2, axis)
-    return sums / (values.size // getattr(sums, "size", 1) - ddof)
-
-
-def _norm(values: LazyArray, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if ord is not None:
-        return np.linalg.norm(values.entries(), ord, axis, keepdims)
-    return np.sqrt((values * values).reduced("add", axis, keepdims))
-
-
 def _stack(layers: Sequence[Any], axis: int = 0) -> Any:
     shape = as_lazy(layers[0]).shape
     rules = [as_lazy(layer).broadcast(shape).at for layer in layers]
@@ -397,45 +378,4 @@ def _stack(layers: Sequence[Any], axis: int = 0) -> Any:
     return LazyArray((len(rules), *shape), entry).rearranged(lambda each: np.moveaxis(each, 0, axis))
 
 
-def _differences(values: Any, n: int = 1, axis: int = -1) -> Any:
-    moved = np.moveaxis(values, axis, 0)
-    for _ in range(n):
-        moved = moved[1:] - moved[:-1]
-    return np.moveaxis(moved, 0, axis)
-
-
-_MOVES = frozenset(
-    {
-        np.reshape,
-        np.ravel,
-        np.transpose,
-        np.moveaxis,
-        np.swapaxes,
-        np.expand_dims,
-        np.squeeze,
-        np.roll,
-        np.flip,
-    }
-    | {np.broadcast_to, np.tile, np.repeat, np.take, np.diagonal, np.atleast_1d, np.atleast_2d}
-)
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.sum: _reduction("add"),
-    np.prod: _reduction("multiply"),
-    np.max: _reduction("maximum"),
-    np.min: _reduction("minimum"),
-    np.any: _reduction("logical_or"),
-    np.all: _reduction("logical_and"),
-    np.mean: _mean,
-    np.var: _variance,
-    np.std: lambda *arguments, **options: np.sqrt(_variance(*arguments, **options)),
-    np.dot: LazyArray.product,
-    np.outer: lambda left, right: np.multiply.outer(np.ravel(left), np.ravel(right)),
-    np.linalg.norm: _norm,
-    np.stack: _stack,
-    np.diff: _differences,
-    np.where: arrays.ARRAY_FUNCTIONS[np.where],
-    np.clip: arrays.ARRAY_FUNCTIONS[np.clip],
-    np.shape: lambda values: values.shape,
-    np.ndim: lambda values: values.ndim,
-    np.size: lambda values, axis=None: values.size if axis is None else values.shape[axis],
-}
+_FUNCTIONS = FUNCTIONS | {np.dot: LazyArray.product, np.stack: _stack}
