@@ -9,6 +9,7 @@ from scipy.special import ndtr
 import ergode as eg
 
 RATE, VOLATILITY = 0.05, 0.2
+PLAIN = {"antithetic": False}
 CALL = "exp(-r*t) * max(s - 100, 0)"
 STOCK = eg.Process({"s": 100.0}, {"r": RATE, "v": VOLATILITY}, drift={"s": "r*s"}, noise={"s": "v*s"})
 BROWNIAN = eg.Process({"x": 0.0}, noise={"x": 1})
@@ -68,10 +69,19 @@ def test_errors_are_neither_too_small_nor_too_large():
 )
 def test_variance_reduction_saves_paths(options, saving, method):
     plain, reduced = (
-        STOCK.expect(CALL, 1, atol=0.015, method=method, rng=1, **each) for each in ({}, options)
+        STOCK.expect(CALL, 1, atol=0.015, method=method, rng=1, **each) for each in (PLAIN, PLAIN | options)
     )
     assert_agrees(reduced, black_scholes(), 0.015)
     assert reduced.evaluations < plain.evaluations / saving
+
+
+@pytest.mark.parametrize(
+    ("formula", "exact", "pays"), [("max(x, 0)", math.tau**-0.5, True), ("cos(x)", math.exp(-0.5), False)]
+)
+def test_a_long_run_mirrors_its_paths_only_if_that_pays(formula, exact, pays):
+    chosen, plain = (BROWNIAN.expect(formula, 1, atol=5e-4, rng=1, **each) for each in ({}, PLAIN))
+    assert_agrees(chosen, exact, 5e-4)
+    assert chosen.evaluations < 0.8 * plain.evaluations if pays else chosen.value == plain.value
 
 
 def test_mirrored_paths_may_cancel_exactly():

@@ -233,7 +233,7 @@ def test_an_integral_of_zero_ends():
     ("formula", "bounds", "options", "message", "unbounded"),
     [
         (1, UNIT, {"where": "x > 2", "evaluations": 1e6}, "hit the region", True),
-        ("exp(-1e6*sum((x - 0.5)^2))", [(0, 1)] * 9, {"rtol": 0.1, "evaluations": 1e6}, "other than 0", True),
+        ("sum((x - 0.5)^2) < 1e-3", [(0, 1)] * 9, {"rtol": 0.1, "evaluations": 1e6}, "other than 0", True),
         ("1/x", UNIT, {}, "diverge at x = 0", True),
         ("1/x", {"x": (1, INF)}, {}, "diverge at x = inf", True),
         ("x^-0.95", UNIT, {"evaluations": 1e6}, "variance seems infinite", False),

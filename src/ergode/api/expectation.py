@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from ergode.api import payoffs
 from ergode.api.chain_states import mask_of, values_by_state
@@ -65,7 +64,7 @@ class Expectations(Simulation):
         rtol: float | None = None,
         paths: int | None = None,
         controls: Any = None,
-        antithetic: bool = False,
+        antithetic: bool | None = None,
         multilevel: bool = True,
         dt: float | None = None,
         method: str | None = None,
@@ -90,7 +89,8 @@ class Expectations(Simulation):
         controls
             Control variates: a dict from formulas to their known means.
         antithetic
-            Pair each path with the one that has the opposite Wiener increments.
+            Pair each path with the one that has the opposite Wiener increments. Left out, a long run does so
+            if a trial shows that it pays.
         multilevel
             Whether coarser steps may carry most of the sampling, where that pays.
         dt, method
@@ -164,6 +164,8 @@ class ChainExpectations:
 def _exact_mean(
     chain: Any, payoff: payoffs.Payoff, constants: payoffs.Ends, times: Any, until: Any, start: Any
 ) -> Estimate:
+    from scipy import sparse  # Slow to import, and only chains need it.
+
     stopped = np.zeros(len(chain.states), bool)
     if until is not None:
         stopped = mask_of(chain.states, until, "until")

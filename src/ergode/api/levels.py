@@ -16,7 +16,10 @@ from ergode.paths.form import Form
 from ergode.paths.methods import METHODS
 from ergode.paths.planning import Plan
 
-_PATHS_FOR_CONTROLS = 8192
+_PATHS_FOR_CONTROLS, _PATHS_FOR_MIRRORING = 8192, 4096
+_MIRRORED = (1.0, -1.0)
+# Mirroring is taken up if it cuts the work to this share.
+_WORTH_MIRRORING = 0.8
 _PATHS_FOR_COST, _LONG_RUN = 256, 512
 # The halves of a pair only guide the choice of a base, for which this many are enough.
 _PAIRS_LOOKED_INTO = 2**15
@@ -39,7 +42,7 @@ class PathLevels(Levels):
     """Level 0 is as coarse as the schedule allows, and `top` is at least as fine as the plan."""
 
     def __init__(
-        self, form: Form, plan: Plan, payoff: Payoff, antithetic: bool, seed: int, runner: Runner
+        self, form: Form, plan: Plan, payoff: Payoff, antithetic: bool | None, seed: int, runner: Runner
     ) -> None:
         self._form, self._run, self._payoff, self._seed, self._runner = (
             form,
@@ -48,7 +51,8 @@ class PathLevels(Levels):
             seed,
             runner,
         )
-        self._signs = (1.0, -1.0) if antithetic else (1.0,)
+        self._signs = _MIRRORED if antithetic else (1.0,)
+        self._may_mirror = antithetic is None and len(form.equations.noise) > 0
         self.method, self.shape, self.reach = plan.method, payoff.shape, payoff.reach
         self.is_random, self.paths_per_sample = self._run.system.is_random, len(self._signs)
         self._steps, order = self._run.steps, METHODS[plan.method].order
@@ -67,6 +71,19 @@ class PathLevels(Levels):
         if payoff.has_controls and self.is_random:
             rows = self._rows(-_PATHS_PER_TERM, _PATHS_FOR_CONTROLS, runner, self.top, False, 1.0)
             payoff.fit_controls(self._ends(rows), _PATHS_FOR_CONTROLS)
+
+    def try_mirroring(self, level: int) -> bool:
+        if not self._may_mirror:
+            return False
+        self._may_mirror, count = False, _PATHS_FOR_MIRRORING
+        rows = (
+            self._rows(-3 * _PATHS_PER_TERM, count, self._runner, level, False, sign) for sign in _MIRRORED
+        )
+        mirrored = [self._payoff(self._ends(each), count) for each in rows]
+        if not (2 * _mean(mirrored).var(axis=1) < _WORTH_MIRRORING * mirrored[0].var(axis=1)).all():
+            return False
+        self._signs, self.paths_per_sample = _MIRRORED, len(_MIRRORED)
+        return True
 
     def _steps_at(self, level: int) -> float:
         if self._steps is not None:
@@ -92,24 +109,18 @@ class PathLevels(Levels):
     def _origin(self, term: Term) -> int:
         return (2 * term.level + term.paired) * _PATHS_PER_TERM
 
+    def _chunk_size(self, term: Term, count: int) -> int:
+        width, cost = len(self._form.cells) + math.prod(self.shape), self.cost(term)
+        most = min(_VALUES_PER_CHUNK / width, _STEPS_PER_CHUNK / cost, count / 8)
+        least = _SMALLEST_CHUNK if self.method == "gillespie" else min(2**18 / cost, 8192)
+        return int(max(most, least, 16)) // 16 * 16
+
     def sample(self, term: Term, first: int, count: int) -> tuple[Moments, ...]:
         first += self._origin(term)
-        chunk = min(
-            _VALUES_PER_CHUNK / (len(self._form.cells) + math.prod(self.shape)),
-            _STEPS_PER_CHUNK / self.cost(term),
-            count / 8,
-        )
-        chunk = (
-            int(
-                max(
-                    chunk,
-                    _SMALLEST_CHUNK if self.method == "gillespie" else min(2**18 / self.cost(term), 8192),
-                    16,
-                )
-            )
-            // 16
-            * 16
-        )
+        chunk = self._chunk_size(term, count)
+        # Once it has freed a block this large, glibc keeps the chunks' memory, whose pages otherwise cost
+        # more to fault in again than short paths do to simulate. The block is never touched.
+        np.empty(8 * _VALUES_PER_CHUNK)
         runner, quiet = self._runner, replace(self._runner, progress=False)
         if runner.is_remote or runner.device == "cuda":
             batch = chunk * max(_VALUES_PER_BATCH // (chunk * len(self._form.cells)), 1)

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ergode.engine import arrays, graph
+from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, element, symbol
 from ergode.engine.functions import all_of, total
-from ergode.formulas.parameters import Parameters
 from ergode.formulas.scope import Term
 from ergode.integration import training
 from ergode.integration.integrand import Box, Integrand
@@ -81,9 +80,7 @@ def _in_frame(integrand: Integrand, centre: np.ndarray, factor: np.ndarray) -> I
     scale = entry(0, axes + 3)
     values = [each + scale if integrand.log else each * scale for each in moved(integrand.components)]
     return replace(
-        integrand,
+        integrand.with_components(values).with_array(name, rows),
         box=Box(box.names, np.full(axes, -np.inf), np.full(axes, np.inf)),
-        term=Term(integrand.term.label, arrays.wrap(arrays.plain(values).reshape(integrand.shape))),
         region=Term("`where`", cast(within & moved([integrand.inside])[0])),
-        parameters=Parameters({**integrand.parameters.values, name: rows}, reserved=()),
     )

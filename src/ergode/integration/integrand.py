@@ -1,8 +1,8 @@
 """What is integrated, and where: formulas over a box whose sides may be infinite."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,10 @@ def unfold(share: Any, both_ways: Any, choose: Any) -> tuple[Any, Any]:
 
 @dataclass(frozen=True, eq=False)
 class Integrand:
-    """With `log`, `term` is the logarithm of the integrand. `proposals` holds a law for some axes."""
+    """With `log`, `term` is the logarithm of the integrand. `proposals` holds a law for some axes.
+
+    `blank` marks the components that are expected to be 0 everywhere.
+    """
 
     box: Box
     term: Term
@@ -98,6 +101,7 @@ class Integrand:
     parameters: Parameters
     log: bool = False
     proposals: Mapping[int, Distribution] = field(default_factory=dict)
+    blank: np.ndarray | bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -137,23 +141,46 @@ class Integrand:
     def vanishes(self) -> np.ndarray:
         """The components that are 0 by their very form, and so need no sample to show it."""
         known: set[Expression] = set()
+        empty: set[Expression] = set()  # Their exponential is 0.
         components = graph.substitute(self.components, self.parameters.numbers)
         for each in graph.walk(components):
             zeros = [argument in known for argument in each.arguments]
             factors = {"multiply": zeros, "divide": zeros[:1], "negative": zeros}.get(each.operation, [])
             if each.equals(0) or any(factors) or (each.operation in ("add", "subtract") and all(zeros)):
                 known.add(each)
-        return np.array([each in known and not self.log for each in components])
+            terms = {"add": each.arguments, "subtract": each.arguments[:1]}.get(each.operation, ())
+            if each.equals(-np.inf) or (each.operation == "log" and zeros[0]) or not empty.isdisjoint(terms):
+                empty.add(each)
+        return np.array([each in (empty if self.log else known) for each in components]) | self.blank
 
     def _values(self, points: np.ndarray) -> dict[str, Any]:
         return self.parameters.at() | dict(zip(self.box.names, points.T, strict=True))
 
-    def log_size(self, points: np.ndarray) -> np.ndarray:
-        """The logarithm of the largest component's magnitude at a few points, by NumPy."""
-        inside, *values = graph.evaluate([self.inside, *self.components], self._values(points))
+    def evaluate(self, roots: Iterable[Expression], points: np.ndarray) -> np.ndarray:
+        """(root, point), for a few points, by NumPy."""
+        values = graph.evaluate(roots, self._values(points))
+        table = np.empty((len(values), len(points)))
+        for row, each in enumerate(values):
+            table[row] = each
+        return table
+
+    def log_sizes(self, points: np.ndarray) -> np.ndarray:
+        """The logarithms of the magnitudes, (component, point)."""
+        table = self.evaluate([self.inside, *self.components], points)
         with np.errstate(all="ignore"):
-            sizes = functools.reduce(np.maximum, values if self.log else map(np.abs, values))
-            return np.where(inside, sizes if self.log else np.log(sizes), np.full(len(points), -np.inf))
+            return np.where(table[0], table[1:] if self.log else np.log(abs(table[1:])), -np.inf)
+
+    def log_size(self, points: np.ndarray) -> np.ndarray:
+        """That of the largest component."""
+        return functools.reduce(np.maximum, self.log_sizes(points))
+
+    def with_components(self, components: Iterable[Expression]) -> "Integrand":
+        values = arrays.wrap(arrays.plain(list(components)).reshape(self.shape))
+        return replace(self, term=Term(self.term.label, values))
+
+    def with_array(self, name: str, array: Any) -> "Integrand":
+        """With one more parameter, which expressions read as `element(f"{name}[]", index)`."""
+        return replace(self, parameters=Parameters({**self.parameters.values, name: array}, reserved=()))
 
     def complaint(self, point: np.ndarray) -> str:
         """A sentence on why the integrand is of no use at this point."""

@@ -25,7 +25,10 @@ _PATHS_TO_SEARCH = 2**25
 # Beyond this factor either way, squares leave the range of floating point.
 _MOST_EXTREME = 1e120
 _BIAS_SHARE = 0.5
-_MOST_GROWTH = 16
+_MOST_GROWTH, _WAITING = 16, 16
+_TINY = np.finfo(float).tiny
+# An error this many times the tolerance leaves enough work to pay for a trial of antithetic paths.
+_FAR_FROM_THE_GOAL = 6
 # A failure this many levels above the first top is the model's own, and not a coarse step's.
 _LEVELS_TO_A_REAL_FAULT = 3
 _MOST_LEVELS_ADDED = 24
@@ -68,6 +71,10 @@ class Levels(abc.ABC):
 
     def cost(self, term: Term) -> float:
         return 1.0
+
+    def try_mirroring(self, level: int) -> bool:
+        """Switch to antithetic paths if a trial shows that they pay. Earlier samples then do not count."""
+        return False
 
     def describe(self, base: int, top: int) -> dict[str, object]:
         return {}
@@ -243,9 +250,23 @@ class Expectation:
             return self._spend({self._terms[0]: 4 * base.count})
         if (blank | (error <= allowed)).all() or (heavy and base.count > 4 * _PATHS_TO_JUDGE_A_TAIL):
             return False
+        much_remains = self._goal.has_tolerance and shortfall(np.sqrt(variance), allowed) > _FAR_FROM_THE_GOAL
+        if (
+            much_remains
+            and 64 * self._paths < self._goal.budget
+            and not base.is_dominated
+            and self._mirrors()
+        ):
+            return True
         allowed = np.where(blank, np.inf, allowed)
         # A first value that happens to lie near 0 must not call for endless levels.
         return self._improve(np.maximum(allowed, self._goal.rtol * np.sqrt(variance)), variance, bias, noise)
+
+    def _mirrors(self) -> bool:
+        self._failing = self._terms[0]
+        if mirrors := self._levels.try_mirroring(self._base):
+            self._found.clear()
+        return mirrors
 
     def _improve(
         self, allowed: np.ndarray, variance: np.ndarray, bias: np.ndarray, noise: np.ndarray
@@ -253,13 +274,15 @@ class Expectation:
         room = _BIAS_SHARE * allowed
         if ((bias > room) & ((bias > 2.5 * noise) | (noise < 0.5 * room))).any():
             return self._add_level()
-        # Until the bias is known to fit, it may yet prove to be nothing, so none of the room is held for it.
-        target = np.maximum(allowed**2 - np.where(bias > room, 0, bias) ** 2, np.finfo(float).tiny)
-        wanted = self._allocation(target, variance)
-        if (bias > room).any():
-            last = Term(self._top, True)
-            growth = min(max(shortfall(noise, 0.6 * room) ** 2, 1.5), 4)
-            wanted[last] = max(wanted.get(last, 0), growth * self._count(last))
+        if not (bias > room).any():
+            return self._spend(self._allocation(np.maximum(allowed**2 - bias**2, _TINY), variance))
+        # Until the bias is known to fit, the levels may yet change, so most of the sampling waits.
+        wanted, last = (
+            self._allocation(np.maximum(_WAITING * allowed**2, _TINY), variance),
+            Term(self._top, True),
+        )
+        growth = min(max(shortfall(noise, 0.6 * room) ** 2, 1.5), 4)
+        wanted[last] = max(wanted.get(last, 0), growth * self._count(last))
         return self._spend(wanted)
 
     def _allocation(self, target: np.ndarray, variance: np.ndarray) -> dict[Term, float]:

@@ -10,43 +10,73 @@ from dataclasses import dataclass
 import numpy as np
 
 from ergode.integration.integrand import Box, Integrand
+from ergode.integration.maps import CONTROLS, Map
 
 MOST_PEAKS = 24
-_CLIMBERS, _MOST_CLIMBS, _MOST_MOVES = 48, 4, 40
+_CLIMBERS, _FEW_CLIMBERS, _MOST_CLIMBS, _MOST_MOVES = 48, 4, 4, 40
 _FRACTIONS = np.linspace(0, 1, 10)[1:-1, None, None]
 _STRIDES = np.array([4, 1, 1 / 2, 1 / 4, 1 / 16, 1 / 64])[:, None, None]
-_RUNGS = 2.0 ** np.arange(-44, 5)
+_RUNGS, _TAIL_RUNGS = 2.0 ** np.arange(-44, 5), 4
+_POWERS, NORMAL_POWER = np.geomspace(0.25, 16, 31), 1e6
 # Differences of logarithms: what counts as a valley, as mild variation, and as too light a peak to matter.
 _VALLEY, _MILD, _NEGLIGIBLE = 1.0, 4.0, 16.0
 _FARTHEST_DECADE = 4
+# Even points find a peak that fills this share of the box.
+_BROAD = 1e-3
 
 
 @dataclass(frozen=True)
 class Peak:
-    """`widths` are its standard deviations along the axes, and `height` is a logarithm."""
+    """`widths` are its standard deviations along the axes, and `height` is a logarithm.
+
+    Along an axis, it falls as (1 + r^2 / (2 * power))^-power at r widths.
+    """
 
     centre: np.ndarray
     widths: np.ndarray
     height: float
+    power: float
 
     @functools.cached_property
     def log_mass(self) -> float:
         return self.height + float(np.log(np.sqrt(2 * np.pi) * self.widths).sum())
 
 
-def find(integrand: Integrand) -> list[Peak]:
-    """The peaks that matter, heaviest first, or none if no valley parts the integrand."""
+def chance(through: Map, box: Box, peak: Peak) -> float:
+    """That a point drawn through the map lies within two widths of the peak, on every axis."""
+    ends = box.shares(np.clip(peak.centre + np.outer([-2, 2], peak.widths), box.lows, box.highs))
+    spans = [
+        np.ptp(np.interp(pair, row, CONTROLS)) for pair, row in zip(ends.T, through.controls, strict=True)
+    ]
+    return float(np.prod(spans))
+
+
+def is_narrow(box: Box, peak: Peak) -> bool:
+    return chance(Map.against(np.zeros((len(box), 2))), box, peak) < _BROAD
+
+
+def summit(integrand: Integrand) -> float:
+    """The greatest height that a few climbers reach."""
+    starts = _starts(integrand, np.random.default_rng(0))
+    return float(
+        _climbed(integrand, starts[np.argsort(-_heights(integrand, starts))[:_FEW_CLIMBERS]])[1].max()
+    )
+
+
+def find(integrand: Integrand, lone: bool = False) -> list[Peak]:
+    """The peaks that matter, heaviest first. If no valley parts the integrand, none, unless `lone`."""
     generator = np.random.default_rng(0)
     starts = _starts(integrand, generator)
     heights = _heights(integrand, starts)
     starts, heights = starts[heights > -np.inf], heights[heights > -np.inf]
     is_bounded = not integrand.box.open_ends.any()
-    if len(starts) < 2 or (is_bounded and np.ptp(np.sort(heights)[len(heights) // 2 :]) < _MILD):
+    if len(starts) < 2 or (is_bounded and not lone and np.ptp(np.sort(heights)[len(heights) // 2 :]) < _MILD):
         return []
     best = heights.argmax()
     parted = _are_parted(integrand, starts, heights, starts[best], heights[best])
     if not parted.any():
-        return []
+        highest = starts[np.argsort(-heights)[:_FEW_CLIMBERS]]
+        return _joined(integrand, [], *_climbed(integrand, highest)) if lone else []
     # Those beyond a valley go first, but the others may lead elsewhere too.
     order = np.argsort(generator.random(len(starts)) * np.where(parted, 1, 4))
     queue, peaks = starts[np.append(best, order)], list[Peak]()
@@ -151,4 +181,8 @@ def _measured(integrand: Integrand, centre: np.ndarray, height: float) -> Peak |
     if not ends or (drops[~fallen] < -0.1).any() or np.isinf(drop).all():
         return None
     sides = np.take_along_axis(distances, edge, axis=0) / np.sqrt(2 * np.clip(drop, 0.5, 2))
-    return Peak(centre, sides.mean(axis=0), height)
+    widths, out = sides.mean(axis=0), np.minimum(edge + _TAIL_RUNGS, len(_RUNGS) - 1)
+    radii = np.take_along_axis(distances, out, axis=0) / widths
+    fitting = _POWERS[:, None, None] * np.log1p(radii**2 / (2 * _POWERS[:, None, None]))
+    too_light = (fitting > np.take_along_axis(drops, out[:, None], axis=1)[:, 0]).any(axis=(1, 2))
+    return Peak(centre, widths, height, _POWERS[too_light.argmax()] if too_light.any() else NORMAL_POWER)

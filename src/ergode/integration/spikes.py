@@ -1,0 +1,225 @@
+"""Find narrow spikes from the form of a traced formula, and peel them off the rest.
+
+On a plateau or a broad peak, a spike has no slopes to climb. The part of the formula that makes it does: the
+argument of an exponential, a denominator, or the margin by which a condition fails.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ergode.engine import graph
+from ergode.engine.expression import BOOL, FLOAT, Expression, cast, element, symbol, where
+from ergode.engine.functions import expm1, log, log1p, maximum, minimum, pick, total
+from ergode.integration import peaks
+from ergode.integration.integrand import Integrand
+from ergode.integration.peaks import Peak
+
+MOST_SPIKES = 64
+_PROBES, _FAR_PROBES, _FAR = 512, 16, 1e12
+# A part of the formula is looked into if fewer probes than this carry its weight.
+_FEW_PROBES = 12
+_FACTORS = frozenset({"multiply", "divide", "negative", "cast", "and"})
+# Of the range of a condition's margin, the share that climbers resolve.
+_FINEST_MARGIN = 1e-14
+
+
+@dataclass(frozen=True, eq=False)
+class _Bump:
+    """A node that is `flat` nearly everywhere, and the peaks where it is not."""
+
+    node: Expression
+    flat: Expression
+    peaks: list[Peak]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A spike and its peaks. The last layer is what remains, and has none."""
+
+    integrand: Integrand
+    peaks: list[Peak]
+
+
+def layers(integrand: Integrand) -> list[Layer]:
+    """Integrands that add up to this one and share a kernel, or none if it has no narrow spike."""
+    rest, levels = integrand, [integrand.components]
+    found: list[tuple[list[Peak], np.ndarray]] = []
+    for bump in sorted(_bumps(integrand), key=lambda bump: np.log(bump.peaks[0].widths).sum()):
+        lowered = rest.with_components(_flattened(rest.components, bump))
+        if (raised := _stands_out(rest, lowered, bump.peaks)).any():
+            # Cutting off, and not subtracting, keeps every layer as integrable as the whole.
+            levels.append(tuple(map(functools.partial(_cut, integrand.log), levels[-1], lowered.components)))
+            rest, found = lowered, [*found, (bump.peaks, ~raised)]
+    if not found:
+        return []
+    levels.append((cast(-np.inf if integrand.log else 0.0),) * len(levels[0]))
+    name = "_ergode_layer"
+    index = element(f"{name}[]", 0)
+    layered = integrand.with_components(
+        _less(integrand.log, pick(index, each[:-1]), pick(index, each[1:]))
+        for each in zip(*levels, strict=True)
+    )
+    found += [] if rest.vanishes.all() else [([], rest.vanishes)]
+    return [
+        Layer(replace(layered.with_array(name, [at]), blank=blank), own)
+        for at, (own, blank) in enumerate(found)
+    ]
+
+
+def _flattened(roots: tuple[Expression, ...], bump: _Bump) -> list[Expression]:
+    return graph.rewrite(roots, lambda each: bump.flat if each is bump.node else None)
+
+
+def _cut(on_log_scale: bool, value: Expression, level: Expression) -> Expression:
+    """The value, no larger in size than the level. A level that is NaN cuts nothing."""
+    if on_log_scale:
+        return where(level < value, level, value)
+    return where(abs(level) < abs(value), where(value < 0, -abs(level), abs(level)), value)
+
+
+def _less(on_log_scale: bool, upper: Expression, lower: Expression) -> Expression:
+    return (
+        where(upper == lower, -np.inf, upper + log(-expm1(lower - upper))) if on_log_scale else upper - lower
+    )
+
+
+def _stands_out(integrand: Integrand, lowered: Integrand, found: list[Peak]) -> np.ndarray:
+    """Whether each component is the larger for the bump."""
+    noise = np.random.default_rng(0).normal(size=(16, 1, len(integrand.box)))
+    points = np.array([peak.centre for peak in found]) + noise * [peak.widths / 2 for peak in found]
+    points = np.clip(points, integrand.box.buffers["least"], integrand.box.buffers["greatest"])
+    high, low = (each.log_sizes(points.reshape(-1, points.shape[-1])) for each in (integrand, lowered))
+    return (high > low + 1e-9).any(axis=1)
+
+
+def _suspects(integrand: Integrand, roots: list[Expression]) -> list[Expression]:
+    """The conditions, and the operations that can fade away, among these nodes and those below."""
+    moving, found = {symbol(name) for name in integrand.box.names}, {}
+    for each in graph.walk(roots):
+        if not moving.isdisjoint(each.arguments):
+            moving.add(each)
+            if each.operation in ("where", "cast") and each.arguments[0].kind is BOOL:
+                found[each.arguments[0]] = each.arguments[0] in moving
+            elif each.operation in ("exp", "exp2", "erfc", "power", "divide"):
+                found[each] = each.operation != "divide" or each.arguments[1] in moving
+    return [each for each, moves in found.items() if moves]
+
+
+def _terms(roots: tuple[Expression, ...]) -> list[Expression]:
+    """What lies below the outermost factors, whose own peaks are the whole integrand's and in plain view."""
+    factors, below, stack = set(), list[Expression](), list(roots)
+    while stack:
+        if (each := stack.pop()) not in factors:
+            factors.add(each)
+            if each.operation in _FACTORS:
+                stack += each.arguments
+            else:
+                below += [each] if each.operation == "where" else each.arguments
+    return below
+
+
+def _bumps(integrand: Integrand) -> Iterator[_Bump]:
+    box, suspects = integrand.box, _suspects(integrand, _terms(integrand.components))
+    if not suspects and _is_hidden(integrand):
+        suspects = _suspects(integrand, list(integrand.components))
+    if not suspects:
+        return
+    points, stretches = box.place(_probe_shares(len(box)))
+    far = np.where(box.open_ends > 0, box.origins + _FAR * (points - box.origins), points)[:_FAR_PROBES]
+    guides = [_margin(each) if each.kind is BOOL else _log_size(each) for each in suspects]
+    table = integrand.evaluate(guides, np.concatenate([points, far]))
+    rare = [at for at, heights in enumerate(table) if _is_rare(suspects[at], heights, stretches)]
+    for at in rare if len(rare) <= MOST_SPIKES else []:
+        if suspects[at].kind is BOOL:
+            bump = _unusual_region(integrand, suspects[at], guides[at], table[at, :_PROBES])
+        else:
+            bump = _Bump(suspects[at], cast(0.0), _peaks_of(integrand, guides[at]))
+        if any(peaks.is_narrow(box, peak) for peak in bump.peaks):
+            yield bump
+
+
+def _is_hidden(integrand: Integrand) -> bool:
+    """Whether the integrand underflows nearly everywhere, which leaves even a lone peak no slopes."""
+    if integrand.tier != "lanes" or not integrand.inside.is_constant or integrand.has_steps:
+        return False
+    return integrand.log_size(integrand.box.place(_probe_shares(len(integrand.box))[:32])[0]).max() == -np.inf
+
+
+@functools.lru_cache(maxsize=16)
+def _probe_shares(axes: int) -> np.ndarray:
+    return np.random.default_rng(0).random((_PROBES, axes))
+
+
+def _is_rare(node: Expression, heights: np.ndarray, stretches: np.ndarray) -> bool:
+    """Whether the node matters at few of the probes, and does not merely grow without end."""
+    near, far = np.fmax(heights[:_PROBES], -np.inf), heights[_PROBES:]
+    if node.kind is BOOL:
+        return min((near > 0).sum(), (near < 0).sum()) < 2 and bool(np.isfinite(near).any())
+    if not np.isfinite(near.max()) or (far > near.max()).any():
+        return False
+    return any(np.exp(each - each.max()).sum() < _FEW_PROBES for each in (near, near + stretches))
+
+
+def _log_size(each: Expression, depth: int = 8) -> Expression:
+    """The logarithm of the magnitude, in a form that does not underflow."""
+    first, last = each.arguments[:1], each.arguments[-1:]
+    inner = functools.partial(_log_size, depth=depth - 1)
+    match each.operation if depth else None:
+        case "exp" | "exp2":
+            return first[0]
+        case "cosh":
+            return abs(first[0]) + log1p(np.exp(-2 * abs(first[0])))
+        case "erfc":
+            return -(maximum(first[0], 0.0) ** 2)
+        case "power":
+            return last[0] * inner(first[0])
+        case "multiply":
+            return inner(first[0]) + inner(last[0])
+        case "divide":
+            return inner(first[0]) - inner(last[0])
+    return log(abs(cast(each, FLOAT)))
+
+
+def _margin(condition: Expression) -> Expression:
+    """Above 0 where the condition holds, and rising toward such places."""
+    margins: dict[Expression, Expression] = {}
+    for each in graph.walk([condition]):
+        if each.operation in ("less", "less_equal"):
+            margins[each] = cast(each.arguments[1] - each.arguments[0], FLOAT)
+        elif each.kind is BOOL and each.operation in ("and", "or"):
+            margins[each] = (minimum if each.operation == "and" else maximum)(
+                *map(margins.get, each.arguments)
+            )
+        elif each.kind is BOOL:
+            margins[each] = (
+                -margins[each.arguments[0]] if each.operation == "not" else where(each, np.inf, -np.inf)
+            )
+    return margins[condition]
+
+
+def _unusual_region(integrand: Integrand, node: Expression, margin: Expression, heights: np.ndarray) -> _Bump:
+    """The small region in which a condition has its unusual value, if there is one."""
+    usual = bool((heights > 0).sum() > (heights < 0).sum())
+    margin, unit = (
+        -margin if usual else margin,
+        _FINEST_MARGIN * np.median(abs(heights[np.isfinite(heights)])),
+    )
+    top = peaks.summit(_guided(integrand, margin / unit)) * unit
+    return _Bump(node, cast(usual), _peaks_of(integrand, margin / top) if 0 < top < np.inf else [])
+
+
+def _guided(integrand: Integrand, guide: Expression) -> Integrand:
+    """The guide as a log integrand, which also falls gently along the infinite axes that it ignores."""
+    box, used = integrand.box, graph.symbols_in(guide)
+    idle = [axis for axis, name in enumerate(box.names) if box.open_ends[axis] and name not in used]
+    fall = total(log1p((symbol(box.names[axis]) - box.origins[axis]) ** 2) for axis in idle)
+    return replace(
+        integrand, term=replace(integrand.term, value=guide - fall, failures=()), region=None, log=True
+    )
+
+
+def _peaks_of(integrand: Integrand, guide: Expression) -> list[Peak]:
+    return peaks.find(_guided(integrand, guide), lone=True)
