@@ -42,10 +42,10 @@ def test_bounds_that_can_be_read_in_two_ways_are_refused():
 
 
 def test_many_unknowns_go_to_nuts_and_stay_with_it():
-    result = eg.sample(normal, {"x": np.zeros(60)}, draws=300, rng=1)
+    result = eg.sample(normal, {"x": np.zeros(60)}, draws=600, rng=1)
     assert result.attrs["method"] == "nuts"
     assert_truncated_means(result, [(None, None)] * 60)
-    assert eg.sample(normal, result, draws=10)["posterior"].sizes["draw"] == 310
+    assert eg.sample(normal, result, draws=10)["posterior"].sizes["draw"] == 610
 
 
 @pytest.mark.filterwarnings("ignore::ergode.errors.AccuracyWarning")

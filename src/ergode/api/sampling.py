@@ -117,9 +117,9 @@ def sample(
         earlier = results.restore(running, start, method)
         methods.require_same_density(running, density)
         return results.finish(running, draws, start.attrs, earlier)
-    running = methods.started_chains(model, density, plan)
-    chosen, spent, thin = methods.warm_up(running, method, plan, automatic)
-    return results.finish(running, draws, {"method": chosen, "warmup": spent, "thin": thin})
+    warm = methods.warm_up(methods.started_chains(model, density, plan), method, plan, automatic)
+    attrs = {"method": warm.method, "warmup": warm.sweeps, "thin": plan.thin or warm.needed}
+    return results.finish(warm.chains, draws, attrs)
 
 
 def _default_method(start: Any, gradient: Any) -> str:

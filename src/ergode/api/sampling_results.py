@@ -18,7 +18,9 @@ from ergode.mcmc.sweeps import Sweeps
 from ergode.mcmc.unknowns import Layout
 
 _SETTING = "setting_"
-_WHOLE_STATISTICS = {"diverging": bool, "n_steps": np.int64}
+_WHOLE_STATISTICS = {"diverging": bool, "n_steps": np.int64, "mode": np.int64}
+# A file may hand back an array of one entry as a number.
+_ARRAY_SETTINGS = ("centre", "factor", "bends", "means", "log volumes")
 _MOST_DIVERGENT_SHARE = 0.005
 
 
@@ -50,12 +52,13 @@ def labelled(chains: Chains, trace: np.ndarray, attrs: Mapping[str, Any]) -> xr.
     saved |= {"state": chains.state.ravel(), "drawn": chains.drawn, "limits": _limits(chains)}
     saved["unknowns"] = " ".join(unknown.name for unknown in chains.sampler.layout)
     indexes = {name: PandasIndex(pd.RangeIndex(length), name) for name, length in lengths.items()}
-    groups = {
+    tree = xr.DataTree()
+    tree.attrs = attrs
+    # The constructor would copy them.
+    tree.children = {
         "posterior": _group(variables, indexes, attrs),
         "sample_stats": _group(statistics, {name: indexes[name] for name in dimensions}, saved),
     }
-    tree = xr.DataTree(children=groups)
-    tree.attrs = attrs
     return tree
 
 
@@ -93,9 +96,9 @@ def restore(chains: Chains, result: xr.DataTree, method: str) -> np.ndarray:
     for name, value in saved.items():
         if str(name).startswith(_SETTING):
             own = str(name).removeprefix(_SETTING).replace("_", " ")
-            chains.settings[own] = np.array(value, ndmin=1) if own in ("centre", "factor", "bends") else value
+            chains.settings[own] = np.array(value, ndmin=1) if own in _ARRAY_SETTINGS else value
     chains.drawn = int(saved["drawn"])
-    chains.reseed(int(result.attrs["seed"]))
+    chains.seed = int(result.attrs["seed"])
     parts: list[Any] = [posterior[unknown.name] for unknown in layout] + [
         statistics[name] for name in chains.sampler.statistics
     ]

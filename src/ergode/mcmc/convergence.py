@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, special
 
-_NUMBERS_AT_A_TIME = 2**18
+_NUMBERS_AT_A_TIME = 2**15
 _TAILS = (0.05, 0.95)
 LEAST_DRAWS = 8
+_BATCHES = 10
 
 
 class Diagnosis(NamedTuple):
@@ -43,16 +44,19 @@ def _normalised(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The normal scores of the ranks, ties sharing one, and each quantity's draws in order."""
     rows = np.ascontiguousarray(draws).reshape(len(draws), -1)
     count = rows.shape[1]
-    order = (rows.argsort(axis=1) + np.arange(0, rows.size, count)[:, None]).ravel()
-    ordered = rows.ravel()[order]
-    fresh = np.ones(rows.size + 1, bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=fresh[1:-1])
-    fresh[::count] = True
-    edges = np.flatnonzero(fresh)
-    lengths = np.diff(edges)
-    scores = np.empty(rows.size, np.float32)
-    scores[order] = np.repeat(_scores(count)[2 * (edges[:-1] % count) + lengths - 1], lengths)
-    return scores.reshape(draws.shape), ordered.reshape(rows.shape)
+    order = rows.argsort(axis=1)
+    order += np.arange(0, rows.size, count)[:, None]
+    ordered, scores = rows.take(order), np.empty(rows.size, np.float32)
+    fresh = np.ones(rows.shape, bool)
+    np.not_equal(ordered[:, 1:], ordered[:, :-1], out=fresh[:, 1:])
+    scores[order] = _scores(count)[::2]
+    # Ties are the runs that begin with a fresh value and go on with others.
+    changes = np.flatnonzero(np.diff(fresh.ravel(), append=True))
+    firsts, lengths = changes[::2], changes[1::2] - changes[::2] + 1
+    tied = ~fresh.ravel()
+    tied[firsts] = True
+    scores[order.ravel()[tied]] = _scores(count)[2 * (firsts % count) + lengths - 1].repeat(lengths)
+    return scores.reshape(draws.shape), ordered
 
 
 def _variances(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -89,8 +93,9 @@ def _diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     median = (ordered[:, (count - 1) // 2] + ordered[:, count // 2]) / 2
     r_hat = np.fmax(_r_hat(scores), _r_hat(_normalised(abs(draws - median[:, None, None]))[0]))
     low, high = (ordered[:, int(share * (count - 1)), None, None] for share in _TAILS)
-    bulk = effective_size(scores)
-    tail = np.fmin(*(effective_size((draws <= edge).astype(np.float32)) for edge in (low, high)))
+    series = np.concatenate([scores, draws <= low, draws <= high], dtype=np.float32)
+    bulk, *tails = effective_size(series).reshape(3, -1)
+    tail = np.fmin(*tails)
     tail = np.where(np.isnan(tail), bulk, tail)  # A discrete quantity may have nothing beyond a quantile.
     return np.where(constant, np.nan, r_hat), np.where(constant, 1.0, bulk), np.where(constant, 1.0, tail)
 
@@ -103,6 +108,29 @@ def diagnose(draws: np.ndarray) -> Diagnosis:
     with np.errstate(all="ignore"):
         parts = [_diagnose(split(draws[start : start + block])) for start in range(0, len(draws), block)]
     return Diagnosis(*np.concatenate(parts, axis=1))
+
+
+def glance(trace: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rough R-hats and effective sizes of a trace `(draw, quantity, chain)`, without ranks or spectra.
+
+    They come from the means of batches, of the values and of their distances from the middle.
+    """
+    length = len(trace) // _BATCHES
+    few = np.sort(trace[:: max(len(trace) // 16, 1)].transpose(1, 0, 2).reshape(trace.shape[1], -1))
+    low, middle, high = few[:, (np.array([0.16, 0.5, 0.84]) * few.shape[1]).astype(int), None].swapaxes(0, 1)
+    values = np.empty((_BATCHES * length, *trace.shape[1:]), np.float32)
+    r_hats, sizes = [], []
+    with np.errstate(all="ignore"):
+        np.subtract(trace[: len(values)], middle, out=values, casting="unsafe")
+        values *= (2 / (high - low)).astype(np.float32)
+        for change in (lambda: np.clip(values, -3, 3, out=values), lambda: np.abs(values, out=values)):
+            means = change().reshape(_BATCHES, length, *trace.shape[1:]).mean(axis=1)
+            squares = np.einsum("dqc,dqc->q", values, values) / (len(values) * trace.shape[2])
+            variance = squares - means.mean(axis=(0, 2)) ** 2
+            between = means.reshape(2, -1, *trace.shape[1:]).mean(axis=1).var(axis=(0, 2), ddof=1)
+            r_hats.append(np.sqrt(1 - 2 / len(values) + between / (variance - between)))
+            sizes.append(_BATCHES * trace.shape[2] * variance / means.var(axis=(0, 2), ddof=1))
+    return np.max(r_hats, axis=0), np.min(sizes, axis=0)
 
 
 def size_for_mean(draws: np.ndarray) -> np.ndarray:

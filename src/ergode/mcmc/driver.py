@@ -5,7 +5,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ _CHUNK = 8
 # Less work than this, in additions, is over before a thread, or a cluster, could take it up.
 _LEAST_SHARED_WORK, _LEAST_SENT_WORK = 5e6, 2e8
 _WORK_IN_A_PART, _PARTS = 1e10, 50
+_keys = functools.lru_cache(maxsize=16)(keys)
 
 
 class Trouble(NamedTuple):
@@ -57,9 +58,9 @@ class Sampler(abc.ABC):
     def rows(self) -> int: ...
 
     @property
-    def watched(self) -> int:
-        """The first of the rows that warm-up records in place of the unknowns."""
-        return 0
+    def watched(self) -> range:
+        """The rows that warm-up records in place of the unknowns."""
+        return range(self.size)
 
     @abc.abstractmethod
     def step(self, frame: Frame, count: Expression) -> None:
@@ -92,10 +93,12 @@ def _describe(sampler: Sampler, derived: tuple[Entries, ...], captured: dict[Cap
                 trace[chain + (draw * argument("columns", INT) + row) * chains] = value
 
             statistics = sampler.report(frame)
-            each(size, lambda row: keep(row, frame.state[argument("watched", INT) + row]))
+            with when(flag("warming")):
+                each(len(sampler.watched), lambda row: keep(row, frame.state[sampler.watched.start + row]))
             for place, value in enumerate(statistics):
                 keep(argument("columns", INT) - len(statistics) + place, value)
             with when(~flag("warming")):
+                each(size, lambda row: keep(row, frame.state[row]))
                 lowering, offset = frame.at(frame.state), size
                 for entries in derived:
                     entries.run(lowering, lambda index, values, at=offset: keep(at + index, values[0]))  # type: ignore[misc]
@@ -134,14 +137,10 @@ class Chains:
     tier: str
     cost: float
     drawn: int = 0
-    derived: tuple[Layout, tuple[Entries, ...]] = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.derived = self.model.derived()
-        self.reseed(self.seed)
-
-    def reseed(self, seed: int) -> None:
-        self.seed, self._keys = seed, keys(seed)
+    @property
+    def derived(self) -> tuple[Layout, tuple[Entries, ...]]:
+        return self.model.derived
 
     @property
     def count(self) -> int:
@@ -149,16 +148,15 @@ class Chains:
 
     def advance(self, draws: int, thin: int = 1, warming: bool = False, **changes: Any) -> np.ndarray:
         """Make `draws * thin` steps, and return `(draw, column, chain)`: unknowns, let values, statistics."""
-        columns = (
-            self.sampler.size + len(self.sampler.statistics) + (0 if warming else size_of(self.derived[0]))
-        )
+        columns = len(self.sampler.watched) if warming else self.sampler.size + size_of(self.derived[0])
+        columns += len(self.sampler.statistics)
         require_memory(8.0 * draws * columns * self.count, "Ask for fewer draws, with a larger thin.")
         trace = np.empty((draws, columns, self.count))
         kernel, captured = _kernel(self.sampler, self.derived[1])
         self.state = np.ascontiguousarray(self.state)
         arguments = {**self.model.buffers, **captured, **self.settings, **changes}
-        arguments |= {"state": self.state, "keys": self._keys, "chains": self.count, "columns": columns}
-        arguments |= {"thin": thin, "warming": warming, "watched": self.sampler.watched if warming else 0}
+        arguments |= {"state": self.state, "keys": _keys(self.seed), "chains": self.count, "columns": columns}
+        arguments |= {"thin": thin, "warming": warming}
         work = thin * self.count * self.cost
         try:
             for start, stop in [(0, draws)] if warming else self._stretches(draws, work):
@@ -185,7 +183,7 @@ class Chains:
         def launch(first: int, last: int) -> None:
             kernel.launch({**arguments, "first": first, "last": last}, last - first)
 
-        runner = replace(self.runner, progress=False)
+        runner = self.runner
         if runner.executor is None:
             # Python code runs on the caller's thread, where others would only queue for the interpreter.
             alone = runner.threads is None if self.in_python else work < _LEAST_SHARED_WORK
@@ -194,6 +192,7 @@ class Chains:
         if alone:
             launch(0, self.count)
             return
+        runner = replace(runner, progress=False)
         unit = 1 if self.in_python else _CHUNK if self.count > _CHUNK else _CHUNK // 2
         chunk = -(-self.count // (runner.workers * unit)) * unit
         if not runner.is_remote:

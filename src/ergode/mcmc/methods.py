@@ -2,18 +2,21 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ergode.engine.runner import Runner
-from ergode.errors import ModelError
-from ergode.mcmc import metropolis, stopping, warmup
+from ergode.errors import ModelError, warn
+from ergode.mcmc import jumping, metropolis, scouting, stopping, warmup
+from ergode.mcmc.curvature import stretching
 from ergode.mcmc.driver import Chains, Trouble
+from ergode.mcmc.jumping import JumpingSampler
 from ergode.mcmc.metropolis import MetropolisSampler
 from ergode.mcmc.model import Model
-from ergode.mcmc.nuts import STEP_SIZE, NoUTurnSampler
+from ergode.mcmc.nuts import DEEPEST, FIRST_DEPTH, STEP_SIZE, NoUTurnSampler
 from ergode.mcmc.slicing import SliceSampler
-from ergode.mcmc.target import Density, Whitened
+from ergode.mcmc.target import MOST_CORRELATED, Density, Whitened
 from ergode.mcmc.tempering import TemperingSampler
 from ergode.mcmc.unknowns import shown, wholeness
 
@@ -22,10 +25,14 @@ SAMPLERS: dict[str, type[Whitened]] = {
     "slice": SliceSampler,
     "nuts": NoUTurnSampler,
     "tempering": TemperingSampler,
+    "jumping": JumpingSampler,
 }
 DEFAULT_CHAINS = {"lanes": 16, "scalar": 8, "interpreter": 8, "noisy": 4}
 # With more unknowns than this, following the gradient beats Metropolis even on a normal target.
 _MOST_FOR_METROPOLIS = 50
+# A warm-up that the user keeps shorter than this has no time to look for modes.
+_FEWEST_SWEEPS_TO_SCOUT = 200
+_RATE, _NUTS_RATE = 0.15, 0.6
 
 
 @dataclass(frozen=True)
@@ -101,7 +108,8 @@ def switch(chains: Chains, method: str) -> None:
         chains.state, chains.settings["betas"] = sampler.first_state(places)
         chains.cost *= sampler.rungs
     elif isinstance(sampler, NoUTurnSampler):
-        chains.state = np.concatenate([places, np.zeros((4, chains.count))])
+        chains.state = np.concatenate([places, np.zeros((sampler.rows - len(places), chains.count))])
+        chains.settings = chains.settings | stretching(np.empty(0), np.empty(0)) | {"deepest": FIRST_DEPTH}
         chains.state[first.after_place] = sampler.size**-0.25
         chains.cost *= 30
     elif isinstance(sampler, SliceSampler):
@@ -110,7 +118,7 @@ def switch(chains: Chains, method: str) -> None:
 
 
 def _suits_nuts(chains: Chains) -> bool:
-    """Whether chains that know their scales have many unknowns, a gradient, and no wall nearby."""
+    """Whether the chains have many unknowns, a gradient, and no wall nearby."""
     size = chains.sampler.size
     if size <= _MOST_FOR_METROPOLIS or chains.tier != "lanes" or wholeness(chains.sampler.layout).any():
         return False
@@ -122,47 +130,94 @@ def _suits_nuts(chains: Chains) -> bool:
     probe = replace(chains, state=chains.state.copy())
     switch(probe, "nuts")
     probe.state[2 * size + 2 + STEP_SIZE] = 0.01  # So short that only a broken gradient can diverge.
-    return probe.advance(1, warming=True, strict=0)[:, -1].mean() < 0.5
+    return probe.advance(1, warming=True, strict=0, deepest=1)[:, -1].mean() < 0.5
 
 
-def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> tuple[str, int, int]:
-    """Return the method, the sweeps that warm-up took, and the steps in each draw.
+def _may_scout(chains: Chains, sweeps: float) -> bool:
+    """Among whole numbers, or under noise, valleys are everywhere and mean nothing."""
+    sampler = chains.sampler
+    is_smooth = chains.tier != "noisy" and not wholeness(sampler.layout).any()
+    return is_smooth and sampler.size <= _MOST_FOR_METROPOLIS and sweeps >= _FEWEST_SWEEPS_TO_SCOUT
 
-    A sweep is as many steps as there are unknowns, or one step of NUTS or on a noisy density.
-    """
-    sampler, exact = chains.sampler, plan.warmup is not None
-    assert isinstance(sampler, MetropolisSampler)
-    size, noisy = sampler.size, sampler.density.noisy is not None
-    allowed = math.inf if plan.warmup is None else plan.warmup
-    scaling = size if noisy else 1
+
+class Warm(NamedTuple):
+    """`sweeps` is the length of warm-up, and `needed` the steps that a draw needs."""
+
+    chains: Chains
+    method: str
+    sweeps: int
+    needed: int
+
+
+def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
+    """A sweep is as many steps as there are unknowns, or one step of NUTS or on a noisy density."""
+    size, allowed = chains.sampler.size, math.inf if plan.warmup is None else plan.warmup
+    # Finding each scale in turn costs the square of the size. NUTS finds them together, if it can start.
+    if size > MOST_CORRELATED and (may_change or method == "nuts") and _suits_nuts(chains):
+        return _in_one_frame(chains, "nuts", plan, 0)
+    scaling = size if chains.tier == "noisy" else 1
     spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
-    method = "nuts" if may_change and _suits_nuts(chains) else method
-    sweep = 1 if noisy or method == "nuts" else size
+    if method == "jumping" or (may_change and method == "metropolis" and _may_scout(chains, allowed)):
+        modes, method = scouting.find_modes(chains), "metropolis"
+        if modes is not None and modes.shape[1] > 1:
+            return _among_modes(chains, modes, plan, spent)
+        if modes is not None:  # Some chains were caught beside the only mode that matters.
+            warmup.place_chains(chains, modes[:size].repeat(chains.count, axis=1))
+            spent += warmup.find_scales(chains, allowed / 3)
+    return _in_one_frame(chains, "nuts" if may_change and _suits_nuts(chains) else method, plan, spent)
+
+
+def _longest_draw(size: int) -> int:
+    return 30 + 5 * size
+
+
+def _among_modes(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) -> Warm:
+    size = chains.sampler.size
+    if modes.shape[1] > scouting.MOST_MODES:
+        warn(
+            f"The target has over {scouting.MOST_MODES} separate modes, and the draws cover only that many. "
+            "If they are mirror images, as a mixture's labels make, keep one by ordering the unknowns. "
+            "Otherwise try method='tempering' or 'smc'."
+        )
+    most = stopping.budget(chains) / 8 if plan.warmup is None else (plan.warmup - spent) * size
+    chains, steps = jumping.warmed_up(chains, modes[:, : scouting.MOST_MODES], most / 2)
+    last = 100 + 20 * size if plan.warmup is None else int(most - steps) // 2
+    needed = min(max(round(warmup.polish(chains, last, 2000, _RATE)), 1), _longest_draw(size))
+    return Warm(chains, "jumping", spent + (steps + 2 * last) // size, needed)
+
+
+def _in_one_frame(chains: Chains, method: str, plan: Plan, spent: int) -> Warm:
+    sampler, exact, noisy = chains.sampler, plan.warmup is not None, chains.tier == "noisy"
+    assert isinstance(sampler, MetropolisSampler)
+    size, allowed = sampler.size, math.inf if plan.warmup is None else plan.warmup
+    sweep, rate = (
+        1 if noisy or method == "nuts" else size,
+        0.0 if noisy else _NUTS_RATE if method == "nuts" else _RATE,
+    )
     # Pulls need the covariance to within about 1/size, or their errors add up to a rejection.
     exacting = method == "metropolis" and sampler.dense and not chains.in_python
     wanted = 600 + 2 * size * size if exacting else 100 + 10 * size if sampler.dense else 200
+    wanted = 200 + 2 * size * sampler.dense if method == "nuts" else wanted
     if noisy:
         sampler.own(chains.state)[metropolis.SCALE + 1] = 1.0
     if method == "tempering" and allowed >= 30:
         spent += (
-            warmup.settle(chains, 5 * size, min(allowed / 3, 100) * size, wanted, 0.15, True, True)[0] // size
+            warmup.settle(chains, 5 * size, min(allowed / 3, 100) * size, wanted, rate, True, True)[0] // size
         )
     switch(chains, method)
-    limit = min(
-        stopping.budget(chains) / 2, 2000 * sweep * (size + 25), 3000 if method == "nuts" else math.inf
-    )
-    most, rate = (allowed - spent) * sweep if exact else limit, 0.0 if noisy else 0.15
+    limit = min(stopping.budget(chains) / 2, 3000 if method == "nuts" else 2000 * sweep * (size + 25))
+    most = (allowed - spent) * sweep if exact else limit
     first = {"nuts": 20, "tempering": 500 * size}.get(method, 20 + 4 * size)
     reserved = int(most // 8) if exact else 0
     steps, last = warmup.settle(
         chains, first, most - 2 * reserved, wanted, rate, method != "tempering", exact
     )
+    last = math.ceil(max(last / 2, min(stopping.trivial_steps(chains) / 20, 50 * sweep)))
     last = (
-        reserved if exact else math.ceil(max(last / 2, min(stopping.trivial_steps(chains) / 20, 50 * sweep)))
-    )
-    if method == "nuts" and not exact:  # Only its step size is left to tune.
-        last = min(last, 30)
-    needed, steps = warmup.polish(chains, last, max(wanted, 2000), rate) if last else 1.0, steps + 2 * last
-    least = size if method == "slice" else 1
-    longest = 1 if noisy or method == "nuts" else 30 + 5 * size
-    return method, spent + steps // sweep, plan.thin or min(max(round(needed), least), longest)
+        reserved if exact else min(last, 15) if method == "nuts" else last
+    )  # NUTS has only its step to tune.
+    if method == "nuts":
+        chains.settings["deepest"] = DEEPEST
+    needed = round(warmup.polish(chains, last, max(wanted, 2000), rate)) if last else 1
+    least, longest = size if method == "slice" else 1, 1 if noisy or method == "nuts" else _longest_draw(size)
+    return Warm(chains, method, spent + (steps + 2 * last) // sweep, min(max(needed, least), longest))

@@ -38,7 +38,7 @@ def adapted(scale: Expression, accepted: Expression, aim: Any) -> Expression:
 
 @dataclass(frozen=True)
 class MetropolisSampler(Whitened):
-    statistics: ClassVar = ("lp", "acceptance_rate")
+    statistics: ClassVar[tuple[str, ...]] = ("lp", "acceptance_rate")
 
     @property
     def rows(self) -> int:

@@ -1,5 +1,6 @@
 """A user's unknowns, data and formulas, read into expressions."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from ergode.distributions import Distribution
 from ergode.engine import arrays, graph, lazy, sums
 from ergode.engine.expression import FLOAT, Expression, cast, symbol, where
-from ergode.errors import ModelError
+from ergode.errors import ModelError, capitalised
 from ergode.formulas.examples import Examples, evaluate_typically, has_draws
 from ergode.formulas.scope import Scope, Term, tier_of
 from ergode.formulas.stored import FixedArray
@@ -65,14 +66,15 @@ class Model:
         """A formula that gives one number and is not random."""
         term = self.read(formula, label)
         if isinstance(term.value, Distribution):
-            raise ModelError(f"{_capital(label)} must give a number, not a distribution. Use its logpdf.")
+            raise ModelError(f"{capitalised(label)} must give a number, not a distribution. Use its logpdf.")
         if math.prod(shape := np.shape(term.value)) != 1:
-            raise ModelError(f"{_capital(label)} must be one number, but has the shape {shape}. Sum it.")
+            raise ModelError(f"{capitalised(label)} must be one number, but has the shape {shape}. Sum it.")
         value = arrays.plain(term.expression).flat[0]
         if has_draws([value]):
-            raise ModelError(f"{_capital(label)} cannot be random, but does arithmetic on a distribution.")
+            raise ModelError(f"{capitalised(label)} cannot be random, but does arithmetic on a distribution.")
         return value
 
+    @functools.cached_property
     def derived(self) -> tuple[Layout, tuple[Entries, ...]]:
         """The let values that results keep, laid out after the unknowns, and how to compute them."""
         kept: list[Unknown] = []
@@ -122,7 +124,3 @@ def entries_of(values: Sequence[Any], shape: tuple[int, ...], failed: Any = Fals
             lambda index: [where(failed, np.nan, cast(rule(index), FLOAT)) for rule in rules],
         )
     )
-
-
-def _capital(label: str) -> str:
-    return label[0].upper() + label[1:]

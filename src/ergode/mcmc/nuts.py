@@ -3,19 +3,21 @@
 The lanes build their trees in step, so the checks for U-turns fall at the same leaves in all of them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ergode.engine.expression import Expression, cast, where
+from ergode.engine.expression import INT, Expression, cast, where
 from ergode.engine.functions import exp, minimum, multiply_add
 from ergode.engine.lanes import Variable, argument, masked, span, when
 from ergode.mcmc.driver import Chains
-from ergode.mcmc.frame import Frame, Rows, each
+from ergode.mcmc.frame import Frame, Rows, each, flag
 from ergode.mcmc.target import Place, Whitened
 
-_DEEPEST = 10
+# Until the coordinates fit, paths would be long and of little use. Each round of warm-up lets them double.
+FIRST_DEPTH, DEEPEST = 4, 10
 _DIVERGENCE = 1000.0
 _ACCEPTANCE_AIM = 0.85
 # The rows after the place.
@@ -38,8 +40,55 @@ class _End:
         return self.momentum.dot(self.momentum) / 2 - self.place.level
 
 
-def _turned(first: Rows, last: Rows, total: Rows) -> Expression:
-    return ~((first.dot(total) > 0) & (last.dot(total) > 0))
+def _turned(first: Rows, last: Rows, total: Callable[[Any], Expression]) -> Expression:
+    """From the momenta at the ends of a stretch, and the sum of all its momenta by row."""
+    sums = Variable(0.0), Variable(0.0)
+
+    def add(row: Any) -> None:
+        along = total(row)
+        for own, end in zip(sums, (first, last), strict=True):
+            own.value = multiply_add(end[row], along, own.value)
+
+    each(first.size, add)
+    return ~((sums[0].value > 0) & (sums[1].value > 0))
+
+
+class _Mark:
+    """A leaf's momentum, and the sum of those before it."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._momentum, self._before = rows.part(0, rows.size // 2), rows.part(rows.size // 2, rows.size // 2)
+
+    def set(self, momentum: Rows, total: Rows) -> None:
+        self._momentum.copy(momentum)
+        self._before.copy(total)
+
+    def turned(self, momentum: Rows, total: Rows) -> Expression:
+        """Over the stretch from here to a later leaf."""
+        return _turned(self._momentum, momentum, lambda row: total[row] + momentum[row] - self._before[row])
+
+
+def _subtrees_turned(
+    marks: Rows, leaf: Expression, depth: Expression, momentum: Rows, total: Rows
+) -> Expression:
+    """Check each subtree, and each of its halves with one leaf of the other.
+
+    On a round target, a half may fall just short of a U-turn while the whole has come full circle.
+    """
+    turned, width = Variable(False), 2 * total.size
+    with span(0, depth) as level:
+        first, middle = (_Mark(marks.part((2 * level + part) * width, width)) for part in range(2))
+        half = cast(1) << level
+        place = leaf & (2 * half - 1)
+        with when(place == 0):
+            first.set(momentum, total)
+        with when((place == half - 1) & (level > 0)):
+            middle.set(momentum, total)
+        with when((place == half) | (place == 2 * half - 1)):
+            turned.value |= first.turned(momentum, total)
+        with when((place == 2 * half - 1) & (level > 0)):
+            turned.value |= middle.turned(momentum, total)
+    return turned.value
 
 
 @dataclass(frozen=True)
@@ -48,13 +97,22 @@ class NoUTurnSampler(Whitened):
 
     @property
     def rows(self) -> int:
-        return self.after_place + 4
+        return self.watched.stop
+
+    @property
+    def watched(self) -> range:
+        """The point at which the last step began, and the gradient there."""
+        return range(self.after_place + 4, self.after_place + 4 + 2 * self.size)
 
     def step(self, frame: Frame, count: Expression) -> None:
         size, stream, own = self.size, frame.stream, frame.state.part(self.after_place, 4)
         here, near, far, total = Place(frame.state, size), _End(size), _End(size), Rows.new(size)
+        joint = Rows.new(size)
         near.place.z.copy(here.z)
         self.evaluate(frame, near.place, near.gradient)
+        with when(flag("warming")):
+            frame.state.part(self.watched.start, size).copy(here.z)
+            frame.state.part(self.watched.start + size, size).copy(near.gradient)
         near.momentum.fill_with_normals(stream)
         far.rows.copy(near.rows)
         total.copy(near.momentum)
@@ -62,16 +120,19 @@ class NoUTurnSampler(Whitened):
         leap = Variable(own[STEP_SIZE] * (0.8 + 0.4 * stream.uniform()))
         energy, weight, going = Variable(near.energy()).value, Variable(1.0), Variable(True)
         own[_ACCEPTANCE] = own[_LEAPS] = 0.0
-        with span(0, _DEEPEST) as depth, when(going.value):
+        with span(0, argument("deepest", INT)) as depth, when(going.value):
             with masked(stream.uniform() < 0.5):
                 near.swap(far)
                 leap.value = -leap.value
-            chosen, added, own_weight = self._double(frame, near, depth, leap.value, energy, going)
+            joint.copy(near.momentum)
+            chosen, first, added, own_weight = self._double(frame, near, depth, leap.value, energy, going)
             with masked(going.value & (stream.uniform() * weight.value < own_weight)):
                 here.rows.copy(chosen.rows)
             weight.value += own_weight
+            going.value &= ~_turned(far.momentum, first, lambda row: total[row] + first[row])
+            going.value &= ~_turned(joint, near.momentum, lambda row: added[row] + joint[row])
             total.assign(lambda row: total[row] + added[row])
-            going.value &= ~_turned(near.momentum, far.momentum, total)
+            going.value &= ~_turned(near.momentum, far.momentum, total.__getitem__)
         own[_ACCEPTANCE] /= own[_LEAPS]
         own[STEP_SIZE] *= exp(argument("rate") * (own[_ACCEPTANCE] - _ACCEPTANCE_AIM))
 
@@ -83,12 +144,11 @@ class NoUTurnSampler(Whitened):
         leap: Expression,
         energy: Expression,
         going: Variable,
-    ) -> tuple[Place, Rows, Expression]:
-        """Add 2**depth points. Return one of them, the sum of their momenta and that of their weights."""
+    ) -> tuple[Place, Rows, Rows, Expression]:
+        """Add 2**depth points. Return one of them, the first momentum, and sums of momenta and weights."""
         size, own = self.size, frame.state.part(self.after_place, 4)
         chosen, total, weight = Place.new(size), Rows.new(size), Variable(0.0)
-        # For each size of subtree, the momentum at the first leaf of the current one, and the sum from there.
-        marks = Rows.new(2 * size * _DEEPEST)
+        first, marks = Rows.new(size), Rows.new(4 * size * DEEPEST)
         total.assign(lambda _: 0.0)
         with span(0, cast(1) << depth, interruptible=True) as leaf, when(going.value):
             self._leapfrog(frame, end, leap)
@@ -101,19 +161,12 @@ class NoUTurnSampler(Whitened):
             weight.value += share
             with masked(frame.stream.uniform() * weight.value < share):
                 chosen.rows.copy(end.place.rows)
-            sound = Variable(fine)
-            with span(0, depth) as level:
-                first, before = marks.part(2 * size * level, size), marks.part(2 * size * level + size, size)
-                last = (cast(2) << level) - 1
-                with when((leaf & last) == 0):
-                    first.copy(end.momentum)
-                    before.copy(total)
-                with when((leaf & last) == last):
-                    before.assign(lambda row: total[row] + end.momentum[row] - before[row])
-                    sound.value &= ~_turned(first, end.momentum, before)
+            with when(leaf == 0):
+                first.copy(end.momentum)
+            turned = _subtrees_turned(marks, leaf, depth, end.momentum, total)
             total.assign(lambda row: total[row] + end.momentum[row])
-            going.value &= sound.value
-        return chosen, total, weight.value
+            going.value &= fine & ~turned
+        return chosen, first, total, weight.value
 
     def _leapfrog(self, frame: Frame, end: _End, leap: Expression) -> None:
         def kick(row: Expression) -> None:
@@ -132,4 +185,5 @@ class NoUTurnSampler(Whitened):
 
     def tune(self, chains: Chains) -> None:
         sizes = chains.state[self.after_place + STEP_SIZE]
-        sizes[:] = np.median(sizes)
+        sizes[:] = np.exp(np.log(sizes).mean())
+        chains.settings["deepest"] = min(chains.settings["deepest"] + 1, DEEPEST)

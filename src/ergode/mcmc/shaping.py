@@ -25,11 +25,13 @@ def rescale(chains: Chains, mean: np.ndarray, root: np.ndarray) -> None:
     )
 
 
-def fit_shape(chains: Chains, points: np.ndarray, effective: float) -> float:
-    """Whiten by the points `(entry, point)`, worth `effective` independent ones. Return the change."""
+def shape_of(points: np.ndarray, effective: float, dense: bool) -> tuple[np.ndarray, np.ndarray, float]:
+    """The mean and a root of the covariance of `(entry, point)`, and how far that is from the unit ball's.
+
+    The points are worth `effective` independent ones.
+    """
     size, mean = len(points), points.mean(axis=1)
     centred = points - mean[:, None]
-    dense = "transposed" in chains.settings
     # The coordinates in use count as some points too, which keeps few or stuck points from flattening them.
     trust = effective / (effective + (size if dense else 0) + 4)
     if dense:
@@ -39,25 +41,30 @@ def fit_shape(chains: Chains, points: np.ndarray, effective: float) -> float:
     else:
         variances = trust * (centred * centred).mean(axis=1) + (1 - trust)
         root = np.sqrt(variances)
+    return mean, root, distortion(variances)
+
+
+def distortion(ratios: np.ndarray) -> float:
+    """The greatest factor by which any of them differs from 1."""
+    return float(max(ratios.max(initial=1.0), 1 / max(ratios.min(initial=1.0), 1e-300)))
+
+
+def fit_shape(chains: Chains, points: np.ndarray, effective: float) -> float:
+    """Whiten by the points. Return the change."""
+    dense = "transposed" in chains.settings
+    mean, root, change = shape_of(points, effective, dense)
     rescale(chains, mean, root)
-    few = centred[:, :: max(1, centred.shape[1] // 500)]
-    _fit_tails(chains, np.linalg.inv(root) @ few if dense else few / root[:, None], 2 * size + 4)
-    return float(max(variances.max(), 1 / max(variances.min(), 1e-300)))
+    few = points[:, :: max(1, points.shape[1] // 500)] - mean[:, None]
+    fit_tails(chains, np.linalg.inv(root) @ few if dense else few / root[:, None], 2 * len(points) + 4)
+    return change
 
 
-def _digamma(x: float, order: int) -> float:
-    """The first or second derivative of the logarithm of the gamma function, to a few digits."""
-    step = x / 100
-    below, middle, above = math.lgamma(x - step), math.lgamma(x), math.lgamma(x + step)
-    return (above - below) / (2 * step) if order == 1 else (above - 2 * middle + below) / step**2
-
-
-def _fit_tails(chains: Chains, z: np.ndarray, most_degrees: float) -> None:
+def fit_tails(chains: Chains, z: np.ndarray, most_degrees: float) -> None:
     """Match the t law's mean and variance of the logarithm of the squared radius."""
     size, radii = len(z), np.log((z * z).sum(axis=0) + 1e-3)
-    excess = max(radii.var() - _digamma(size / 2, 2), 1e-9)
+    excess = max(radii.var() - special.zeta(2, size / 2), 1e-9)
     degrees = min(max(2 / excess + 1, 3.0), most_degrees)
-    core = math.exp(radii.mean() - _digamma(size / 2, 1) + _digamma(degrees / 2, 1))
+    core = math.exp(radii.mean() - special.digamma(size / 2) + special.digamma(degrees / 2))
     chains.settings |= {"degrees": degrees, "core": core}
 
 
@@ -84,7 +91,7 @@ def fit_bends(chains: Chains, points: np.ndarray, effective: float) -> None:
     chains.state[2 * size] += np.log(slopes).sum(axis=0)
     chains.settings |= {"bent": 1, "bends": bends.ravel()}
     # A target that needs bending is odd in other ways too, and pulls stick if their tails are light.
-    _fit_tails(chains, _unbent(bends, points[:, :: max(1, count // 500)])[0], size / 2 + 4)
+    fit_tails(chains, _unbent(bends, points[:, :: max(1, count // 500)])[0], size / 2 + 4)
 
 
 def _side(scores: np.ndarray, distances: np.ndarray) -> tuple[float, float]:

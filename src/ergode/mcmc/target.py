@@ -1,6 +1,6 @@
 """A log density as samplers see it: on the whole real line, in coordinates where it is roughly a unit ball.
 
-The coordinates z, perhaps bent, give `centre + factor @ z`, which `Unknown.constrain` maps into the bounds.
+The coordinates z, bent or stretched, give `centre + factor @ z`, which `Unknown.constrain` maps into bounds.
 """
 
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ergode.engine import adjoints
-from ergode.engine.expression import Expression, cast, element, where
+from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.functions import log, minimum, multiply_add
-from ergode.engine.lanes import Variable, fail, masked, span, when
+from ergode.engine.lanes import Variable, argument, fail, masked, span, when
 from ergode.engine.opaque import Opaque
 from ergode.mcmc.driver import Sampler, Trouble
 from ergode.mcmc.frame import UNROLLED, Entries, Frame, Rows, each, flag
@@ -19,7 +19,7 @@ from ergode.mcmc.unknowns import Unknown
 
 # Beyond this many unknowns, a full covariance takes too long to learn, and only variances are.
 MOST_CORRELATED = 200
-_BLOCK = 4
+BLOCK = 4
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Whitened(Sampler):
     density: Density
 
     @property
-    def watched(self) -> int:
-        return self.size
+    def watched(self) -> range:
+        return range(self.size, 2 * self.size)
 
     @property
     def after_place(self) -> int:
@@ -82,13 +82,15 @@ class Whitened(Sampler):
 
     def evaluate(self, frame: Frame, place: Place, gradient: Rows | None = None) -> None:
         """Fill in the rest of a place from its coordinates."""
-        free, slopes, volume = Rows.new(self.size + _BLOCK), Rows.new(self.size), Variable(0.0)
+        free, slopes, volume = Rows.new(self.size + BLOCK), Rows.new(self.size), Variable(0.0)
         stretched = Rows.new(self.size)
         stretched.copy(place.z)
         if gradient is None:
             with when(flag("bent")):
                 volume.value = _bend(stretched)
-        self._multiply("factor", stretched, free)
+        elif not self.dense:
+            _stretch(stretched)
+        self.multiply("factor", stretched, free)
         for unknown in self.layout:
 
             def constrain(index: Any, unknown: Unknown = unknown) -> None:
@@ -138,12 +140,14 @@ class Whitened(Sampler):
                 slopes[row] = multiply_add(slopes[row], gradient[row], unknown.volume_slope(row, free[row]))
 
             each(unknown.size, chain_rule)
-        self._multiply("transposed", slopes, free)
+        self.multiply("transposed", slopes, free)
         gradient.copy(free)
+        if not self.dense:
+            _stretch(gradient)
 
-    def _multiply(self, name: str, vector: Rows, result: Rows) -> None:
-        """By the lower triangular factor, or by its transpose. `result` has spare rows for a last block."""
-        size, lower = self.size, name == "factor"
+    def multiply(self, name: str, vector: Rows, result: Rows, first: Any = 0) -> None:
+        """By the triangular matrix at `first` in a buffer. `result` has spare rows for a last block."""
+        size, lower = self.size, name != "transposed"
         if not self.dense:
             result.part(0, size).assign(lambda row: element("factor", row) * vector[row])
         elif size <= UNROLLED:
@@ -151,16 +155,16 @@ class Whitened(Sampler):
             for row in range(size):
                 total = cast(0.0)
                 for column in range(row + 1) if lower else range(row, size):
-                    total = multiply_add(element(name, row * size + column), entries[column], total)
+                    total = multiply_add(element(name, first + row * size + column), entries[column], total)
                 result[row] = total
         else:
-            with span(0, size, _BLOCK) as top:
-                totals = [Variable(0.0) for _ in range(_BLOCK)]
-                with span(0, minimum(top + _BLOCK, size)) if lower else span(top, size) as place:
+            with span(0, size, BLOCK) as top:
+                totals = [Variable(0.0) for _ in range(BLOCK)]
+                with span(0, minimum(top + BLOCK, size)) if lower else span(top, size) as place:
                     entry = vector[place]
                     for below, sum_ in enumerate(totals):
                         sum_.value = multiply_add(
-                            element(name, (top + below) * size + place), entry, sum_.value
+                            element(name, first + (top + below) * size + place), entry, sum_.value
                         )
                 for below, sum_ in enumerate(totals):
                     result[top + below] = sum_.value
@@ -184,6 +188,19 @@ def _bend(z: Rows) -> Expression:
     return log(slopes.value)
 
 
+def _stretch(z: Rows) -> None:
+    """In place, along each of a few orthogonal directions."""
+    with span(0, argument("rank", INT)) as which:
+        along = Variable(0.0)
+
+        def add(row: Any) -> None:
+            along.value = multiply_add(element("directions", which * z.size + row), z[row], along.value)
+
+        each(z.size, add)
+        gain = Variable(along.value * (element("stretches", which) - 1)).value
+        z.assign(lambda row: multiply_add(gain, element("directions", which * z.size + row), z[row]))
+
+
 def check_finite(label: str, value: Variable, place: Place, size: int) -> None:
     """Stop at a NaN, except where it is overflow at a wild guess: in warm-up, or far out in the tails."""
     broken = ~(value.value < np.inf)
@@ -196,7 +213,7 @@ def whitening(centre: np.ndarray, factor: np.ndarray) -> dict[str, np.ndarray]:
     """The settings for a lower triangular factor, or for a vector of scales."""
     if factor.ndim == 1:
         return {"centre": centre, "factor": factor}
-    spare = np.zeros(_BLOCK * len(factor))
+    spare = np.zeros(BLOCK * len(factor))
     return {"centre": centre, "factor": np.append(factor, spare), "transposed": np.append(factor.T, spare)}
 
 

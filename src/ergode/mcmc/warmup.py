@@ -7,8 +7,10 @@ import numpy as np
 
 from ergode.errors import SimulationError
 from ergode.mcmc import metropolis
+from ergode.mcmc.curvature import fit_to_gradients
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import MetropolisSampler
+from ergode.mcmc.nuts import STEP_SIZE
 from ergode.mcmc.shaping import fit_bends, fit_shape, rescale
 from ergode.mcmc.target import Whitened, factor_of, whitening
 from ergode.mcmc.unknowns import freed, labels_of, wholeness
@@ -16,6 +18,8 @@ from ergode.mcmc.unknowns import freed, labels_of, wholeness
 _SWEEPS = 10
 _MOST_SCALING_ROUNDS = 40
 _GROWTH = 1.6
+# A change of the coordinates by less than this factor in any variance is small.
+_SETTLED = 2.5
 # How far beyond its start, as a factor, an unknown may go before the target is taken to be improper.
 _FARTHEST = 1e40
 # Along an endless ridge, rounding stops the chains sooner: once it is this many times as long as it is wide.
@@ -103,6 +107,8 @@ class Round(NamedTuple):
     worth: np.ndarray
     # The steps that a draw needs if neighbours are to be only mildly correlated.
     needed: float
+    # At the points, or empty if the sampler has none.
+    gradients: np.ndarray
 
 
 def one_round(chains: Chains, steps: int, wanted: float, rate: float, strict: bool = False) -> Round | None:
@@ -112,16 +118,28 @@ def one_round(chains: Chains, steps: int, wanted: float, rate: float, strict: bo
     draws, rest = divmod(steps, thin)
     if rest:
         chains.advance(1, rest, warming=True, rate=rate, strict=int(strict))
-    trace = chains.advance(draws, thin, warming=True, rate=rate, strict=int(strict))[draws // 5 :, :size]
+    trace = chains.advance(draws, thin, warming=True, rate=rate, strict=int(strict))
+    trace = trace[draws // 5 :, : len(chains.sampler.watched)]
     check_drift(chains)
     chains.sampler.tune(chains)
     if len(trace) < 4:
         return None
     rows = np.ascontiguousarray(trace.transpose(1, 0, 2))
-    correlations = _correlations(rows)
+    correlations = _correlations(rows[:size])
     worth = len(trace) * chains.count * (1 - correlations) / (1 + correlations)
     needed = thin * math.log(_CORRELATION_LEFT) / math.log(max(correlations.max(), 1e-3))
-    return Round(rows.reshape(size, -1), worth, needed)
+    rows = rows.reshape(len(rows), -1)
+    return Round(rows[:size], worth, needed, rows[size:])
+
+
+def _reshape(chains: Chains, found: Round) -> float:
+    if not len(found.gradients):  # Second moments forget faster than the points do.
+        return fit_shape(chains, found.points, max(1.5 * float(found.worth.mean()), chains.count))
+    change = fit_to_gradients(chains, found.points, found.gradients)
+    if change > _SETTLED:  # Steps shrink quickly and grow slowly.
+        sizes = chains.state[2 * len(found.points) + 2 + STEP_SIZE]
+        sizes[:] = np.maximum(sizes, len(found.points) ** -0.25)
+    return change
 
 
 def settle(
@@ -142,12 +160,16 @@ def settle(
             continue
         if reshape:
             _rescue_laggards(chains)
-            # Second moments forget faster than the points do.
-            change = fit_shape(chains, found.points, max(1.5 * float(found.worth.mean()), chains.count))
+            change = _reshape(chains, found)
         else:
             spreads, earlier = found.points.std(axis=1) + leeway, spreads
             change = math.sqrt(np.maximum(spreads / earlier, earlier / spreads).max())
-        if found.worth.mean() > wanted / 2 and found.worth.min() > wanted / 4 and change < 2.5 and not exact:
+        if (
+            found.worth.mean() > wanted / 2
+            and found.worth.min() > wanted / 4
+            and change < _SETTLED
+            and not exact
+        ):
             break
     return spent, steps
 
@@ -155,7 +177,7 @@ def settle(
 def polish(chains: Chains, steps: int, wanted: float, rate: float) -> float:
     """Two last rounds of so many steps in the final coordinates. Return the steps that a draw needs."""
     found, sampler = one_round(chains, steps, wanted, rate), chains.sampler
-    if found is not None and isinstance(sampler, MetropolisSampler) and sampler.dense:
+    if found is not None and type(sampler) is MetropolisSampler and sampler.dense:
         fit_bends(chains, found.points, float(found.worth.mean()))
     # The steps are no longer wild guesses, and a short run might not meet this NaN again.
     found = one_round(chains, steps, wanted, rate, strict=True)

@@ -1,0 +1,146 @@
+"""Look for modes that the chains would never reach: scouts start far out, on every scale, and climb."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ergode.mcmc import stopping
+from ergode.mcmc.driver import Chains
+from ergode.mcmc.metropolis import SINGLE_SCALES
+from ergode.mcmc.target import factor_of
+
+MOST_MODES = 32
+_FEWEST_SCOUTS, _MOST_SCOUTS, _MOST_PARTIES = 16, 256, 6
+_SWEEPS, _FIRST_ROUNDS, _MOST_ROUNDS = 15, 2, 20
+_VISITS, _SWEEPS_A_VISIT = 16, 30
+# How far scouts start, in standard deviations; and on the real line that bounds are mapped to.
+_NEAREST, _FARTHEST, _FARTHEST_BOUNDED = 3.0, 1000.0, 4.0
+# A scout that goes this many times further is running away, and has found no mode.
+_RUNAWAY = 1e3
+# Uneven, so that they cannot all fall on the crests of a periodic target.
+_FRACTIONS = np.array([0.087, 0.293, 0.5, 0.733, 0.941])
+# Differences of logarithms: a valley that chains are slow to cross, and a mode too light to look into.
+_VALLEY, _NEGLIGIBLE = 4.0, 25.0
+
+
+def find_modes(chains: Chains) -> np.ndarray | None:
+    """A state `(row, mode)` in each mode, heaviest first; or None if the chains share the only one.
+
+    The chains are Metropolis's, and know their scales.
+    """
+    chains, generator = replace(chains), np.random.default_rng([chains.seed, chains.drawn])
+    home = chains.state[:, [levels(chains, chains.state).argmax()]]
+    count = _party_size(chains)
+    scouts = np.hstack([chains.state, _party(chains, _bases(chains, home), count, generator)])
+    if not (strays := _are_parted(chains, scouts, home)).any():
+        return None
+    modes = _distinct(chains, np.hstack([home, _climbed(chains, scouts[:, strays], _MOST_ROUNDS)]))
+    for _ in range(_MOST_PARTIES):
+        if not 1 < (known := modes.shape[1]) <= MOST_MODES:
+            break
+        scouts = _climbed(chains, _party(chains, modes, 2 * count, generator), _MOST_ROUNDS)
+        if (modes := _distinct(chains, np.hstack([modes, scouts]))).shape[1] <= known:
+            break
+    return modes if modes.shape[1] > 1 or _are_parted(chains, chains.state, modes).any() else None
+
+
+def _log_masses(chains: Chains, state: np.ndarray) -> np.ndarray:
+    """Roughly, from each scout's height and the lengths of its steps."""
+    return levels(chains, state) + np.log(step_lengths(chains, state)).sum(axis=0)
+
+
+def step_lengths(chains: Chains, state: np.ndarray) -> np.ndarray:
+    size = chains.sampler.size
+    return state[2 * size + 2 + SINGLE_SCALES :][:size]
+
+
+def levels(chains: Chains, state: np.ndarray) -> np.ndarray:
+    return state[2 * chains.sampler.size] + state[2 * chains.sampler.size + 1]
+
+
+def _party_size(chains: Chains) -> int:
+    affordable = stopping.trivial_steps(chains) * chains.count / (600 * chains.sampler.size)
+    return _FEWEST_SCOUTS * int(np.clip(affordable, _FEWEST_SCOUTS, _MOST_SCOUTS) / _FEWEST_SCOUTS)
+
+
+def _is_bounded(chains: Chains) -> np.ndarray:
+    return np.isfinite(chains.model.buffers["low"]) | np.isfinite(chains.model.buffers["high"])
+
+
+def _reach(chains: Chains) -> np.ndarray:
+    """How far scouts start along each coordinate."""
+    scales = factor_of(chains.settings).diagonal()
+    reach = np.maximum(_FARTHEST, 3 * abs(chains.settings["centre"]) / scales)
+    return np.where(_is_bounded(chains), np.maximum(_FARTHEST_BOUNDED / scales, _NEAREST), reach)[:, None]
+
+
+def _bases(chains: Chains, home: np.ndarray) -> np.ndarray:
+    """Home twice, the origin, and home's mirror image in it, where symmetric models have a mode."""
+    size, bases = chains.sampler.size, home.repeat(4, axis=1)
+    origin = -chains.settings["centre"] / factor_of(chains.settings).diagonal()
+    way = np.where(_is_bounded(chains), 0.0, origin - home[size : 2 * size, 0])
+    bases[size : 2 * size] += np.outer(way, [2, 1, 0, 0])
+    return bases
+
+
+def _evaluated(chains: Chains, state: np.ndarray) -> np.ndarray:
+    probe = replace(chains, state=state)
+    probe.advance(1, warming=True, single=1, still=1, strict=0)
+    return probe.state
+
+
+def _party(chains: Chains, bases: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
+    """Scouts from around the bases, after a first climb. They leave in opposite pairs."""
+    size, state = chains.sampler.size, bases[:, np.arange(count) // 2 % bases.shape[1]]
+    spreads = _NEAREST * (_reach(chains) / _NEAREST) ** np.linspace(0, 1, count)
+    directions = generator.normal(size=(size, count // 2, 1)) * [1, -1]
+    state[size : 2 * size] += spreads * directions.reshape(size, count)
+    step_lengths(chains, state)[:] = spreads
+    return _climbed(chains, _evaluated(chains, state), _FIRST_ROUNDS)
+
+
+def _climbed(chains: Chains, state: np.ndarray, rounds: int) -> np.ndarray:
+    """Until each scout stops rising. Those that run away, or find nothing possible, are left out."""
+    size, limit = chains.sampler.size, _RUNAWAY * _reach(chains)
+    active = np.arange(state.shape[1])
+    for _ in range(rounds):
+        scouts = replace(chains, state=state[:, active])
+        before = levels(chains, scouts.state)
+        scouts.advance(1, _SWEEPS * size, warming=True, single=1, rate=1.5, strict=0)
+        state[:, active], chains.drawn = scouts.state, scouts.drawn
+        rising = levels(chains, scouts.state) > before + 2 + size**0.5
+        if not len(active := active[rising & (abs(scouts.state[size : 2 * size]) < limit).all(axis=0)]):
+            break
+    return state[:, (abs(state[size : 2 * size]) < limit).all(axis=0) & np.isfinite(levels(chains, state))]
+
+
+def roamed(chains: Chains, bases: np.ndarray) -> np.ndarray:
+    """Places along long walks. Their steps keep adapting, so they get down the neck of a funnel too."""
+    count, places = max(_party_size(chains), bases.shape[1]), []
+    roamers = replace(chains, state=bases[:, np.arange(count) % bases.shape[1]])
+    for _ in range(2 if chains.in_python else _VISITS):
+        roamers.advance(1, _SWEEPS_A_VISIT * chains.sampler.size, warming=True, single=1, rate=0.5, strict=0)
+        places.append(roamers.state.copy())
+    chains.drawn = roamers.drawn
+    return _climbed(chains, np.hstack(places), 0)
+
+
+def _are_parted(chains: Chains, state: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Whether a valley lies on the straight way from each column to the one of `other`."""
+    size, way = chains.sampler.size, state.repeat(len(_FRACTIONS), axis=1)
+    z = way[size : 2 * size]
+    z += np.tile(_FRACTIONS, state.shape[1]) * (other[size : 2 * size] - z)
+    floors = levels(chains, _evaluated(chains, way)).reshape(-1, len(_FRACTIONS)).min(axis=1)
+    return floors < np.minimum(levels(chains, state), levels(chains, other)) - _VALLEY
+
+
+def _distinct(chains: Chains, state: np.ndarray) -> np.ndarray:
+    """The highest scout of each group that valleys part from the rest, leaving out the light ones."""
+    masses = _log_masses(chains, state)
+    state = state[:, masses > masses.max() - _NEGLIGIBLE - 3 * chains.sampler.size**0.5]
+    state, heads = state[:, np.argsort(-levels(chains, state))], list[np.ndarray]()
+    while state.shape[1] and len(heads) <= MOST_MODES:
+        heads.append(state[:, :1])
+        state = state[:, _are_parted(chains, state, heads[-1])]
+    modes = np.hstack(heads)
+    return modes[:, np.argsort(-_log_masses(chains, modes))]

@@ -1,0 +1,76 @@
+"""Separate modes and funnels under the default settings, and the coordinates that NUTS learns."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+import ergode as eg
+
+
+def assert_mean(values, exact):
+    row = eg.diagnostics.summary(np.asarray(values, float)).iloc[0]
+    assert abs(row["mean"] - exact) < 4.5 * row.mcse_mean
+
+
+def twins(x, shape):
+    distance, width, share = shape[0], shape[1], shape[2]
+    far = np.log(share) - len(x) * np.log(width) - np.sum(((x + distance) / width) ** 2) / 2
+    return np.logaddexp(np.log(1 - share) - np.sum((x - distance) ** 2) / 2, far)
+
+
+def sample_twins(distance=10.0, width=0.5, share=0.3, start=None, **options):
+    start = {"x": np.full(3, distance)} if start is None else start
+    return eg.sample(twins, start, data={"shape": [distance, width, share]}, **{"rng": 1} | options)
+
+
+@settings(derandomize=True, max_examples=5, deadline=None)
+@given(st.floats(10, 1e4), st.floats(0.3, 3), st.floats(0.02, 0.98))
+def test_modes_get_their_weights(distance, width, share):
+    result = sample_twins(distance, width, share, draws=1000)
+    far = result["posterior"]["x"].values[..., 0] < 0
+    assert_mean(far, share)
+    assert_mean(result["posterior"]["x"].var("x_dim_0", ddof=1), 1 - share + share * width**2)
+
+
+def test_plain_metropolis_sees_one_mode():
+    assert (sample_twins(method="metropolis", draws=1000)["posterior"]["x"] > 0).all()
+
+
+def test_chains_leave_a_mode_that_does_not_matter():
+    result = sample_twins(share=1 - 1e-15, draws=1000)
+    assert (result["posterior"]["x"] < 0).all()
+
+
+def test_a_jumping_run_continues_and_repeats_on_any_threads():
+    whole, first = sample_twins(draws=1500), sample_twins(draws=1000)
+    assert whole.attrs["method"] == "jumping" and set(np.unique(whole["sample_stats"]["mode"])) == {0, 1}
+    xr.testing.assert_equal(sample_twins(start=first, draws=500), whole)
+    with ThreadPoolExecutor(3) as pool:
+        for result in pool.map(lambda threads: sample_twins(draws=1000, threads=threads), (1, 2, 2)):
+            xr.testing.assert_equal(result, first)
+
+
+def test_too_many_modes_are_reported():
+    with pytest.warns(eg.AccuracyWarning) as caught:
+        eg.sample("30*cos(x) - x^2/1e5", {"x": 0}, draws=200, rng=1)
+    assert any("separate modes" in str(each.message) for each in caught)
+
+
+def test_the_neck_of_a_funnel():
+    result = eg.sample("-v^2/18 - 2*v - sum(x^2)*exp(-v)/2", {"v": 0, "x": np.ones(4)}, rng=1)
+    assert_mean(result["posterior"]["v"] < -4, stats.norm.cdf(-4 / 3))
+
+
+@pytest.mark.parametrize("size", [60, 240], ids=["a full matrix", "a few directions"])
+def test_nuts_learns_a_narrow_direction(size):
+    result = eg.sample(lambda x: -x @ x / 2 - 50 * x.sum() ** 2, {"x": np.zeros(size)}, rng=1)
+    draws = result["posterior"]["x"].values
+    assert_mean(draws.sum(axis=2) ** 2, size / (1 + 100 * size))
+    assert_mean((draws[..., 0] - draws[..., 1]) ** 2, 2)
+    # Paths that had to step across the narrow direction, or that missed their U-turn, would take hundreds.
+    assert result["sample_stats"]["n_steps"].max() < 64
