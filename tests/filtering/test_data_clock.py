@@ -106,10 +106,12 @@ def test_maximum_and_standard_errors_from_a_poor_start(bounds):
 
 def test_a_doubtful_maximum_names_its_parameter():
     with pytest.warns(eg.AccuracyWarning, match="'v' ended at 1000, at the edge"):
-        maximize(normal_log_likelihood, Free({"m": 0.0, "v": 1.0}, ["m", "v"], {"v": (0, 1000)}))
+        maximize(normal_log_likelihood, Free({"m": 0.0, "v": 1.0}, ["m", "v"], {"v": (0, 1000)})).announced()
     with pytest.warns(eg.AccuracyWarning, match="do not determine 'a', 'b'"):
         free = Free({"a": 0.0, "v": 1.0, "b": 1.0}, ["a", "v", "b"])
-        found = maximize(lambda vector: normal_log_likelihood([vector[0] + vector[2], vector[1]]), free)
+        found = maximize(
+            lambda vector: normal_log_likelihood([vector[0] + vector[2], vector[1]]), free
+        ).announced()
     assert found.table()["stderr"].isna().tolist() == [True, False, True]
     with pytest.warns(eg.AccuracyWarning, match="'k'"):
-        maximize(lambda vector: np.log(vector[0]), Free({"k": 3.0}, "k"))
+        maximize(lambda vector: np.log(vector[0]), Free({"k": 3.0}, "k")).announced()

@@ -77,7 +77,9 @@ def test_a_proposal_cuts_the_noise_and_adds_no_bias():
     data = sharp.simulate(range(30), rng=2)["y"].values[0] + np.where(np.arange(30) == 7, np.nan, 0)
     guided = [sharp.log_likelihood(data, 2000, seed, proposal=best) for seed in range(30)]
     assert_unbiased(guided, sharp.log_likelihood(data))
-    with warnings.catch_warnings(action="ignore", category=eg.AccuracyWarning):  # Unguided, they may collapse.
+    with warnings.catch_warnings(
+        action="ignore", category=eg.AccuracyWarning
+    ):  # Unguided, they may collapse.
         assert np.std(guided) < np.std([sharp.log_likelihood(data, 2000, seed) for seed in range(30)]) / 2
 
 

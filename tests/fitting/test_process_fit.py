@@ -316,5 +316,6 @@ def test_doubtful_fits_name_the_parameter():
     twins = eg.Process({"x": 0.0}, {"a": 1, "b": 1, "s": 1}, {"x": "a + b - x"}, {"x": "s"})
     with pytest.warns(eg.AccuracyWarning, match="do not determine 'a', 'b'"):
         assert twins.fit(data).params.stderr.isna().tolist() == [True, True, False]
-    with pytest.warns(eg.AccuracyWarning, match="'sigma'"):
+    with pytest.warns(eg.AccuracyWarning) as doubts:
         eg.models.wiener().fit(np.arange(10.0))
+    assert "'sigma'" in str(doubts[0].message)

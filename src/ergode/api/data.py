@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ergode.engine.runner import require_memory
 from ergode.errors import choices, warn
 
 # A first row beyond both of these is more likely a year than a model time.
@@ -67,7 +68,7 @@ def read_data(
     optional: Iterable[str] = (),
 ) -> Data:
     """Check a DataFrame, a dict of arrays, one simulated path or, for one required column, a bare series."""
-    index, table = _table(data, required)
+    index, table = _table(_with_every_step(data) if discrete else data, required)
     for name in required:
         if name not in table:
             raise ValueError(f"The data have no column {name!r}. {choices(name, table)}")
@@ -84,6 +85,17 @@ def read_data(
         return Data(index, columns, None)
     index = as_index(index)
     return Data(index, columns, _clock(index, origin, time_unit))
+
+
+def _with_every_step(data: Any) -> Any:
+    """The times of a simulated path are steps and no mere labels, so those that it skipped are gaps."""
+    if not (isinstance(data, xr.Dataset) and "seed" in data.attrs and data.sizes.get("time", 0) > 1):
+        return data
+    times = data["time"].values
+    if times.dtype.kind != "i" or times[-1] - times[0] < len(times):
+        return data
+    require_memory(64.0 * (times[-1] - times[0]), "Record the path at shorter gaps.")
+    return data.reindex(time=np.arange(times[0], times[-1] + 1))
 
 
 def _numbers_rows(index: pd.Index) -> bool:
@@ -113,7 +125,9 @@ def _table(data: Any, required: Sequence[str]) -> tuple[pd.Index, Mapping[Any, A
         if set(data.dims) != {"time"}:
             raise ValueError("The data must run along time alone. Choose one path, as in data.isel(path=0).")
         return data.get_index("time"), {name: each.values for name, each in data.items() if each.ndim}
-    if isinstance(data, pd.Series | np.ndarray | list | tuple) and len(required) == 1:
+    if isinstance(data, pd.Series) and len(required) == 1:
+        return data.index, {required[0]: data}
+    if isinstance(data, np.ndarray | list | tuple) and len(required) == 1:
         data = {required[0]: data}
     if isinstance(data, Mapping) and any(isinstance(each, pd.Series) for each in data.values()):
         data = pd.DataFrame(data)

@@ -215,6 +215,7 @@ def fit_process(
     unused = sum(map(_unused_values, routes, records))
     if unused > _MOST_UNUSED * len(observed.times):
         warn(f"Gaps kept {unused:,} values out of the likelihood, which widens the intervals. {USE_A_FILTER}")
+    table = optimum.announced().table(level)
     methods = list(dict.fromkeys(route.name for route in routes))
     attrs = {
         "method": ", ".join(methods),
@@ -224,7 +225,7 @@ def fit_process(
         **errors,
     }
     attrs |= {"seed": seed} if "bridge" in methods else {}
-    attrs["covariance"] = pd.DataFrame(optimum.covariance, chosen.labels, chosen.labels)
+    attrs["covariance"] = pd.DataFrame(optimum.covariance, *[table.index.rename(None)] * 2)
     moves = int(np.count_nonzero(np.bincount(np.concatenate([route.rows for route in routes]))))
     fitted = model.with_params(**optimum.values)
-    return Fit(fitted, optimum.table(level), optimum.log_likelihood, len(chosen), moves, attrs)
+    return Fit(fitted, table, optimum.log_likelihood, len(chosen), moves, attrs)

@@ -84,7 +84,7 @@ class StateSpace:
         reset: Iterable[str] | None = None,
         covariates: Iterable[str] | None = None,
     ) -> None:
-        if not (isinstance(hidden, Model) or isinstance(hidden, ergode.MarkovChain | ergode.ContinuousChain)):
+        if not isinstance(hidden, Model) and not isinstance(hidden, _chain_class()):
             raise ModelError(
                 f"hidden must be a DiscreteProcess, a Process or a chain, not {type(hidden).__name__}."
             )
@@ -331,6 +331,12 @@ class StateSpace:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         own = {name: self.params[name] for name in self._own}
         return type(self), (self.hidden, self._observe, own, self.reset, self._observations.covariates)
+
+
+def _chain_class() -> type:
+    from ergode.api.chain_base import Chain  # It loads Numba and SciPy, which a process does not need.
+
+    return Chain
 
 
 def _scope_of(hidden: Any) -> tuple[Scope, list[str], Parameters]:

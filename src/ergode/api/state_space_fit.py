@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from ergode.api import state_space_rows as reading
@@ -23,7 +22,7 @@ from ergode.errors import SimulationError, choices, warn
 from ergode.filtering.iterated import iterate
 from ergode.fitting import noisy
 from ergode.fitting.free import Free
-from ergode.fitting.likelihood import maximize
+from ergode.fitting.likelihood import estimates_table, maximize
 
 _METHODS = ("exact", "em", "if2", "pmmh")
 _PASSES, _PARTICLES = 30, 2000
@@ -31,7 +30,7 @@ _PASSES, _PARTICLES = 30, 2000
 _NOISE_WANTED = {"if2": 0.5, "pmmh": 1.0}
 _FEWEST_PARTICLES, _MOST_PARTICLES, _MOST_NOISE = 128, 50_000, 3.0
 _REPEATS = 16
-# A filter of fewer particles times rows spends its time in Python, where threads only get in each other's way.
+# A filter of fewer particles times rows spends its time in Python, where threads only hinder each other.
 _STEPS_WORTH_A_THREAD = 100_000
 
 
@@ -76,7 +75,7 @@ def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit
             "EM is for a hidden chain. Leave method out, to maximise the exact likelihood directly."
         )
     free = _free(problem, request)
-    optimum = maximize(lambda vector: problem.log_likelihood(free.values(vector)), free)
+    optimum = maximize(lambda vector: problem.log_likelihood(free.values(vector)), free).announced()
     attrs = {"method": "exact", "converged": optimum.converged, "level": request.level}
     model, table = space.with_params(**optimum.values), optimum.table(request.level)
     return Fit(model, table, optimum.log_likelihood, len(free), problem.observations, attrs)
@@ -170,7 +169,7 @@ def _iterate(problem: Problem, request: Request, particles: int | None) -> Fit:
     start = np.concatenate([np.ravel(values[name]) for name in free.names])
     optimum = noisy.refine(
         lambda points: problem.estimates(list(map(free.values, points)), generator), free, start, generator
-    )
+    ).announced()
     problem = replace(problem, space=problem.space.with_params(**optimum.values))
     log_likelihood, attrs = _conclusion(problem, generator)
     attrs |= {"method": "if2", "converged": optimum.converged, "level": request.level}
@@ -213,10 +212,9 @@ def _sample(problem: Problem, request: Request, particles: int | None) -> Fit:
         [posterior[name].values.reshape(-1, math.prod(free.shapes[name])) for name in free.names]
     )
     low, high = np.quantile(draws, [(1 - request.level) / 2, (1 + request.level) / 2], axis=0)
-    columns = {"estimate": draws.mean(axis=0), "stderr": draws.std(axis=0, ddof=1), "low": low, "high": high}
-    problem = replace(problem, space=problem.space.with_params(**free.values(columns["estimate"])))
+    problem = replace(problem, space=problem.space.with_params(**free.values(draws.mean(axis=0))))
     log_likelihood, attrs = _conclusion(problem, generator)
-    table = pd.DataFrame(columns, pd.Index(free.labels, name="parameter"))
+    table = estimates_table(free.labels, draws.mean(axis=0), draws.std(axis=0, ddof=1), low, high)
     attrs |= {"method": "pmmh", "level": request.level}
     result = PosteriorFit(problem.space, table, log_likelihood, len(free), problem.observations, attrs)
     result.posterior = tree

@@ -24,7 +24,7 @@ from ergode.formulas.scope import Scope
 
 _PARTICLES, _MOST_PARTICLES = 10_000, 2**31 - 1
 _MOST_CHAIN_STATES = 200
-# Errors in a variable that no noise reaches add up from row to row, so the default number grows with the rows.
+# Errors in a variable that no noise reaches add up from row to row, so the default grows with the rows.
 _PARTICLES_A_ROW, _MOST_BY_DEFAULT = 100, 100_000
 
 

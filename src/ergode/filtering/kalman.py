@@ -1,8 +1,8 @@
 """The Kalman filter, and the smoother of Rauch, Tung and Striebel.
 
 Series are taken in one at a time, so gaps cost nothing and no matrix is inverted. Covariances are updated in
-Joseph's form, which stays accurate under a very wide start. Once they have settled, and for as long as rows are
-alike, only the means are updated.
+Joseph's form, which stays accurate under a very wide start. Once they have settled, and for as long as rows
+are alike, only the means are updated.
 """
 
 import math

@@ -90,7 +90,7 @@ class _Table:
         self.symbols = set[str]().union(*(part.symbols for part in self._parts))
 
     def evaluate(self, values: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Slopes, offsets and loadings. The first axis of each runs over the rows, unless they are all alike."""
+        """Slopes, offsets and loadings. The first axis of each runs over the rows, unless all are alike."""
         slopes, offsets, loadings = (part.evaluate(values) for part in self._parts)
         return slopes, offsets[..., 0], loadings
 

@@ -171,7 +171,7 @@ class Observations:
             "for every particle, so the log-likelihood is -inf. Check the row and the parameters; if the row "
             "is only unlikely, use more particles."
             if by_particles
-            else "under the model, so the log-likelihood is -inf. Check the row, or mark it as a gap with NaN."
+            else "under the model, so the log-likelihood is -inf. Check the row, or make it a gap with NaN."
         )
 
     def require_possible(self, terms: np.ndarray, rows: Rows, by_particles: bool = False) -> None:
@@ -203,7 +203,7 @@ class Observations:
         return [name for name in self._hidden if name in used]
 
     def drawing(self, parameters: Parameters) -> Kernel:
-        """For each of "count" entries: a draw from the laws at a "row", from the stream of that and a "path"."""
+        """For each of "count" entries: a draw from the laws at a "row", on a stream for that and a "path"."""
 
         def describe() -> None:
             with across(0, argument("count", INT)) as entry:

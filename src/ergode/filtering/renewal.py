@@ -1,8 +1,8 @@
-"""Keep the variables that no noise reaches, such as a constant with a random start, from running out of values.
+"""Keep variables that no noise reaches, such as a constant with a random start, from running out of values.
 
 Resampling only copies values. If few are left, these variables take a step that is normal given the others,
-and shrunk so that the means and covariances of all stay as they are. This is the kernel of Liu and West, applied
-to each cluster of particles apart.
+and shrunk so that the means and covariances of all stay as they are. This is the kernel of Liu and West,
+applied to each cluster of particles apart.
 """
 
 import functools
@@ -24,7 +24,7 @@ from ergode.paths.kernels import cached
 MOST_THINNING, _ENOUGH_VALUES = 6.0, 100
 # Of Silverman's width. Each step makes the law a little more normal, and that adds up.
 _NARROWING = 0.6
-# A cluster is cut in two if that leaves under this share of a variable's variance. A flat law leaves a quarter.
+# A cluster is cut in two if that leaves under this share of a variable's variance. A flat law leaves 0.25.
 _SPLIT_VARIANCE, _FEWEST_TO_SPLIT, _LOOKED_AT = 0.15, 40, 1000
 _STRATA = 8
 
@@ -85,7 +85,7 @@ class Renewal:
         self._hidden, self._cells, self._key = hidden, cells, key
         self._constant = unreached(hidden)
         self.names = list(self._constant)
-        # Summed over renewals: the variance of the error in each mean, over the square of the variable's variance.
+        # Summed over renewals: the variance of each mean's error, over the square of the variable's variance.
         self._errors = np.zeros(len(self.names))
 
     @functools.cached_property
@@ -106,7 +106,7 @@ class Renewal:
         return values[[self._cells[name] for name in self.names]]
 
     def _ends(self, name: str, values: np.ndarray) -> tuple[float, float]:
-        """Those of its domain or of a constant's law. One that changes keeps its sign, if all agree on that."""
+        """Those of its domain or of a constant's law. One that changes keeps any sign that all agree on."""
         system = self._hidden.system
         low, high = system.ends.get(name, (-np.inf, np.inf))
         start = system.equations.start[name].expression
@@ -141,7 +141,7 @@ class Renewal:
         return lasting / (distinct * np.where(lasting, variances, 1.0))
 
     def errors(self, values: np.ndarray, weights: np.ndarray, renewed: bool) -> np.ndarray:
-        """The Monte Carlo error of each mean, in its sds. Later data shrink an error as they do the variance."""
+        """The Monte Carlo error of each mean, in its sds. Later data shrink it as they do the variance."""
         own = self._rows(values)
         means = own @ weights
         variances = np.square(own - means[:, None]) @ weights

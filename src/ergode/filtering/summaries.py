@@ -104,6 +104,6 @@ def doubt(run: ParticleFilter) -> str | None:
         name = run.renewal.names[errors.argmax()]
         return (
             f"No noise reaches {name!r}, so {count:,} particles leave its mean in error by about "
-            f"{errors.max():.1f} of its sd. Use more, or make its start a parameter and fit that with priors=."
+            f"{errors.max():.1f} of its sd. Use more, or make its start a parameter and fit with priors=."
         )
     return None

@@ -167,8 +167,7 @@ class Bridges(Route):
             # A move gets samples in proportion to the share, so that the common case is the cheap one.
             for low, high, effort in ((negligible, 0.02, 0.05), (0.02, 2, 1.0)):
                 if len(among := np.flatnonzero((share > low) & (share <= high))):
-                    moves = Moves(*(each.take(among, axis=-1) for each in self._moves))
-                    terms.append(term._replace(among=among, moves=moves, effort=effort))
+                    terms.append(term._replace(among=among, moves=self._moves.among(among), effort=effort))
         return terms
 
     def _variance(self, setting: Setting) -> float:

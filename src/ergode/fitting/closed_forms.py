@@ -1,13 +1,12 @@
 """Transition densities of one variable that are known but not Gaussian."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
 
 from ergode.distributions import Poisson
-from ergode.engine.expression import Expression
+from ergode.filtering.linear import accumulated
 from ergode.fitting.transitions import Constants, Moves, Route, Setting
 
 # From this value of hypot(order, argument), four terms of Debye's series are right to about 1e-10.
@@ -30,12 +29,7 @@ _MOST_JUMPS = 5000
 def _lengths(moves: Moves) -> np.ndarray:
     """Just one, if they differ only by rounding."""
     is_even = len(moves.length) and np.ptp(moves.length) < 1e-9 * moves.length[0]
-    return moves.length.mean(keepdims=True) if is_even else moves.length
-
-
-def accumulated(slope: float, length: np.ndarray) -> np.ndarray:
-    """The integral of exp(slope s) from 0 to `length`."""
-    return np.expm1(slope * length) / slope if slope else length
+    return moves.length.mean() if is_even else moves.length
 
 
 def log_scaled_bessel(order: float, argument: np.ndarray) -> np.ndarray:
@@ -58,12 +52,8 @@ def log_scaled_bessel(order: float, argument: np.ndarray) -> np.ndarray:
 class SquareRoot(Route):
     """dx = (level + slope x) dt + sqrt(variance x) dW, whose law is a noncentral chi-square."""
 
-    def __init__(self, moves: Moves, level: Expression, slope: Expression, variance: Expression) -> None:
-        self.rows, self._length, self._coefficients = (
-            moves.rows,
-            _lengths(moves),
-            Constants([level, slope, variance]),
-        )
+    def __init__(self, moves: Moves, coefficients: Constants) -> None:
+        self.rows, self._length, self._coefficients = moves.rows, _lengths(moves), coefficients
         self._start, self._end = np.sqrt(moves.start[0]), np.sqrt(moves.end[0])
         self._log_ratio, self._from_zero = np.log(self._end / self._start), np.flatnonzero(self._start == 0)
 
@@ -89,8 +79,8 @@ class NormalJumps(Route):
     `coefficients` are the drift, the variance, the rate, and the mean and the variance of a jump.
     """
 
-    def __init__(self, moves: Moves, coefficients: Sequence[Expression], logged: bool) -> None:
-        self.rows, self._coefficients = moves.rows, Constants(coefficients)
+    def __init__(self, moves: Moves, coefficients: Constants, logged: bool) -> None:
+        self.rows, self._coefficients = moves.rows, coefficients
         start, end = moves.start[0], moves.end[0]
         self._change = np.log(end / start) if logged else end - start
         self._jacobian = (-np.log(abs(end)) if logged else 0.0) - math.log(2 * math.pi) / 2
@@ -115,7 +105,7 @@ class NormalJumps(Route):
             if count > rising + 2:
                 kept = (term > peak - 25) | (term > previous)
                 going, residual, term = going[kept], residual[kept], term[kept]
-                length = length[kept] if len(length) > 1 else length
+                length = length[kept] if length.ndim else length
                 if not len(going):
                     break
             previous = term
@@ -125,10 +115,10 @@ class NormalJumps(Route):
 
 
 class Arrivals(Route):
-    """One kind of jump, of a fixed size, at a constant rate."""
+    """One kind of jump. `coefficients` are its rate and its size."""
 
-    def __init__(self, moves: Moves, rate: Expression, size: Expression) -> None:
-        self.rows, self._moves, self._coefficients = moves.rows, moves, Constants([rate, size])
+    def __init__(self, moves: Moves, coefficients: Constants) -> None:
+        self.rows, self._moves, self._coefficients = moves.rows, moves, coefficients
 
     def log_densities(self, setting: Setting) -> np.ndarray:
         rate, size = self._coefficients(setting)

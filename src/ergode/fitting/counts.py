@@ -4,93 +4,101 @@ Each move gets a box of states round its two ends, wide enough that paths which 
 not count. Uniformization only adds positive numbers, so even a very unlikely move keeps its precision.
 """
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from ergode.distributions import distribution_of
 from ergode.engine import graph
-from ergode.engine.expression import Expression, cast, symbol, where
-from ergode.engine.functions import exp, total
-from ergode.engine.native import native, native_with
+from ergode.engine.expression import INT, Expression, cast, element, symbol, where
+from ergode.engine.functions import exp, log, maximum, multiply_add, total
+from ergode.engine.kernel import Kernel
+from ergode.engine.lanes import Buffer, Variable, across, argument, masked, repeat, span
 from ergode.engine.runner import Runner
+from ergode.fitting.guess import Moments
 from ergode.fitting.transitions import Leap, Moves, NoDensityError, Part, Route, Setting
 
 # For one likelihood: rates held in memory, and multiplications.
 _MOST_RATES, _MOST_WORK = 3e7, 4e9
-_WORK_PER_CHUNK = 1e6
+_WORK_PER_CHUNK = 3e6
 _MOST_OUTCOMES = 500
-# So many jumps at a time keep exp(-jumps) far from underflow.
-_JUMPS_AT_ONCE = 500.0
+# Below this, a search is cheap enough without a sketch.
+_WORK_WORTH_A_SKETCH = 2e6
+_WIDE_LANES = 32
 
 
-@native_with(fastmath={"contract"})
-def _uniformized(
-    law: np.ndarray, shares: np.ndarray, offsets: np.ndarray, jumps: float, target: int
-) -> np.ndarray:
-    """The law after a Poisson number of steps. The last row of `shares` stays. A `target` of -1 is none."""
-    size, weight, count = len(law), math.exp(-jumps), 0
-    result, moved = weight * law, np.empty(len(law))
-    while count < jumps or weight > max(1e-12 * result[target] if target >= 0 else 1e-25, 1e-290):
-        stays = shares[-1]
-        for state in range(size):
-            moved[state] = stays[state] * law[state]
-        for kind, offset in enumerate(offsets):
-            low, high = max(0, -offset), max(min(size, size - offset), 0)
-            share, source, sink = shares[kind, low:high], law[low:high], moved[low + offset :]
-            for state in range(len(source)):
-                sink[state] += share[state] * source[state]
-        count += 1
-        weight *= jumps / count
-        for state in range(size):
-            result[state] += weight * moved[state]
-        law, moved = moved, law
-    return result
+def _describe_piece(move: Expression, piece: Expression, size: Expression) -> None:
+    """Carry the law in "mixed" over one piece of time: a Poisson mixture of a stochastic matrix's powers.
+
+    "laws" has two vectors, each with "padding" zeros round it. Row k of "shares" is the chance of arriving
+    by jump k, and the last that of staying. After the last piece, only the move's end is mixed.
+    """
+    laws, mixed, shares, kinds = Buffer("laws"), Buffer("mixed"), Buffer("shares"), argument("kinds", INT)
+    padding, fastest, end = (
+        argument("padding", INT),
+        element("fastest", move),
+        element("ends", 2 * move + 1, INT),
+    )
+    jumps, is_last = (
+        fastest * element("lengths", move) / argument("pieces", INT),
+        piece + 1 == argument("pieces", INT),
+    )
+    here, there = Variable(padding, uniform=True), Variable(2 * padding + size, uniform=True)
+    count, log_weight = Variable(0.0, uniform=True), Variable(-jumps, uniform=True)
+    with across(0, size) as state:
+        laws[state + padding], mixed[state] = mixed[state], mixed[state] * exp(-jumps)
+
+    def goes_on() -> Expression:
+        negligible = maximum(where(is_last, 1e-12 * mixed[end], 1e-25), 1e-290)
+        return (count.value < jumps) | (exp(log_weight.value) > negligible)
+
+    with repeat(goes_on):
+        source, sink = here.value, there.value
+        with across(0, size) as state:
+            chance = Variable(shares[state + kinds * size] * laws[state + source])
+            with span(0, kinds) as kind:
+                before = laws[state + (source - element("offsets", move * kinds + kind, INT))]
+                chance.value = multiply_add(shares[state + kind * size], before, chance.value)
+            # Far smaller numbers would be denormal, and slow.
+            laws[state + sink] = where(chance.value > 1e-290, chance.value, 0.0)
+        count.value += 1
+        log_weight.value += log(jumps / count.value)
+        here.value, there.value, weight = sink, source, Variable(exp(log_weight.value), uniform=True).value
+        with across(where(is_last, end, 0), where(is_last, end + 1, size)) as state:
+            mixed[state] = multiply_add(weight, laws[state + sink], mixed[state])
 
 
-@native
-def _log_probability(
-    rates: np.ndarray, offsets: np.ndarray, start: int, end: int, length: float, fastest: float
-) -> float:
-    """`rates` is by piece of time, kind of jump and state. The last kind is the total of all."""
-    pieces, _, size = rates.shape
-    law, result = np.zeros(size), 0.0
-    law[start] = 1.0
-    rounds = int(fastest * length / pieces / _JUMPS_AT_ONCE) + 1
-    shares = np.empty(rates.shape[1:])
-    for piece in range(pieces):
-        for state in range(size):
-            for kind in range(len(offsets)):
-                shares[kind, state] = rates[piece, kind, state] / fastest
-            shares[-1, state] = 1 - rates[piece, -1, state] / fastest
-        for index in range(rounds):
-            target = end if piece == pieces - 1 and index == rounds - 1 else -1
-            law = _uniformized(law, shares, offsets, fastest * length / pieces / rounds, target)
-            mass = law.sum()
-            if mass == 0:
-                return -np.inf
-            result += math.log(mass)
-            for state in range(size):
-                law[state] /= mass
-    return result + np.log(law[end])
+def _describe_moves() -> None:
+    """The "chances" of some moves. "rates" is by piece of time, kind of jump and state, the total last."""
+    kinds, states = argument("kinds", INT), argument("states", INT)
+    with span(argument("first", INT), argument("last", INT)) as move:
+        base = element("edges", move, INT)
+        size, scale = element("edges", move + 1, INT) - base, 1 / element("fastest", move)
+        with across(0, 2 * size + 3 * argument("padding", INT)) as place:
+            Buffer("laws")[place] = 0.0
+        with across(0, size) as state:
+            Buffer("mixed")[state] = where(state == element("ends", 2 * move, INT), 1.0, 0.0)
+        with span(0, argument("pieces", INT)) as piece:
+            first = base + piece * (kinds + 1) * states
+            with across(0, size) as state:
+                Buffer("shares")[state + kinds * size] = (
+                    1 - Buffer("rates")[state + (first + kinds * states)] * scale
+                )
+                with span(0, kinds) as kind:
+                    offset, rate = element("offsets", move * kinds + kind, INT), Variable(0.0)
+                    with masked((state >= offset) & (state < size + offset)):
+                        rate.value = Buffer("rates")[state + (first + kind * states - offset)]
+                    Buffer("shares")[state + kind * size] = rate.value * scale
+            _describe_piece(move, piece, size)
+        Buffer("chances")[move] = Buffer("mixed")[element("ends", 2 * move + 1, INT)]
 
 
-@native
-def _solve(
-    rates: np.ndarray,
-    edges: np.ndarray,
-    offsets: np.ndarray,
-    ends: np.ndarray,
-    spans: np.ndarray,
-    logs: np.ndarray,
-) -> None:
-    for move in range(len(logs)):
-        box = rates[:, :, edges[move] : edges[move + 1]]
-        logs[move] = _log_probability(
-            box, offsets[move], ends[move, 0], ends[move, 1], spans[move, 0], spans[move, 1]
-        )
+@functools.cache
+def _kernel() -> Kernel:
+    return Kernel(_describe_moves)
 
 
 def _outcomes(leap: Leap, part: Part, setting: Setting, widest: float) -> list[tuple[Expression, np.ndarray]]:
@@ -157,10 +165,12 @@ class Counts(Route):
             [moves.start, moves.end, np.round(np.log(moves.length), 9), moves.time * self._is_timed]
         )
         _, firsts, self._copies = np.unique(table, axis=1, return_index=True, return_inverse=True)
-        self._distinct = Moves(*(each.take(firsts, axis=-1) for each in moves))
+        self._distinct = moves.among(firsts)
         self._lay_out(setting)
-        if np.nansum(self._costs(self._tabulated(setting))[1]) > _MOST_WORK:
+        work = np.nansum(self._costs(self._tabulated(setting))[1])
+        if work > _MOST_WORK:
             raise NoDensityError("too many jumps come between two rows to follow every way through them")
+        self.sketch = Moments(part, moves, halfway=True) if work > _WORK_WORTH_A_SKETCH else None
 
     def _evaluated(self, setting: Setting, states: np.ndarray, owners: np.ndarray, pieces: int) -> np.ndarray:
         """The rates, by piece of time, kind of jump and state."""
@@ -236,18 +246,23 @@ class Counts(Route):
             return np.where(np.isfinite(fastest), -np.inf if costs.sum() < np.inf else 0.0, np.nan)[
                 self._copies
             ]
-        spans, logs = np.column_stack([self._distinct.length, fastest]), np.empty(len(costs))
+        chances, sizes, padding = np.empty(len(costs)), np.diff(self._edges), int(abs(self._offsets).max())
+        arguments = {"rates": rates, "fastest": fastest, "lengths": self._distinct.length, "chances": chances}
+        arguments |= {"edges": self._edges, "offsets": self._offsets, "ends": self._ends, "padding": padding}
+        arguments |= {"pieces": len(rates), "kinds": len(self._changes), "states": rates.shape[2]}
 
-        def solve(first: int, last: int) -> Any:
-            rest = (each[first:last] for each in (self._offsets, self._ends, spans, logs))
-            _solve(rates, self._edges[first : last + 1], *rest)
+        def solve(first: int, last: int) -> None:
+            size = sizes[first:last].max()
+            room = {"laws": 2 * size + 3 * padding, "mixed": size, "shares": size * rates.shape[1]}
+            own = {name: np.empty(length) for name, length in room.items()} | {"first": first, "last": last}
+            _kernel().launch(arguments | own, size, _WIDE_LANES)
 
         if costs.sum() < 2 * _WORK_PER_CHUNK:
-            solve(0, len(logs))
+            solve(0, len(chances))
         else:
             chunks = min(costs.sum() / _WORK_PER_CHUNK, 16)
-            list(Runner(progress=False).map(solve, len(logs), math.ceil(len(logs) / chunks)))
-        return np.where(self._arrives, logs, -np.inf)[self._copies]
+            list(Runner(progress=False).map(solve, len(chances), math.ceil(len(chances) / chunks)))
+        return np.where(self._arrives, np.log(chances), -np.inf)[self._copies]
 
     def refined(self, setting: Setting) -> Self | None:
         try:

@@ -1,6 +1,8 @@
 """The parameters that a fit may move, as one vector, and coordinates in which it has no bounds."""
 
+import math
 from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,9 @@ class Free:
         if not self.names:
             raise ValueError(f"free must name at least one parameter among: {', '.join(numeric) or 'none'}.")
         self.shapes = {name: np.shape(values[name]) for name in self.names}
-        entries = [(name, index) for name in self.names for index in np.ndindex(self.shapes[name])]
+        entries = [
+            (name, index) for name, shape in self.shapes.items() for index in product(*map(range, shape))
+        ]
         self.labels = [name + (str(list(index)) if index else "") for name, index in entries]
         self.start = np.concatenate([np.ravel(values[name]) for name in self.names]).astype(float)
         self.low, self.high = np.array([_ends(name, bounds.get(name)) for name, _ in entries]).T
@@ -51,9 +55,11 @@ class Free:
 
     def values(self, vector: np.ndarray) -> dict[str, Any]:
         """The vector as keywords for `with_params`."""
+        if len(self.labels) == len(self.names) and not any(self.shapes.values()):
+            return dict(zip(self.names, vector.tolist(), strict=True))
         found, first = {}, 0
         for name, shape in self.shapes.items():
-            size = int(np.prod(shape))
+            size = math.prod(shape)
             found[name] = vector[first : first + size].reshape(shape) if shape else float(vector[first])
             first += size
         return found

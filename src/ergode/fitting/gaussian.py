@@ -1,62 +1,30 @@
 """The exact likelihood of a linear Gaussian process, in any number of variables and with any gaps."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ergode.engine.expression import Expression
-from ergode.fitting.closed_forms import accumulated
+from ergode.filtering.linear import accumulated, integrated
+from ergode.filtering.observations import distinct_gaps
 from ergode.fitting.transitions import Constants, Record, Route, Setting
 
-_TAYLOR_TERMS = 18
 _MOST_POOLED_LENGTHS = 64
 _LOG_TWO_PI = math.log(2 * math.pi)
 
 
-def flow(drift: np.ndarray, covariance: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each length, the matrix that takes (x, 1) to the mean, and the covariance.
-
-    `drift` takes (x, 1) to the rate of change. A series over a short time is doubled, which unlike Van
-    Loan's block exponential never forms a growing mode of a stable process.
-    """
-    size, slopes = len(drift), drift[:, :-1]
-    if size == 1:
-        (slope, level), lengths = drift[0], lengths[:, None, None]
-        mean = np.concatenate([np.exp(slope * lengths), level * accumulated(slope, lengths)], axis=2)
-        return mean, covariance * accumulated(2 * slope, lengths)
-    doublings = max(math.frexp(2 * np.abs(slopes).sum(axis=1).max() * lengths.max())[1], 0)
-    step = lengths.max() / 2**doublings
-    means, spreads = [np.eye(size, size + 1), drift * step], [0 * covariance, covariance * step]
-    for order in range(2, _TAYLOR_TERMS):
-        means.append(slopes @ means[-1] * (step / order))
-        half = slopes @ spreads[-1] * (step / order)
-        spreads.append(half + half.T)
-    powers = np.vander(lengths / lengths.max(), _TAYLOR_TERMS, increasing=True)
-    mean, spread = np.tensordot(powers, means, 1), np.tensordot(powers, spreads, 1)
-    for _ in range(doublings):
-        kept = mean[:, :, :-1]
-        spread = spread + kept @ spread @ kept.mT
-        mean = kept @ mean + mean * (np.arange(size + 1) == size)
-    return mean, spread
-
-
 class LinearGaussian(Route):
-    """`drift` has a row for each variable: its slopes, then its level.
+    """`coefficients` are each variable's slopes and then its level, and after those the covariances.
 
-    In discrete time it gives the next mean. Where `logged`, the equations are those of the logarithm.
+    In discrete time they give the next mean. Where `logged`, the equations are those of the logarithm.
     """
 
     def __init__(
-        self,
-        record: Record,
-        drift: Sequence[Sequence[Expression]],
-        covariance: Sequence[Sequence[Expression]],
-        logged: Sequence[bool],
-        discrete: bool,
+        self, record: Record, coefficients: Constants, logged: Sequence[bool], discrete: bool
     ) -> None:
-        self._size, self._discrete = len(drift), discrete
-        self._coefficients = Constants([entry for row in (*drift, *covariance) for entry in row])
+        self._size, self._discrete, self._coefficients = len(logged), discrete, coefficients
         self._values = np.where(logged, np.log(abs(record.values.T)), record.values.T)
         seen, anchored = ~np.isnan(self._values), np.zeros(len(record.times), bool)
         anchored[record.complete] = True
@@ -73,16 +41,11 @@ class LinearGaussian(Route):
         # A variable with a logarithm cannot reach 0, or pass it.
         crosses = record.values[:, self._after] * record.values[:, used[anchor[order]]] <= 0
         self._constant[crosses[np.array(logged)].any(axis=0)] = -np.inf
-        self._group(record.times[self._after] - record.times[self._before])
-        self._pooled = self._pool() if seen[self._after].all() else None
-
-    def _group(self, lengths: np.ndarray) -> None:
-        # Differences of evenly spaced times vary by rounding.
-        self._kind = np.zeros(len(lengths), int)
-        if len(lengths) and np.ptp(lengths) > 1e-9 * lengths[0]:
-            _, self._kind = np.unique(np.round(np.log(lengths) * 1e9), return_inverse=True)
+        lengths = record.times[self._after] - record.times[self._before]
+        self._lengths, self._kind = distinct_gaps(lengths, record.times.max())
         self._counts = np.bincount(self._kind)
-        self._lengths = np.bincount(self._kind, lengths) / self._counts
+        self._is_complete, self._total_constant = bool(seen[self._after].all()), self._constant.sum()
+        self._pooled = self._pool() if self._is_complete else None
 
     def _pool(self) -> np.ndarray | None:
         """For each length, a few rows with the same sums of squares as all its (start, 1, end)."""
@@ -95,7 +58,6 @@ class LinearGaussian(Route):
         for kind, rows in enumerate(pooled):
             triangle = np.linalg.qr(table[self._kind == kind], mode="r")
             rows[: len(triangle)] = triangle
-        self._total_constant = self._constant.sum()
         return pooled.mT
 
     def _laws(self, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
@@ -104,22 +66,44 @@ class LinearGaussian(Route):
             numbers[: -size * size].reshape(size, -1),
             numbers[-size * size :].reshape(size, -1),
         )
-        return (drift[None], covariance[None]) if self._discrete else flow(drift, covariance, self._lengths)
+        if self._discrete:
+            return drift[None], covariance[None]
+        moves, shifts, spreads = integrated(drift[:, :-1], drift[:, -1], covariance, self._lengths)
+        return np.concatenate([moves, shifts[..., None]], axis=2), spreads
 
     def log_likelihood(self, setting: Setting) -> float:
+        if self._size == 1 and self._is_complete:
+            return self._of_one_variable(*self._coefficients(setting))
         if self._pooled is None:
             return super().log_likelihood(setting)
         mean, spread = self._laws(setting)
-
-        residual = self._pooled[:, -self._size :] - mean @ self._pooled[:, : -self._size]
-        if self._size == 1:  # LAPACK's overhead would be most of the cost.
-            root = np.sqrt(spread)
-            noise = residual / root
-        else:
-            root = np.linalg.cholesky(spread)
-            noise = np.linalg.solve(root, residual)
+        root = np.linalg.cholesky(spread)
+        noise = np.linalg.solve(root, self._pooled[:, -self._size :] - mean @ self._pooled[:, : -self._size])
         scales = (self._counts @ np.log(root.diagonal(0, 1, 2))).sum()
         return self._total_constant - np.vdot(noise, noise) / 2 - scales
+
+    def _of_one_variable(self, slope: Any, level: Any, variance: Any) -> float:
+        """Without matrices, whose overhead would be most of the cost."""
+        length, count, rows = self._plain_rows
+        if not self._discrete:
+            level, variance = level * accumulated(slope, length), variance * accumulated(2 * slope, length)
+            slope = np.exp(slope * length)
+        squares = sum([(end - slope * start - level * one) ** 2 for start, one, end in rows])
+        terms = squares / variance + count * np.log(variance)
+        return self._total_constant - (terms.sum() if terms.ndim else terms) / 2
+
+    @functools.cached_property
+    def _plain_rows(self) -> tuple[Any, Any, Any]:
+        """The length, the count and the rows (start, 1, end): numbers, or arrays if the lengths differ."""
+        if self._pooled is None:
+            return (
+                self._lengths[self._kind],
+                1,
+                [(self._values[self._before, 0], 1.0, self._values[self._after, 0])],
+            )
+        if len(self._lengths) > 1:
+            return self._lengths, self._counts, self._pooled.transpose(2, 1, 0)
+        return self._lengths[0], float(self._counts[0]), self._pooled[0].T.tolist()
 
     def log_densities(self, setting: Setting) -> np.ndarray:
         """A Kalman filter without observation noise, on all the stretches between complete rows at once."""

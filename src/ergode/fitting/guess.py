@@ -4,7 +4,8 @@ From there an exact likelihood leads onto plateaus, such as that of infinitely f
 mean and the variance of one Euler step are biased, but have neither fault.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -18,29 +19,37 @@ from ergode.fitting.transitions import Moves, Part, Route, Setting
 from ergode.formulas.examples import has_draws
 
 _MOST_MOVES = 2000
-_ROUNDS = 4
+_ROUNDS = 3
 # A start is left alone if it predicts the mean square of the changes to within this factor.
 _PLAUSIBLE = 3.0
 
 
-class Moments(Route):
-    """Each variable's change as an independent normal."""
+@functools.lru_cache(maxsize=16)
+def _residuals_and_variances(part: Part) -> list[Expression]:
+    length, is_valid, formulas = symbol("the length"), all_of(leap.rate >= 0 for leap in part.jumps), []
+    for axis, name in enumerate(part.names):
+        mean = part.drift[axis] + total(leap.rate * leap.changes[axis] for leap in part.jumps)
+        variance = part.covariance[axis][axis] + total(
+            leap.rate * leap.changes[axis] ** 2 for leap in part.jumps
+        )
+        if not (variance.equals(0) or has_draws([variance])):
+            residual = symbol(f"next {name}") - symbol(name) - mean * length
+            formulas += [residual, where(is_valid, variance * length, np.nan)]
+    return formulas
 
-    def __init__(self, part: Part, moves: Moves) -> None:
+
+class Moments(Route):
+    """Each variable's change as an independent normal, with the moments at its start or `halfway` along."""
+
+    def __init__(self, part: Part, moves: Moves, halfway: bool = False) -> None:
         self._names, self._moves = (
             part.names,
-            Moves(*(each[..., :: len(moves.rows) // _MOST_MOVES + 1] for each in moves)),
+            moves.among(np.arange(0, len(moves.rows), len(moves.rows) // _MOST_MOVES + 1)),
         )
-        self.rows, self._formulas = self._moves.rows, list[Expression]()
-        length, is_valid = symbol("the length"), all_of(leap.rate >= 0 for leap in part.jumps)
-        for axis, name in enumerate(part.names):
-            mean = part.drift[axis] + total(leap.rate * leap.changes[axis] for leap in part.jumps)
-            variance = part.covariance[axis][axis] + total(
-                leap.rate * leap.changes[axis] ** 2 for leap in part.jumps
-            )
-            if not (variance.equals(0) or has_draws([variance])):
-                residual = symbol(f"next {name}") - symbol(name) - mean * length
-                self._formulas += [residual, where(is_valid, variance * length, np.nan)]
+        if halfway:
+            start, end = self._moves.start, self._moves.end
+            self._moves = self._moves._replace(start=(start + end) / 2, end=end + (end - start) / 2)
+        self.rows, self._formulas = self._moves.rows, _residuals_and_variances(part)
 
     def table(self, setting: Setting) -> np.ndarray:
         """The residuals and their variances."""
@@ -50,6 +59,52 @@ class Moments(Route):
     def log_densities(self, setting: Setting) -> np.ndarray:
         residual, variance = self.table(setting)
         return np.where(variance == 0, 0.0, -(np.log(variance) + residual**2 / variance) / 2)
+
+
+class _LeastSquares:
+    """Gauss and Newton's method, to which the scale of the data does not matter."""
+
+    def __init__(self, residuals: Callable[[np.ndarray], np.ndarray], free: Free) -> None:
+        self._residuals, self._free = residuals, free
+        self.in_mean = np.zeros(len(free), bool)
+
+    def _miss(self, vector: np.ndarray) -> float:
+        return np.nan_to_num(np.linalg.norm(self._residuals(vector)), nan=np.inf)
+
+    def _slope(self, vector: np.ndarray, residual: np.ndarray, axis: int) -> np.ndarray:
+        """From a step that is long enough to show beside the residuals."""
+        step, slope = 1e-4 * max(abs(vector[axis]), self._free.scale[axis]), 0 * residual
+        for _ in range(3):
+            fall = residual - self._residuals(vector + step * (np.arange(len(vector)) == axis))
+            if not np.isfinite(fall).all():
+                break
+            slope, share = fall / step, np.linalg.norm(fall) / np.linalg.norm(residual)
+            if not share < 1e-4:
+                break
+            step *= 1e-3 / max(share, 1e-13)
+        return slope
+
+    def _moved(self, vector: np.ndarray, moving: np.ndarray, rounds: int) -> np.ndarray:
+        for _ in range(rounds * moving.any()):
+            axes, residual = np.flatnonzero(moving), self._residuals(vector)
+            slopes = np.array([self._slope(vector, residual, axis) for axis in axes])
+            sizes, moved = np.linalg.norm(slopes, axis=1), vector.copy()
+            if not np.isfinite(sizes).all():
+                break
+            self.in_mean[axes] |= sizes > 0
+            sizes[sizes == 0] = np.inf
+            moved[axes] += np.linalg.lstsq(slopes.T / sizes, residual, 1e-11)[0] / sizes
+            vector = np.where((moved > self._free.low) & (moved < self._free.high), moved, vector)
+        return vector
+
+    def solve(self) -> np.ndarray:
+        start = self._free.start
+        options = [self._moved(start, np.ones(len(start), bool), 1)]
+        # In a product such as kappa*theta, one factor overshoots if the other was far off. Hold each in turn.
+        if self._miss(options[0]) > self._miss(start):
+            masks = self.in_mean & ~np.eye(len(start), dtype=bool)[self.in_mean]
+            options += [self._moved(options[0], moving, 2) for moving in masks]
+        return min((self._moved(each, self.in_mean, _ROUNDS) for each in options), key=self._miss)
 
 
 def guess(parts: Sequence[Moments], setting: Setting, free: Free) -> np.ndarray | None:
@@ -65,18 +120,9 @@ def guess(parts: Sequence[Moments], setting: Setting, free: Free) -> np.ndarray 
     ):
         return None
     free = with_implied_bounds(parts, setting, free)
-    vector, weights = free.start, np.where(kept, variance**-0.5, 0.0)
-    in_mean = np.zeros(len(free), bool)
-    for _ in range(_ROUNDS):  # Gauss and Newton's method, to which the scale of the data does not matter.
-        residual = table(vector)[0]
-        steps = 1e-4 * np.maximum(abs(vector), free.scale)
-        slopes = np.array([(residual - table(vector + move)[0]) * weights for move in np.diag(steps)])
-        if not np.isfinite(slopes).all():
-            break
-        in_mean[:] = slopes.any(axis=1)
-        sizes = np.where(in_mean, np.linalg.norm(slopes, axis=1), np.inf)
-        moved = vector + steps * np.linalg.lstsq(slopes.T / sizes, residual * weights, 1e-9)[0] / sizes
-        vector = np.where((moved > free.low) & (moved < free.high), moved, vector)
+    weights = np.where(kept, variance**-0.5, 0.0)
+    squares = _LeastSquares(lambda at: table(at)[0] * weights, free)
+    vector, in_mean = squares.solve(), squares.in_mean
     function = likelihood_of(parts, setting, free)
     return np.where(
         in_mean, vector, improve(lambda at: function(np.where(in_mean, vector, at)), free, vector)

@@ -272,7 +272,7 @@ def _examined(layout: _Layout, values: Values, search: Callable[..., Optimum]) -
     def flat(vector: np.ndarray) -> np.ndarray:
         return _flat(near.values(vector))
 
-    optimum = search(log_likelihood, near.free, near.free.start, tangent)
+    optimum = search(log_likelihood, near.free, near.free.start, tangent).announced()
     moves = np.diag(1e-6 * np.where(optimum.estimate, np.abs(optimum.estimate), 1.0))
     slopes = [
         (flat(optimum.estimate + move) - flat(optimum.estimate - move)) / (2 * move.max()) for move in moves

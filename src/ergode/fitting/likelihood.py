@@ -1,11 +1,13 @@
 """Maximise a smooth log-likelihood over bounded parameters, and measure its curvature there.
 
-The search is BFGS on central differences. SciPy's methods are not used because a likelihood is often
--inf or NaN just beside the path, where their line searches give up and report success.
+Newton's method serves a few parameters and a plain peak, and BFGS on central differences the rest. SciPy's
+methods are not used because a likelihood is often -inf or NaN just beside the path, where their line searches
+give up and report success.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -13,6 +15,7 @@ import pandas as pd
 
 from ergode.errors import warn
 from ergode.fitting.free import Free
+from ergode.fitting.newton import Search, newton
 
 _MOST_ITERATIONS = 500
 _MOST_RESTARTS = 6
@@ -21,6 +24,13 @@ _LONGEST_STEP = 2.0
 _TOLERANCE, _NEGLIGIBLE = 1e-9, 1e-4
 # Below this eigenvalue of the information, scaled to a unit diagonal, a direction counts as flat.
 _FLAT = 1e-6
+_MOST_FOR_NEWTON = 6
+_FINE = Search(reach=5e-3, near=1e-3, longest=_LONGEST_STEP)
+_PATIENT = Search(reach=0.03, near=1e-2, longest=math.inf, most_steps=60)
+# A peak is plain if no standard error is wider, in unbounded coordinates, and no correlation is nearer to 1.
+_WIDEST_PLAIN, _FLATTEST_PLAIN = 1.0, 1e-3
+
+_COLUMNS = pd.Index(["estimate", "stderr", "low", "high"])
 
 Function = Callable[[np.ndarray], float]
 # For a point, a cheaper function with the same gradient there, such as EM's expected log-likelihood.
@@ -36,7 +46,13 @@ class Optimum:
     covariance: np.ndarray
     log_likelihood: float
     converged: bool = True
-    evaluations: int = 0
+    doubts: tuple[str, ...] = ()
+
+    def announced(self) -> "Optimum":
+        """Itself, after a warning for each doubt."""
+        for doubt in self.doubts:
+            warn(doubt)
+        return self
 
     @property
     def values(self) -> dict:
@@ -50,8 +66,11 @@ class Optimum:
         with np.errstate(all="ignore"):
             inside = free.natural(point + reach / free.slopes(point))
         low, high = np.where(free.bounded, inside, self.estimate + reach)
-        columns = {"estimate": self.estimate, "stderr": stderr, "low": low, "high": high}
-        return pd.DataFrame(columns, pd.Index(free.labels, name="parameter"))
+        return estimates_table(free.labels, self.estimate, stderr, low, high)
+
+
+def estimates_table(labels: list[str], *columns: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(np.column_stack(columns), pd.Index(labels, name="parameter"), _COLUMNS.view())
 
 
 def checked_level(level: float) -> float:
@@ -65,16 +84,21 @@ class _Surface:
 
     def __init__(self, log_likelihood: Function, free: Free, tangent: Tangent = None) -> None:
         self._function, self.free, self._tangent = log_likelihood, free, tangent
-        self.steps, self.evaluations = np.full(len(free), 1e-4), 0
+        self.steps = np.full(len(free), 1e-4)
 
     def __call__(self, point: np.ndarray) -> float:
-        self.evaluations += 1
+        return self.at_each(point[None])[0]
+
+    def at_each(self, points: np.ndarray) -> list[float]:
+        with np.errstate(all="ignore"):
+            return [self.at(vector) for vector in self.free.natural(points)]
+
+    def at(self, vector: np.ndarray) -> float:
         try:
-            with np.errstate(all="ignore"):
-                value = float(self._function(self.free.natural(point)))
+            value = float(self._function(vector))
         except ValueError:  # The model refuses these values, which is a bound that nobody declared.
             return -np.inf
-        return value if np.isfinite(value) else -np.inf
+        return value if math.isfinite(value) else -np.inf
 
     def slopes(self, point: np.ndarray, value: float, drop: float = 1e-6) -> tuple[np.ndarray, np.ndarray]:
         """The gradient and the curvature along each axis, from steps over which it bends by about `drop`."""
@@ -87,7 +111,7 @@ class _Surface:
         for axis, unit in enumerate(np.eye(len(point))):
             step, longest = self.steps[axis], 0.05
             for _ in range(8):
-                up, down = self(point + step * unit), self(point - step * unit)
+                up, down = self.at_each(np.array([point + step * unit, point - step * unit]))
                 bend = 2 * value - up - down
                 if not np.isfinite(bend):
                     step = longest = step / 16
@@ -125,7 +149,7 @@ def maximize(
     """The maximum from `start`, by default `free.start`. The function takes a vector in natural units.
 
     It may return -inf or NaN, or raise ValueError, where the parameters make no sense; at the start such an
-    error reaches the caller. A search that fails, or ends at a bound or on a ridge, warns by name.
+    error reaches the caller. A search that fails, or ends at a bound or on a ridge, has `doubts`.
     """
     start = free.start if start is None else start
     value = float(log_likelihood(start))
@@ -135,13 +159,18 @@ def maximize(
             "Start from values under which the data are possible, using with_params."
         )
     surface, point = _Surface(log_likelihood, free, tangent), free.unbounded(start)
+    if len(free) <= _MOST_FOR_NEWTON and tangent is None and (plain := _plain_peak(surface, point, value)):
+        return plain
     for _ in range(_MOST_RESTARTS):
         before = value
         point, value = _climb(surface, point, value)
         point, value = _leave_plateaus(surface, point, value)
         if value - before < 100 * _TOLERANCE * max(1.0, 1e-4 * abs(value)):
             break
-    return _assess(surface, point, value)
+    optimum = _assess(surface, point, value)
+    if optimum.doubts and len(free) <= _MOST_FOR_NEWTON and tangent is None:
+        return _narrow_peak(surface, point, value) or optimum
+    return optimum
 
 
 def improve(function: Function, free: Free, start: np.ndarray) -> np.ndarray:
@@ -155,6 +184,53 @@ def assess(log_likelihood: Function, free: Free, estimate: np.ndarray, tangent: 
     return _assess(
         _Surface(log_likelihood, free, tangent), free.unbounded(estimate), log_likelihood(estimate)
     )
+
+
+def polish(function: Function, optimum: Optimum, reach: float, near: float) -> Optimum | None:
+    """Newton's method from the peak of a similar likelihood, or None if that is too far away."""
+    free, known = optimum.free, np.isfinite(np.diag(optimum.covariance))
+    surface, point = _Surface(function, free), free.unbounded(optimum.estimate)
+    slopes, axes = free.slopes(point)[known], np.zeros((known.sum(), len(point)))
+    sizes, directions = np.linalg.eigh(optimum.covariance[np.ix_(known, known)] / np.outer(slopes, slopes))
+    axes[:, known] = (directions * np.sqrt(sizes.clip(0))).T
+    if (
+        peak := newton(surface.at_each, point, surface(point), axes, Search(reach, near, _LONGEST_STEP))
+    ) is None:
+        return None
+    covariance = free.natural_covariance(peak.point, peak.covariance) + 0 * optimum.covariance
+    return replace(
+        optimum, estimate=free.natural(peak.point), covariance=covariance, log_likelihood=peak.value
+    )
+
+
+def _plain_peak(surface: _Surface, point: np.ndarray, value: float) -> Optimum | None:
+    peak, free = newton(surface.at_each, point, value, np.eye(len(point)), _FINE), surface.free
+    if peak is None or (sds := np.sqrt(peak.covariance.diagonal())).max() > _WIDEST_PLAIN:
+        return None
+    if np.linalg.eigvalsh(peak.covariance / (sds * sds[:, None]))[0] < _FLATTEST_PLAIN:
+        return None
+    return Optimum(
+        free, free.natural(peak.point), free.natural_covariance(peak.point, peak.covariance), peak.value
+    )
+
+
+def _narrow_peak(surface: _Surface, point: np.ndarray, value: float) -> Optimum | None:
+    """What looks like a ridge may be a long, straight peak, as a slope and a level far from the data make."""
+    free, start = surface.free, surface.free.natural(point)
+    axes = np.diag(free.slopes(point) / np.sqrt(np.maximum(surface.slopes(point, value)[1], 1.0)))
+
+    def at_each(vectors: np.ndarray) -> list[float]:
+        inside = ((vectors > free.low) & (vectors < free.high)).all(axis=1)
+        return [
+            surface.at(vector) if valid else -np.inf for vector, valid in zip(vectors, inside, strict=True)
+        ]
+
+    with np.errstate(all="ignore"):
+        if (peak := newton(at_each, start, value, axes, _PATIENT)) is None:
+            return None
+        falls = peak.value - np.array(at_each(peak.point + np.vstack([peak.axes, -peak.axes])))
+    is_peak = ((falls > 0.2) & (falls < 1.5)).all() and peak.value > value - _NEGLIGIBLE
+    return Optimum(free, peak.point, peak.covariance, peak.value) if is_peak else None
 
 
 def _climb(surface: _Surface, point: np.ndarray, value: float) -> tuple[np.ndarray, float]:
@@ -205,23 +281,22 @@ def _assess(surface: _Surface, point: np.ndarray, value: float) -> Optimum:
     free, estimate = surface.free, surface.free.natural(point)
     gradient, information = surface.information(point, value)
     at_edge = np.array([_at_edge(surface, point, value, axis) for axis in range(len(point))])
-    for axis in np.flatnonzero(at_edge):
-        warn(
-            f"{free.labels[axis]!r} ended at {estimate[axis]:.6g}, at the edge of its range, so it has no "
-            "standard error. Fix it there, or check its bounds and the model."
-        )
-    covariance = invert_information(information, free.labels, ~at_edge)
+    doubts = [
+        f"{free.labels[axis]!r} ended at {estimate[axis]:.6g}, at the edge of its range, so it has no "
+        "standard error. Fix it there, or check its bounds and the model."
+        for axis in np.flatnonzero(at_edge)
+    ]
+    covariance = invert_information(information, ~at_edge)
+    doubts += undetermined(free.labels, np.isnan(np.diag(covariance)) & ~at_edge)
     known = ~np.isnan(np.diag(covariance))
     left = np.where(known, gradient * (np.nan_to_num(covariance) @ gradient), np.abs(gradient) * ~at_edge) / 2
     converged = bool(abs(left.sum()) < 100 * _NEGLIGIBLE)
     if not converged:
-        warn(
+        doubts.append(
             f"The fit did not converge: the log-likelihood still rises along {free.labels[left.argmax()]!r} "
             f"at {free.shown(estimate)}. Start elsewhere with with_params, give bounds, or free fewer."
         )
-    return Optimum(
-        free, estimate, free.natural_covariance(point, covariance), value, converged, surface.evaluations
-    )
+    return Optimum(free, estimate, free.natural_covariance(point, covariance), value, converged, (*doubts,))
 
 
 def _at_edge(surface: _Surface, point: np.ndarray, value: float, axis: int) -> bool:
@@ -235,8 +310,8 @@ def _at_edge(surface: _Surface, point: np.ndarray, value: float, axis: int) -> b
     return min(surface(point + sign * 1e-6 * unit) for sign in (1, -1)) == -np.inf
 
 
-def invert_information(information: np.ndarray, labels: list[str], among: np.ndarray) -> np.ndarray:
-    """The covariance of those in the mask `among`. Any along a flat direction get NaN and a warning."""
+def invert_information(information: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """The covariance of those in the mask `among`. Any along a flat direction get NaN."""
     diagonal = np.diag(information)
     curved = among & (diagonal > 1e-7)
     scale = np.outer(*[diagonal[curved] ** -0.5] * 2)
@@ -247,10 +322,13 @@ def invert_information(information: np.ndarray, labels: list[str], among: np.nda
     loose = among & ~curved
     loose[curved] = (np.abs(directions[:, ~firm]) > 0.02).any(axis=1)
     covariance[loose], covariance[:, loose] = np.nan, np.nan
-    if loose.any():
-        names = ", ".join(repr(labels[axis]) for axis in np.flatnonzero(loose))
-        warn(
-            f"The data do not determine {names}: the log-likelihood has no peak there, so there is no "
-            "standard error. Leave one out of free, or start elsewhere with with_params."
-        )
     return covariance
+
+
+def undetermined(labels: list[str], loose: np.ndarray) -> list[str]:
+    """The doubt about the parameters in a mask, if there are any."""
+    names = ", ".join(repr(labels[axis]) for axis in np.flatnonzero(loose))
+    return bool(names) * [
+        f"The data do not determine {names}: the log-likelihood has no peak there, so there is no "
+        "standard error. Leave one out of free, or start elsewhere with with_params."
+    ]

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ergode.errors import warn
 from ergode.fitting.free import Free
-from ergode.fitting.likelihood import Optimum, invert_information
+from ergode.fitting.likelihood import Optimum, invert_information, undetermined
 
 _MOST_ROUNDS = 24
 _FIRST_SCATTER, _WIDEST_SCATTER = 0.05, 1.0
@@ -64,14 +63,17 @@ def refine(
     step, inverse = scatter @ found.move, np.linalg.inv(scatter @ found.axes)
     centre, converged = centre + step, settled and bool(np.linalg.norm(found.move) < 1)
     information = inverse.T * np.where(found.sizes > _LEAST_CURVATURE, found.sizes, 0.0) @ inverse
-    covariance = _covariance(information, scatter @ found.axes[:, found.sizes <= _LEAST_CURVATURE], free)
+    covariance = _covariance(information, scatter @ found.axes[:, found.sizes <= _LEAST_CURVATURE])
+    doubts = undetermined(free.labels, np.isnan(np.diag(covariance)))
     if not converged:
         moving = free.labels[np.argmax(np.abs(step) / np.linalg.norm(scatter, axis=1))]
-        warn(
+        doubts.append(
             f"The fit did not converge: {moving!r} was still moving at {free.shown(free.natural(centre))}. "
             "Use more particles, start elsewhere with with_params, give bounds, or free fewer."
         )
-    return Optimum(free, free.natural(centre), free.natural_covariance(centre, covariance), np.nan, converged)
+    return Optimum(
+        free, free.natural(centre), free.natural_covariance(centre, covariance), np.nan, converged, (*doubts,)
+    )
 
 
 def _regress(offsets: np.ndarray, values: np.ndarray) -> _Quadratic:
@@ -93,7 +95,7 @@ def _regress(offsets: np.ndarray, values: np.ndarray) -> _Quadratic:
     )
 
 
-def _covariance(information: np.ndarray, flat: np.ndarray, free: Free) -> np.ndarray:
-    """A parameter with a large part in a `flat` direction is given no information, and so a warning."""
+def _covariance(information: np.ndarray, flat: np.ndarray) -> np.ndarray:
+    """A parameter with a large part in a `flat` direction is given no information."""
     loose = (np.abs(flat) > 0.3 * np.abs(flat).max(axis=0, initial=0.0)).any(axis=1)
-    return invert_information(information * np.outer(~loose, ~loose), free.labels, np.ones(len(free), bool))
+    return invert_information(information * np.outer(~loose, ~loose), np.ones(len(loose), bool))

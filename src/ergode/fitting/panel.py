@@ -1,6 +1,5 @@
 """Maximum likelihood rates of a continuous-time chain from panel data."""
 
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -117,8 +116,7 @@ def fit_rates(visits: Visits, links: Links, given: np.ndarray, labels: list[str]
     for link in np.flatnonzero(~is_zero & (np.diag(information) < 0.1) & (expected.exposure > 0)):
         faster = np.where(np.arange(len(rates)) == link, np.minimum(3 * rates, highest), rates)
         is_endless[link] |= likelihood(faster).log_likelihood > value - _NEGLIGIBLE
-    with warnings.catch_warnings(action="ignore"):  # Its remedy is for a model with parameters.
-        covariance = invert_information(information, labels, ~is_zero & ~is_endless)
+    covariance = invert_information(information, ~is_zero & ~is_endless)
     is_loose = np.isnan(np.diag(covariance)) & ~is_zero & ~is_endless
     for mask, message in zip((is_zero, is_endless, is_loose), _DOUBTS, strict=True):
         if mask.any():

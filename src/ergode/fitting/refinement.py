@@ -1,30 +1,27 @@
 """Maximise a likelihood made of transition densities, refining approximate ones until it settles."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ergode.errors import warn
 from ergode.fitting.free import Free
-from ergode.fitting.likelihood import Optimum, maximize
+from ergode.fitting.likelihood import Function, Optimum, maximize, polish
 from ergode.fitting.transitions import Route, Setting
 
-Function = Callable[[np.ndarray], float]
-
-# In standard errors: how far a last refinement may move the estimates, and a last step of Newton's.
-_SETTLED, _NEAR = 0.15, 0.6
-_MOST_NEWTON_STEPS = 12
-_LEAST_CURVATURE, _RIPPLE = 0.25, 0.2
+# In standard errors: how far a last refinement may move the estimates, and a last step of Newton's; the
+# differences on a likelihood without ripples.
+_SETTLED, _NEAR, _SMOOTH_REACH = 0.15, 0.6, 0.03
+# In units of log-likelihood.
+_SAME = 1e-3
 
 
 def likelihood_of(routes: Sequence[Route], setting: Setting, free: Free) -> Function:
     def log_likelihood(vector: np.ndarray) -> float:
         try:
             moved = setting.updated(free.values(vector))
-            return sum(route.log_likelihood(moved) for route in routes)
+            return sum([route.log_likelihood(moved) for route in routes])
         except ValueError:
             return np.nan
 
@@ -40,7 +37,9 @@ def with_implied_bounds(routes: Sequence[Route], setting: Setting, free: Free) -
     }
 
     def at(label: str, value: float) -> float:
-        return function(np.where(np.array(free.labels) == label, value, free.start))
+        vector = free.start.copy()
+        vector[free.labels.index(label)] = value
+        return function(vector)
 
     for label, start, bounded in zip(free.labels, free.start, free.bounded, strict=True):
         if bounded or label not in free.names:
@@ -62,82 +61,48 @@ def with_implied_bounds(routes: Sequence[Route], setting: Setting, free: Free) -
 
 def estimate(routes: Sequence[Route], setting: Setting, free: Free) -> tuple[Optimum, dict[str, float]]:
     """The optimum and, if the density is approximate, measures of the error that is left."""
+    optimum, shift = _first_search(routes, setting, free), np.inf
     if all(route.is_final for route in routes):
-        return maximize(likelihood_of(routes, setting, free), free), {}
-    (optimum, doubts), shift = _search(likelihood_of(routes, setting, free), free, free.start), np.inf
+        return optimum, {}
     while shift > _SETTLED:
-        finer = [route.refined(setting.updated(optimum.values)) for route in routes]
-        if None in finer:
+        near, before = setting.updated(optimum.values), optimum
+        finer = [refined for route in routes if (refined := route.refined(near)) is not None]
+        if len(finer) < len(routes):
             break
-        routes, before = [route for route in finer if route is not None], optimum
-        function, reach = likelihood_of(routes, setting, free), max(route.ripple for route in routes)
-        # A parameter that was stuck at first may come loose, but only once is that worth a whole search.
-        polished = None if doubts and shift == np.inf else _polished(function, optimum, reach)
-        optimum, doubts = _search(function, free, before.estimate) if polished is None else (polished, doubts)
-        shift = _distance(before, optimum)
-    if shift > 2 * _SETTLED:
-        doubts.append(
-            "The transition density did not settle within the limit on work: its last refinement moved the "
-            f"estimates by {shift:.2g} standard errors. Use rows closer in time, or fit a StateSpace."
-        )
-    for message in doubts:
-        warn(message)
+        if not all(_agree(*pair, near) for pair in zip(routes, finer, strict=True)):
+            function, reach = likelihood_of(finer, setting, free), max(route.ripple for route in finer)
+            # A parameter that was stuck at first may come loose, but only once is that worth a whole search.
+            polished = None if optimum.doubts and shift == np.inf else polish(function, optimum, reach, _NEAR)
+            optimum = polished or maximize(function, free, before.estimate)
+        routes, shift = finer, _distance(before, optimum)
+    unsettled = (
+        "The transition density did not settle within the limit on work: its last refinement moved the "
+        f"estimates by {shift:.2g} standard errors. Use rows closer in time, or fit a StateSpace.",
+    )
     values, variances = np.transpose([route.measured(setting.updated(optimum.values)) for route in routes])
     errors = {"last_shift": float(shift), "log_likelihood_stderr": float(np.sqrt(variances.sum()))}
-    return replace(optimum, log_likelihood=values.sum()), errors
+    doubts = optimum.doubts + (unsettled if shift > 2 * _SETTLED else ())
+    return replace(optimum, log_likelihood=values.sum(), doubts=doubts), errors
+
+
+def _first_search(routes: Sequence[Route], setting: Setting, free: Free) -> Optimum:
+    function = likelihood_of(routes, setting, free)
+    if any(route.sketch for route in routes):
+        sketched = likelihood_of([route.sketch or route for route in routes], setting, free)
+        rough = maximize(sketched, free) if np.isfinite(sketched(free.start)) else None
+        if rough and not rough.doubts and (polished := polish(function, rough, _SMOOTH_REACH, _NEAR / 2)):
+            return polished
+    return maximize(function, free)
+
+
+def _agree(coarse: Route, fine: Route, setting: Setting) -> bool:
+    """Whether a refinement is too slight to move any estimate."""
+    return fine is coarse or bool(
+        abs(fine.log_densities(setting) - coarse.log_densities(setting)).sum() < _SAME
+    )
 
 
 def _distance(before: Optimum, after: Optimum) -> float:
     """The greatest change in an estimate, or in its standard error, in standard errors."""
     old, new = (np.sqrt(np.diag(each.covariance)) for each in (before, after))
     return np.nanmax(abs(np.append(after.estimate - before.estimate, new - old)) / np.tile(new, 2), initial=0)
-
-
-def _search(function: Function, free: Free, start: np.ndarray) -> tuple[Optimum, list[str]]:
-    """The warnings are held back, since a finer density may lift them."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        optimum = maximize(function, free, start)
-    return optimum, [str(each.message) for each in caught]
-
-
-def _polished(function: Function, optimum: Optimum, reach: float) -> Optimum | None:
-    """Newton's method from the peak of a similar likelihood, or None if that is too far away."""
-    free, known = optimum.free, np.isfinite(np.diag(optimum.covariance))
-    point, covariance = free.unbounded(optimum.estimate), optimum.covariance.copy()
-    slopes = free.slopes(point)[known]
-    # A row for each direction in which the likelihood falls like a standard normal's.
-    axes = np.zeros((known.sum(), len(point)))
-    sizes, directions = np.linalg.eigh(covariance[np.ix_(known, known)] / np.outer(slopes, slopes))
-    axes[:, known] = (directions * np.sqrt(sizes.clip(0))).T
-    for _ in range(_MOST_NEWTON_STEPS):
-        value, gradient, information = _quadratic(lambda at: function(free.natural(at)), point, axes, reach)
-        if not np.isfinite(information).all():
-            return None
-        # Far from the peak the curvature can mislead, so it may lengthen an axis only so much at a time.
-        sizes, directions = np.linalg.eigh(information)
-        whitening = (directions / np.sqrt(np.maximum(abs(sizes), _LEAST_CURVATURE))).T
-        axes, step = whitening @ axes, whitening @ gradient
-        if np.linalg.norm(step) < _NEAR and (sizes > _LEAST_CURVATURE).all():
-            point = point + step @ axes
-            axes = axes * free.slopes(point)
-            return replace(optimum, estimate=free.natural(point), covariance=axes.T @ axes + 0 * covariance)
-        moves = (share * step @ axes for share in (1, 0.3, 0.1))
-        rising = (move for move in moves if function(free.natural(point + move)) > value - _RIPPLE * reach)
-        if (move := next(rising, None)) is None:
-            return None
-        point = point + move
-    return None
-
-
-def _quadratic(
-    function: Function, point: np.ndarray, axes: np.ndarray, reach: float
-) -> tuple[float, np.ndarray, np.ndarray]:
-    """The value, the gradient and the information along the axes, by steps of about `reach` times them."""
-    steps = reach * np.minimum(1.0, 0.15 / abs(axes).max(axis=1, initial=0))
-    moves, value = axes * steps[:, None], function(point)
-    up, down = (np.array([function(point + sign * move) for move in moves]) for sign in (1, -1))
-    bends = np.diag(2 * value - up - down)
-    for row, column in zip(*np.tril_indices(len(axes), -1), strict=True):
-        bend = up[row] + up[column] - value - function(point + moves[row] + moves[column])
-        bends[row, column] = bends[column, row] = bend
-    return value, (up - down) / (2 * steps), bends / np.outer(steps, steps)

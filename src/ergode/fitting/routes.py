@@ -1,6 +1,7 @@
 """Choose, from a model's equations, the way to the transition density of each independent part."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -14,10 +15,12 @@ from ergode.fitting.bridge_kernel import BridgeKernel
 from ergode.fitting.bridges import Bridges, EulerStep
 from ergode.fitting.closed_forms import Arrivals, NormalJumps, SquareRoot
 from ergode.fitting.coordinates import exponent_in, flattened
+from ergode.fitting.counts import Counts
 from ergode.fitting.gaussian import LinearGaussian
 from ergode.fitting.recursion import Recursion
 from ergode.fitting.steps import Steps, gaussian_moments
-from ergode.fitting.transitions import Leap, NoDensityError, Part, Record, Route, Setting
+from ergode.fitting.transitions import Constants, Leap, NoDensityError, Part, Record, Route, Setting
+from ergode.fitting.vanishing import with_grids
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
@@ -85,11 +88,10 @@ def route_for(names: list[str], record: Record, setting: Setting, method: str | 
         if random.isdisjoint({name, *absent_inputs(equations, [name])}):
             remedy = "Make it a parameter, a formula of t or a Table, or fit a StateSpace."
             raise NoDensityError(f"nothing random moves {name!r}", remedy)
-    if method in (None, "exact") and (known := _closed_form(equations, part, record)) is not None:
-        return known
+    known = cached(equations.cache, (_closed_form, part), lambda: _closed_form(equations, part))
+    if method in (None, "exact") and known is not None:
+        return known(record)
     if method in (None, "exact") and part.jumps and not {*names} & {*equations.flowing}:
-        from ergode.fitting.counts import Counts  # Only this route needs Numba.
-
         return Counts(part, record.moves(), setting)
     if method == "exact":
         raise NoDensityError("its law has no closed form", "Leave out method, to have it computed.")
@@ -101,9 +103,11 @@ def route_for(names: list[str], record: Record, setting: Setting, method: str | 
         return EulerStep(part, record.moves())
     _require_bridgeable(part)
     powers = _noise_exponents(equations, part, record)
-    part = cached(equations.cache, (flattened, *names, None, *powers), lambda: flattened(part, powers))
-    kernel = cached(equations.cache, part, lambda: Kernel(BridgeKernel(part, setting.parameters)))
-    return Bridges(part, record.moves(), kernel, setting, seed)
+    even = cached(equations.cache, (flattened, *names, None, *powers), lambda: flattened(part, powers))
+    kernel = cached(equations.cache, even, lambda: Kernel(BridgeKernel(even, setting.parameters)))
+    return with_grids(
+        part, record.moves(), setting, lambda moves: Bridges(even, moves, kernel, setting, seed)
+    )
 
 
 def _noise_exponents(equations: Equations, part: Part, record: Record) -> dict[str, Expression]:
@@ -189,16 +193,18 @@ def _discrete_route(
             raise NoDensityError(f"the steps of {name!r} are folded into its domain")
     formulas = {name: formulas_of(equations, name)[0] for name in names}
     recursion = Recursion(absent, names, record, setting) if absent else None
-    moments = None if absent else gaussian_moments(list(formulas.values()), linear_forms)
+    moments = None if absent else gaussian_moments(list(formulas.values()))
     if moments is not None and (drift := _affine(moments[0], names)) is not None:
         noise = [entry for row in moments[1] for entry in row]
         has_noise = all(has_draws([formula]) for formula in formulas.values())
         if has_noise and not graph.symbols_in(*noise) & {*names, "t"}:
-            return LinearGaussian(record, drift, moments[1], [False] * len(names), discrete=True)
-    return Steps(formulas, record.moves(longest=1), linear_forms, recursion)
+            return LinearGaussian(
+                record, Constants([*chain(*drift), *noise]), [False] * len(names), discrete=True
+            )
+    return Steps(formulas, record.moves(longest=1), recursion)
 
 
-def _closed_form(equations: Equations, part: Part, record: Record) -> Route | None:
+def _closed_form(equations: Equations, part: Part) -> Callable[[Record], Route] | None:
     names, moving = part.names, {*part.names, "t"}
     if any(walls.confines for walls in part.walls.values()):
         return None
@@ -211,7 +217,8 @@ def _closed_form(equations: Equations, part: Part, record: Record) -> Route | No
         return None
     if 0.5 in orders:
         is_alone = len(names) == 1 and not part.jumps and not drift[0][1].equals(0)
-        return SquareRoot(record.moves(), drift[0][1], drift[0][0], covariance[0][0]) if is_alone else None
+        coefficients = Constants([drift[0][1], drift[0][0], covariance[0][0]])
+        return (lambda record: SquareRoot(record.moves(), coefficients)) if is_alone else None
     logged = [order == 1 for order in orders]
     for axis in np.flatnonzero(logged):
         others = [
@@ -224,8 +231,9 @@ def _closed_form(equations: Equations, part: Part, record: Record) -> Route | No
         drift[axis] = [*[cast(0.0)] * len(names), drift[axis][axis] - covariance[axis][axis] / 2]
     if part.jumps:
         is_steady = len(names) == len(part.jumps) == 1 and drift[0][0].equals(0)
-        return _with_jumps(part, record, drift[0][1], covariance[0][0], logged[0]) if is_steady else None
-    return LinearGaussian(record, drift, covariance, logged, discrete=False) if any(factors) else None
+        return _with_jumps(part, drift[0][1], covariance[0][0], logged[0]) if is_steady else None
+    entries = Constants([entry for row in (*drift, *covariance) for entry in row])
+    return (lambda record: LinearGaussian(record, entries, logged, discrete=False)) if any(factors) else None
 
 
 def _noise_power(
@@ -245,8 +253,8 @@ def _noise_power(
 
 
 def _with_jumps(
-    part: Part, record: Record, drift: Expression, variance: Expression, logged: bool
-) -> Route | None:
+    part: Part, drift: Expression, variance: Expression, logged: bool
+) -> Callable[[Record], Route] | None:
     (name,), (leap,) = part.names, part.jumps
     size, moving = leap.changes[0], {name, "t"}
     powers = powers_of(size, name, moving)
@@ -255,11 +263,12 @@ def _with_jumps(
     if variance.equals(0) and not drift.equals(0):
         return None
     if variance.equals(0) and not has_draws([size]):
-        return Arrivals(record.moves(), leap.rate, size)
+        return lambda record: Arrivals(record.moves(), Constants([leap.rate, leap.changes[0]]))
     size = _log_of_one_plus(powers[1]) if logged else size
-    if (moments := gaussian_moments([size], linear_forms)) is None:
+    if (moments := gaussian_moments([size])) is None:
         return None
-    return NormalJumps(record.moves(), [drift, variance, leap.rate, moments[0][0], moments[1][0][0]], logged)
+    coefficients = Constants([drift, variance, leap.rate, moments[0][0], moments[1][0][0]])
+    return lambda record: NormalJumps(record.moves(), coefficients, logged)
 
 
 def _log_of_one_plus(share: Expression) -> Expression:

@@ -15,6 +15,7 @@ from ergode.engine import graph
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import BOOL, Expression, cast, symbol, where
 from ergode.engine.functions import exp, expm1, isnan, log, log1p, rint
+from ergode.filtering.structure import linear_forms
 from ergode.fitting.recursion import Recursion
 from ergode.fitting.transitions import Moves, NoDensityError, Route, Setting
 from ergode.fitting.triangles import cholesky, determinant, dot, solve_lower
@@ -23,8 +24,6 @@ from ergode.fitting.triangles import cholesky, determinant, dot, solve_lower
 Equation = tuple[Expression, Expression]
 # From values to the log density and, to rank an atom above any density, the number of continuous draws.
 Density = Callable[[Mapping[str, Any]], tuple[Any, Any]]
-# The rest and the coefficient of each draw, if the formulas are linear in them.
-Linearise = Callable[..., list[dict[Expression | None, Expression]] | None]
 
 _ROUNDING = 1e-9
 _MOST_TERMS = 3e7
@@ -112,103 +111,92 @@ def _product(factors: Sequence[Density]) -> Density:
     return factors[0] if len(factors) == 1 else density
 
 
-class _Solver:
-    def __init__(self, linearise: Linearise) -> None:
-        self._linearise = linearise
+def _density(equations: Sequence[Equation], depth: int = 0) -> Density:
+    return _product([_group(group, depth) for group in _groups(equations)] or [_plain(cast(0.0))])
 
-    def density(self, equations: Sequence[Equation], depth: int = 0) -> Density:
-        return _product([self._group(group, depth) for group in _groups(equations)] or [_plain(cast(0.0))])
 
-    def _group(self, equations: list[Equation], depth: int) -> Density:
-        formulas = [formula for formula, _ in equations]
-        draws = _draws(*formulas)
-        if not draws:
-            ((formula, value),) = equations
-            matches = abs(formula - value) <= _ROUNDING * (abs(value) + 1e-3)
-            return _plain(where(matches, 0.0, where(isnan(formula), math.nan, -math.inf)))
-        for position, (formula, value) in enumerate(equations):
-            if len(own := _draws(formula)) == 1 and (drawn := _inverse(formula, symbol("value"))) is not None:
-                return self._solved(
-                    own[0], drawn, value, equations[:position] + equations[position + 1 :], depth
-                )
-        if (joint := self._gaussian(equations, draws)) is not None:
-            return joint
-        choices = (each for each in graph.walk(formulas) if each.operation == "where" and _draws(each))
-        conditions = [each.arguments[0] for each in choices if not _draws(each.arguments[0])]
-        if conditions and depth < _MOST_DEPTH:
-            return self._branched(equations, conditions[-1], depth + 1)
-        counts = [each for each in draws if distribution_of(each).is_whole and not _draws(*each.arguments)]
-        if counts and depth < _MOST_DEPTH:
-            bounded = [
-                each for each in counts if not cast(distribution_of(each).support()[1]).equals(math.inf)
-            ]
-            return self._summed(equations, (bounded or counts)[0], depth + 1)
-        raise NoDensityError("its step cannot be solved for the draws in it")
+def _group(equations: list[Equation], depth: int) -> Density:
+    formulas = [formula for formula, _ in equations]
+    draws = _draws(*formulas)
+    if not draws:
+        ((formula, value),) = equations
+        matches = abs(formula - value) <= _ROUNDING * (abs(value) + 1e-3)
+        return _plain(where(matches, 0.0, where(isnan(formula), math.nan, -math.inf)))
+    for position, (formula, value) in enumerate(equations):
+        if len(own := _draws(formula)) == 1 and (drawn := _inverse(formula, symbol("value"))) is not None:
+            return _solved(own[0], drawn, value, equations[:position] + equations[position + 1 :], depth)
+    if (joint := _gaussian(equations, draws)) is not None:
+        return joint
+    choices = (each for each in graph.walk(formulas) if each.operation == "where" and _draws(each))
+    conditions = [each.arguments[0] for each in choices if not _draws(each.arguments[0])]
+    if conditions and depth < _MOST_DEPTH:
+        return _branched(equations, conditions[-1], depth + 1)
+    counts = [each for each in draws if distribution_of(each).is_whole and not _draws(*each.arguments)]
+    if counts and depth < _MOST_DEPTH:
+        bounded = [each for each in counts if not cast(distribution_of(each).support()[1]).equals(math.inf)]
+        return _summed(equations, (bounded or counts)[0], depth + 1)
+    raise NoDensityError("its step cannot be solved for the draws in it")
 
-    def _solved(
-        self, draw: Expression, drawn: Expression, value: Expression, rest: list[Equation], depth: int
-    ) -> Density:
-        law = distribution_of(draw)
-        drawn, slope = graph.substitute([drawn, derivative(drawn, "value")], {"value": value})
-        if law.is_whole:
-            drawn = where(abs(drawn - rint(drawn)) <= 1e-6, rint(drawn), drawn)
-        log_density = law.logpdf(drawn) + (0.0 if law.is_whole else log(abs(slope)))
-        own = _plain(where(isnan(drawn), -math.inf, log_density), 1 - law.is_whole)
-        return _product([own, self.density(_replaced(rest, draw, drawn), depth)]) if rest else own
 
-    def _gaussian(self, equations: list[Equation], draws: list[Expression]) -> Density | None:
-        moments = gaussian_moments([formula for formula, _ in equations], self._linearise)
-        if moments is None or len(draws) < len(equations):
-            return None
-        root = cholesky(moments[1])
-        noise = solve_lower(
-            root, [value - mean for (_, value), mean in zip(equations, moments[0], strict=True)]
+def _solved(
+    draw: Expression, drawn: Expression, value: Expression, rest: list[Equation], depth: int
+) -> Density:
+    law = distribution_of(draw)
+    drawn, slope = graph.substitute([drawn, derivative(drawn, "value")], {"value": value})
+    if law.is_whole:
+        drawn = where(abs(drawn - rint(drawn)) <= 1e-6, rint(drawn), drawn)
+    log_density = law.logpdf(drawn) + (0.0 if law.is_whole else log(abs(slope)))
+    own = _plain(where(isnan(drawn), -math.inf, log_density), 1 - law.is_whole)
+    return _product([own, _density(_replaced(rest, draw, drawn), depth)]) if rest else own
+
+
+def _gaussian(equations: list[Equation], draws: list[Expression]) -> Density | None:
+    moments = gaussian_moments([formula for formula, _ in equations])
+    if moments is None or len(draws) < len(equations):
+        return None
+    root = cholesky(moments[1])
+    noise = solve_lower(root, [value - mean for (_, value), mean in zip(equations, moments[0], strict=True)])
+    size = len(equations)
+    return _plain(-dot(noise, noise) / 2 - log(determinant(root)) - size * math.log(2 * math.pi) / 2, size)
+
+
+def _branched(equations: list[Equation], condition: Expression, depth: int) -> Density:
+    sides = [_density(_replaced(equations, condition, cast(side, BOOL)), depth) for side in (True, False)]
+
+    def density(values: Mapping[str, Any]) -> tuple[Any, Any]:
+        holds, (chosen, otherwise) = (
+            graph.evaluate([condition], values)[0],
+            (side(values) for side in sides),
         )
-        size = len(equations)
-        return _plain(
-            -dot(noise, noise) / 2 - log(determinant(root)) - size * math.log(2 * math.pi) / 2, size
-        )
+        return np.where(holds, chosen[0], otherwise[0]), np.where(holds, chosen[1], otherwise[1])
 
-    def _branched(self, equations: list[Equation], condition: Expression, depth: int) -> Density:
+    return density
+
+
+def _summed(equations: list[Equation], draw: Expression, depth: int) -> Density:
+    law, name = distribution_of(draw), f"count {depth}"
+    if isinstance(law, Bernoulli):  # With numbers in its place, a branch or a term can drop out.
         sides = [
-            self.density(_replaced(equations, condition, cast(side, BOOL)), depth) for side in (True, False)
+            _product([_plain(law.logpdf(cast(side))), _density(_switched(equations, draw, side), depth)])
+            for side in (0.0, 1.0)
         ]
+        return lambda values: _sum(*map(np.stack, _aligned(*(side(values) for side in sides))))
+    term = _product(
+        [_plain(law.logpdf(symbol(name))), _density(_replaced(equations, draw, symbol(name)), depth)]
+    )
+    reach = [cast(each) for each in (law.support()[1], law.mean() + 12 * law.var() ** 0.5 + 20)]
 
-        def density(values: Mapping[str, Any]) -> tuple[Any, Any]:
-            holds, (chosen, otherwise) = (
-                graph.evaluate([condition], values)[0],
-                (side(values) for side in sides),
-            )
-            return np.where(holds, chosen[0], otherwise[0]), np.where(holds, chosen[1], otherwise[1])
+    def density(values: Mapping[str, Any]) -> tuple[Any, Any]:
+        highest, typical = (np.nanmax(each, initial=0) for each in graph.evaluate(reach, values))
+        count = min(highest, max(typical, values["the largest"])) + 1
+        shape = values["the shape"]
+        if count * math.prod(shape) > _MOST_TERMS:
+            raise NoDensityError("its step has too many ways to reach each row")
+        counts = np.arange(count).reshape(-1, *[1] * len(shape))
+        logs, continuous = term({**values, name: counts, "the shape": (len(counts), *shape)})
+        return _sum(np.broadcast_to(logs, (len(counts), *shape)), continuous)
 
-        return density
-
-    def _summed(self, equations: list[Equation], draw: Expression, depth: int) -> Density:
-        law, name = distribution_of(draw), f"count {depth}"
-        if isinstance(law, Bernoulli):  # With numbers in its place, a branch or a term can drop out.
-            sides = [
-                _product(
-                    [_plain(law.logpdf(cast(side))), self.density(_switched(equations, draw, side), depth)]
-                )
-                for side in (0.0, 1.0)
-            ]
-            return lambda values: _sum(*map(np.stack, _aligned(*(side(values) for side in sides))))
-        term = _product(
-            [_plain(law.logpdf(symbol(name))), self.density(_replaced(equations, draw, symbol(name)), depth)]
-        )
-        reach = [cast(each) for each in (law.support()[1], law.mean() + 12 * law.var() ** 0.5 + 20)]
-
-        def density(values: Mapping[str, Any]) -> tuple[Any, Any]:
-            highest, typical = (np.nanmax(each, initial=0) for each in graph.evaluate(reach, values))
-            count = min(highest, max(typical, values["the largest"])) + 1
-            shape = values["the shape"]
-            if count * math.prod(shape) > _MOST_TERMS:
-                raise NoDensityError("its step has too many ways to reach each row")
-            counts = np.arange(count).reshape(-1, *[1] * len(shape))
-            logs, continuous = term({**values, name: counts, "the shape": (len(counts), *shape)})
-            return _sum(np.broadcast_to(logs, (len(counts), *shape)), continuous)
-
-        return density
+    return density
 
 
 def _aligned(first: tuple[Any, Any], second: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -235,14 +223,14 @@ def _sum(logs: np.ndarray, continuous: Any) -> tuple[Any, Any]:
 
 
 def gaussian_moments(
-    formulas: Sequence[Expression], linearise: Linearise
+    formulas: Sequence[Expression],
 ) -> tuple[list[Expression], list[list[Expression]]] | None:
     """The means and the covariances of formulas that are linear in normal draws, or None."""
     draws = _draws(*formulas)
     laws = [distribution_of(draw) for draw in draws]
     if not all(isinstance(law, Normal) for law in laws) or any(_draws(*draw.arguments) for draw in draws):
         return None
-    if (forms := linearise(formulas, lambda each: each.operation == "draw")) is None:
+    if (forms := linear_forms(formulas, lambda each: each.operation == "draw")) is None:
         return None
     weights = [[form.get(draw, 0.0) for draw in draws] for form in forms]
     centres, scales = ([draw.arguments[position] for draw in draws] for position in (0, 1))
@@ -261,13 +249,12 @@ class Steps(Route):
         self,
         formulas: Mapping[str, Expression],
         moves: Moves,
-        linearise: Linearise,
         recursion: Recursion | None,
     ) -> None:
         self._recursion = recursion
         self.rows, self._moves, self._names = moves.rows, moves, list(formulas)
         equations = [(formula, symbol(f"next {name}")) for name, formula in formulas.items()]
-        self._density = _Solver(linearise).density(_as_coins(equations))
+        self._density = _density(_as_coins(equations))
         largest = abs(moves.end).max(initial=0) + abs(moves.start).max(initial=0)
         self._extent = {"the largest": largest, "the shape": moves.rows.shape}
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +15,7 @@ from ergode.formulas.parameters import Parameters
 from ergode.formulas.walls import Walls
 
 USE_A_FILTER = "Describe how it is observed with StateSpace(model, observe=...), and fit that."
-_OPERATORS = {
+_OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -40,6 +40,9 @@ class Moves(NamedTuple):
     length: np.ndarray
     start: np.ndarray
     end: np.ndarray
+
+    def among(self, positions: np.ndarray) -> "Moves":
+        return Moves(*(each.take(positions, axis=-1) for each in self))
 
 
 @dataclass(frozen=True)
@@ -72,17 +75,18 @@ class Setting:
 
     def updated(self, changes: Mapping[str, Any]) -> "Setting":
         """`parameters` keeps the first values, and serves only for their layout."""
-        other = object.__new__(Setting)
+        other, numbers = object.__new__(Setting), self.parameters.numbers
         other.equations, other.parameters, other._changes = (
             self.equations,
             self.parameters,
             dict(self._changes),
         )
         for name, value in changes.items():
-            other._changes |= (
-                {name: value} if name in self.parameters.numbers else {f"{name}[]": np.ravel(value)}
+            other._changes[name if name in numbers else f"{name}[]"] = (
+                value if name in numbers else np.ravel(value)
             )
-        other._changes |= self.equations.noise.buffers(self._values | other._changes)
+        if self.equations.noise.mixed:
+            other._changes |= self.equations.noise.buffers(self._values | other._changes)
         other._values = self._values | other._changes
         return other
 
@@ -94,7 +98,7 @@ class Setting:
 
     def values(self, time: Any = None) -> dict[str, Any]:
         """For `graph.evaluate`: everything but the variables."""
-        return self._values | ({} if time is None else self.parameters.at(time) | self._changes)
+        return self._values if time is None else self._values | self.parameters.at(time) | self._changes
 
     def at(self, names: Sequence[str], moves: Moves) -> dict[str, Any]:
         """The values at the start of each move, with the symbols "next x" and "the length"."""
@@ -112,21 +116,26 @@ class Constants:
 
     def __init__(self, constants: Sequence[Expression]) -> None:
         self._constants, nodes = constants, list(graph.walk(constants))
-        self._known = {each: np.float64(each.payload) for each in nodes if each.is_constant}
-        self._symbols = [each for each in nodes if each.operation == "symbol"]
-        self._steps: list[tuple[Expression, Any]] = [
-            (each, _OPERATORS.get(each.operation)) for each in nodes if each.arguments
+        places = {each: place for place, each in enumerate(nodes)}
+        self._known = [np.float64(each.payload) if each.is_constant else None for each in nodes]
+        self._symbols = [(places[each], each.payload) for each in nodes if each.operation == "symbol"]
+        computed = [each for each in nodes if each.arguments]
+        self._is_plain = all(each.operation in _OPERATORS and each.kind is FLOAT for each in computed)
+        self._steps = [
+            (places[each], _OPERATORS[each.operation], [places[argument] for argument in each.arguments])
+            for each in computed * self._is_plain
         ]
-        self._is_plain = all(function and each.kind is FLOAT for each, function in self._steps)
+        self._results = [places[each] for each in constants]
 
     def __call__(self, setting: Setting) -> list[Any]:
         if not self._is_plain:
             return list(setting.numbers(self._constants))
-        values = setting.values()
-        known = self._known | {each: np.float64(values[each.payload]) for each in self._symbols}
-        for each, function in self._steps:
-            known[each] = function(*[known[argument] for argument in each.arguments])
-        return [known[each] for each in self._constants]
+        values, known = setting.values(), self._known.copy()
+        for place, name in self._symbols:
+            known[place] = np.float64(values[name])
+        for place, function, arguments in self._steps:
+            known[place] = function(*map(known.__getitem__, arguments))
+        return [known[place] for place in self._results]
 
 
 class Leap(NamedTuple):
@@ -158,6 +167,8 @@ class Route:
     is_final = True
     # In standard errors: over how long a step the ripples of the approximation do not count.
     ripple = 0.3
+    # If the density is dear: a cheap one, whose peak is a good start.
+    sketch: "Route | None" = None
     rows: np.ndarray
 
     def log_densities(self, setting: Setting) -> np.ndarray:

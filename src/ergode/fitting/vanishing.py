@@ -1,0 +1,278 @@
+"""The transition density of one variable beside a point at which its noise vanishes, where bridges fail.
+
+Relative to the speed measure the density is smooth there, in the coordinate that makes the noise even. So a
+few dozen finite volumes suffice, however close the data come, and one eigendecomposition serves all moves.
+An end that absorbs is first made to repel, by Doob's transform.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import linalg, special
+
+from ergode.engine import graph
+from ergode.fitting.bridges import Bridges
+from ergode.fitting.transitions import Moves, Part, Route, Setting
+
+# In typical moves: what counts as near, the longest move that the eigenvectors resolve, and the margin.
+_NEAR, _LONGEST, _MARGIN = 4.0, 5.5, 5.0
+_CELLS_A_MOVE, _POINTS_A_CELL, _MOST_LEVELS, _MOST_MOVES_WIDE = 3, 4, 3, 30
+# In the logarithm of the distance from an end.
+_DEPTH, _DEPTH_BESIDE_A_NUMBER, _PROBE_STEP = 34.0, 22.0, 0.02
+# For each of a cubic's four nodes, the other three.
+_OTHERS = np.array([[0, 1, 2], [-1, 1, 2], [-1, 0, 2], [-1, 0, 1]])
+
+
+class _Line(NamedTuple):
+    """The variable between two zeros of its noise, one of which may be infinitely far."""
+
+    part: Part
+    low: float
+    high: float
+
+    def opened(self, values: np.ndarray) -> np.ndarray:
+        """The logit, or the logarithm of the distance from the one end."""
+        above = np.log(values - self.low) if self.low > -math.inf else 0.0
+        return above - (np.log(self.high - values) if self.high < math.inf else 0.0)
+
+    def closed(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The variable, and its slope."""
+        if self.high - self.low < math.inf:
+            above = (self.high - self.low) * special.expit(points)
+            return self.low + above, above * special.expit(-points)
+        slope = np.exp(points if self.high == math.inf else -points)
+        return self.low + slope if self.high == math.inf else self.high - slope, slope
+
+    def coefficients(self, values: np.ndarray, setting: Setting) -> list[np.ndarray]:
+        """The drift and the variance."""
+        formulas, point = [self.part.drift[0], self.part.covariance[0][0]], {self.part.names[0]: values}
+        return [each + 0 * values for each in graph.evaluate(formulas, setting.values() | point)]
+
+    def even_coordinate(self, data: np.ndarray, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
+        """Points of `opened` from end to end, or to far beyond the data, and the integral of 1/noise."""
+        top = self.opened(np.array([data.min(), data.max()]))
+        centre = 0.0 if self.high - self.low < math.inf else top[int(self.high == math.inf)]
+        below, above = (
+            _DEPTH if end == 0 else _DEPTH_BESIDE_A_NUMBER if abs(end) < math.inf else 5.0
+            for end in (self.low, self.high)
+        )
+        points = centre + np.arange(-below, above, _PROBE_STEP)
+        values, slopes = self.closed(points)
+        return points, _integral(slopes / np.sqrt(self.coefficients(values, setting)[1]), points)
+
+
+def _integral(integrand: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return np.append(0.0, np.cumsum((integrand[1:] + integrand[:-1]) * np.diff(points)) / 2)
+
+
+def _log_pieces(logs: np.ndarray, points: np.ndarray, tails: tuple[bool, bool]) -> np.ndarray:
+    """The log integral of exp(logs) before the points, between each two and after them, by straight lines."""
+    widths, rises = np.diff(points), np.diff(logs)
+    inner = np.maximum(logs[1:], logs[:-1]) + np.log(widths * special.exprel(-abs(rises)))
+    slopes = rises[0] / widths[0], -rises[-1] / widths[-1]
+    first, last = (
+        logs[at] - math.log(max(slope, 1e-9)) if has_tail else -math.inf
+        for at, slope, has_tail in zip((0, -1), slopes, tails, strict=True)
+    )
+    return np.concatenate([[first], inner, [last]])
+
+
+def _extended(at: np.ndarray, points: np.ndarray, logs: np.ndarray) -> np.ndarray:
+    """Interpolated, and straight beyond the ends."""
+    first, last = ((logs[end + 1] - logs[end]) / (points[end + 1] - points[end]) for end in (0, -2))
+    return (
+        np.interp(at, points, logs)
+        + first * np.minimum(at - points[0], 0)
+        + last * np.maximum(at - points[-1], 0)
+    )
+
+
+class _Grid:
+    """For moves of about one size near one end. `cells`, and twice as many, span `reach` evenly."""
+
+    def __init__(
+        self, line: _Line, moves: Moves, even: tuple[np.ndarray, np.ndarray], reach: np.ndarray, cells: int
+    ) -> None:
+        self._line, self._lengths = line, moves.length
+        self._data = line.opened(np.array([moves.start[0], moves.end[0]]))
+        self._places = (np.interp(self._data, *even) - reach[0]) / (reach[1] - reach[0])
+        self._log_slopes = np.log(line.closed(self._data[1])[1])
+        self._touches = (
+            reach[0] == 0 and line.low > -math.inf,
+            reach[1] == even[1][-1] and line.high < math.inf,
+        )
+        fine = np.interp(np.linspace(*reach, 2 * cells * _POINTS_A_CELL + 1), *even[::-1])
+        self._points = np.union1d(fine, even[0][::4][(even[0][::4] > fine[0]) & (even[0][::4] < fine[-1])])
+        self._edges = np.searchsorted(self._points, fine[::_POINTS_A_CELL])
+        self._centres = fine[_POINTS_A_CELL // 2 :: _POINTS_A_CELL]
+        rates = np.interp(self._points[self._edges], even[0], np.gradient(even[1], even[0]))
+        self._log_nearness = np.log(rates * 2 * cells / (reach[1] - reach[0]))
+
+    def log_densities(self, setting: Setting) -> np.ndarray:
+        values, slopes = self._line.closed(self._points)
+        drift, variance = self._line.coefficients(values, setting)
+        # The logs of the scale's slope and of the speed measure, by the opened coordinate.
+        scale = np.log(slopes) - _integral(2 * drift / variance * slopes, self._points)
+        speed = np.log(2 * slopes**2 / variance) - scale
+        if not np.isfinite(speed).all():
+            return np.full(len(self._lengths), np.nan)
+        harmonic, killing = self._transform(scale, speed, setting)
+        speed, flux = speed + 2 * harmonic, 2 * harmonic - scale
+        killing = np.interp(self._centres, self._points, killing)
+        coarse, fine = (self._log_kernel(speed, flux, killing, stride) for stride in (2, 1))
+        weight = _extended(self._data[1], self._points, speed - harmonic) - self._log_slopes
+        return fine + (fine - coarse) / 3 + weight + _extended(self._data[0], self._points, harmonic)
+
+    def _transform(
+        self, scale: np.ndarray, speed: np.ndarray, setting: Setting
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The log of a function that is 0 at the ends that absorb, and the rate of killing that it leaves."""
+        inward = self._line.coefficients(np.array(self._line[1:]), setting)[0] * [1, -1]
+        absorbs = self._touches[0] and inward[0] <= 0, self._touches[1] and inward[1] <= 0
+        harmonic = np.zeros(len(scale))
+        if any(absorbs):
+            pieces = _log_pieces(scale, self._points, absorbs)
+            harmonic += np.logaddexp.accumulate(pieces[:-1]) if absorbs[0] else 0.0
+            harmonic += np.logaddexp.accumulate(pieces[:0:-1])[::-1] if absorbs[1] else 0.0
+        return harmonic, 2 * np.exp(scale - speed - harmonic) if all(absorbs) else 0 * harmonic
+
+    def _log_kernel(
+        self, speed: np.ndarray, flux: np.ndarray, killing: np.ndarray, stride: int
+    ) -> np.ndarray:
+        """The log density of each move relative to the speed measure."""
+        edges, pieces = self._edges[::stride], _log_pieces(speed, self._points, self._touches)
+        masses = np.logaddexp.reduceat(pieces, np.append(0, edges[1:-1] + 1))
+        links = flux[edges[1:-1]] + self._log_nearness[::stride][1:-1] - math.log(stride)
+        exits = np.append(np.exp(links - masses[:-1]), 0) + np.append(0, np.exp(links - masses[1:]))
+        exits += killing.reshape(-1, stride).mean(axis=1)
+        roots, modes = linalg.eigh_tridiagonal(-exits, np.exp(links - (masses[1:] + masses[:-1]) / 2))
+        alive = roots * self._lengths.min() > -36
+        # Cubics through four centres, mirrored at the ends.
+        place = self._places * len(masses) - 0.5
+        share, cells = (place % 1)[..., None], np.floor(place).astype(int)[..., None] + np.arange(-1, 3)
+        cells = np.minimum(np.maximum(cells, -1 - cells), 2 * len(masses) - 1 - cells)
+        weights = ((share[..., None] - _OTHERS) / (np.arange(-1, 3)[:, None] - _OTHERS)).prod(axis=-1)
+        own = masses[cells[..., 1]]
+        shapes = np.einsum(
+            "smc,smck->smk", weights * np.exp((own[..., None] - masses[cells]) / 2), modes[:, alive][cells]
+        )
+        sums = (shapes[0] * shapes[1] * np.exp(np.outer(self._lengths, roots[alive]))).sum(axis=1)
+        return np.log(np.maximum(sums, 1e-16)) - own.sum(axis=0) / 2
+
+
+def _line_of(part: Part, data: np.ndarray, setting: Setting) -> _Line | None:
+    """Between the nearest numbers where the noise vanishes for any parameters, if walls are only there."""
+    variance, walls = part.covariance[0][0], part.walls.get(part.names[0])
+    numbers = [float(each.payload) for each in graph.walk([variance]) if each.is_constant]
+    candidates = np.array([0.0, *numbers, *np.negative(numbers)])
+    moved = {name: value * (1 + np.pi * 1e-3) for name, value in setting.parameters.numbers.items()}
+    line = _Line(part, -math.inf, math.inf)
+    zeros = candidates[line.coefficients(candidates, setting.updated(moved))[1] == 0]
+    line = _Line(
+        part,
+        zeros[zeros <= data.min()].max(initial=-math.inf),
+        zeros[zeros >= data.max()].min(initial=math.inf),
+    )
+    if (
+        walls is not None
+        and walls.confines
+        and (walls.wraps or [*setting.numbers([walls.low, walls.high])] != [*line[1:]])
+    ):
+        return None
+    return line if np.isfinite(line[1:]).any() else None
+
+
+class _Survey:
+    """Where the moves lie in the even coordinate, as their distances from each end."""
+
+    def __init__(self, line: _Line, moves: Moves, setting: Setting) -> None:
+        self._line, self._moves, data = line, moves, np.array([moves.start[0], moves.end[0]])
+        self._even = line.even_coordinate(data, setting)
+        places, self.whole = np.interp(line.opened(data), *self._even), self._even[1][-1]
+        self._distances, self._changes = (places, self.whole - places), abs(places[1] - places[0])
+        self._pace, self._spread = np.sqrt(np.mean(self._changes**2 / moves.length)), places.std()
+
+    def _size(self, among: np.ndarray) -> float:
+        """Of a typical move."""
+        return min(self._pace * np.sqrt(self._moves.length[among].mean()), 1.5 * self._spread)
+
+    def groups(self) -> Iterator[tuple[np.ndarray, int]]:
+        """Moves of about one length near one end, and the number of that end."""
+        classes = np.rint(np.log(self._moves.length / np.median(self._moves.length)) / math.log(4))
+        for members in (classes == each for each in np.unique(classes)):
+            size = self._size(members)
+            members &= self._changes < _LONGEST * size
+            for end in np.flatnonzero(np.isfinite(self._line[1:])):
+                if (near := members & (self._distances[end].min(axis=0) < _NEAR * size)).any():
+                    yield np.flatnonzero(near), end
+                    members &= ~near
+
+    def grid(self, among: np.ndarray, end: int, level: int) -> _Grid:
+        size = self._size(among)
+        length = min(self._distances[end][:, among].max() + _MARGIN * size, self.whole)
+        cells = math.ceil(_CELLS_A_MOVE * 1.4**level * min(length / size, _MOST_MOVES_WIDE))
+        reach = np.array([self.whole - length, self.whole] if end else [0, length])
+        return _Grid(self._line, self._moves.among(among), self._even, reach, max(cells, 8))
+
+
+class _NearZeros(Route):
+    """Grids for the groups of moves near a zero of the noise, and bridges for the others."""
+
+    name = "bridge"
+    is_final = False
+
+    def __init__(
+        self, line: _Line, moves: Moves, setting: Setting, bridged: Callable[[Moves], Bridges]
+    ) -> None:
+        self.rows, self._line, self._moves, self._level = moves.rows, line, moves, 0
+        survey = _Survey(line, moves, setting)
+        self._groups = list(survey.groups()) if np.isfinite(survey.whole) else []
+        self._grids = [survey.grid(*group, 0) for group in self._groups]
+        self._far = np.ones(len(moves.rows), bool)
+        for among, _ in self._groups:
+            self._far[among] = False
+        self._bridged, self._bridges = bridged, bridged(moves.among(np.flatnonzero(self._far)))
+        self.ripple = self._bridges.ripple
+
+    def _near(self, setting: Setting) -> np.ndarray:
+        logs = np.zeros(len(self.rows))
+        for (among, _), grid in zip(self._groups, self._grids, strict=True):
+            logs[among] = grid.log_densities(setting)
+        return logs
+
+    def log_densities(self, setting: Setting) -> np.ndarray:
+        logs = self._near(setting)
+        logs[self._far] = self._bridges.log_densities(setting)
+        return logs
+
+    def refined(self, setting: Setting) -> Self | None:
+        if not self._level:  # Which moves are near was judged at the start, which may have been far off.
+            return type(self)(self._line, self._moves, setting, self._bridged)._finer(setting)
+        return self._finer(setting)
+
+    def _finer(self, setting: Setting) -> Self | None:
+        bridges = self._bridges.refined(setting) if self._far.any() else self._bridges
+        if bridges is None or not np.isfinite((survey := _Survey(self._line, self._moves, setting)).whole):
+            return None
+        finer = copy.copy(self)
+        finer._bridges, finer._level = bridges, min(self._level + 1, _MOST_LEVELS)
+        finer._grids = [survey.grid(*group, finer._level) for group in self._groups]
+        return finer
+
+    def measured(self, setting: Setting) -> tuple[float, float]:
+        value, variance = self._bridges.measured(setting) if self._far.any() else (0.0, 0.0)
+        return value + self._near(setting).sum(), variance
+
+
+def with_grids(part: Part, moves: Moves, setting: Setting, bridged: Callable[[Moves], Bridges]) -> Route:
+    """`bridged` gives the bridges for some moves. They take all, but for a lone diffusion with zeros."""
+    if len(part.names) > 1 or part.jumps or "t" in graph.symbols_in(part.drift[0], part.covariance[0][0]):
+        return bridged(moves)
+    data = np.append(moves.start, moves.end)
+    line = _line_of(part, data, setting) if len(data) else None
+    if line is None or not line.low < data.min() < data.max() < line.high:
+        return bridged(moves)
+    return _NearZeros(line, moves, setting, bridged)

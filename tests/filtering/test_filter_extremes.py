@@ -1,0 +1,205 @@
+"""Variables that no noise reaches, settled covariances, quantiles, ensembles of synthetic data, and stress."""
+
+import _thread
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ergode as eg
+from ergode.engine.runner import Runner
+from ergode.filtering.quantiles import weighted_quantiles
+
+START = {"x": eg.Normal(0, 1), "level": eg.Normal(0, 5), "slope": eg.Normal(0, 5)}
+TREND = eg.StateSpace(
+    eg.DiscreteProcess(START, {"x": "Normal(x/2, 1)"}), {"y": "Normal(x + level + slope*t/50, 1)"}
+)
+
+
+@pytest.mark.parametrize("question", ["filter", "smooth"])
+def test_constants_with_a_random_start_keep_their_spread(question):
+    data = TREND.simulate(range(200), rng=1)
+    found, exact = getattr(TREND, question)(data, method="bootstrap", rng=1), getattr(TREND, question)(data)
+    assert found.attrs["particles"] == 20_000
+    for name in START:  # The filter would warn of a standard error above 0.3 sd.
+        assert (abs(found[f"{name}_mean"] - exact[f"{name}_mean"]) < 0.75 * exact[f"{name}_sd"]).all()
+        np.testing.assert_allclose(found[f"{name}_sd"], exact[f"{name}_sd"], rtol=0.3)
+    assert float(found["log_likelihood"]) == pytest.approx(float(exact["log_likelihood"]), abs=1)
+
+
+def test_a_constant_keeps_its_bounds_and_both_its_modes():
+    process = eg.DiscreteProcess({"x": eg.Normal(0, 1), "a": eg.Uniform(-1, 1)}, {"x": "Normal(a^2*x, 1)"})
+    truth = eg.models.linear_gaussian(0.9, 1, 1, 1)
+    found = eg.StateSpace(process, {"y": "Normal(x, 1)"}).filter(truth.simulate(range(150), rng=1), 8000, 1)
+    values, weights = found["a_particles"].values, found["weight"].values
+    assert len(np.unique(values)) > 100
+    assert 0.7 < abs(values).min() < abs(values).max() < 1
+    assert 0.2 < weights[values > 0].sum() < 0.8
+
+
+def test_what_renewal_cannot_mend_is_flagged():
+    with pytest.warns(eg.AccuracyWarning, match="No noise reaches '(level|slope)', so 3,000 particles"):
+        TREND.filter(TREND.simulate(range(1000), rng=1), 3000, 1)
+    growth = eg.DiscreteProcess(
+        {"n": eg.Uniform(0.01, 0.1), "r": eg.Uniform(0, 0.3)}, {"n": "n + r*n*(1 - n)"}
+    )
+    model = eg.StateSpace(growth, {"y": "Normal(n, 0.01)"})
+    with pytest.warns(eg.AccuracyWarning, match="No noise reaches|collapsed"):
+        model.filter(model.simulate(range(60), rng=1), 3000, 1)
+
+
+def test_a_forgotten_start_is_not_flagged():
+    process = eg.DiscreteProcess({"x": 0.0, "z": eg.Normal(0, 1)}, {"x": "Normal(x/2, 1)", "z": "(z + 1)/2"})
+    model = eg.StateSpace(process, {"y": "Normal(x + z, 1)"})
+    assert model.filter(model.simulate(range(100), rng=1), 2000, 1)["z_mean"][-1] == pytest.approx(1)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(1, 3000), st.sampled_from(["normal", "heavy", "whole", "equal"]), st.integers(-12, 12))
+def test_quantiles_against_sorting(count, kind, power):
+    generator = np.random.default_rng(count)
+    normal, levels = generator.normal(size=count), np.array([0.7001, 1e-9, 0.5003, 1 - 1e-9])
+    values = (
+        10.0**power
+        * {"normal": normal, "heavy": normal**-3, "whole": normal.round(), "equal": 0 * normal + 1}[kind]
+    )
+    weights = generator.exponential(size=count) * np.append(1, generator.random(count - 1) < 0.7)
+    found = weighted_quantiles(values[None, None], weights[None] / weights.sum(), levels, Runner())
+    assert (
+        found[0, 0].tolist() == np.quantile(values, levels, weights=weights, method="inverted_cdf").tolist()
+    )
+
+
+@pytest.mark.parametrize("size", [1, 3, 14])
+def test_settled_covariances_against_a_plain_filter_and_smoother(size):
+    generator = np.random.default_rng(size)
+    move, slopes = (
+        0.7 * np.linalg.qr(generator.normal(size=(size, size)))[0],
+        generator.normal(size=(2, size)),
+    )
+    model, y = (
+        eg.models.linear_gaussian(move, slopes, np.eye(size), np.eye(2)),
+        generator.normal(size=(500, 2)),
+    )
+    y[150:260, 0], y[400] = np.nan, np.nan
+    ahead, now = [(np.zeros(size), np.eye(size))], []
+    for row in y:
+        (mean, covariance), seen = ahead[-1], slopes[~np.isnan(row)]
+        gain = covariance @ seen.T @ np.linalg.inv(seen @ covariance @ seen.T + np.eye(len(seen)))
+        now.append((mean + gain @ (row[~np.isnan(row)] - seen @ mean), covariance - gain @ seen @ covariance))
+        ahead.append((move @ now[-1][0], move @ (now[-1][1] + now[-1][1].T) @ move.T / 2 + np.eye(size)))
+    later = [now[-1]]
+    for (mean, covariance), (next_mean, spread) in zip(now[-2::-1], ahead[-2::-1], strict=False):
+        gain = covariance @ move.T @ np.linalg.inv(spread)
+        later.append(
+            (mean + gain @ (later[-1][0] - next_mean), covariance + gain @ (later[-1][1] - spread) @ gain.T)
+        )
+    data, name = dict(zip(model.observed, y.T, strict=True)), model.hidden.variables[-1]
+    for found, expected in ((model.filter(data), now), (model.smooth(data), later[::-1])):
+        np.testing.assert_allclose(found[f"{name}_mean"], [mean[-1] for mean, _ in expected], atol=1e-11)
+        np.testing.assert_allclose(
+            found[f"{name}_sd"] ** 2, [each[-1, -1] for _, each in expected], atol=1e-11
+        )
+
+
+ARRIVALS = eg.Process({"n": 0, "left": 6}, jumps=[eg.Jump("left/2", {"n": 1, "left": -1})])
+COUNTED = eg.StateSpace(ARRIVALS, {"n": "Binomial(n, p)"}, {"p": 0.5}, reset="n")
+REGIMES = eg.StateSpace(
+    eg.MarkovChain([[0.9, 0.1], [0.3, 0.7]]), {"y": "Normal(state + u, 1)"}, covariates="u"
+)
+
+
+def test_a_reset_holds_after_the_last_jump():
+    paths = COUNTED.simulate([1, 2, 200, 300], 50, rng=1)
+    assert (paths["n_hidden"].sum("time") == 6).all()
+    assert (paths["n_hidden"][:, -1] == 0).all()
+
+
+@pytest.mark.parametrize(("model", "options"), [(COUNTED, {}), (REGIMES, {"covariates": {"u": [1, 2, 3]}})])
+def test_synthetic_data_are_the_same_in_a_store_and_on_an_executor(model, options, tmp_path):
+    plain = model.simulate([1, 2, 4], 700, rng=1, **options)
+    stored = model.simulate([1, 2, 4], 700, rng=1, store=tmp_path / "data.zarr", **options)
+    xr.testing.assert_equal(stored.load(), plain)
+    assert dict(stored.dtypes) == dict(plain.dtypes)
+    with ThreadPoolExecutor(3) as pool:
+        xr.testing.assert_identical(model.simulate([1, 2, 4], 700, rng=1, executor=pool, **options), plain)
+    xr.testing.assert_equal(
+        model.simulate([1, 2, 4], 700, store=tmp_path / "data.zarr", **options).load(), plain
+    )
+
+
+def test_a_store_of_other_observations_is_refused(tmp_path):
+    COUNTED.simulate([1, 2], 10, rng=1, store=tmp_path / "data.zarr")
+    with pytest.raises(ValueError, match="holds another run"):
+        COUNTED.with_params(p=0.6).simulate([1, 2], 10, rng=1, store=tmp_path / "data.zarr")
+
+
+def test_a_filter_never_holds_the_path_that_its_own_seed_simulated():
+    walk = eg.StateSpace(eg.Process({"x": eg.Normal(0, 1)}, noise={"x": 1}), {"y": "Normal(x, 1)"})
+    data = walk.simulate([1], rng=1)
+    assert data["x"].item() not in walk.filter(data, 100, 1)["x_particles"].values
+
+
+def test_leaps_in_a_filter():
+    model = eg.StateSpace(
+        eg.models.birth_death(birth=0.0, death=1.0, immigration=2000.0), {"y": "Normal(n, 30)"}
+    )
+    data = model.simulate([1, 2], rng=1)
+    exact, leaping = (model.filter(data, 500, 1, scheme=scheme) for scheme in (None, "tau-leap"))
+    assert (abs(leaping["n_mean"] - exact["n_mean"]) < 0.5 * exact["n_sd"]).all()
+
+
+def test_a_step_that_proves_unstable_is_shortened(monkeypatch):
+    from dataclasses import replace
+
+    from ergode.paths import planning
+
+    cubic = eg.StateSpace(eg.Process({"x": 6.0}, drift={"x": "-x^3"}, noise={"x": 1}), {"y": "Normal(x, 1)"})
+    data, plan = pd.Series([0.5, -0.3], [1.0, 2.0]), planning.plan
+    careful = cubic.filter(data, 3000, 1)
+    monkeypatch.setattr(
+        planning, "plan", lambda *given: replace(plan(*given[:4], 0.1, "euler", given[6]), automatic=True)
+    )
+    with pytest.raises(eg.SimulationError, match="overflows"):
+        cubic.hidden.simulate(1, dt=0.1)
+    assert (abs(cubic.filter(data, 3000, 1)["x_mean"] - careful["x_mean"]) < 0.15).all()
+
+
+def test_filters_on_several_threads_at_once():
+    data = TREND.simulate(range(30), rng=1)
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(lambda _: TREND.filter(data, 20_000, 1, quantiles=0.5), range(4)):
+            xr.testing.assert_identical(found, TREND.filter(data, 20_000, 1, quantiles=0.5, threads=1))
+
+
+def test_chains_of_a_posterior_do_not_depend_on_the_threads():
+    model, data = COUNTED.with_params(p=0.6), pd.Series([1, 1, 0], [1.0, 2.0, 3.0])
+    options = {
+        "priors": {"p": eg.Beta(2, 2)},
+        "particles": 128,
+        "draws": 20,
+        "warmup": 20,
+        "chains": 2,
+        "rng": 1,
+    }
+    with pytest.warns(eg.AccuracyWarning):  # They are far too short.
+        alone, shared = (model.fit(data, threads=threads, **options).params for threads in (1, 2))
+    pd.testing.assert_frame_equal(alone, shared)
+
+
+def test_ctrl_c_stops_a_long_filter():
+    model = eg.models.stochastic_volatility()
+    model.filter(np.ones(2), 5000)
+    timer = threading.Timer(0.3, _thread.interrupt_main)
+    with pytest.raises(KeyboardInterrupt):  # It would take hours.
+        timer.start()
+        model.filter(np.ones(2_000_000), 1_000_000)
+    spent = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - spent < 0.15
