@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 from numpy.polynomial import polynomial
-from scipy import special, stats
+from scipy import interpolate, special, stats
 
 import ergode as eg
 from ergode.engine import graph
@@ -20,6 +20,11 @@ CUBIC = np.poly1d([1, 0, -2, 3])
 RAMP = np.vectorize(lambda x: x if x > 0 else 0.0)
 POINTS, COUNTS = [-1.3, 0.0, 0.4, 0.7, 1.0, 2.5], [0, 1, 2, 2, 1, 0]
 KNOTS, UNEVEN = np.linspace(-1, 2, 301), np.sort(np.sin(np.arange(500.0)))
+SPLINES = [
+    interpolate.CubicSpline(KNOTS, np.cos(KNOTS)),
+    interpolate.PchipInterpolator(UNEVEN[::50], np.arange(10) ** 2),
+    interpolate.CubicSpline([0, 0.3, 1], [1, 2, 1], bc_type="periodic"),
+]
 BY_COUNT = {0: 1.5, 1: 2.5, 2: -1.0}
 
 
@@ -78,6 +83,7 @@ def check(function, tier, counts=COUNTS):
         ),
         lambda x, n: RAMP(x) + RAMP(RATES * x).sum(),
         local_lists,
+        *(lambda x, n, curve=curve: curve(x) for curve in SPLINES),
         CLINIC.rate,
         lambda x, n: CLINIC.rate(x, n) + CLINIC.hours[n],
         lambda x, n: BY_COUNT[n] + BY_COUNT.get(n + 1, x) + (n + 2 in BY_COUNT),
@@ -138,6 +144,19 @@ def test_code_that_needs_integers_reports_their_overflow():
     term = read(on_bits)
     for count in (70.0, 1e5):
         assert "does not fit a 64-bit integer" in term.complaint({"x": 0.0, "n": count})
+
+
+def test_a_loop_may_need_any_number_of_rounds():
+    def halvings(x):
+        rounds = 0.0
+        while x > 0.05:
+            x, rounds = x / 2, rounds + 1
+        return rounds + x
+
+    model = eg.DiscreteProcess({"x": "exp(Normal(-3, 2)) - 7", "y": 0.0}, {"y": "z"}, let={"w": "x + 7", "z": lambda w: halvings(w)})
+    result = model.simulate(1, 300, rng=1)
+    np.testing.assert_allclose(result["y"][:, 0], [halvings(w) for w in result["w"].values.ravel()])
+    assert result["y"].min() < 1 < 7 < result["y"].max()
 
 
 def fibonacci(x, n):

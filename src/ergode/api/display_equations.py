@@ -100,8 +100,8 @@ def _flow(equations: Any, description: Any, write: Printer) -> Iterator[str]:
             yield rf"d{gap}{latex.name(name)} &= {functools.reduce(latex.total, parts).text}"
     pairs = (
         rf"{wieners[first]}\,{wieners[second]} = {latex.product(write(value), Piece('dt')).text}"
-        for (first, second), value in noise._pairs.items()
-        if first != second and ((second, first) not in noise._pairs or first < second)
+        for (first, second), value in noise.pairs.items()
+        if first != second and ((second, first) not in noise.pairs or first < second)
     )
     yield from _listed("correlation", pairs)
 

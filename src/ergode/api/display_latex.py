@@ -109,7 +109,7 @@ class Printer:
                 self._pieces[each] = piece if len(piece.text) <= _LONGEST else Piece(r"(\ldots)")
             return self._pieces[value]
         if isinstance(value, Distribution):
-            given = (self(each).text for each in value._given.values() if each is not None)
+            given = (self(each).text for each in value.parameters.values() if each is not None)
             return _function(type(value).__name__, *given)
         if isinstance(value, int | float) or getattr(value, "shape", None) == ():
             return number(float(value))

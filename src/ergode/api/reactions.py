@@ -115,7 +115,7 @@ def _side(side: str, text: str) -> Counter[str]:
 def _jump(name: str, used: Counter[str], made: Counter[str], rate: Any, varying: Collection[str]) -> Jump:
     change = {each: made[each] - used[each] for each in (*used, *made) if made[each] != used[each]}
     given = rate.formula if isinstance(rate, Rate) else rate
-    if isinstance(given, numbers.Real) and not 0 <= given <= sys.float_info.max:
+    if isinstance(given, numbers.Real) and (given < 0 or not given <= sys.float_info.max):
         raise ModelError(
             f"The rate of the reaction {name!r} is {brief(given)}. It must be finite and not negative."
         )

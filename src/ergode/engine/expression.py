@@ -171,7 +171,7 @@ def refusing_look_ups() -> Iterator[None]:
         with _nodes_lock:
             _traces.pop()
             if not _traces:
-                Expression.__hash__ = object.__hash__  # type: ignore[method-assign]
+                Expression.__hash__ = object.__hash__  # type: ignore[method-assign, assignment]
 
 
 def node(

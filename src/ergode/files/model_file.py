@@ -197,7 +197,7 @@ def _matrix(given: Any, chain: Mapping[str, Any]) -> Any:
     from scipy import sparse
 
     keys, size = ("rows", "columns", "values"), len(chain.get("states", ()))
-    rows, columns, values = map(_fields(given, "A sparse matrix", keys, keys).get, keys)
+    rows, columns, values = map(_fields(given, "A sparse matrix", keys, keys).__getitem__, keys)
     try:
         rows, columns = ([operator.index(each) for each in part] for part in (rows, columns))
         return sparse.csr_array((values, (rows, columns)), shape=(size, size), dtype=float)

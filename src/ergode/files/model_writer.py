@@ -130,7 +130,7 @@ def _formula(value: Any) -> str:
         return f"{type(value).__name__}({_formula(value.low)}, {_formula(value.high)})"
     if isinstance(law := converted(value), Distribution):
         value = law
-        given = (f"{name}={_formula(each)}" for name, each in value._given.items() if each is not None)
+        given = (f"{name}={_formula(each)}" for name, each in value.parameters.items() if each is not None)
         return f"{type(value).__name__}({', '.join(given)})"
     try:
         return f"<Python function: {inspect.getsource(value).strip()}>"

@@ -1,6 +1,7 @@
 """Trace a function that branches, by running it once along each way through its `if` statements."""
 
 import bisect
+import math
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,11 +16,16 @@ from ergode.formulas.stored import position_in, spelled_out
 # Every way is computed in every lane, so beyond these a scalar function is the faster one.
 _MOST_WAYS = 128
 _DEEPEST_WAY = 48
+_MOST_TESTS = 100_000
 _LONGEST_BRANCHING_LIST = 32
 
 
 class UntraceableError(TypeError):
     """The function needs actual numbers."""
+
+
+class _CutShortError(UntraceableError):
+    """A way has taken as many branches as it may."""
 
 
 def parameters_of(distribution: Distribution) -> list[Any]:
@@ -69,8 +75,8 @@ def merge(condition: Any, chosen: Any, otherwise: Any) -> Any:
 class _Run:
     """One call of the function: it repeats the given decisions, and then takes every branch."""
 
-    def __init__(self, call: Callable[[], Any], given: list[tuple[Expression, bool]]) -> None:
-        self.decisions, self._call = list(given), call
+    def __init__(self, call: Callable[[], Any], given: list[tuple[Expression, bool]], depth: int) -> None:
+        self.decisions, self._call, self._depth = list(given), call, depth
         self._replies: list[int] = []
         self._answers: dict[Expression, bool] = {}
         self._earlier_draws: dict[Any, Expression] = {}
@@ -82,12 +88,14 @@ class _Run:
                 # Each call makes draws of its own; those that decided a branch must stay the same ones.
                 pairs = zip(_draws(condition), _draws(self.decisions[position][0]), strict=True)
                 self._earlier_draws.update((new.payload, old) for new, old in pairs)
-            elif position == _DEEPEST_WAY:
-                raise UntraceableError("it loops on a condition")
+            elif position == self._depth:
+                raise _CutShortError("it loops on a condition")
             else:
                 self.decisions.append((self.shared(condition), True))
             self._answers[condition] = self.decisions[position][1]
         self._replies.append(self._answers[condition])
+        if len(self._replies) > _MOST_TESTS:
+            raise UntraceableError("it loops on a condition that does not change")
         return self._answers[condition]
 
     def index(self, value: Expression) -> int:
@@ -146,19 +154,23 @@ def _draws(value: Expression) -> list[Expression]:
     return [each for each in graph.walk([value]) if each.operation == "draw"]
 
 
-def explore(call: Callable[[], Any]) -> Any:
-    """The value of `call()` with its branches turned into selections."""
+def explore(call: Callable[[], Any], cut: int | None = None) -> Any:
+    """The value of `call()` with its branches turned into selections; NaN after `cut` branches, if given."""
     ways = 0
 
     def follow(given: list[tuple[Expression, bool]]) -> Any:
         nonlocal ways
         if (ways := ways + 1) > _MOST_WAYS:
             raise UntraceableError("it has too many branches")
-        run = _Run(call, given)
+        run = _Run(call, given, cut or _DEEPEST_WAY)
         token = branch_decider.set(run)
         try:
             with failures.collecting() as found:
                 value = map_entries(run.shared, call())
+        except _CutShortError:
+            if cut is None:
+                raise
+            value = cast(math.nan)
         finally:
             branch_decider.reset(token)
         reached = cast(True)

@@ -1,5 +1,7 @@
 """Formulas given as Python functions: bind their arguments, and find the fastest tier that is right."""
 
+import contextlib
+import functools
 import inspect
 import math
 import re
@@ -11,7 +13,8 @@ import numpy as np
 from ergode.distributions import Distribution, Mixture
 from ergode.distributions.base import one_call
 from ergode.engine import arrays
-from ergode.engine.expression import Expression
+from ergode.engine.expression import Expression, where
+from ergode.engine.functions import any_of, isnan
 from ergode.errors import ModelError, SpeedWarning, capitalised, choices, warn
 from ergode.formulas import failures
 from ergode.formulas.branches import entries_in
@@ -23,6 +26,8 @@ from ergode.formulas.tracing import trace, unvectorized
 
 # These are mistakes in the code wherever it is called, unlike a division by zero at one point.
 _MISTAKES = (NameError, AttributeError, TypeError, ImportError)
+# A loop is unrolled for a little longer than the examples need.
+_MOST_UNROLLED_BRANCHES, _SPARE_BRANCHES = 12, 1
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -146,10 +151,25 @@ class _Choice:
         scalar = ScalarFunction.__new__(ScalarFunction)
         vars(scalar).update(vars(self.plain))
         _ = scalar.address
-        columns = np.array(self.points).T.reshape(len(self.plain.inputs), len(self.points))
+        columns = np.array([[*point, 1.0] for point in self.points]).T
         if not self.agrees(lambda variant: scalar.compute(columns, self.buffers)[:, variant]):
             raise TypeError("Numba gives another result than Python")
         return scalar
+
+    def unrolled(self, arguments: Mapping[str, Any]) -> Expression | None:
+        """The function with the first rounds of its `while` loops traced, and NaN where more are needed."""
+        function, positional = self.plain.function, self.plain.positional
+        if arrays.deferring.get() or not all(type(each) in (int, float, np.float64) for each in self.results):
+            return None
+        with contextlib.suppress(Exception):  # As for a whole trace.
+            for cut in range(1, _MOST_UNROLLED_BRANCHES):
+                with failures.collecting():
+                    value = trace(function, arguments, positional, cut)
+                if self.agrees(functools.partial(self.examples.of, [value])):
+                    with failures.collecting() as found:
+                        value = trace(function, arguments, positional, cut + _SPARE_BRANCHES)
+                    return where(any_of(each.condition for each in found), np.nan, value)
+        return None
 
 
 def _shaped_like(sample: Any, outputs: list[Expression]) -> Any:
@@ -204,14 +224,18 @@ def _read(
     try:
         if chosen.family is not None:
             raise TypeError("it returns a distribution, and could not be traced")
-        chosen = choice.compiled()
+        compiled = choice.compiled()
     except Exception as error:
         warn(
             f"{capitalised(label)} runs in the Python interpreter, which is slower: "
             f"{_reason(error)}. Functions that use only math, NumPy and plain Python are compiled.",
             SpeedWarning,
         )
-    return _shaped_like(sample, chosen(*chosen.inputs))
+        return _shaped_like(sample, chosen(*chosen.inputs))
+    # A round in all lanes costs a fraction of a round in each, so only paths that need more rounds call it.
+    if (quick := choice.unrolled(arguments)) is not None:
+        return where(isnan(quick), compiled(*compiled.inputs, isnan(quick))[0], quick)
+    return _shaped_like(sample, compiled(*compiled.inputs, True))
 
 
 def read(

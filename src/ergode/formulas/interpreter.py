@@ -65,6 +65,9 @@ class PythonFunction(Opaque):
         super().__init__(1, buffers)
         self.family: type | None = None
         self._takes_arrays = True
+        self._takes_numbers = 0 < positional == len(arguments) and not any(
+            each.shape for each in self.arguments
+        )
         self._calls = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,10 +104,26 @@ class PythonFunction(Opaque):
                 if together is not None:
                     return together
                 self._takes_arrays = False
-            results = np.empty((inputs.shape[1], self.outputs))
-            for position, point in enumerate(inputs.T.tolist()):
-                results[position] = self._at_point(point, buffers)
+            return self._one_by_one(inputs, buffers)
+
+    def _one_by_one(self, inputs: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
+        is_simple = self._takes_numbers and self.outputs == 1 and self.family is None
+        if is_simple and (quick := self._in_turn(inputs)) is not None:
+            return quick[None]
+        results = np.empty((inputs.shape[1], self.outputs))
+        for position, point in enumerate(inputs.T.tolist()):
+            results[position] = self._at_point(point, buffers)
         return results.T
+
+    def _in_turn(self, inputs: np.ndarray) -> np.ndarray | None:
+        """The quick way for a function from numbers to a number. Any trouble is left to `_at_point`."""
+        rows = zip(self.arguments, inputs.tolist(), strict=True)
+        columns = [map(_as_integers, row) if each.whole else row for each, row in rows]
+        try:
+            results = np.array(list(map(self.function, *columns)))
+        except Exception:
+            return None
+        return results.astype(float) if results.ndim == 1 and results.dtype.kind in "biuf" else None
 
     def _on_arrays(self, inputs: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray | None:
         points = inputs.shape[1]
@@ -121,14 +140,11 @@ class PythonFunction(Opaque):
         # Arrays of integers wrap where Python's own do not, and first at the largest count.
         counts = (inputs[each.row] for each in self.arguments if each.whole and each.buffer is None)
         largest = {int(abs(row).argmax()) for row in counts}
-        for position in {int(varied.argmin()), int(varied.argmax()), self._calls % points, *largest}:
-            alone = self._at_point(inputs[:, position].tolist(), buffers)
-            exact = (together[:, position] == alone).all()
-            if not exact and not np.allclose(
-                together[:, position], alone, rtol=1e-10, atol=0, equal_nan=True
-            ):
-                return None
-        return together
+        positions = list({varied.argmin(), varied.argmax(), self._calls % points, *largest})
+        alone = self._one_by_one(inputs[:, positions], buffers)
+        found = together[:, positions]
+        agree = (found == alone).all() or np.allclose(found, alone, rtol=1e-10, atol=0, equal_nan=True)
+        return together if agree else None
 
     def complaint(self, point: list[float], buffers: Sequence[np.ndarray]) -> str | None:
         """What goes wrong in plain Python at this point, if anything."""

@@ -1,5 +1,6 @@
 """Arrays, lists and dicts in which a traced function looks up a variable, as in `rates[int(t)]`."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,14 @@ def _count_below(knots: Any, x: Expression, inclusive: bool) -> Expression:
     return count
 
 
+def _piece(knots: Any, x: Expression) -> Expression:
+    """Which stretch between two knots holds x, or is nearest to it."""
+    last = len(knots) - 1
+    if isinstance(knots, StoredArray) or np.ptp(gaps := np.diff(np.asarray(knots))) > 1e-11 * gaps[0]:
+        return clip(_count_below(knots, x, inclusive=True) - 1, 0.0, last - 1.0)
+    return clip(where(isnan(x), 0.0, floor((x - knots[0]) / gaps.mean())), 0.0, last - 1.0)
+
+
 def search_sorted(a: Any, v: Any, side: str = "left") -> Any:
     return arrays.elementwise(lambda x: _count_below(a, cast(x, FLOAT), side == "right"), v)
 
@@ -104,22 +113,37 @@ def interpolate(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -
     knots, levels, last = _stored(xp), _stored(fp), len(xp) - 1
     if not knots.shape == levels.shape == (last + 1,):
         raise TypeError("np.interp needs one value for each knot")
-    is_even = knots is not xp and np.allclose(np.diff(xp), (xp[-1] - xp[0]) / last, rtol=1e-11, atol=0)
+    left, right = levels[0] if left is None else left, levels[last] if right is None else right
 
     def at(point: Expression) -> Expression:
-        if is_even:
-            row = where(isnan(point), 0.0, floor((point - xp[0]) * (last / (xp[-1] - xp[0]))))
-        else:
-            row = _count_below(knots, point, inclusive=True) - 1
-        row = clip(row, 0.0, last - 1.0)
+        row = _piece(xp, point := cast(point, FLOAT))
         start, end, low, high = (each.entry_at(row + step) for each in (knots, levels) for step in (0, 1))
         inside = low + (high - low) * ((point - start) / (end - start))
-        beyond = where(point == knots[last], levels[last], levels[last] if right is None else right)
-        return where(
-            point < knots[0], levels[0] if left is None else left, where(point >= knots[last], beyond, inside)
-        )
+        beyond = where(point == knots[last], levels[last], right)
+        return where(point < knots[0], left, where(point >= knots[last], beyond, inside))
 
-    return arrays.elementwise(lambda point: at(cast(point, FLOAT)), x)
+    return arrays.elementwise(at, x)
+
+
+def is_spline(value: Any) -> bool:
+    """Whether this is a piecewise polynomial of SciPy's, such as a CubicSpline, with numbers for values."""
+    kind = getattr(sys.modules.get("scipy.interpolate"), "PPoly", ())
+    return isinstance(value, kind) and value.c.ndim == 2 and value.x[0] < value.x[-1]
+
+
+def spline_at(spline: Any, x: Any) -> Any:
+    knots, (low, high) = _Embedded(spline.x), spline.x[[0, -1]]
+
+    def at(point: Expression) -> Expression:
+        point = cast(point, FLOAT)
+        point = low + (point - low) % (high - low) if spline.extrapolate == "periodic" else point
+        row = _piece(spline.x, point)
+        value, offset = cast(0.0), point - knots.entry_at(row)
+        for coefficients in spline.c:
+            value = value * offset + _Embedded(coefficients).entry_at(row)
+        return value if spline.extrapolate else where((point < low) | (point > high), np.nan, value)
+
+    return arrays.elementwise(at, x)
 
 
 def indexable(value: Any, depth: int = 3) -> Any:

@@ -34,7 +34,7 @@ class Noise:
                 if not factor.equals(0):
                     self.factors.setdefault(variable, {})[number] = factor
         self.sources = list(numbers)
-        self._pairs: dict[tuple[int, int], Any] = {}
+        self.pairs: dict[tuple[int, int], Any] = {}
         for (first, second), formula in _pairs_in(correlation):
             for name in {first, second} - numbers.keys():
                 raise ModelError(
@@ -42,8 +42,8 @@ class Noise:
                 )
             label = f"the correlation of {first!r} and {second!r}"
             value = formula if isinstance(formula, float) else constants.scalar(formula, label).expression
-            self._pairs[numbers[first], numbers[second]] = value
-        linked = (pair for pair, value in self._pairs.items() if not isinstance(value, float) or value != 0)
+            self.pairs[numbers[first], numbers[second]] = value
+        linked = (pair for pair, value in self.pairs.items() if not isinstance(value, float) or value != 0)
         self._linked = {ordered for a, b in linked if a != b for ordered in ((a, b), (b, a))}
         # The Wiener processes that the buffer "mixing" combines, in its order.
         self.mixed = sorted({first for first, _ in self._linked})
@@ -88,11 +88,11 @@ class Noise:
 
     def buffers(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The correlation matrix, and a triangular root of its part among `mixed`, for these parameters."""
-        if not self._pairs:
+        if not self.pairs:
             return {}
         matrix = np.eye(len(self.sources))
         given: dict[tuple[int, int], float] = {}
-        for (first, second), value in self._pairs.items():
+        for (first, second), value in self.pairs.items():
             number = value if isinstance(value, float) else float(graph.evaluate([value], values)[0])
             label = f"The correlation of {self.sources[first]!r} and {self.sources[second]!r} is {number:g}"
             if not abs(number) <= 1 + _ROUNDING or (first == second and abs(number - 1) > _ROUNDING):

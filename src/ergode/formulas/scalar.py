@@ -27,7 +27,7 @@ def one_lane(table, lane, buffers):
 def all_lanes(pointer, lanes, buffers):
     table = carray(pointer, ({rows}, lanes))
     for lane in range(lanes):
-        if table[0, lane] != 0:
+        if table[0, lane] != 0 and table[{first_output} - 1, lane] != 0:
             try:
                 one_lane(table, lane, buffers)
             except Exception:
@@ -68,6 +68,8 @@ def _source_of(argument: Argument, integers: bool) -> str:
 
 
 class ScalarFunction(PythonFunction):
+    """It takes a last input, which is 0 where the result is not needed."""
+
     tier = "scalar"
     _code: Any = None
 
@@ -93,7 +95,7 @@ class ScalarFunction(PythonFunction):
         function = _Compiling(integers).clone(self.function)
         sources = [_source_of(argument, integers) for argument in self.arguments]
         named = [f"{each.name}={source}" for each, source in zip(self.arguments, sources, strict=True)]
-        first_output = 1 + sum(math.prod(each.shape) for each in self.arguments if each.buffer is None)
+        first_output = 2 + sum(math.prod(each.shape) for each in self.arguments if each.buffer is None)
         namespace = {
             "function": function,
             "integer": integer,

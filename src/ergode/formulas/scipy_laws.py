@@ -115,7 +115,7 @@ def converted(value: Any) -> Any:
     if not isinstance(value, _Family) and not type(value).__name__.endswith(("uous_frozen", "crete_frozen")):
         return value
     values = _Family(value.dist, *value.args, **value.kwds).values()
-    law = _made(value.dist.name, **values)
+    law: Any = _made(value.dist.name, **values)
     taken = inspect.signature(_LAWS[value.dist.name]).parameters
     for key, neutral, move in (("scale", 1.0, np.multiply), ("loc", 0.0, np.add)):
         if key not in taken and (arrays.is_symbolic(values[key]) or np.any(values[key] != neutral)):

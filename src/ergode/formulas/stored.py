@@ -128,11 +128,15 @@ class StoredArray(np.lib.mixins.NDArrayOperatorsMixin):
         return row
 
     def entries(self) -> Any:
+        self._require_few(self.size)
         return self._entries_at(np.arange(self.size).reshape(self.shape))
 
+    def _require_few(self, count: int) -> None:
+        if count > arrays.MOST_TRACED_ENTRIES:
+            raise TypeError(f"{count:,} entries of {self.name} are too many to trace one by one")
+
     def _entries_at(self, positions: np.ndarray) -> Any:
-        if positions.size > arrays.MOST_TRACED_ENTRIES:
-            raise TypeError(f"{self.name} has {self.size} entries, too many to trace one by one")
+        self._require_few(positions.size)
         first = cast(self._offset)
         first = first.payload if first.is_constant else first  # Plain numbers add many times faster.
         flat = arrays.plain([self._entry(first + position) for position in positions.ravel().tolist()])

@@ -22,7 +22,7 @@ from ergode.engine.selections import Selection
 from ergode.formulas import failures, scipy_laws
 from ergode.formulas.branches import UntraceableError, explore
 from ergode.formulas.cloning import Cloner, catches_exceptions, is_library, is_users_object
-from ergode.formulas.lookups import indexable, interpolate, search_sorted
+from ergode.formulas.lookups import indexable, interpolate, is_spline, search_sorted, spline_at
 from ergode.formulas.stored import StoredArray, for_tracing, spelled_out
 
 _MOST_NODES = 20_000
@@ -224,6 +224,8 @@ class _Symbolic(Cloner):
             return _either(value, functools.partial(arrays.elementwise, self.clone(inner)))
         if _is_special(value) and not arrays.deferring.get():
             return _either(value, functools.partial(_special, value))
+        if is_spline(value):
+            return _either(value, functools.partial(spline_at, value))
         if isinstance(value, np.poly1d):
             return _Polynomial(value)
         for original, stand_in in _NUMPY_STAND_INS.items():
@@ -273,7 +275,9 @@ def as_value(result: Any) -> Any:
     )
 
 
-def trace(function: Callable[..., Any], arguments: Mapping[str, Any], positional: int) -> Any:
+def trace(
+    function: Callable[..., Any], arguments: Mapping[str, Any], positional: int, cut: int | None = None
+) -> Any:
     """The function's value on symbolic arguments. It raises, in any way, if that cannot be had."""
     cloner = _Symbolic()
     copy = cloner.clone(function)
@@ -285,7 +289,7 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, Any], positional
         with one_call():
             return as_value(call_by_name(copy, fresh, positional))
 
-    value = explore(call)
+    value = explore(call, cut)
     if (
         isinstance(value, Expression)
         and arrays.deferring.get()
