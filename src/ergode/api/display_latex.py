@@ -186,6 +186,10 @@ class Printer:
 
     def _where(self, each: Expression, condition: Piece, chosen: Piece, otherwise: Piece) -> Piece:
         test, second, first = each.arguments
+        if second.operation == "output" and test is (
+            first != first
+        ):  # The rounds of a loop that were traced.
+            return chosen
         if (index := _unguarded(each)) is not None:
             return self._pieces[index]
         for label, beaten in (("max", first < second), ("min", second < first)):
@@ -206,8 +210,12 @@ class Printer:
     def _draw(self, each: Expression, *_parts: Piece) -> Piece:
         return self(each.payload.recipe.assemble(iter(each.arguments)))
 
-    def _call(self, _each: Expression, *parts: Piece) -> Piece:
-        return _function("Python function", *(part.text for part in parts))
+    def _call(self, each: Expression, *parts: Piece) -> Piece:
+        inputs = parts[: len(getattr(each.payload, "inputs", parts))]
+        return _function("Python function", *(part.text for part in inputs))
+
+    def _output(self, each: Expression, call: Piece) -> Piece:
+        return call if each.arguments[0].payload.outputs == 1 else Piece(f"{call.text}_{{{each.payload}}}")
 
 
 def _unravelled(offset: int, shape: tuple[int, ...]) -> Iterator[int]:

@@ -3,7 +3,6 @@
 import bisect
 import math
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -143,8 +142,10 @@ def _overruns(call: Callable[[], Any], replies: list[int], site: tuple[Any, int]
         with failures.collecting():
             call()
     except Exception as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        return isinstance(error, IndexError) and (frame.f_code, frame.f_lasti) == site
+        place: Any = error.__traceback__
+        while place.tb_next:
+            place = place.tb_next
+        return isinstance(error, IndexError) and (place.tb_frame.f_code, place.tb_lasti) == site
     finally:
         branch_decider.reset(token)
     return False

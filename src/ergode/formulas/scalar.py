@@ -83,6 +83,8 @@ class ScalarFunction(PythonFunction):
         return self._code.address
 
     def _compile(self) -> Any:
+        if isinstance(self.function, types.MethodType):
+            raise UntraceableError("it is a method that could not be traced")
         # Warning filters are shared by all threads. Under Numba's lock, two of these cannot interleave.
         with global_compiler_lock, warnings.catch_warnings(action="ignore", category=numba.NumbaWarning):
             try:
