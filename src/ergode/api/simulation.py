@@ -22,7 +22,7 @@ from ergode.paths.ensemble import Ensemble
 from ergode.paths.faults import PathError
 from ergode.paths.form import Form
 from ergode.paths.kernels import cached
-from ergode.paths.planning import plan
+from ergode.paths.planning import Plan, plan
 
 Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
 
@@ -94,7 +94,7 @@ class Simulation(Model):
             require_memory(8.0 * values, "Use keep='summary', store=, fewer paths or fewer times.")
         planned = plan(form, systems, times.astype(float, copy=False), paths, dt, method, runner, ample=True)
 
-        def run(refinements: int) -> xr.Dataset:
+        def run(planned: Plan, refinements: int) -> xr.Dataset:
             ensemble = Ensemble(form, planned.method, planned.runs, paths, seed)
             attrs = {**planned.settings, "paths": paths, "seed": seed, "tier": tier}
             attrs["version"] = ergode.__version__
@@ -107,20 +107,7 @@ class Simulation(Model):
                 _source(ensemble, runner, times, table, attrs | {"refinements": refinements}), runner
             )
 
-        refinements = disk.refinements if disk else 0
-        for _ in range(refinements):
-            planned = planned.refined()
-        while True:
-            try:
-                return run(refinements)
-            except PathError as error:
-                # One path in a million can reach where the pilot's step is unstable, or overshoots.
-                curable = error.unstable or (error.kind == "step" and not refinements)
-                if not (planned.automatic and curable) or refinements == _MOST_REFINEMENTS:
-                    raise
-                planned, refinements = planned.refined(), refinements + 1
-                if disk:
-                    disk.discard()
+        return _refining(run, planned, disk)
 
     def _times(self, times: Any) -> np.ndarray:
         return increasing_times(times)
@@ -149,6 +136,23 @@ class Simulation(Model):
                     f"In row {row} of the sweep, a parameter has another shape than in the model."
                 )
         return systems
+
+
+def _refining(run: Callable[[Plan, int], xr.Dataset], planned: Plan, disk: Store | None) -> xr.Dataset:
+    """One path in a million can reach where the pilot's step is unstable, or overshoots. Then start again."""
+    refinements = disk.refinements if disk else 0
+    for _ in range(refinements):
+        planned = planned.refined()
+    while True:
+        try:
+            return run(planned, refinements)
+        except PathError as error:
+            curable = error.unstable or (error.kind == "step" and not refinements)
+            if not (planned.automatic and curable) or refinements == _MOST_REFINEMENTS:
+                raise
+        planned, refinements = planned.refined(), refinements + 1
+        if disk:
+            disk.discard()
 
 
 def _require_free(form: Form, dimension: str | None, keep: str) -> None:

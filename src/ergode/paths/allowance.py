@@ -82,4 +82,3 @@ class Allowance:
             with when(armed[watch] & ~triggers.armed[watch].value):
                 self._path.fail(now - last.value < _RECURRENCE * now, "rebound", watch)
                 last.value = now
-

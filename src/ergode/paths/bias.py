@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ergode.paths.form import Form
+
 # A variable without any spread is resolved to this share of the range that it covers: the first
 # while that is cheap, the second once it takes a million steps.
 _DETERMINISTIC_TOLERANCES = (1e-6, 1e-4)
@@ -32,7 +34,7 @@ def _mean_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.sqrt(np.abs(np.einsum("...i,...i", values, values) / values.shape[-1] - mean * mean))
 
 
-def is_wild(coarse: np.ndarray, fine: np.ndarray) -> bool:
+def _is_wild(coarse: np.ndarray, fine: np.ndarray) -> bool:
     """Whether one run flies off where the other does not. A single such path would pass for noise."""
     reach = [np.abs(each - fine[:, :, :1]).max(axis=(0, 2)) for each in (coarse, fine)]
     slack = 1e-9 * np.abs(fine[:, :, 0]).max(axis=0)
@@ -42,11 +44,23 @@ def is_wild(coarse: np.ndarray, fine: np.ndarray) -> bool:
 class Judge:
     """Compares means, variances and bounded measures of shape. The arrays are (path, quantity, time)."""
 
-    def __init__(self, paths: float) -> None:
-        self._paths = paths
+    def __init__(self, form: Form, paths: float) -> None:
+        self._paths, self._flowing = (
+            paths,
+            [form.cells[name] - len(form.counts) for name in form.equations.flowing],
+        )
+        self._lets = slice(len(form.reals) - len(form.equations.lets), len(form.reals))
         self._shrinkings: Any = 0
 
-    def compare(self, coarse: np.ndarray, fine: np.ndarray, steps: float, lets: slice) -> Bias:
+    def compare(self, coarse: np.ndarray, fine: np.ndarray, steps: float) -> Bias | None:
+        """None if the runs are too far apart to be compared."""
+        with np.errstate(all="ignore"):
+            if _is_wild(coarse[:, self._flowing], fine[:, self._flowing]):
+                return None
+            found = self._differences(self._standardised(coarse, fine, steps))
+        return found if np.isfinite(found.most).all() else None
+
+    def _standardised(self, coarse: np.ndarray, fine: np.ndarray, steps: float) -> np.ndarray:
         runs = np.empty((2, *fine.shape[1:], len(fine)))
         runs[0], runs[1] = coarse.transpose(1, 2, 0), fine.transpose(1, 2, 0)
         runs -= _mean(runs[1, :, :1])[..., None]
@@ -59,8 +73,8 @@ class Judge:
         tolerance = min(max(steps * _TOLERANCE_PER_STEP, least), most)
         least_spread = (tolerance + 1e-12 * np.abs(fine[0]) / reach) * self._paths**0.5
         scale = np.maximum(np.hypot(*spreads) / 2**0.5, least_spread)
-        scale[self._only_error(runs, spreads, lets)] = np.inf
-        return self._differences(centred / scale[..., None])
+        scale[self._only_error(runs, spreads, self._lets)] = np.inf
+        return centred / scale[..., None]
 
     def _only_error(self, runs: np.ndarray, spreads: np.ndarray, lets: slice) -> np.ndarray:
         """Where the true spread is 0, the bias never gets small beside the spread that the steps cause.

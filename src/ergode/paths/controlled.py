@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from ergode.engine.expression import BOOL, Expression, cast, where
-from ergode.engine.functions import any_of, clip, isfinite, maximum, minimum, sqrt, total
-from ergode.engine.lanes import Variable, argument, masked
+from ergode.engine.functions import any_of, clip, isfinite, isnan, maximum, minimum, sqrt, total
+from ergode.engine.lanes import Variable, argument, masked, when
 from ergode.paths.allowance import Allowance, Tally
 from ergode.paths.driver import Driver
 from ergode.paths.pace import fastest, pace_of
 from ergode.paths.path import Path, State
-from ergode.paths.schemes import Step, or_euler
+from ergode.paths.schemes import Step, euler
 from ergode.paths.stepping import Segment, Stepper
 
 # Gives the state after a step, and each variable's error.
@@ -69,7 +69,7 @@ class ControlledStepping(Driver):
             (good & (factor > 1)) | (forced & (ratio <= 1)), maximum(fitting, proposed), fitting
         )
         with masked(good | forced):
-            self._finish(step, state, end)
+            self._finish(step, self._rescued(state, step.length, isnan(ratio)), end)
         with masked(length < longest):
             self._tally.shortened.value += 1
 
@@ -81,7 +81,7 @@ class ControlledStepping(Driver):
         self._peak.value = peak = fastest([self._peak.value, *map(abs, start.values())])
         slack = peak * maximum(self._tolerance * _NEGLIGIBLE, _ROUNDING) + 1e-300
         worst = fastest(
-            abs(error) / (self._tolerance * fastest([abs(start[name]), abs(state[name])]) + slack)
+            abs(error) / (self._tolerance / 2 * (abs(start[name]) + abs(state[name])) + slack)
             for name, error in errors.items()
         )
         return where(isfinite(total([*state.values(), *errors.values()])), worst, float("nan"))
@@ -93,9 +93,16 @@ class ControlledStepping(Driver):
         changes = (first ^ last for first, last in zip(self.path.bind(switches), after, strict=True))
         return (speed * step.length > _MOST_FEATURES_PASSED) | any_of(changes)
 
+    def _rescued(self, state: State, length: Expression, broken: Expression) -> State:
+        """The shortest step is taken by Euler's method if a stage lay where a formula is undefined."""
+        result = {name: Variable(value) for name, value in state.items()}
+        with when(broken):
+            for name, value in euler(Step(self.path, length, [])).items():
+                result[name].value = value
+        return {name: each.value for name, each in result.items()}
+
     def _finish(self, step: Step, state: State, end: Expression) -> None:
         path = self.path
-        state = or_euler(state, step.drifted(step.state, Step(path, step.length, []).drift()))
         self._stepper.check(step, state)
         self._stepper.accept(state, end)
         path.running.value = end < self._segment.end.value

@@ -11,6 +11,7 @@ from ergode.formulas.examples import evaluate_typically
 from ergode.formulas.scope import Term
 from ergode.formulas.system import System
 from ergode.paths.form import Form
+from ergode.paths.schedule import MOST_STEPS
 from ergode.paths.triggers import MOST_CASCADING_ROUNDS
 
 _MOST_VALUES_SHOWN = 6
@@ -72,8 +73,7 @@ class _Report:
             self.unstable = True
             return (
                 f"{self.place()}: the next step, of {self.detail:.3g}, overflows. Either the model explodes, "
-                "or the "
-                "step is too long for it: lower dt, or use method='implicit' for a stiff drift."
+                "or the step is too long for it: lower dt, or use method='implicit' for a stiff drift."
             )
         negative = [name for name in self.used_by(broken[0]) if self.state[name] < 0]
         if negative and "NaN" in (broken[0].complaint(self.values) or ""):
@@ -139,7 +139,9 @@ class _Report:
         )
 
     def effort(self) -> str:
-        return f"{self.place()}: the steps have become too short. Shorten the run, or give a dt."
+        return (
+            f"{self.place()}: at this pace, a path would take over {MOST_STEPS:.0e} steps. Shorten the run."
+        )
 
     def cascade(self) -> str:
         return (
@@ -157,8 +159,7 @@ class _Report:
         name = next(iter(self.shown))
         return (
             f"{self.place([name])}: {name!r} is declared NonNegative, but at 0 its drift is negative or its "
-            "noise "
-            "does not vanish. For a wall at 0, use Reflecting(0, None)."
+            "noise does not vanish. For a wall at 0, use Reflecting(0, None)."
         )
 
     def outside(self, problem: str, source: str) -> str:

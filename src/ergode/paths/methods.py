@@ -9,7 +9,7 @@ from ergode.engine.expression import Expression
 from ergode.errors import choices
 from ergode.formulas.equations import Equations
 from ergode.formulas.timing import clock_only
-from ergode.paths import gillespie, implicit, iteration, schemes, tau_leap, transitions
+from ergode.paths import flows, gillespie, implicit, iteration, schemes, tau_leap, transitions
 from ergode.paths.controlled import ControlledStepping, Embedded
 from ergode.paths.crossings import boundaries
 from ergode.paths.driver import Driver
@@ -115,13 +115,13 @@ METHODS = {
     "euler": _scheme(schemes.euler),
     "milstein": _scheme(schemes.milstein),
     "weak2": _scheme(schemes.weak2, lambda _: 2),
-    "rk4": _scheme(schemes.rk4, lambda _: 2)._replace(
+    "rk4": _scheme(flows.rk4, lambda _: 2)._replace(
         obstacle=lambda form: "it has a noise" if len(form.equations.noise) else None
     ),
     "implicit": _scheme(implicit.implicit, implicit=True),
     "trapezoidal": _scheme(implicit.trapezoidal, lambda form: 1 + _has_additive_noise(form), implicit=True),
-    "rk45": _controlled(schemes.rk45, cost=1.0),
-    "rosenbrock": _controlled(implicit.rosenbrock, cost=3.0),
+    "rk45": _controlled(flows.rk45, cost=1.0),
+    "rosenbrock": _controlled(flows.rosenbrock, cost=3.0),
 }
 # The methods that estimate each step's error.
 CONTROLLED = ("rk45", "rosenbrock")

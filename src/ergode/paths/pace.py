@@ -27,10 +27,18 @@ _APPROACH = 0.999
 _DEVIATIONS = 4.0
 # Slopes by each variable are taken only while they come to about this many operations.
 _MOST_OPERATIONS = 30_000
+_CHAINS = 4
 
 
 def fastest(speeds: Iterable[Any]) -> Expression:
     """The greatest, or 0. NaN counts for nothing."""
+    speeds = list(speeds)
+    if len(speeds) > 4 * _CHAINS:  # Several chains of comparisons do not wait for one another.
+        speeds = [_fastest_in_turn(speeds[chain::_CHAINS]) for chain in range(_CHAINS)]
+    return _fastest_in_turn(speeds)
+
+
+def _fastest_in_turn(speeds: Sequence[Any]) -> Expression:
     return functools.reduce(lambda best, each: where(each > best, each, best), speeds, cast(0.0))
 
 

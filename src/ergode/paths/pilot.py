@@ -1,6 +1,7 @@
 """Choose the scheme and the step from small trial runs, so that bias stays under sampling error."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,17 +10,25 @@ from ergode.engine.runner import Runner
 from ergode.formulas import timing
 from ergode.formulas.system import System
 from ergode.paths.choice import Choice
-from ergode.paths.ensemble import Run
 from ergode.paths.form import Form
 from ergode.paths.kernels import cached
 from ergode.paths.methods import CONTROLLED, is_flow
 from ergode.paths.pace import pace_of
 from ergode.paths.schedule import Schedule
 from ergode.paths.search import Search
+from ergode.paths.trials import Trials
 
 _MOST_TIME_SCALES = 40
 _FEWEST_CONTROLLED_STEPS = 13
 _LARGEST_MODEL_FOR_WEAK2 = 6000
+
+
+class Request(NamedTuple):
+    """`paths` is as for `Trials`. A `method` of None leaves the scheme open."""
+
+    method: str | None
+    paths: int
+    fewest_steps: int
 
 
 def _checkpoints(times: np.ndarray, breaks: np.ndarray) -> np.ndarray:
@@ -39,12 +48,23 @@ def _checkpoints(times: np.ndarray, breaks: np.ndarray) -> np.ndarray:
     return np.unique(np.concatenate([checkpoints, *between]))
 
 
+def _first_steps(form: Form, system: System, times: np.ndarray, fewest: int) -> tuple[Schedule, np.ndarray]:
+    end = float(times[-1])
+    breaks = timing.break_times(system, 0.0, end, form.watched) if form.has_breaks else np.empty(0)
+    key = (_checkpoints, hash(times.tobytes()), hash(breaks.tobytes()))
+    schedule = Schedule(
+        system, cached(form.equations.cache, key, lambda: _checkpoints(times, breaks)), breaks
+    )
+    resolving = timing.resolving_step(system, breaks, end) if pace_of(form).hides_in_time else end
+    return schedule, schedule.steps_within(min(resolving, end / fewest))
+
+
 def _first_method(form: Form) -> str:
     equations = form.equations
     size = sum(1 for _ in graph.walk(equations.dynamics)) + 40 * sum(
         map(len, equations.noise.feedback.values())
     )
-    if is_flow(form) and size <= _LARGEST_MODEL_FOR_WEAK2:
+    if is_flow(form):
         return "rk45"
     return "weak2" if size <= _LARGEST_MODEL_FOR_WEAK2 or not equations.noise.feedback else "euler"
 
@@ -68,26 +88,23 @@ def _equal_if_cheaper(settled: Search) -> Choice:
     return best.choice
 
 
-def choose(
-    form: Form, system: System, times: np.ndarray, paths: int, fewest: int, method: str | None, runner: Runner
-) -> Choice:
-    """The cheapest scheme that is accurate enough, or the step for the given one, in `fewest` steps or more."""
-    end = float(times[-1])
-    breaks = timing.break_times(system, 0.0, end, form.watched) if form.has_breaks else np.empty(0)
-    key = (_checkpoints, hash(times.tobytes()), hash(breaks.tobytes()))
-    schedule = Schedule(
-        system, cached(form.equations.cache, key, lambda: _checkpoints(times, breaks)), breaks
+def choose(form: Form, system: System, times: np.ndarray, request: Request, runner: Runner) -> Choice:
+    """The cheapest scheme that is accurate enough, or the step for the given one."""
+    teams = cached(form.equations.cache, (form, request.method, _teams), lambda: _teams(form, request.method))
+    schedule, steps = _first_steps(
+        form,
+        system,
+        times,
+        _FEWEST_CONTROLLED_STEPS if teams[0][0][0] in CONTROLLED else request.fewest_steps,
     )
-    teams = cached(form.equations.cache, (form, method, _teams), lambda: _teams(form, method))
-    fewest = _FEWEST_CONTROLLED_STEPS if teams[0][0][0] in CONTROLLED else fewest
-    resolving = timing.resolving_step(system, breaks, end) if pace_of(form).hides_in_time else end
-    longest = min(resolving, end / fewest)
-    first = Run(system, schedule, schedule.steps_within(longest))
     searches: list[Search] = []
     waiting = iter(teams)
     while True:
         if not searches or searches[-1].struggles:
-            searches += [Search(form, *entry, first, paths, runner) for entry in next(waiting, [])]
+            for method, adapts in next(waiting, []):
+                searches.append(
+                    Search(Trials(form, method, adapts, system, schedule, request.paths, runner), steps)
+                )
         # Always the one that is cheapest so far, so that a hopeless scheme costs no more than the best.
         search = min(searches, key=lambda each: each.cost)
         if search.choice is not None:

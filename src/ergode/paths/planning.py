@@ -74,8 +74,7 @@ def plan(
     if dt is not None or times[-1] == 0:
         choice = Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
     else:
-        piloted = replace(form, logs=False) if form.logs else form
-        choice = _piloted(piloted, systems, times, paths, ample, method, runner)
+        choice = _piloted(form, systems, times, _request(form, method, paths, ample), runner)
     steps = [schedule.steps_within(choice.limits_on(schedule.edges)) for schedule in schedules]
     runs = [
         Run(system, schedule, counts, adaptation=choice.density and choice.density / counts.sum())
@@ -92,31 +91,31 @@ def _schedule(form: Form, system: System, times: np.ndarray) -> Schedule:
     return Schedule(system, times, breaks)
 
 
-def _piloted(
-    form: Form,
-    systems: Sequence[System],
-    times: np.ndarray,
-    paths: int,
-    ample: bool,
-    method: str | None,
-    runner: Runner,
-) -> Choice:
-    quiet = Runner(runner.threads, progress=False)
+def _request(form: Form, method: str | None, paths: int, ample: bool) -> pilot.Request:
+    if paths > _FEW_PATHS:
+        return pilot.Request(method, max(paths, FEWEST_PATHS_ASSUMED), 1)
     # Runs of few paths all share one choice.
-    sized_for = 0 if paths <= _FEW_PATHS else max(paths, FEWEST_PATHS_ASSUMED)
-    cheap = ample and not sized_for and form.equations.tier == "lanes"
-    fewest = max(_AMPLE_STEPS // len(form.cells), 1) if cheap else 1
+    cheap = ample and form.equations.tier == "lanes"
+    return pilot.Request(method, 0, max(_AMPLE_STEPS // len(form.cells), 1) if cheap else 1)
+
+
+def _piloted(
+    form: Form, systems: Sequence[System], times: np.ndarray, request: pilot.Request, runner: Runner
+) -> Choice:
+    form, quiet = replace(form, logs=False) if form.logs else form, Runner(runner.threads, progress=False)
 
     def choose(system: System, method: str | None) -> Choice:
+        own = request._replace(method=method)
         return cached(
             system.cache,
-            (form, method, sized_for, fewest, hash(times.tobytes())),
-            lambda: tightest([pilot.choose(form, system, times, sized_for, fewest, method, quiet)]),
+            (form, own, hash(times.tobytes())),
+            lambda: tightest([pilot.choose(form, system, times, own, quiet)]),
         )
 
     tried = _telling_sets(systems)
-    found = [choose(system, method) for system in tried]
-    hardest = max(found, key=lambda choice: choice.cost).method
+    found = [choose(system, request.method) for system in tried]
+    # An implicit scheme costs an easy row a few times more. An explicit one may cost a stiff row any amount.
+    hardest = max(found, key=lambda choice: (methods.METHODS[choice.method].cost, choice.cost)).method
     found = [
         each if each.method == hardest else choose(system, hardest)
         for each, system in zip(found, tried, strict=True)
@@ -124,9 +123,8 @@ def _piloted(
     choice = found[0] if len(found) == 1 else tightest(found)
     if not choice.settled:
         warn(
-            f"The result still changed with the step at dt = {choice.limits.min():.3g}, as it does for "
-            "chaotic dynamics without noise. Late times may be inaccurate. Shorten the run, or set dt "
-            "yourself."
+            "The result still changed with the shortest steps that were tried, as it does for chaotic "
+            "dynamics without noise. Late times may be inaccurate. Shorten the run, or set dt yourself."
         )
     return choice
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, where
-from ergode.engine.functions import isnan, multiply_add, sqrt
+from ergode.engine.functions import clip, isnan, multiply_add, sqrt
 from ergode.paths.path import DETAIL, Path, State
 from ergode.paths.wiener import Wiener
 
@@ -18,18 +18,6 @@ Factors = Mapping[str, Mapping[int, Expression]]
 
 # Formulas are taken this share of a step inside its ends, at which a break may have changed them.
 INSET = 1e-9
-
-_CLASSICAL = ((), (0.5,), (0, 0.5), (0, 0, 1))
-_DORMAND_PRINCE = (
-    (),
-    (1 / 5,),
-    (3 / 40, 9 / 40),
-    (44 / 45, -56 / 15, 32 / 9),
-    (19372 / 6561, -25360 / 2187, 64448 / 6561, -212 / 729),
-    (9017 / 3168, -355 / 33, 46732 / 5247, 49 / 176, -5103 / 18656),
-    (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
-)
-_DORMAND_PRINCE_ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 
 
 class Step:
@@ -42,9 +30,9 @@ class Step:
         self.point = path.point() | path.visible(self.state)
         self._start = self.point["t"]
 
-    def move_in_time(self, share: float) -> None:
+    def move_in_time(self, share: Any) -> None:
         """Take formulas this share of the way through the step, but never on a break at either end."""
-        self.point["t"] = multiply_add(self.length, min(max(share, INSET), 1 - INSET), self._start)
+        self.point["t"] = multiply_add(self.length, clip(share, INSET, 1 - INSET), self._start)
 
     def evaluate(self, formulas: Iterable[Expression], moved: State | None = None) -> list[Expression]:
         """Formulas at the start, or with some variables moved and then brought back into their domain."""
@@ -59,7 +47,7 @@ class Step:
         values = iter(self.evaluate((each for row in formulas.values() for each in row.values()), moved))
         return {name: {source: next(values) for source in row} for name, row in formulas.items()}
 
-    def drifted(self, state: State, drift: State, share: float = 1.0) -> dict[str, Expression]:
+    def drifted(self, state: State, drift: State, share: Any = 1.0) -> dict[str, Expression]:
         moved = {name: multiply_add(rate, self.length * share, state[name]) for name, rate in drift.items()}
         return {**state, **moved}
 
@@ -82,7 +70,7 @@ def euler(step: Step) -> State:
 
 def milstein(step: Step) -> State:
     """Milstein's scheme without derivatives: strong order 1 unless the noises fail to commute."""
-    return or_euler(_plus(euler(step), _feedback(step, None)), euler(step))
+    return or_euler(plus(euler(step), _feedback(step, None)), euler(step))
 
 
 def weak2(step: Step) -> State:
@@ -96,37 +84,7 @@ def weak2(step: Step) -> State:
     # Two more increments with the right covariance stand in for curvature and for Levy's areas.
     probe = functools.cache(lambda _: _two_point_increments(step))
     result = step.drifted(shaken(step.state, _averaged_factors(step, factors, probe), step.increments), drift)
-    return or_euler(_plus(result, _feedback(step, probe)), predicted)
-
-
-def rk4(step: Step) -> State:
-    """The classical Runge-Kutta method, of order 4, for models without noise."""
-    slopes = _stages(step, _CLASSICAL)
-    result = step.drifted(step.state, weighted((1 / 6, 1 / 3, 1 / 3, 1 / 6), slopes))
-    return or_euler(result, step.drifted(step.state, slopes[0]))
-
-
-def rk45(step: Step) -> tuple[State, State]:
-    """Dormand and Prince's method of order 5 (1980), and its difference from one of order 4."""
-    slopes = _stages(step, _DORMAND_PRINCE)
-    errors = {name: each * step.length for name, each in weighted(_DORMAND_PRINCE_ERROR, slopes).items()}
-    return step.drifted(step.state, weighted(_DORMAND_PRINCE[-1], slopes)), errors
-
-
-def _stages(step: Step, tableau: Sequence[Sequence[float]]) -> list[State]:
-    slopes: list[State] = []
-    for row in tableau:
-        step.move_in_time(sum(row))
-        slopes.append(step.drift(step.drifted(step.state, weighted(row, slopes)) if slopes else None))
-    return slopes
-
-
-def weighted(weights: Sequence[float], vectors: Sequence[State]) -> dict[str, Expression]:
-    result: dict[str, Expression] = {}
-    for weight, vector in zip(weights, vectors, strict=False):
-        for name, value in vector.items() if weight else ():
-            result[name] = multiply_add(value, weight, result[name]) if name in result else value * weight
-    return result
+    return or_euler(plus(result, _feedback(step, probe)), predicted)
 
 
 def _two_point_increments(step: Step) -> list[Expression]:
@@ -145,7 +103,7 @@ def _averaged_factors(step: Step, factors: Factors, probe: Any) -> Factors:
     centre = step.drifted(step.state, step.drift())
     offsets = shaken({}, factors, probe(0)) if step.noise.feedback else {}
     above, below = (
-        step.factors(_plus(centre, {name: side * each for name, each in offsets.items()})) for side in (1, -1)
+        step.factors(plus(centre, {name: side * each for name, each in offsets.items()})) for side in (1, -1)
     )
     return {
         name: {
@@ -185,7 +143,7 @@ def _secant(step: Step, factor: Expression, mover: str, row: Mapping[int, Expres
     return where(reach == 0, 0.0, (above - below) / (2 * reach))
 
 
-def _plus(state: State, amounts: State) -> dict[str, Expression]:
+def plus(state: State, amounts: State) -> dict[str, Expression]:
     return {name: value + amounts.get(name, 0.0) for name, value in state.items()}
 
 

@@ -6,74 +6,54 @@ never by much: coarse steps can agree with each other and both be wrong.
 """
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 
-from ergode.engine.runner import Runner
 from ergode.paths import bias
 from ergode.paths.choice import Choice
-from ergode.paths.ensemble import Ensemble, Run
 from ergode.paths.faults import PathError
-from ergode.paths.form import Form
 from ergode.paths.methods import CONTROLLED, METHODS
 from ergode.paths.pace import pace_of
 from ergode.paths.schedule import MOST_STEPS
+from ergode.paths.trials import Trials
 
 FEWEST_PATHS_ASSUMED = 10_000
 
-# The trials have a seed of their own, so that the choice does not depend on `rng`.
-_SEED = 0x9E3779B97F4A7C15
-_MOST_TRIAL_VALUES = 2**21
-_STEPS_OF_A_CHEAP_TRIAL = 2_000_000
-_INTERPRETER_SLOWDOWN = 1000
 _FURTHEST_EXTRAPOLATION = 4
 _MOST_DOUBT_FOR_FEW_PATHS = 12
 # A prime, so as not to keep time with anything periodic.
 _GUARD_STEPS, _GUARD_PATHS = 4099, 128
 # Past the first, a search that makes no progress is given up; past the second, any search.
-_STEPS_TO_SHOW_PROGRESS, _MOST_STEPS = 2**19, 2**27
+_STEPS_TO_SHOW_PROGRESS, _MOST_TRIAL_STEPS = 2**19, 2**27
 # An unstable scheme overflows early, or at least no longer at steps this many times refined.
-_STEPS_TO_A_LATE_FAULT, _LATE_FAULTS_OF_THE_MODEL = 2000, 3
-_STEPS_SUGGESTING_STIFFNESS, _FIRST_MOST_STEPS = 2048, 20_000
+_STEPS_TO_A_LATE_FAULT, _DENSITY_OF_A_LATE_FAULT, _LATE_FAULTS_OF_THE_MODEL = 2000, 16, 3
+_STEPS_SUGGESTING_STIFFNESS, _FIRST_EXTRA_STEPS = 2048, 20_000
 # Error control starts near the accuracy that is asked of it, and ends at that of rounding.
 _FIRST_DENSITY, _FIRST_DENSITY_IF_RANDOM, _DENSITY_AT_ROUNDING = 25, 12, 500
-_DENSITY_OF_A_LATE_FAULT = 16
 _COST_OF_ADAPTING, _COST_OF_GIVING_UP = 2.0, 1e30
 _STEPS_WORTH_ANOTHER_KERNEL = 3e7
 _MOST_STEPS_FOR_COUPLING = 2**20
 
 
 class Search:
-    """It ends with a `choice` or an `error`, and `struggles` once another scheme might do better.
+    """It starts from these steps in each segment, and ends with a `choice` or an `error`.
 
-    `paths` is 0 for a run of so few that the trials are sized by their own cost alone. `_counts` holds the
-    coarse run's steps in each segment, and last their density where they adapt.
+    It `struggles` once another scheme might do better. `_counts` are those of the coarse trial.
     """
 
-    def __init__(self, form: Form, method: str, adapts: bool, run: Run, paths: int, runner: Runner) -> None:
-        order = METHODS[method].order
-        assert run.steps is not None and order is not None
-        self._form, self._method, self._adapts, self._paths, self._runner = (
-            form,
-            method,
-            adapts,
-            paths,
-            runner,
-        )
-        self._system, self._schedule, self._order = run.system, run.schedule, order(form)
-        self._controlled = method in CONTROLLED
-        first = _FIRST_DENSITY_IF_RANDOM if run.system.is_random else _FIRST_DENSITY
-        self._counts = np.append(run.steps, first if self._controlled else 1)
+    def __init__(self, trials: Trials, steps: np.ndarray) -> None:
+        order = METHODS[trials.method].order
+        assert order is not None
+        self._trials, self._form, self._schedule = trials, trials.form, trials.schedule
+        self._order, self._controlled = order(trials.form), trials.method in CONTROLLED
+        density = _FIRST_DENSITY_IF_RANDOM if trials.system.is_random else _FIRST_DENSITY
+        self._counts = np.append(steps, density if self._controlled else 1)
         self.choice: Choice | None = None
         self.error: PathError | None = None
         self.struggles = False
-        self._judge = bias.Judge(max(paths, FEWEST_PATHS_ASSUMED))
-        self._slowdown = _INTERPRETER_SLOWDOWN if form.equations.tier == "interpreter" else 1
-        self._lets = slice(len(form.reals) - len(form.equations.lets), len(form.reals))
-        self._boost, self._late_faults, self._regriddings = 1, 0, 0
-        # The share of the run that paths live, and the steps that adapting adds for each unit of density.
-        self._share, self._extra, self._most_steps = 1.0, 0.0, _FIRST_MOST_STEPS
-        self._interruptions = 0.0
+        self._judge = bias.Judge(self._form, max(trials.paths, FEWEST_PATHS_ASSUMED))
+        self._late_faults, self._regriddings, self._allowed = 0, 0, float(_FIRST_EXTRA_STEPS)
         self._excesses: list[float] = []
         self._targets: list[np.ndarray] = []
 
@@ -81,95 +61,72 @@ class Search:
     def cost(self) -> float:
         if self.choice is not None and not (self.choice.settled or self._controlled):
             return _COST_OF_GIVING_UP
-        cost = self._work * METHODS[self._method].cost * (_COST_OF_ADAPTING if self._adapts else 1)
-        return np.inf if self.error else cost if self.choice else 2 * cost
-
-    @property
-    def _whole_steps(self) -> float:
-        """Fewer than planned if paths stop early."""
-        return self._counts[:-1].sum() * self._share
+        step = METHODS[self._trials.method].cost * (_COST_OF_ADAPTING if self._trials.adapts else 1)
+        return np.inf if self.error else self._work * step * (1 if self.choice else 2)
 
     @property
     def _work(self) -> float:
-        return max(self._whole_steps + self._extra * self._counts[-1] + self._interruptions, 1.0)
+        return self._trials.work(self._counts)
 
-    def _trial_paths(self) -> int:
-        if not self._system.is_random:
-            return 1
-        cheap = min(512, _STEPS_OF_A_CHEAP_TRIAL / (self._work * len(self._form.cells) * self._slowdown))
-        values = len(self._schedule.times) * (len(self._form.reals) + len(self._form.counts))
-        return int(max(min(max(cheap, self._paths / 128) * self._boost, _MOST_TRIAL_VALUES / values), 32))
-
-    def _observe(self, counts: np.ndarray, paths: int, coarse: bool = False) -> np.ndarray:
-        """Each path's results at the checkpoints. This also measures the work of a path."""
-        steps, tally, times = counts[:-1], np.zeros((paths, 2)), self._schedule.times
-        run = Run(self._system, self._schedule, steps, adaptation=counts[-1] / steps.sum() * self._adapts)
-        most = self._most_steps * (1 if coarse else 3) + 32 * steps.sum()
-        options = {"coarse": coarse, "most_steps": most, "tally": tally, "by path": ["tally"]}
-        rows = Ensemble(self._form, self._method, [run], paths, _SEED, **options).record(self._runner)
-        parts = [rows["reals"], rows["counts"]]
-        if "stop_times" in rows:
-            stop_times = rows["stop_times"][:, None, None]
-            parts += [np.fmin(stop_times, times), stop_times <= times]
-            self._share = parts[-2][..., -1].mean() / times[-1]
-        self._extra, self._interruptions = tally.sum(axis=0) / (paths * counts[-1], paths)
-        return np.concatenate(parts, axis=1, dtype=float)
+    @property
+    def _most_extra_steps(self) -> float:
+        """A scheme that needs far more than it seemed to is stopped, so that others get their turn."""
+        return self._allowed + 32 * self._counts[:-1].sum() + 2 * self._trials.extra * self._counts[-1]
 
     def advance(self) -> None:
         """Try one step size, and either settle or refine."""
         try:
             self._try()
         except PathError as error:
-            if error.kind == "effort" and self._most_steps < MOST_STEPS:
-                self._extra, self.struggles = self._most_steps / self._counts[-1], True
-                self._most_steps *= 4
-            else:
-                self._retreat(error)
+            (self._allow_more if error.kind == "effort" else self._retreat)(error)
 
     def _try(self) -> None:
-        paths = self._trial_paths()
-        coarse = self._observe(self._counts, paths, coarse=True)
+        trials, size = self._trials, self._trials.size(self._counts)
+        coarse = trials.observe(self._counts, size, self._most_extra_steps, coarse=True)
         if self._regrid():
             return
-        fine = self._observe(2 * self._counts, paths)
-        flowing = [self._form.reals.index(name) for name in self._form.equations.flowing]
-        with np.errstate(all="ignore"):
-            wild = bias.is_wild(coarse[:, flowing], fine[:, flowing])
-            found = (
-                None if wild else self._judge.compare(coarse, fine, self._work * self._slowdown, self._lets)
-            )
-        if self._work > _MOST_STEPS:
+        fine = trials.observe(2 * self._counts, size, 3 * self._most_extra_steps)
+        found = self._judge.compare(coarse, fine, self._work * trials.slowdown)
+        if self._work > _MOST_TRIAL_STEPS:
             self._settle(2 * self._counts, settled=found is not None and found.least.max() <= 1)
-        elif found is None or not np.isfinite(found.most).all():
+        elif found is None:
             self._retreat(None)
         elif found.least.max() > 1:
             self._refine(found)
         else:
             self._extrapolate(found)
 
-    def without_adapting(self) -> "Search | None":
-        """Equal steps are quicker. They are safe if at this size no trial path needs shorter ones."""
-        worthwhile = self._paths * self._work * len(self._form.cells) > _STEPS_WORTH_ANOTHER_KERNEL
-        if not self._adapts or self._controlled or not worthwhile or pace_of(self._form).guards_rare_paths:
-            return None
-        steps, extra = self._counts[:-1], self._extra
-        with contextlib.suppress(PathError):
-            self._observe(np.append(steps, 1), self._trial_paths())
-        unused, self._extra = self._extra == 0, extra
-        run = Run(self._system, self._schedule, steps)
-        return Search(self._form, self._method, False, run, self._paths, self._runner) if unused else None
+    def _allow_more(self, error: PathError) -> None:
+        """A path ran out of steps."""
+        spent, share = self._most_extra_steps, max(error.time / self._schedule.stops[-1], 1e-100)
+        self.struggles = self.struggles or not self._controlled or self._is_stiff(spent / 4)
+        self._allowed = spent / min(max(share, 1 / 64), 0.5)
+        self._trials.extra = self._allowed / self._counts[-1]
+        if spent > _MOST_TRIAL_STEPS / 64 and spent / share > MOST_STEPS and self._form.until is None:
+            self.error = error
+
+    def _is_stiff(self, most: float) -> bool:
+        """Whether steps are limited by something else than accuracy, and so get as far at any tolerance."""
+        reached = [self._schedule.stops[-1]] * 2
+        for position, counts in enumerate([self._counts, 2 * self._counts]):
+            try:
+                self._trials.observe(counts, self._trials.size(self._counts), most)
+            except PathError as error:
+                reached[position] = error.time
+        return reached[1] > 0.7 * reached[0]
 
     def _regrid(self) -> bool:
         """Most steps must be whole: runs are coupled only at their ends, and differ only in their length."""
-        steps = self._counts[:-1]
-        factor = self._work / max(self._whole_steps, 1e-300) / 1.5
+        steps, density = self._counts[:-1], self._counts[-1]
+        factor = self._work / max(steps.sum() * self._trials.share, 1e-300) / 1.5
         if self._form.until is not None:  # A rare path may live far longer than any in the trial.
             factor = min(factor, _MOST_STEPS_FOR_COUPLING / steps.sum())
         if self._controlled or factor < 2 or self._regriddings == 2 or self._work < 2:
             return False
-        self.struggles |= self._extra * self._counts[-1] > _STEPS_SUGGESTING_STIFFNESS
-        self._counts = np.append(np.ceil(steps * factor), self._counts[-1])
-        self._regriddings, self._extra, self._targets = self._regriddings + 1, self._extra / 2, []
+        self.struggles |= self._trials.extra * density > _STEPS_SUGGESTING_STIFFNESS
+        self._counts, self._targets = np.append(np.ceil(steps * factor), density), []
+        self._regriddings += 1
+        self._trials.extra /= 2
         return True
 
     def _retreat(self, error: PathError | None) -> None:
@@ -177,10 +134,10 @@ class Search:
         steps, lengths, density = self._counts[:-1], self._schedule.lengths, self._counts[-1]
         if error is not None:
             late = error.time * steps.sum() > _STEPS_TO_A_LATE_FAULT * self._schedule.stops[-1]
-            self._late_faults += late or (self._adapts and density >= _DENSITY_OF_A_LATE_FAULT)
-            hopeless = steps.sum() > 2.0**38 or not self._form.equations.flowing or error.kind == "effort"
+            self._late_faults += late or (self._trials.adapts and density >= _DENSITY_OF_A_LATE_FAULT)
+            hopeless = steps.sum() > 2.0**38 or not self._form.equations.flowing
             if self._late_faults == _LATE_FAULTS_OF_THE_MODEL or hopeless:
-                self.error, self.struggles = error, self.struggles or not self._adapts
+                self.error, self.struggles = error, self.struggles or not self._trials.adapts
         self.struggles |= steps.sum() >= _STEPS_SUGGESTING_STIFFNESS and (error is None or error.unstable)
         # The longest steps are the likely cause. Those that are short already need not shrink.
         longest = (lengths / np.maximum(steps, 1)).max()
@@ -202,16 +159,16 @@ class Search:
         if at_rounding or (stuck and self._work > _STEPS_TO_SHOW_PROGRESS):
             self._settle(self._counts, settled=False)
             return
-        self.struggles |= self._work > _FIRST_MOST_STEPS and not self._controlled
+        self.struggles |= self._work > _FIRST_EXTRA_STEPS and not self._controlled
         factors = self._factors(found.least)
         self._counts, self._targets = self._counts * np.where(factors > 1, np.where(factors > 6, 4, 2), 1), []
 
     def _extrapolate(self, found: bias.Bias) -> None:
         # A few paths do not pay for a large trial, and a small one on chaos shows nothing but its noise.
-        doubt = found.most if self._paths else np.minimum(found.most, _MOST_DOUBT_FOR_FEW_PATHS)
+        doubt = found.most if self._trials.paths else np.minimum(found.most, _MOST_DOUBT_FOR_FEW_PATHS)
         target = np.ceil(2 * self._counts * np.maximum(self._factors(doubt), 0.5))
         furthest = 2 * self._counts * _FURTHEST_EXTRAPOLATION
-        if (target > furthest).any() and self._enlarge_trial(target):
+        if (target > furthest).any() and self._trials.enlarge(self._counts, target):
             return
         # Where coupling does not improve, finer trials show no more, and an earlier one's target stands.
         self._targets.append(target)
@@ -225,30 +182,30 @@ class Search:
 
     def _misses_a_feature(self, target: np.ndarray) -> bool:
         """An untraced function may hide a barrier or a window, which far shorter steps would meet."""
-        guard, steps = _GUARD_STEPS if self._slowdown == 1 else _GUARD_STEPS // 8 + 1, target[:-1]
+        trials, steps = replace(self._trials), target[:-1]
+        guard = _GUARD_STEPS if trials.slowdown == 1 else _GUARD_STEPS // 8 + 1
         if steps.sum() > guard / 2:
             return False
         fine = np.maximum(np.ceil(guard * self._schedule.lengths / self._schedule.stops[-1]), steps)
-        paths = min(self._trial_paths(), _GUARD_PATHS)
-        with np.errstate(all="ignore"):
-            runs = self._observe(target, paths), self._observe(np.append(fine, target[-1]), paths)
-            found = bias.Judge(FEWEST_PATHS_ASSUMED).compare(*runs, guard * self._slowdown, self._lets)
-        return bool(found.least.max() > 3)
-
-    def _enlarge_trial(self, target: np.ndarray) -> bool:
-        """A larger trial has less noise to allow for. It is taken if it is quick, or small beside the run."""
-        before = self._trial_paths()
-        self._boost *= 4
-        work, quick = self._trial_paths() * self._work, self._trial_paths() <= 2048
-        run = self._paths * self._work * target.sum() / self._counts.sum()
-        affordable = work < run / 100 or (quick and work < _STEPS_OF_A_CHEAP_TRIAL)
-        if self._trial_paths() > before and affordable and self._slowdown == 1:
-            return True
-        self._boost //= 4
-        return False
+        size = min(trials.size(self._counts), _GUARD_PATHS)
+        runs = trials.observe(target, size), trials.observe(np.append(fine, target[-1]), size)
+        found = bias.Judge(self._form, FEWEST_PATHS_ASSUMED).compare(*runs, guard * trials.slowdown)
+        return found is None or found.least.max() > 3
 
     def _settle(self, counts: np.ndarray, settled: bool) -> None:
         self._counts, used = counts, self._schedule.lengths > 0
-        edges, density = np.append(0.0, self._schedule.stops[used]), float(counts[-1]) * self._adapts
+        edges, density = np.append(0.0, self._schedule.stops[used]), float(counts[-1]) * self._trials.adapts
         limits = self._schedule.lengths[used] / counts[:-1][used]
-        self.choice = Choice(self._method, edges, limits, settled, density, self._extra * density)
+        self.choice = Choice(
+            self._trials.method, edges, limits, settled, density, self._trials.extra * density
+        )
+
+    def without_adapting(self) -> "Search | None":
+        """Equal steps are quicker. They are safe if at this size no trial path needs shorter ones."""
+        trials, steps = replace(self._trials), self._counts[:-1]
+        worthwhile = trials.paths * self._work * len(self._form.cells) > _STEPS_WORTH_ANOTHER_KERNEL
+        if trials.adapts and worthwhile and not (self._controlled or pace_of(self._form).guards_rare_paths):
+            with contextlib.suppress(PathError):
+                trials.observe(np.append(steps, 1), trials.size(self._counts), most=0)
+                return Search(replace(trials, adapts=False), steps)
+        return None

@@ -1,0 +1,81 @@
+"""The pilot's small ensembles of one scheme, and what they show of the work that a path takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ergode.engine.runner import Runner
+from ergode.formulas.system import System
+from ergode.paths.ensemble import Ensemble, Run
+from ergode.paths.form import Form
+from ergode.paths.schedule import Schedule
+
+STEPS_OF_A_CHEAP_TRIAL = 2_000_000
+
+# The trials have a seed of their own, so that the choice does not depend on `rng`.
+_SEED = 0x9E3779B97F4A7C15
+_MOST_VALUES = 2**21
+_INTERPRETER_SLOWDOWN = 1000
+
+
+@dataclass
+class Trials:
+    """`paths` are those of the real run, or 0 for so few that trials are sized by their own cost alone.
+
+    A trial's `counts` are its steps in each segment and, last, their density where they adapt.
+    """
+
+    form: Form
+    method: str
+    adapts: bool
+    system: System
+    schedule: Schedule
+    paths: int
+    runner: Runner
+    boost: int = 1
+    # From the latest trial: the share of the run that a path lives, the steps that adapting adds for each
+    # unit of density, and the jumps and crossings.
+    share: float = 1.0
+    extra: float = 0.0
+    interruptions: float = 0.0
+
+    @property
+    def slowdown(self) -> int:
+        return _INTERPRETER_SLOWDOWN if self.form.equations.tier == "interpreter" else 1
+
+    def work(self, counts: np.ndarray) -> float:
+        """The steps that a path takes."""
+        return max(counts[:-1].sum() * self.share + self.extra * counts[-1] + self.interruptions, 1.0)
+
+    def size(self, counts: np.ndarray) -> int:
+        if not self.system.is_random:
+            return 1
+        cheap = min(512, STEPS_OF_A_CHEAP_TRIAL / (self.work(counts) * len(self.form.cells) * self.slowdown))
+        values = len(self.schedule.times) * (len(self.form.reals) + len(self.form.counts))
+        return int(max(min(max(cheap, self.paths / 128) * self.boost, _MOST_VALUES / values), 32))
+
+    def observe(self, counts: np.ndarray, size: int, most: float = 1e300, coarse: bool = False) -> np.ndarray:
+        """The results as (path, quantity, time). A path that needs over `most` extra steps is a fault."""
+        steps, tally, times = counts[:-1], np.zeros((size, 2)), self.schedule.times
+        run = Run(self.system, self.schedule, steps, adaptation=counts[-1] / steps.sum() * self.adapts)
+        options = {"coarse": coarse, "most_steps": most, "tally": tally, "by path": ["tally"]}
+        rows = Ensemble(self.form, self.method, [run], size, _SEED, **options).record(self.runner)
+        parts = [rows["reals"], rows["counts"]]
+        if "stop_times" in rows:
+            stop_times = rows["stop_times"][:, None, None]
+            parts += [np.fmin(stop_times, times), stop_times <= times]
+            self.share = parts[-2][..., -1].mean() / times[-1]
+        self.extra, self.interruptions = tally.sum(axis=0) / (size * counts[-1], size)
+        return np.concatenate(parts, axis=1, dtype=float)
+
+    def enlarge(self, counts: np.ndarray, target: np.ndarray) -> bool:
+        """A larger trial has less noise to allow for. It is taken if it is quick, or small beside the run."""
+        before = self.size(counts)
+        self.boost *= 4
+        size = self.size(counts)
+        work, run = size * self.work(counts), self.paths * self.work(target)
+        affordable = work < run / 100 or (size <= 2048 and work < STEPS_OF_A_CHEAP_TRIAL)
+        if size > before and affordable and self.slowdown == 1:
+            return True
+        self.boost //= 4
+        return False

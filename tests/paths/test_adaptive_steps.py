@@ -1,0 +1,180 @@
+"""Default steps on models that no single step size serves."""
+
+import math
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import integrate, linalg, special
+
+import ergode as eg
+from ergode.engine.kernel import Kernel
+
+PLANE = eg.Process({"x": 0.5, "y": 0.0}, noise={"x": 1, "y": 1})
+THREE_HALVES = eg.Process({"v": 1.0}, {"k": 2.0}, {"v": "k*v*(1 - v)"}, {"v": "2*v*sqrt(v)"})
+VAN_DER_POL = eg.Process({"x": 2.0, "v": 0.0}, {"mu": 1000}, {"x": "v", "v": "mu*(1 - x^2)*v - x"})
+quickly = settings(max_examples=25, deadline=None, derandomize=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "capacity"), [("x^2 + y^2 <= 1e-6", 1e-3), ("abs(x) < 1e-3 and abs(y) < 1e-3", 1.18034e-3)]
+)
+def test_a_target_far_smaller_than_a_step(near, target, capacity):
+    """The chance of meeting it before the unit circle is harmonic, and so a logarithm."""
+    result = PLANE.simulate(20, 10_000, rng=1, until=f"({target}) or x^2 + y^2 >= 1")
+    met = result.x**2 + result.y**2 < 0.5
+    assert near(met, math.log(0.5) / math.log(capacity)) and not near(met, math.log(0.5) / math.log(5e-3))
+
+
+def test_a_thin_barrier_holds_noisy_paths_back(near):
+    model = eg.Process({"x": -0.5}, {"w": 0.03}, {"x": "6*x/w^2*exp(-(x/w)^2)"}, {"x": 1})
+    resistance = integrate.quad(lambda x: math.exp(6 * math.exp(-((x / 0.03) ** 2))), -1, 1, points=[0])[0]
+    beyond = model.simulate(30, 2000, rng=1, until="abs(x) >= 1").x > 0
+    assert near(beyond, 0.5 / resistance) and not near(beyond, 0.25)
+
+
+def test_a_hazard_within_a_ten_millionth_of_the_run(near):
+    pulse = eg.Jump("1e5*exp(-((x - 37)*1e5)^2)", {"n": 1})
+    n = eg.Process({"x": 0.0, "n": 0}, drift={"x": 1}, jumps=[pulse]).simulate(100, 2000, rng=1).n
+    assert near(n, math.sqrt(math.pi))
+
+
+@pytest.mark.parametrize(
+    ("drift", "area"),
+    [
+        ("(abs(x - c) < w)/w", 2),
+        ("exp(-((x - c)/w)^2)/w", math.sqrt(math.pi)),
+        ("w/(w^2 + (x - c)^2)", math.pi),
+        ("max(0, 1 - abs(t - c)/w)/w", 1),
+    ],
+)
+def test_no_window_is_too_narrow(drift, area):
+    model = eg.Process({"x": 0.0, "y": 0.0}, {"c": 1.0, "w": 1.0}, {"x": 1, "y": drift})
+
+    @quickly
+    @given(st.floats(10, 90), st.floats(-7, -4))
+    def check(centre, exponent):
+        found = model.with_params(c=centre, w=10.0**exponent).simulate(100).y.item()
+        assert found == pytest.approx(area, rel=1e-4)
+
+    check()
+
+
+def test_absorption_of_a_square_root(near):
+    """A squared Bessel process of dimension 1/2 has reached 0 by a time that is the inverse of a gamma."""
+    model = eg.Process({"x": 0.04}, drift={"x": 0.02}, noise={"x": "0.4*sqrt(x)"})
+    stopped = model.simulate(1, 10_000, rng=1, until="x <= 0").stop_time.notnull()
+    assert near(stopped, special.gammaincc(0.75, 0.5)) and not near(stopped, 0.5)
+
+
+def test_the_inverse_of_the_three_halves_model_is_a_square_root_process(near):
+    inverse = 1 / THREE_HALVES.simulate(1, 20_000, rng=1).v
+    assert near(inverse, 3 - 2 * math.exp(-2)) and not near(inverse, 2.6)
+
+
+def test_a_weibull_hazard_that_is_infinite_at_each_renewal(near):
+    failure = eg.Jump("0.5/sqrt(age)", {"n": 1, "age": "-age"})
+    model = eg.Process({"age": 0.0, "n": 0}, drift={"age": 1}, jumps=[failure])
+    assert near(model.simulate(1000, 10_000, rng=1, until="n >= 3").stop_time, 6)
+
+
+def test_many_jumps_between_outputs_leave_the_flow_accurate(near):
+    """Driven by a telegraph signal of the same rate, x is uniform."""
+    model = eg.Process({"x": 0.0, "on": 0}, drift={"x": "on - x"}, jumps=[eg.Jump(1, {"on": "1 - 2*on"})])
+    x = model.simulate(1000, 1000, rng=1).x
+    assert near(x**2, 1 / 3) and x.min() >= 0 and x.max() <= 1
+
+
+def test_a_far_horizon_leaves_the_way_to_the_boundary_accurate(near):
+    model = eg.Process({"x": 0.0, "area": 0.0}, drift={"x": 1, "area": "x^2"}, noise={"x": 1})
+    assert near(model.simulate(1e6, 20_000, rng=1, until="x >= 1").area, 1 / 3)
+
+
+def test_a_relaxation_oscillator():
+    """The value is LSODA's at a tolerance of 1e-12."""
+    result = VAN_DER_POL.simulate(3000)
+    assert result.attrs["method"] == "rosenbrock" and result.attrs["steps"] < 50_000
+    assert result.x.item() == pytest.approx(-1.5106069, rel=1e-6)
+
+
+def test_an_eccentric_orbit_closes():
+    drift = {"x": "u", "y": "v", "u": "-x/(x^2 + y^2)^1.5", "v": "-y/(x^2 + y^2)^1.5"}
+    result = eg.Process({"x": 0.01, "y": 0.0, "u": 0.0, "v": 199**0.5}, drift=drift).simulate(21 * math.pi)
+    assert result.attrs["method"] == "rk45" and result.attrs["steps"] < 50_000
+    assert result.x.item() == pytest.approx(-1.99, abs=1e-5) and abs(result.y.item()) < 1e-5
+
+
+def test_chaos_without_noise_warns():
+    drift = {"x": "10*(y - x)", "y": "x*(28 - z) - y", "z": "x*y - 8/3*z"}
+    with pytest.warns(eg.AccuracyWarning, match="chaotic"):
+        eg.Process({"x": 1.0, "y": 1.0, "z": 1.0}, drift=drift).simulate(60)
+
+
+def test_an_equality_is_met():
+    result = eg.Process({"x": 0.0}, drift={"x": 1.1}).simulate(9, until="x == 3")
+    assert result.stop_time.item() == pytest.approx(3 / 1.1)
+
+
+def test_ten_thousand_events_keep_time():
+    model = eg.Process({"x": 0.0}, drift={"x": "2 - x"}, events=[eg.Event({"x": 0}, when="x >= 1")])
+    assert model.simulate(10_000.5 * math.log(2)).x.item() == pytest.approx(2 - math.sqrt(2), abs=1e-5)
+
+
+@pytest.mark.parametrize(("method", "order"), [("rk45", 5), ("rosenbrock", 4)])
+def test_the_order_at_a_given_step(method, order):
+    model, steps = eg.Process({"x": 1.0}, drift={"x": "-2*t*x^2"}), 2.0 ** -np.arange(4, 7)
+    errors = [model.simulate(2, dt=dt, method=method).x.item() - 0.2 for dt in steps]
+    assert np.polyfit(np.log(steps), np.log(np.abs(errors)), 1)[0] == pytest.approx(order, abs=0.3)
+
+
+@pytest.mark.parametrize("size", [3, 26])
+def test_any_stable_linear_flow_is_its_matrix_exponential(size):
+    names = [f"x{i}" for i in range(size)]
+    drift = {x: f"a[{i}]*({names[i - 1]} - {x}) + b*({names[i - 2]} - {x})" for i, x in enumerate(names)}
+    start = np.cos(np.arange(size))
+    model = eg.Process(dict(zip(names, start, strict=True)), {"a": np.ones(size), "b": 1.0}, drift)
+
+    @settings(quickly, max_examples=12)
+    @given(st.integers(0, 2**32), st.floats(0, 7), st.floats(-12, 12))
+    def check(seed, stiffness, unit):
+        rates, one = 10 ** np.random.default_rng(seed).uniform(0, stiffness, size), np.eye(size)
+        matrix = rates[:, None] * (np.roll(one, -1, axis=1) - one) + np.roll(one, -2, axis=1) - one
+        result = model.with_params(a=rates / 10**unit, b=1 / 10**unit).simulate(0.3 * 10**unit)
+        np.testing.assert_allclose(
+            result.to_dataarray().values.ravel(), linalg.expm(0.3 * matrix) @ start, atol=3e-6
+        )
+
+    check()
+
+
+def test_the_same_bits_at_any_width_and_from_several_threads(monkeypatch):
+    def call(k):
+        return THREE_HALVES.with_params(k=k).simulate([0.5, 1], 300, rng=2, until="v > 5")
+
+    values = [1.0, 2.0, 3.0] * 2
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(call, values))
+    monkeypatch.setattr(Kernel, "width_for", lambda *_: 1)
+    for k, result in zip(values, together, strict=True):
+        xr.testing.assert_identical(result, call(k))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends itself a signal")
+def test_ctrl_c_ends_an_endless_pilot():
+    VAN_DER_POL.simulate(1)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        VAN_DER_POL.with_params(mu=1).simulate(1e9)
+        time.sleep(1)
+
+
+def test_a_run_that_would_never_end_is_refused():
+    with pytest.raises(eg.SimulationError, match=r"over 1e\+12 steps"):
+        VAN_DER_POL.with_params(mu=1).simulate(1e13)
