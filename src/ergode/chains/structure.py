@@ -51,12 +51,12 @@ def _small_classes(rates: np.ndarray) -> Classes:
     for _ in range(len(rates).bit_length()):
         reach = np.sign(reach @ reach)
     leaders, labels = np.unique((reach * reach.T).argmax(axis=1), return_inverse=True)
-    return Classes(labels, ~(reach > reach.T).any(axis=1)[leaders])
+    return Classes(labels, np.all(reach <= reach.T, axis=1)[leaders])
 
 
 def _fewer_links(links: np.ndarray) -> Matrix:
     """A sparse graph with the same classes. States linked both ways to one hub need no other links."""
-    hub = links.sum(axis=1, dtype=np.int32).argmax()
+    hub = int(links.sum(axis=1, dtype=np.int32).argmax())
     spokes = links[hub] & links[:, hub]
     spokes[hub] = False
     links[spokes] &= ~spokes
@@ -71,7 +71,7 @@ def reachable(rates: Matrix, sources: np.ndarray, backward: bool = False) -> np.
     if not sparse.issparse(rates):
         links = (rates > 0).T if backward else rates > 0
         while sources.any() and not found.all():
-            sources = links[sources].any(axis=0) & ~found
+            sources = np.any(links[sources], axis=0) & ~found
             found |= sources
         return found
     graph = with_extra_state(transposed(rates) if backward else rates, np.zeros(size), sources.astype(float))

@@ -49,13 +49,16 @@ class Sweeps:
         self._each(lambda part: _sort(rows[part], rows[part + 1], cursors[part], *fixed), parts)
 
     def _each(self, work: Callable[[int], Any], count: int) -> list:
-        return list((self._helpers.map if self._workers > 1 else map)(work, range(count)))
+        if self._workers == 1:
+            return [work(item) for item in range(count)]
+        # Not by `map`, which on Ctrl-C could cancel a run that a later one is waiting for.
+        return [future.result() for future in [self._helpers.submit(work, item) for item in range(count)]]
 
     def exact_product(self, vector: np.ndarray) -> np.ndarray:
         """One plain product in float64, without the diagonal."""
         sums, rows = np.zeros((2, self._size)), (0, self._size // 2, self._size)
         self._each(
-            lambda half: _push(self._arrays, *rows[half : half + 2], vector, self.totals, sums[half]), 2
+            lambda half: _push(self._arrays, rows[half], rows[half + 1], vector, self.totals, sums[half]), 2
         )
         return np.add(sums[0], sums[1], out=sums[0])
 
@@ -166,5 +169,5 @@ def _gather(
                 for offset in range(_GROUP):
                     link = _unsigned(group + offset)
                     add_scaled(sums, places[link], values, sources[link], weights[link])
-            for link in range(_unsigned(whole), _unsigned(high)):
-                add_scaled(sums, places[link], values, sources[link], weights[link])
+            for odd in range(whole, high):
+                add_scaled(sums, places[odd], values, sources[odd], weights[odd])
