@@ -69,7 +69,7 @@ def test_noise_that_grows_with_the_state_is_not_taken_for_jumps():
 
 def test_a_square_root_diffusion_that_touches_zero_has_no_jumps():
     result = statistics.coefficients(
-        simulate(eg.models.cir(sigma=0.4), 500, np.arange(1000) / 250, 9), bins=8
+        simulate(eg.models.cir(sigma=0.4), 2000, np.arange(1000) / 250, 9), bins=8
     )
     assert_recovered(result, drift=0.5 * (0.04 - result["x"]), diffusion=0.16 * result["x"], jump_rate=0)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 
 from ergode.chains.matrices import Matrix, off_diagonal, row_sums
 from ergode.chains.sweeps import Sweeps
@@ -72,8 +73,8 @@ def _dense_sweeps(rates: np.ndarray) -> Progress:
     exits = row_sums(rates)
     if exits.all():
         laws = random_starts(len(exits)).T / exits
-        while True:
-            before, laws = laws[0], laws @ rates / exits
+        while True:  # By SciPy's BLAS, whose threads are those that elimination would use next.
+            before, laws = laws[0], np.array([blas.dgemv(1.0, rates.T, law) for law in laws]) / exits
             yield laws[0].copy, spread(*laws), spread(laws[0], before)
 
 

@@ -43,9 +43,11 @@ def off_diagonal(matrix: Matrix) -> Matrix:
     return result
 
 
-def row_sums(matrix: Matrix) -> np.ndarray:
-    # A dense product would wake BLAS's threads, which then spin on the cores that ours need next.
-    return matrix @ np.ones(matrix.shape[1]) if sparse.issparse(matrix) else matrix.sum(axis=1, dtype=float)
+def row_sums(matrix: Matrix, weights: np.ndarray | None = None) -> np.ndarray:
+    """Or matrix @ weights. A dense product would wake NumPy's BLAS, which spins on cores needed next."""
+    if sparse.issparse(matrix):
+        return matrix @ (np.ones(matrix.shape[1]) if weights is None else weights.astype(float))
+    return matrix.sum(axis=1, dtype=float) if weights is None else np.einsum("ij,j", matrix, 1.0 * weights)
 
 
 def exit_rates(rates: Matrix) -> np.ndarray:
@@ -79,7 +81,7 @@ def restricted(rates: Matrix, keep: np.ndarray) -> tuple[Matrix, np.ndarray]:
         return rates, np.zeros(len(keep))
     kept = np.flatnonzero(keep)
     part = slice(kept[0], kept[-1] + 1) if len(kept) and kept[-1] - kept[0] < len(kept) else kept
-    leak = (rates @ (~keep).astype(float))[part]
+    leak = row_sums(rates, ~keep)[part]
     if isinstance(part, slice):
         inner = rates[part, part]
     else:

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from ergode.chains.evolution import evolve_continuous, evolve_discrete
 from ergode.chains.linear import LeakySystem
-from ergode.chains.matrices import Matrix, restricted, scaled, with_extra_state
+from ergode.chains.matrices import Matrix, restricted, row_sums, scaled, with_extra_state
 from ergode.chains.structure import Classes, reachable
 from ergode.errors import warn
 
@@ -42,10 +42,10 @@ def first_passage(rates: Matrix, start: np.ndarray, target: np.ndarray) -> Passa
     times = system.solve_left(start[live])
     # Certainty is a matter of structure: a chance of 1e-400 of getting lost still makes the mean infinite.
     if not lost.any() or not (
-        start[lost].any() or (rates @ lost)[live][reachable(inner, start[live] > 0)].any()
+        start[lost].any() or row_sums(rates, lost)[live][reachable(inner, start[live] > 0)].any()
     ):
         return Passage(1.0, float(times.sum()), float(times.sum()))
-    arriving = (rates @ target)[live]
+    arriving = row_sums(rates, target)[live]
     probability = min(float(start[target].sum() + times @ arriving), 1.0)
     if probability > _RAREST:
         return Passage(probability, np.inf, float(system.solve_left(times) @ arriving / probability))
@@ -78,7 +78,7 @@ def arrival_probability(rates: Matrix, target: np.ndarray, avoid: np.ndarray | N
     """From each state, the chance of reaching `target`, before `avoid` if that is given."""
     live = _on_the_way(rates, target, avoid)
     chances = target.astype(float)
-    chances[live] = LeakySystem(*restricted(rates, live)).solve_right((rates @ target)[live])
+    chances[live] = LeakySystem(*restricted(rates, live)).solve_right(row_sums(rates, target)[live])
     return np.minimum(chances, 1.0)
 
 
@@ -95,10 +95,10 @@ def mean_times(rates: Matrix, target: np.ndarray) -> np.ndarray:
 def absorption(rates: Matrix, classes: Classes) -> tuple[np.ndarray, np.ndarray]:
     """From each state, the chance of ending in each closed class, and the mean time to enter one."""
     transient = ~classes.recurrent
-    system, rows = LeakySystem(*restricted(rates, transient)), rates[np.flatnonzero(transient)]
+    system = LeakySystem(*restricted(rates, transient))
     chances = (classes.labels == np.flatnonzero(classes.closed)[:, None]).astype(float)
     for ends in chances:
-        ends[transient] = system.solve_right(rows @ ends)
+        ends[transient] = system.solve_right(row_sums(rates, ends)[transient])
     times = np.zeros(len(transient))
     times[transient] = system.solve_right(np.ones(transient.sum()))
     return np.minimum(chances.T, 1.0), times
