@@ -1,4 +1,4 @@
-"""Variables that no noise reaches, settled covariances, quantiles, ensembles of synthetic data, and stress."""
+"""Variables that no noise reaches, settled covariances, quantiles, synthetic data, and stress."""
 
 import _thread
 import threading

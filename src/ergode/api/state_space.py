@@ -119,6 +119,10 @@ class StateSpace:
         return tuple(self._observe)
 
     @property
+    def covariates(self) -> tuple[str, ...]:
+        return tuple(self._observations.covariates)
+
+    @property
     def _is_chain(self) -> bool:
         return not isinstance(self.hidden, Model)
 
@@ -330,7 +334,7 @@ class StateSpace:
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         own = {name: self.params[name] for name in self._own}
-        return type(self), (self.hidden, self._observe, own, self.reset, self._observations.covariates)
+        return type(self), (self.hidden, self._observe, own, self.reset, self.covariates)
 
 
 def _chain_class() -> type:

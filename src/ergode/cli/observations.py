@@ -29,7 +29,7 @@ class Columns:
         import pandas as pd
 
         names = list(model.observed if hasattr(model, "observed") else model.variables)
-        names += model._observations.covariates if hasattr(model, "observed") else ()
+        names += model.covariates if hasattr(model, "observed") else ()
         sources = self._sources(names)
         sheet = style.open(path, [*sources.values(), self.time])
         sheet = sheet if self.time else _with_dates(sheet, sources.values())

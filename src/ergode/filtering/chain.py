@@ -24,6 +24,7 @@ from ergode.engine.runner import Runner, require_memory
 from ergode.filtering import chain_logs
 from ergode.filtering.chain_logs import Links, Transitions
 from ergode.filtering.observations import Observations, Rows, distinct_gaps
+from ergode.filtering.structure import hoist
 from ergode.formulas.parameters import Parameters
 from ergode.paths.kernels import cached
 
@@ -87,9 +88,7 @@ def _describe_densities(observations: Observations, parameters: Parameters) -> N
             (density,) = graph.substitute(
                 [observations.log_density], {**parameters.loads(), "state": cast(state, FLOAT)}
             )
-            for each in graph.walk([density]):  # What depends only on the state is computed once, here.
-                if not each.varying and not each.is_constant:
-                    Variable(each, uniform=True)
+            hoist(density)
             with across(first, last) as row:
                 (value,) = graph.substitute([density], observations.load(parameters, row))
                 fail(~(value < np.inf), "density", row, state)

@@ -51,11 +51,20 @@ class _Part:
             if key in columns
         }
         self.symbols = graph.symbols_in(*self._entries.values())
+        # The entries of a matrix parameter are copied all at once: a row, a column and an index for each.
+        copies: dict[str, list[tuple[int, int, int]]] = {}
+        for place, each in list(self._entries.items()):
+            if each.operation == "element" and each.arguments[0].is_constant:
+                copies.setdefault(each.payload, []).append((*place, each.arguments[0].payload))
+                del self._entries[place]
+        self._copies = {name: np.transpose(places) for name, places in copies.items()}
 
     def evaluate(self, values: Mapping[str, Any]) -> np.ndarray:
         count = max((np.size(values[name]) for name in self.symbols), default=1)
         require_memory(24.0 * count * math.prod(self._shape), "Filter the rows in parts, with after=.")
         table = np.zeros((count, *self._shape))
+        for name, (rows, columns, indices) in self._copies.items():
+            table[:, rows, columns] = values[name][indices]
         for (row, column), value in zip(
             self._entries, graph.evaluate(self._entries.values(), values), strict=True
         ):

@@ -260,11 +260,14 @@ def _keep(
     swarm: Swarm, record: Record, row: int, side: int, resampled: int, begin: np.uint64, end: np.uint64
 ) -> None:
     for quantity in range(swarm.values.shape[1]):
+        kept, own = record.values[row, quantity], swarm.values[side, quantity]
         for particle in range(begin, end):
-            record.values[row, quantity, particle] = swarm.values[side, quantity, particle]
+            kept[particle] = own[particle]
+    weights, ancestors = record.weights[row], record.ancestors[row]
     for particle in range(begin, end):
-        record.weights[row, particle] = swarm.weights[particle]
-        record.ancestors[row, particle] = swarm.ancestors[particle] if resampled else np.int32(particle)
+        weights[particle] = swarm.weights[particle]
+    for particle in range(begin, end):
+        ancestors[particle] = swarm.ancestors[particle] if resampled else np.int32(particle)
 
 
 @without_allocation

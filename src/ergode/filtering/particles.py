@@ -24,7 +24,7 @@ from ergode.paths.methods import METHODS
 
 # A block's arrays stay in the first-level cache. Paths are dearer, so smaller blocks are worth sharing.
 _BLOCK, _SMALLEST_BLOCK_OF_PATHS = 1024, 128
-_VALUES_A_BATCH = 2**20
+_VALUES_A_BATCH = 2**19
 _STEPS_WORTH_A_THREAD = 2**20
 _MOST_REFINEMENTS = 4
 # Weighing is a short chain of dependent steps, which only many lanes at once can hide.
@@ -210,37 +210,41 @@ class ParticleFilter:
             weights = np.exp(self.swarm.log_weights - self.swarm.log_weights.max())
         return weights / weights.sum()
 
-    def run(self, keep: bool = False, count: int | None = None) -> loop.Record:
-        """Filter the next `count` rows, or all. With `keep`, the record has their particles."""
-        control, particles = self._room.control, self.settings.particles
-        first = int(control[loop.NOW])
-        last = min(first + (count or len(self.rows)), len(self.rows))
-        kept, quantities = (last - first) * keep, len(self.stages.quantities)
+    def run(self, keep: bool = False) -> loop.Record:
+        """Filter all rows. With `keep`, the record has their particles."""
+        record = self._record(len(self.rows) * keep)
+        self._filter(record, 0, len(self.rows))
+        return record
+
+    def batches(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Filter all rows, yielding a few at a time: the first's number, their particles and weights.
+
+        Each batch overwrites the last, since fresh memory would cost more than the filter.
+        """
+        count = max(_VALUES_A_BATCH // (self.settings.particles * (len(self.stages.quantities) + 2)), 2)
+        record = self._record(min(count, len(self.rows)))
+        for first in range(0, len(self.rows), count):
+            self._filter(record, first, min(first + count, len(self.rows)))
+            done = int(self._room.control[loop.NOW]) - first
+            yield first, record.values[:done], record.weights[:done]
+            if done < count:
+                return
+
+    def _record(self, kept: int) -> loop.Record:
+        particles, quantities = self.settings.particles, len(self.stages.quantities)
         require_memory(kept * particles * (8.0 * quantities + 20), "Use fewer particles or rows.")
-        record = loop.Record(
-            self.terms,
-            self.ess,
-            self.moments,
-            np.empty((kept, quantities, particles)),
-            np.empty((kept, particles)),
-            np.empty((kept, particles), np.int32),
+        values, weights = np.empty((kept, quantities, particles)), np.empty((kept, particles))
+        return loop.Record(
+            self.terms, self.ess, self.moments, values, weights, np.empty(weights.shape, np.int32)
         )
+
+    def _filter(self, record: loop.Record, first: int, last: int) -> None:
+        control = self._room.control
         while (row := control[loop.NOW]) < last and self.terms[row] != -np.inf:
             if control[loop.RESAMPLED] == loop.CHOSEN and self.swarm.thinning[0] >= self._most_thinning:
                 self._renew()
             starting = bool(row + self.rows.earlier == 0 and self._reset.any())
             self._advance(record, first, 1 if starting else last, reset=not starting)
-        return record
-
-    def batches(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Filter all rows, yielding a few at a time: the first's number, their particles and weights."""
-        count = max(_VALUES_A_BATCH // (self.settings.particles * (len(self.stages.quantities) + 2)), 2)
-        for first in range(0, len(self.rows), count):
-            record = self.run(keep=True, count=count)
-            done = int(self._room.control[loop.NOW]) - first
-            yield first, record.values[:done], record.weights[:done]
-            if done < len(record.values):
-                return
 
     @property
     def _most_thinning(self) -> float:

@@ -48,6 +48,11 @@ def _store(quantity: Any, particle: Expression, value: Any) -> None:
     Buffer("values")[particle + quantity * argument("stride", INT)] = value
 
 
+def _without(point: Formulas, cells: Mapping[str, int]) -> dict[str, Expression]:
+    """A parameter that particles carry is one of the cells."""
+    return {name: value for name, value in point.items() if name not in cells}
+
+
 def _larger(first: Expression, second: Expression) -> Expression:
     return where(first > second, first, second)
 
@@ -244,6 +249,7 @@ class Stages:
                 fail(~(values[-1] < np.inf), "proposal")
                 Buffer("log_weights")[particle] += values[-1]
 
+        structure.hoist(*graph.substitute(roots, _without(point, cells)))
         with across(0, where(count < slots, count, slots)) as slot:
             stream, normals = Stream(slot + source[0], source[1]), list[Expression]()
             with span(0, count, slots * (1 + paired)) as base, masked(slot + base < count):
@@ -262,10 +268,11 @@ class Stages:
                 self._observations.log_density,
                 *(term.expression for term in self._equations.lets.values()),
             ]
-            level = Buffer("level")[0]
+            level, formulas = Buffer("level")[0], graph.substitute(formulas, _without(point, cells))
+            structure.hoist(*formulas)
             with across(0, argument("count", INT)) as particle:
                 state = {name: _load(cell, particle) for name, cell in cells.items()}
-                density, *lets = graph.substitute(formulas, point | state)
+                density, *lets = graph.substitute(formulas, state)
                 fail(~(density < np.inf), "density", *state.values())
                 Buffer("log_weights")[particle] += density - level
                 for quantity, value in enumerate(lets, start=len(cells)):

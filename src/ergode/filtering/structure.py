@@ -11,6 +11,7 @@ from ergode.distributions.special import LOG_ROOT_TWO_PI
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, where
 from ergode.engine.functions import exp, isnan, log, multiply_add, total
+from ergode.engine.lanes import Variable
 from ergode.formulas.examples import has_draws
 
 # The coefficient of each unknown, and under None the rest.
@@ -19,6 +20,13 @@ Linear = dict[Expression | None, Expression]
 
 def draws_in(*roots: Expression) -> set[Expression]:
     return {each for each in graph.walk(roots) if each.operation == "draw"}
+
+
+def hoist(*roots: Expression) -> None:
+    """In a kernel: compute here, once, the parts that are alike in all lanes and have no symbol left."""
+    for each in graph.walk(roots):
+        if each.arguments and not each.varying and each.operation not in ("call", "output"):
+            Variable(each, uniform=True)
 
 
 def linear_forms(roots: Iterable[Expression], unknown: Callable[[Expression], bool]) -> list[Linear] | None:

@@ -17,7 +17,7 @@ from ergode.engine.kernel import Kernel
 from ergode.engine.runner import Runner
 from ergode.engine.streams import keys
 from ergode.fitting.coordinates import is_smooth
-from ergode.fitting.transitions import Moves, NoDensityError, Part, Route, Setting
+from ergode.fitting.transitions import Formula, Moves, NoDensityError, Part, Route, Setting
 from ergode.fitting.triangles import cholesky, determinant, dot, solve_lower
 
 # In steps of one variable: the most for one likelihood, and for the last, which is made only once.
@@ -194,20 +194,16 @@ class Bridges(Route):
         return sharper.log_likelihood(setting), variance / factor
 
 
-class EulerStep(Route):
+class EulerStep(Formula):
     """One normal step for each move. It is biased unless the rows lie close together."""
 
     name = "euler"
 
-    def __init__(self, part: Part, moves: Moves) -> None:
-        self.rows, self._moves, self._names = moves.rows, moves, part.names
+    def __init__(self, part: Part, moves: Moves, setting: Setting) -> None:
         length, root = symbol("the length"), cholesky(part.covariance)
         pairs = zip(part.names, part.drift, strict=True)
         noise = solve_lower(
             root, [symbol(f"next {name}") - symbol(name) - drift * length for name, drift in pairs]
         )
         scale = len(noise) / 2 * log(2 * math.pi * length) + log(determinant(root))
-        self._density = -dot(noise, noise) / (2 * length) - scale
-
-    def log_densities(self, setting: Setting) -> np.ndarray:
-        return graph.evaluate([self._density], setting.at(self._names, self._moves))[0]
+        super().__init__(-dot(noise, noise) / (2 * length) - scale, part.names, moves, setting)

@@ -1,7 +1,8 @@
 """The transition probabilities of a jump process on whole numbers, from its master equation.
 
-Each move gets a box of states round its two ends, wide enough that paths which leave it and still arrive do
-not count. Uniformization only adds positive numbers, so even a very unlikely move keeps its precision.
+Moves with one start and length share a box of states round their ends, wide enough that paths which leave it
+and still arrive do not count. Uniformization only adds positive numbers, so even a very unlikely move keeps
+its precision.
 """
 
 import functools
@@ -14,7 +15,7 @@ import numpy as np
 from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, cast, element, symbol, where
-from ergode.engine.functions import exp, log, maximum, multiply_add, total
+from ergode.engine.functions import exp, log, maximum, minimum, multiply_add, total
 from ergode.engine.kernel import Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, masked, repeat, span
 from ergode.engine.runner import Runner
@@ -34,14 +35,11 @@ def _describe_piece(move: Expression, piece: Expression, size: Expression) -> No
     """Carry the law in "mixed" over one piece of time: a Poisson mixture of a stochastic matrix's powers.
 
     "laws" has two vectors, each with "padding" zeros round it. Row k of "shares" is the chance of arriving
-    by jump k, and the last that of staying. After the last piece, only the move's end is mixed.
+    by jump k, and the last that of staying. The last piece mixes only the states that were seen.
     """
     laws, mixed, shares, kinds = Buffer("laws"), Buffer("mixed"), Buffer("shares"), argument("kinds", INT)
-    padding, fastest, end = (
-        argument("padding", INT),
-        element("fastest", move),
-        element("ends", 2 * move + 1, INT),
-    )
+    padding, fastest, base = argument("padding", INT), element("fastest", move), element("edges", move, INT)
+    lowest, highest = (element("ends", 3 * move + side, INT) for side in (1, 2))
     jumps, is_last = (
         fastest * element("lengths", move) / argument("pieces", INT),
         piece + 1 == argument("pieces", INT),
@@ -49,10 +47,13 @@ def _describe_piece(move: Expression, piece: Expression, size: Expression) -> No
     here, there = Variable(padding, uniform=True), Variable(2 * padding + size, uniform=True)
     count, log_weight = Variable(0.0, uniform=True), Variable(-jumps, uniform=True)
     with across(0, size) as state:
-        laws[state + padding], mixed[state] = mixed[state], mixed[state] * exp(-jumps)
+        laws[state + padding] = chance = mixed[state + base]
+        mixed[state + base] = chance * exp(-jumps)
 
     def goes_on() -> Expression:
-        negligible = maximum(where(is_last, 1e-12 * mixed[end], 1e-25), 1e-290)
+        negligible = maximum(
+            where(is_last, 1e-12 * minimum(mixed[base + lowest], mixed[base + highest]), 1e-25), 1e-290
+        )
         return (count.value < jumps) | (exp(log_weight.value) > negligible)
 
     with repeat(goes_on):
@@ -67,12 +68,12 @@ def _describe_piece(move: Expression, piece: Expression, size: Expression) -> No
         count.value += 1
         log_weight.value += log(jumps / count.value)
         here.value, there.value, weight = sink, source, Variable(exp(log_weight.value), uniform=True).value
-        with across(where(is_last, end, 0), where(is_last, end + 1, size)) as state:
-            mixed[state] = multiply_add(weight, laws[state + sink], mixed[state])
+        with across(where(is_last, lowest, 0), where(is_last, highest + 1, size)) as state:
+            mixed[state + base] = multiply_add(weight, laws[state + sink], mixed[state + base])
 
 
 def _describe_moves() -> None:
-    """The "chances" of some moves. "rates" is by piece of time, kind of jump and state, the total last."""
+    """The laws in some boxes. "rates" is by piece of time, kind of jump and state, the total last."""
     kinds, states = argument("kinds", INT), argument("states", INT)
     with span(argument("first", INT), argument("last", INT)) as move:
         base = element("edges", move, INT)
@@ -80,7 +81,7 @@ def _describe_moves() -> None:
         with across(0, 2 * size + 3 * argument("padding", INT)) as place:
             Buffer("laws")[place] = 0.0
         with across(0, size) as state:
-            Buffer("mixed")[state] = where(state == element("ends", 2 * move, INT), 1.0, 0.0)
+            Buffer("mixed")[state + base] = where(state == element("ends", 3 * move, INT), 1.0, 0.0)
         with span(0, argument("pieces", INT)) as piece:
             first = base + piece * (kinds + 1) * states
             with across(0, size) as state:
@@ -93,7 +94,6 @@ def _describe_moves() -> None:
                         rate.value = Buffer("rates")[state + (first + kind * states - offset)]
                     Buffer("shares")[state + kind * size] = rate.value * scale
             _describe_piece(move, piece, size)
-        Buffer("chances")[move] = Buffer("mixed")[element("ends", 2 * move + 1, INT)]
 
 
 @functools.cache
@@ -161,11 +161,11 @@ class Counts(Route):
         )
         self._is_timed = "t" in graph.symbols_in(*self._rates)
         self._pieces = 2 ** (level + 1) if self._is_timed else 1
-        table = np.vstack(
-            [moves.start, moves.end, np.round(np.log(moves.length), 9), moves.time * self._is_timed]
-        )
-        _, firsts, self._copies = np.unique(table, axis=1, return_index=True, return_inverse=True)
-        self._distinct = moves.among(firsts)
+        keys = np.vstack([moves.start, np.round(np.log(moves.length), 9), moves.time * self._is_timed])
+        self._order, self._boxes = np.lexsort(keys), np.empty(len(moves.rows), np.int64)
+        is_new = np.diff(keys[:, self._order], prepend=np.nan).any(axis=0)
+        self._firsts, self._boxes[self._order] = np.flatnonzero(is_new), is_new.cumsum() - 1
+        self._distinct = moves.among(self._order[self._firsts])
         self._lay_out(setting)
         work = np.nansum(self._costs(self._tabulated(setting))[1])
         if work > _MOST_WORK:
@@ -183,25 +183,32 @@ class Counts(Route):
             rates[:, kind] = rate
         return rates
 
+    def _extremes(self, values: np.ndarray) -> list[np.ndarray]:
+        """From a value for each move to the least and the greatest in each box."""
+        return [
+            each.reduceat(values[..., self._order], self._firsts, axis=-1)
+            for each in (np.minimum, np.maximum)
+        ]
+
     def _lay_out(self, setting: Setting) -> None:
         moves, changes = self._distinct, self._changes
-        everyone = np.arange(len(moves.rows))
-        rates = np.fmax(
-            *(self._evaluated(setting, each, everyone, 4).mean(axis=0) for each in (moves.start, moves.end))
-        )
+        everyone, corners = np.arange(len(moves.rows)), [moves.start, *self._extremes(self._moves.end)]
+        rates = np.fmax.reduce([self._evaluated(setting, each, everyone, 4).mean(axis=0) for each in corners])
         spread = np.sqrt(np.square(changes).T @ np.nan_to_num(rates[:-1]).clip(0) * moves.length)
         turns = (changes.min(axis=0) < 0) & (changes.max(axis=0) > 0)
         margin = turns[:, None] * np.ceil(1.5**self._level * (2 * spread + 3 * abs(changes).clip(0, 2).max()))
         axes = _spanning(changes, np.argsort(turns, kind="stable").tolist())
-        low = (np.minimum(moves.start, moves.end) - margin)[axes]
-        widths = (np.maximum(moves.start, moves.end) + margin)[axes] - low + 1
+        low = (np.min(corners, axis=0) - margin)[axes]
+        widths = (np.max(corners, axis=0) + margin)[axes] - low + 1
         if not widths.prod(axis=0).sum() * (len(changes) + 1) * self._pieces < _MOST_RATES:
             raise NoDensityError("too many states lie between its rows")
         strides = np.cumprod(widths, axis=0) / widths
         self._edges = np.append(0, np.cumsum(widths.prod(axis=0))).astype(np.int64)
         self._offsets = np.ascontiguousarray((changes[:, axes] @ strides).T, np.int64)
-        ends = [((each[axes] - low) * strides).sum(axis=0) for each in (moves.start, moves.end)]
-        self._ends = np.ascontiguousarray(np.rint(ends).T, np.int64)
+        starts = ((moves.start[axes] - low) * strides).sum(axis=0)
+        ends = ((self._moves.end[axes] - low[:, self._boxes]) * strides[:, self._boxes]).sum(axis=0)
+        self._ends = np.rint(np.column_stack([starts, *self._extremes(ends)])).astype(np.int64)
+        self._targets = self._edges[self._boxes] + np.rint(ends).astype(np.int64)
         self._explore(setting, axes, low, widths)
 
     def _explore(self, setting: Setting, axes: list[int], low: np.ndarray, widths: np.ndarray) -> None:
@@ -224,8 +231,8 @@ class Counts(Route):
             cells, owners = reached[fresh], owners[sources[new]]
             states = states[:, sources[new]] + changes[kinds[new]].T
         self._owners = np.repeat(np.arange(len(moves.rows)), np.diff(self._edges))
-        last = self._edges[:-1] + self._ends[:, 1]
-        self._arrives = self._open[-1, last] & (abs(self._states[:, last] - moves.end) < 1e-9).all(axis=0)
+        misses = abs(self._states[:, self._targets] - self._moves.end)
+        self._arrives = self._open[-1, self._targets] & (misses < 1e-9).all(axis=0)
 
     def _tabulated(self, setting: Setting) -> np.ndarray:
         rates = self._evaluated(setting, self._states, self._owners, self._pieces)
@@ -233,7 +240,7 @@ class Counts(Route):
         return rates
 
     def _costs(self, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each move: the fastest rate, which is NaN if some rate is invalid, and the multiplications."""
+        """For each box: the fastest rate, which is NaN if some rate is invalid, and the multiplications."""
         totals = np.where(rates.min(axis=(0, 1)) >= 0, rates[:, -1].max(axis=0), np.nan)
         fastest = np.maximum(np.maximum.reduceat(totals, self._edges[:-1]), 1e-200)
         steps = fastest * self._distinct.length + 20 * self._pieces
@@ -244,25 +251,25 @@ class Counts(Route):
         fastest, costs = self._costs(rates)
         if not costs.sum() < 2 * _MOST_WORK:
             return np.where(np.isfinite(fastest), -np.inf if costs.sum() < np.inf else 0.0, np.nan)[
-                self._copies
+                self._boxes
             ]
-        chances, sizes, padding = np.empty(len(costs)), np.diff(self._edges), int(abs(self._offsets).max())
-        arguments = {"rates": rates, "fastest": fastest, "lengths": self._distinct.length, "chances": chances}
+        mixed, sizes, padding = np.empty(self._edges[-1]), np.diff(self._edges), int(abs(self._offsets).max())
+        arguments = {"rates": rates, "fastest": fastest, "lengths": self._distinct.length, "mixed": mixed}
         arguments |= {"edges": self._edges, "offsets": self._offsets, "ends": self._ends, "padding": padding}
         arguments |= {"pieces": len(rates), "kinds": len(self._changes), "states": rates.shape[2]}
 
         def solve(first: int, last: int) -> None:
             size = sizes[first:last].max()
-            room = {"laws": 2 * size + 3 * padding, "mixed": size, "shares": size * rates.shape[1]}
+            room = {"laws": 2 * size + 3 * padding, "shares": size * rates.shape[1]}
             own = {name: np.empty(length) for name, length in room.items()} | {"first": first, "last": last}
             _kernel().launch(arguments | own, size, _WIDE_LANES)
 
         if costs.sum() < 2 * _WORK_PER_CHUNK:
-            solve(0, len(chances))
+            solve(0, len(sizes))
         else:
             chunks = min(costs.sum() / _WORK_PER_CHUNK, 16)
-            list(Runner(progress=False).map(solve, len(chances), math.ceil(len(chances) / chunks)))
-        return np.where(self._arrives, np.log(chances), -np.inf)[self._copies]
+            list(Runner(progress=False).map(solve, len(sizes), math.ceil(len(sizes) / chunks)))
+        return np.where(self._arrives, np.log(mixed[self._targets]), -np.inf)
 
     def refined(self, setting: Setting) -> Self | None:
         try:

@@ -12,6 +12,7 @@ from ergode.engine.lanes import Buffer, Variable, argument, span
 from ergode.fitting.transitions import NoDensityError, Record, Setting
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parameters import Parameters
+from ergode.paths.kernels import cached
 
 
 def _describe(steps: Mapping[str, Expression], observed: Sequence[str], parameters: Parameters) -> None:
@@ -39,7 +40,8 @@ class Recursion:
             raise NoDensityError(
                 f"{self._names[0]!r} has no column, and a gap or a random start hides its value"
             )
-        self._kernel = Kernel(functools.partial(_describe, steps, observed, setting.parameters))
+        describe = functools.partial(_describe, steps, observed, setting.parameters)
+        self._kernel = cached(setting.equations.cache, (Recursion, *observed), lambda: Kernel(describe))
 
     def __call__(self, setting: Setting) -> dict[str, np.ndarray]:
         """Their values in each row."""

@@ -18,7 +18,7 @@ from ergode.fitting.coordinates import exponent_in, flattened
 from ergode.fitting.counts import Counts
 from ergode.fitting.gaussian import LinearGaussian
 from ergode.fitting.recursion import Recursion
-from ergode.fitting.steps import Steps, gaussian_moments
+from ergode.fitting.steps import gaussian_moments, step_route
 from ergode.fitting.transitions import Constants, Leap, NoDensityError, Part, Record, Route, Setting
 from ergode.fitting.vanishing import with_grids
 from ergode.formulas.discrete import DiscreteEquations
@@ -100,7 +100,7 @@ def route_for(names: list[str], record: Record, setting: Setting, method: str | 
     if method == "euler":
         if part.jumps or any(walls.confines for walls in part.walls.values()):
             raise NoDensityError("an Euler step has no jumps and no walls", "Leave out method.")
-        return EulerStep(part, record.moves())
+        return EulerStep(part, record.moves(), setting)
     _require_bridgeable(part)
     powers = _noise_exponents(equations, part, record)
     even = cached(equations.cache, (flattened, *names, None, *powers), lambda: flattened(part, powers))
@@ -201,7 +201,7 @@ def _discrete_route(
             return LinearGaussian(
                 record, Constants([*chain(*drift), *noise]), [False] * len(names), discrete=True
             )
-    return Steps(formulas, record.moves(longest=1), recursion)
+    return step_route(formulas, record.moves(longest=1), setting, recursion)
 
 
 def _closed_form(equations: Equations, part: Part) -> Callable[[Record], Route] | None:

@@ -4,9 +4,10 @@ Each observed value is solved for the draw behind it. What is left must be a sum
 whole draws, which are summed over.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,9 @@ from ergode.engine.expression import BOOL, Expression, cast, symbol, where
 from ergode.engine.functions import exp, expm1, isnan, log, log1p, rint
 from ergode.filtering.structure import linear_forms
 from ergode.fitting.recursion import Recursion
-from ergode.fitting.transitions import Moves, NoDensityError, Route, Setting
+from ergode.fitting.transitions import Formula, Moves, NoDensityError, Route, Setting
 from ergode.fitting.triangles import cholesky, determinant, dot, solve_lower
+from ergode.paths.kernels import cached
 
 # A formula and the value that it took.
 Equation = tuple[Expression, Expression]
@@ -95,8 +97,14 @@ def _groups(equations: Sequence[Equation]) -> list[list[Equation]]:
     return [members for _, members in groups]
 
 
-def _plain(log_density: Expression, continuous: int = 0) -> Density:
-    return lambda values: (graph.evaluate([log_density], values)[0], continuous)
+class _Plain(NamedTuple):
+    """A `Density` that is one expression."""
+
+    log_density: Expression
+    continuous: int = 0
+
+    def __call__(self, values: Mapping[str, Any]) -> tuple[Any, Any]:
+        return graph.evaluate([self.log_density], values)[0], self.continuous
 
 
 def _product(factors: Sequence[Density]) -> Density:
@@ -108,11 +116,17 @@ def _product(factors: Sequence[Density]) -> Density:
             logs, continuous = np.where(logs == -np.inf, logs, logs + more), continuous + count
         return logs, continuous
 
-    return factors[0] if len(factors) == 1 else density
+    plain = [each for each in factors if isinstance(each, _Plain)]
+    if len(plain) < len(factors):
+        return density
+    joint = functools.reduce(
+        lambda logs, more: where(logs == -math.inf, logs, logs + more), (each.log_density for each in plain)
+    )
+    return _Plain(joint, sum(each.continuous for each in plain))
 
 
 def _density(equations: Sequence[Equation], depth: int = 0) -> Density:
-    return _product([_group(group, depth) for group in _groups(equations)] or [_plain(cast(0.0))])
+    return _product([_group(group, depth) for group in _groups(equations)] or [_Plain(cast(0.0))])
 
 
 def _group(equations: list[Equation], depth: int) -> Density:
@@ -121,7 +135,7 @@ def _group(equations: list[Equation], depth: int) -> Density:
     if not draws:
         ((formula, value),) = equations
         matches = abs(formula - value) <= _ROUNDING * (abs(value) + 1e-3)
-        return _plain(where(matches, 0.0, where(isnan(formula), math.nan, -math.inf)))
+        return _Plain(where(matches, 0.0, where(isnan(formula), math.nan, -math.inf)))
     for position, (formula, value) in enumerate(equations):
         if len(own := _draws(formula)) == 1 and (drawn := _inverse(formula, symbol("value"))) is not None:
             return _solved(own[0], drawn, value, equations[:position] + equations[position + 1 :], depth)
@@ -146,7 +160,7 @@ def _solved(
     if law.is_whole:
         drawn = where(abs(drawn - rint(drawn)) <= 1e-6, rint(drawn), drawn)
     log_density = law.logpdf(drawn) + (0.0 if law.is_whole else log(abs(slope)))
-    own = _plain(where(isnan(drawn), -math.inf, log_density), 1 - law.is_whole)
+    own = _Plain(where(isnan(drawn), -math.inf, log_density), 1 - law.is_whole)
     return _product([own, _density(_replaced(rest, draw, drawn), depth)]) if rest else own
 
 
@@ -157,7 +171,7 @@ def _gaussian(equations: list[Equation], draws: list[Expression]) -> Density | N
     root = cholesky(moments[1])
     noise = solve_lower(root, [value - mean for (_, value), mean in zip(equations, moments[0], strict=True)])
     size = len(equations)
-    return _plain(-dot(noise, noise) / 2 - log(determinant(root)) - size * math.log(2 * math.pi) / 2, size)
+    return _Plain(-dot(noise, noise) / 2 - log(determinant(root)) - size * math.log(2 * math.pi) / 2, size)
 
 
 def _branched(equations: list[Equation], condition: Expression, depth: int) -> Density:
@@ -177,12 +191,12 @@ def _summed(equations: list[Equation], draw: Expression, depth: int) -> Density:
     law, name = distribution_of(draw), f"count {depth}"
     if isinstance(law, Bernoulli):  # With numbers in its place, a branch or a term can drop out.
         sides = [
-            _product([_plain(law.logpdf(cast(side))), _density(_switched(equations, draw, side), depth)])
+            _product([_Plain(law.logpdf(cast(side))), _density(_switched(equations, draw, side), depth)])
             for side in (0.0, 1.0)
         ]
         return lambda values: _sum(*map(np.stack, _aligned(*(side(values) for side in sides))))
     term = _product(
-        [_plain(law.logpdf(symbol(name))), _density(_replaced(equations, draw, symbol(name)), depth)]
+        [_Plain(law.logpdf(symbol(name))), _density(_replaced(equations, draw, symbol(name)), depth)]
     )
     reach = [cast(each) for each in (law.support()[1], law.mean() + 12 * law.var() ** 0.5 + 20)]
 
@@ -239,28 +253,45 @@ def gaussian_moments(
     return means, [[dot(first, second) for second in factors] for first in factors]
 
 
-class Steps(Route):
-    """`formulas` gives the next value of each named variable. Every move is one step.
+def step_route(
+    formulas: Mapping[str, Expression], moves: Moves, setting: Setting, recursion: Recursion | None
+) -> Route:
+    """`formulas` gives the next value of each named variable, and `recursion` those that have no column."""
+    equations = [(formula, symbol(f"next {name}")) for name, formula in formulas.items()]
+    density = cached(setting.equations.cache, (step_route, *formulas), lambda: _density(_as_coins(equations)))
 
-    `recursion` supplies the variables that have no column.
-    """
+    def unseen(setting: Setting) -> dict[str, np.ndarray]:
+        return (
+            {}
+            if recursion is None
+            else {name: each[moves.rows - 1] for name, each in recursion(setting).items()}
+        )
+
+    if isinstance(density, _Plain):
+        return Formula(density.log_density, list(formulas), moves, setting, unseen)
+    return _Sums(density, list(formulas), moves, unseen)
+
+
+class _Sums(Route):
+    """A density that sums over whole draws, or has branches."""
 
     def __init__(
         self,
-        formulas: Mapping[str, Expression],
+        density: Density,
+        names: list[str],
         moves: Moves,
-        recursion: Recursion | None,
+        unseen: Callable[[Setting], dict[str, np.ndarray]],
     ) -> None:
-        self._recursion = recursion
-        self.rows, self._moves, self._names = moves.rows, moves, list(formulas)
-        equations = [(formula, symbol(f"next {name}")) for name, formula in formulas.items()]
-        self._density = _density(_as_coins(equations))
+        self.rows, self._moves, self._names, self._density, self._unseen = (
+            moves.rows,
+            moves,
+            names,
+            density,
+            unseen,
+        )
         largest = abs(moves.end).max(initial=0) + abs(moves.start).max(initial=0)
         self._extent = {"the largest": largest, "the shape": moves.rows.shape}
 
     def log_densities(self, setting: Setting) -> np.ndarray:
-        values = setting.at(self._names, self._moves) | self._extent
-        if self._recursion is not None:
-            values |= {name: each[self.rows - 1] for name, each in self._recursion(setting).items()}
-        logs, _ = self._density(values)
+        logs, _ = self._density(setting.at(self._names, self._moves) | self._extent | self._unseen(setting))
         return np.broadcast_to(logs, self.rows.shape)

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ergode.engine import graph
-from ergode.engine.expression import FLOAT, Expression
+from ergode.engine.expression import FLOAT, INT, Expression
+from ergode.engine.kernel import Kernel
+from ergode.engine.lanes import Buffer, across, argument
+from ergode.filtering.structure import hoist
 from ergode.formulas.equations import Equations
 from ergode.formulas.parameters import Parameters
 from ergode.formulas.walls import Walls
+from ergode.paths.kernels import cached
 
 USE_A_FILTER = "Describe how it is observed with StateSpace(model, observe=...), and fit that."
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -184,3 +188,45 @@ class Route:
     def measured(self, setting: Setting) -> tuple[float, float]:
         """The log-likelihood as precisely as one call can afford, and its Monte Carlo variance."""
         return self.log_likelihood(setting), 0.0
+
+
+def _kernel(density: Expression, names: Sequence[str], parameters: Parameters) -> Kernel:
+    def describe() -> None:
+        (formula,) = graph.substitute([density], parameters.loads())
+        hoist(formula)
+        with across(0, argument("count", INT)) as move:
+            point = {name: Buffer(f"value {name}")[move] for name in names}
+            Buffer("logs")[move] = graph.substitute([formula], point | parameters.load_pieces(point["t"]))[0]
+
+    return Kernel(describe)
+
+
+class Formula(Route):
+    """A log density that is one expression, of the symbols of `Setting.at` and any that `extras` gives."""
+
+    def __init__(
+        self,
+        density: Expression,
+        names: Sequence[str],
+        moves: Moves,
+        setting: Setting,
+        extras: Callable[[Setting], Mapping[str, np.ndarray]] = lambda _: {},
+    ) -> None:
+        self.rows, self._extras = moves.rows, extras
+        values = {"the length": moves.length, "t": moves.time, **extras(setting)}
+        for name, start, end in zip(names, moves.start, moves.end, strict=True):
+            values |= {name: start, f"next {name}": end}
+        self._arguments = {f"value {name}": np.ascontiguousarray(each) for name, each in values.items()}
+        self._kernel = cached(
+            setting.equations.cache,
+            (Formula, id(density), *values),
+            lambda: (_kernel(density, list(values), setting.parameters), density),
+        )[0]
+
+    def log_densities(self, setting: Setting) -> np.ndarray:
+        logs = np.empty(len(self.rows))
+        extras = {f"value {name}": each for name, each in self._extras(setting).items()}
+        self._kernel.launch(
+            setting.buffers | self._arguments | extras | {"logs": logs, "count": len(logs)}, len(logs)
+        )
+        return logs
