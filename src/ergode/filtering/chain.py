@@ -7,7 +7,7 @@ gives up if a state becomes so unlikely that underflow could matter, and `chain_
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -186,7 +186,9 @@ class HiddenChain:
             with contextlib.suppress(Fault):
                 table, peaks, sums = self._table(), np.empty(len(self.rows)), np.empty(len(self.rows))
                 advance = self._recursion(self._matrix, table, table, sums, 1)
-                for first, last in self._fill(table, peaks):  # Other threads work ahead of this one.
+                # The others work ahead of this thread, which is the bottleneck and must keep its core.
+                others = replace(self, runner=replace(self.runner, threads=max(self.runner.workers - 1, 1)))
+                for first, last in others._fill(table, peaks):
                     advance(first, last)
                 return Posterior(np.add(peaks, np.log(sums, out=sums), out=peaks), table)
         logs = self.log_densities().T.copy()
