@@ -246,3 +246,9 @@ def test_a_quantile_of_counts_is_the_same_alone_and_among_many(law):
         np.testing.assert_array_equal(found[:12], [law.ppf(level) for level in chosen[:12]])
     assert (law.cdf(found) >= chosen).all()
     assert (law.cdf(found - 1) < chosen).all()
+
+
+@pytest.mark.parametrize("odd", [3.5, np.nan, np.inf, 1e300])
+def test_the_cdf_of_counts_is_the_same_alone_and_among_many(odd):
+    points, law = np.append(odd, np.random.default_rng(1).uniform(-3, 50, 2000)), eg.Binomial(40, 0.3)
+    np.testing.assert_array_equal(law.cdf(points)[:60], [law.cdf(point) for point in points[:60]])

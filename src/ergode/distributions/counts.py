@@ -29,10 +29,19 @@ _CHEAP_TABLE = 500
 
 
 class Count(Distribution):
-    """A law on whole numbers whose moments are cheap, and so can guide the search for a quantile."""
+    """A law on whole numbers with cheap moments. Many points in a short range share one table of the cdf."""
 
     _whole = True
     _range = (0.0, np.inf)
+
+    def _cdf(self, x: Any) -> Any:
+        if traced(x) or self.shape or np.size(x) <= _CHEAP_TABLE:
+            return super()._cdf(x)
+        whole = np.floor(x)
+        first, last = whole.min(), whole.max()
+        if not last - first < whole.size / 2:
+            return super()._cdf(x)
+        return super()._cdf(first + np.arange(last - first + 1))[(whole - first).astype(np.int64)]
 
     def _quantile(self, q: Any) -> Any:
         if traced(q):
