@@ -6,7 +6,6 @@ NumPy's vectorised functions might beat it, NumPy on two threads runs too, and t
 """
 
 import math
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -205,9 +204,6 @@ def job_slower_tiers():
     model = eg.Process({"x": 0.0}, drift={"x": root_by_iteration}, noise={"x": 1.0})
     rival = numba_rival(lambda x, y, z, w: (x + compiled(x) * DT + ROOT * z, y), (0.0, 0.0), 1)
     yield compare("A drift with a `while` loop (scalar tier)", model, {"Numba": rival})
-    with warnings.catch_warnings(action="ignore"):
-        model = eg.Process({"x": 0.0}, drift={"x": lambda x: -special.j1(x)}, noise={"x": 1.0})
+    model = eg.Process({"x": 0.0}, drift={"x": lambda x: -special.j1(x)}, noise={"x": 1.0})
     rival = numpy_rival(lambda x, z: x - special.j1(x) * DT + ROOT * z, 0.0, 16_000)
-    yield compare(
-        "A drift that calls SciPy (interpreter), 16,000 paths", model, {"NumPy": rival}, paths=16_000
-    )
+    yield compare("A drift that calls scipy.special, 16,000 paths", model, {"NumPy": rival}, paths=16_000)

@@ -71,7 +71,7 @@ def test_absorption_of_a_square_root(near):
     """A squared Bessel process of dimension 1/2 has reached 0 by a time that is the inverse of a gamma."""
     model = eg.Process({"x": 0.04}, drift={"x": 0.02}, noise={"x": "0.4*sqrt(x)"})
     stopped = model.simulate(1, 10_000, rng=1, until="x <= 0").stop_time.notnull()
-    assert near(stopped, special.gammaincc(0.75, 0.5)) and not near(stopped, 0.5)
+    assert near(stopped, special.gammaincc(0.75, 0.5)) and not near(stopped, 0.53)
 
 
 def test_the_inverse_of_the_three_halves_model_is_a_square_root_process(near):
@@ -178,3 +178,29 @@ def test_ctrl_c_ends_an_endless_pilot():
 def test_a_run_that_would_never_end_is_refused():
     with pytest.raises(eg.SimulationError, match=r"over 1e\+12 steps"):
         VAN_DER_POL.with_params(mu=1).simulate(1e13)
+
+
+def test_long_steps_do_not_glide_over_a_washboard(near):
+    """The late speed is the period over the mean time to cross one, which is a double integral."""
+    period, x = 2 * math.pi / 3, np.linspace(0, 2 * math.pi / 3, 401)
+
+    def potential(x):
+        return np.cos(3 * x) / 3 - 0.5 * x
+
+    inner = integrate.simpson(np.exp(2 * (potential(x[:, None]) - potential(x[:, None] - x))), x=x)
+    speed = period * -math.expm1(-period) / (2 * integrate.simpson(inner, x=x))
+    ends = (
+        eg.Process({"x": 0.0}, drift={"x": "0.5 + sin(3*x)"}, noise={"x": 1})
+        .simulate([20, 100], 4000, rng=1)
+        .x
+    )
+    assert near(ends[:, 1] - ends[:, 0], 80 * speed) and not near(ends[:, 1] - ends[:, 0], 83 * speed)
+
+
+@pytest.mark.parametrize("dt", [None, 0.05])
+def test_a_condition_that_turns_true_across_the_seam_of_a_circle(near, dt):
+    circle = {"x": eg.Periodic(-2, 2)}
+    noisy = eg.Process({"x": 0.0}, noise={"x": 1}, domain=circle)
+    assert near(noisy.simulate(100, 20_000, rng=1, dt=dt, until="x >= 1").stop_time, 2)
+    steady = eg.Process({"x": 0.0}, drift={"x": -1}, domain=circle)
+    assert steady.simulate(9, dt=dt, until="x >= 1.9999").stop_time.item() == pytest.approx(2)

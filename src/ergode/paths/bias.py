@@ -13,6 +13,8 @@ _TOLERANCE_PER_STEP = 1e-10
 _SIGNIFICANT_ERRORS = 4.0
 _WILD_RATIO = 6.0
 _SHRINKING = 0.85
+# Other times are looked at only in case the runs agree at the outputs by accident.
+_WEIGHT_BETWEEN_OUTPUTS = 0.2
 # The spread of each measure for a normal law: one that hardly varies must not be held to less.
 _USUAL_SPREADS = np.array([1.0, 1.4, 0.58, 0.27])[:, None, None]
 
@@ -44,7 +46,8 @@ def _is_wild(coarse: np.ndarray, fine: np.ndarray) -> bool:
 class Judge:
     """Compares means, variances and bounded measures of shape. The arrays are (path, quantity, time)."""
 
-    def __init__(self, form: Form, paths: float) -> None:
+    def __init__(self, form: Form, paths: float, wanted: np.ndarray) -> None:
+        self._weights = np.where(wanted, 1.0, _WEIGHT_BETWEEN_OUTPUTS)
         self._paths, self._flowing = (
             paths,
             [form.cells[name] - len(form.counts) for name in form.equations.flowing],
@@ -98,4 +101,4 @@ class Judge:
         mean, spread = _mean_and_spread(measures[:, 1] - measures[:, 0])
         size, error = np.abs(mean) / tolerance, spread / (tolerance * standard.shape[-1] ** 0.5)
         least = np.maximum((size - _SIGNIFICANT_ERRORS * error).max(axis=(0, 1)), 0.0)
-        return Bias(least, (size + error).max(axis=(0, 1)))
+        return Bias(least * self._weights, (size + error).max(axis=(0, 1)) * self._weights)

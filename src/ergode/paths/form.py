@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field
 
 from ergode.engine import graph
-from ergode.engine.expression import Expression, rebuild
+from ergode.engine.expression import Expression, rebuild, symbol
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import NonNegative
@@ -13,6 +13,8 @@ from ergode.formulas.timing import switches_in
 
 # A list of events holds the state after each only for this many variables.
 _MOST_LOGGED_VARIABLES = 64
+# Each circle in a condition triples its code.
+_MOST_UNWRAPPED = 2
 
 
 def _two_sided(each: Expression) -> Expression | None:
@@ -25,6 +27,22 @@ def _two_sided(each: Expression) -> Expression | None:
     if right.operation == "absolute":
         return rebuild(each, (left, right.arguments[0])) | rebuild(each, (left, -right.arguments[0]))
     return None
+
+
+def _unwrapped(condition: Expression, equations: Equations) -> Expression:
+    """The condition for up to a turn beyond each circle's seam, where a step ends before it is wrapped."""
+    waves = {each for each in graph.walk([condition]) if each.operation in ("sin", "cos")}
+    plain = set(graph.walk([condition], waves))
+    circles = [name for name in equations.flowing if name in equations.walls and equations.walls[name].wraps]
+    for name in [name for name in circles if symbol(name) in plain][:_MOST_UNWRAPPED]:
+        walls, value = equations.walls[name], symbol(name)
+        period = walls.high - walls.low
+        below, above = value + period < walls.high, value >= walls.high
+        lower, higher = (
+            graph.substitute([condition], {name: value + shift})[0] for shift in (period, -period)
+        )
+        condition = (below & lower) | (above & higher) | (~below & ~above & condition)
+    return condition
 
 
 @dataclass(frozen=True)
@@ -109,7 +127,8 @@ class Form:
 
     @functools.cached_property
     def watched(self) -> list[Expression]:
-        return graph.rewrite((term.value for term in self.conditions), _two_sided)
+        found = graph.rewrite((term.value for term in self.conditions), _two_sided)
+        return [_unwrapped(condition, self.equations) for condition in found]
 
     @functools.cached_property
     def has_breaks(self) -> bool:

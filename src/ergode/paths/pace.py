@@ -27,6 +27,7 @@ _APPROACH = 0.999
 _DEVIATIONS = 4.0
 # Slopes by each variable are taken only while they come to about this many operations.
 _MOST_OPERATIONS = 30_000
+_MOST_NOISY_SWITCHES = 100
 _CHAINS = 4
 
 
@@ -98,10 +99,12 @@ class Pace:
             if any(part in self._moving for part in each.arguments):
                 self._moving.add(each)
                 self._read(each)
-        # A wave alone shows itself to the pilot. Inside a peak or a switch, only its crest may matter.
-        for each in graph.walk([*(inner for inner, _ in self.rooms), *self.levels.values()]):
-            if each.operation in ("sin", "cos") and each in self._moving:
-                self.rooms.append((each.arguments[0], cast(0.5)))
+        # The pilot scans waves in time. Inside a peak or a switch, though, only the crest may matter.
+        inside = set(graph.walk([*(inner for inner, _ in self.rooms), *self.levels.values()]))
+        for each in graph.walk(roots):
+            is_wave = each.operation in ("sin", "cos") and each in self._moving
+            if is_wave and (each in inside or each not in self._scheduled):
+                self.rooms.append((each.arguments[0], cast(0.5 if each in inside else 1.5)))
         blurred = [
             each for each in (*(u for u, _ in self.rooms), *self.levels.values()) if each in self._noisy
         ]
@@ -224,6 +227,7 @@ class Pace:
     def targets(self) -> list[tuple[Expression, Expression]]:
         """Where a flat level would not do: the speed of getting there, and of feeling a bend or a corner."""
         switches = [each for each in graph.walk(self._equations.dynamics) if each in self._blurred]
+        switches = switches if len(switches) <= _MOST_NOISY_SWITCHES else []
         found = [*self._targets(self._form.watched, self._flip), *self._targets(switches, self._reach)]
         if self._form.until is not None:
             # Trials cannot tell long steps apart if paths stop within the first. So steps grow with the time.

@@ -97,13 +97,16 @@ def choose(form: Form, system: System, times: np.ndarray, request: Request, runn
         times,
         _FEWEST_CONTROLLED_STEPS if teams[0][0][0] in CONTROLLED else request.fewest_steps,
     )
+    wanted = times[np.searchsorted(times, schedule.times)] == schedule.times
     searches: list[Search] = []
     waiting = iter(teams)
     while True:
         if not searches or searches[-1].struggles:
             for method, adapts in next(waiting, []):
                 searches.append(
-                    Search(Trials(form, method, adapts, system, schedule, request.paths, runner), steps)
+                    Search(
+                        Trials(form, method, adapts, system, schedule, wanted, request.paths, runner), steps
+                    )
                 )
         # Always the one that is cheapest so far, so that a hopeless scheme costs no more than the best.
         search = min(searches, key=lambda each: each.cost)

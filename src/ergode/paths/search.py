@@ -52,7 +52,7 @@ class Search:
         self.choice: Choice | None = None
         self.error: PathError | None = None
         self.struggles = False
-        self._judge = bias.Judge(self._form, max(trials.paths, FEWEST_PATHS_ASSUMED))
+        self._judge = bias.Judge(self._form, max(trials.paths, FEWEST_PATHS_ASSUMED), trials.wanted)
         self._late_faults, self._regriddings, self._allowed = 0, 0, float(_FIRST_EXTRA_STEPS)
         self._excesses: list[float] = []
         self._targets: list[np.ndarray] = []
@@ -189,7 +189,9 @@ class Search:
         fine = np.maximum(np.ceil(guard * self._schedule.lengths / self._schedule.stops[-1]), steps)
         size = min(trials.size(self._counts), _GUARD_PATHS)
         runs = trials.observe(target, size), trials.observe(np.append(fine, target[-1]), size)
-        found = bias.Judge(self._form, FEWEST_PATHS_ASSUMED).compare(*runs, guard * trials.slowdown)
+        found = bias.Judge(self._form, FEWEST_PATHS_ASSUMED, trials.wanted).compare(
+            *runs, guard * trials.slowdown
+        )
         return found is None or found.least.max() > 3
 
     def _settle(self, counts: np.ndarray, settled: bool) -> None:

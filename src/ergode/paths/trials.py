@@ -22,6 +22,7 @@ _INTERPRETER_SLOWDOWN = 1000
 class Trials:
     """`paths` are those of the real run, or 0 for so few that trials are sized by their own cost alone.
 
+    `wanted` says which of the schedule's times are outputs of the real run.
     A trial's `counts` are its steps in each segment and, last, their density where they adapt.
     """
 
@@ -30,6 +31,7 @@ class Trials:
     adapts: bool
     system: System
     schedule: Schedule
+    wanted: np.ndarray
     paths: int
     runner: Runner
     boost: int = 1

@@ -1,29 +1,12 @@
 """Inside a kernel: fire events, and stop a path when `until` holds."""
 
-from ergode.engine import graph, operations
-from ergode.engine.expression import FLOAT, INT, Expression, element
-from ergode.engine.functions import any_of, isnan
+from ergode.engine import graph
+from ergode.engine.expression import INT, Expression, element
+from ergode.engine.functions import any_of
 from ergode.engine.lanes import Buffer, Variable, repeat, when
-from ergode.formulas.scope import Term
 from ergode.paths.path import Path
 
 MOST_CASCADING_ROUNDS = 1000
-
-
-def _undefined(term: Term) -> Expression:
-    """A comparison with NaN is merely false, which would hide it."""
-    comparisons = (each for each in _logic(term.value) if each.operation in operations.COMPARISONS)
-    sides = {side: None for each in comparisons if len({*each.arguments}) > 1 for side in each.arguments}
-    inner = (side.arguments[0] if side.operation == "absolute" else side for side in sides)
-    computed = (side for side in inner if side.kind is FLOAT and side.operation != "symbol")
-    return term.failed | any_of(map(isnan, computed))
-
-
-def _logic(condition: Expression) -> list[Expression]:
-    """The parts that are always looked at: the second half of `a and b` may rely on the first."""
-    if condition.operation in ("and", "or", "not", "where"):
-        return _logic(condition.arguments[0])
-    return [condition]
 
 
 class Triggers:
@@ -54,7 +37,7 @@ class Triggers:
 
     def _holds(self, position: int) -> Expression:
         term = self._path.form.conditions[position]
-        undefined = _undefined(term)
+        undefined = term.failed
         holds, undefined = graph.substitute(
             [term.value, undefined], self._path.point(sorted(graph.symbols_in(term.value, undefined)))
         )
