@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ergode.api.process import Process
 from ergode.errors import ModelError, choices
 from ergode.formulas.parameters import brief
@@ -115,7 +117,8 @@ def _side(side: str, text: str) -> Counter[str]:
 def _jump(name: str, used: Counter[str], made: Counter[str], rate: Any, varying: Collection[str]) -> Jump:
     change = {each: made[each] - used[each] for each in (*used, *made) if made[each] != used[each]}
     given = rate.formula if isinstance(rate, Rate) else rate
-    if isinstance(given, numbers.Real) and (given < 0 or not given <= sys.float_info.max):
+    number = given.item() if isinstance(given, np.generic) else given  # A float32 would overflow beside max.
+    if isinstance(number, numbers.Real) and (number < 0 or not number <= sys.float_info.max):
         raise ModelError(
             f"The rate of the reaction {name!r} is {brief(given)}. It must be finite and not negative."
         )
