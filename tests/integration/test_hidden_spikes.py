@@ -35,6 +35,7 @@ def assert_found(found, exact):
         ("1 + 1e-8/pi/(1e-16 + (x - 0.3)^2)", {"x": UNIT}, 2 - 1e-8 / math.pi / 0.21),
         ("1 + 1e10*(sum((x - 0.3)^2) < 1e-10)", [UNIT] * 2, 1 + math.pi),
         ("1e8 if 0.3 < x < 0.3 + 1e-8 else 1", {"x": UNIT}, 2),
+        ("exp(-x^2) + 1e-8/pi/(1e-16 + (x - 1)^2)", {"x": LINE}, ROOT_PI + 1),
         ("1 + 1e9*exp(-1e9*x)", {"x": UNIT}, 2),
         ("1 - 1e7*exp(-1e14*(x - 0.3)^2)", {"x": UNIT}, 1 - ROOT_PI),
         ("(1 - exp(-1e8*x^2)) / x^2", {"x": LINE}, 2e4 * ROOT_PI),
@@ -62,6 +63,17 @@ def test_even_points_do_miss_it():
 )
 def test_on_the_log_scale(logarithm, exact):
     assert_found(eg.integrate(logarithm, [LINE] * 4, log=True, rng=1), math.log(exact))
+
+
+def test_the_terms_of_a_likelihood_are_not_spikes():
+    y = np.array([-21, -20.5, -19, 19.5, 20, 21.5])
+
+    def logarithm(m):
+        return np.sum(np.log(np.exp(-((y - m[0]) ** 2)) + np.exp(-((y - m[1]) ** 2)) + 1e-300))
+
+    found = eg.integrate(logarithm, [(-25, 25)] * 2, log=True, rng=1)
+    assert_found(found, math.log(2 * math.pi / 3) - 3 * y[:3].var() - 3 * y[3:].var())
+    assert found.details.get("peaks", 0) <= 2
 
 
 def spike_on_a_slope(centre, decades, seed=1):

@@ -156,17 +156,17 @@ class Integrand:
     def _values(self, points: np.ndarray) -> dict[str, Any]:
         return self.parameters.at() | dict(zip(self.box.names, points.T, strict=True))
 
-    def evaluate(self, roots: Iterable[Expression], points: np.ndarray) -> np.ndarray:
-        """(root, point), for a few points, by NumPy."""
-        values = graph.evaluate(roots, self._values(points))
+    def evaluate(self, roots: Iterable[Expression], points: np.ndarray, **more: np.ndarray) -> np.ndarray:
+        """(root, point), for a few points, by NumPy. `more` has the values of further symbols."""
+        values = graph.evaluate(roots, self._values(points) | more)
         table = np.empty((len(values), len(points)))
         for row, each in enumerate(values):
             table[row] = each
         return table
 
-    def log_sizes(self, points: np.ndarray) -> np.ndarray:
+    def log_sizes(self, points: np.ndarray, **more: np.ndarray) -> np.ndarray:
         """The logarithms of the magnitudes, (component, point)."""
-        table = self.evaluate([self.inside, *self.components], points)
+        table = self.evaluate([self.inside, *self.components], points, **more)
         with np.errstate(all="ignore"):
             return np.where(table[0], table[1:] if self.log else np.log(abs(table[1:])), -np.inf)
 

@@ -51,8 +51,8 @@ def chance(through: Map, box: Box, peak: Peak) -> float:
     return float(np.prod(spans))
 
 
-def is_narrow(box: Box, peak: Peak) -> bool:
-    return chance(Map.against(np.zeros((len(box), 2))), box, peak) < _BROAD
+def is_narrow(box: Box, peak: Peak, share: float = _BROAD) -> bool:
+    return chance(Map.against(np.zeros((len(box), 2))), box, peak) < share
 
 
 def summit(integrand: Integrand) -> float:

@@ -11,16 +11,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ergode.engine import graph
-from ergode.engine.expression import BOOL, FLOAT, Expression, cast, element, symbol, where
+from ergode.engine.expression import BOOL, FLOAT, Expression, cast, element, rebuild, symbol, where
 from ergode.engine.functions import expm1, log, log1p, maximum, minimum, pick, total
 from ergode.integration import peaks
 from ergode.integration.integrand import Integrand
 from ergode.integration.peaks import Peak
 
-MOST_SPIKES = 64
+_FEW_SPIKES, _MOST_SPIKES = 4, 64
 _PROBES, _FAR_PROBES, _FAR = 512, 16, 1e12
 # A part of the formula is looked into if fewer probes than this carry its weight.
 _FEW_PROBES = 12
+# It is in plain view if it makes most of the integrand at this share of some probes.
+_VISIBLE, _PROBES_FOR_SLOPES = 0.1, 64
+# Even points do find a spike that fills this share of the box, but a map of its own is quicker.
+_WORTH_A_LAYER = 5e-3
 _FACTORS = frozenset({"multiply", "divide", "negative", "cast", "and"})
 # Of the range of a condition's margin, the share that climbers resolve.
 _FINEST_MARGIN = 1e-14
@@ -92,7 +96,8 @@ def _stands_out(integrand: Integrand, lowered: Integrand, found: list[Peak]) -> 
     points = np.array([peak.centre for peak in found]) + noise * [peak.widths / 2 for peak in found]
     points = np.clip(points, integrand.box.buffers["least"], integrand.box.buffers["greatest"])
     high, low = (each.log_sizes(points.reshape(-1, points.shape[-1])) for each in (integrand, lowered))
-    return (high > low + 1e-9).any(axis=1)
+    # A log likelihood is full of small ridges, such as those of logaddexp.
+    return (high > low + (1.0 if integrand.log else 1e-9)).any(axis=1)
 
 
 def _suspects(integrand: Integrand, roots: list[Expression]) -> list[Expression]:
@@ -131,14 +136,44 @@ def _bumps(integrand: Integrand) -> Iterator[_Bump]:
     far = np.where(box.open_ends > 0, box.origins + _FAR * (points - box.origins), points)[:_FAR_PROBES]
     guides = [_margin(each) if each.kind is BOOL else _log_size(each) for each in suspects]
     table = integrand.evaluate(guides, np.concatenate([points, far]))
-    rare = [at for at, heights in enumerate(table) if _is_rare(suspects[at], heights, stretches)]
-    for at in rare if len(rare) <= MOST_SPIKES else []:
-        if suspects[at].kind is BOOL:
-            bump = _unusual_region(integrand, suspects[at], guides[at], table[at, :_PROBES])
+    rare = {
+        node: cast(bool((heights > 0).sum() > (heights < 0).sum()) if node.kind is BOOL else 0.0)
+        for node, heights in zip(suspects, table, strict=True)
+        if _is_rare(node, heights, stretches)
+    }
+    if len(rare) > _MOST_SPIKES:
+        return
+    # Many such parts are likely the terms of a mixture's likelihood, which overlap and make poor layers.
+    hidden = (
+        _without_slopes(integrand, rare, points[:_PROBES_FOR_SLOPES]) if len(rare) > _FEW_SPIKES else rare
+    )
+    for node, guide, heights in zip(suspects, guides, table, strict=True):
+        if node not in hidden:
+            continue
+        if node.kind is BOOL:
+            found = _small_region(integrand, -guide if rare[node].payload else guide, heights[:_PROBES])
         else:
-            bump = _Bump(suspects[at], cast(0.0), _peaks_of(integrand, guides[at]))
-        if any(peaks.is_narrow(box, peak) for peak in bump.peaks):
-            yield bump
+            found = _peaks_of(integrand, guide)
+        if any(peaks.is_narrow(box, peak, _WORTH_A_LAYER) for peak in found):
+            yield _Bump(node, rare[node], found)
+
+
+def _without_slopes(
+    integrand: Integrand, flats: dict[Expression, Expression], points: np.ndarray
+) -> set[Expression]:
+    """The nodes that hardly any of the points would miss. Climbers on the integrand find the others."""
+    numbers, done = {node: at for at, node in enumerate(flats)}, dict[Expression, Expression]()
+    for each in graph.walk(integrand.components):
+        done[each] = rebuild(each, tuple(done[argument] for argument in each.arguments))
+        if each in flats:
+            done[each] = where(symbol("_ergode_flat") == numbers[each], flats[each], done[each])
+    switched = integrand.with_components(done[each] for each in integrand.components)
+    which = np.arange(len(flats) + 1).repeat(len(points))
+    sizes = switched.log_sizes(np.tile(points, (len(flats) + 1, 1)), _ergode_flat=which)
+    sizes = sizes.reshape(len(sizes), -1, len(points))
+    # Climbers follow the largest component, so it must show in all.
+    shares = (sizes[:, :-1] < sizes[:, -1:] - 1).mean(axis=2).min(axis=0)
+    return {node for node, share in zip(flats, shares, strict=True) if share < _VISIBLE}
 
 
 def _is_hidden(integrand: Integrand) -> bool:
@@ -200,15 +235,11 @@ def _margin(condition: Expression) -> Expression:
     return margins[condition]
 
 
-def _unusual_region(integrand: Integrand, node: Expression, margin: Expression, heights: np.ndarray) -> _Bump:
-    """The small region in which a condition has its unusual value, if there is one."""
-    usual = bool((heights > 0).sum() > (heights < 0).sum())
-    margin, unit = (
-        -margin if usual else margin,
-        _FINEST_MARGIN * np.median(abs(heights[np.isfinite(heights)])),
-    )
+def _small_region(integrand: Integrand, margin: Expression, heights: np.ndarray) -> list[Peak]:
+    """Peaks that fill the region in which the margin is above 0, if there is one."""
+    unit = _FINEST_MARGIN * np.median(abs(heights[np.isfinite(heights)]))
     top = peaks.summit(_guided(integrand, margin / unit)) * unit
-    return _Bump(node, cast(usual), _peaks_of(integrand, margin / top) if 0 < top < np.inf else [])
+    return _peaks_of(integrand, margin / top) if 0 < top < np.inf else []
 
 
 def _guided(integrand: Integrand, guide: Expression) -> Integrand:
