@@ -62,6 +62,12 @@ def test_many_unknowns_stay_with_metropolis_if_nuts_would_fail(density):
     assert result.attrs["method"] == "metropolis"
 
 
+def test_one_bad_entry_among_many_good_ones_is_named():
+    conditionals = {"x": "Normal(0*y, 1)", "y": "Normal(0.999*y, 1)"}
+    with pytest.warns(eg.AccuracyWarning, match="y has an R-hat"):
+        eg.gibbs(conditionals, {"x": np.zeros(40), "y": 0}, draws=300, warmup=10, rng=1)
+
+
 def test_a_nan_that_warm_up_met_among_the_likely_points_is_reported():
     with pytest.raises(ValueError, match="NaN"):
         eg.sample("-x^2/2 + 0*sqrt(3 - x)", {"x": 0}, draws=1, chains=1, warmup=5000, rng=1)

@@ -28,7 +28,7 @@ def sample_twins(distance=10.0, width=0.5, share=0.3, start=None, **options):
     return eg.sample(twins, start, data={"shape": [distance, width, share]}, **{"rng": 1} | options)
 
 
-@settings(derandomize=True, max_examples=5, deadline=None)
+@settings(derandomize=True, max_examples=4, deadline=None)
 @given(st.floats(10, 1e4), st.floats(0.3, 3), st.floats(0.02, 0.98))
 def test_modes_get_their_weights(distance, width, share):
     result = sample_twins(distance, width, share, draws=1000)

@@ -58,8 +58,9 @@ def sample(
         data: Numbers and arrays that formulas take by name.
         bounds: `(low, high)` by name, with None for no bound. The Jacobian is added for you.
         let: Named intermediate values, which the result also holds unless they are long.
-        method: "metropolis", "slice", "nuts", "tempering" or "smc". Left out, it is Metropolis, or NUTS
-            given a gradient, or for over 50 unknowns and a density that can be differentiated.
+        method: "metropolis", "jumping", "slice", "nuts", "tempering" or "smc". Left out, it is Metropolis,
+            with jumps if scouts find separate modes; or NUTS given a gradient, or for over 50 unknowns
+            and a density that can be differentiated.
         draws: For each chain, after warm-up. Left out, the run goes on until every R-hat is under 1.01
             and every effective size is over 2,000, or until a budget ends.
         warmup: Sweeps for tuning. Left out, as many as it takes.

@@ -49,7 +49,8 @@ def labelled(chains: Chains, trace: np.ndarray, attrs: Mapping[str, Any]) -> xr.
     }
     # Numbers and flat arrays, so that a result can be continued after a trip through a file.
     saved = {f"{_SETTING}{name.replace(' ', '_')}": value for name, value in chains.settings.items()}
-    saved |= {"state": chains.state.ravel(), "drawn": chains.drawn, "limits": _limits(chains)}
+    state = chains.state[: chains.sampler.lasting].ravel()
+    saved |= {"state": state, "drawn": chains.drawn, "limits": _limits(chains)}
     saved["unknowns"] = " ".join(unknown.name for unknown in chains.sampler.layout)
     indexes = {name: PandasIndex(pd.RangeIndex(length), name) for name, length in lengths.items()}
     tree = xr.DataTree()
@@ -84,7 +85,7 @@ def restore(chains: Chains, result: xr.DataTree, method: str) -> np.ndarray:
     )
     if (
         method != result.attrs["method"]
-        or np.size(saved["state"]) != chains.sampler.rows * shape[0]
+        or np.size(saved["state"]) != chains.sampler.lasting * shape[0]
         or not np.array_equal(saved["limits"], _limits(chains))
         or {unknown.name for unknown in layout} != set(posterior.data_vars)
     ):
@@ -92,7 +93,8 @@ def restore(chains: Chains, result: xr.DataTree, method: str) -> np.ndarray:
             f"To continue a run, keep all its chains, and pass the same method ({result.attrs['method']!r}), "
             "bounds and let as before."
         )
-    chains.state = np.array(saved["state"]).reshape(-1, shape[0])
+    chains.state = np.zeros((chains.sampler.rows, shape[0]))
+    chains.state[: chains.sampler.lasting] = np.reshape(saved["state"], (-1, shape[0]))
     for name, value in saved.items():
         if str(name).startswith(_SETTING):
             own = str(name).removeprefix(_SETTING).replace("_", " ")

@@ -5,7 +5,8 @@ Arrays of draws are `(quantity, chain, draw)`.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import fft, special
@@ -100,14 +101,19 @@ def _diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.where(constant, np.nan, r_hat), np.where(constant, 1.0, bulk), np.where(constant, 1.0, tail)
 
 
+def _in_blocks(compute: Callable[[np.ndarray], Any], draws: np.ndarray) -> np.ndarray:
+    """On the split chains of as many quantities at a time as fit in the cache."""
+    block = max(1, _NUMBERS_AT_A_TIME // draws[0].size)
+    with np.errstate(all="ignore"):
+        parts = [compute(split(draws[start : start + block])) for start in range(0, len(draws), block)]
+    return np.concatenate(parts, axis=-1)
+
+
 def diagnose(draws: np.ndarray) -> Diagnosis:
     """All NaN if the chains are too short to split."""
     if draws.shape[-1] < LEAST_DRAWS:
         return Diagnosis(*np.full((3, len(draws)), np.nan))
-    block = max(1, _NUMBERS_AT_A_TIME // draws[0].size)
-    with np.errstate(all="ignore"):
-        parts = [_diagnose(split(draws[start : start + block])) for start in range(0, len(draws), block)]
-    return Diagnosis(*np.concatenate(parts, axis=1))
+    return Diagnosis(*_in_blocks(_diagnose, draws))
 
 
 def glance(trace: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -137,5 +143,4 @@ def size_for_mean(draws: np.ndarray) -> np.ndarray:
     """The effective size of the values themselves, which gives the error of their mean."""
     if draws.shape[-1] < LEAST_DRAWS:
         return np.full(len(draws), np.nan)
-    with np.errstate(all="ignore"):
-        return np.concatenate([effective_size(split(each[None])) for each in draws])
+    return _in_blocks(effective_size, draws)

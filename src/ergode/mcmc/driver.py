@@ -58,6 +58,11 @@ class Sampler(abc.ABC):
     def rows(self) -> int: ...
 
     @property
+    def lasting(self) -> int:
+        """How many of the rows a run needs if it is to be continued."""
+        return self.rows
+
+    @property
     def watched(self) -> range:
         """The rows that warm-up records in place of the unknowns."""
         return range(self.size)

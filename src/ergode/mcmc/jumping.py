@@ -150,12 +150,15 @@ class _Atlas:
         return np.median(ratios.reshape(-1, _CHAINS_FOR_A_MODE), axis=1)
 
     def worst_covered(self, scouts: np.ndarray) -> np.ndarray:
-        """A scout from among the few that the fitted laws explain least, unless they explain it well."""
+        """A few of the scouts that the fitted laws explain least, unless they explain them well."""
         gaps = scouts[self._size : 2 * self._size] - self.means[..., None]
         weights = self.log_masses() - self.chains.settings["log volumes"]
         expected = np.logaddexp.reduce(self._log_fitted(np.linalg.solve(self.roots, gaps)) + weights[:, None])
         surprises = scouting.levels(self._plain, scouts) - expected
-        worst = np.argsort(-surprises)[len(surprises) // _STRAYS_ONE_IN :][:1]
+        skipped, count = len(surprises) // _STRAYS_ONE_IN, len(self.means)
+        worst = np.argsort(-surprises)[skipped :: skipped + 1][
+            : min(1 + count // 3, scouting.MOST_MODES - count)
+        ]
         return scouts[:, worst[surprises[worst] > _SURPRISING]]
 
     def deal(self, count: int) -> None:

@@ -109,7 +109,7 @@ def switch(chains: Chains, method: str) -> None:
         chains.cost *= sampler.rungs
     elif isinstance(sampler, NoUTurnSampler):
         chains.state = np.concatenate([places, np.zeros((sampler.rows - len(places), chains.count))])
-        chains.settings = chains.settings | stretching(np.empty(0), np.empty(0)) | {"deepest": FIRST_DEPTH}
+        chains.settings = chains.settings | stretching(np.empty(0), np.empty(0)) | {"deepest": DEEPEST}
         chains.state[first.after_place] = sampler.size**-0.25
         chains.cost *= 30
     elif isinstance(sampler, SliceSampler):
@@ -205,6 +205,8 @@ def _in_one_frame(chains: Chains, method: str, plan: Plan, spent: int) -> Warm:
             warmup.settle(chains, 5 * size, min(allowed / 3, 100) * size, wanted, rate, True, True)[0] // size
         )
     switch(chains, method)
+    if method == "nuts":
+        chains.settings["deepest"] = FIRST_DEPTH
     limit = min(stopping.budget(chains) / 2, 3000 if method == "nuts" else 2000 * sweep * (size + 25))
     most = (allowed - spent) * sweep if exact else limit
     first = {"nuts": 20, "tempering": 500 * size}.get(method, 20 + 4 * size)

@@ -100,9 +100,13 @@ class NoUTurnSampler(Whitened):
         return self.watched.stop
 
     @property
+    def lasting(self) -> int:
+        return self.after_place + 4
+
+    @property
     def watched(self) -> range:
         """The point at which the last step began, and the gradient there."""
-        return range(self.after_place + 4, self.after_place + 4 + 2 * self.size)
+        return range(self.lasting, self.lasting + 2 * self.size)
 
     def step(self, frame: Frame, count: Expression) -> None:
         size, stream, own = self.size, frame.stream, frame.state.part(self.after_place, 4)

@@ -10,7 +10,7 @@ from ergode.mcmc.metropolis import SINGLE_SCALES
 from ergode.mcmc.target import factor_of
 
 MOST_MODES = 32
-_FEWEST_SCOUTS, _MOST_SCOUTS, _MOST_PARTIES = 16, 256, 6
+_FEWEST_SCOUTS, _MOST_SCOUTS, _MOST_PARTIES = 16, 256, 24
 _SWEEPS, _FIRST_ROUNDS, _MOST_ROUNDS = 15, 2, 20
 _VISITS, _SWEEPS_A_VISIT = 16, 30
 # How far scouts start, in standard deviations; and on the real line that bounds are mapped to.
@@ -35,12 +35,14 @@ def find_modes(chains: Chains) -> np.ndarray | None:
     if not (strays := _are_parted(chains, scouts, home)).any():
         return None
     modes = _distinct(chains, np.hstack([home, _climbed(chains, scouts[:, strays], _MOST_ROUNDS)]))
+    fruitless = 0
     for _ in range(_MOST_PARTIES):
-        if not 1 < (known := modes.shape[1]) <= MOST_MODES:
+        # The more modes there are, the easier it is for one party to miss the last.
+        if not 1 < (known := modes.shape[1]) <= MOST_MODES or fruitless > known // 6:
             break
         scouts = _climbed(chains, _party(chains, modes, 2 * count, generator), _MOST_ROUNDS)
-        if (modes := _distinct(chains, np.hstack([modes, scouts]))).shape[1] <= known:
-            break
+        modes = _distinct(chains, np.hstack([modes, scouts]))
+        fruitless = 0 if modes.shape[1] > known else fruitless + 1
     return modes if modes.shape[1] > 1 or _are_parted(chains, chains.state, modes).any() else None
 
 
