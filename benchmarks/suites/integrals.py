@@ -1,11 +1,12 @@
 """Integrals and expectations.
 
 Ergode runs with its defaults and a tolerance, on an integrand written in NumPy. Each rival gets the same
-integrand in its own batch form, with settings and a number of points found beforehand, for free, as the
-least that reach the tolerance. Times are means over 8 seeds, and the answers give the root mean square of
-the true relative errors. Multilevel `expect` runs once. One level takes the fewest steps whose bias is half
-the tolerance, on a part of the paths, and its time is scaled to a sampling error of the whole tolerance.
-Coverage is the share of 200 seeds whose 95% interval holds the true value.
+integrand in its own batch form, with settings and a number of points found beforehand, for free, as the least
+that reach the tolerance. Times are means over 8 seeds, and the answers give the root mean square of the true
+relative errors. Multilevel `expect` runs once, and may choose antithetic paths. One level takes plain paths
+and is told the fewest steps whose bias is half the tolerance, which `expect` has to find and confirm. It runs
+a part of the paths, and its time is scaled to a sampling error of the whole tolerance. Coverage is the share
+of 200 seeds whose 95% interval holds the true value.
 """
 
 import math

@@ -112,7 +112,7 @@ class PathLevels(Levels):
     def _chunk_size(self, term: Term, count: int) -> int:
         width, cost = len(self._form.cells) + math.prod(self.shape), self.cost(term)
         most = min(_VALUES_PER_CHUNK / width, _STEPS_PER_CHUNK / cost, count / 8)
-        least = _SMALLEST_CHUNK if self.method == "gillespie" else min(2**18 / cost, 8192)
+        least = _SMALLEST_CHUNK if self.method == "gillespie" else min(2**19 / cost, 2**15)
         return int(max(most, least, 16)) // 16 * 16
 
     def sample(self, term: Term, first: int, count: int) -> tuple[Moments, ...]:
