@@ -28,7 +28,7 @@ def sample(
         list[str] | None, typer.Option(metavar="NAME", help="A whole-number unknown.")
     ] = None,
     method: Annotated[
-        str | None, typer.Option(help="metropolis, slice, nuts or tempering; chosen for you if left out.")
+        str | None, typer.Option(help="metropolis, jumping, slice, nuts or tempering; chosen if left out.")
     ] = None,
     draws: Annotated[int | None, common.count_option("For each chain; until converged if left out.")] = None,
     warmup: Annotated[int | None, common.count_option("Sweeps for tuning; as needed if left out.")] = None,
