@@ -5,6 +5,7 @@ They take "values", a block of `(quantity, particle)` with rows "stride" apart, 
 
 import copy
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,10 +17,23 @@ from ergode.distributions import distribution_of, realize
 from ergode.distributions.continuous import FromNormal
 from ergode.engine import graph
 from ergode.engine.expression import FLOAT, INT, Expression, cast, element, symbol, where
-from ergode.engine.functions import any_of, exp, isfinite, isnan, multiply_add, rint, sqrt, total
+from ergode.engine.functions import (
+    any_of,
+    exp,
+    from_bits,
+    horner,
+    isfinite,
+    isnan,
+    multiply_add,
+    rint,
+    sqrt,
+    to_bits,
+    total,
+)
 from ergode.engine.kernel import Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, fail, masked, span, when
 from ergode.engine.streams import Stream
+from ergode.engine.vector_math.parts import FRACTION_BITS, ROUNDER
 from ergode.errors import ModelError
 from ergode.filtering import structure
 from ergode.filtering.loop import PADDING, SLOTS
@@ -33,7 +47,7 @@ from ergode.paths.form import Form
 from ergode.paths.path import Path
 
 # Two particles share each pair of normals, unless writing the step out twice would cost too much to compile.
-_MOST_NODES_PAIRED = 200
+_MOST_NODES_PAIRED, _MOST_NODES_REPEATED = 200, 60
 
 Formulas = Mapping[str, Expression]
 # Formulas for the first row and for the others, by variable.
@@ -55,6 +69,14 @@ def _without(point: Formulas, cells: Mapping[str, int]) -> dict[str, Expression]
 
 def _larger(first: Expression, second: Expression) -> Expression:
     return where(first > second, first, second)
+
+
+def _weight(logarithm: Expression) -> Expression:
+    """`exp` of a number up to 0, right to 1e-11 and 0 below 1e-130, in two thirds of the operations."""
+    rounded = multiply_add(logarithm, 1 / math.log(2), ROUNDER)
+    rest = multiply_add(rounded - ROUNDER, -math.log(2), logarithm)
+    series = horner(rest, [1 / math.factorial(power) for power in range(10)])
+    return where(logarithm > -300, from_bits(to_bits(series) + (to_bits(rounded) << FRACTION_BITS)), 0.0)
 
 
 def _reduced(
@@ -87,7 +109,7 @@ def summing() -> Kernel:
         shift = Variable(where(isfinite(peak), peak, 0.0), uniform=True).value
 
         def weigh(mass: Expression, particle: Expression) -> Expression:
-            weights[particle] = weight = exp(logs[particle] - shift)
+            weights[particle] = weight = _weight(logs[particle] - shift)
             return mass + weight
 
         with across(0, SLOTS) as slot:
@@ -250,9 +272,16 @@ class Stages:
                 Buffer("log_weights")[particle] += values[-1]
 
         structure.hoist(*graph.substitute(roots, _without(point, cells)))
-        with across(0, where(count < slots, count, slots)) as slot:
+        stride = slots * (1 + paired)
+        # Masks are dear without AVX-512, so a short formula is written out again for the last particles.
+        whole = count - count % stride if len(nodes) < _MOST_NODES_REPEATED else cast(0)
+        with across(0, slots if whole.arguments else where(count < slots, count, slots)) as slot:
             stream, normals = Stream(slot + source[0], source[1]), list[Expression]()
-            with span(0, count, slots * (1 + paired)) as base, masked(slot + base < count):
+            if whole.arguments:
+                with span(0, whole, stride) as base:
+                    for half in range(1 + paired):
+                        assign(slot + (base + half * slots), stream, normals)
+            with span(whole, count, stride) as base, masked(slot + base < count):
                 assign(slot + base, stream, normals)
                 if paired:
                     with masked(slot + (base + slots) < count):
