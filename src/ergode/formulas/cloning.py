@@ -27,6 +27,7 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _RANDOM_NAMES = frozenset({"default_rng", "RandomState", "SystemRandom", "urandom"})
 _RANDOM_MAKERS = (np.random, random, np.random.default_rng, os.urandom, random.SystemRandom, *GENERATORS)
 
+_PLAIN = (float, int, str, np.generic)
 _DEEPEST_COPY = 4
 
 RANDOM_REMEDY = (
@@ -134,7 +135,7 @@ class Cloner:
         self._objects[id(original)] = original, made
         self._depth += 1
         if type(original) is list:
-            made[:] = [each if type(each) is float else self.held(each) for each in original]
+            made[:] = [each if isinstance(each, _PLAIN) else self.held(each) for each in original]
         elif type(original) is dict:
             made.clear()
             made.update({self.held(key): self.held(each) for key, each in original.items()})
@@ -195,7 +196,7 @@ class Snapshot(Cloner):
     def replace(self, value: Any) -> Any:
         kind = type(value)
         if kind in (tuple, set, frozenset):
-            return kind(map(self.held, value))
+            return kind(each if isinstance(each, _PLAIN) else self.held(each) for each in value)
         is_table = kind.__name__ in ("Series", "DataFrame") and kind.__module__.startswith("pandas")
         is_data = kind in (np.ndarray, list, dict) or is_table or is_users_object(value)
         return self.copy_of(value) if is_data else value
