@@ -6,12 +6,12 @@ fitted t laws, so the draws are exact however poor the fits are.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from ergode.engine.expression import INT, Expression, element
-from ergode.engine.functions import floor, log1p
+from ergode.engine.functions import exp, floor, log1p, maximum
 from ergode.engine.lanes import Variable, argument, masked, span, when
 from ergode.mcmc import scouting, shaping, warmup
 from ergode.mcmc.driver import Chains
@@ -60,8 +60,8 @@ class JumpingSampler(MetropolisSampler):
         with span(0, argument("modes", INT)) as mode:
             gap.assign(lambda row: place.z[row] - element("means", mode * size + row))
             self.multiply("inverses", gap, moved, mode * size * size)
-            share: Any = self._fitted(whitened) - element("log volumes", mode)
-            total.value = np.logaddexp(total.value, share)
+            share = self._fitted(whitened) - element("log volumes", mode)
+            total.value = maximum(total.value, share) + log1p(exp(-abs(total.value - share)))
         super().evaluate(frame, place)
         place.z.copy(own)
         # The mode's own volume cancels, between its share and the Jacobian of its coordinates.
