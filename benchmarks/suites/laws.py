@@ -60,15 +60,12 @@ def ornstein_uhlenbeck(names):
 def fokker_planck(names, cells, rival_cells, limit, target):
     model, grid = ornstein_uhlenbeck(names), dict.fromkeys(names, (LOW, HIGH, cells))
     theirs, their_error = py_pde(len(names), rival_cells)
-    for label, given, wanted in (
-        ("on py-pde's domain", grid, target),
-        ("finding its own domain", None, None),
-    ):
+    for label, given in (("on py-pde's domain", grid), ("finding its own domain", None)):
         ours, law = best_time(
             lambda given=given: model.evolve(1, given, tolerance=1e-3), repeats=30, budget=1
         )
         check = errors(distance(law.values[0], [law[name].values for name in names]), their_error, limit)
-        yield Row(f"Fokker-Planck, {len(names)}-d, {label}", ours, "py-pde", theirs, wanted, check=check)
+        yield Row(f"Fokker-Planck, {len(names)}-d, {label}", ours, "py-pde", theirs, target, check=check)
 
 
 def job_one_dimension():

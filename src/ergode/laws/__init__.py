@@ -5,7 +5,8 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 
 | Step | Modules |
 |---|---|
-| Read the process | `model`, `triggers`, `outcomes`, `pieces`, `borders`, `starts`, `frames`, `lattices` |
+| Read the process | `model`, `triggers`, `frames`, `lattices` |
+| Follow its moves | `landing`, `outcomes`, `pieces`, `borders`, `starts` |
 | Choose the sites | `sites`, `exploration`, `spreading` |
 | Choose the cells | `axes`, `meshes`, `landmarks`, `spans`, `domain` |
 | Build the generator | `space`, `flow`, `generator`, `windows` |

@@ -1,7 +1,7 @@
 """Where and when probability leaves a fixed set of cells, over all time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ergode.laws.balance import SlowMixingError
 from ergode.laws.generator import Generator
 from ergode.laws.marching import March
 from ergode.laws.operator import Operator
+from ergode.laws.space import Scheme
 from ergode.laws.starts import Held, settled
 
 _NOTICED_FAULT = 1e-7
@@ -94,8 +95,11 @@ def _signed_occupation(operator: Operator) -> tuple[Callable, np.ndarray]:
     return checked, np.zeros(operator.size, bool)
 
 
-def marched_arrival(march: March, unit: float, certain: float, last: float) -> Arrival:
-    """For a generator that changes: follow the law over doubling spans, past `certain`, at most to `last`."""
+def marched_arrival(march: March, scheme: Scheme, unit: float, certain: float, last: float) -> Arrival:
+    """For a generator that changes: follow the law over doubling spans, past `certain`, at most to `last`.
+
+    Once nothing can change it again, the rest is solved for at once, by this `scheme`.
+    """
     model = march.held.space.model
     exits = slice(model.faults.stop, model.sinks)
     integral, end, arrived, quiet = np.zeros(model.sinks), min(unit / 8, last), 0.0, 0
@@ -110,6 +114,9 @@ def marched_arrival(march: March, unit: float, certain: float, last: float) -> A
         ]
         integral += weights @ np.concatenate(sunk)[places[:-1]]
         chances, remaining = march.held.sunk, abs(float(march.held.masses.sum()))
+        if end > model.last_change and not len((generator := Generator(march.held.space, scheme, [end])).rim):
+            rest = solved_arrival(generator, march.held)
+            return replace(rest, moments=rest.moments + end * rest.chances - integral)
         quiet = quiet + 1 if chances[exits].sum() - arrived < _SPENT * arrived and end >= certain else 0
         arrived = chances[exits].sum()
         if remaining < _SPENT or quiet == 3 or end >= last:

@@ -122,30 +122,31 @@ class Rebinning:
             (np.abs(source[::ratio] - target) <= 1e-9 * np.diff(target).min()).all()
         )
         if not self._nested:
-            self._matrix = self._build(source, target, min(_REBINNING_POINTS if smooth else 2, len(source)))
+            self._build(source, target, min(_REBINNING_POINTS if smooth else 2, len(source)))
 
-    def _build(self, source: np.ndarray, target: np.ndarray, width: int) -> sparse.csr_array:
-        """Gives the rise of the cumulative probability from the edge before each target to that target."""
+    def _build(self, source: np.ndarray, target: np.ndarray, width: int) -> None:
+        """The weights of a few cells in the rise of the cumulative law, from the edge before each target."""
         points = np.clip(target, source[0], source[-1])
         cells = np.searchsorted(source[1:-1], points, "right")
         first = np.clip(cells + 1 - width // 2, 0, len(source) - width)
         window = first + np.arange(width - 1)[:, None]
         weights = np.cumsum(_lagrange(source, first, width, points)[:0:-1], axis=0)[::-1] - (window < cells)
-        self._cuts = cells
-        pointers = np.arange(len(target) + 1) * (width - 1)
-        return sparse.csr_array(
-            (weights.T.ravel(), window.T.ravel(), pointers), (len(target), len(source) - 1)
-        )
+        self._cuts, self._window, self._weights = cells, window, weights
 
     def __call__(self, masses: np.ndarray, axis: int) -> np.ndarray:
         if self._nested:
             return masses.reshape(*masses.shape[:axis], self._cells, -1, *masses.shape[axis + 1 :]).sum(
                 axis + 1
             )
-        turned = np.moveaxis(masses, axis, 0)
+        turned = masses.swapaxes(axis, 0)
         flat = turned.reshape(len(turned), -1)
         whole = np.add.reduceat(flat, self._cuts)[:-1]  # Not from running totals, which would lose the tails.
         whole[self._cuts[1:] == self._cuts[:-1]] = 0.0
-        rises = self._matrix @ flat
+        if flat.shape[1] == 1:  # Making a matrix would cost more than using it.
+            rises = (self._weights * flat[self._window, 0]).sum(axis=0)[:, None]
+        else:
+            pointers = np.arange(0, self._window.size + 1, len(self._window))
+            entries = self._weights.T.ravel(), self._window.T.ravel(), pointers
+            rises = sparse.csr_array(entries, (len(self._cuts), len(flat))) @ flat
         moved = np.add(whole, rises[1:] - rises[:-1], out=whole)
-        return np.moveaxis(moved.reshape(-1, *turned.shape[1:]), 0, axis)
+        return moved.reshape(-1, *turned.shape[1:]).swapaxes(0, axis)

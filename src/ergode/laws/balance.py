@@ -10,7 +10,7 @@ from ergode.laws.sites import Sites
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held
 
-_FIRST_SITES = 1000
+_FIRST_SITES = 600
 _MOST_EXPLORED_FOR_WELLS = 300_000
 _AHEAD = np.geomspace(0.02, 100, 60)
 _LONG_STRIP = 300
@@ -24,7 +24,10 @@ class SlowMixingError(ValueError):
 def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[Space, np.ndarray, np.ndarray]:
     """The states, their probabilities, and for each sink how much of that lies in states that lead to it."""
     space, model = start.space, start.space.model
-    explorer, centre = Explorer(model, space.axes, [0.0], limits), space.sites.values.mean(axis=1)
+    explorer, centre = (
+        Explorer(model, space.axes, [0.0], limits, is_thrifty=True),
+        space.sites.values.mean(axis=1),
+    )
     sites = explorer.around(space.sites, 8 if space.axes else _FIRST_SITES)
     while True:
         space = Space(model, space.axes, sites)

@@ -32,6 +32,8 @@ _FAR = np.array([1e1, 1e3, 1e6])
 class DiscreteModel(Model):
     """The step is the only jump. The step "at" a time is the one that leads into it."""
 
+    is_stepwise = True
+
     def __init__(self, system: System, wanted: Collection[str], exits: Sequence[Expression] = ()) -> None:
         super().__init__(system, wanted, exits)
         if len(self.spatial) > 1:
@@ -53,16 +55,6 @@ class DiscreteModel(Model):
 
     def moment(self, time: float) -> float:
         return max(time - 1, 0.0)
-
-    def is_sharp(self, resolution: float) -> bool:
-        return True
-
-    @property
-    def fills_cells(self) -> bool:
-        return True
-
-    def _enough_resolution(self, move: Move, values: Mapping[str, Any], axes: Sequence[Any]) -> float:
-        return np.inf
 
     def _with_density(self, name: str) -> Expression:
         term = dict(self.equations.updates).get(name)

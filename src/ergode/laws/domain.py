@@ -91,10 +91,13 @@ class Domain:
         wells = self.landmarks.wells() if times is None and self.free else np.empty((0, self.dimensions))
         for span in self.free:
             span.require_goals()
-            widths = self.landmarks.well_widths(wells[:, 0]) if self.closes_in else np.empty(0)
-            span.require(wells[: len(widths), 0][widths > 0], widths[widths > 0], margin=6.0)
+            places = wells[:, 0] if self.closes_in else np.empty(0)
+            widths = self.landmarks.well_widths(places)
+            if len(places):
+                span.require(places[widths > 0], widths[widths > 0], margin=6.0)
             span.guess(np.inf if times is None else times[-1] - self.request.since)
-            span.pinch(wells[: len(widths), 0][(widths == 0) & (not self.model.exits)])
+            if len(places) and not self.model.exits:
+                span.pinch(places[widths == 0])
         if self.free and not self.closes_in and (times is None or times[-1] > self.request.since):
             self._scout(times, wells)
 
@@ -169,12 +172,12 @@ class Domain:
                 return True
         return False
 
-    def accepts(self, law: Law, times: int) -> bool:
+    def accepts(self, law: Law) -> bool:
         """In one dimension, whether the first guess suits a coarse solution well enough to stay."""
         span = self.spans[0]
-        edges, masses = law.edges[span.name], law.marginal(span.name)
-        quantiles = score_quantiles(edges, masses)
-        return len(quantiles) == times and span.suits(quantiles)
+        rows = sorted({round(len(law.masses) ** (step / 11)) - 1 for step in range(12)})
+        quantiles = score_quantiles(law.edges[span.name], law.marginal(span.name)[rows])
+        return len(quantiles) == len(rows) and span.suits(quantiles)
 
     def expect_atoms(self) -> None:
         """An atom may be anywhere along a rough variable, so its cells are even, and fine from the first."""
@@ -191,7 +194,7 @@ class Domain:
         widened = False
         for span, pair in zip(self.spans, np.abs(losses[: 2 * self.dimensions]).reshape(-1, 2), strict=True):
             for side in np.flatnonzero(pair > threshold) if span.given is None else ():
-                span.widen(int(side), boldness=1.0 if self.dimensions == 1 else 0.25)
+                span.widen(int(side), boldness=1.0 if self.dimensions == 1 and not span.is_rippled else 0.25)
                 widened = True
         return widened
 
@@ -232,15 +235,16 @@ class Domain:
         cells = max(round(cells * span.length / (high - low)), 1)
         if self.request.given_tolerance:
             cells = min(cells, _MOST_GIVEN.get(self.dimensions, cells))
-        if self.dimensions == 1 and cells < _CHEAPLY_HALVED:
+        if self.dimensions == 1 and cells < _CHEAPLY_HALVED and not self.is_smooth:
             cells *= 2  # Both rungs then nest in the user's cells, and nothing has to be interpolated.
         cells *= 2 ** max(math.ceil(math.log2(_FEWEST_GIVEN[self.dimensions] / cells)), 0)
         return round(cells * level / self.levels[1])
 
     def affords(self, level: int, sites: int) -> bool:
         cells = [len(axis) for axis in self.axes(level)]
+        is_dense = self.model.is_flowing and any(jump.is_random for jump in self.model.jumps)
         return math.prod(cells) * sites <= _MOST_REFINED[self.dimensions] and not (
-            self.levels != _LEVELS[self.dimensions] and max(cells) > _MOST_ROUGH_CELLS
+            self.levels != _LEVELS[self.dimensions] and max(cells) > _MOST_ROUGH_CELLS // (1 + is_dense)
         )
 
     def result_edges(self, rows: int) -> dict[str, np.ndarray]:

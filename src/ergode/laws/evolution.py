@@ -19,6 +19,8 @@ from ergode.laws.sums import summed
 from ergode.laws.travel import followed
 
 _PILOT = Accuracy(step=1e-7, loss=1e-7)
+# A step's error is in proportion to the density, unlike that of Arnoldi's method, so it spares the tails.
+_STEPPING_PILOT = Accuracy(step=1e-4, loss=1e-7)
 _PILOT_LOSS = 1e-7
 _FEW_WAITS = 5
 _STAGE_GROWTH = np.log(4)
@@ -105,11 +107,10 @@ def _solve(
     laws = []
     for generator, stretch in march.through(times):
         space = generator.space
-        for weights in np.array_split(
-            stretch.weights, 1 + len(stretch.times) * space.size // _ENTRIES_AT_ONCE
-        ):
-            if len(weights):
-                laws.append(reduce(law_on(space, weights @ stretch.basis[:, : space.size])))
+        count = _ENTRIES_AT_ONCE // space.size + 1
+        for first in range(0, len(stretch.times), count):
+            masses = stretch.weights[first : first + count] @ stretch.basis[:, : space.size]
+            laws.append(reduce(law_on(space, masses)))
     lost = max(float(march.held.sunk.sum()), 0.0)
     return replace(stacked(laws), lost=lost, error=march.error), march.held.sunk
 
@@ -117,15 +118,13 @@ def _solve(
 def _on_first_guess(domain: Domain, times: np.ndarray) -> Law | None:
     """A smooth law near its start often needs no search for its cells. None if this one does."""
     request = domain.request
-    if not (
-        domain.is_smooth
-        and domain.model.is_autonomous
-        and 0 < times[-1] - request.since < _FEW_WAITS * (times[0] - request.since)
-    ):
+    waits, is_broad = times - request.since, np.ptp(domain.landmarks.spread[domain.spans[0].name]) > 0
+    is_alike = waits[0] > 0 and (is_broad or waits[-1] < _FEW_WAITS * waits[0])
+    if not (is_alike and domain.model.is_autonomous and domain.is_smooth):
         return None
     axes, scheme = domain.axes(PILOT_LEVEL, smooth=True), Scheme(True, PILOT_LEVEL)
     coarse, sunk = _solve(request, axes, scheme, request.accuracy, times, lambda law: law)
-    if np.abs(sunk[:2]).max() > _PILOT_LOSS or not domain.accepts(coarse, len(times)):
+    if np.abs(sunk[:2]).max() > _PILOT_LOSS or not domain.accepts(coarse):
         return None
     levels, domain.levels = (
         domain.levels,
@@ -156,7 +155,8 @@ def _close_in(domain: Domain, times: np.ndarray) -> None:
         def marginal(law: Law) -> Law:
             return law.reduced(law.edges, [])
 
-        return _solve(request, axes, Scheme(signed=False, resolution=4), _PILOT, samples, marginal)
+        accuracy = _PILOT if domain.model.is_steady else _STEPPING_PILOT
+        return _solve(request, axes, Scheme(signed=False, resolution=4), accuracy, samples, marginal)
 
     if not domain.close_in(pilot, _PILOT_LOSS):
         _require_bounded(domain)

@@ -64,7 +64,7 @@ class Explorer:
         self._cells = int(np.prod([len(axis) for axis in axes]))
         self._jumps = [jump for jump in model.jumps if jump.results.keys() & {*model.counted}]
         self._most = self._narrow_layers = 0
-        self._patience = 0 if len(model.counted) == 1 else _LAYERS_BEFORE_LEAP
+        self._patience = 2 if len(model.counted) == 1 else _LAYERS_BEFORE_LEAP
 
     def allows(self, values: np.ndarray) -> np.ndarray:
         return _within(values, self._model.counted, self._limits)
@@ -100,10 +100,8 @@ class Explorer:
         while seeds.shape[1]:
             known = np.concatenate([sites.values, seeds], axis=1)
             wanted = max(goal - known.shape[1], _FEWEST_GUESSES)
-            guesses, leads = spreading.spread(
-                known.T.copy(), len(sites), steps, self._bounds(known), wanted, grain
-            )
-            space = Space(model, (), Sites(model.snapped(guesses.T.copy())))
+            guesses, leads = spreading.spread(known, len(sites), steps, self._bounds(known), wanted, grain)
+            space = Space(model, (), Sites(model.snapped(guesses)))
             rates = self._rates(space)
             is_possible = rates > 0
             if self.is_thrifty and len(sites) > _MANY_SITES and not self.is_line:
@@ -114,8 +112,8 @@ class Explorer:
             if model.exits:
                 is_possible &= (space.exit_at(space.coordinates, self._times[0]) < 0)[leads.T]
             kept = spreading.reached(leads, is_possible, seeds.shape[1])
-            sites = Sites.among(sites.values, space.sites.values[:, kept])
-            if len(sites) >= (goal + known.shape[1]) / 2 or len(guesses) < wanted:
+            sites = Sites.among(sites.values, space.sites.values.take(kept, axis=1))
+            if goal - len(sites) <= self._most * (0.85 if fastest else 0.5) or len(leads) < wanted:
                 break
             unfinished = kept[(is_possible[:, kept] & (leads[kept].T == -1)).any(axis=0)]
             landed = self._links(space.sites.values[:, unfinished])[1]
@@ -184,7 +182,7 @@ class Explorer:
         network = sparse.csr_array(links, (len(guessed),) * 2)
         distances = csgraph.dijkstra(network, indices=guessed.find(reached), unweighted=True, min_only=True)
         connected = np.isfinite(distances)
-        if self._patience and connected.sum() < length / 2:
+        if len(front) > 1 and connected.sum() < length / 2:
             self._patience = 4 * self._narrow_layers
         return [guessed.values[:, connected]]
 

@@ -105,7 +105,7 @@ class Flow:
         if not self._signed:
             return gaps, None, None, None
         distances = {step: self._distance(number, step) for step in (-2, -1, 1, 2)}
-        curvature = {step: 0.0 * each for step, each in distances.items()}
+        curvature: dict[int, Any] = dict.fromkeys(distances, 0.0)
         for reach, share in self._reaches:
             down, up = -distances[-reach], distances[reach]
             curvature[-reach], curvature[reach] = share / (down * (up + down)), share / (up * (up + down))

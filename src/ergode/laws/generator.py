@@ -87,6 +87,10 @@ class Generator:
             require_room(count := count + len(parts[-1][0]))
         return parts[1] if len(parts) == 2 else _joined(parts)
 
+    @property
+    def links(self) -> int:
+        return len(self._operator.rates)
+
     def at(self, time: float) -> Operator:
         if time != self._time and not self.space.model.is_steady:
             self._time, self._operator = time, self.assembled(time)

@@ -13,7 +13,7 @@ from ergode.engine.expression import Expression, symbol
 from ergode.engine.functions import total
 from ergode.laws.axes import End
 from ergode.laws.law import Law
-from ergode.laws.meshes import SCORES, score_quantiles
+from ergode.laws.meshes import SCORES, Sizes, score_quantiles
 from ergode.laws.model import Model
 from ergode.laws.outcomes import outcomes
 
@@ -21,6 +21,8 @@ _OFFSETS = np.geomspace(1e-9, 1e12, 500)
 _SECTIONS = np.linspace(0, 1, 257)
 _MOST_POINTS, _MOST_REMEMBERED = 24, 64
 _POLES = ("divide", "power", "tan")
+_RIPPLING = ("sin", "cos", "exp", "tanh")
+_SCANNED, _SCAN_GROUP, _BEND, _MOST_BLOCKS = 256, 32, 2.5, 300
 _SHORTENINGS, _MUCH = 30, 8
 _NEWTON_STARTS, _NEWTON_STEPS = 256, 40
 
@@ -33,6 +35,7 @@ class Landmarks:
         self.spread = _model_spread(model) if start is None else _given_spread(start)
         self.centre = {name: float(each[len(SCORES) // 2]) for name, each in self.spread.items()}
         self._thresholds = model.system.cache.setdefault("thresholds", {})
+        self._motions: dict[int, tuple[float, float]] = {}
         self._constants = {**model.system.values(), **self.centre}
 
     def evaluate(self, expressions: Sequence[Expression], values: dict[str, Any]) -> list[Any]:
@@ -57,6 +60,11 @@ class Landmarks:
 
     def motion(self, number: int) -> tuple[float, float]:
         """The drift and the variance per unit time at the centre, the jumps' variance included."""
+        if number not in self._motions:
+            self._motions[number] = self._motion(number)
+        return self._motions[number]
+
+    def _motion(self, number: int) -> tuple[float, float]:
         model, name = self.model, self.model.spatial[number]
         drift, variance = self.evaluate([model.drift[number], model.covariance[number, number]], {})
         for jump in (each for each in model.jumps if name in each.results):
@@ -74,6 +82,29 @@ class Landmarks:
         changes = np.abs(self.evaluate([self.model.drift[number]], {name: places})[0] - drift + 0 * places)
         is_steady = ~(changes * times > _MUCH * (abs(drift) * times + spreads)).any(axis=0)
         return float(times[is_steady.argmax()])
+
+    def has_ripples(self, number: int) -> bool:
+        """Whether the drift has a function in it that can turn within much less than the law's width."""
+        name, parts = self.model.spatial[number], graph.walk([self.model.drift[number]])
+        return self.model.noisy[number] and any(
+            each.operation in _RIPPLING and name in graph.symbols_in(each) for each in parts
+        )
+
+    def ripples(self, number: int, low: float, high: float) -> Sizes:
+        """The blocks that such a drift needs: over one of them, the potential is not far from a parabola."""
+        model, name = self.model, self.model.spatial[number]
+        places, spacing = np.linspace(low, high, _SCANNED * _SCAN_GROUP + 2, retstep=True)
+        drift, variance = self.evaluate(
+            [model.drift[number], model.covariance[number, number]], {name: places}
+        )
+        with np.errstate(all="ignore"):
+            bends = np.nan_to_num(np.abs(np.diff(drift, 2)) / (variance + 0 * places)[1:-1], posinf=0.0)
+            lengths = _BEND * spacing * np.cbrt(1 / (spacing * bends.reshape(_SCANNED, -1).max(axis=1)))
+        places, lengths = places[_SCAN_GROUP // 2 : -1 : _SCAN_GROUP], np.maximum(lengths, 4 * spacing)
+        order = np.argsort(np.abs(places - self.centre[name]))
+        order = order[np.cumsum(_SCAN_GROUP * spacing / lengths[order]) < _MOST_BLOCKS]
+        order = order[lengths[order] < (high - low) / 12]
+        return Sizes.of(places[order], lengths[order])
 
     def timescale(self) -> float:
         """Some time in which something happens."""

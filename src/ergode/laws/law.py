@@ -88,5 +88,7 @@ def aligned(laws: Sequence[Law]) -> tuple[Sites, list[np.ndarray]]:
 
 def stacked(laws: Sequence[Law]) -> Law:
     """One after another in time."""
+    if len(laws) == 1:
+        return laws[0]
     sites, masses = aligned(laws)
-    return replace(laws[-1], sites=sites, masses=masses[0] if len(masses) == 1 else np.concatenate(masses))
+    return replace(laws[-1], sites=sites, masses=np.concatenate(masses))

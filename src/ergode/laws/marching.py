@@ -20,7 +20,6 @@ _PROBES = (np.arange(8) + 0.5) / 8
 _FIRST_STATES = 40
 _MANY_SITES = 20_000
 _LONG_LINE, _LONGEST_WAY = 2000, 10_000_000
-_FINEST_STEPPING = 1e-8
 _PESSIMISM = 8  # A Runge-Kutta step estimates the error of a method one order lower than its own.
 
 
@@ -81,7 +80,7 @@ class March:
         explorer = Explorer(model, self.held.space.axes, probes, self._limits, is_thrifty=True)
         if model.counted and not self.held.space.axes and self.held.space.size < _FIRST_STATES:
             self._regrow(
-                explorer.around(self.held.space.sites, _FIRST_STATES * (1 if explorer.is_line else 3))
+                explorer.around(self.held.space.sites, _FIRST_STATES * (1 if len(model.counted) == 1 else 3))
             )
         goals, listed = np.append(asked[asked < end], end), np.append(asked, np.inf)
         while self.now < end:
@@ -117,18 +116,19 @@ class March:
                 positive = Generator(generator.space, replace(self._scheme, signed=False), [time]).at(time)
                 operator = positive if positive.is_positive and all(self._model.noisy) else operator
             return propagate(operator, vector, self.now, goals, self._accuracy.step)
-        vector, tolerance = (
-            self._vector(generator, self.now),
-            max(_PESSIMISM * self._accuracy.step, _FINEST_STEPPING),
-        )
-        return step_through(generator, vector, self.now, goals, tolerance, self._longest)
+        vector = self._vector(generator, self.now)
+        return step_through(generator, vector, self.now, goals, self._stepping_tolerance, self._longest)
+
+    @property
+    def _stepping_tolerance(self) -> float:
+        return min(_PESSIMISM * self._accuracy.step * (1 if self._model.spatial else 100), 1e-3)
 
     def _accept(self, generator: Generator, time: float, vector: np.ndarray) -> None:
         space, model, before = generator.space, self._model, self.held.masses
         sunk = vector[space.size : space.size + model.sinks].copy()
         sunk[model.stray] += vector[space.size + model.sinks :].sum()
         self.held, self.now = Held(space, vector[: space.size], sunk), time
-        self.error += self._accuracy.step / (1 if self._model.is_steady else _PESSIMISM)
+        self.error = self.error + self._accuracy.step if model.is_steady else self._stepping_tolerance / 2
         self._check(generator, before)
 
     def _widen(

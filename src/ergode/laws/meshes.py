@@ -36,6 +36,8 @@ class Sizes:
         sizes = cls.of((quantiles[:, 1:] + quantiles[:, :-1]) / 2, lengths)
         # The law also passes through the places between two of the times.
         medians, cores = quantiles[:, len(SCORES) // 2], lengths[:, len(middles) // 2]
+        if len(medians) < 2:
+            return sizes
         between = np.linspace(medians[:-1], medians[1:], 10)
         return sizes | cls.of(between, np.maximum(cores[:-1], cores[1:]))
 
@@ -50,7 +52,7 @@ class Sizes:
 def quantiles_of(edges: np.ndarray, masses: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """For each row of masses that holds any probability, its quantiles."""
     masses = np.maximum(masses, 0.0)
-    totals = np.cumsum(np.pad(masses[masses.sum(axis=1) > 1e-6], ((0, 0), (1, 0))), axis=1)
+    totals = np.hstack([np.zeros((len(masses), 1)), masses.cumsum(axis=1)])[masses.sum(axis=1) > 1e-6]
     return np.array([np.interp(shares * row[-1], row, edges) for row in totals]).reshape(-1, len(shares))
 
 

@@ -20,15 +20,12 @@ from ergode.formulas.parts import Discrete
 from ergode.formulas.scope import Term
 from ergode.formulas.system import System
 from ergode.laws import triggers
-from ergode.laws.borders import short_of_exits, spilling
 from ergode.laws.lattices import Lattice, keeps_to_points
-from ergode.laws.outcomes import Outcomes, certain, draws_in, outcomes
-from ergode.laws.pieces import Pieces
+from ergode.laws.outcomes import draws_in, outcomes
 
 MOST_DIMENSIONS = 3
 ARITHMETIC = frozenset({"symbol", "add", "subtract", "negative", "multiply", "divide"})
 SMOOTH = ARITHMETIC | {"power", "sqrt", "exp", "log", "sin", "cos", "tanh"}
-_FEWEST_NODES, _GAPLESS = 8.0, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +78,8 @@ class Model:
     good where one of the `exits` holds. Sinks are numbered in this order: two ends for each spatial variable,
     `stray`, a fault for the flow and for each move, and the exits.
     """
+
+    is_stepwise = False
 
     def __init__(self, system: System, wanted: Collection[str], exits: Sequence[Expression] = ()) -> None:
         self.system, self.equations, self.exits = system, system.equations, list(exits)
@@ -165,9 +164,8 @@ class Model:
     @property
     def opening(self) -> list[Move]:
         """The events whose conditions may hold at the start."""
-        return [self._triggering(Move("an event at the start", {}, [], cast(1.0)), True)] * bool(
-            self._triggers
-        )
+        nothing = Move("an event at the start", {}, [], cast(1.0))
+        return [self._triggering(nothing, is_start=True)] if self._triggers else []
 
     @property
     def moves(self) -> list[Move]:
@@ -184,7 +182,7 @@ class Model:
     def with_exits(self, exits: Sequence[Expression]) -> "Model":
         """A copy, which has yet to work out anything that follows from its formulas."""
         changed = copy.copy(self)
-        for name in ("is_steady", "is_autonomous", "is_flowing", "is_smooth"):
+        for name in ("is_steady", "is_autonomous", "is_flowing", "is_smooth", "last_change"):
             vars(changed).pop(name, None)
         changed.exits, changed.landmarks = list(exits), None
         return changed
@@ -257,85 +255,9 @@ class Model:
         }
         return Move("the start", results, list(terms.values()), cast(1.0))
 
-    def outcomes_of(
-        self, move: Move, time: float, points: Any, count: int, resolution: float, axes: Sequence[Any]
-    ) -> Outcomes:
-        """Where a move leads from each point."""
-        values, named = self.system.values(self.moment(time)), dict(zip(self.spatial, axes, strict=False))
-        if move.is_instant:
-            crossed = {name: axis for name, axis in named.items() if name in graph.symbols_in(move.rate)}
-            points = triggers.on_boundary(
-                points, crossed, lambda at: graph.evaluate([move.rate], {**values, **at})[0]
-            )
-        is_sharp = self.is_sharp(resolution)
-        if move.is_random:
-            found = self._drawn(move, values, points, count, resolution, axes, is_sharp)
-        else:
-            found = certain([*move.results.values()], {**values, **points}, count)
-        for row, name in enumerate(move.results):
-            if name in self.lattices:
-                found.values[row] = self.lattices[name].snapped(found.values[row])
-            elif name in named and is_sharp and self.exits:
-                ends = functools.partial(self._ends, move, found, points, time)
-                found = short_of_exits(
-                    found, row, named[name], ends, signed=self.is_flowing or move not in self.jumps
-                )
-            if name in named and move in self.jumps:
-                found = spilling(found, row, points[name], named[name])
-        return found
-
     def moment(self, time: float) -> float:
         """The time that formulas see in a move that is made at this time."""
         return time
-
-    def is_sharp(self, resolution: float) -> bool:
-        """Whether draws must be cut at each cell or exit, as no noise would blur the gaps between nodes."""
-        return self.noisy == [False] and (bool(self.exits) or resolution < _GAPLESS)
-
-    @property
-    def fills_cells(self) -> bool:
-        """Whether each cell needs its exact share of a sharp move. A passage needs only sums over them."""
-        return not self.exits
-
-    def _drawn(
-        self,
-        move: Move,
-        values: dict[str, Any],
-        points: Any,
-        count: int,
-        resolution: float,
-        axes: Sequence[Any],
-        is_sharp: bool,
-    ) -> Outcomes:
-        pieces = Pieces(move.results, graph.substitute(self.exits * is_sharp, move.results), self.spatial)
-        resolution = min(resolution, self._enough_resolution(move, values, axes))
-        nodes = axes[0].nodes if axes and is_sharp and self.fills_cells else None
-        rule = functools.partial(pieces.branches, values, nodes, resolution)
-        rules = dict.fromkeys(pieces.flat if self.spatial and not is_sharp else pieces.continuous, rule)
-        return outcomes([*move.results.values()], values, points, count, resolution, rules, pieces.order)
-
-    def _ends(self, move: Move, found: Outcomes, points: Any, time: float, trials: np.ndarray) -> np.ndarray:
-        """Whether an exit holds after each outcome, with these values for the one continuous variable."""
-        state = {name: each[found.origins] for name, each in points.items()}
-        state |= dict(zip(move.results, found.values, strict=True)) | {self.spatial[0]: trials}
-        (holds,) = graph.evaluate([any_of(self.exits)], self.system.values(time) | state)
-        return np.broadcast_to(holds, trials.shape)
-
-    def _enough_resolution(self, move: Move, values: Mapping[str, Any], axes: Sequence[Any]) -> float:
-        """A jump much shorter than the cells needs few nodes, however fine the cells are beside the law."""
-        changes = [term.expression for term in move.terms[1:]]
-        is_simple = move in self.jumps and len(axes) == len(changes) == len(draws_in(changes)) == 1
-        if not is_simple or self.spatial[0] not in move.results or self.involves_state(*changes):
-            return np.inf
-        reach = np.ptp(outcomes(changes, values, {}, 1).values[0]) / np.diff(axes[0].edges).min()
-        return max(_FEWEST_NODES, reach) if np.isfinite(reach) else np.inf
-
-    def changes(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The sizes of a lone variable's jumps from 0, and the rate of each."""
-        found = [self.outcomes_of(jump, 0.0, {name: np.zeros(1)}, 1, 1.0, ()) for jump in self.jumps]
-        rates = graph.evaluate([jump.rate for jump in self.jumps], {**self.system.values(), name: 0.0})
-        weights = [each.weights * rate for each, rate in zip(found, rates, strict=True)]
-        return np.concatenate([each.values[0] for each in found]), np.concatenate(weights)
 
     def snapped(self, sites: np.ndarray) -> np.ndarray:
         """Sites without the rounding that arithmetic leaves."""
@@ -362,6 +284,12 @@ class Model:
     def is_flowing(self) -> bool:
         return any(self.noisy) or not all(each.equals(0) for each in self.drift)
 
+    @property
+    def oscillates(self) -> bool:
+        """Whether a drift is periodic in part."""
+        waves = (each for each in graph.walk(self.drift) if each.operation in ("sin", "cos"))
+        return not graph.symbols_in(*waves).isdisjoint(self.spatial)
+
     @functools.cached_property
     def is_smooth(self) -> bool:
         """Whether the formulas change gradually with the continuous variables, and no event moves those."""
@@ -386,6 +314,13 @@ class Model:
     @functools.cached_property
     def is_autonomous(self) -> bool:
         return not self.events and "t" not in graph.symbols_in(*self._formulas)
+
+    @functools.cached_property
+    def last_change(self) -> float:
+        """The time of the last event, or infinity if anything else depends on time."""
+        conditions = [each.value for each in self.equations.conditions]
+        is_timed = "t" in graph.symbols_in(*self._formulas, *conditions)
+        return np.inf if is_timed else float(np.concatenate([[0.0], *self.system.event_times]).max())
 
     def breaks(self, start: float, end: float) -> np.ndarray:
         """The times in [start, end] at which an event may fire or a formula switches."""

@@ -14,7 +14,18 @@ Solver = Callable[[np.ndarray], np.ndarray]
 Product = Callable[[np.ndarray, np.ndarray], object]
 
 _MANY_LINKS, _SHORTEST_RUN = 10_000, 6
-_OF_THE_LINKS = ("size", "sinks", "fates", "sources", "targets", "factoring_cost", "_parts", "_band", "_runs")
+_OF_THE_LINKS = (
+    "size",
+    "sinks",
+    "fates",
+    "sources",
+    "targets",
+    "factoring_cost",
+    "_parts",
+    "_band",
+    "_band_places",
+    "_runs",
+)
 _WIDEST_BAND = 24
 _LARGEST_DENSE = 6000
 _MOST_ITERATIONS = 20_000
@@ -31,8 +42,12 @@ class Operator:
     def with_rates(self, rates: np.ndarray, exits: np.ndarray) -> "Operator":
         """On the same links. `exits` are the sums of the rates by source."""
         changed = object.__new__(Operator)
-        vars(changed).update({name: getattr(self, name) for name in _OF_THE_LINKS}, rates=rates, exits=exits)
+        vars(changed).update(self._of_the_links, rates=rates, exits=exits)
         return changed
+
+    @functools.cached_property
+    def _of_the_links(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in _OF_THE_LINKS}
 
     @functools.cached_property
     def fastest(self) -> float:
@@ -61,10 +76,12 @@ class Operator:
         """Writes (identity + scale * forward) @ law into its second argument."""
         diagonal = identity - scale * np.append(self.exits, np.zeros(self.sinks))
         if self._runs is None:
-            inflow = sparse.coo_array(
-                (scale * self.rates, (self.targets, self.sources)), (len(diagonal),) * 2
+            matrix = (
+                scale * self.forward + identity * sparse.eye_array(len(diagonal))
+                if identity
+                else self.forward
             )
-            return lambda law, out: np.add(inflow @ law, diagonal * law, out=out)
+            return lambda law, out: np.copyto(out, matrix @ law)
         from ergode.laws.runs import multiply
 
         return functools.partial(multiply, *self._runs, self.rates, diagonal, scale)
@@ -92,22 +109,17 @@ class Operator:
         sources, targets, places = self._parts[0]
         return sources, targets, self.rates[places]
 
-    @functools.cached_property
-    def _leaving(self) -> Links:
-        sources, sinks, places = self._parts[1]
-        return sources, sinks, self.rates[places]
-
     def outflow(self, law: np.ndarray) -> np.ndarray:
         """The rate at which each sink fills."""
-        sources, sinks, rates = self._leaving
-        return np.bincount(sinks, rates * law[sources], self.sinks)
+        sources, sinks, places = self._parts[1]
+        return np.bincount(sinks, self.rates[places] * law[sources], self.sinks)
 
     def rates_into(self, sinks: np.ndarray) -> np.ndarray:
         """From each state, the total rate into these sinks."""
-        sources, targets, rates = self._leaving
+        sources, targets, places = self._parts[1]
         chosen = np.zeros(self.sinks, bool)
         chosen[sinks] = True
-        return np.bincount(sources, rates * chosen[targets], self.size).astype(float)
+        return np.bincount(sources, self.rates[places] * chosen[targets], self.size).astype(float)
 
     def closed(self) -> "Operator":
         """Without the links into sinks, so that probability stays where it is instead."""
@@ -116,6 +128,35 @@ class Operator:
     @functools.cached_property
     def _band(self) -> int:
         return int(np.abs(self.sources - self.targets).max(initial=0, where=self.targets < self.size))
+
+    @functools.cached_property
+    def _band_places(self) -> np.ndarray:
+        """Where LAPACK keeps each link of a banded matrix. Links into sinks go to one place past the end."""
+        places = (self.sources.astype(int) * 3 + 2) * self._band + self.targets
+        return np.where(self.targets < self.size, places, self.size * (3 * self._band + 1))
+
+    @property
+    def is_banded(self) -> bool:
+        return self._band <= _WIDEST_BAND
+
+    def bands(self, scale: float, diagonal: np.ndarray) -> np.ndarray:
+        """The scaled rates among the states about this diagonal, in LAPACK's form with room for factoring."""
+        rows = 3 * self._band + 1
+        stored = np.bincount(self._band_places, scale * self.rates, self.size * rows + 1).astype(
+            float, copy=False
+        )
+        stored = stored[:-1].reshape(self.size, rows).T
+        stored[2 * self._band] = diagonal
+        return stored
+
+    def rise(self, law: np.ndarray) -> np.ndarray:
+        """The rate of change of a law, where there will be no second product."""
+        if self._runs is not None:
+            self.product(1.0, 0.0)(law, result := np.empty(len(law)))
+            return result
+        result = np.bincount(self.targets, self.rates * law[self.sources], len(law)).astype(float, copy=False)
+        result[: self.size] -= self.exits * law[: self.size]
+        return result
 
     @property
     def is_open_line(self) -> bool:
@@ -153,31 +194,25 @@ class Operator:
 
     def resolvent(self, shift: float, iterate_to: float | None = None) -> Solver:
         """Applies (I - shift * forward)^-1, by factoring, or by iteration if given a tolerance for it."""
-        solve = self.inverse(1 / shift, iterate_to)
-
-        size, (sources, sinks, rates) = self.size, self._leaving
+        solve, size = self.inverse(1 / shift, iterate_to), self.size
 
         def apply(vector: np.ndarray) -> np.ndarray:
             times = solve(vector[:size])
-            sunk = vector[size:] + np.bincount(sinks, rates * times[sources], self.sinks)
-            return np.concatenate([times / shift, sunk])
+            return np.concatenate([times / shift, vector[size:] + self.outflow(times)])
 
         return apply
 
     def inverse(self, leak: float, iterate_to: float | None = None) -> Solver:
         """Applies (leak - forward)^-1 among the states alone."""
-        size, (sources, targets, rates), diagonal = self.size, self._staying, self.exits + leak
-        if self._band <= _WIDEST_BAND:
-            band = self._band
-            rows = 3 * band + 1
-            stored = np.bincount(sources * rows + 2 * band + targets - sources, -rates, size * rows)
-            stored = stored.astype(float, copy=False).reshape(size, rows).T
-            stored[2 * band] += diagonal
+        size, band, diagonal = self.size, self._band, self.exits + leak
+        if self.is_banded:
+            stored = self.bands(-1.0, diagonal)
             if band == 1 and size > 2:
-                *three, _ = lapack.dgttrf(stored[3, :-1], stored[2], stored[1, 1:])
+                *three, _ = lapack.dgttrf(stored[3, :-1], diagonal, stored[1, 1:])
                 return lambda vector: lapack.dgttrs(*three, vector)[0]
             factors, pivots, _ = lapack.dgbtrf(stored, band, band, overwrite_ab=True)
             return lambda vector: lapack.dgbtrs(factors, band, band, vector, pivots)[0]
+        sources, targets, rates = self._staying
         if self._is_dense and iterate_to is None:
             dense = np.bincount(sources * size + targets, -rates, size**2).reshape(size, size).T
             dense[np.diag_indices(size)] += diagonal

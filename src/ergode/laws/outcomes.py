@@ -139,7 +139,7 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
         rule = (values, chances / chances.sum(axis=0))
         flat = (np.broadcast_to(each, (len(values), count)).T.ravel() for each in rule)
         return np.repeat(np.arange(count), len(values)), *flat
-    low, high = (np.broadcast_to(law.ppf(share), count) for share in (_NEGLECTED_TAIL, 1 - _NEGLECTED_TAIL))
+    low, high = np.broadcast_to(law.ppf(np.array([[_NEGLECTED_TAIL], [1 - _NEGLECTED_TAIL]])), (2, count))
     lengths = np.nan_to_num(high - low) + 1
     require_room(lengths.sum())
     parents = np.repeat(np.arange(count), lengths.astype(int))

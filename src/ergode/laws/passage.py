@@ -29,6 +29,7 @@ from ergode.laws.starts import Held, starting
 _NEGLIGIBLE, _SMALL = 1e-14, 1e-8
 _FIRST_SITES = 1000
 _LEAST = 1e-300
+_FAR_IF_RIPPLED = 20  # Further out, cells would be too coarse for the ripples, and make false wells.
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,10 @@ class Problem:
         if before is None:
             return is_last
         change = abs(lost - self._lost(before))
-        if not (is_last or lost < _NEGLIGIBLE or (change < 0.02 * lost and self._domain.has_spread(1e8))):
+        # With signed rates, the long times spent very far out would magnify rounding.
+        is_open = not self._model.system.ends.keys() & {*self._model.spatial}
+        is_far = self._domain.has_spread(100 if self._signed and is_open else 1e8)
+        if not (is_last or lost < _NEGLIGIBLE or (change < 0.02 * lost and is_far)):
             return False
         returns = lost < 0.9 * self._lost(before) or not lost
         converges = is_brief or abs(self._mean(after) - self._mean(before)) <= 0.02 * self._mean(before)
@@ -144,6 +148,7 @@ class Problem:
         domain, before = self._domain, None
         level, far = (PILOT_LEVEL, 1e60) if domain.dimensions == 1 else (domain.levels[0], 1000)
         far = far if self._model.is_autonomous else min(far, 1e6)
+        far = _FAR_IF_RIPPLED if self._model.oscillates else far
         while True:
             start, arrival = self._arrive(domain.axes(level), level)
             if before is None and domain.closes_in and self._model.is_autonomous and arrival.occupancy.any():
@@ -169,7 +174,7 @@ class Problem:
                 replace(request.accuracy, step=request.accuracy.step / 10),
                 request.limits,
             )
-            return start, marched_arrival(march, *self._horizons())
+            return start, marched_arrival(march, scheme, *self._horizons())
         explorer, before = Explorer(model, axes, [0.0], request.limits), None
         centre = start.space.sites.values.mean(axis=1)
         sites = (

@@ -6,6 +6,7 @@ Draws are measured by their normal score.
 
 import math
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from ergode.laws.sites import keys_of
 
 _FARTHEST_SCORE = 7.75
 _HELD_SCORES = np.array([-_FARTHEST_SCORE, -5.5, *range(-4, 5), 5.5, _FARTHEST_SCORE])
-_BISECTIONS = 44
+_BISECTIONS, _BISECTIONS_AMONG_CELLS = 44, 22
 _SCAN_SPACING = 0.125
 _FINEST_SPACING = 0.125
 _ROUNDINGS = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide", "cast"})
@@ -112,7 +113,8 @@ class Pieces:
         count: int,
     ) -> tuple[np.ndarray, ...]:
         """For each value of a continuous draw at each point: that point, the value and its chance."""
-        view = _View(constants, known, draw, given, self._later[draw])
+        bisections = _BISECTIONS if self._placed is None else _BISECTIONS_AMONG_CELLS
+        view = _View(constants, known, draw, given, self._later[draw], bisections)
         # The chance that a later draw crosses a shared threshold is smooth between the cuts for these scores.
         is_shared = not {*draws_in(self._signs[draw])}.isdisjoint(view.later) and nodes is None
         held = _HELD_SCORES if is_shared else np.zeros(1)
@@ -126,36 +128,33 @@ class Pieces:
         return _quadrature(view, [*cuts, _at_nodes(view, self._placed, nodes, cuts)], 2)
 
 
+@dataclass(frozen=True)
 class _View:
     """Formulas as functions of one draw's score, with the later draws held at a score of their own."""
 
-    def __init__(
-        self, constants: Any, known: Any, draw: Expression, given: list[Any], later: Sequence[Expression]
-    ) -> None:
-        self._constants, self._known, self._draw, self._given, self.later = (
-            constants,
-            known,
-            draw,
-            given,
-            later,
-        )
+    constants: Mapping[str, Any]
+    known: dict[Any, np.ndarray]
+    draw: Expression
+    given: list[Any]
+    later: Sequence[Expression]
+    bisections: int
 
     def alike(self, roots: Sequence[Expression], count: int) -> tuple[np.ndarray, np.ndarray]:
         """One point for each kind at which these differ, and the kind of every point."""
-        used = self._known.keys() & {each.payload for each in graph.walk(roots) if each.varying}
-        rows = np.array([self._known[name] for name in used], float).reshape(len(used), count)
+        used = self.known.keys() & {each.payload for each in graph.walk(roots) if each.varying}
+        rows = np.array([self.known[name] for name in used], float).reshape(len(used), count)
         return np.unique(keys_of(rows), return_index=True, return_inverse=True)[1:]
 
     def drawn(self, points: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        law = self._draw.payload.recipe.assemble(
-            each[points] if np.ndim(each) else each for each in self._given
+        law = self.draw.payload.recipe.assemble(
+            each[points] if np.ndim(each) else each for each in self.given
         )
         return law.ppf(special.ndtr(scores))
 
     def at(self, roots: Sequence[Expression], points: np.ndarray, scores: np.ndarray, held: Any = 0.0) -> Any:
         """With a first axis over the roots. Points and scores broadcast."""
-        values = {**self._constants, **{name: each[points] for name, each in self._known.items()}}
-        values[self._draw.payload] = self.drawn(points, scores)
+        values = {**self.constants, **{name: each[points] for name, each in self.known.items()}}
+        values[self.draw.payload] = self.drawn(points, scores)
         for draw in self.later:
             law = draw.payload.recipe.assemble(iter(graph.evaluate(draw.arguments, values)))
             values[draw.payload] = law.ppf(special.ndtr(held))
@@ -196,7 +195,7 @@ def _bisected(view: _View, signs: Sequence[Expression], points: np.ndarray, held
     rows, places = np.nonzero(_differ(scan[..., :-1], scan[..., 1:]))
     lows, width = knots[places], knots[1] - knots[0]
     below, above = scan[:, rows, places], scan[:, rows, places + 1]
-    for _ in range(_BISECTIONS if len(rows) else 0):
+    for _ in range(view.bisections if len(rows) else 0):
         width /= 2
         middle = view.at(signs, points[rows], lows + width, held[rows])
         below, above = np.hstack([below, middle]), np.hstack([middle, above])

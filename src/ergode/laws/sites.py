@@ -22,7 +22,7 @@ class Sites:
     """Distinct columns of `values`, which has a row for each count. With no counts there is one site."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self.values = values
+        self.values = np.ascontiguousarray(values)
 
     @classmethod
     def among(cls, *values: np.ndarray) -> "Sites":
@@ -30,8 +30,11 @@ class Sites:
         joined = np.concatenate(values, axis=1)
         if not len(joined) or joined.shape[1] < 2:
             return cls(joined[:, :1])
-        joined = joined[:, np.lexsort(joined[::-1])]
-        return cls(joined[:, np.append(True, (joined[:, 1:] != joined[:, :-1]).any(axis=0))])
+        mixed = cls(joined)
+        joined = mixed.values.take(
+            np.lexsort(joined[::-1]) if mixed._strides is None else mixed._sorted[1], axis=1
+        )
+        return cls(joined.compress(np.append(True, (joined[:, 1:] != joined[:, :-1]).any(axis=0)), axis=1))
 
     def __len__(self) -> int:
         return self.values.shape[1]

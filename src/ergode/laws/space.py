@@ -11,6 +11,7 @@ import numpy as np
 from ergode.engine import graph
 from ergode.engine.expression import Expression
 from ergode.laws.axes import Axis
+from ergode.laws.landing import outcomes_of
 from ergode.laws.model import Model, Move
 from ergode.laws.sites import Sites
 
@@ -86,7 +87,7 @@ class Space:
 
     def landings(self, move: Move, sources: np.ndarray, time: float, resolution: float) -> Landings:
         model, points = self.model, self.points(sources)
-        found = model.outcomes_of(move, time, points, len(sources), resolution, self.axes)
+        found = outcomes_of(model, move, time, points, resolution, self.axes)
         values = {name: each[found.origins] for name, each in points.items() if name not in move.results}
         values |= dict(zip(move.results, found.values, strict=True))
         sinks = self.exit_at(values, time)

@@ -11,6 +11,7 @@ from ergode.laws.landmarks import Landmarks
 from ergode.laws.meshes import SCORES, Sizes
 
 _MIDDLE = len(SCORES) // 2
+_TWELFTHS = np.linspace(0, 1, 12)
 _LONG_TAILS = 8
 _PINCH = 1e-4
 _EARLY_SHARE = 0.7
@@ -27,6 +28,7 @@ class Span:
         self.walls, self._kinds = self._find_walls()
         self.goals = landmarks.thresholds(self.name, [*model.exits, model.crossing])
         self._open_walls_at_goals()
+        self.is_rippled = len(model.spatial) == 1 and landmarks.has_ripples(number)
         self._anchors = self.goals
         if given is None:
             self._anchors = np.union1d(self.goals, landmarks.thresholds(self.name, model.equations.dynamics))
@@ -157,6 +159,8 @@ class Span:
 
     def require_goals(self) -> None:
         """The nearest threshold of an exit on each side."""
+        if not len(self.goals):
+            return
         goals = np.append(self.goals[self.goals < self.centre][-1:], self.goals[self.goals > self.centre][:1])
         distances = np.abs(goals - self.centre)
         self.require(goals, distances / 6, margin=1.0)
@@ -174,7 +178,7 @@ class Span:
         scale = max(math.sqrt(variance * time), np.ptp(spread) / 6, abs(drift) * time / 20)
         scale = min(scale or abs(self.centre) / 100 or 1.0, self.walls[1] - self.walls[0])
         low, high = spread[0] + min(drift * time, 0), spread[-1] + max(drift * time, 0)
-        self.sizes = Sizes.of(np.linspace(low, high, 12), max(scale, (high - low) / 12))
+        self.sizes = Sizes.of(low + (high - low) * _TWELFTHS, max(scale, (high - low) / 12))
         low, high = low - 7 * scale, high + 7 * scale
         below, above = self.goals[self.goals < spread[0]], self.goals[self.goals > spread[-1]]
         self.cover(below[-1] if len(below) else low, above[0] if len(above) else high)
@@ -248,7 +252,11 @@ class Span:
         if self.given is None:
             plan = (low, high, self.sizes, self._fixed)
             if plan != self._blocks[0]:
-                self._blocks = plan, meshes.blocks(low, high, self.sizes | self._fixed, self._anchors)
+                ripples = self._landmarks.ripples(self._number, low, high) if self.is_rippled else _NOWHERE
+                self._blocks = (
+                    plan,
+                    meshes.blocks(low, high, self.sizes | self._fixed | ripples, self._anchors),
+                )
             return meshes.subdivided(self._blocks[1], level, self.ends)
         if not len(self.goals):
             return Axis.between(np.linspace(low, high, given_cells + 1), self.ends)

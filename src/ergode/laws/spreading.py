@@ -12,19 +12,38 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 
 
-@native
 def spread(
     known: np.ndarray, old: int, steps: np.ndarray, bounds: np.ndarray, wanted: int, grain: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """From the rows of `known` after the first `old`, those sites and about `wanted` more within the bounds.
+    """From the columns of `known` after the first `old`, those sites and about `wanted` more within bounds.
 
-    For each of them and each step, the second result has the position of the site that it leads to: negative
-    for an old one, or none. Values within a `grain` of each other count as one.
+    For each of them and each step, the second result has the position of the site that it leads to: -1 for
+    none, and less for an old one. Values within a `grain` of each other count as one.
     """
-    width, count = known.shape[1], 0
-    most = len(known) + wanted + len(steps)
-    sites, keys = np.empty((most + 1, width)), np.empty(most + 1, np.uint64)
-    slots, leads = np.full(3 * most, -1, np.int32), np.full((most - old, len(steps)), -1, np.int32)
+    most = known.shape[1] + wanted + len(steps)
+    sites, leads = np.empty((most + 1, len(known))), np.full((most - old, len(steps)), -1, np.int32)
+    count = _spread(known.T.copy(), old, steps, bounds, grain, sites, leads)
+    return sites[old:count].T, leads[: count - old]
+
+
+def reached(leads: np.ndarray, is_possible: np.ndarray, seeds: int) -> np.ndarray:
+    """The positions to which possible steps lead from the first few."""
+    queue = np.arange(len(leads))
+    return queue[: _reached(leads, is_possible, seeds, queue, queue < seeds)]
+
+
+@native
+def _spread(
+    known: np.ndarray,
+    old: int,
+    steps: np.ndarray,
+    bounds: np.ndarray,
+    grain: np.ndarray,
+    sites: np.ndarray,
+    leads: np.ndarray,
+) -> int:
+    width, most, count = known.shape[1], len(sites) - 1, 0
+    slots, keys = np.full(3 * most, -1, np.int32), np.empty(most + 1, np.uint64)
     for turn in range(len(known) + (most - old) * len(steps)):
         parent, step = divmod(turn - len(known), len(steps))
         if turn >= len(known) and (old + parent == count or count == most):
@@ -45,14 +64,14 @@ def spread(
             slots[slot], keys[count] = count, key
             count += 1
         if turn >= len(known):
-            leads[parent, step] = slots[slot] - old
-    return sites[old:count], leads[: count - old]
+            leads[parent, step] = slots[slot] - old if slots[slot] >= old else -2
+    return count
 
 
 @native
-def reached(leads: np.ndarray, is_possible: np.ndarray, seeds: int) -> np.ndarray:
-    """The positions to which possible steps lead from the first few."""
-    queue, is_seen, count = np.arange(len(leads)), np.arange(len(leads)) < seeds, seeds
+def _reached(
+    leads: np.ndarray, is_possible: np.ndarray, count: int, queue: np.ndarray, is_seen: np.ndarray
+) -> int:
     for turn in range(len(leads)):
         if turn == count:
             break
@@ -61,4 +80,4 @@ def reached(leads: np.ndarray, is_possible: np.ndarray, seeds: int) -> np.ndarra
             if target >= 0 and is_possible[step, queue[turn]] and not is_seen[target]:
                 is_seen[target], queue[count] = True, target
                 count += 1
-    return queue[:count]
+    return count

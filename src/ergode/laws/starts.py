@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
+from ergode.distributions import Normal
 from ergode.engine import graph
 from ergode.laws.axes import Axis, Rebinning
 from ergode.laws.law import Law
@@ -16,7 +17,7 @@ from ergode.laws.space import Scheme, Space
 
 _NOTICED_FAULT = 1e-9
 _START_RESOLUTION = 16
-_SCORES, _GAUSS = np.arange(-7, 7.1, 0.25), 0.5 + np.array([[-1], [1]]) / 12**0.5
+_SHARES, _GAUSS = special.ndtr(np.arange(-7, 7.1, 0.25)), 0.5 + np.array([[-1], [1]]) / 12**0.5
 _EVENT_POINTS, _MOST_PARTS = 2e6, 48
 
 
@@ -71,19 +72,23 @@ def _cell_masses(model: Model, name: str, axis: Axis) -> np.ndarray | None:
     law = draw.payload.recipe.assemble(iter(graph.evaluate(draw.arguments, values)))
     if law.is_whole or (name in model.system.ends and np.ptp(law.cdf(model.system.ends[name])) < 1 - 1e-12):
         return None
-    masses = np.diff(law.cdf(axis.edges), prepend=0.0, append=1.0)
-    if axis.is_smooth:  # Sharing each value among nodes keeps the moments, even if the density has edges.
-        cuts = np.union1d(special.ndtr(_SCORES), law.cdf(np.append(axis.nodes, axis.edges[[0, -1]])))
-        values = law.ppf(cuts[:-1] + np.diff(cuts) * _GAUSS).ravel()
-        cells, shares = axis.shares(values, signed=True)
-        weights = (
-            np.tile(np.diff(cuts) / len(_GAUSS), len(_GAUSS))
-            * (axis.edges[0] <= values)
-            * (values <= axis.edges[-1])
-        )
-        masses[1:-1] = np.bincount(cells.ravel(), (shares * weights).ravel(), len(axis))
-        return masses
-    return masses if masses.max() < 0.5 else None
+    if not axis.is_smooth or isinstance(law, Normal):
+        totals = np.concatenate([[0.0], law.cdf(axis.edges), [1.0]])
+        masses = totals[1:] - totals[:-1]
+        masses[1:-1] = axis.to_cells(masses[1:-1], 0, inverse=True)
+        if masses.max() < (0.25 if axis.is_smooth else 0.5):
+            return masses
+    if not axis.is_smooth:
+        return None
+    # Sharing each value among nodes keeps the moments, even if the density has edges.
+    marks = law.cdf(np.concatenate([axis.edges[:1], axis.nodes, axis.edges[-1:]]))
+    cuts = np.union1d(np.clip(_SHARES, marks[0], marks[-1]), marks)
+    chances = cuts[1:] - cuts[:-1]
+    cells, shares = axis.shares(law.ppf(cuts[:-1] + chances * _GAUSS).ravel(), signed=True)
+    masses = np.bincount(
+        cells.ravel(), (shares.reshape(-1, len(chances) or 1) * chances / 2).ravel(), len(axis)
+    )
+    return np.concatenate([marks[:1], masses, 1 - marks[-1:]])
 
 
 def after_event(held: Held, event: Move, time: float, scheme: Scheme) -> Held:

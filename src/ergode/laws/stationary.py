@@ -46,7 +46,7 @@ def _solve(domain: Domain, axes: list[Axis], scheme: Scheme, guess: Law | None) 
     """The law, and a measure of what each end cuts off. At a wall, that is what can jump across it."""
     request = domain.request
     start = starting(request.model, axes, replace(scheme, signed=False), guess)
-    loss = request.accuracy.loss / (1 if request.model.spatial else 1000)
+    loss = request.accuracy.loss / (1 if request.model.spatial else 20)
     space, masses, spilt = balance(start, scheme, request.limits, loss)
     law = replace(law_on(space, masses), lost=float(spilt[request.model.sinks :].sum()))
     is_open = [end is End.OPEN for axis in axes for end in axis.ends]

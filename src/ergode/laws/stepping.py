@@ -1,9 +1,13 @@
 """The law under a generator that changes.
 
-It is advanced by Hairer and Wanner's L-stable SDIRK method of order 4, or, where factoring would cost more
-than the short steps that stiffness asks for, by Dormand and Prince's explicit method of order 8.
+| Where | Method |
+|---|---|
+| The links lie in a narrow band, as in one variable | LSODA |
+| Factoring costs more than the short steps that stiffness asks for | Dormand and Prince's, of order 8 |
+| Elsewhere | Hairer and Wanner's L-stable SDIRK method, of order 4 |
 """
 
+import threading
 from collections import abc
 from collections.abc import Callable, Iterator
 
@@ -23,8 +27,10 @@ _STAGES = (
     (25 / 24, -49 / 48, 125 / 16, -85 / 12),
 )
 _ERROR = np.array([*_STAGES[-1], _DIAGONAL]) - np.array([59 / 48, -17 / 96, 225 / 32, -85 / 12, 0])
+_ROWS = [np.array(row) for row in _STAGES]
 _FRACTIONS = np.array([sum(row) + _DIAGONAL for row in _STAGES])
-_STEPS_TO_WINDOW, _RESOLVING_STEPS = 3, 32
+_STEPS_TO_WINDOW, _MOST_GOALS = 3, 256
+_ONE_AT_A_TIME = threading.Lock()
 _PRODUCTS_TO_JUMP, _USUAL_STEPS = 4, 30
 _ABRUPT = "The law changes too abruptly to follow at t = {:g}. Use simulate instead."
 
@@ -32,24 +38,73 @@ Operators = Callable[[float], Operator]
 
 
 def step_through(
-    generator: Generator, law: np.ndarray, now: float, times: np.ndarray, tolerance: float, longest: float
+    generator: Generator, law: np.ndarray, now: float, times: np.ndarray, tolerance: float, resolving: float
 ) -> Iterator[Stretch]:
-    """Advance through each of the later `times`, in steps of at most `longest`. The last may be a break."""
-    step, length = min(longest, (times[-1] - now) / 16), np.inf
+    """Advance through the later `times`, the last maybe a break. A `resolving` step misses no feature."""
+    step, length = min(resolving, (times[-1] - now) / 16), np.inf
     while now < times[-1]:
         room = times[-1] - now
-        most = min(room, 2 * length, _RESOLVING_STEPS * longest)
-        at, length = window(generator, now, min(_STEPS_TO_WINDOW * step, most), most, tolerance / 10)
+        most = min(room, 2 * length)
+        lengths = min(_STEPS_TO_WINDOW * min(step, resolving), most), most
+        at, length, longest = window(generator, now, lengths, resolving, tolerance / 10)
         end = times[-1] if length >= room else now + length
         goals, first = np.append(times[(times > now) & (times < end)], end), at(now + length / 2)
         products = _PRODUCTS_TO_JUMP * first.fastest * length
-        if products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.factoring_cost:
-            for stretch in _explicit(at, law, now, goals, tolerance, longest):
+        if (
+            first.is_banded
+            or products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.factoring_cost
+        ):
+            for stretch in (_banded if first.is_banded else _explicit)(
+                at, law, now, goals, tolerance, longest
+            ):
                 yield stretch
             law = stretch.last
         else:
-            law, step = yield from _implicit(at, law, now, goals, tolerance, longest, step)
+            law, step = yield from _implicit(at, law, now, goals, tolerance, longest, min(step, longest))
         now = end
+
+
+def _banded(
+    at: Operators, law: np.ndarray, now: float, goals: np.ndarray, tolerance: float, longest: float
+) -> Iterator[Stretch]:
+    from scipy.integrate import odeint  # Slow to import.
+
+    last, first = np.nextafter(goals[-1], 0), at(now)
+    band = len(first.bands(1.0, first.exits)) // 3
+
+    def rise(law: np.ndarray, wait: float) -> np.ndarray:
+        return at(min(now + wait, last)).rise(law)
+
+    def slopes(_: np.ndarray, wait: float) -> np.ndarray:
+        """Nothing depends on the sinks, so Newton's method settles without their rows."""
+        operator = at(min(now + wait, last))
+        return np.hstack(
+            [operator.bands(1.0, -operator.exits)[band:], np.zeros((2 * band + 1, operator.sinks))]
+        )
+
+    for part in np.array_split(goals, 1 + len(goals) // _MOST_GOALS):
+        stops = np.union1d(part, now + (part[-1] - now) * np.arange(1, 4) / 4)
+        control = {
+            "rtol": tolerance / 100,
+            "atol": tolerance / (30 * len(law)),
+            "hmax": min(longest, 1e300),
+            "mxstep": 10**6,
+        }
+        with _ONE_AT_A_TIME:  # In older versions of SciPy, LSODA keeps its state in one place.
+            laws, report = odeint(
+                rise,
+                law,
+                np.append(0, stops - now),
+                Dfun=slopes,
+                ml=band,
+                mu=band,
+                full_output=True,
+                **control,
+            )
+        if "successful" not in report["message"]:
+            raise ValueError(_ABRUPT.format(now))
+        yield from map(Stretch.of, stops, laws[1:])
+        law, now = laws[-1], part[-1]
 
 
 def _explicit(
@@ -60,9 +115,7 @@ def _explicit(
     last = np.nextafter(goals[-1], 0)
 
     def rise(time: float, law: np.ndarray) -> np.ndarray:
-        result = np.empty(len(law))
-        at(min(time, last)).product(1.0, 0.0)(law, result)
-        return result
+        return at(min(time, last)).rise(law)
 
     for goal in goals:
         solver = DOP853(
@@ -106,12 +159,12 @@ def _step(
     at: Operators, law: np.ndarray, moments: np.ndarray, length: float, tolerance: float
 ) -> tuple[np.ndarray, float]:
     rises = np.empty((len(_STAGES), len(law)))
-    for stage, (row, moment) in enumerate(zip(_STAGES, moments, strict=True)):
+    for stage, (row, moment) in enumerate(zip(_ROWS, moments.tolist(), strict=True)):
         operator, shift = at(moment), _DIAGONAL * length
         budget = operator.factoring_cost / (2 * operator.product_cost)
         iterates = budget > 30 and budget > 30 + 10 * np.sqrt(operator.fastest * shift)
         solve = operator.resolvent(shift, tolerance / 300 if iterates else None)
-        known = law + np.array(row) @ rises[:stage]
+        known = law + row @ rises[:stage]
         advanced = solve(known)
         rises[stage] = (advanced - known) / _DIAGONAL
     # The embedded method does not damp stiff modes, so its estimate is filtered.

@@ -8,7 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ergode.engine import graph
 from ergode.laws.exploration import MOST_STATES
+from ergode.laws.landing import outcomes_of
 from ergode.laws.law import Law, stacked
 from ergode.laws.outcomes import TooLargeError
 from ergode.laws.request import Request
@@ -45,7 +47,10 @@ def _kernel(request: Request) -> tuple[np.ndarray, np.ndarray] | None:
     is_free = name not in model.equations.walls and not request.limits and not model.involves_state(*terms)
     if not is_free or request.start is not None or name not in model.system.start:
         return None
-    sizes, rates = model.changes(name)
+    found = [outcomes_of(model, jump, 0.0, {name: np.zeros(1)}, 1.0, ()) for jump in model.jumps]
+    totals = graph.evaluate([jump.rate for jump in model.jumps], model.system.values())
+    sizes = np.concatenate([each.values[0] for each in found])
+    rates = np.concatenate([each.weights * total for each, total in zip(found, totals, strict=True)])
     is_valid = np.isfinite(sizes + rates).all() and (rates >= 0).all() and sizes[rates > 0].any()
     return (sizes[rates > 0].astype(np.int64), rates[rates > 0]) if is_valid else None
 

@@ -1,15 +1,30 @@
 """Keeping BLAS to one thread while an equation is solved."""
 
+import contextlib
 import functools
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from scipy import linalg  # noqa: F401  Its BLAS must be loaded before the controller looks for libraries.
 from threadpoolctl import ThreadpoolController
 
-_controller = functools.cache(ThreadpoolController)
+_controller = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
+_lock = threading.Lock()
+_limits: list[Any] = []
 
 
-def one_blas_thread() -> AbstractContextManager[Any]:
-    """The solvers make thousands of small calls. Threads gain nothing there, and stall if cores are busy."""
-    return _controller().limit(limits=1, user_api="blas")
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """The solvers make thousands of small calls. Threads gain nothing there, and stall if cores are busy.
+
+    The limit is the whole process's, so of calls that overlap, the first sets it and the last lifts it.
+    """
+    with _lock:
+        _limits.append(None if _limits else _controller().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _lock:
+            if limit := _limits.pop():
+                limit.restore_original_limits()

@@ -3,6 +3,7 @@
 Building the rates costs far more than a step with them, so they are built at a few times only.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -15,28 +16,43 @@ from ergode.laws.operator import Operator
 _DEGREES = np.arange(16)
 _NODES = chebyshev.chebpts1(len(_DEGREES))
 _TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, _DEGREES[-1]))
-_MOST_SAMPLED, _MOST_LINKS = 4000, 2_000_000
+_MOST_SAMPLED, _FEW_SAMPLED, _MOST_PROBES = 1000, 32, 2048
+_MOST_LINKS = 2_000_000
 _ROUNDING = 1e-12
 
 
 def window(
-    generator: Generator, now: float, shortest: float, longest: float, tolerance: float
-) -> tuple[Callable[[float], Operator], float]:
-    """The operator at each time from now on, and for how long it serves."""
-    length = longest
-    while length >= shortest and generator.keeps_its_links and len(generator.at(now).rates) < _MOST_LINKS:
+    generator: Generator, now: float, lengths: tuple[float, float], resolving: float, tolerance: float
+) -> tuple[Callable[[float], Operator], float, float]:
+    """The operator at each time from now on, for how long it serves, and the longest step that it allows.
+
+    `lengths` are the least that is worth building and the most. No feature is shorter than `resolving`.
+    """
+    shortest, longest = lengths
+    length = min(longest, _MOST_PROBES * resolving)
+    while length >= shortest and generator.keeps_its_links and generator.links < _MOST_LINKS:
         times = now + length * (_NODES + 1) / 2
-        series = _TO_SERIES @ _formulas(generator, times)
-        if np.abs(series[-2:]).max() < tolerance:
-            return _interpolated(generator, times, series, now, length) or generator.at, length
+        series = _TO_SERIES @ _formulas(generator, times, _MOST_SAMPLED)
+        if np.abs(series[-2:]).max() < tolerance and _fits(generator, now, length, resolving, tolerance):
+            if found := _interpolated(generator, times, series, now, length):
+                return found, length, length / 2
+            break
         length /= 2
-    return generator.at, min(8 * shortest, longest)
+    return generator.at, min(4 * shortest, longest), resolving
 
 
-def _formulas(generator: Generator, times: np.ndarray) -> np.ndarray:
-    """A row for each time, of the formulas at many states, each relative to its greatest value."""
+def _fits(generator: Generator, now: float, length: float, resolving: float, tolerance: float) -> bool:
+    """Whether no short pulse hides between the nodes."""
+    probes = np.linspace(-1, 1, int(length / resolving) + 2)[1:-1]
+    table = _formulas(generator, now + length * (np.append(_NODES, probes) + 1) / 2, _FEW_SAMPLED)
+    fitted = chebyshev.chebvander(probes, _DEGREES[-1]) @ (_TO_SERIES @ table[: len(_NODES)])
+    return bool(np.abs(fitted - table[len(_NODES) :]).max(initial=0.0) < 10 * tolerance)
+
+
+def _formulas(generator: Generator, times: np.ndarray, states: int) -> np.ndarray:
+    """A row for each time, of the formulas at some of the states, each relative to its greatest value."""
     space, model = generator.space, generator.space.model
-    points = space.points(np.linspace(0, space.size - 1, min(space.size, _MOST_SAMPLED)).astype(int))
+    points = space.points(np.linspace(0, space.size - 1, min(space.size, states)).astype(int))
     formulas = [*model.drift, *model.covariance.values(), *(jump.rate for jump in model.jumps)]
     values = {**model.system.values(times), **{name: each[:, None] for name, each in points.items()}}
     found = [np.atleast_2d(each * np.ones(len(times))) for each in graph.evaluate(formulas, values)]
@@ -61,7 +77,7 @@ def _interpolated(
     table, count = shapes.T @ table, len(first.rates)
 
     def at(time: float) -> Operator:
-        angle = np.arccos(min(max(2 * (time - now) / length - 1, -1.0), 1.0))
+        angle = math.acos(min(max(2 * (time - now) / length - 1, -1.0), 1.0))
         blend = np.cos(angle * _DEGREES) @ shapes @ table
         return first.with_rates(blend[:count], blend[count:])
 

@@ -1,0 +1,136 @@
+"""Models on which a plain grid or a plain set of states goes wrong, against closed forms."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from scipy import integrate, linalg, stats
+from threadpoolctl import threadpool_info
+
+import ergode as eg
+
+
+def cell_masses(law, cdf):
+    centres, widths = law["x"].values, law["x_width"].values
+    return law.values.ravel() * widths, cdf(centres + widths / 2) - cdf(centres - widths / 2)
+
+
+@pytest.mark.parametrize(("reserve", "income"), [(10, 1.5), (40, 1.5)])
+def test_ruin_is_within_its_reported_error(reserve, income):
+    claims = eg.Jump(1, {"x": "-Exponential(1)"})
+    found = eg.Process({"x": float(reserve)}, drift={"x": income}, jumps=[claims]).first_passage("x < 0")
+    exact = np.exp(-(1 - 1 / income) * reserve) / income
+    assert abs(found["probability"] / exact - 1) <= found.attrs["error"] < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("start", "up", "down", "until"),
+    [(1.0, "x", "-x/2", "x >= 4 or x <= 0.25"), (0.0, "pi", "-pi", "abs(x) >= 2*pi")],
+)
+def test_any_lattice_ends_on_its_threshold(start, up, down, until):
+    walk = eg.Process({"x": start}, jumps=[eg.Jump(1, {"x": up}), eg.Jump(1, {"x": down})])
+    assert walk.first_passage(until)["mean"].item() == pytest.approx(2)
+
+
+def test_a_price_that_may_halve_for_ever():
+    walk = eg.Process({"x": 1.0}, jumps=[eg.Jump(1, {"x": "x"}), eg.Jump(2, {"x": "-x/2"})])
+    assert walk.first_passage("x >= 4")["probability"].item() == pytest.approx(0.25)
+
+
+def test_an_atom_against_a_wall_over_time():
+    jumps, domain = [eg.Jump(0.5, {"x": eg.Exponential(1)})], {"x": eg.Reflecting(0, None)}
+    law = eg.Process({"x": 0.0}, drift={"x": -1}, jumps=jumps, domain=domain).evolve(100)
+    assert law.attrs["error"] < 1e-3
+    assert law.ergode.mean().item() == pytest.approx(1, abs=6e-3)
+
+
+def test_shot_noise_reaches_its_gamma_law():
+    law = eg.Process({"x": 0.0}, drift={"x": "-x"}, jumps=[eg.Jump(2, {"x": eg.Exponential(1)})]).evolve(
+        [1, 20]
+    )
+    assert np.abs(np.subtract(*cell_masses(law[-1], stats.gamma(2).cdf))).sum() < 5e-3
+
+
+def test_reflected_jumps_settle_evenly():
+    jumps, domain = [eg.Jump(1, {"x": eg.Normal(0, 0.3)})], {"x": eg.Reflecting(0, 1)}
+    np.testing.assert_allclose(eg.Process({"x": 0.5}, jumps=jumps, domain=domain).stationary(), 1, atol=1e-3)
+
+
+def test_a_rate_that_would_be_negative_where_no_path_goes():
+    law = eg.Process({"x": 1.0}, drift={"x": 1}, jumps=[eg.Jump("x", {"x": "-x/2"})]).stationary()
+    assert law.ergode.expect(lambda x: x**2).item() == pytest.approx(2, rel=1e-3)
+
+
+def test_jumps_cross_the_point_where_the_noise_dies():
+    jumps = [eg.Jump(1, {"x": eg.Normal(0, 1)})]
+    law = eg.Process({"x": 1.0}, drift={"x": "-x"}, noise={"x": "0.3*x"}, jumps=jumps).stationary()
+    assert [law.ergode.mean().item(), law.ergode.var().item()] == pytest.approx([0, 1 / 1.91], abs=1e-3)
+
+
+def test_a_washboard_that_tilts_away():
+    found = eg.Process({"x": 0.0}, drift={"x": "sin(3*x) - 0.25"}, noise={"x": 1}).first_passage("x >= 1")
+    places = np.linspace(-60, 1, 61_001)
+    scale = integrate.cumulative_trapezoid(np.exp(places / 2 + 2 * np.cos(3 * places) / 3), places, initial=0)
+    assert found["probability"].item() == pytest.approx(scale[60_000] / scale[-1], rel=1e-3)
+
+
+def test_an_oscillator_early_and_late():
+    model = eg.Process({"x": 1.0, "v": 0.0}, drift={"x": "v", "v": "-x - 0.2*v"}, noise={"v": 0.5})
+    marginal, drift, noise = (
+        model.evolve([1, 30]).ergode.marginal("x"),
+        [[0, 1], [-1, -0.2]],
+        np.diag([0, 0.25]),
+    )
+    for row in marginal:
+        flow = linalg.expm(np.array(drift) * row["time"].item())
+        variance = linalg.solve_continuous_lyapunov(drift, flow @ noise @ flow.T - noise)[0, 0]
+        assert np.abs(np.subtract(*cell_masses(row, stats.norm(flow[0, 0], variance**0.5).cdf))).sum() < 1e-3
+
+
+def test_a_short_pulse_in_a_long_run():
+    law = eg.Process({"n": 0}, jumps=[eg.Jump("1 + 100*exp(-((t - 5)/0.01)^2)", {"n": 1})]).evolve(10)[0]
+    assert np.abs(law - stats.poisson(10 + np.pi**0.5).pmf(law["n"])).sum() < 1e-7
+
+
+def test_two_seasonal_counts():
+    jumps = [
+        eg.Jump(rate, {name: step}) for name in "ab" for rate, step in (("30*(1 + sin(t))", 1), (name, -1))
+    ]
+    law = eg.Process({"a": 0, "b": 0}, jumps=jumps).evolve(3, variables=["a", "b"])[0].ergode.marginal("a")
+    exact = stats.poisson(30 * (1 - np.exp(-3)) + 15 * (np.sin(3) - np.cos(3) + np.exp(-3)))
+    assert np.abs(law - exact.pmf(law["a"])).sum() < 1e-7
+
+
+def test_one_threshold_on_two_draws():
+    law = eg.DiscreteProcess({"n": 0}, {"n": "n + (Uniform(0, 1) + Uniform(0, 1) < 0.7)"}).evolve(1)
+    assert law.ergode.mean().item() == pytest.approx(0.245, abs=1e-8)
+
+
+def test_a_large_epidemic_in_steps_is_sure_to_end():
+    cases = {"cases": "Binomial(S, 1 - 0.98^I)"}
+    epidemic = eg.DiscreteProcess({"S": 109, "I": 1}, {"S": "S - cases", "I": "cases"}, let=cases)
+    assert epidemic.first_passage("I == 0")["probability"] == 1
+
+
+@pytest.mark.parametrize(("scale", "offset", "unit"), [(1e-12, 0, 1e12), (1e12, 0, 1e-12), (1, 1e9, 1)])
+def test_extreme_scales(scale, offset, unit):
+    drift, noise = {"x": f"({offset} - x)/{unit}"}, {"x": scale / unit**0.5}
+    law = eg.Process({"x": offset + 2.0 * scale}, drift=drift, noise=noise).evolve(unit)
+    exact = stats.norm(offset + 2 * scale / np.e, scale * np.sqrt((1 - np.exp(-2)) / 2))
+    assert np.abs(np.subtract(*cell_masses(law, exact.cdf))).sum() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "parts", [{"noise": {"x": 1, "x_width": 2}}, {"jumps": [eg.Jump(1, {"x": 1, "x_width": 2})]}]
+)
+def test_a_variable_named_like_the_widths_of_another(parts):
+    moments = eg.Process({"x": 0, "x_width": 0}, **parts).evolve(1).ergode.moments()
+    assert [moments["x_sd"].item(), moments["x_width_sd"].item()] == pytest.approx([1, 2], rel=1e-3)
+
+
+def test_calls_from_several_threads():
+    model = eg.Process({"x": 1.0}, drift={"x": "sin(t) - x"}, noise={"x": 1})
+    alone, before = model.evolve(1), threadpool_info()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(each.equals(alone) for each in pool.map(model.evolve, [1] * 6))
+    assert threadpool_info() == before
