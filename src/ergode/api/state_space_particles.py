@@ -50,7 +50,9 @@ def _guide(
 
 
 class ParticleSolver(Solver):
-    # The run over the data, as opposed to one into the future.
+    settings: Settings
+    hidden: Hidden
+    _names: list[str]
     _run: ParticleFilter
 
     def __init__(self, space: StateSpace, options: Options, after: xr.Dataset | None = None) -> None:

@@ -157,7 +157,7 @@ def _opened(values: np.ndarray, low: float, high: float) -> np.ndarray:
     if np.isinf([low, high]).all():
         return values
     above, below = (np.log(np.maximum(gap, 1e-300)) for gap in (values - low, high - values))
-    return (above if np.isfinite(low) else 0.0) - (below if np.isfinite(high) else 0.0)
+    return np.where(np.isfinite(low), above, 0.0) - np.where(np.isfinite(high), below, 0.0)
 
 
 def _closed(points: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -36,7 +36,7 @@ def filtered(run: ParticleFilter, levels: np.ndarray) -> Summary:
         quantiles[:, first : first + len(values)] = weighted_quantiles(
             values, weights, levels, run.settings.runner
         )
-    return Summary(*run.moments, quantiles)
+    return Summary(run.moments[0], run.moments[1], quantiles)
 
 
 def _summary(run: ParticleFilter, values: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> Summary:

@@ -8,7 +8,7 @@ its precision.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -47,8 +47,8 @@ def _describe_piece(move: Expression, piece: Expression, size: Expression) -> No
     here, there = Variable(padding, uniform=True), Variable(2 * padding + size, uniform=True)
     count, log_weight = Variable(0.0, uniform=True), Variable(-jumps, uniform=True)
     with across(0, size) as state:
-        laws[state + padding] = chance = mixed[state + base]
-        mixed[state + base] = chance * exp(-jumps)
+        laws[state + padding] = start = mixed[state + base]
+        mixed[state + base] = start * exp(-jumps)
 
     def goes_on() -> Expression:
         negligible = maximum(
@@ -254,7 +254,8 @@ class Counts(Route):
                 self._boxes
             ]
         mixed, sizes, padding = np.empty(self._edges[-1]), np.diff(self._edges), int(abs(self._offsets).max())
-        arguments = {"rates": rates, "fastest": fastest, "lengths": self._distinct.length, "mixed": mixed}
+        arguments: dict[str, Any] = {"rates": rates, "fastest": fastest, "mixed": mixed}
+        arguments |= {"lengths": self._distinct.length}
         arguments |= {"edges": self._edges, "offsets": self._offsets, "ends": self._ends, "padding": padding}
         arguments |= {"pieces": len(rates), "kinds": len(self._changes), "states": rates.shape[2]}
 

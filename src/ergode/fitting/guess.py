@@ -73,7 +73,7 @@ class _LeastSquares:
 
     def _slope(self, vector: np.ndarray, residual: np.ndarray, axis: int) -> np.ndarray:
         """From a step that is long enough to show beside the residuals."""
-        step, slope = 1e-4 * max(abs(vector[axis]), self._free.scale[axis]), 0 * residual
+        step, slope = 1e-4 * np.maximum(abs(vector), self._free.scale)[axis], 0 * residual
         for _ in range(3):
             fall = residual - self._residuals(vector + step * (np.arange(len(vector)) == axis))
             if not np.isfinite(fall).all():
@@ -81,13 +81,13 @@ class _LeastSquares:
             slope, share = fall / step, np.linalg.norm(fall) / np.linalg.norm(residual)
             if not share < 1e-4:
                 break
-            step *= 1e-3 / max(share, 1e-13)
+            step *= 1e-3 / max(float(share), 1e-13)
         return slope
 
     def _moved(self, vector: np.ndarray, moving: np.ndarray, rounds: int) -> np.ndarray:
         for _ in range(rounds * moving.any()):
             axes, residual = np.flatnonzero(moving), self._residuals(vector)
-            slopes = np.array([self._slope(vector, residual, axis) for axis in axes])
+            slopes = np.array([self._slope(vector, residual, axis) for axis in axes.tolist()])
             sizes, moved = np.linalg.norm(slopes, axis=1), vector.copy()
             if not np.isfinite(sizes).all():
                 break

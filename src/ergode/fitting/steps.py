@@ -7,7 +7,8 @@ whole draws, which are summed over.
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -97,7 +98,8 @@ def _groups(equations: Sequence[Equation]) -> list[list[Equation]]:
     return [members for _, members in groups]
 
 
-class _Plain(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Plain:
     """A `Density` that is one expression."""
 
     log_density: Expression

@@ -35,7 +35,7 @@ class _Line(NamedTuple):
 
     def opened(self, values: np.ndarray) -> np.ndarray:
         """The logit, or the logarithm of the distance from the one end."""
-        above = np.log(values - self.low) if self.low > -math.inf else 0.0
+        above = np.log(values - self.low) if self.low > -math.inf else np.zeros(values.shape)
         return above - (np.log(self.high - values) if self.high < math.inf else 0.0)
 
     def closed(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -98,15 +98,15 @@ class _Grid:
     ) -> None:
         self._line, self._lengths = line, moves.length
         self._data = line.opened(np.array([moves.start[0], moves.end[0]]))
-        self._places = (np.interp(self._data, *even) - reach[0]) / (reach[1] - reach[0])
+        self._places: np.ndarray = (np.interp(self._data, *even) - reach[0]) / (reach[1] - reach[0])
         self._log_slopes = np.log(line.closed(self._data[1])[1])
         self._touches = (
             reach[0] == 0 and line.low > -math.inf,
             reach[1] == even[1][-1] and line.high < math.inf,
         )
-        fine = np.interp(np.linspace(*reach, 2 * cells * _POINTS_A_CELL + 1), *even[::-1])
+        fine = np.interp(np.linspace(reach[0], reach[1], 2 * cells * _POINTS_A_CELL + 1), even[1], even[0])
         self._points = np.union1d(fine, even[0][::4][(even[0][::4] > fine[0]) & (even[0][::4] < fine[-1])])
-        self._edges = np.searchsorted(self._points, fine[::_POINTS_A_CELL])
+        self._edges: np.ndarray = np.searchsorted(self._points, fine[::_POINTS_A_CELL])
         self._centres = fine[_POINTS_A_CELL // 2 :: _POINTS_A_CELL]
         rates = np.interp(self._points[self._edges], even[0], np.gradient(even[1], even[0]))
         self._log_nearness = np.log(rates * 2 * cells / (reach[1] - reach[0]))
@@ -205,7 +205,7 @@ class _Survey:
         for members in (classes == each for each in np.unique(classes)):
             size = self._size(members)
             members &= self._changes < _LONGEST * size
-            for end in np.flatnonzero(np.isfinite(self._line[1:])):
+            for end in np.flatnonzero(np.isfinite(self._line[1:])).tolist():
                 if (near := members & (self._distances[end].min(axis=0) < _NEAR * size)).any():
                     yield np.flatnonzero(near), end
                     members &= ~near
