@@ -13,7 +13,7 @@ from ergode.files.model_writer import _value
 from ergode.formulas.string_functions import FUNCTIONS
 
 PARAMS = {"a": 2, "v": [1.0, 2.0, 3.0], "M": np.eye(3), "none": [], "u": eg.Table([0, 1], [1, 2])}
-ATOMS = [*PARAMS, "x", "x", "t", "0", "1", "-1", "0.5", "1e999", "9^9^9", "True", "[]", "()", "(0/0)", "x̄", "٣"]
+ATOMS = [*PARAMS, *"x x t 0 1 -1 0.5 1e999 9^9^9 True [] () (0/0) x̄ ٣".split()]
 CALLED = [*FUNCTIONS, *list(eg.distributions.BY_NAME) * 2, *["sum", "min", "len", "where", "logpdf"] * 5]
 SHAPES = [
     *(f"{{}} {operator} {{}}" for operator in "+ - * / // % ^ @ < == and or , : = if".split()),
@@ -54,11 +54,15 @@ def test_random_formulas(seed=1, count=2500):
 
 def test_random_reactions(seed=2, count=500):
     def network(text):
-        return eg.reactions({text: chance.choice([1, "k", (1, 2), None, -1, "k +", 10**400])}, {"A": 1}, {"k": 1})
+        return eg.reactions(
+            {text: chance.choice([1, "k", (1, 2), None, -1, "k +", 10**400])}, {"A": 1}, {"k": 1}
+        )
 
     chance = random.Random(seed)
     parts = ["A", "A", "A", "B", "2", "0", "9" * 20, "+", " ", "*", "∅", "-", "->", "<->", "\n", "é"]
-    texts = ("->".join("".join(chance.choices(parts, k=chance.randint(0, 3))) for _ in "lr") for _ in range(count))
+    texts = (
+        "->".join("".join(chance.choices(parts, k=chance.randint(0, 3))) for _ in "lr") for _ in range(count)
+    )
     assert sum(is_accepted(network, text) for text in texts) > 3
 
 
@@ -82,12 +86,12 @@ DOCUMENTS = [
     """,
     'state = { x = 0 }\nstep = { x = "x + 1" }',
     """
-    chain = { states = ["a", "b"], matrix = [[0.5, 0.5], [0, 1]], start = "a", absorbing = ["b"], normalize = true }
+    chain = { states = ["a", 2], matrix = [[1, 1], [0, 1]], start = "a", absorbing = [2], normalize = true }
     params = { mean = [1, 2] }
     observe = { z = "Poisson(mean[state])" }
     """,
-    'chain = { states = ["a", "b"], rates = { a = { a = -1, b = 1 }, b = { b = 0 } }, start_law = [0.5, 0.5] }',
-    'chain = { states = [0, 1], matrix = { rows = [0, 1], columns = [1, 0], values = [1, 1] } }',
+    'chain = { states = ["a", "b"], rates = { a = { a = -1, b = 1 }, b = { b = 0 } }, start_law = [1, 0] }',
+    "chain = { states = [0, 1], matrix = { rows = [0, 1], columns = [1, 0], values = [1, 1] } }",
 ]
 WRONG = tomllib.loads("""values = [
     0, -1, 1.5, nan, inf, true, "", "x", "?", [], [[]], [1, "a"], [[1], [1, 2]], [{}], {}, { x = {} }, { a = [] },
@@ -142,7 +146,9 @@ def test_a_wrong_type_anywhere_in_a_model_file(text):
 def test_formulas_beyond_the_limits(text, message):
     doubling = {f"w{n + 1}": f"[w{n}, w{n}]" for n in range(40)} | {"w0": "[x, x]", "wide": "w40"}
     with pytest.raises(eg.ModelError, match=message):
-        eg.Process({"x": 0.0}, {"grid": np.ones((99, 99))}, {"x": text}, let=doubling if "wide" in text else {})
+        eg.Process(
+            {"x": 0.0}, {"grid": np.ones((99, 99))}, {"x": text}, let=doubling if "wide" in text else {}
+        )
 
 
 @pytest.mark.parametrize(

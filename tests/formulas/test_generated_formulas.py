@@ -1,5 +1,6 @@
 """Random formulas, as strings and as functions in each tier, must give what plain Python gives."""
 
+import itertools
 import math
 import random
 
@@ -41,7 +42,9 @@ def generated(chance, depth, kind="n"):
     if depth <= 0:
         return chance.choice(LEAVES if kind == "n" else ["x > 0", "k == 1", "x <= a"])
     first, *parts = chance.choice(NUMBERS if kind == "n" else CONDITIONS).split("{")
-    return first + "".join(generated(chance, depth - chance.randint(1, 2), each[0]) + each[2:] for each in parts)
+    return first + "".join(
+        generated(chance, depth - chance.randint(1, 2), each[0]) + each[2:] for each in parts
+    )
 
 
 def defined(source):
@@ -61,8 +64,10 @@ def plainly(text):
         except (ArithmeticError, ValueError, TypeError, IndexError, RuntimeWarning):
             return math.nan
 
-    values = np.array([[at(x * nudge, k) for x, k in zip(X.tolist(), K, strict=True)] for nudge in (1, 1 + 1e-14)])
-    is_steady = np.isclose(*values, rtol=1e-10, atol=1e-10) | (X == np.round(X)) & (abs(X) < 10)
+    values = np.array(
+        [[at(x * nudge, k) for x, k in zip(X.tolist(), K, strict=True)] for nudge in (1, 1 + 1e-14)]
+    )
+    is_steady = np.isclose(*values, rtol=1e-10, atol=1e-10) | (X % 1 == 0) & (abs(X) < 10)
     return np.where(is_steady, values[0], np.nan)
 
 
@@ -98,7 +103,7 @@ def assert_agree(texts, formulas, tier):
 def texts_from(seed, count):
     chance = random.Random(seed)
     texts = (generated(chance, 4) for _ in range(10 * count))
-    return [text for text, _ in zip((each for each in texts if np.isfinite(plainly(each)).any()), range(count), strict=False)]
+    return list(itertools.islice((each for each in texts if np.isfinite(plainly(each)).any()), count))
 
 
 def test_strings(seed=1):

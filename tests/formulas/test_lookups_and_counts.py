@@ -153,7 +153,9 @@ def test_a_loop_may_need_any_number_of_rounds():
             x, rounds = x / 2, rounds + 1
         return rounds + x
 
-    model = eg.DiscreteProcess({"x": "exp(Normal(-3, 2)) - 7", "y": 0.0}, {"y": "z"}, let={"w": "x + 7", "z": lambda w: halvings(w)})
+    model = eg.DiscreteProcess(
+        {"x": "exp(Normal(-3, 2)) - 7", "y": 0.0}, {"y": "z"}, let={"w": "x + 7", "z": lambda w: halvings(w)}
+    )
     result = model.simulate(1, 300, rng=1)
     np.testing.assert_allclose(result["y"][:, 0], [halvings(w) for w in result["w"].values.ravel()])
     assert result["y"].min() < 1 < 7 < result["y"].max()
@@ -183,4 +185,8 @@ def test_a_look_up_that_misses_is_reported(function, message):
 
 @pytest.mark.filterwarnings("ignore::ergode.errors.SpeedWarning")
 def test_interpreted_counts_do_not_wrap():
-    check(lambda n, x: special.comb(1, 0 * x) * n**4, "interpreter", [1, 2, 3, 100_000, 4, 5, 6, 7, 8, 9, 10, 11])
+    check(
+        lambda n, x: special.comb(1, 0 * x) * n**4,
+        "interpreter",
+        [1, 2, 3, 100_000, 4, 5, 6, 7, 8, 9, 10, 11],
+    )

@@ -34,7 +34,9 @@ def looping(x):
     ],
 )
 def test_a_run_stops_where_a_condition_compares_a_nan(drift):
-    with pytest.raises(eg.SimulationError, match=r"t = 0\.5.*drift of 'y'.*(compares a NaN|math domain error)"):
+    with pytest.raises(
+        eg.SimulationError, match=r"t = 0\.5.*drift of 'y'.*(compares a NaN|math domain error)"
+    ):
         falling(drift)
 
 
