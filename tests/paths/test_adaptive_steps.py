@@ -204,3 +204,15 @@ def test_a_condition_that_turns_true_across_the_seam_of_a_circle(near, dt):
     assert near(noisy.simulate(100, 20_000, rng=1, dt=dt, until="x >= 1").stop_time, 2)
     steady = eg.Process({"x": 0.0}, drift={"x": -1}, domain=circle)
     assert steady.simulate(9, dt=dt, until="x >= 1.9999").stop_time.item() == pytest.approx(2)
+
+
+def test_long_steps_do_not_escape_a_bounded_drift(near):
+    """The stationary law is Laplace's."""
+    x = eg.Process({"x": 0.0}, drift={"x": "-sign(x)"}, noise={"x": 1}).simulate(1000, 1000, rng=1).x
+    assert near(abs(x), 0.5) and not near(abs(x), 0.65)
+
+
+def test_long_steps_do_not_spread_paths_evenly_round_a_circle(near):
+    model = eg.Process({"x": 0.5}, drift={"x": "-x"}, noise={"x": 1}, domain={"x": eg.Periodic(-1, 1)})
+    squares = model.simulate(300, 1000, rng=1).x ** 2
+    assert near(squares, 0.5 - math.exp(-1) / (math.sqrt(math.pi) * math.erf(1))) and not near(squares, 1 / 3)

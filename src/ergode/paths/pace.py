@@ -74,6 +74,14 @@ def _degree(root: Expression, name: str) -> float:
     return degrees[root]
 
 
+def _leaps(roots: Iterable[Expression], switches: Sequence[Expression]) -> list[Expression]:
+    """The switches in these formulas, other than those of `abs`, `max` and `min`, which only bend them."""
+    nodes = set(graph.walk(roots))
+    choices = {frozenset(each.arguments[1:]) for each in nodes if each.operation == "where"}
+    used = (each for each in switches if each in nodes and each.operation != "absolute")
+    return [each for each in used if frozenset(each.arguments) not in choices]
+
+
 def _has_root(root: Expression, name: str) -> bool:
     roots = (each for each in graph.walk([root]) if each.operation in ("sqrt", "power", "call"))
     return name in graph.symbols_in(*roots)
@@ -99,6 +107,7 @@ class Pace:
             if any(part in self._moving for part in each.arguments):
                 self._moving.add(each)
                 self._read(each)
+        self._read_walls()
         # The pilot scans waves in time. Inside a peak or a switch, though, only the crest may matter.
         inside = set(graph.walk([*(inner for inner, _ in self.rooms), *self.levels.values()]))
         for each in graph.walk(roots):
@@ -123,6 +132,14 @@ class Pace:
             self.rooms.append((first, where(last < 0, abs(first) * 0.5, float("inf"))))
         elif each not in self._scheduled and first.kind is not BOOL:
             self._read_switch(each, first, last)
+
+    def _read_walls(self) -> None:
+        """Steps that cross the whole of a domain all end evenly spread over it, whatever their length."""
+        used = graph.symbols_in(*self._equations.dynamics)
+        for name, walls in self._equations.walls.items():
+            bounded = not (walls.low.equals(-float("inf")) or walls.high.equals(float("inf")))
+            if bounded and name in self._noise.factors and (name in used or not walls.wraps):
+                self.rooms.append((symbol(name), (walls.high - walls.low) * 0.25))
 
     def _read_switch(self, each: Expression, first: Expression, last: Expression) -> None:
         if each.operation in _STAIRS and first.kind is FLOAT:
@@ -229,6 +246,10 @@ class Pace:
         switches = [each for each in graph.walk(self._equations.dynamics) if each in self._blurred]
         switches = switches if len(switches) <= _MOST_NOISY_SWITCHES else []
         found = [*self._targets(self._form.watched, self._flip), *self._targets(switches, self._reach)]
+        # A drift that leaps at a switch can hold paths within a layer around it.
+        for each in _leaps(self._equations.drift.values(), switches):
+            level = self.levels[each]
+            found.append((self._reach(each), self._rates[level] ** 2 / self._spread(level)[0]))
         if self._form.until is not None:
             # Trials cannot tell long steps apart if paths stop within the first. So steps grow with the time.
             rates = total(jump.rate.expression for jump in self._equations.jumps)
