@@ -110,3 +110,13 @@ def test_a_model_that_breaks_down_says_where(reactions, message, paths, method):
 
 def test_exponential_growth_is_no_explosion():
     assert eg.reactions({"X -> 2 X": 1}, {"X": 100}).simulate(11, rng=1).X.item() > 3e6
+
+
+@pytest.mark.parametrize("room", [40, 2**20])
+def test_one_path_lists_the_same_events_whether_or_not_they_fit_at_first(monkeypatch, room):
+    monkeypatch.setattr("ergode.paths.ensemble._VALUES_LOGGED_ON_TRUST", room)
+    queue = eg.models.mmc_queue(arrival=1, service=0.4, servers=3)
+    alone, among_others = (queue.simulate(200, paths, rng=1, keep="events") for paths in (1, 600))
+    assert alone.sizes["event"] > 300
+    assert alone.equals(among_others.isel(event=among_others["path"] == 0))
+    np.testing.assert_array_equal(np.unique(among_others["path"]), np.arange(600))

@@ -241,15 +241,7 @@ def _events(ensemble: Ensemble, runner: Runner) -> Variables:
         raise ValueError(
             "keep='events' needs a model with jumps and no variable named 'jump', and takes no sweep."
         )
-    counts, log = ensemble.log(runner)
-    columns = {
-        "path": np.repeat(np.arange(len(counts)), counts),
-        "time": log[0],
-        "jump": log[1].astype(np.int64),
-    }
-    for name, values in zip(form.logged, log[2:], strict=True):
-        columns[name] = values.astype(np.int64) if name in form.discrete else values
-    return {name: (("set", "event"), values[None]) for name, values in columns.items()}
+    return {name: (("set", "event"), values[None]) for name, values in ensemble.log(runner).items()}
 
 
 _KEEPERS: Mapping[str, Callable[[Ensemble, Runner], Variables]] = {

@@ -35,6 +35,8 @@ _VALUES_PER_SUMMARY_CHUNK = 2**20
 # A chunk on a GPU takes 1 GiB at most. It is the same on every GPU, and so are the sums.
 _VALUES_PER_GPU_CHUNK, _LARGEST_GPU_CHUNK = 2**27, 2**22
 _TELLING_PATHS = 256
+# Memory that is never written to costs next to nothing.
+_VALUES_LOGGED_ON_TRUST = 2**26
 
 Layout = Mapping[str, tuple[tuple[int, ...], type]]
 
@@ -255,18 +257,28 @@ class Ensemble:
                 given.append(work.block(_TELLING_PATHS, 0, 0, 1))
         return work.kernel.program, given
 
-    def log(self, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
-        """Each path's number of jumps, and a column for every jump: time, number and the state after it.
+    def log(self, runner: Runner) -> dict[str, np.ndarray]:
+        """The columns of `form.log_columns`, with a row for every jump, path after path.
 
-        The paths are run twice, first only to count.
+        The paths are run twice, first only to count, unless there is just one and it fits the room it gets.
         """
         self.layout["jump_counts"] = ((), np.int64)
-        self._options |= {"log_rows": 0, "log": np.empty(0), "log_starts": np.empty(0, np.int64)}
-        counts = self.record(runner)["jump_counts"]
-        shape = (2 + len(self.form.logged), int(counts.sum()))
-        require_memory(8.0 * math.prod(shape), "Use fewer paths or a shorter run.")
-        log = np.empty(shape)
-        self._options |= {"log_rows": shape[1], "log": log, "log_starts": np.cumsum(counts) - counts}
         self._options["by path"] = [*self._options["by path"], "log_starts"]
-        self.record(replace(runner, executor=None))  # Other processes could not write to the log.
-        return counts, log
+        alone = self.paths == 1 and runner.device == "cpu" and not runner.is_remote
+        room = _VALUES_LOGGED_ON_TRUST // len(self.form.log_columns) if alone else 0
+        columns, counts = self._logged(runner, room, np.zeros(self.paths, np.int64))
+        rows = int(counts.sum())
+        if rows <= room:
+            for column in columns.values():
+                column.resize(rows, refcheck=False)
+            return columns
+        del columns
+        require_memory(8.0 * rows * len(self.form.log_columns), "Use fewer paths or a shorter run.")
+        # Other processes could not write to the log.
+        return self._logged(replace(runner, executor=None), rows, np.cumsum(counts) - counts)[0]
+
+    def _logged(self, runner: Runner, rows: int, starts: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
+        columns = {name: np.empty(rows, dtype) for name, dtype in self.form.log_columns.items()}
+        self._options |= {f"log of {name}": column for name, column in columns.items()}
+        self._options |= {"log_rows": rows, "log_starts": starts}
+        return columns, self.record(runner)["jump_counts"]

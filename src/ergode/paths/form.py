@@ -116,6 +116,12 @@ class Form:
         return self.equations.names if len(self.equations.names) <= _MOST_LOGGED_VARIABLES else []
 
     @functools.cached_property
+    def log_columns(self) -> dict[str, type]:
+        """The name and type of each column in a list of events."""
+        state = {name: int if name in self.discrete else float for name in self.logged}
+        return {"path": int, "time": float, "jump": int, **state}
+
+    @functools.cached_property
     def random_starts(self) -> dict[str, Term]:
         starts = {} if self.resumes else self.equations.start
         return {name: term for name, term in starts.items() if has_draws([term.expression])}

@@ -102,7 +102,7 @@ def _selected(
 
 
 class Log:
-    """Counts each path's jumps, and writes them down once a first run has shown how much room they need."""
+    """Counts each path's jumps, and writes down as many as there is room for."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._count = path, Variable(0)
@@ -117,11 +117,12 @@ class Log:
         if not path.form.logs:
             return
         with when(number >= 0):
-            with when(argument("log_rows", INT) > 0):
+            with when(self._count.value < argument("log_rows", INT)):
                 row = element("log_starts", path.number.value, INT) + self._count.value
-                state = path.visible(path.read(path.form.logged)).values()
-                for column, value in enumerate([path.time.value, number, *state]):
-                    Buffer("log")[column * argument("log_rows", INT) + row] = value
+                values = {"path": path.number.value + argument("first_path", INT), "time": path.time.value}
+                values |= {"jump": number, **path.visible(path.read(path.form.logged))}
+                for name, dtype in path.form.log_columns.items():
+                    Buffer(f"log of {name}", dtype)[row] = values[name]
             self._count.value += 1
             Buffer("jump_counts", np.int64)[path.number.value] = self._count.value
 
