@@ -85,8 +85,12 @@ def peak_megabytes():
 
 
 def warm_time(call):
-    """A call that outlasts the budget is run once more, in case it was compiling."""
-    return best_time(call, repeats=20, budget=BUDGET)
+    seconds, result = best_time(call, repeats=20, budget=BUDGET)
+    if BUDGET / 2 < seconds < 2 * BUDGET:  # That was one run, and may have waited for the system's memory.
+        del result
+        again, result = best_time(call, repeats=1)
+        seconds = min(seconds, again)
+    return seconds, result
 
 
 def rival_time(job, our_result):
