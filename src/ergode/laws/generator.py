@@ -36,6 +36,16 @@ def _merged(links: Links, columns: int) -> Links:
     return merged.row + low, merged.col, merged.data
 
 
+def _instant_rates(is_due: np.ndarray, flow: Links) -> np.ndarray:
+    """The rates of an instant move, which replace those of the flow where it is due.
+
+    The wait that they leave shrinks with the cells, as fast as the flow's own error.
+    """
+    sources, _, rates = flow
+    rates[is_due[sources]] = 0.0
+    return is_due * _HASTE * np.max(rates, where=np.isfinite(rates), initial=0.0)
+
+
 class Generator:
     """Serves the stretch between two breaks in which the `times` lie.
 
@@ -108,19 +118,18 @@ class Generator:
             parts.append(links)
         rates = space.evaluate([jump.rate for jump in model.jumps], time) if model.jumps else []
         for number, (jump, rate) in enumerate(zip(model.jumps, map(space.flat, rates), strict=True)):
-            if jump.is_instant:
-                # The wait that this leaves shrinks with the cells, as fast as the flow's own error.
-                sources, _, flows = parts[1]
-                haste = _HASTE * np.nanmax(flows, where=np.isfinite(flows) & ~rate[sources], initial=0.0)
-                flows[rate[sources]] = 0.0
-                rate = rate * haste
+            rate = _instant_rates(rate, parts[1]) if jump.is_instant else rate
             fates[~((rate >= 0) & (rate < np.inf)) & (fates < 0)] = model.faults.start + 1 + number
             sources, targets, weights = self._kernels.get(jump) or self._kernel(
                 jump, self._landings(jump, time)
             )
             with np.errstate(invalid="ignore"):
                 parts.append((sources, targets, weights * rate[sources]))
-        sources, targets, weights = _joined(parts)
+        return self._with_fates(_joined(parts), fates, keeps_zeros)
+
+    def _with_fates(self, links: Links, fates: np.ndarray, keeps_zeros: bool) -> Operator:
+        """Links into a state that belongs to a sink lead to that sink."""
+        space, (sources, targets, weights) = self.space, links
         kept = (sources != targets) & (keeps_zeros or weights != 0)
         ended = np.flatnonzero(fates >= 0)
         if not len(ended):

@@ -59,7 +59,7 @@ def _spread(
             continue
         slot = np.int64(((key * _MIXER >> _HALF) * np.uint64(len(slots))) >> _HALF)
         while slots[slot] >= 0 and (keys[slots[slot]] != key or turn < len(known)):
-            slot = slot + 1 if slot + 1 < len(slots) else 0
+            slot = (slot + 1) % len(slots)
         if slots[slot] < 0:
             slots[slot], keys[count] = count, key
             count += 1
