@@ -67,7 +67,7 @@ def plan(
     method = cached(form.equations.cache, request, lambda: methods.resolve(*request))
     if method == "exact" and request[1] is None and not transitions.suits(form, systems):
         method = None
-    schedules = [_schedule(form, system, times) for system in systems]
+    schedules = _schedules(form, systems, times)
     if method is not None and methods.METHODS[method].order is None:
         own = methods.METHODS[method].arguments(paths, dt)
         return Plan(method, [Run(*pair, arguments=own) for pair in zip(systems, schedules, strict=True)])
@@ -75,17 +75,21 @@ def plan(
         choice = Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
     else:
         choice = _piloted(form, systems, times, _request(form, method, paths, ample), runner)
-    steps = [schedule.steps_within(choice.limits_on(schedule.edges)) for schedule in schedules]
+    steps = {each: each.steps_within(choice.limits_on(each.edges)) for each in dict.fromkeys(schedules)}
     runs = [
-        Run(system, schedule, counts, adaptation=choice.density and choice.density / counts.sum())
-        for system, schedule, counts in zip(systems, schedules, steps, strict=True)
+        Run(system, each, steps[each], adaptation=choice.density and choice.density / steps[each].sum())
+        for system, each in zip(systems, schedules, strict=True)
     ]
     return Plan(choice.method, runs, float(choice.limits.max()), dt is None, choice.extra)
 
 
-def _schedule(form: Form, system: System, times: np.ndarray) -> Schedule:
-    if not form.has_breaks:
-        return Schedule(system, times, np.empty(0))
+def _schedules(form: Form, systems: Sequence[System], times: np.ndarray) -> list[Schedule]:
+    if form.has_breaks:
+        return [_with_breaks(form, system, times) for system in systems]
+    return [Schedule(systems[0], times, np.empty(0))] * len(systems)
+
+
+def _with_breaks(form: Form, system: System, times: np.ndarray) -> Schedule:
     end = float(times[-1])
     breaks = cached(system.cache, (form, end), lambda: timing.break_times(system, 0.0, end, form.watched))
     return Schedule(system, times, breaks)
