@@ -21,9 +21,10 @@ sir = eg.reactions(
     let={"bed": "A + B + C"},
 )
 model = eg.StateSpace(sir, observe={"in_bed": "NegativeBinomial(bed + 0.1, 50)"})
-counts = (
-    pd.read_csv(sys.argv[1])["in_bed"] if sys.argv[1:] else model.simulate(range(1, 15), rng=2)["in_bed"][0]
-)
+if sys.argv[1:]:
+    counts = pd.read_csv(sys.argv[1])["in_bed"]
+else:  # A third of outbreaks end with their first few cases, so take one that did not.
+    counts = next(each for each in model.simulate(range(1, 15), 20, rng=2)["in_bed"] if each.max() > 100)
 data = pd.Series(np.asarray(counts), index=np.arange(1, len(counts) + 1))
 
 fit = model.with_params(beta=2.0, k=1.0).fit(data.iloc[:10], free=["beta", "k"], rng=1)

@@ -5,7 +5,7 @@ falls under a half. JAX, in 64-bit mode and compiled beforehand, gives only the 
 the mean and sd at every row. The hidden chain has 8 states and 1,000,000 Gaussian points; the likelihood
 comes from `filter`, which returns every row's probabilities too. The jump process is an epidemic among 10,000
 people, seen on 40 days; its rival is a hand-written Numba filter on two threads. The Kalman filter's rival is
-a NumPy loop.
+a NumPy loop. These rows are all alike, so the covariance settles, and from then on Ergode updates only means.
 """
 
 import warnings

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def chain_model(space: "StateSpace", law: np.ndarray | None = None) -> ChainModel:
     chain = space.hidden
-    return ChainModel(chain._matrix, chain._law(law), space._in_steps, space._observations, space._parameters)
+    return ChainModel(chain.entries, chain._law(law), space._in_steps, space._observations, space._parameters)
 
 
 class ChainSolver(Solver):

@@ -92,7 +92,7 @@ def _fit_chain(problem: Problem, request: Request, alone: bool) -> Fit:
     )
     given = chain.states.tolist(), problem.rows, runner, request.free, request.bounds or {}, problem.bounds
     found = fit_chain(ChainProblem(chain_model(space), *given), alone, request.iterations, request.level)
-    hidden = chain._from_checked(found.model.matrix, chain.states, chain._start)
+    hidden = chain._from_checked(found.model.matrix, chain.states, chain.start.values)
     model = space._with(hidden=hidden, _parameters=found.model.parameters)
     return Fit(
         model, found.table, found.log_likelihood, found.free_parameters, problem.observations, found.attrs

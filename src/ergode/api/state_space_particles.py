@@ -138,7 +138,7 @@ class ChainParticleSolver(ParticleSolver):
             raise ValueError(
                 f"Particles serve chains of up to {_MOST_CHAIN_STATES} states. Leave method out."
             )
-        start, leap = {"state": ergode.Categorical(chain._start)}, "Categorical(_moves[state])"
+        start, leap = {"state": ergode.Categorical(chain.start.values)}, "Categorical(_moves[state])"
         let = {f"_in_{at}": f"1.0*(state == {at})" for at in range(len(self._states))}
         moves = (chain if space._in_steps else chain.jump_chain()).matrix
         params = {"_moves": moves if isinstance(moves, np.ndarray) else moves.toarray()}
