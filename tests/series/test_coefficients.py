@@ -122,3 +122,18 @@ def test_jumps_lost_in_the_noise_are_flagged():
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         statistics.coefficients(**{"data": np.sin(np.arange(100)), **arguments})
+
+
+@pytest.mark.parametrize("edges", [[-np.inf, -1, 0, 1e-9, 2, np.inf], [-1, 0.5, 1], [-np.inf, np.inf]])
+def test_each_bin_extrapolates_its_own_steps(edges):
+    noise = np.random.default_rng(30).standard_normal(100_001).round(1)
+    values = noise[1:] + noise[:-1]
+    values.flags.writeable = False
+    found = eg.statistics.coefficients(values, edges, threshold=np.inf)
+    assert found["count"].values.tolist() == [n for n in np.histogram(values[:-1], edges)[0] if n >= 20]
+    once, twice = np.diff(values), values[2:] - values[:-2]
+    short, long = (
+        np.histogram(start, edges, weights=change)[0] / np.histogram(start, edges)[0]
+        for start, change in ((values[:-1], once), (values[:-2], twice / 2))
+    )
+    np.testing.assert_allclose(found["drift"], 2 * short - long, atol=1e-9)

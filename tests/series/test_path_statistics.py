@@ -8,6 +8,7 @@ from scipy import signal, stats
 
 import ergode as eg
 from ergode.api import statistics
+from ergode.series import stationary
 
 
 def autoregression(rho, shape, seed):
@@ -230,11 +231,30 @@ def test_units_do_not_matter(scale):
     )
 
 
-def test_time_that_runs_down_an_array_is_not_taken_for_paths():
-    values = autoregression(0.9, (2, 3000), 19)
-    xr.testing.assert_equal(statistics.mean(values[0, :, None]), statistics.mean(values[0]))
-    with pytest.raises(ValueError, match="time seems to run down"):
-        statistics.mean_squared_displacement(values.T)
+@pytest.mark.parametrize("points", [1, 5])
+def test_paths_in_any_order_are_paths_but_a_tall_array_is_questioned(points):
+    values = autoregression(0.9, (3000, points), 19)
+    with pytest.warns(eg.AccuracyWarning, match="If time runs down it"):
+        ordered = statistics.mean(values[values[:, -1].argsort()])
+    xr.testing.assert_allclose(ordered, statistics.mean(values))
+    assert statistics.running_mean(values)["mean"].shape == values.shape
+
+
+@pytest.mark.filterwarnings("ignore:Mean of empty slice")
+@pytest.mark.parametrize("gaps", [0, 0.1])
+@pytest.mark.parametrize(
+    ("paths", "points", "max_lag"), [(1, 997, 996), (3, 640, 70), (40, 1000, 9), (1, 5, 4)]
+)
+def test_lagged_averages_match_sums_over_all_pairs(paths, points, max_lag, gaps):
+    rng = np.random.default_rng(points)
+    tracks = 1e6 + (rng.standard_normal((paths, points, 2)) + 3).cumsum(axis=1)
+    tracks[:, 1:-1][rng.random((paths, points - 2, 2)) < gaps] = np.nan
+    centred, lags = tracks[..., 0] - np.nanmean(tracks[..., 0]), range(max_lag + 1)
+    squares = [np.nanmean(((tracks[:, lag:] - tracks[:, : points - lag]) ** 2).sum(axis=2)) for lag in lags]
+    products = [np.nanmean(centred[:, lag:] * centred[:, : points - lag]) for lag in lags]
+    np.testing.assert_allclose(statistics.mean_squared_displacement(tracks, max_lag)["msd"], squares, 1e-10)
+    found = statistics.autocovariance(tracks[..., 0], max_lag)["autocovariance"]
+    np.testing.assert_allclose(found, products, 0, 1e-10 * products[0])
 
 
 def test_columns_and_gaps_as_people_write_them():
@@ -251,3 +271,10 @@ def test_the_spectrum_is_welchs(shape, segment):
     np.testing.assert_allclose(
         statistics.power_spectrum(values, segment, dt=0.25)["power"][1:-1], theirs[1:-1]
     )
+
+
+def test_a_short_series_is_not_trusted_for_alternating_by_chance():
+    rows = np.random.default_rng(22).standard_normal((400, 12))
+    sizes = np.array([stationary.effective_size(stationary.standardised(row[None])[0]) for row in rows])
+    errors = (rows.mean(axis=1) / rows.std(axis=1, ddof=1) * np.sqrt(sizes))[sizes >= 10]
+    assert errors.std() < 1.3  # Student's t gives 1.11, give or take 0.05.

@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from ergode.checks import positive_number
+from ergode.errors import warn
 
 _CLOCKS = ("time", "draw")
 _REPEATS = ("path", "chain")
@@ -40,11 +41,12 @@ class Series:
     clock: Any
     values: np.ndarray
     dt: float | None
+    has_gaps: bool
 
     def times(self) -> np.ndarray:
         """Time since the first point; in days, where the labels are dates."""
         if self.dt is not None or self.clock not in self.array.coords:
-            return np.arange(self.values.shape[-1]) * (self.dt or 1.0)
+            return np.arange(float(self.values.shape[-1])) * (self.dt or 1.0)
         labels = self.array.get_index(self.clock)
         if labels.dtype.kind in "mM":
             times = np.asarray((labels - labels[0]) / pd.Timedelta(days=1))
@@ -62,7 +64,7 @@ class Series:
         return even_step(self.times(), "Fill the missing times with NaN, or give dt to treat them as even.")
 
     def require_points(self, fewest: int, purpose: str) -> None:
-        missing = max(np.count_nonzero(np.isnan(case)) for case in self.values)
+        missing = np.isnan(self.values).sum(axis=(1, 2)).max() if self.has_gaps else 0
         points = min(self.values.shape[-1], self.values[0].size - missing)
         if points < fewest:
             layout = " An array is read as (path, time)." if self.values.shape[1] > points else ""
@@ -72,7 +74,7 @@ class Series:
             )
 
     def require_no_gaps(self, purpose: str) -> None:
-        if np.isnan(self.values).any():
+        if self.has_gaps:
             raise ValueError(
                 f"{self.name} has gaps (NaN), which {purpose} cannot bridge. Use a stretch without gaps, or "
                 "autocovariance, which skips them."
@@ -135,13 +137,11 @@ def _as_xarray(data: Any) -> xr.DataArray | xr.Dataset:
         )
     if values.dtype == object and all(each is None or isinstance(each, numbers.Real) for each in values.flat):
         values = values.astype(float)
-    if values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
     if values.ndim == 2 and values.dtype.kind in _NUMERIC and _runs_downward(values):
-        raise ValueError(
-            f"An array of shape {values.shape} is read as (path, time), but each row of this one follows "
-            "from the last, so time seems to run down it. For one path with several components pass "
-            "data[None], for paths in columns data.T, or name the dimensions in a DataArray."
+        warn(
+            f"An array of shape {values.shape} is read as (path, time), but each row of this one resembles "
+            "the last. If time runs down it, pass data.T, or data[None] for one path with several "
+            "components. If the rows are paths, name the dimensions in a DataArray."
         )
     return xr.DataArray(values, dims=_ARRAY_DIMS[values.ndim])
 
@@ -187,7 +187,10 @@ def _series(array: xr.DataArray, dt: float | None) -> Series:
     others = [dim for dim in array.dims if dim != clock and dim not in repeats]
     cases = tuple(sorted(others, key=lambda dim: dim == "axis"))
     values = np.ascontiguousarray(array.variable.transpose(*cases, *repeats, clock).values, float)
-    if np.isinf(values).any():
+    has_gaps = not np.isfinite(values).all()
+    if has_gaps and np.isinf(values).any():
         raise ValueError(f"{name} holds an infinite value. Replace it with NaN to treat it as a gap.")
     count = int(np.prod(values.shape[: len(cases)]))
-    return Series(name, array, cases, repeats, clock, values.reshape(count, -1, values.shape[-1]), dt)
+    return Series(
+        name, array, cases, repeats, clock, values.reshape(count, -1, values.shape[-1]), dt, has_gaps
+    )

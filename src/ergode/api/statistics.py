@@ -254,5 +254,6 @@ def _lags(series: Series, max_lag: float | None) -> np.ndarray:
         # Beyond a tenth of all the data, too few independent pairs remain for an error bar.
         return step * np.arange(min(max(paths * points // 10, 1), points - 1) + 1)
     count = int(positive_number(max_lag, "max_lag") / step + 1e-6)
-    series.require_points(count + 1, f"a lag of {max_lag:g}")
+    if count >= points:  # Gaps do not shorten the span.
+        series.require_points(count + 1, f"a lag of {max_lag:g}")
     return step * np.arange(count + 1)

@@ -5,27 +5,26 @@ one step and over two, and the pair is extrapolated to a step of zero, which rem
 order in the sampling interval.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from ergode.engine.runner import Runner
+from ergode.series import binning
+from ergode.series.binning import Jumps, Steps
+
 FEWEST_STEPS = 20
 _SCALE_GROUP = 400
+_PIECE = 1 << 15
+_MOST_PIECES = 32
 _MOST_BINS = 40
 _MOST_WHOLE_STATES = 100
 _QUARTILE_RANGE = 1.349  # Of the standard normal law.
 
 Estimate = tuple[np.ndarray, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Steps:
-    """The observed steps of all paths, end to end. `chained` marks those that the next one continues."""
-
-    start: np.ndarray
-    change: np.ndarray
-    duration: np.ndarray
-    chained: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -41,16 +40,23 @@ class Coefficients:
 
 
 def steps_of(values: np.ndarray, times: np.ndarray) -> Steps:
-    change = np.diff(values, axis=1, append=np.nan)
-    seen = ~np.isnan(change)
-    duration = np.broadcast_to(np.diff(times, append=np.nan), change.shape)
-    return Steps(values[seen], change[seen], duration[seen], np.roll(seen, -1, axis=1)[seen])
+    change, duration = np.diff(values, axis=1), np.diff(times)
+    seen, chained = ~np.isnan(change), np.zeros(change.shape, bool)
+    chained[:, :-1] = seen[:, 1:]
+    parts = values[:, :-1], change, np.tile(duration, (len(values), 1)) if len(values) > 1 else duration[None]
+    if seen.all():
+        return Steps(
+            np.require(parts[0].ravel(), requirements="W"), change.ravel(), parts[2].ravel(), chained.ravel()
+        )
+    return Steps(*(each[seen] for each in (*parts, chained)))
 
 
 def default_edges(start: np.ndarray, bins: int | None) -> np.ndarray:
     """One bin for each whole number where the states are few such, and otherwise equal bins."""
     low, high = start.min(), start.max()
-    if low == high or (bins is None and high - low < _MOST_WHOLE_STATES and (start % 1 == 0).all()):
+    if low == high or (
+        bins is None and high - low < _MOST_WHOLE_STATES and low % 1 == 0 and (start % 1 == 0).all()
+    ):
         return np.arange(high - low + 2) + low - 0.5
     inner = np.quantile(start, [0.005, 0.995])
     if inner[0] < inner[1] and bins != 1:
@@ -60,121 +66,134 @@ def default_edges(start: np.ndarray, bins: int | None) -> np.ndarray:
 
 def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coefficients:
     """The coefficients in each bin that holds enough steps."""
-    if threshold is None:
-        surprise, limit = _surprise(steps)
-    else:
-        surprise, limit = steps.change, np.full(len(steps.change), threshold)
-    jumped = abs(surprise) > limit
-    weight, doubt = jumped.astype(float), np.zeros(len(jumped))
-    if threshold is None:
-        _add_hidden_jumps(surprise, limit, weight, doubt)
+    jumps = _find_jumps(steps, threshold)
+    jumped = np.flatnonzero(jumps.weight != 0)
+    doubt = _add_hidden_jumps(jumps, jumped) if threshold is None else np.zeros(len(jumped))
+    # The last edge is inside. One more bin at each end takes the steps outside.
+    bins, count = _places(np.append(edges[:-1], np.nextafter(edges[-1], np.inf)), steps.start)
+    known = np.zeros((len(count), 3, 5))
 
-    bins = _Bins(steps, edges)
-    smooth, calm = np.where(jumped, 0, steps.change), np.where(jumped, 0, steps.duration)
-    unbroken = ~(jumped | np.roll(jumped, -1))
-    twice_smooth, twice_calm = bins.with_next(smooth) * unbroken, bins.with_next(calm) * unbroken
-    drift = bins.limit(smooth, twice_smooth, calm, twice_calm)
-    speed = drift[0][bins.index]
-    diffusion = bins.limit(
-        (smooth - speed * calm) ** 2, (twice_smooth - speed * twice_calm) ** 2, calm, twice_calm
+    def add_up(stage: int) -> np.ndarray:
+        return _in_pieces(functools.partial(binning.add_up, steps, jumps, bins, stage, known), len(bins))
+
+    sums = add_up(0)
+    kept, totals = np.flatnonzero(count[1:-1] >= FEWEST_STEPS) + 1, sums[:, 1, 0].copy()
+    known[:] = _limits(sums)
+    sums[:, 1] = sums[:, 0]
+    sums[:, 1, ::3] = add_up(1)[:, 1, ::3]
+    known[:] = _limits(sums)
+    squares, times = add_up(2)[kept], np.maximum(sums[kept, :, 1], np.finfo(float).tiny)
+    limit, error = (
+        known[kept, :, 0].T,
+        np.maximum(np.sqrt(squares[..., 0].clip(0)), np.sqrt(squares[..., 1]) / times).T,
     )
-
-    # Two jumps in one step look like one jump or none, and must look so over two steps as well.
-    visible = abs(bins.with_next(surprise * jumped)) > np.minimum(limit, np.roll(limit, -1))
-    twice_weight = visible * np.where(jumped, weight, np.roll(weight, -1))
-    rate, rate_error = bins.limit(weight, twice_weight, steps.duration, bins.with_next(steps.duration))
-    time = np.maximum(bins.total(steps.duration), np.finfo(float).tiny)
+    doubt = np.bincount(bins[jumped], doubt, len(count))[kept]
     # Seeing no jump at all still leaves room for a rate of about one in the time observed.
-    rate_error = np.hypot(np.maximum(rate_error, 1 / time), bins.total(doubt) / time)
-
-    count = bins.total(None)
-    kept = np.flatnonzero(count[:-1] >= FEWEST_STEPS)
+    rate_error = np.hypot(np.maximum(error[2], 1 / times[:, 2]), doubt / times[:, 2])
     return Coefficients(
-        state=bins.total(steps.start)[kept] / count[kept],
+        state=totals[kept] / count[kept],
         count=count[kept],
-        drift=(drift[0][kept], drift[1][kept]),
-        diffusion=(np.maximum(diffusion[0][kept], 0), diffusion[1][kept]),
-        jump_rate=(np.maximum(rate[kept], 0), rate_error[kept]),
+        drift=(limit[0], error[0]),
+        diffusion=(np.maximum(limit[1], 0), error[1]),
+        jump_rate=(np.maximum(limit[2], 0), rate_error),
         jump_from=steps.start[jumped],
-        jump_size=surprise[jumped],
-        hidden_share=1 - jumped.sum() / weight.sum() if jumped.any() else 0.0,
+        jump_size=jumps.size[jumped],
+        hidden_share=1 - len(jumped) / jumps.weight[jumped].sum() if len(jumped) else 0.0,
     )
 
 
-def _surprise(steps: Steps) -> tuple[np.ndarray, np.ndarray]:
-    """Each change less the local drift, and the most that the local noise could account for."""
+def _limits(sums: np.ndarray) -> np.ndarray:
+    """Extrapolate the amounts per unit time over one step and over two to no time at all."""
+    shares = np.divide(1, sums[..., 1::3], out=np.zeros((len(sums), 3, 2)), where=sums[..., 1::3] > 0)
+    (short, long), (short_span, long_span) = (sums[..., ::3] * shares).T, (sums[..., 2::3] * shares).T
+    gap = long_span - short_span
+    lever = np.divide(short_span, gap, out=np.zeros(gap.shape), where=gap > short_span / 4)
+    weights = (1 + lever) * shares.T[0], lever * shares.T[1]
+    return np.transpose([short + lever * (short - long), short, weights[0], long, weights[1]])
+
+
+def _in_pieces(work: Callable[[int, int], Any], count: int) -> Any:
+    """The sum of `work(first, last)` over pieces that do not depend on the number of threads."""
+    if count < 2 * _PIECE:
+        return work(0, count)
+    return sum(Runner(progress=False).map(work, count, max(_PIECE, count // _MOST_PIECES + 1)))
+
+
+def _places(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each value how many knots are at most it, and how often each such number comes."""
+    index, places = binning.index_of(knots), np.empty(len(values), np.int32)
+
+    def find(first: int, last: int) -> np.ndarray:
+        return binning.find_places(index, values[first:last], places[first:last])
+
+    return places, _in_pieces(find, len(values))
+
+
+def _find_jumps(steps: Steps, threshold: float | None) -> Jumps:
     count = len(steps.change)
-    if np.count_nonzero(steps.change) < count / 2 or _counts_with_pauses(steps):
-        return steps.change, np.zeros(count)
-    # Groups of neighbouring starts, smaller towards the ends, where the starts are far apart.
+    moves = np.count_nonzero(steps.change != 0) if threshold is None else count
+    if moves < count / 2 or (moves < 0.8 * count and (steps.change % 1 == 0).all()):
+        threshold = 0.0
+    if threshold is not None:
+        jumped = abs(steps.change) > threshold
+        return Jumps(steps.change * jumped, jumped.astype(float), np.full(count, float(threshold)))
+    centres, speeds, scales = _local_noise(steps)
+    # The largest of n normal draws is about sqrt(2 log n).
+    lines, widths = [np.append(centres[0], centres)], np.diff(centres)
+    for values in (speeds, max(5.0, np.sqrt(2 * np.log(count))) * scales):
+        lines += [np.append(values[0], values), np.r_[0, np.diff(values) / np.where(widths, widths, 1), 0]]
+    jumps = Jumps(np.zeros(count), np.zeros(count), np.empty(count))
+    arguments = steps, binning.index_of(centres), np.column_stack(lines), jumps
+    _in_pieces(functools.partial(binning.find_jumps, *arguments), count)
+    return jumps
+
+
+def _local_noise(steps: Steps) -> np.ndarray:
+    """The middle state, the drift and the noise, robust to jumps, in groups of neighbouring starts."""
+    count = len(steps.start)
+    # The groups are smaller towards the ends, where the starts are far apart.
     doubling = _SCALE_GROUP * 2 ** np.arange(max(int(np.log2(count / _SCALE_GROUP / 16)), 0))
     even = np.linspace(0, count, min(max(count // _SCALE_GROUP, 1), 32) + 1).astype(int)[1:-1]
     outer = doubling[doubling < count / 64]
-    root = np.sqrt(steps.duration)
+    ranks = np.sort(np.concatenate([outer, even, count - outer]))
+    # A sample places the cuts. It is random, since a stride could keep time with the series.
+    stride = min(1 + count // 16_000, 16)
+    sample = steps.start[np.sort(np.random.default_rng(0).integers(count, size=count // stride))]
+    cuts = np.sort(sample if stride > 1 else steps.start)[ranks // stride]
+    groups, sizes = _places(cuts, steps.start)
+    strides = 1 + sizes // (16 * _SCALE_GROUP)
+    stops = np.cumsum(-(-sizes // strides))
+    taken = np.empty((3, stops[-1]))
+    binning.gather(steps, groups, strides, np.append(0, stops[:-1]), taken)
     local = []
-    for group in np.split(np.argsort(steps.start), np.concatenate([outer, even, count - outer[::-1]])):
-        group = group[:: 1 + len(group) // (16 * _SCALE_GROUP)]
-        speed = np.median(steps.change[group] / steps.duration[group])
-        low, high = np.quantile(steps.change[group] / root[group] - speed * root[group], [0.25, 0.75])
-        local.append((np.median(steps.start[group]), speed, (high - low) / _QUARTILE_RANGE))
-    centres, speeds, scales = np.transpose(local)
-    carried = np.interp(steps.start, centres, speeds) * steps.duration
-    # Noise that vanishes at a wall makes steps from near it look huge, so the far end has a say too.
-    scale = sum(np.interp(end, centres, scales) for end in (steps.start, steps.start + steps.change)) / 2
-    # The largest of n normal draws is about sqrt(2 log n). A path without noise needs the second term.
-    deviations = max(5.0, np.sqrt(2 * np.log(count)))
-    return steps.change - carried, np.maximum(deviations * scale * root, abs(carried) / 2)
+    for start, change, duration in (each for each in np.split(taken, stops[:-1], axis=1) if each.size):
+        root, speed = np.sqrt(duration), _quartiles(change / duration)[1]
+        low, _, high = _quartiles(change / root - speed * root)
+        local.append(
+            (_quartiles(start[:: 1 + len(start) // _SCALE_GROUP])[1], speed, (high - low) / _QUARTILE_RANGE)
+        )
+    return np.transpose(local)
 
 
-def _counts_with_pauses(steps: Steps) -> bool:
-    return bool(np.count_nonzero(steps.change) < 0.8 * len(steps.change) and (steps.change % 1 == 0).all())
+def _quartiles(values: np.ndarray) -> list[float]:
+    """As np.quantile, which costs several times a sort."""
+    values, last = np.sort(values), len(values) - 1
+    places = [divmod(quarter * last, 4) for quarter in (1, 2, 3)]
+    return [values[at] + (values[at + bool(part)] - values[at]) * part / 4 for at, part in places]
 
 
-def _add_hidden_jumps(surprise: np.ndarray, limit: np.ndarray, weight: np.ndarray, doubt: np.ndarray) -> None:
+def _add_hidden_jumps(jumps: Jumps, jumped: np.ndarray) -> np.ndarray:
     """Let the jumps just above the limit stand for those below it, which the noise hides.
 
-    The density of sizes in the next two bands of equal width is extrapolated inwards as an even quadratic,
-    and the quadratic term is added to the error. Sizes that thin out towards the limit hide nothing.
+    The density of sizes in the next two bands of equal width is extrapolated inwards as an even quadratic.
+    The quadratic term is returned, as a doubt. Sizes that thin out towards the limit hide nothing.
     """
-    jumps = np.flatnonzero((weight > 0) & (limit > 0))
-    size = abs(surprise[jumps]) / limit[jumps]
+    with np.errstate(divide="ignore"):
+        size = abs(jumps.size[jumped]) / jumps.limit[jumped]
     first, second = size < 2, (size >= 2) & (size < 3)
     near = first.sum()
-    if near >= 10 and (size < 1.25).sum() >= near / 4 - np.sqrt(near):
-        doubt[jumps] = 0.5 * first - 0.5 * second
-        weight[jumps] += first + doubt[jumps]
-
-
-class _Bins:
-    """Sums over the steps that start in each bin. One more bin takes those outside the edges."""
-
-    def __init__(self, steps: Steps, edges: np.ndarray) -> None:
-        self.steps, self.size = steps, len(edges)
-        self.index = (np.searchsorted(edges[:-1], steps.start, "right") - 1) % self.size
-        self.index[steps.start > edges[-1]] = self.size - 1
-        self.overlaps = steps.chained & (self.index == np.roll(self.index, -1))
-
-    def total(self, weights: np.ndarray | None) -> np.ndarray:
-        return np.bincount(self.index, weights, self.size)
-
-    def with_next(self, amounts: np.ndarray) -> np.ndarray:
-        return (amounts + np.roll(amounts, -1)) * self.steps.chained
-
-    def _rate(self, amount: np.ndarray, time: np.ndarray, span: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The amount per unit time, the mean span it is taken over, and each step's part in its error."""
-        exposure = self.total(time)
-        share = np.divide(1, exposure, out=np.zeros(self.size), where=exposure > 0)
-        rate = self.total(amount) * share
-        return rate, self.total(time * span) * share, (amount - rate[self.index] * time) * share[self.index]
-
-    def limit(
-        self, once: np.ndarray, twice: np.ndarray, time: np.ndarray, twice_time: np.ndarray
-    ) -> Estimate:
-        """Extrapolate the amounts per unit time over one step and over two to no time at all."""
-        short, short_span, short_error = self._rate(once, time, self.steps.duration)
-        long, long_span, long_error = self._rate(twice, twice_time, self.with_next(self.steps.duration))
-        gap = long_span - short_span
-        lever = np.divide(short_span, gap, out=np.zeros(self.size), where=gap > short_span / 4)
-        error = short_error + lever[self.index] * (short_error - long_error)
-        variance = self.total(error * (error + 2 * np.roll(error, -1) * self.overlaps))
-        return short + lever * (short - long), np.sqrt(np.maximum(variance, self.total(short_error**2)))
+    if near < 10 or (size < 1.25).sum() < near / 4 - np.sqrt(near):
+        return np.zeros(len(jumped))
+    doubt = 0.5 * first - 0.5 * second
+    jumps.weight[jumped] += first + doubt
+    return doubt

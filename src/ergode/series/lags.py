@@ -6,96 +6,122 @@ their scatter gives a standard error that assumes nothing about the law of the s
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
 from ergode.engine.runner import Runner, available_cores
+from ergode.series import pairs
 
 _BATCHES = 32
 _FEWEST_BATCHES = 4
 _CACHED_POINTS = 1 << 15
 
 
+class _Band(NamedTuple):
+    first: int
+    width: int
+    batches: int
+
+
 class _Blocks:
-    """Sums over each block of a[t] b[t + lag], as arrays of shape (paths, blocks, lags)."""
+    """Sums of a[t] b[t + lag], as arrays of shape (paths, cells). A cell is one lag in one batch of blocks.
+
+    Lags come in bands as wide as a block. A batch must outlast twice the lag, so later bands have fewer.
+    """
 
     def __init__(self, paths: int, points: int, max_lag: int) -> None:
         wanted = max(_BATCHES / paths, points / max(8 * max_lag, _CACHED_POINTS), 1)
         self.count = 1 << int(min(np.ceil(np.log2(wanted)), np.log2(points)))
-        self.length = -(-points // self.count)
-        self.points, self.lags = points, np.arange(max_lag + 1)
-        self.size = fft.next_fast_len(self.length + max_lag, real=True)
-        # How many of a block's points have a partner inside the series, at each lag.
-        remaining = points - self.length * np.arange(self.count)[:, None]
-        self.pairs = np.clip(remaining - self.lags, 0, self.length)
+        self.points, self.length = points, points
+        self.size = fft.next_fast_len(points + max_lag, real=True)
+        if self.count > 1:
+            self.length = fft.next_fast_len(-(-points // self.count), real=True)
+            self.size = 2 * self.length
+        self.bands = [_Band(0, min(self.length, max_lag) + 1, self.count)] + [
+            _Band(first, min(self.length, max_lag + 1 - first), max(self.count >> (2 * band).bit_length(), 1))
+            for band, first in enumerate(range(self.length + 1, max_lag + 1, self.length), start=1)
+        ]
+        # How many of a cell's points have a partner inside the series.
+        self.pairs = self.cells(
+            lambda lags, starts, span, out: np.subtract(points - starts, lags, out).clip(0, span, out)
+        )
 
-    def windows(self, series: np.ndarray) -> np.ndarray:
-        """Each block, followed by as many points as the longest lag."""
-        padded = np.zeros((*series.shape[:-1], self.count * self.length + self.lags[-1]))
-        padded[..., : self.points] = series
-        return sliding_window_view(padded, self.length + self.lags[-1], axis=-1)[..., :: self.length, :]
+    def cells(self, fill: Callable[[np.ndarray, np.ndarray, int, np.ndarray], object]) -> np.ndarray:
+        """A row that `fill(lags, each batch's first point, its length, out)` writes, band by band."""
+        cells = np.empty((1, sum(band.width * band.batches for band in self.bands)))
+        for (first, width, batches), out in zip(self.bands, self._split(cells), strict=True):
+            span = self.length * self.count // batches
+            fill(
+                np.arange(first, first + width, 1.0), span * np.arange(float(batches))[:, None], span, out[0]
+            )
+        return cells[0]
+
+    def _split(self, cells: np.ndarray) -> Iterator[np.ndarray]:
+        """Each band, with the shape (paths, batches, lags)."""
+        stop = 0
+        for _, width, batches in self.bands:
+            start, stop = stop, stop + width * batches
+            yield cells[:, start:stop].reshape(-1, batches, width)
+
+    def transform(self, series: np.ndarray) -> np.ndarray:
+        """Of each block, for series of shape (axes, paths, points)."""
+        if self.count == 1:
+            return fft.rfft(series[..., None, :], self.size)
+        padded, whole = np.zeros((*series.shape[:2], self.count, self.size)), self.points // self.length
+        padded[..., :whole, : self.length] = series[..., : whole * self.length].reshape(
+            *series.shape[:2], whole, -1
+        )
+        padded[..., whole : whole + 1, : self.points % self.length] = series[..., None, whole * self.length :]
+        return fft.rfft(padded)
 
     def products(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
-        """Summed over any axis before that of the paths."""
-        spectrum = fft.rfft(self.windows(later) if self.count > 1 else later[..., None, :], self.size)
-        if earlier is later and self.count == 1:
-            spectrum *= spectrum.conj()
-        else:
-            spectrum *= fft.rfft(self.windows(earlier)[..., : self.length], self.size).conj()
-        return fft.irfft(spectrum.sum(axis=0) if later.ndim == 3 else spectrum, self.size)[
-            ..., : len(self.lags)
-        ]
-
-    def counts(self, seen: np.ndarray) -> np.ndarray:
-        return self.pairs[None] if seen.all() else np.rint(self.products(seen, seen))
-
-    def ends(self, series: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sums of `series` at the earlier and at the later point of every pair."""
-        if not seen.all():
-            return self.products(series, seen), self.products(seen, series)
-        windows = self.windows(series)
-        running = np.zeros((*windows.shape[:2], windows.shape[2] + 1))
-        np.cumsum(windows, axis=2, out=running[..., 1:])
-        earlier = running[:, np.arange(self.count)[:, None], self.pairs]
-        return earlier, running[..., self.length :] - running[..., : len(self.lags)]
+        """From two transforms, and summed over the axes."""
+        cells, rows = np.empty((later.shape[1], len(self.pairs))), max(2 * _CACHED_POINTS // self.size, 4)
+        for band, whole in enumerate(self._split(cells)):
+            merged, skipped = self.count // whole.shape[1], min(band, 1)
+            for first in range(0, whole.shape[1], rows):
+                part = whole[:, first : first + rows]
+                spectra = np.zeros((*part.shape[:2], later.shape[3]), complex)
+                pairs.add_products(earlier, later, band, first * merged, merged, spectra)
+                part[:] = fft.irfft(spectra, self.size)[..., skipped : skipped + part.shape[2]]
+        return cells
 
     def tabulate(
         self, values: np.ndarray, total: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Collect the sums and counts that `total` gives for a few paths at a time, which stay in cache."""
-        sums, counts = np.empty((2, len(values), self.count, len(self.lags)))
-        rows = max(1, _CACHED_POINTS // self.points)
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each band's sums and counts. `total` gives them for a few paths at a time, which stay in cache."""
+        if values.size <= _CACHED_POINTS or len(values) == 1:
+            with fft.set_workers(available_cores() if values.size > _CACHED_POINTS else 1):
+                sums, counts = total(values)
+            counts = np.broadcast_to(counts, sums.shape)
+        else:
+            sums, counts = np.empty((2, len(values), len(self.pairs)))
 
-        def fill(start: int, stop: int) -> None:
-            with fft.set_workers(
-                available_cores() if len(values) == 1 and self.points > _CACHED_POINTS else 1
-            ):
+            def fill(start: int, stop: int) -> None:
                 sums[start:stop], counts[start:stop] = total(values[start:stop])
 
-        if values.size > _CACHED_POINTS:
+            rows = max(1, _CACHED_POINTS // self.points)
             deque(Runner(progress=False).map(fill, len(values), rows), maxlen=0)
-        else:
-            fill(0, len(values))
-        return sums, counts
+        return list(zip(self._split(sums), self._split(counts), strict=True))
 
-    def stderr(self, sums: np.ndarray, counts: np.ndarray, memory: np.ndarray) -> np.ndarray:
-        """The error of the average at each lag, from batches at least `memory` points long."""
-        residuals = sums - _average(sums, counts) * counts
-        stderr = np.full(len(self.lags), np.nan)
-        length, done = self.length, 0
-        while True:
-            paths, blocks, _ = residuals.shape
-            if blocks == 1 or paths * blocks < 2 * _BATCHES:
-                ready = len(self.lags) if blocks == 1 else int(np.searchsorted(memory, length, "right"))
-                stderr[done:ready] = _scatter(residuals[..., done:ready], counts[..., done:ready])
-                done = ready
-            if done == len(self.lags):
-                return stderr
-            residuals, counts = residuals[:, ::2] + residuals[:, 1::2], counts[:, ::2] + counts[:, 1::2]
-            length *= 2
+    def stderr(self, table: list, averages: np.ndarray, memory: float) -> np.ndarray:
+        """The error of the average at each lag, from batches that outlast twice the lag by `memory`."""
+        stderr = np.full(len(averages), np.nan)
+        for (first, width, _), (sums, counts) in zip(self.bands, table, strict=True):
+            sums -= averages[first : first + width] * counts
+            done, stop = first, first + width
+            while done < stop:
+                paths, batches, _ = sums.shape
+                if batches == 1 or paths * batches < 2 * _BATCHES:
+                    longest = (self.length * self.count // batches - memory) // 2
+                    ready = stop - done if batches == 1 else int(np.clip(longest + 1, done, stop)) - done
+                    stderr[done : done + ready] = _scatter(sums[..., :ready], counts[..., :ready])
+                    sums, counts, done = sums[..., ready:], counts[..., ready:], done + ready
+                sums, counts = sums[:, ::2] + sums[:, 1::2], counts[:, ::2] + counts[:, 1::2]
+        return stderr
 
 
 def _average(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -112,49 +138,51 @@ def _scatter(residuals: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def autocovariance(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, np.ndarray]:
     """The mean product of deviations from the overall mean at each lag, and its standard error."""
-    blocks, centre = _Blocks(len(values), values.shape[1], max_lag), values.mean(where=~np.isnan(values))
+    blocks, centre = _Blocks(len(values), values.shape[1], max_lag), values.mean()
+    if has_gaps := np.isnan(centre):
+        centre = np.nanmean(values)
 
     def total(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        seen = ~np.isnan(some)
-        deviations = np.where(seen, some - centre, 0)
-        return blocks.products(deviations, deviations), blocks.counts(seen)
+        deviations, counts = some[None] - centre, blocks.pairs
+        if has_gaps:
+            seen = blocks.transform(1.0 - np.isnan(deviations))
+            deviations, counts = np.nan_to_num(deviations), np.rint(blocks.products(seen, seen))
+        spectrum = blocks.transform(deviations)
+        return blocks.products(spectrum, spectrum), counts
 
-    sums, counts = blocks.tabulate(values, total)
-    covariance = _average(sums, counts)
+    table = blocks.tabulate(values, total)
+    covariance = np.concatenate([_average(*band) for band in table])
     # Products of deviations are correlated as the square of the series' own correlation.
     positive = covariance[np.logical_and.accumulate(covariance > 0)]
-    memory = 2 * blocks.lags + 10 * ((positive / covariance[0]) ** 2).sum()
-    return covariance, blocks.stderr(sums, counts, memory)
+    return covariance, blocks.stderr(table, covariance, 10 * ((positive / covariance[0]) ** 2).sum())
 
 
 def squared_displacement(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, np.ndarray]:
-    """The mean squared displacement at each lag, and its error. `values` is (paths, axes, points)."""
+    """The mean squared displacement at each lag, and its error. `values` is (paths, axes, points).
+
+    Expanding (b - a)² loses the digits that a and b share, so each path's trend is handled apart.
+    """
     blocks = _Blocks(len(values), values.shape[2], max_lag)
+    lags = blocks.cells(lambda lags, starts, span, out: np.copyto(out, lags))
+    starts = blocks.cells(lambda lags, starts, span, out: np.copyto(out, starts))
 
     def total(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        seen = ~np.isnan(some).any(axis=1)
-        counts = blocks.counts(seen)
-        return _squared_steps(blocks, some.swapaxes(0, 1), seen, counts), counts
+        wobble, squares, along, seen, speeds = pairs.without_trends(np.require(some, requirements=["C", "W"]))
+        spectrum = blocks.transform(wobble)
+        if seen.all():
+            counts, ends = blocks.pairs, pairs.end_terms(squares, along, lags, starts, blocks.pairs)
+        else:
+            seen, squares, along = (blocks.transform(1.0 * each[None]) for each in (seen, squares, along))
+            counts = np.rint(blocks.products(seen, seen))
+            ends = blocks.products(squares, seen) + blocks.products(seen, squares)
+            ends += 2 * lags * (blocks.products(seen, along) - blocks.products(along, seen))
+        sums = ends - 2 * blocks.products(spectrum, spectrum) + speeds[:, None] * lags**2 * counts
+        # Only rounding can take a sum of squares below 0.
+        return np.where((lags > 0) & (counts > 0), np.maximum(sums, 0), 0), counts
 
-    sums, counts = blocks.tabulate(values, total)
-    sums[..., 0] = 0
-    np.maximum(sums, 0, out=sums)  # Only rounding can take a sum of squares below 0.
-    return _average(sums, counts), blocks.stderr(sums, counts, 2 * blocks.lags)
-
-
-def _squared_steps(blocks: _Blocks, axes: np.ndarray, seen: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Expanding (b - a)² loses the digits that a and b share, so each path's trend is handled apart."""
-    rows = np.arange(len(seen))
-    first, last = seen.argmax(axis=1), blocks.points - 1 - seen[:, ::-1].argmax(axis=1)
-    origin = axes[:, rows, first]
-    slope = np.nan_to_num(axes[:, rows, last] - origin) / np.maximum(last - first, 1)
-    wobble = axes - origin[..., None]
-    wobble -= slope[..., None] * (np.arange(float(blocks.points)) - first[:, None])
-    wobble[:, ~seen] = 0
-    earlier, later = blocks.ends(np.einsum("ap,apt->pt", slope, wobble), seen)
-    squares = sum(blocks.ends(np.einsum("apt,apt->pt", wobble, wobble), seen))
-    carried = 2 * (later - earlier) + (slope**2).sum(axis=0)[:, None, None] * blocks.lags * counts
-    return squares - 2 * blocks.products(wobble, wobble) + blocks.lags * carried
+    table = blocks.tabulate(values, total)
+    average = np.concatenate([_average(*band) for band in table])
+    return average, blocks.stderr(table, average, 0)
 
 
 def squared_distance_from_start(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

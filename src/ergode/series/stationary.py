@@ -80,8 +80,9 @@ def _geyer(scores: np.ndarray) -> tuple[float, float, bool]:
     covariance = sums / (paths * (points - np.arange(lags)))
     pairs = np.minimum.accumulate(covariance[::2] + covariance[1::2])
     steps = 2 * pairs[pairs > 0].sum() / covariance[0] - 1 if covariance[0] else 1.0
-    # An alternating series sums to about 0, give or take noise. Its blocks give the figure.
-    return max(steps, 0.3), covariance[0], pairs[-1] <= 0
+    # An alternating series sums to about 0, give or take noise. Its blocks give the figure. A short
+    # series often seems to alternate by chance, so the least sum that is believed is higher.
+    return max(steps, 0.3, min(math.sqrt(10 / scores.size), 1)), covariance[0], pairs[-1] <= 0
 
 
 def effective_size(scores: np.ndarray) -> float:
