@@ -179,7 +179,8 @@ def test_counts_that_cannot_be_made_are_refused(steps, message):
 
 @pytest.mark.parametrize("dim", [2, 3])
 def test_the_longest_walks_on_a_grid_agree_with_the_shortest_on_a_tree(dim):
-    grid, tree = (eg.self_avoiding_walk(steps, dim, 32, rng=steps, draws=300) for steps in (254, 255))
-    for name, growth in (("squared_distance", (255 / 254) ** 1.3), ("acceptance", 1)):
+    most = {2: 510, 3: 254}[dim]
+    grid, tree = (eg.self_avoiding_walk(steps, dim, 32, rng=steps, draws=300) for steps in (most, most + 1))
+    for name, growth in (("squared_distance", (1 + 1 / most) ** 1.3), ("acceptance", 1)):
         short, long = (each[name].values.reshape(32, -1).mean(axis=1) for each in (grid, tree))
         assert abs(stats.ttest_ind(growth * short, long).statistic) < 4.5

@@ -72,21 +72,14 @@ def dimerize(sites: np.ndarray, steps: int, pieces: Pieces, stream: State) -> St
     return stream
 
 
-@helper
-def write_short_walk(position: np.ndarray, sites: np.ndarray, pieces: Pieces, stream: State) -> State:
-    """Fill `position`, of shape (steps + 1, dim). `sites` is room for one packed walk."""
-    stream = dimerize(sites, len(position) - 1, pieces, stream)
-    for time in range(len(position)):
-        x, y, z = unpack(sites[time])
-        position[time, 0], position[time, 1] = x, y
-        if position.shape[1] == 3:
-            position[time, 2] = z
-    return stream
-
-
 @kernel
 def sample_short_walks(
     position: np.ndarray, sites: np.ndarray, pieces: Pieces, key: np.ndarray, first_path: int
 ) -> None:
     for path in range(len(position)):
-        write_short_walk(position[path], sites, pieces, open_stream(key, first_path + path))
+        dimerize(sites, position.shape[1] - 1, pieces, open_stream(key, first_path + path))
+        for time in range(position.shape[1]):
+            x, y, z = unpack(sites[time])
+            position[path, time, 0], position[path, time, 1] = x, y
+            if position.shape[2] == 3:
+                position[path, time, 2] = z

@@ -1,7 +1,5 @@
 """Fill chunks of an ensemble of self-avoiding walks, choosing the method by their length."""
 
-from typing import Any
-
 import numpy as np
 
 from ergode.engine.runner import Arrays, cancel_flag
@@ -27,12 +25,19 @@ def fill_walks(key: np.ndarray, blocks: int, thin: int, start: int, stop: int, r
     position, squared_distance = rows["position"], rows["squared_distance"]
     _, sites, dim = position.shape
     scratch, pieces = np.empty(EXACT_SITES[dim], np.int32), pieces_for(dim)
-    if blocks == 1 and not squared_distance.size:
+    on_grid = bool(squared_distance.size) and sites <= MOST_SITES[dim]
+    if blocks == 1 and (on_grid or not squared_distance.size):
         sample_short_walks(position, scratch, pieces, key, start)
-        return
-    sample: Any = sample_short_chain if sites <= MOST_SITES else sample_walk
-    room = (new_board(dim),) if sites <= MOST_SITES else (new_tree(sites), blocks)
-    for row, path in enumerate(range(start, stop)):
-        rows["accepted"][row] = sample(
-            position[row], squared_distance[row], thin, *room, scratch, pieces, key, path, cancel_flag()
-        )
+    else:
+        tree, draws = new_tree(sites), squared_distance[:, :0] if on_grid else squared_distance
+        for row, path in enumerate(range(start, stop)):
+            rows["accepted"][row] = sample_walk(
+                position[row], draws[row], thin, tree, blocks, scratch, pieces, key, path, cancel_flag()
+            )
+    # After Ctrl-C a walk may be unwritten.
+    if on_grid and not cancel_flag()[0]:
+        board = new_board(dim)
+        for row, path in enumerate(range(start, stop)):
+            rows["accepted"][row] = sample_short_chain(
+                position[row], squared_distance[row], thin, board, key, path, cancel_flag()
+            )
