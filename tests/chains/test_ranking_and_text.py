@@ -103,3 +103,27 @@ def test_edge_tables_are_read_by_their_headings():
         eg.pagerank(numbered.set_axis(["id", "home", "away"], axis=1))
     with pytest.raises(ValueError, match="differ in length"):
         eg.pagerank([("a", "b"), ("b", "c", 2.0)])
+
+
+@pytest.mark.parametrize("order", [1, 3, 7])
+def test_text_matches_a_search_for_the_longest_continued_ending(order):
+    rng = np.random.default_rng(order)
+    texts = ["".join(rng.choice(list("abc"), size)) for size in rng.integers(0, 12, 9)]
+    model = eg.TextModel(texts, order, "character")
+
+    def followers(prompt):
+        for size in range(min(order, len(prompt)), -1, -1):
+            ending = prompt[len(prompt) - size :]
+            found = [t[at] for t in texts for at in range(size, len(t)) if t[at - size : at] == ending]
+            if found:
+                break
+        return {each: found.count(each) / len(found) for each in found}
+
+    for size in rng.integers(0, 9, 100):
+        prompt = "".join(rng.choice(list("abcabcz"), size))
+        assert model.probabilities(prompt).to_dict() == pytest.approx(followers(prompt))
+    text = model.generate(4000, rng=1)
+    chances = np.array([followers(text[max(at - order, 0) : at]).get("a", 0) for at in range(4000)])
+    assert all(text[at] in followers(text[max(at - order, 0) : at]) for at in range(4000))
+    assert abs(text.count("a") - chances.sum()) < 4.5 * np.sqrt(chances @ (1 - chances))
+    assert model.generate(1_100_000, rng=1)[:4000] == text  # So long a text is written by compiled code.

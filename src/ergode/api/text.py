@@ -1,17 +1,20 @@
 """Generate text from a Markov chain over words or characters."""
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
-from ergode.api.chain import MarkovChain
-from ergode.api.chain_sequences import characters, read_sequences
-from ergode.chains.backoff import backoff_chain
-from ergode.chains.matrices import row_sums, scaled
+from ergode.chains.backoff import Contexts
 from ergode.checks import whole_number
-from ergode.engine.generator import Seed
+from ergode.engine.generator import Seed, resolve_seed
+from ergode.engine.runner import require_memory
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _HIGHEST_ORDER = 32
 
@@ -36,36 +39,45 @@ class TextModel:
         documents = [self._tokens(each, "text") for each in texts]
         if not any(map(len, documents)):
             raise ValueError(f"The text has no {unit}s to learn from.")
-        data = read_sequences(documents, None, None, None, None)
-        self.vocabulary = data.labels
-        self._contexts = backoff_chain(data.codes, len(data.labels), self.order)
-        matrix = scaled(self._contexts.counts, 1 / row_sums(self._contexts.counts))
-        self._chain = MarkovChain._from_checked(matrix, pd.RangeIndex(matrix.shape[0]), None)
-        self._words = self.vocabulary.to_numpy(object)
+        require_memory((12 * self.order + 64) * sum(map(len, documents)), "Use less text, or a lower order.")
+        numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+        ends = np.cumsum([len(each) for each in documents])
+        codes = np.fromiter(map(numbers.__getitem__, itertools.chain(*documents)), np.int32, ends[-1])
+        self._contexts = Contexts(np.insert(codes, ends, -1), self.order)
+        self._numbers, self._words = dict(numbers), np.fromiter(numbers, object, len(numbers))
 
     def __repr__(self) -> str:
-        return f"TextModel of order {self.order} over {len(self.vocabulary):,} {self.unit}s"
+        return f"TextModel of order {self.order} over {len(self._words):,} {self.unit}s"
+
+    @functools.cached_property
+    def vocabulary(self) -> "pd.Index":
+        """The distinct words or characters, sorted."""
+        import pandas as pd
+
+        return pd.Index(sorted(self._numbers))
 
     def generate(self, length: int = 100, prompt: str = "", rng: Seed = None) -> str:
         """The prompt, followed by `length` more words or characters."""
-        steps = range(whole_number(length, "length", 0) + 1)
-        path = self._chain.simulate(steps, rng=rng, start=self._state_after(prompt))["state"].values[0, 1:]
-        tokens = self._words[self._contexts.last[path]].tolist()
+        length, generator = whole_number(length, "length", 0), np.random.default_rng(resolve_seed(rng))
+        require_memory(32 * length, "Ask for less text.")
+        tokens = self._words[self._contexts.sample(*self._find(prompt), length, generator)].tolist()
         if self.unit == "character":
             return prompt + "".join(tokens)
         return prompt + " " * bool(tokens and prompt[-1:].strip()) + " ".join(tokens)
 
-    def probabilities(self, prompt: str = "") -> pd.Series:
+    def probabilities(self, prompt: str = "") -> "pd.Series":
         """The law of what follows the prompt, most likely first."""
-        row = self._chain._matrix[[self._state_after(prompt)]]
-        law = pd.Series(row.data, self.vocabulary[self._contexts.last[row.indices]], name="probability")
-        return law.sort_values(ascending=False, kind="stable")
+        import pandas as pd  # Slow to import, and writing text does not need it.
 
-    def _tokens(self, text: Any, name: str) -> Any:
+        codes, counts = np.unique(self._contexts.followers(*self._find(prompt)), return_counts=True)
+        order = np.lexsort((self._words[codes], -counts))
+        return pd.Series(counts[order] / counts.sum(), self._words[codes[order]].tolist(), name="probability")
+
+    def _tokens(self, text: Any, name: str) -> Sequence[str]:
         if not isinstance(text, str):
             raise ValueError(f"{name} must be made of strings, not {type(text).__name__}. Read a file first.")
-        return text.split() if self.unit == "word" else characters(text)
+        return text.split() if self.unit == "word" else text
 
-    def _state_after(self, prompt: str) -> int:
-        recent = np.array(self._tokens(prompt, "prompt")[-self.order :], object)
-        return self._contexts.state_after(self.vocabulary.get_indexer(recent).tolist())
+    def _find(self, prompt: str) -> tuple[int, int]:
+        recent = self._tokens(prompt, "prompt")[-self.order :]
+        return self._contexts.find([self._numbers.get(token, -1) for token in recent])

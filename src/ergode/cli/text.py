@@ -1,5 +1,6 @@
 """`ergode text`."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -31,7 +32,8 @@ def text(
     used = resolve_seed(seed)
     written = model.generate(length, prompt, used)
     if as_json:
-        printing.print_json({"text": written, "order": order, "unit": model.unit, "seed": used})
+        # Not by `print_json`, whose imports for arrays would take longer than the rest of the command.
+        print(json.dumps({"text": written, "order": order, "unit": model.unit, "seed": used}))
         return
     print(re.sub(r"[^\n\t]+", lambda match: printing.printable(match[0]), written))
     if seed is None:
