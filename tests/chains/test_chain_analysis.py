@@ -225,3 +225,15 @@ def test_many_evenly_spaced_times(first):
     times = np.linspace(first, 9, 100_001)
     law = eg.ContinuousChain([[0, 1], [2, 0]]).evolve(times)
     np.testing.assert_allclose(law[:, 1], -np.expm1(-3 * times) / 3, rtol=1e-11)
+
+
+@pytest.mark.parametrize("way_back", [0.25, 1e-3, 1e-12])
+def test_long_run_is_right_where_the_busiest_state_is_rare(way_back):
+    # All of a cluster feeds state 1, which soon falls into state 0: in effect a chain of two states.
+    matrix = np.zeros((6, 6))
+    matrix[0, :3], matrix[1:, :2] = [1 - way_back, 0, way_back], 0.5
+    matrix[1:, 1:] = np.outer(np.ones(5), [0.4, 0.025, 0.025, 0.025, 0.025])
+    away = way_back / (way_back + 0.5)
+    found = eg.MarkovChain(matrix).long_run(np.arange(6) > 0)
+    assert found["mean"] == pytest.approx(away, 1e-12, 0)
+    assert found["variance"] == pytest.approx(away * (1 - away) * (2 / (way_back + 0.5) - 1), 1e-11, 0)

@@ -23,7 +23,7 @@ class MarkovChain(Chain):
     left, whose rows may be absent, and `normalize=True` rescales rows of counts or percentages.
     """
 
-    _discrete = True
+    is_discrete = True
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class MarkovChain(Chain):
     @property
     def matrix(self) -> Matrix:
         """The transition probabilities: a NumPy array or, for a sparse chain, a SciPy CSR array."""
-        return self._shared_matrix()
+        return self.entries
 
     def period(self) -> int:
         """The period; with several closed classes, the least common multiple of theirs."""
@@ -107,7 +107,7 @@ class ContinuousChain(Chain):
     the forms of `MarkovChain`'s matrix, and `states` and `start` are as there.
     """
 
-    _discrete = False
+    is_discrete = False
 
     def __init__(self, rates: Any, states: Any = None, start: Any = None) -> None:
         self._adopt(*generator_matrix(rates, states), start)
@@ -115,7 +115,7 @@ class ContinuousChain(Chain):
     @property
     def rates(self) -> Matrix:
         """The generator: a NumPy array or, for a sparse chain, a SciPy CSR array."""
-        return self._shared_matrix()
+        return self.entries
 
     def jump_chain(self) -> MarkovChain:
         """The sequence of states visited, without their times."""

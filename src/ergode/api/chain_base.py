@@ -32,7 +32,7 @@ _TO_VARY = (
 class Chain(ChainExpectations):
     """The base of `MarkovChain` and `ContinuousChain`. In every call, `start` overrides the chain's own."""
 
-    _discrete: ClassVar[bool]
+    is_discrete: ClassVar[bool]
 
     def _adopt(self, matrix: Matrix, states: pd.Index, start: Any) -> Self:
         """Take over a checked matrix that nobody else holds."""
@@ -52,6 +52,15 @@ class Chain(ChainExpectations):
     def start(self) -> xr.DataArray:
         """The law at time 0."""
         return self._by_state(self._start.copy(), "probability")
+
+    @property
+    def entries(self) -> Matrix:
+        """The `matrix` or the `rates`, in a form through which the chain cannot be changed."""
+        if sparse.issparse(self._matrix):
+            return self._matrix.copy()
+        view = self._matrix.view()
+        view.flags.writeable = False
+        return view
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -159,7 +168,7 @@ class Chain(ChainExpectations):
         if times is None:
             return xr.Dataset(fields)
         times = chain_paths.as_array(self._times(times))
-        survival, density = passage.passage_curves(self._matrix, law, target, times, self._discrete)
+        survival, density = passage.passage_curves(self._matrix, law, target, times, self.is_discrete)
         return xr.Dataset(
             {**fields, "survival": ("time", survival), "density": ("time", density)}, {"time": times}
         )
@@ -241,13 +250,18 @@ class Chain(ChainExpectations):
         dict by state (others earn 0) or a function of the label.
         """
         given = [reward(label) for label in self.states] if callable(reward) else reward
-        values, law = values_by_state(self.states, given, "reward"), self._stationary
-        variance = spectrum.asymptotic_variance(self._matrix, law, values, self._discrete)
+        values, matrix = values_by_state(self.states, given, "reward"), self._matrix
+        is_plain = (
+            not sparse.issparse(matrix) and 1 < len(matrix) <= spectrum.MOST_DENSE and self.is_irreducible()
+        )
+        found = spectrum.law_and_solver(matrix) if is_plain else None
+        law, solve = found or (self._stationary, spectrum.poisson_solver(matrix, self._stationary))
+        variance = spectrum.asymptotic_variance(law, solve, values, self.is_discrete)
         return xr.Dataset({"mean": law @ values, "variance": variance})
 
     def spectral_gap(self) -> float:
         """1 - |second eigenvalue| or, in continuous time, the slowest rate of relaxation."""
-        return float(gap.spectral_gap(self._matrix, self._discrete))
+        return float(gap.spectral_gap(self._matrix, self.is_discrete))
 
     def mixing_time(self, distance: float = 0.25, *, start: Any = None) -> float:
         """When the law is first within `distance` of stationary, in total variation, from the worst start.
@@ -260,32 +274,24 @@ class Chain(ChainExpectations):
         if self._period() > 1:
             return np.inf
         if start is not None:
-            unit = 1.0 if self._discrete else 1 / (self._exit_rates().max() or 1.0)
+            unit = 1.0 if self.is_discrete else 1 / (self._exit_rates().max() or 1.0)
             return spectrum.mixing_time_from(
-                self._evolve, self._law(start), law, distance, unit, self._discrete
+                self._evolve, self._law(start), law, distance, unit, self.is_discrete
             )
         if len(law) > spectrum.MOST_DENSE:
             raise ValueError(
                 f"The worst start is sought among at most {spectrum.MOST_DENSE:,} states. Pass start=."
             )
-        return float(spectrum.worst_mixing_time(self._matrix, law, distance, self._discrete))
-
-    def _shared_matrix(self) -> Matrix:
-        """The matrix, in a form through which the chain cannot be changed."""
-        if sparse.issparse(self._matrix):
-            return self._matrix.copy()
-        view = self._matrix.view()
-        view.flags.writeable = False
-        return view
+        return float(spectrum.worst_mixing_time(self._matrix, law, distance, self.is_discrete))
 
     def _times(self, times: Any) -> chain_paths.Times:
-        return chain_paths.whole_steps(times) if self._discrete else increasing_times(times)
+        return chain_paths.whole_steps(times) if self.is_discrete else increasing_times(times)
 
     def _law(self, start: Any) -> np.ndarray:
         return self._start if start is None else start_law(self.states, start)
 
     def _evolve(self, law: np.ndarray, times: np.ndarray, errors: list[float] | None = None) -> np.ndarray:
-        evolve = evolution.evolve_discrete if self._discrete else evolution.evolve_continuous
+        evolve = evolution.evolve_discrete if self.is_discrete else evolution.evolve_continuous
         return evolve(self._matrix, law, times, errors=errors)
 
     def _exit_rates(self) -> np.ndarray:
@@ -298,7 +304,7 @@ class Chain(ChainExpectations):
         return self.states[np.unique(self._classes.labels, return_index=True)[1][self._classes.closed]]
 
     def _period(self) -> int:
-        return structure.period(self._matrix, self._classes) if self._discrete else 1
+        return structure.period(self._matrix, self._classes) if self.is_discrete else 1
 
     @functools.cached_property
     def _classes(self) -> structure.Classes:
@@ -310,7 +316,7 @@ class Chain(ChainExpectations):
 
     @functools.cached_property
     def _moves(self) -> Moves:
-        return moves_of(self._matrix, continuous=not self._discrete)
+        return moves_of(self._matrix, continuous=not self.is_discrete)
 
     @functools.cached_property
     def _stationary(self) -> np.ndarray:

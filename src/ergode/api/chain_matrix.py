@@ -214,6 +214,10 @@ def _square(
         missing = ", ".join(map(repr, labels[lacks_row][:10].tolist()))
         raise ModelError(f"The table is not square: it has no row for {missing}. {remedy}")
     kept = np.flatnonzero(~closed[rows])
+    if not sparse.issparse(matrix):
+        if not np.array_equal(rows, np.arange(size)):
+            matrix = matrix[np.bincount(rows, np.arange(count), size).astype(int)]
+        matrix[closed] = 0
+        return matrix
     placing = sparse.csr_array((np.ones(len(kept)), (rows[kept], kept)), shape=(size, count))
-    square = placing @ matrix
-    return square.sorted_indices() if sparse.issparse(square) else square
+    return (placing @ matrix).sorted_indices()

@@ -137,7 +137,7 @@ def _chain(chain: Any) -> Iterator[str]:
     yield from _listed("states", map(latex.text, chain.states))
     if len(chain.states) <= _MOST_STATES:
         rows = (
-            " & ".join(latex.number(each).text for each in row) for row in as_dense(chain._matrix).tolist()
+            " & ".join(latex.number(each).text for each in row) for row in as_dense(chain.entries).tolist()
         )
         matrix = r"\begin{pmatrix} " + r" \\ ".join(rows) + r" \end{pmatrix}"
-        yield rf"\text{{{'matrix' if chain._discrete else 'rates'}}} &= {matrix}"
+        yield rf"\text{{{'matrix' if chain.is_discrete else 'rates'}}} &= {matrix}"

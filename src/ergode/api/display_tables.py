@@ -14,7 +14,7 @@ def of_chain(chain: Any) -> str:
     title, shown = repr(chain).splitlines()[0], chain.states[:_MOST_STATES]
     if len(shown) < len(chain.states):
         title += f"; the first {_MOST_STATES} are shown"
-    corner = as_dense(chain._matrix[:_MOST_STATES, :_MOST_STATES])
+    corner = as_dense(chain.entries[:_MOST_STATES, :_MOST_STATES])
     return _table(title, pd.DataFrame(corner, shown.rename("from"), shown.rename("to")))
 
 

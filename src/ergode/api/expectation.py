@@ -169,8 +169,8 @@ def _exact_mean(
     stopped = np.zeros(len(chain.states), bool)
     if until is not None:
         stopped = mask_of(chain.states, until, "until")
-        matrix = sparse.diags_array((~stopped).astype(float)) @ chain._matrix
-        if chain._discrete:
+        matrix = sparse.diags_array((~stopped).astype(float)) @ chain.entries
+        if chain.is_discrete:
             matrix = matrix + sparse.diags_array(stopped.astype(float))
         matrix = sparse.csr_array(matrix) if sparse.issparse(matrix) else np.asarray(matrix)
         chain = chain._from_checked(matrix, chain.states, chain.start)

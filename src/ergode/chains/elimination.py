@@ -19,7 +19,7 @@ _OUT_OF_RANGE = (
 def plan_for(rates: Matrix) -> Plan | None:
     """How to eliminate these states, or None if that would not fit in memory."""
     size = rates.shape[0]
-    if size <= _ALWAYS_DENSE or (not sparse.issparse(rates) and np.count_nonzero(rates) > 0.02 * size**2):
+    if size <= _ALWAYS_DENSE or (not sparse.issparse(rates) and (rates[::7] > 0).mean() > 0.02):
         return band_plan(size, size)
     rates = as_sparse(rates)
     if (

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 
 from ergode.chains.elimination import plan_for
 from ergode.chains.krylov import krylov_laws
@@ -248,14 +249,20 @@ def _poisson_weights(mean: float) -> np.ndarray:
 
 
 def _advance(backward: Matrix, law: np.ndarray, steps: float, poisson: bool) -> np.ndarray:
+    # Elimination uses SciPy's BLAS, whose threads would go on spinning beside NumPy's.
+    step = (
+        backward.__matmul__
+        if sparse.issparse(backward)
+        else functools.partial(blas.dgemv, 1.0, np.asfortranarray(backward))
+    )
     if not poisson:
         for _ in range(int(steps)):
-            law = backward @ law
+            law = step(law)
         return law
     weights = _poisson_weights(steps)
     total = weights[0] * law
     for weight in weights[1:]:
-        law = backward @ law
+        law = step(law)
         if weight > 1e-40:
             total += weight * law
     return total

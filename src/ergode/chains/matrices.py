@@ -57,7 +57,9 @@ def exit_rates(rates: Matrix) -> np.ndarray:
 def plus_diagonal(matrix: Matrix, diagonal: np.ndarray) -> Matrix:
     if sparse.issparse(matrix):
         return sparse.csr_array(matrix + sparse.diags_array(diagonal))
-    return matrix + np.diag(diagonal)
+    result = matrix.astype(float, order="C")
+    result.flat[:: len(result) + 1] += diagonal
+    return result
 
 
 def scaled(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = None) -> Matrix:

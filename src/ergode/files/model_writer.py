@@ -69,13 +69,13 @@ def _correlation(given: Any) -> dict[str, Any]:
 
 
 def _chain(chain: Any) -> dict[str, Any]:
-    matrix, law = chain._matrix, chain._start
+    matrix, law = chain.entries, chain.start.values
     if hasattr(matrix, "tocoo"):
         entries = matrix.tocoo()
         matrix = {"rows": entries.row, "columns": entries.col, "values": entries.data}
     states = [label if isinstance(label, numbers.Real | tuple) else str(label) for label in chain.states]
     start = {"start": states[law.argmax()]} if law.max() == 1 else {"start_law": law}
-    return {"states": states, "matrix" if chain._discrete else "rates": matrix, **start}
+    return {"states": states, "matrix" if chain.is_discrete else "rates": matrix, **start}
 
 
 def _fields(part: Jump | Event | Table) -> dict[str, Any]:
