@@ -134,3 +134,15 @@ def test_calls_from_several_threads():
     with ThreadPoolExecutor(4) as pool:
         assert all(each.equals(alone) for each in pool.map(model.evolve, [1] * 6))
     assert threadpool_info() == before
+
+
+def test_a_washboard_without_tilt_takes_for_ever():
+    found = eg.Process({"x": 0.0}, drift={"x": "sin(3*x)"}, noise={"x": 1}).first_passage("x >= 1")
+    assert [found["probability"], found["mean"]] == [1, np.inf]
+
+
+def test_a_rare_escape_after_the_last_event():
+    parts = {"drift": {"x": "x - x^3"}, "noise": {"x": 0.16}}
+    plain = eg.Process({"x": -1.0}, **parts).first_passage("x >= 1")["mean"].item()
+    kicked = eg.Process({"x": -1.0}, events=[eg.Event({"x": -1.1}, at=1)], **parts).first_passage("x >= 1")
+    assert kicked["mean"].item() == pytest.approx(plain, rel=2e-3)

@@ -22,7 +22,7 @@ _SECTIONS = np.linspace(0, 1, 257)
 _MOST_POINTS, _MOST_REMEMBERED = 24, 64
 _POLES = ("divide", "power", "tan")
 _RIPPLING = ("sin", "cos", "exp", "tanh")
-_SCANNED, _SCAN_GROUP, _BEND, _MOST_BLOCKS = 256, 32, 2.5, 300
+_SCANNED, _SCAN_GROUP, _BEND, _MOST_BLOCKS = 256, 32, 2.5, 1500
 _SHORTENINGS, _MUCH = 30, 8
 _NEWTON_STARTS, _NEWTON_STEPS = 256, 40
 
@@ -89,6 +89,14 @@ class Landmarks:
         return self.model.noisy[number] and any(
             each.operation in _RIPPLING and name in graph.symbols_in(each) for each in parts
         )
+
+    def has_far_ripples(self, number: int) -> bool:
+        """Whether the drift is periodic in part, and no growing noise drowns that far from the start."""
+        model, name = self.model, self.model.spatial[number]
+        waves = (each for each in graph.walk([model.drift[number]]) if each.operation in ("sin", "cos"))
+        places = self.centre[name] + np.array([0.0, -1e6, 1e6])
+        near, *far = self.evaluate([model.covariance[number, number]], {name: places})[0] + 0 * places
+        return name in graph.symbols_in(*waves) and not min(far) > 1e6 * near
 
     def ripples(self, number: int, low: float, high: float) -> Sizes:
         """The blocks that such a drift needs: over one of them, the potential is not far from a parabola."""

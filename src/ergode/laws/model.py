@@ -284,12 +284,6 @@ class Model:
     def is_flowing(self) -> bool:
         return any(self.noisy) or not all(each.equals(0) for each in self.drift)
 
-    @property
-    def oscillates(self) -> bool:
-        """Whether a drift is periodic in part."""
-        waves = (each for each in graph.walk(self.drift) if each.operation in ("sin", "cos"))
-        return not graph.symbols_in(*waves).isdisjoint(self.spatial)
-
     @functools.cached_property
     def is_smooth(self) -> bool:
         """Whether the formulas change gradually with the continuous variables, and no event moves those."""

@@ -147,8 +147,8 @@ class Problem:
     def _find_ends(self) -> None:
         domain, before = self._domain, None
         level, far = (PILOT_LEVEL, 1e60) if domain.dimensions == 1 else (domain.levels[0], 1000)
-        far = far if self._model.is_autonomous else min(far, 1e6)
-        far = _FAR_IF_RIPPLED if self._model.oscillates else far
+        far = far if self._model.last_change < np.inf else min(far, 1e6)
+        far = _FAR_IF_RIPPLED if any(map(domain.landmarks.has_far_ripples, range(domain.dimensions))) else far
         while True:
             start, arrival = self._arrive(domain.axes(level), level)
             if before is None and domain.closes_in and self._model.is_autonomous and arrival.occupancy.any():

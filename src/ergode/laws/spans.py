@@ -28,7 +28,7 @@ class Span:
         self.walls, self._kinds = self._find_walls()
         self.goals = landmarks.thresholds(self.name, [*model.exits, model.crossing])
         self._open_walls_at_goals()
-        self.is_rippled = len(model.spatial) == 1 and landmarks.has_ripples(number)
+        self._is_rippled = len(model.spatial) == 1 and landmarks.has_ripples(number)
         self._anchors = self.goals
         if given is None:
             self._anchors = np.union1d(self.goals, landmarks.thresholds(self.name, model.equations.dynamics))
@@ -252,7 +252,7 @@ class Span:
         if self.given is None:
             plan = (low, high, self.sizes, self._fixed)
             if plan != self._blocks[0]:
-                ripples = self._landmarks.ripples(self._number, low, high) if self.is_rippled else _NOWHERE
+                ripples = self._landmarks.ripples(self._number, low, high) if self._is_rippled else _NOWHERE
                 self._blocks = (
                     plan,
                     meshes.blocks(low, high, self.sizes | self._fixed | ripples, self._anchors),
