@@ -124,7 +124,9 @@ def test_bad_arguments_are_refused(arguments, message):
         statistics.coefficients(**{"data": np.sin(np.arange(100)), **arguments})
 
 
-@pytest.mark.parametrize("edges", [[-np.inf, -1, 0, 1e-9, 2, np.inf], [-1, 0.5, 1], [-np.inf, np.inf]])
+@pytest.mark.parametrize(
+    "edges", [[-np.inf, -1, 0, 1e-9, 2, np.inf], [-1, 0.5, 1], [-np.inf, np.inf], [-1e308, 0, 1e308]]
+)
 def test_each_bin_extrapolates_its_own_steps(edges):
     noise = np.random.default_rng(30).standard_normal(100_001).round(1)
     values = noise[1:] + noise[:-1]

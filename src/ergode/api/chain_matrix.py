@@ -213,11 +213,12 @@ def _square(
     if lacks_row.any():
         missing = ", ".join(map(repr, labels[lacks_row][:10].tolist()))
         raise ModelError(f"The table is not square: it has no row for {missing}. {remedy}")
-    kept = np.flatnonzero(~closed[rows])
     if not sparse.issparse(matrix):
         if not np.array_equal(rows, np.arange(size)):
-            matrix = matrix[np.bincount(rows, np.arange(count), size).astype(int)]
+            given, matrix = matrix, np.zeros((size, size))
+            matrix[rows] = given
         matrix[closed] = 0
         return matrix
+    kept = np.flatnonzero(~closed[rows])
     placing = sparse.csr_array((np.ones(len(kept)), (rows[kept], kept)), shape=(size, count))
     return (placing @ matrix).sorted_indices()

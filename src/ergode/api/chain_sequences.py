@@ -77,7 +77,7 @@ def _simulated(paths: xr.Dataset) -> np.ndarray:
 def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
     """All the values end to end, and where each sequence starts."""
     if isinstance(given, str):
-        given = given.split() if len(given.split(maxsplit=1)) > 1 else characters(given.strip())
+        given = given.split() if len(given.split(maxsplit=1)) > 1 else _characters(given.strip())
     if isinstance(given, list | tuple) and (parts := _spelled_out(given)):
         given = parts
     elif isinstance(given, Mapping):
@@ -96,7 +96,7 @@ def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
     return _joined(given)
 
 
-def characters(text: str) -> np.ndarray:
+def _characters(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<U1")
 
 
@@ -115,7 +115,7 @@ def _spelled_out(given: list | tuple) -> list | None:
     elif len(distinct) == len(given) and max(map(len, words)) == 1:
         letters = "".join(given)
         if len(letters) >= max(_FEWEST_LETTERS * len(given), 4 * len(set(letters))):
-            return [characters(each) for each in given]
+            return [_characters(each) for each in given]
     return None
 
 

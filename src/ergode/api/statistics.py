@@ -8,7 +8,7 @@ the data's own clock by an even one.
 
 import dataclasses
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -17,8 +17,10 @@ from numpy.typing import ArrayLike
 from ergode.api.observed import Series, analyse
 from ergode.checks import positive_number, whole_number
 from ergode.errors import warn
-from ergode.series import coefficients as limits
-from ergode.series import lags, stationary
+from ergode.series import stationary
+
+if TYPE_CHECKING:
+    from ergode.series.coefficients import Coefficients
 
 __all__ = [
     "autocorrelation_time",
@@ -94,6 +96,7 @@ def autocovariance(data: Any, max_lag: float | None = None, *, dt: float | None 
 
     Products of deviations from the overall mean are averaged over the pairs that exist at each lag.
     """
+    from ergode.series import lags  # It imports Numba, which a mean or a spectrum does not need.
 
     def compute(series: Series) -> xr.Dataset:
         series.require_points(4, "an autocovariance")
@@ -135,6 +138,7 @@ def mean_squared_displacement(
     It averages over paths and over starting times. With `from_start`, displacements are measured from each
     path's first point only, which suits a process whose steps change in law as it goes.
     """
+    from ergode.series import lags
 
     def compute(series: Series) -> xr.Dataset:
         series.require_points(2, "a displacement")
@@ -187,7 +191,9 @@ def coefficients(
     return analyse(data, compute, dt, until_stopped=True)
 
 
-def _estimate(series: Series, bins: Any, threshold: float | None) -> limits.Coefficients:
+def _estimate(series: Series, bins: Any, threshold: float | None) -> "Coefficients":
+    from ergode.series import coefficients as limits
+
     steps = limits.steps_of(series.values[0], series.times())
     if len(steps.start) < limits.FEWEST_STEPS:
         raise ValueError(

@@ -18,7 +18,9 @@ _LONGEST_PIECE = 2**28  # A piece's counts fit in 32 bits, and it takes well und
 def count_pairs(sources: np.ndarray, targets: np.ndarray, size: int) -> Matrix:
     """How often each source is paired with each target, as floats: dense for few states, else sparse."""
     if size > MOST_DENSE_STATES:
-        return sparse_counts(sources, targets, size)
+        seen = (sources >= 0) & (targets >= 0)
+        ends = sources[seen].astype(np.int32), targets[seen].astype(np.int32)
+        return sparse.csr_array((np.ones(len(ends[0])), ends), shape=(size, size))
 
     def count(start: int, stop: int) -> np.ndarray:
         # Single bytes keep the table in the cache; the carries are seldom touched.
@@ -39,12 +41,6 @@ def in_pieces(work: Callable[[int, int], Any], length: int) -> list:
         return [work(0, length)]
     runner = Runner(progress=False)
     return list(runner.map(work, length, min(-(-length // runner.workers), _LONGEST_PIECE)))
-
-
-def sparse_counts(sources: np.ndarray, targets: np.ndarray, size: int) -> Matrix:
-    seen = (sources >= 0) & (targets >= 0)
-    ends = sources[seen].astype(np.int32), targets[seen].astype(np.int32)
-    return sparse.csr_array((np.ones(len(ends[0])), ends), shape=(size, size))
 
 
 @native

@@ -29,11 +29,13 @@ class Jumps(NamedTuple):
 
 def index_of(knots: np.ndarray) -> tuple:
     """Sorted knots, with how many lie before each of many equal cells. That spares most of a search."""
-    finite = np.append(knots[np.isfinite(knots)], [] if np.isfinite(knots).any() else 0.0)
-    scale = (_CELLS - 2) / max(finite[-1] - finite[0], 1e-300)
-    cells = np.clip((knots - finite[0]) * scale + 1, 0, _CELLS - 1).astype(int)
+    inner = knots[abs(knots) < 1e300]
+    low, high = (inner[0], inner[-1]) if len(inner) else (0.0, 0.0)
+    scale = (_CELLS - 2) / max(high - low, 1e-300)
+    with np.errstate(over="ignore"):
+        cells = np.clip((knots - low) * scale + 1, 0, _CELLS - 1).astype(int)
     before = np.append(0, np.bincount(cells, minlength=_CELLS).cumsum()).astype(np.uint32)
-    return np.array(knots), before, finite[0], scale
+    return np.array(knots), before, low, scale
 
 
 @_inlined

@@ -79,14 +79,12 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     sums = add_up(0)
     kept, totals = np.flatnonzero(count[1:-1] >= FEWEST_STEPS) + 1, sums[:, 1, 0].copy()
     known[:] = _limits(sums)
-    sums[:, 1] = sums[:, 0]
+    sums[:, 1] = sums[:, 0]  # The diffusion is measured over the same times as the drift.
     sums[:, 1, ::3] = add_up(1)[:, 1, ::3]
     known[:] = _limits(sums)
     squares, times = add_up(2)[kept], np.maximum(sums[kept, :, 1], np.finfo(float).tiny)
-    limit, error = (
-        known[kept, :, 0].T,
-        np.maximum(np.sqrt(squares[..., 0].clip(0)), np.sqrt(squares[..., 1]) / times).T,
-    )
+    limit = known[kept, :, 0].T
+    error = np.maximum(np.sqrt(squares[..., 0].clip(0)), np.sqrt(squares[..., 1]) / times).T
     doubt = np.bincount(bins[jumped], doubt, len(count))[kept]
     # Seeing no jump at all still leaves room for a rate of about one in the time observed.
     rate_error = np.hypot(np.maximum(error[2], 1 / times[:, 2]), doubt / times[:, 2])
