@@ -84,10 +84,10 @@ class Calls:
             self._words = max(self._words, translation.frame_words)
             given = [(name, call.arguments[name]) for name, _ in translation.arguments]
             moving = {name: each if isinstance(each, Moving) else Moving(each, 0, 0) for name, each in given}
-            packed = pack(translation, {name: each.base for name, each in moving.items()}).tolist()
+            packed = pack(translation, {name: each.base for name, each in moving.items()})
             words = [
                 (word + each.offset * each.unit, each.entry, each.scale * each.unit)
-                for word, each in zip(packed[FIRST_ARGUMENT:], moving.values(), strict=True)
+                for word, each in zip(packed, moving.values(), strict=True)
             ]
         address = ctypes.c_void_p.from_buffer(function).value or 0
         return [(address, FIRST_ARGUMENT + len(words), 0), (0, 0, 0), *words]

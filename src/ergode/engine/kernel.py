@@ -1,9 +1,13 @@
 """Compile a described kernel and launch it."""
 
+import contextlib
+import ctypes
 import functools
+import itertools
 import struct
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -20,6 +24,11 @@ INTERPRETED_LANES = 8192
 # Several registers a value hide the latency of short kernels; longer ones run out of registers instead.
 _LONGEST_DOUBLED_PROGRAM = 2500
 _WIDEST = 16
+# Beyond this length, good machine code takes over a second to make, so a draft comes first.
+_LONGEST_PROGRAM_WITHOUT_DRAFT = 25_000
+# A draft serves for about half the time that good code would take to make.
+_DRAFT_SECONDS_PER_INSTRUCTION = 3e-5
+_SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class Fault(Exception):
@@ -37,9 +46,58 @@ def _compile(program: Program, width: int) -> tuple[Translation, MachineCode]:
     return translation, MachineCode(translation.text)
 
 
+class _Draft:
+    """Quickly made code for a long program. It serves until the work has proved worth better code."""
+
+    def __init__(self, program: Program, width: int) -> None:
+        self._width, self._translation = width, translate(program, width)
+        self._code = MachineCode(self._translation.text, draft=True)
+        self._read = {each.payload for each in program if each.operation == "element"}
+        self._read |= {each.payload[0] for each in program if each.operation == "load"}
+        self._written = {each.payload[0] for each in program if each.operation in ("store", "fill", "write")}
+        self._seconds_left = len(program) * _DRAFT_SECONDS_PER_INSTRUCTION
+
+    def finishes(self, arguments: Mapping[str, Any], count: int) -> bool:
+        """Launch if there is time left. A launch that runs out of it gives up, if it can start again."""
+        if self._seconds_left <= 0:
+            return False
+        start, pairs = time.monotonic(), itertools.product(self._read, self._written)
+        in_place = any(np.may_share_memory(arguments[read], arguments[written]) for read, written in pairs)
+        try:
+            with _flag_raised_at(np.inf if in_place else start + self._seconds_left) as flag:
+                _run(self._translation, self._code, arguments, count, self._width, flag)
+        except CancelledError:
+            if cancel_flag()[0]:
+                raise
+            return False
+        finally:
+            self._seconds_left -= time.monotonic() - start
+        return True
+
+
+_draft = functools.lru_cache(maxsize=16)(_Draft)
+
+
+@contextlib.contextmanager
+def _flag_raised_at(deadline: float) -> Iterator[np.ndarray]:
+    """A flag that is raised at that time, or soon after this thread's own."""
+    own, flag, done = cancel_flag(), np.zeros(1, np.int64), threading.Event()
+
+    def watch() -> None:
+        while not (own[0] or time.monotonic() >= deadline or done.wait(_SECONDS_BETWEEN_LOOKS)):
+            pass
+        flag[0] = 1
+
+    threading.Thread(target=watch, name="ergode-draft").start()
+    try:
+        yield flag
+    finally:
+        done.set()
+
+
 def compilations() -> int:
     """How many kernels this process has compiled."""
-    return _compile.cache_info().misses
+    return _compile.cache_info().misses + _draft.cache_info().misses
 
 
 class Kernel:
@@ -54,6 +112,7 @@ class Kernel:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.program: Program = state["program"]
         self._compiled: dict[int, tuple[Translation, MachineCode]] = {}
+        self._drafts: dict[int, _Draft] = {}
         self._elsewhere: Kernel | None = None
         self._lock = threading.Lock()
 
@@ -85,25 +144,50 @@ class Kernel:
     def launch(self, arguments: Mapping[str, Any], count: int, width: int | None = None) -> None:
         """Run on this thread. `count` is how many lanes could be kept busy; unused arguments are fine."""
         width = width or self.width_for(count)
-        translation, code = self.compile(width)
-        words = pack(translation, arguments)
-        instances = -(-min(max(count, 1), INTERPRETED_LANES) // width) if translation.suspends else 1
-        frames, address = aligned_frames(instances, translation.frame_words)
-        states, words_address = frames[:, 0].view(np.int64), words.ctypes.data
-        while True:
-            code.run(words_address, address, instances)
-            reached = set(states.tolist())
-            if CANCELLED in reached:
-                raise CancelledError
-            waiting = reached - {FINISHED}
-            if not waiting:
+        if len(self.program) > _LONGEST_PROGRAM_WITHOUT_DRAFT and width not in self._compiled:
+            with self._lock:
+                # Any width can run a single lane, as after a pilot, and that spares a second draft.
+                drafted = next(iter(self._drafts), width) if count == 1 else width
+                draft = self._drafts[drafted] = self._drafts.get(drafted) or _draft(self.program, drafted)
+            if draft.finishes(arguments, count):
                 return
-            for number in sorted(waiting):
-                serve(translation.sites[number], frames, states == number, width, arguments)
+        _run(*self.compile(width), arguments, count, width, cancel_flag())
 
 
-def pack(translation: Translation, arguments: Mapping[str, Any]) -> np.ndarray:
-    words = [cancel_flag().ctypes.data, 0]
+def _run(
+    translation: Translation,
+    code: MachineCode,
+    arguments: Mapping[str, Any],
+    count: int,
+    width: int,
+    cancel: np.ndarray,
+) -> None:
+    numbers = [_address(cancel), 0, *pack(translation, arguments)]
+    words = (ctypes.c_int64 * len(numbers)).from_buffer_copy(struct.pack(f"{len(numbers)}q", *numbers))
+    instances = -(-min(max(count, 1), INTERPRETED_LANES) // width) if translation.suspends else 1
+    frames, address = aligned_frames(instances, translation.frame_words)
+    while True:
+        code.run(ctypes.addressof(words), address, instances)
+        states = frames.view(np.int64)[:, 0]
+        waiting = set(states.tolist()) - {FINISHED}
+        if not waiting:
+            return
+        if CANCELLED in waiting:
+            raise CancelledError
+        for number in sorted(waiting):
+            serve(translation.sites[number], frames, states == number, width, arguments)
+
+
+def _address(array: np.ndarray) -> int:
+    try:  # A third of the time of NumPy's own way, but only for an array that can be written to.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
+
+
+def pack(translation: Translation, arguments: Mapping[str, Any]) -> list[int]:
+    """A word for each of the kernel's own arguments."""
+    words = []
     for name, description in translation.arguments:
         value = arguments[name]
         if description is FLOAT:
@@ -111,17 +195,17 @@ def pack(translation: Translation, arguments: Mapping[str, Any]) -> np.ndarray:
         elif description is INT:
             words.append(int(value))
         elif value.dtype == description and value.flags.c_contiguous:
-            words.append(value.ctypes.data)
+            words.append(_address(value))
         else:
             raise TypeError(f"The buffer {name!r} must be a contiguous array of {description}.")
-    return np.array(words, np.int64)
+    return words
 
 
 def aligned_frames(instances: int, words: int) -> tuple[np.ndarray, int]:
     memory = np.zeros(instances * words + 8)
-    address = memory.ctypes.data
+    address = _address(memory)
     skipped = -address % 64
-    return memory[skipped // 8 :][: instances * words].reshape(instances, words), address + skipped
+    return np.ndarray((instances, words), float, memory, skipped), address + skipped
 
 
 def serve(

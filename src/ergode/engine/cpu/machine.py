@@ -38,10 +38,10 @@ def register_lanes() -> int:
     return 8 if "+avx512f" in _processor()[1].split(",") else 4
 
 
-def _target_machine() -> binding.TargetMachine:
+def _target_machine(draft: bool = False) -> binding.TargetMachine:
     name, features = _processor()
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(name, features, opt=2, jit=True)
+    return target.create_target_machine(name, features, opt=0 if draft else 2, jit=True)
 
 
 @functools.cache
@@ -70,11 +70,15 @@ def _optimise(module: binding.ModuleRef, machine: binding.TargetMachine, lines: 
 
 
 class MachineCode:
-    """The function `run` of a module. It releases the GIL, and lives as long as this object."""
+    """The function `run` of a module. It releases the GIL, and lives as long as this object.
 
-    def __init__(self, text: str) -> None:
+    A `draft` gives the same bits at about half the speed. It skips scheduling and the search for a good use
+    of registers, whose time grows faster than the code.
+    """
+
+    def __init__(self, text: str, draft: bool = False) -> None:
         with compiling:
-            machine = _target_machine()
+            machine = _target_machine(draft)
             module = binding.parse_assembly(text)
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()
