@@ -92,7 +92,7 @@ class Distribution(rules.Random):
     _whole: ClassVar[bool] = False
     _range: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
     # Whether drawing loops, and so must be kept from invalid parameters.
-    _loops: ClassVar[bool] = False
+    loops: ClassVar[bool] = False
     # What a long run of draws can take in place of a stream, if the family needs only one kind of variate.
     early: ClassVar[type | None] = None
     _given: dict[str, Any]
@@ -170,7 +170,7 @@ class Distribution(rules.Random):
     def draw(self, stream: Stream) -> Expression:
         """In a kernel: one draw for each active lane, or NaN where the parameters are invalid."""
         law, valid = self._in_kernel(), self.valid()
-        if self._loops:  # All ones are valid in every family that loops.
+        if self.loops:  # All ones are valid in every family that loops.
             law = self._parts[0].assemble(where(valid, leaf, 1.0) for leaf in law._parts[1])
         return where(valid, law._draw(stream), np.nan)
 

@@ -232,7 +232,7 @@ class Gamma(Distribution):
 
     _domains: ClassVar = {"shape": POSITIVE, "rate": POSITIVE}
     _range = (0.0, np.inf)
-    _loops = True
+    loops = True
 
     def __init__(self, shape: Any, rate: Any = 1.0) -> None:
         super().__init__(shape=shape, rate=rate)
@@ -269,7 +269,7 @@ class Beta(Distribution):
 
     _domains: ClassVar = {"a": POSITIVE, "b": POSITIVE}
     _range = (0.0, 1.0)
-    _loops = True
+    loops = True
 
     def __init__(self, a: Any, b: Any) -> None:
         super().__init__(a=a, b=b)

@@ -120,7 +120,7 @@ class Poisson(Count):
     """The number of independent events when `mean` are expected."""
 
     _domains: ClassVar = {"mean": MEAN_COUNT}
-    _loops = True
+    loops = True
 
     def __init__(self, mean: Any) -> None:
         super().__init__(mean=mean)
@@ -146,7 +146,7 @@ class Binomial(Count):
     """The number of successes in `n` independent trials, each with probability `p`."""
 
     _domains: ClassVar = {"n": TRIALS, "p": PROBABILITY}
-    _loops = True
+    loops = True
 
     def __init__(self, n: Any, p: Any) -> None:
         super().__init__(n=n, p=p)
@@ -179,7 +179,7 @@ class NegativeBinomial(Count):
     """A Poisson count whose mean is gamma distributed. The variance is mean + mean**2 / shape."""
 
     _domains: ClassVar = {"mean": MEAN_COUNT, "shape": POSITIVE}
-    _loops = True
+    loops = True
 
     def __init__(self, mean: Any, shape: Any) -> None:
         super().__init__(mean=mean, shape=shape)

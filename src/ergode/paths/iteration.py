@@ -4,6 +4,7 @@ import numpy as np
 
 from ergode.distributions import Bernoulli, distribution_of, realize
 from ergode.distributions.continuous import FromNormal
+from ergode.distributions.draws import realize_crowds
 from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, element, symbol, where
 from ergode.engine.functions import minimum
@@ -63,6 +64,7 @@ class _Step:
         path, normals = self._path, self._normals.next()
         spare = [normals[position] for position in range(normals.size)]
         bound = graph.substitute(self._formulas.values(), path.point())
+        bound = realize_crowds(bound, path.streams[CHANCE])
         values = graph.rewrite(bound, lambda each: self._drawn(each, spare))
         sources = {name: [_change(name, formula)] for name, formula in self._formulas.items()}
         path.assign(dict(zip(self._formulas, values, strict=True)), sources, "iteration", 0)

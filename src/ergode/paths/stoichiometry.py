@@ -35,8 +35,9 @@ def looked_up(changes: Changes, below: Sequence[Expression]) -> dict[str, Expres
     row, amounts = cast(total(below), INT), {}
     for first in range(0, len(names), _PER_WORD):
         shifts = dict(zip(names[first:], range(0, 52, _BITS), strict=False))
+        unchanged = sum(_BIAS << shift for shift in shifts.values())
         words = [
-            sum(int(cast(change.get(name, 0)).payload + _BIAS) << shift for name, shift in shifts.items())
+            unchanged + sum(int(change[name].payload) << shifts[name] for name in change if name in shifts)
             for change in ({}, *reversed(changes))
         ]
         word = node("captured", (row,), INT, Captured(np.array(words, np.int64).tobytes(), INT))
