@@ -60,13 +60,10 @@ def _read(
             name: arrays.wrap(symbols[None, each] if as_rows else symbols[each])
             for name, each in axes.items()
         }
-        scope = Scope(parameters.symbols() | values, examples, parameters.integers)
+        scope = Scope(parameters.symbols() | values, examples, parameters.integers, partial=True)
         if not as_rows:
-            return (
-                scope.condition(given, role, partial=True)
-                if role == "`where`"
-                else scope.drawn(given, role, random=False)
-            )
+            is_region = role == "`where`"
+            return scope.condition(given, role) if is_region else scope.drawn(given, role, random=False)
         term = scope.drawn(given, role, random=False)
         row = arrays.wrap(arrays.plain(term.value)[0, ...])
         return Term(role, row != 0 if role == "`where`" else row, term.failures)

@@ -274,9 +274,17 @@ def _interpolate(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) 
                 select(past, rise, slope),
             )
         beyond = select(point == knots[-1], levels[-1], levels[-1] if right is None else right)
-        return select(point >= knots[-1], beyond, level + slope * (point - knot))
+        inside = level + slope * select(point < knot, 0.0, point - knot)  # Not 0 * -inf.
+        return select(point >= knots[-1], beyond, inside)
 
     return elementwise(at, x)
+
+
+def _without_nan(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    largest = np.finfo(float).max
+    x = np.where(x == np.inf, largest if posinf is None else posinf, x)
+    x = np.where(x == -np.inf, -largest if neginf is None else neginf, x)
+    return np.where(np.isnan(x), nan, x)
 
 
 ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -290,6 +298,7 @@ ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.var: _variance,
     np.std: lambda *arguments, **options: np.sqrt(_variance(*arguments, **options)),
     np.interp: _interpolate,
+    np.nan_to_num: _without_nan,
     np.ndim: lambda values: plain(values).ndim,
     np.round: lambda values, decimals=0: np.rint(values * 10.0**decimals) / 10.0**decimals,
 }

@@ -1,7 +1,7 @@
 """A discrete-time process's description, read into expressions."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,8 +40,8 @@ class DiscreteEquations(Equations):
             if name in description.step
         }
 
-    def _scope(self, description: Description, parameters: Parameters) -> Scope:
-        return super()._scope(description, parameters).with_let(self._let, random=True)
+    def _scope(self, description: Description, parameters: Parameters, fixed: Collection[str]) -> Scope:
+        return super()._scope(description, parameters, fixed).with_let(self._let, random=True)
 
     @functools.cached_property
     def updates(self) -> list[tuple[str, Term]]:

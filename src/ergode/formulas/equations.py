@@ -1,7 +1,7 @@
 """A process's description, read into expressions. They hold for any values of the parameters."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,14 +73,14 @@ class Equations:
         self._require(assigned, "An event sets", {**self._known, **parameters.numbers})
         self.variables = [*self.names, *assigned]
         self._read_start(description, parameters)
-        self.scope = self._scope(description, parameters).with_let(description.let)
-        self.lets = {
-            name: term for name, term in self.scope.lets.items() if isinstance(term.value, Expression)
-        }
         fixed = {
             name: each
             for name, each in parameters.symbols().items()
             if name not in {*assigned, *parameters.tables}
+        }
+        self.scope = self._scope(description, parameters, fixed).with_let(description.let)
+        self.lets = {
+            name: term for name, term in self.scope.lets.items() if isinstance(term.value, Expression)
         }
         self._constants = Scope(fixed, self.scope.examples, parameters.integers)
         self._require(description.domain, "The domain names")
@@ -114,7 +114,7 @@ class Equations:
                     "Give each entry a name of its own."
                 )
 
-    def _scope(self, description: Description, parameters: Parameters) -> Scope:
+    def _scope(self, description: Description, parameters: Parameters, fixed: Collection[str]) -> Scope:
         values = parameters.at(0.0)
         starts = evaluate_typically([self.start[name].expression for name in self.names], values)
         flowing = {*description.drift, *description.noise}
@@ -124,7 +124,7 @@ class Equations:
             movable=["t", *(name for name in self.names if name not in whole)],
         )
         names = {**{name: symbol(name) for name in self.names}, **parameters.symbols(), "t": symbol("t")}
-        return Scope(names, examples, whole | parameters.integers)
+        return Scope(names, examples, whole | parameters.integers, fixed=fixed)
 
     def _read_flow(self, description: Description) -> None:
         self._require(description.drift, "The drift names")

@@ -1,5 +1,5 @@
 """Numba goes on where Python would raise or differ: its integers wrap at 64 bits, 2**-1 and 1 // 0 are 0,
-and a NaN passes through `if`, `max` and `int`. These compilers keep all that from reaching a result.
+math.sqrt(-1) is NaN, and a NaN passes through `max` and `int`. These compilers keep all that from a result.
 """
 
 import math
@@ -16,9 +16,6 @@ _PRODUCTS = (operator.mul, operator.imul)
 _POWERS = (operator.pow, operator.ipow)
 _SHIFTS = (operator.lshift, operator.ilshift)
 _DIVISIONS = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod)
-_COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
-_LOGIC = (operator.and_, operator.or_, operator.mul)
-_ROUNDINGS = (int, round, math.floor, math.ceil, math.trunc)
 _LIMIT = 2.0**63
 
 
@@ -95,6 +92,12 @@ def _guard(fits: Callable[[float, int], bool]) -> Callable[..., Any]:
 
 _defined = _real_guard(lambda value: value == value)
 _roundable = _real_guard(lambda value: abs(value) < _LIMIT)
+_not_negative = _real_guard(lambda value: value >= 0 or value != value)
+_ARGUMENT_GUARDS = {
+    **dict.fromkeys((min, max), _defined),
+    **dict.fromkeys((int, round, math.floor, math.ceil, math.trunc), _roundable),
+    **dict.fromkeys((math.sqrt, math.log, math.log2, math.log10), _not_negative),
+}
 _GUARDS = {
     **dict.fromkeys((operator.add, operator.iadd), _guard(lambda left, right: abs(left + right) < _LIMIT)),
     **dict.fromkeys((operator.sub, operator.isub), _guard(lambda left, right: abs(left - right) < _LIMIT)),
@@ -118,20 +121,11 @@ class _Check(compiler_machinery.FunctionPass):
 
     def run_pass(self, state: Any) -> bool:
         self._code = state.func_ir
-        binary = (each for block in self._code.blocks.values() for each in block.find_exprs("binop"))
-        # In (x > 0) & (log(x) > 1), one side guards the other.
-        self._guarded = {side.name for each in binary if each.fn in _LOGIC for side in (each.lhs, each.rhs)}
         for block in self._code.blocks.values():
             statements, block.body, self._block = block.body, [], block
             for statement in statements:
                 part = statement.value if isinstance(statement, ir.Assign) else statement
                 operation = part.op if isinstance(part, ir.Expr) else type(part).__name__.lower()
-                if (
-                    operation == "binop"
-                    and statement.target.name in self._guarded
-                    and part.fn in _COMPARISONS
-                ):
-                    operation = "guarded comparison"
                 self.rewrite(part, operation)
                 block.body.append(statement)
         self._code._definitions = ir_utils.build_definitions(self._code.blocks)
@@ -140,10 +134,8 @@ class _Check(compiler_machinery.FunctionPass):
     def rewrite(self, part: Any, operation: str) -> None:
         if operation in ("binop", "inplace_binop") and part.fn in _GUARDS:
             part.lhs = self.through(_GUARDS[part.fn], part.lhs, part.rhs)
-        elif operation == "binop" and part.fn in _COMPARISONS and part.lhs.name != part.rhs.name:
-            part.lhs, part.rhs = self.through(_defined, part.lhs), self.through(_defined, part.rhs)
-        elif operation == "call" and any(self.callee(part) is each for each in (min, max, *_ROUNDINGS)):
-            guard = _roundable if self.callee(part) in _ROUNDINGS and len(part.args) == 1 else _defined
+        elif operation == "call" and any(self.callee(part) is each for each in _ARGUMENT_GUARDS):
+            guard = _ARGUMENT_GUARDS[self.callee(part)] if len(part.args) == 1 else _defined
             part.args = [self.through(guard, each) for each in part.args]
 
     def callee(self, call: Any) -> Any:

@@ -57,14 +57,20 @@ class _Tuple(_Indexable, tuple[Any, ...]):
     pass
 
 
+def _varies(key: Any) -> bool:
+    return any(map(_varies, key)) if isinstance(key, tuple) else isinstance(key, Expression)
+
+
+def _matches(key: Any, known: Any) -> bool:
+    if isinstance(key, tuple):
+        return isinstance(known, tuple) and len(key) == len(known) and all(map(_matches, key, known))
+    return bool(key == known)
+
+
 class _Dict(dict[Any, Any]):
     def _known(self, key: Any) -> Any:
         """The key that an expression equals, with a branch for each."""
-        if not isinstance(key, Expression):
-            return key
-        return next(
-            (each for each in self if isinstance(each, int | float | np.number) and key == each), _MISSING
-        )
+        return next((each for each in self if _matches(key, each)), _MISSING) if _varies(key) else key
 
     def __contains__(self, key: Any) -> bool:
         return super().__contains__(self._known(key))
@@ -75,7 +81,9 @@ class _Dict(dict[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         if (known := self._known(key)) is not _MISSING:
             return super().__getitem__(known)
-        failures.report([failures.Failure(cast(True), "the dict has no key {:g}", cast(key, FLOAT))])
+        is_number = isinstance(key, Expression)
+        message = "the dict has no key {:g}" if is_number else "the dict has no such key"
+        failures.report([failures.Failure(cast(True), message, cast(key if is_number else 0, FLOAT))])
         return next(iter(self.values()))
 
 
@@ -93,10 +101,14 @@ def _count_below(knots: Any, x: Expression, inclusive: bool) -> Expression:
     return count
 
 
-def _piece(knots: Any, x: Expression) -> Expression:
-    """Which stretch between two knots holds x, or is nearest to it."""
+def _piece(knots: Any, x: Expression, exact: bool = False) -> Expression:
+    """Which stretch holds x, or is nearest to it. Unless `exact`, a knot may go to either side."""
     last = len(knots) - 1
-    if isinstance(knots, StoredArray) or np.ptp(gaps := np.diff(np.asarray(knots))) > 1e-11 * gaps[0]:
+    if (
+        exact
+        or isinstance(knots, StoredArray)
+        or np.ptp(gaps := np.diff(np.asarray(knots))) >= 1e-11 * gaps[0]
+    ):
         return clip(_count_below(knots, x, inclusive=True) - 1, 0.0, last - 1.0)
     return clip(where(isnan(x), 0.0, floor((x - knots[0]) / gaps.mean())), 0.0, last - 1.0)
 
@@ -107,7 +119,9 @@ def search_sorted(a: Any, v: Any, side: str = "left") -> Any:
 
 def interpolate(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     """`np.interp`, in a time that hardly grows with the table."""
-    given = (np.asarray(each) for each in (xp, fp) if not isinstance(each, StoredArray))
+    given = [np.asarray(each) for each in (xp, fp) if not isinstance(each, StoredArray)]
+    if any(each.dtype.kind == "f" and not np.isfinite(each).all() for each in given):
+        raise TypeError("a gap in the table would spread to the knot before it")
     if len(xp) <= arrays.MOST_COMPARED_KNOTS or any(map(arrays.is_symbolic, given)):
         return arrays.ARRAY_FUNCTIONS[np.interp](x, spelled_out(xp), spelled_out(fp), left, right)
     knots, levels, last = _stored(xp), _stored(fp), len(xp) - 1
@@ -128,16 +142,19 @@ def interpolate(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -
 def is_spline(value: Any) -> bool:
     """Whether this is a piecewise polynomial of SciPy's, such as a CubicSpline, with numbers for values."""
     kind = getattr(sys.modules.get("scipy.interpolate"), "PPoly", ())
-    return isinstance(value, kind) and value.c.ndim == 2 and value.x[0] < value.x[-1]
+    is_plain = isinstance(value, kind) and type(value).__module__.startswith("scipy.")
+    return is_plain and value.c.ndim == 2 and value.x[0] < value.x[-1]
 
 
 def spline_at(spline: Any, x: Any) -> Any:
     knots, (low, high) = _Embedded(spline.x), spline.x[[0, -1]]
+    ends = np.polyval(spline.c, np.diff(spline.x))
+    has_steps = not np.allclose(ends[:-1], spline.c[-1, 1:], rtol=0, atol=1e-12 * np.abs(ends).max())
 
     def at(point: Expression) -> Expression:
         point = cast(point, FLOAT)
         point = low + (point - low) % (high - low) if spline.extrapolate == "periodic" else point
-        row = _piece(spline.x, point)
+        row = _piece(spline.x, point, has_steps)
         value, offset = cast(0.0), point - knots.entry_at(row)
         for coefficients in spline.c:
             value = value * offset + _Embedded(coefficients).entry_at(row)

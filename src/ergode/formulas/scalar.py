@@ -123,7 +123,7 @@ class ScalarFunction(PythonFunction):
             is_finite = np.isfinite(self._at_point(point, buffers)).all()
         if is_finite and np.isnan(self.compute(np.array(point).reshape(-1, 1), buffers)).all():
             return (
-                "a NaN is compared, or a whole number does not fit a 64-bit integer. Guard the condition, or "
+                "min or max meets a NaN, or a whole number does not fit a 64-bit integer. Guard the call, or "
                 "convert the number with float()"
             )
         return None

@@ -105,19 +105,28 @@ def names_in(formula: Any) -> list[str]:
 class Scope:
     """The names that formulas may use: `values` maps each to an expression or an array.
 
-    Functions that cannot be traced get the names in `whole` as integers.
+    Functions that cannot be traced get the names in `whole` as integers. A comparison with NaN is a failure,
+    unless the formulas are `partial`: then it is false, so that `y < sqrt(x)` marks a region. `fixed` names
+    the values that never change during a run.
     """
 
-    def __init__(self, values: Mapping[str, Any], examples: Examples, whole: Collection[str] = ()) -> None:
-        self.values, self.examples, self.whole = values, examples, whole
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        examples: Examples,
+        whole: Collection[str] = (),
+        partial: bool = False,
+        fixed: Collection[str] = (),
+    ) -> None:
+        self.values, self.examples, self.whole, self._partial = values, examples, whole, partial
         self.lets: dict[str, Term] = {}
-        self._survey = Survey()
+        self._survey = Survey(root for name in fixed for root in _roots(values[name]))
 
     def read(self, formula: Any, label: str) -> Term:
         """A formula of any shape. A distribution stays one, with expressions for parameters."""
         with failures.collecting() as found:
             value = self._value(formula, label)
-        if not (undecided := self._survey.undecided(_roots(value))).equals(False):
+        if not self._partial and not (undecided := self._survey.undecided(_roots(value))).equals(False):
             found.append(Failure(undecided, _UNDECIDED, cast(0.0)))
         return Term(label, value, tuple(found), self.lets)
 
@@ -140,11 +149,9 @@ class Scope:
             )
         return term
 
-    def condition(self, formula: Any, label: str, partial: bool = False) -> Term:
-        """A formula that is true or false. If `partial`, as for a region, a comparison with NaN is false."""
+    def condition(self, formula: Any, label: str) -> Term:
+        """A formula that is true or false."""
         term = self.scalar(formula, label)
-        if partial:
-            term = replace(term, failures=tuple(each for each in term.failures if each.message != _UNDECIDED))
         if term.value.kind is BOOL:
             return term
         if term.value.operation not in ("output", "where", "cast", "symbol"):
@@ -171,6 +178,9 @@ class Scope:
                 )
             term = inner.lets[name] = inner.drawn(let[name], f"the {role} {name!r}", random)
             named[name] = term.expression if term.failures else term.value
+            if term.failures:
+                checked = [each for each in _roots(named[name]) if each.operation == "where"]
+                self._survey.settle(checked, self._survey.has_draws(_roots(term.value)))
             if isinstance(named[name], Expression) and is_whole(named[name], self.whole, known):
                 whole.add(name)
         return inner

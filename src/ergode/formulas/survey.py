@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast, where
-from ergode.engine.functions import any_of, isnan
+from ergode.engine.functions import any_of, isfinite, isnan
 from ergode.engine.intervals import extreme_of
 from ergode.engine.operations import COMPARISONS
 
-# These can make NaN out of finite numbers. The second kind cannot, given a constant other than 0.
+# These can make NaN out of finite numbers. The second kind cannot, given a fixed divisor.
 _PARTIAL = frozenset("sqrt log log2 log10 log1p power arcsin arccos arccosh arctanh gamma output sum".split())
 _DIVIDING = frozenset({"divide", "floor_divide", "remainder", "fmod"})
 _NEVER = cast(False)
@@ -21,7 +21,10 @@ def _is_nan(each: Expression) -> bool:
 
 
 class Survey:
-    def __init__(self) -> None:
+    """`parameters` are the symbols that never change. To divide by them is taken to be safe."""
+
+    def __init__(self, parameters: Iterable[Expression] = ()) -> None:
+        self._fixed = set(parameters)
         self._random: set[Expression] = set()
         self._undecided: dict[Expression, Expression] = {}
         self._undefined: dict[Expression, Expression] = {}
@@ -35,10 +38,18 @@ class Survey:
         self._visit(roots)
         return _either(self._undecided[root] for root in roots)
 
+    def settle(self, checked: list[Expression], is_random: bool) -> None:
+        """These are NaN wherever their formula fails. A check of their checks would grow along a chain."""
+        for each in checked:
+            self._undecided[each], self._undefined[each] = _NEVER, isnan(each)
+        self._random.update(checked if is_random else ())
+
     def _visit(self, roots: list[Expression]) -> None:
         for each in graph.walk(roots, self._undecided):
             if each.operation == "draw" or not self._random.isdisjoint(each.arguments):
                 self._random.add(each)
+            elif each.is_constant or (each.arguments and self._fixed.issuperset(each.arguments)):
+                self._fixed.add(each)
             self._undecided[each] = self._doubt(each)
 
     def _doubt(self, each: Expression) -> Expression:
@@ -48,10 +59,7 @@ class Survey:
         if (anywhere := _either(doubts)) is _NEVER:
             return _NEVER
         if each.operation == "where":
-            test, chosen, otherwise = each.arguments
-            # These give NaN anyway if their test cannot be decided.
-            is_guard = _is_nan(chosen) or _is_nan(otherwise) or extreme_of(each)
-            return where(test, doubts[1], doubts[2]) | (_NEVER if is_guard else doubts[0])
+            return _doubt_of_choice(each, *doubts)
         if each.operation == "multiply" or (each.operation in ("and", "or") and each.kind is BOOL):
             # One side can settle the result alone, as in (n > 0) & (k/n > 1).
             first, second = (cast(side, BOOL) for side in each.arguments)
@@ -70,9 +78,28 @@ class Survey:
             elif each.operation == "where":
                 undefined = where(each.arguments[0], *found[1:])
             else:
-                undefined = isnan(each) if _is_nan(each) or _is_partial(each) else _either(found)
+                undefined = isnan(each) if _is_nan(each) or self._is_partial(each) else _either(found)
             self._undefined[each] = undefined
         return self._undefined[root]
+
+    def _is_partial(self, each: Expression) -> bool:
+        if each.operation in _DIVIDING:
+            return each.arguments[1] not in self._fixed or each.arguments[1].equals(0)
+        return each.operation in _PARTIAL
+
+
+def _doubt_of_choice(choice: Expression, of_test: Expression, *of_sides: Expression) -> Expression:
+    """A test that cannot be decided matters only between two finite values that may differ.
+
+    Otherwise it is a guard, as in `v if v > 0 else 0` and `-inf if not v > 0 else 1`.
+    """
+    test, *sides = choice.arguments
+    of_taken = where(test, *of_sides)
+    is_guard = any(side.is_constant and not math.isfinite(side.payload) for side in sides)
+    if of_test is _NEVER or is_guard or extreme_of(choice):
+        return of_taken
+    gap = cast(sides[0], FLOAT) - cast(sides[1], FLOAT)
+    return of_taken | (of_test & isfinite(gap) & ((gap != 0) | _either(of_sides)))
 
 
 def _either(conditions: Iterable[Expression]) -> Expression:
@@ -80,10 +107,4 @@ def _either(conditions: Iterable[Expression]) -> Expression:
 
 
 def _tests_finiteness(first: Expression, second: Expression) -> bool:
-    return first is second or first.equals(math.inf) or second.equals(math.inf)
-
-
-def _is_partial(each: Expression) -> bool:
-    if each.operation in _DIVIDING:
-        return not each.arguments[1].is_constant or each.arguments[1].equals(0)
-    return each.operation in _PARTIAL
+    return first is second or any(each.is_constant and math.isinf(each.payload) for each in (first, second))
