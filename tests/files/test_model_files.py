@@ -127,3 +127,17 @@ def test_a_function_is_described_and_never_read_back():
 def test_a_faulty_file_is_named_with_its_fault(read, content, cause):
     with pytest.raises(eg.ModelError, match=f"model.toml.*{cause}"):
         read(content)
+
+
+def test_a_quoted_switch_means_what_it_says(read):
+    event = '[[events]]\nwhen = "x > 1"\nset = {{ x = 0 }}\nat_start = "{}"\n'
+    assert read(DECAY + event.format("true")).simulate(1)["x"].item() == 0
+    assert read(DECAY + event.format("False")).simulate(1)["x"].item() > 1
+    with pytest.raises(eg.ModelError, match="at_start must be true or false"):
+        read(DECAY + event.format("never"))
+
+
+def test_a_chain_with_two_starts_takes_the_law_and_warns(read):
+    with pytest.warns(UserWarning, match="starts from start_law"):
+        chain = read("[chain]\nmatrix = [[0, 1], [1, 0]]\nstart = 0\nstart_law = [0.25, 0.75]")
+    assert chain.start.values.tolist() == [0.25, 0.75]

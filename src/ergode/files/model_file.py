@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import ergode
-from ergode.errors import ModelError, choices
+from ergode.errors import ModelError, choices, warn
 from ergode.formulas.parameters import Table, brief
 from ergode.formulas.parts import Discrete, Domain, Event, Jump, NonNegative, Periodic, Reflecting
 
@@ -22,6 +22,7 @@ _OBSERVATIONS = ("observe", "reset", "covariates")
 _KEYS = ("format", "title", *_SHARED, *_CONTINUOUS, "reactions", "step", "chain", *_OBSERVATIONS)
 _CHAIN_KEYS = ("states", "matrix", "rates", "start", "start_law", "absorbing", "normalize")
 _SWITCHES = ("at_start", "normalize")
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
 _DOMAINS = {kind.__name__.lower(): kind for kind in (Reflecting, Periodic, NonNegative, Discrete)}
 # TOML's parser takes quadratic time over the parts of one dotted key.
 _ENDLESS_KEY = re.compile(
@@ -84,8 +85,9 @@ def _fields(
         if key not in allowed:
             raise ModelError(f"{label} has the unknown key {key!r}. {choices(key, allowed)}")
     for key in fields.keys() & _SWITCHES:
-        if fields[key] not in (True, False):
-            raise ModelError(f"In {label}, {key} must be true or false, without quotes.")
+        if (word := str(fields[key]).lower()) not in _TRUTH:
+            raise ModelError(f"In {label}, {key} must be true or false.")
+        fields[key] = _TRUTH[word]
     for key in required:
         if key not in fields:
             raise ModelError(f"{label} lacks {key!r}.")
@@ -176,7 +178,7 @@ def _chain(document: Mapping[str, Any]) -> Any:
     for key in {"states", "absorbing"} & fields.keys():
         fields[key] = [as_label(each) for each in _entries(fields, key)]
     if {"start", "start_law"} <= fields.keys():
-        raise ModelError("[chain] takes either start or start_law.")
+        warn("[chain] has both start and start_law. It starts from start_law; remove one.", UserWarning)
     start = fields.pop("start_law", fields.get("start"))
     fields["start"] = start if isinstance(start, dict) or "start" not in fields else as_label(start)
     if ("matrix" in fields) == ("rates" in fields):
