@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import sys
+from array import array
 from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
@@ -69,9 +70,7 @@ class Calls:
         self.table = np.zeros((len(calls), max(map(len, rows)), 3), np.int64)
         for number, row in enumerate(rows):
             self.table[number, : len(row)] = row
-        self.frames = aligned_frames(workers, self._words + -(-self.table.shape[1] // 8) * 8)[0].view(
-            np.int64
-        )
+        self.frames = aligned_frames(workers, self._words + -(-self.table.shape[1] // 8) * 8)[0]
 
     def _describe(self, call: Call) -> list[tuple[int, int, int]]:
         translation, code = call.kernel.compile(call.width or call.kernel.width_for(call.lanes))
@@ -84,7 +83,7 @@ class Calls:
             self._words = max(self._words, translation.frame_words)
             given = [(name, call.arguments[name]) for name, _ in translation.arguments]
             moving = {name: each if isinstance(each, Moving) else Moving(each, 0, 0) for name, each in given}
-            packed = pack(translation, {name: each.base for name, each in moving.items()})
+            packed = array("q", pack(translation, {name: each.base for name, each in moving.items()}))
             words = [
                 (word + each.offset * each.unit, each.entry, each.scale * each.unit)
                 for word, each in zip(packed, moving.values(), strict=True)

@@ -29,6 +29,7 @@ _LONGEST_PROGRAM_WITHOUT_DRAFT = 25_000
 # A draft serves for about half the time that good code would take to make.
 _DRAFT_SECONDS_PER_INSTRUCTION = 3e-5
 _SECONDS_BETWEEN_LOOKS = 0.05
+_FIRST_WORDS = struct.Struct("qq")
 
 
 class Fault(Exception):
@@ -162,50 +163,49 @@ def _run(
     width: int,
     cancel: np.ndarray,
 ) -> None:
-    numbers = [_address(cancel), 0, *pack(translation, arguments)]
-    words = (ctypes.c_int64 * len(numbers)).from_buffer_copy(struct.pack(f"{len(numbers)}q", *numbers))
+    words = bytearray(_FIRST_WORDS.pack(_address(cancel), 0) + pack(translation, arguments))
     instances = -(-min(max(count, 1), INTERPRETED_LANES) // width) if translation.suspends else 1
     frames, address = aligned_frames(instances, translation.frame_words)
     while True:
-        code.run(ctypes.addressof(words), address, instances)
-        states = frames.view(np.int64)[:, 0]
+        code.run(_address(words), address, instances)
+        states = frames[:, 0]
         waiting = set(states.tolist()) - {FINISHED}
         if not waiting:
             return
         if CANCELLED in waiting:
             raise CancelledError
         for number in sorted(waiting):
-            serve(translation.sites[number], frames, states == number, width, arguments)
+            serve(translation.sites[number], frames.view(float), states == number, width, arguments)
 
 
-def _address(array: np.ndarray) -> int:
+def _address(array: Any) -> int:
     try:  # A third of the time of NumPy's own way, but only for an array that can be written to.
         return ctypes.addressof(ctypes.c_char.from_buffer(array))
     except (TypeError, ValueError):
         return array.ctypes.data
 
 
-def pack(translation: Translation, arguments: Mapping[str, Any]) -> list[int]:
+def pack(translation: Translation, arguments: Mapping[str, Any]) -> bytes:
     """A word for each of the kernel's own arguments."""
-    words = []
+    values = []
     for name, description in translation.arguments:
         value = arguments[name]
         if description is FLOAT:
-            words.append(struct.unpack("q", struct.pack("d", value))[0])
+            values.append(value)
         elif description is INT:
-            words.append(int(value))
+            values.append(int(value))
         elif value.dtype == description and value.flags.c_contiguous:
-            words.append(_address(value))
+            values.append(_address(value))
         else:
             raise TypeError(f"The buffer {name!r} must be a contiguous array of {description}.")
-    return words
+    return struct.pack(translation.packing, *values)
 
 
 def aligned_frames(instances: int, words: int) -> tuple[np.ndarray, int]:
-    memory = np.zeros(instances * words + 8)
+    memory = bytearray(8 * instances * words + 64)
     address = _address(memory)
     skipped = -address % 64
-    return np.ndarray((instances, words), float, memory, skipped), address + skipped
+    return np.ndarray((instances, words), np.int64, memory, skipped), address + skipped
 
 
 def serve(

@@ -5,6 +5,7 @@ translate each instruction and the plain `if` and `loop` brackets.
 """
 
 import contextlib
+import gc
 import itertools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -133,9 +134,12 @@ def recorder() -> Recorder:
 
 def record(describe: Callable[[], object]) -> Program:
     """Run a kernel's Python function once, and return what it asked for."""
-    token = _current.set(Recorder())
+    token, collecting = _current.set(Recorder()), gc.isenabled()
+    gc.disable()  # A long kernel makes many nodes and no cycles. Searching them would add half to the time.
     try:
         describe()
         return recorder().finish()
     finally:
         _current.reset(token)
+        if collecting:
+            gc.enable()

@@ -6,6 +6,7 @@ and returns at each call. The caller runs many such instances, calls the formula
 and resumes them.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -46,6 +47,11 @@ class Translation:
     sites: dict[int, Site]
     frame_words: int
     suspends: bool
+
+    @functools.cached_property
+    def packing(self) -> str:
+        """The arguments as a format for `struct`."""
+        return "".join("d" if description is FLOAT else "q" for _, description in self.arguments)
 
 
 def _interpreted(instruction: Instruction) -> bool:
