@@ -1,5 +1,6 @@
 """Long kernels start as a quickly made draft, which must never change a result."""
 
+import functools
 import threading
 from concurrent.futures import CancelledError
 
@@ -79,3 +80,18 @@ def test_a_draft_can_be_cancelled(drafts):
     with pytest.raises(CancelledError):
         run_cancellably(lambda *_: ends(kernel, 10**12), cancel, 0, 1)
     assert not kernel._compiled
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_thousands_of_constants_keep_their_values(width):
+    weights = np.random.default_rng(1).normal(size=4200).tolist()
+
+    def describe():
+        with across(0, argument("count", INT)) as index:
+            start = Buffer("start")[index]
+            Buffer("end")[index] = functools.reduce(
+                lambda so_far, each: so_far + each * start, weights, start
+            )
+
+    expected = functools.reduce(lambda so_far, each: so_far + each * 0.3, weights, 0.3)
+    np.testing.assert_array_equal(ends(Kernel(describe), 0, width, start=0.3), expected)

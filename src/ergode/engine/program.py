@@ -135,7 +135,7 @@ def recorder() -> Recorder:
 def record(describe: Callable[[], object]) -> Program:
     """Run a kernel's Python function once, and return what it asked for."""
     token, collecting = _current.set(Recorder()), gc.isenabled()
-    gc.disable()  # A long kernel makes many nodes and no cycles. Searching them would add half to the time.
+    gc.disable()  # A long kernel's nodes all stay alive, and searching them would add half to the time.
     try:
         describe()
         return recorder().finish()

@@ -25,6 +25,7 @@ HEADER_WORDS = 8
 CANCEL_FLAG, NEXT_CLAIM, FIRST_ARGUMENT = range(3)
 
 _MOST_INLINED_USES = 24
+_MOST_POOLED_CONSTANTS = 4000
 _LIKELY = ', !prof !{!"branch_weights", i32 2000, i32 1}'
 
 
@@ -327,6 +328,26 @@ class Function(Memory):
         return self.emit(f"load {self.type_of(instruction)}, ptr {home}, align 8")
 
 
+class _Advance(Function):
+    """LLVM searches its pool of constants for each one, so beyond some thousands they go in a table."""
+
+    def __init__(self, module: Module, width: int, program: Program) -> None:
+        reals = [each for each in program if each.operation == "constant" and each.kind is FLOAT]
+        tabled = reals[_MOST_POOLED_CONSTANTS:]
+        self._rows = {each.target: row for row, each in enumerate(tabled)}
+        if tabled:  # Were it declared constant, LLVM would fold the loads.
+            entries = ", ".join(f"double {literal(each)}" for each in tabled)
+            module.declarations.add(f"@numbers = internal global [{len(tabled)} x double] [{entries}]")
+        super().__init__(module, width, program)
+
+    def read(self, operand: int) -> str:
+        if operand in self._rows:
+            return self.emit(
+                f"load double, ptr getelementptr (double, ptr @numbers, i64 {self._rows[operand]})"
+            )
+        return super().read(operand)
+
+
 def routines(module: Module, fuses: Callable[[], bool] = lambda: True) -> list[str]:
     """The vector math that the module uses, and whatever that uses in turn."""
     written: dict[tuple[str, int, int], str] = {}
@@ -346,7 +367,7 @@ def routines(module: Module, fuses: Callable[[], bool] = lambda: True) -> list[s
 def translate(program: Program, width: int) -> Translation:
     """A module whose function `run(arguments, frames, instances)` advances every instance."""
     module = Module(width)
-    body = Function(module, width, program)
+    body = _Advance(module, width, program)
     resumable = " ".join(
         f"i64 {number}, label %site{number}" for number, site in body.sites.items() if site.function
     )
