@@ -1,8 +1,13 @@
 """Checks are left out of a kernel only where the form of the rates proves them idle."""
 
+import numpy as np
 import pytest
 
 import ergode as eg
+from ergode.engine import graph
+from ergode.engine.expression import symbol
+from ergode.engine.functions import sin
+from ergode.paths.mass_action import total_by_time_course
 
 STATE = {"X": 3, "Y": 2, "Z": 0}
 
@@ -36,3 +41,14 @@ def test_a_ceiling_on_a_count_is_still_checked():
 def test_mass_action_stops_at_the_last_whole_reaction():
     result = eg.reactions({"2 X -> Z": 1, "3 Y -> Z": 1}, {"X": 7, "Y": 8, "Z": 0}).simulate(1e3, 40, rng=1)
     assert (result.to_array().values.reshape(3, -1).T == [1, 2, 5]).all()
+
+
+def test_rates_that_share_a_time_course_share_its_bound():
+    t, x, y = map(symbol, "txy")
+    season = 1 + sin(t)
+    rates = [2 * season * x, y * season / 3, season / (x + t), x * y, season * season * y, x / season]
+    collected = total_by_time_course(rates)
+    point = dict(zip("txy", np.random.default_rng(0).uniform(0.1, 3, (3, 50)), strict=True))
+    np.testing.assert_allclose(*graph.evaluate([collected, sum(rates)], point), rtol=1e-14)
+    many = total_by_time_course([number * season * x for number in range(2, 100)])
+    assert any(each is season for each in many.arguments)

@@ -14,7 +14,7 @@ from ergode.paths.crossings import boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
 from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
-from ergode.paths.mass_action import constant_of
+from ergode.paths.mass_action import constant_of, total_by_time_course
 from ergode.paths.network import Network, RateTree
 from ergode.paths.path import CHANCE, Path
 
@@ -49,9 +49,8 @@ def _rate_bounds(rates: Sequence[Expression], variables: Sequence[str]) -> inter
         intervals.bounds([each], "t", 0.0, 0.0)  # Its breaks are certain only if it can be bounded.
         return graph.substitute([each], {"t": symbol("now")})[0]
 
-    low, high = intervals.bounds(graph.rewrite([total(rates)], held), "t", symbol("t"), symbol("window end"))[
-        0
-    ]
+    everything = graph.rewrite([total_by_time_course(rates)], held)
+    low, high = intervals.bounds(everything, "t", symbol("t"), symbol("window end"))[0]
     low, high = graph.substitute([low, high], {"now": symbol("t")})
     return low, high
 

@@ -1,10 +1,12 @@
-"""What the form of a rate proves, so that a kernel need not check it at every jump."""
+"""What the form of a rate proves, so that a kernel need not check or bound it at every jump."""
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from ergode.engine import graph
-from ergode.engine.expression import Expression, cast, symbol
+from ergode.engine.expression import Expression, apply, cast, symbol
+from ergode.engine.functions import total
 from ergode.formulas.parts import Discrete
 from ergode.paths.form import Form
 
@@ -63,3 +65,27 @@ def safe_counts(form: Form) -> set[str]:
             if not (whole and -len(_falling(factors, name)) <= change.payload < 2.0**53):
                 safe.remove(name)
     return safe
+
+
+def total_by_time_course(rates: Sequence[Expression]) -> Expression:
+    """The sum, with each factor that depends on time taken out of all the rates that share it.
+
+    It is then bounded once, however many rates follow the same season.
+    """
+    timed = {symbol("t")}
+    for each in graph.walk(rates):
+        if not timed.isdisjoint(each.arguments):
+            timed.add(each)
+    weights: dict[Expression, list[Expression]] = {}
+    for rate in rates:
+        course, weight = (rate, cast(1.0)) if rate in timed else (cast(1.0), rate)
+        while course.operation in ("multiply", "divide"):
+            left, right = course.arguments
+            if right not in timed:
+                course, weight = left, apply(course.operation, weight, right)
+            elif left not in timed and course.operation == "multiply":
+                course, weight = right, weight * left
+            else:
+                break
+        weights.setdefault(course, []).append(weight)
+    return total(course * total(each) for course, each in weights.items())
