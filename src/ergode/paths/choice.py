@@ -37,7 +37,7 @@ class Choice:
 
 
 def tightest(choices: Sequence[Choice]) -> Choice:
-    """One choice that satisfies them all: a single step size, unless that would waste most of the work."""
+    """One choice that satisfies them all: a single step size, unless that would waste much of the work."""
     graded = choices[0]
     if len(choices) > 1:
         edges = np.unique(np.concatenate([choice.edges for choice in choices]))
@@ -45,4 +45,4 @@ def tightest(choices: Sequence[Choice]) -> Choice:
         density, extra = (max(getattr(each, name) for each in choices) for name in ("density", "extra"))
         graded = Choice(graded.method, edges, limits, all(each.settled for each in choices), density, extra)
     even = replace(graded, edges=graded.edges[[0, -1]], limits=graded.limits.min(keepdims=True))
-    return even if even.cost <= 3 * graded.cost else graded
+    return even if even.cost <= 1.5 * graded.cost else graded

@@ -20,6 +20,8 @@ _LEAST_DENSITY, _TIGHTEST_TOLERANCE = 4.0, 1e-15
 _NEGLIGIBLE, _ROUNDING = 1e-9, 1e-17
 _FIRST_SHARE, _MOST_FEATURES_PASSED = 1e-4, 4.0
 _MOST_SHRINKING, _MOST_GROWTH, _SAFETY = 0.2, 5.0, 0.85
+# Of the longest step, at a density of 1. A path that stays on a switch takes steps this short.
+_SHARE_ON_A_SWITCH = 0.025
 
 
 class ControlledStepping(Driver):
@@ -34,7 +36,7 @@ class ControlledStepping(Driver):
         self._embedded, self._pace = scheme, pace_of(self.form)
         self._density = maximum(argument("density"), _LEAST_DENSITY)
         self._tolerance = maximum(self._density**-5, _TIGHTEST_TOLERANCE)
-        self._allowance = Allowance(path, cast(1.0), least=1e-25, most=self._density**-3)
+        self._allowance = Allowance(path, cast(1.0), least=1e-25, most=_SHARE_ON_A_SWITCH / self._density)
         self._proposed, self._peak, self._tally = Variable(0.0), Variable(0.0), Tally(path)
 
     def begin(self) -> None:

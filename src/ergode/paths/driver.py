@@ -23,6 +23,8 @@ class Driver:
 
     # Lanes that reach a stop wait for this many rounds at most, so that several are served at once.
     rounds = 4
+    # Whether the schedule may have marks, at which nothing happens but a change of step.
+    takes_marks = False
 
     def __init__(self, path: Path) -> None:
         self.path, self.form, self.equations = path, path.form, path.equations
@@ -30,6 +32,7 @@ class Driver:
         self._stops = argument("stops", INT)
         self._next_stop = Variable(self._stops)
         self._alive = Variable(True)
+        self.passes_stops = self.form.has_breaks or (self.takes_marks and not self.form.resumes)
 
     def begin(self) -> None:
         """A new path has its start."""
@@ -115,6 +118,7 @@ class Driver:
                 self.triggers.settle()
                 with masked(~path.stopped.value):
                     self.refresh()
+        if self.passes_stops:
             column = element("recorded", stop, INT)
             is_output = element("recorded", stop + 1, INT) > column
         self._next_stop.value = stop + 1

@@ -1,6 +1,8 @@
 """Everything that a path kernel's code depends on, as opposed to the data that it is launched with."""
 
 import functools
+import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ergode.engine import graph
@@ -83,6 +85,24 @@ class Form:
                 or (name in noise and walls[name].silence(name, noise[name].values()))
             )
         ]
+
+    @functools.cached_property
+    def folded(self) -> set[str]:
+        """Variables between two walls for which mirroring is exact at any step.
+
+        They have no drift, a noise of their own, and no effect on anything else.
+        """
+        equations, noise = self.equations, self.equations.noise
+        felt = graph.symbols_in(*equations.dynamics, *self.watched)
+        uses = Counter([*noise.mixed, *(source for row in noise.factors.values() for source in row)])
+        return {
+            name
+            for name, walls in equations.walls.items()
+            if name in noise.factors.keys() - felt
+            and not (walls.low.equals(-math.inf) or walls.high.equals(math.inf))
+            and (name not in equations.drift or equations.drift[name].equals(0))
+            and all(uses[source] == 1 for source in noise.factors[name])
+        }
 
     @functools.cached_property
     def counts(self) -> list[str]:

@@ -28,7 +28,7 @@ class InterruptedStepping(Driver):
     A jump comes when the integral of the total rate uses up an exponential budget.
     """
 
-    rounds = 3
+    rounds, takes_marks = 3, True
 
     def __init__(self, path: Path, scheme: Scheme) -> None:
         super().__init__(path)

@@ -46,7 +46,7 @@ class LockStep(Driver):
         with span(0, columns, self._room, interruptible=True) as first:
             count = minimum(columns - first, self._room)
             with span(0, count) as place:
-                if self.form.has_breaks:
+                if self.passes_stops:
                     self._reach_output(stop)
                 else:
                     self.reach(element("edges", first + 1 + place))
@@ -58,9 +58,10 @@ class LockStep(Driver):
         with repeat(lambda: ~arrived.value):
             stop = next_stop.value
             self.reach(element("edges", stop + 1))
-            with when(element("breaks", stop, INT) != 0):
-                self.path.look_up_tables()
-                self.triggers.fire_due(stop)
+            if self.form.has_breaks:
+                with when(element("breaks", stop, INT) != 0):
+                    self.path.look_up_tables()
+                    self.triggers.fire_due(stop)
             next_stop.value = stop + 1
             arrived.value = element("recorded", stop + 1, INT) > element("recorded", stop, INT)
 

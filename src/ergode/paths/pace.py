@@ -138,7 +138,8 @@ class Pace:
         used = graph.symbols_in(*self._equations.dynamics)
         for name, walls in self._equations.walls.items():
             bounded = not (walls.low.equals(-float("inf")) or walls.high.equals(float("inf")))
-            if bounded and name in self._noise.factors and (name in used or not walls.wraps):
+            exact = name in self._form.folded or (walls.wraps and name not in used)
+            if bounded and name in self._noise.factors and not exact:
                 self.rooms.append((symbol(name), (walls.high - walls.low) * 0.25))
 
     def _read_switch(self, each: Expression, first: Expression, last: Expression) -> None:

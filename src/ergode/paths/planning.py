@@ -61,7 +61,9 @@ def plan(
     runner: Runner,
     ample: bool = False,
 ) -> Plan:
-    """With `ample`, a run of few paths takes spare steps where that saves the pilot more than it costs."""
+    """With `ample`, the runs are used just as they are. Their schedules may then gain marks, and a run of few
+    paths takes spare steps where that saves the pilot more than it costs.
+    """
     dt = None if dt is None else positive_number(dt, "dt")
     request = (form, method, dt is not None)
     method = cached(form.equations.cache, request, lambda: methods.resolve(*request))
@@ -75,12 +77,28 @@ def plan(
         choice = Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
     else:
         choice = _piloted(form, systems, times, _request(form, method, paths, ample), runner)
-    steps = {each: each.steps_within(choice.limits_on(each.edges)) for each in dict.fromkeys(schedules)}
+    if ample and len(choice.limits) > 1 and choice.method not in methods.CONTROLLED:
+        schedules = _graded(systems, schedules, choice)
+    limits = {each: choice.limits_on(each.edges) for each in dict.fromkeys(schedules)}
+    steps = {each: each.steps_within(limit) for each, limit in limits.items()}
     runs = [
         Run(system, each, steps[each], adaptation=choice.density and choice.density / steps[each].sum())
         for system, each in zip(systems, schedules, strict=True)
     ]
-    return Plan(choice.method, runs, float(choice.limits.max()), dt is None, choice.extra)
+    longest = max(float(limit.max()) for limit in limits.values())
+    return Plan(choice.method, runs, longest, dt is None, choice.extra)
+
+
+def _graded(systems: Sequence[System], schedules: list[Schedule], choice: Choice) -> list[Schedule]:
+    """Where outputs are far apart, let the steps grow between them too."""
+    plain = schedules[0].steps_within(choice.limits_on(schedules[0].edges))
+    if plain.sum() < 2 * len(plain):
+        return schedules
+    marked = {
+        each: Schedule(system, each.times, each.breaks, marks=choice.edges[1:-1])
+        for each, system in dict(zip(schedules, systems, strict=True)).items()
+    }
+    return [marked[each] for each in schedules]
 
 
 def _schedules(form: Form, systems: Sequence[System], times: np.ndarray) -> list[Schedule]:

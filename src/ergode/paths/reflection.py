@@ -24,7 +24,7 @@ def pushed_off_walls(path: Path, reached: State, length: Expression) -> State:
         if (
             walls.kind is not Reflecting
             or name not in equations.noise.factors
-            or name in {*watched, *path.form.clipped}
+            or name in {*watched, *path.form.clipped, *path.form.folded}
         ):
             continue
         factors, walls = equations.noise.factors[name], walls.bound(path.constant)

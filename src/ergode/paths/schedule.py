@@ -16,14 +16,19 @@ def _snapped(values: np.ndarray, marks: np.ndarray) -> np.ndarray:
 
 
 class Schedule:
-    """`stops` are the output times and the breaks together. A segment leads up to each."""
+    """`stops` are the output times, the breaks and the `marks` together. A segment leads up to each.
 
-    def __init__(self, system: System, times: np.ndarray, breaks: np.ndarray, origin: float = 0.0) -> None:
+    At a mark only the length of the steps changes.
+    """
+
+    def __init__(
+        self, system: System, times: np.ndarray, breaks: np.ndarray, origin: float = 0.0, marks: Any = ()
+    ) -> None:
         due = [_snapped(each, np.append(origin, times)) for each in system.event_times]
         for each in due:
             breaks = np.union1d(breaks, each[(each > origin) & (each <= times[-1])])
         self.times, self.breaks = times, breaks
-        self.stops = np.union1d(times, breaks) if len(breaks) else times
+        self.stops = np.union1d(times, np.append(breaks, marks)) if len(breaks) + len(marks) else times
         self.edges = np.concatenate([[origin], self.stops])
         self.lengths = self.edges[1:] - self.edges[:-1]
         self.arguments: dict[str, Any] = {
@@ -32,7 +37,7 @@ class Schedule:
             "columns": len(times),
             # For each stop, and past the last, how many output times come before it.
             "recorded": np.append(np.searchsorted(times, self.stops), len(times))
-            if len(breaks)
+            if len(self.stops) > len(times)
             else np.arange(len(times) + 1),
             "breaks": self._among(breaks),
         }

@@ -161,6 +161,8 @@ class Search:
             return
         self.struggles |= self._work > _FIRST_EXTRA_STEPS and not self._controlled
         factors = self._factors(found.least)
+        if not self._controlled:  # The density holds at all times, so an early bias alone raises it slowly.
+            factors[-1] = max(min(factors[-1], 2), factors[-2])
         self._counts, self._targets = self._counts * np.where(factors > 1, np.where(factors > 6, 4, 2), 1), []
 
     def _extrapolate(self, found: bias.Bias) -> None:
@@ -168,7 +170,8 @@ class Search:
         doubt = found.most if self._trials.paths else np.minimum(found.most, _MOST_DOUBT_FOR_FEW_PATHS)
         target = np.ceil(2 * self._counts * np.maximum(self._factors(doubt), 0.5))
         furthest = 2 * self._counts * _FURTHEST_EXTRAPOLATION
-        if (target > furthest).any() and self._trials.enlarge(self._counts, target):
+        too_far = bool((target > furthest).any())
+        if (target > 2 * self._counts).any() and self._trials.enlarge(self._counts, target, too_far):
             return
         # Where coupling does not improve, finer trials show no more, and an earlier one's target stands.
         self._targets.append(target)

@@ -111,6 +111,8 @@ class Segment:
 
 
 class Stepping(LockStep):
+    takes_marks = True
+
     def __init__(self, path: Path, scheme: Scheme) -> None:
         super().__init__(path)
         self._stepper, self._segment = Stepper(path, scheme), Segment(uniform=True)

@@ -15,6 +15,8 @@ STEPS_OF_A_CHEAP_TRIAL = 2_000_000
 # The trials have a seed of their own, so that the choice does not depend on `rng`.
 _SEED = 0x9E3779B97F4A7C15
 _MOST_VALUES = 2**21
+# A pair of trials costs three times the coarse one, and saves up to half of the run.
+_SHARE_OF_THE_RUN = 1 / 30
 _INTERPRETER_SLOWDOWN = 1000
 
 
@@ -70,13 +72,17 @@ class Trials:
         self.extra, self.interruptions = tally.sum(axis=0) / (size * counts[-1], size)
         return np.concatenate(parts, axis=1, dtype=float)
 
-    def enlarge(self, counts: np.ndarray, target: np.ndarray) -> bool:
-        """A larger trial has less noise to allow for. It is taken if it is quick, or small beside the run."""
+    def enlarge(self, counts: np.ndarray, target: np.ndarray, needed: bool) -> bool:
+        """A larger trial has less noise to allow for. It is taken if it is likely to save more than it costs,
+        or if it is `needed` and quick.
+        """
         before = self.size(counts)
         self.boost *= 4
         size = self.size(counts)
         work, run = size * self.work(counts), self.paths * self.work(target)
-        affordable = work < run / 100 or (size <= 2048 and work < STEPS_OF_A_CHEAP_TRIAL)
+        affordable = work < run * _SHARE_OF_THE_RUN or (
+            needed and size <= 2048 and work < STEPS_OF_A_CHEAP_TRIAL
+        )
         if size > before and affordable and self.slowdown == 1:
             return True
         self.boost //= 4
