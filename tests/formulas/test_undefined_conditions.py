@@ -124,3 +124,9 @@ def test_the_checks_along_a_chain_of_lets_grow_in_step_with_it():
         return sum(1 for _ in graph.walk([read(f"a{length}", a0="x", **let).expression]))
 
     assert size(40) < 2.2 * size(20)
+
+
+def test_the_first_broken_let_of_a_chain_is_named():
+    let = {"a": "x + 1", "b": "sqrt(a - 1)", "c": "2*b"}
+    with pytest.raises(eg.SimulationError, match="let value 'b' is NaN"):
+        falling("c", let=let)

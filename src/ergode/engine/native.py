@@ -87,9 +87,8 @@ class _Cache(caching.FunctionCache):
         self._cache_file = _SealedFiles(function, self.cache_path, self._impl.filename_base)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        rtsys.initialize(
-            context
-        )  # All that saved code needs. Numba would also import all that it compiles with.
+        # This is all that saved code needs. Numba would also import all that it compiles with.
+        rtsys.initialize(context)
         with self._guard_against_spurious_io_errors():
             return self._load_overload(signature, context)
 

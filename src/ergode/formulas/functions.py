@@ -205,13 +205,14 @@ def _tried(choice: _Choice, arguments: Mapping[str, Any]) -> Any:
     raise ModelError(OWN_RANDOMNESS)
 
 
-def _read(
+def read(
     function: Callable[..., Any],
     values: Mapping[str, Any],
     whole: Collection[str],
     examples: Examples,
     label: str,
 ) -> Any:
+    """The function's value: an expression, an array of them or a distribution."""
     arguments, positional = _bind(function, values)
     chosen = PythonFunction(unvectorized(function), arguments, positional, whole)
     choice = _Choice(chosen, examples)
@@ -236,17 +237,3 @@ def _read(
     if (quick := choice.unrolled(arguments)) is not None:
         return where(isnan(quick), compiled(*compiled.inputs, isnan(quick))[0], quick)
     return _shaped_like(sample, compiled(*compiled.inputs, True))
-
-
-def read(
-    function: Callable[..., Any],
-    values: Mapping[str, Any],
-    whole: Collection[str],
-    examples: Examples,
-    label: str,
-) -> Any:
-    """The function's value: an expression, an array of them or a distribution."""
-    try:
-        return _read(function, values, whole, examples, label)
-    except ModelError as error:
-        raise ModelError(f"In {label}: {error}") from None

@@ -93,7 +93,7 @@ def _guard(fits: Callable[[float, int], bool]) -> Callable[..., Any]:
 _defined = _real_guard(lambda value: value == value)
 _roundable = _real_guard(lambda value: abs(value) < _LIMIT)
 _not_negative = _real_guard(lambda value: value >= 0 or value != value)
-_ARGUMENT_GUARDS = {
+_ARGUMENT_GUARDS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((min, max), _defined),
     **dict.fromkeys((int, round, math.floor, math.ceil, math.trunc), _roundable),
     **dict.fromkeys((math.sqrt, math.log, math.log2, math.log10), _not_negative),

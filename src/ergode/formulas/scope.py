@@ -62,10 +62,13 @@ class Term:
         entries = [cast(entry, FLOAT) for entry in entries_in(self.value)]
         nodes = dict.fromkeys(graph.walk(entries))
         broken = [number for number in evaluate_typically(entries, values) if not np.isfinite(number)]
-        for let in self.lets.values() if broken or failure else ():
-            used = let is not self and isinstance(let.expression, Expression) and let.expression in nodes
-            if used and (complaint := replace(let, lets={}).complaint(values)):
-                return complaint
+        lets = (let for let in self.lets.values() if (broken or failure) and let is not self)
+        used = [let for let in lets if isinstance(let.expression, Expression) and let.expression in nodes]
+        for let, number in zip(
+            used, evaluate_typically([let.expression for let in used], values), strict=True
+        ):
+            if not np.isfinite(number):
+                return replace(let, lets={}).complaint(values)
         for each in nodes:
             if each.operation in ("call", "draw") and (cause := _cause(each, values)):
                 return f"in {self.label}, {cause}"
@@ -195,7 +198,10 @@ class Scope:
         elif isinstance(formula, Expression):  # Arithmetic on distributions, outside any function.
             value = map_entries(_redrawn, formula)
         elif callable(formula):
-            value = functions.read(formula, self.values, self.whole, self.examples, label)
+            try:
+                value = functions.read(formula, self.values, self.whole, self.examples, label)
+            except ModelError as error:
+                raise ModelError(f"In {label}: {error}") from None
         else:
             value = _constant(formula, label)
         if not isinstance(value, StoredArray):
@@ -258,9 +264,9 @@ def _constant(formula: Any, label: str) -> Any:
         )
     if np.isnan(numbers).any():
         raise ModelError(f"{capitalised(label)} is NaN.")
-    if not numbers.ndim:
-        return cast(numbers.item(), BOOL if numbers.dtype.kind == "b" else FLOAT)
     kind = BOOL if numbers.dtype.kind == "b" else FLOAT
+    if not numbers.ndim:
+        return cast(numbers.item(), kind)
     return arrays.elementwise(lambda number: cast(number, kind), numbers)
 
 

@@ -54,9 +54,8 @@ def _within(value: Any, part: Selection) -> Any:
 def _function(name: str, count: int = 1) -> Callable[..., Any]:
     count += name in ("power", "hypot", "fmod", "arctan2", "copysign", "heaviside", "logaddexp")
     applied = functools.partial(entrywise, name)
-    return (lambda x: applied(x), lambda x, y: applied(x, y), lambda x, low, high: applied(x, low, high))[
-        count - 1
-    ]
+    forms = (lambda x: applied(x), lambda x, y: applied(x, y), lambda x, low, high: applied(x, low, high))
+    return forms[count - 1]
 
 
 def _reduced(name: str, values: Any) -> Any:
