@@ -36,6 +36,8 @@ def assert_found(found, exact):
         ("1 + 1e10*(sum((x - 0.3)^2) < 1e-10)", [UNIT] * 2, 1 + math.pi),
         ("1e8 if 0.3 < x < 0.3 + 1e-8 else 1", {"x": UNIT}, 2),
         ("exp(-x^2) + 1e-8/pi/(1e-16 + (x - 1)^2)", {"x": LINE}, ROOT_PI + 1),
+        ("1 + 1e8*(abs(x - 0.3) < 5e-5)*(abs(y - 0.8) < 5e-5)", {"x": UNIT, "y": UNIT}, 2),
+        ("1 + 1e8*exp(-1e8*(x - 0.3)^2)*exp(-1e8*(y - 0.8)^2)", {"x": UNIT, "y": UNIT}, 1 + math.pi),
         ("1 + 1e9*exp(-1e9*x)", {"x": UNIT}, 2),
         ("1 - 1e7*exp(-1e14*(x - 0.3)^2)", {"x": UNIT}, 1 - ROOT_PI),
         ("(1 - exp(-1e8*x^2)) / x^2", {"x": LINE}, 2e4 * ROOT_PI),

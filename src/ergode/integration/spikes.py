@@ -12,7 +12,7 @@ import numpy as np
 
 from ergode.engine import graph
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast, element, rebuild, symbol, where
-from ergode.engine.functions import expm1, log, log1p, maximum, minimum, pick, total
+from ergode.engine.functions import all_of, expm1, log, log1p, maximum, minimum, pick, total
 from ergode.integration import peaks
 from ergode.integration.integrand import Integrand
 from ergode.integration.peaks import Peak
@@ -25,6 +25,7 @@ _FEW_PROBES = 12
 _VISIBLE, _PROBES_FOR_SLOPES = 0.1, 64
 # Even points do find a spike that fills this share of the box, but a map of its own is quicker.
 _WORTH_A_LAYER = 5e-3
+_FADING = frozenset({"exp", "exp2", "erfc", "power", "divide"})
 _FACTORS = frozenset({"multiply", "divide", "negative", "cast", "and"})
 # Of the range of a condition's margin, the share that climbers resolve.
 _FINEST_MARGIN = 1e-14
@@ -100,17 +101,32 @@ def _stands_out(integrand: Integrand, lowered: Integrand, found: list[Peak]) -> 
     return (high > low + (1.0 if integrand.log else 1e-9)).any(axis=1)
 
 
-def _suspects(integrand: Integrand, roots: list[Expression]) -> list[Expression]:
-    """The conditions, and the operations that can fade away, among these nodes and those below."""
-    moving, found = {symbol(name) for name in integrand.box.names}, {}
+def _suspects(integrand: Integrand, roots: list[Expression]) -> dict[Expression, Expression]:
+    """Among these nodes and those below: the conditions, the operations that can fade away, and products.
+
+    Each maps to what decides where it matters: itself, or for a product of conditions, all of them.
+    """
+    moving, found = {symbol(name) for name in integrand.box.names}, dict[Expression, Expression]()
+    factors: dict[Expression, list[Expression]] = {}
     for each in graph.walk(roots):
-        if not moving.isdisjoint(each.arguments):
-            moving.add(each)
-            if each.operation in ("where", "cast") and each.arguments[0].kind is BOOL:
-                found[each.arguments[0]] = each.arguments[0] in moving
-            elif each.operation in ("exp", "exp2", "erfc", "power", "divide"):
-                found[each] = each.operation != "divide" or each.arguments[1] in moving
-    return [each for each, moves in found.items() if moves]
+        if moving.isdisjoint(each.arguments):
+            continue
+        moving.add(each)
+        first, operation = each.arguments[0], each.operation
+        if operation in ("where", "cast") and first.kind is BOOL and first in moving:
+            found[first], factors[each] = first, [first] * (operation == "cast")
+        elif operation in _FADING and (operation != "divide" or each.arguments[1] in moving):
+            found[each], factors[each] = each, [each]
+        elif operation in ("multiply", "divide", "cast"):
+            own = factors[each] = [factor for part in each.arguments for factor in factors.get(part, ())]
+            if (
+                len(own) > 1
+            ):  # A factor for each axis makes a spike, where one alone makes a ridge or nothing.
+                for part in each.arguments:
+                    found.pop(part, None)
+                conditions = [factor for factor in own if factor.kind is BOOL]
+                found[each] = cast(all_of(conditions)) if conditions[1:] else each
+    return found
 
 
 def _terms(roots: tuple[Expression, ...]) -> list[Expression]:
@@ -134,12 +150,12 @@ def _bumps(integrand: Integrand) -> Iterator[_Bump]:
         return
     points, stretches = box.place(_probe_shares(len(box)))
     far = np.where(box.open_ends > 0, box.origins + _FAR * (points - box.origins), points)[:_FAR_PROBES]
-    guides = [_margin(each) if each.kind is BOOL else _log_size(each) for each in suspects]
+    guides = [_margin(each) if each.kind is BOOL else _log_size(each) for each in suspects.values()]
     table = integrand.evaluate(guides, np.concatenate([points, far]))
     rare = {
         node: cast(bool((heights > 0).sum() > (heights < 0).sum()) if node.kind is BOOL else 0.0)
         for node, heights in zip(suspects, table, strict=True)
-        if _is_rare(node, heights, stretches)
+        if _is_rare(suspects[node], heights, stretches)
     }
     if len(rare) > _MOST_SPIKES:
         return
@@ -150,7 +166,7 @@ def _bumps(integrand: Integrand) -> Iterator[_Bump]:
     for node, guide, heights in zip(suspects, guides, table, strict=True):
         if node not in hidden:
             continue
-        if node.kind is BOOL:
+        if suspects[node].kind is BOOL:
             found = _small_region(integrand, -guide if rare[node].payload else guide, heights[:_PROBES])
         else:
             found = _peaks_of(integrand, guide)
