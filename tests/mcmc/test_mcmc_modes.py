@@ -74,3 +74,50 @@ def test_nuts_learns_a_narrow_direction(size):
     assert_mean((draws[..., 0] - draws[..., 1]) ** 2, 2)
     # Paths that had to step across the narrow direction, or that missed their U-turn, would take hundreds.
     assert result["sample_stats"]["n_steps"].max() < 64
+
+
+def mixture(mu, weight, y):
+    first, second = (np.exp(-((y - centre) ** 2) / 2) for centre in mu)
+    return np.sum(np.log(weight * first + (1 - weight) * second + 1e-300)) - mu @ mu / 200
+
+
+def sample_mixture(start, **options):
+    y = np.random.default_rng(0).normal(np.repeat([-4, 4], [30, 70]))
+    first = {"mu": start, "weight": 0.5}
+    return y, eg.sample(mixture, first, data={"y": y}, bounds={"weight": (0, 1)}, rng=1, **options)[
+        "posterior"
+    ]
+
+
+@pytest.mark.parametrize("low", [0, 1])
+def test_a_mixture_keeps_the_labelling_of_its_start(low):
+    y, posterior = sample_mixture(np.roll([-1, 1], low))
+    assert_mean(posterior["mu"][..., low], y[:30].sum() / 30.01)
+    assert_mean(posterior["weight"], [31 / 102, 71 / 102][low])
+
+
+def test_jumping_by_name_covers_every_labelling():
+    assert_mean(sample_mixture([-1, 1], method="jumping")[1]["weight"], 0.5)
+
+
+def test_swapped_modes_stay_where_they_are_no_mere_labels():
+    y = np.random.default_rng(0).normal(9, 1, 60)
+
+    def corners(a, b):
+        return -np.sum(np.log1p((y - a * a) ** 2) + np.log1p((y - b * b) ** 2))
+
+    posterior = eg.sample(corners, {"a": 3, "b": -3}, rng=1)["posterior"]
+    assert_mean(posterior["a"] * posterior["b"] > 0, 0.5)
+    shape = "log(exp(-(a - 5)^2 - (b + 5)^2) + exp(-(a + 5)^2 - (b - 5)^2))"
+    assert_mean(eg.sample(shape, {"a": 5, "b": -5}, rng=1)["posterior"]["a"] > 0, 0.5)
+
+
+def test_an_angle_stays_in_its_turn():
+    with pytest.warns(eg.AccuracyWarning, match="only one"):
+        assert_mean(eg.sample("50*cos(a - 1)", {"a": 1}, rng=1)["posterior"]["a"], 1)
+
+
+def test_far_modes_get_jumps_among_many_unknowns():
+    result = sample_twins(2.0, 1.0, start={"x": np.full(10, 2.0)})
+    assert result.attrs["method"] == "jumping"
+    assert_mean(result["posterior"]["x"].sum("x_dim_0") < 0, 0.3)

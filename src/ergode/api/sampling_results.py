@@ -40,9 +40,6 @@ def labelled(chains: Chains, trace: np.ndarray, attrs: Mapping[str, Any]) -> xr.
     attrs = {**attrs, "seed": chains.seed, "tier": chains.tier, "inference_library": "ergode"}
     layout = (*chains.sampler.layout, *chains.derived[0])
     variables = variables_of(layout, columns, dimensions)
-    lengths = {
-        name: n for own, values in variables.values() for name, n in zip(own, values.shape, strict=True)
-    }
     statistics = {
         name: (dimensions, columns[..., place].astype(_WHOLE_STATISTICS.get(name, float), copy=False))
         for place, name in enumerate(names, -len(names))
@@ -52,20 +49,32 @@ def labelled(chains: Chains, trace: np.ndarray, attrs: Mapping[str, Any]) -> xr.
     state = chains.state[: chains.sampler.lasting].ravel()
     saved |= {"state": state, "drawn": chains.drawn, "limits": _limits(chains)}
     saved["unknowns"] = " ".join(unknown.name for unknown in chains.sampler.layout)
-    indexes = {name: PandasIndex(pd.RangeIndex(length), name) for name, length in lengths.items()}
+    groups = {"posterior": (variables, attrs), "sample_stats": (statistics, saved)}
     tree = xr.DataTree()
     tree.attrs = attrs
-    # The constructor would copy them.
-    tree.children = {
-        "posterior": _group(variables, indexes, attrs),
-        "sample_stats": _group(statistics, {name: indexes[name] for name in dimensions}, saved),
-    }
+    try:
+        tree._children = {name: _unchecked(tree, name, *group) for name, group in groups.items()}
+    except (AttributeError, TypeError):  # Another xarray may be built otherwise.
+        tree.children = {
+            name: xr.DataTree(xr.Dataset(own, {axis: range(n) for axis, n in _sizes(own).items()}, notes))
+            for name, (own, notes) in groups.items()
+        }
     return tree
 
 
-def _group(variables: Mapping[str, Any], indexes: dict[Any, Any], attrs: Mapping[str, Any]) -> xr.DataTree:
-    coordinates = {name: index.create_variables()[name] for name, index in indexes.items()}
-    return xr.DataTree(xr.Dataset(variables, xr.Coordinates(coordinates, indexes), attrs))
+def _sizes(variables: Mapping[str, Any]) -> dict[Any, int]:
+    return {name: n for own, values in variables.values() for name, n in zip(own, values.shape, strict=True)}
+
+
+def _unchecked(tree: xr.DataTree, name: str, variables: Mapping[str, Any], attrs: Any) -> xr.DataTree:
+    """A child of the tree. The constructors' checks of alignment would take longer than a short run does."""
+    sizes, node = _sizes(variables), xr.DataTree(name=name)
+    indexes: Any = {axis: PandasIndex(pd.RangeIndex(length), axis) for axis, length in sizes.items()}
+    found = {key: xr.Variable(*each, fastpath=True) for key, each in variables.items()}
+    found |= {axis: index.create_variables()[axis] for axis, index in indexes.items()}
+    node._set_node_data(xr.Dataset._construct_direct(found, set(sizes), sizes, dict(attrs), indexes))
+    node._parent = tree
+    return node
 
 
 def _limits(chains: Chains) -> np.ndarray:

@@ -30,6 +30,12 @@ _WORK_IN_A_PART, _PARTS = 1e10, 50
 _keys = functools.lru_cache(maxsize=16)(keys)
 
 
+def middle(rows: np.ndarray) -> np.ndarray:
+    """The median over chains, as a column. On so few numbers, NumPy's takes ten times as long."""
+    ordered, count = np.sort(rows), rows.shape[-1]
+    return (ordered[..., (count - 1) // 2, None] + ordered[..., count // 2, None]) / 2
+
+
 class Trouble(NamedTuple):
     """Why a kernel stopped. It reports the point, which completes the message."""
 

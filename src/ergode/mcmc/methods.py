@@ -8,7 +8,7 @@ import numpy as np
 
 from ergode.engine.runner import Runner
 from ergode.errors import ModelError, warn
-from ergode.mcmc import jumping, metropolis, scouting, stopping, warmup
+from ergode.mcmc import jumping, labels, metropolis, scouting, stopping, warmup
 from ergode.mcmc.curvature import stretching
 from ergode.mcmc.driver import Chains, Trouble
 from ergode.mcmc.jumping import JumpingSampler
@@ -30,9 +30,15 @@ SAMPLERS: dict[str, type[Whitened]] = {
 DEFAULT_CHAINS = {"lanes": 16, "scalar": 8, "interpreter": 8, "noisy": 4}
 # With more unknowns than this, following the gradient beats Metropolis even on a normal target.
 _MOST_FOR_METROPOLIS = 50
+# Fitting a frame costs the fourth power of the size. Up to this, jumps are worth having in any case.
+_MOST_FOR_CHEAP_JUMPS = 6
 # A warm-up that the user keeps shorter than this has no time to look for modes.
 _FEWEST_SWEEPS_TO_SCOUT = 200
 _RATE, _NUTS_RATE = 0.15, 0.6
+_TOO_MANY_MODES = (
+    f"The target has over {scouting.MOST_MODES} separate modes, and the draws cover only {{}}. "
+    "If they are copies, as an angle's are, keep one with bounds. Otherwise try method='tempering' or 'smc'."
+)
 
 
 @dataclass(frozen=True)
@@ -159,12 +165,29 @@ def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
     spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
     if method == "jumping" or (may_change and method == "metropolis" and _may_scout(chains, allowed)):
         modes, method = scouting.find_modes(chains), "metropolis"
+        if modes is not None and may_change:
+            modes = labels.one_labelling(chains, modes)
+            if warm := _without_jumps(chains, modes, plan, spent):
+                return warm
+            if modes.shape[1] > scouting.MOST_MODES:  # One of an angle's copies tells more than a chance few.
+                warn(_TOO_MANY_MODES.format("one"))
+                modes = scouting.best_for_staying(chains, modes)
         if modes is not None and modes.shape[1] > 1:
             return _among_modes(chains, modes, plan, spent)
-        if modes is not None:  # Some chains were caught beside the only mode that matters.
+        if modes is not None and not scouting.holds_all(chains, modes):
             warmup.place_chains(chains, modes[:size].repeat(chains.count, axis=1))
             spent += warmup.find_scales(chains, allowed / 3)
     return _in_one_frame(chains, "nuts" if may_change and _suits_nuts(chains) else method, plan, spent)
+
+
+def _without_jumps(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) -> Warm | None:
+    """Plain chains, if no mode can hold them, as the arms of a curved ridge may not."""
+    size = chains.sampler.size
+    if modes.shape[1] < 2 or size <= _MOST_FOR_CHEAP_JUMPS or chains.in_python:
+        return None
+    plain = replace(chains, state=chains.state.copy(), settings=dict(chains.settings))
+    warm = _in_one_frame(plain, "metropolis", plan, spent)
+    return warm if scouting.are_left_quickly(plain, modes[:size], warm.needed) else None
 
 
 def _longest_draw(size: int) -> int:
@@ -174,11 +197,7 @@ def _longest_draw(size: int) -> int:
 def _among_modes(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) -> Warm:
     size = chains.sampler.size
     if modes.shape[1] > scouting.MOST_MODES:
-        warn(
-            f"The target has over {scouting.MOST_MODES} separate modes, and the draws cover only that many. "
-            "If they are mirror images, as a mixture's labels make, keep one by ordering the unknowns. "
-            "Otherwise try method='tempering' or 'smc'."
-        )
+        warn(_TOO_MANY_MODES.format("that many"))
     most = stopping.budget(chains) / 8 if plan.warmup is None else (plan.warmup - spent) * size
     chains, steps = jumping.warmed_up(chains, modes[:, : scouting.MOST_MODES], most / 2)
     last = 100 + 20 * size if plan.warmup is None else int(most - steps) // 2

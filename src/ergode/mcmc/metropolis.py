@@ -15,7 +15,7 @@ from ergode.distributions import Gamma
 from ergode.engine.expression import INT, Expression, cast, where
 from ergode.engine.functions import clip, exp, log, minimum, multiply_add, sqrt
 from ergode.engine.lanes import Variable, argument, masked, when
-from ergode.mcmc.driver import Chains
+from ergode.mcmc.driver import Chains, middle
 from ergode.mcmc.frame import Frame, Rows, flag
 from ergode.mcmc.target import Place, Whitened
 
@@ -115,7 +115,7 @@ class MetropolisSampler(Whitened):
 
     def tune(self, chains: Chains) -> None:
         own, walks = self.own(chains.state), chains.settings["walks"]
-        own[SCALE : SCALE + 2] = np.median(own[SCALE : SCALE + 2], axis=1, keepdims=True)
+        own[SCALE : SCALE + 2] = middle(own[SCALE : SCALE + 2])
         walked, pulled = own[JUMPS : JUMPS + 2].sum(axis=1) / (walks, CYCLE - walks)
         own[JUMPS : JUMPS + 2] = 0.0
         # Walks always keep a share: they leave the places that the t law fits badly, where pulls stick.

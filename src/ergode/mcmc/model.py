@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,17 @@ from ergode.mcmc.unknowns import Layout, Unknown, size_of, values_at
 _MOST_KEPT_ENTRIES = 100
 # What a function that cannot be traced is taken to cost for each number in the data, in additions.
 _COST_OF_A_DATUM = 40
+_MOST_DATA_REMEMBERED, _MOST_READINGS = 1000, 64
+
+
+@functools.lru_cache(maxsize=8)
+def _readings(_unknowns_and_data: Hashable) -> dict[tuple[str, str], Term]:
+    """The strings that have been read for one small model, where reading is much of a call's time."""
+    return {}
+
+
+def _contents(array: np.ndarray) -> tuple[Hashable, ...]:
+    return array.dtype, array.shape, array.tobytes()
 
 
 class Model:
@@ -52,6 +63,9 @@ class Model:
         with lazy.looping():
             self.scope = Scope(names, examples, whole).with_let(let, random_let)
         self.terms: dict[str, Term] = {}
+        is_small = not let and sum(value.size for value in long.values()) <= _MOST_DATA_REMEMBERED
+        contents = ((name, *_contents(np.asarray(value))) for name, value in data.items())
+        self._known = _readings((layout, *contents)) if is_small else {}
 
     def values_at(self, point: np.ndarray) -> dict[str, Any]:
         return {**self.buffers, **values_at(self.layout, point)}
@@ -59,8 +73,13 @@ class Model:
     def read(self, formula: Any, label: str) -> Term:
         """A formula of any kind, remembered under its label so that a fault in a kernel can be explained."""
         with lazy.looping():
-            term = self.terms[label] = self.scope.read(formula, label)
-        return term
+            if not isinstance(formula, str):
+                self.terms[label] = self.scope.read(formula, label)
+            else:
+                self.terms[label] = self._known.get((formula, label)) or self.scope.read(formula, label)
+                if len(self._known) < _MOST_READINGS:
+                    self._known[formula, label] = self.terms[label]
+        return self.terms[label]
 
     def number(self, formula: Any, label: str) -> Expression:
         """A formula that gives one number and is not random."""

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ergode.mcmc import stopping
+from ergode.mcmc import convergence, stopping
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import SINGLE_SCALES
+from ergode.mcmc.shaping import coordinates_of
 from ergode.mcmc.target import factor_of
 
 MOST_MODES = 32
@@ -21,10 +22,11 @@ _RUNAWAY = 1e3
 _FRACTIONS = np.array([0.087, 0.293, 0.5, 0.733, 0.941])
 # Differences of logarithms: a valley that chains are slow to cross, and a mode too light to look into.
 _VALLEY, _NEGLIGIBLE = 4.0, 25.0
+_COMPANIONS, _TRIAL_DRAWS, _MINGLED = 3, 400, 1.1
 
 
 def find_modes(chains: Chains) -> np.ndarray | None:
-    """A state `(row, mode)` in each mode, heaviest first; or None if the chains share the only one.
+    """A state `(row, mode)` in each mode, heaviest first; or None if no scout strays from the chains.
 
     The chains are Metropolis's, and know their scales.
     """
@@ -32,18 +34,32 @@ def find_modes(chains: Chains) -> np.ndarray | None:
     home = chains.state[:, [levels(chains, chains.state).argmax()]]
     count = _party_size(chains)
     scouts = np.hstack([chains.state, _party(chains, _bases(chains, home), count, generator)])
-    if not (strays := _are_parted(chains, scouts, home)).any():
+    if not (strays := are_parted(chains, scouts, home)).any():
         return None
-    modes = _distinct(chains, np.hstack([home, _climbed(chains, scouts[:, strays], _MOST_ROUNDS)]))
+    modes = _distinct(chains, np.hstack([home, _settled(chains, scouts[:, strays])]))
     fruitless = 0
     for _ in range(_MOST_PARTIES):
         # The more modes there are, the easier it is for one party to miss the last.
         if not 1 < (known := modes.shape[1]) <= MOST_MODES or fruitless > known // 6:
             break
-        scouts = _climbed(chains, _party(chains, modes, 2 * count, generator), _MOST_ROUNDS)
+        scouts = _settled(chains, _party(chains, modes, 2 * count, generator))
         modes = _distinct(chains, np.hstack([modes, scouts]))
         fruitless = 0 if modes.shape[1] > known else fruitless + 1
-    return modes if modes.shape[1] > 1 or _are_parted(chains, chains.state, modes).any() else None
+    # Among too many modes of one height, the chains' own may have been crowded out.
+    is_crowded = modes.shape[1] > MOST_MODES and are_parted(chains, modes, home).all()
+    return np.hstack([modes, home]) if is_crowded else modes
+
+
+def holds_all(chains: Chains, mode: np.ndarray) -> bool:
+    """Whether every chain is in the mode `(row, 1)`."""
+    return not are_parted(chains, chains.state, mode).any()
+
+
+def best_for_staying(chains: Chains, modes: np.ndarray) -> np.ndarray:
+    """The state of the highest chain, or that of the highest mode if it is clearly higher."""
+    states = np.hstack([chains.state, modes])
+    allowance = (_VALLEY + chains.sampler.size / 2) * (np.arange(states.shape[1]) < chains.count)
+    return states[:, [(levels(chains, states) + allowance).argmax()]]
 
 
 def _log_masses(chains: Chains, state: np.ndarray) -> np.ndarray:
@@ -105,7 +121,7 @@ def _climbed(chains: Chains, state: np.ndarray, rounds: int) -> np.ndarray:
     """Until each scout stops rising. Those that run away, or find nothing possible, are left out."""
     size, limit = chains.sampler.size, _RUNAWAY * _reach(chains)
     active = np.arange(state.shape[1])
-    for _ in range(rounds):
+    for _ in range(rounds if len(active) else 0):
         scouts = replace(chains, state=state[:, active])
         before = levels(chains, scouts.state)
         scouts.advance(1, _SWEEPS * size, warming=True, single=1, rate=1.5, strict=0)
@@ -113,7 +129,25 @@ def _climbed(chains: Chains, state: np.ndarray, rounds: int) -> np.ndarray:
         rising = levels(chains, scouts.state) > before + 2 + size**0.5
         if not len(active := active[rising & (abs(scouts.state[size : 2 * size]) < limit).all(axis=0)]):
             break
-    return state[:, (abs(state[size : 2 * size]) < limit).all(axis=0) & np.isfinite(levels(chains, state))]
+    near = (abs(state[size : 2 * size]) < limit).all(axis=0)
+    if rounds == _MOST_ROUNDS and not near.all():  # Those that still rise are likely on the same way out.
+        near[active] = False
+    return state[:, near & np.isfinite(levels(chains, state))]
+
+
+def _settled(chains: Chains, state: np.ndarray) -> np.ndarray:
+    """Among hundreds of scouts on an endless slope, one may pause by chance, but hardly twice."""
+    return _climbed(chains, _climbed(chains, state, _MOST_ROUNDS), _MOST_ROUNDS)
+
+
+def are_left_quickly(warm: Chains, points: np.ndarray, thin: int) -> bool:
+    """Whether warm chains that are put at the points `(entry, mode)` soon mingle with the others."""
+    size, state = warm.sampler.size, warm.state[:, np.arange(_COMPANIONS + points.shape[1]) % warm.count]
+    state[size : 2 * size, _COMPANIONS:] = coordinates_of(warm, points)
+    trace = replace(warm, state=_evaluated(warm, state)).advance(2 * _TRIAL_DRAWS, thin, strict=0)
+    draws = trace[_TRIAL_DRAWS:, :size].transpose(1, 2, 0)
+    groups = (draws[:, [*range(_COMPANIONS), own]] for own in range(_COMPANIONS, state.shape[1]))
+    return all((convergence.diagnose(each).r_hat < _MINGLED).all() for each in groups)
 
 
 def roamed(chains: Chains, bases: np.ndarray) -> np.ndarray:
@@ -127,7 +161,7 @@ def roamed(chains: Chains, bases: np.ndarray) -> np.ndarray:
     return _climbed(chains, np.hstack(places), 0)
 
 
-def _are_parted(chains: Chains, state: np.ndarray, other: np.ndarray) -> np.ndarray:
+def are_parted(chains: Chains, state: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Whether a valley lies on the straight way from each column to the one of `other`."""
     size, way = chains.sampler.size, state.repeat(len(_FRACTIONS), axis=1)
     z = way[size : 2 * size]
@@ -143,6 +177,6 @@ def _distinct(chains: Chains, state: np.ndarray) -> np.ndarray:
     state, heads = state[:, np.argsort(-levels(chains, state))], list[np.ndarray]()
     while state.shape[1] and len(heads) <= MOST_MODES:
         heads.append(state[:, :1])
-        state = state[:, _are_parted(chains, state, heads[-1])]
+        state = state[:, are_parted(chains, state, heads[-1])]
     modes = np.hstack(heads)
     return modes[:, np.argsort(-_log_masses(chains, modes))]

@@ -7,6 +7,7 @@ from scipy import special
 
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.target import factor_of, whitening
+from ergode.mcmc.unknowns import freed
 
 # For Jarque and Bera's statistic, which is about 2 for a normal law.
 _SIGNIFICANT = 25
@@ -23,6 +24,13 @@ def rescale(chains: Chains, mean: np.ndarray, root: np.ndarray) -> None:
     chains.settings |= whitening(
         chains.settings["centre"] + shift, factor @ root if root.ndim == 2 else factor * root
     )
+
+
+def coordinates_of(chains: Chains, points: np.ndarray) -> np.ndarray:
+    """Of values `(entry, point)`, for Metropolis chains with a full factor."""
+    settings, free = chains.settings, freed(chains.sampler.layout, points, chains.model.buffers)
+    z = np.linalg.solve(factor_of(settings), free - settings["centre"][:, None])
+    return _unbent(settings["bends"].reshape(-1, 5), z)[0] if settings["bent"] else z
 
 
 def shape_of(points: np.ndarray, effective: float, dense: bool) -> tuple[np.ndarray, np.ndarray, float]:

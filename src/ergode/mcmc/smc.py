@@ -28,8 +28,8 @@ def _increment(likelihoods: np.ndarray, most: float) -> float:
 
     if bearable(most):
         return most
-    low, high = math.log(most) - 700, math.log(most)
-    for _ in range(20):
+    low, high = -math.log(-gaps.min()), math.log(most)  # Weights within a factor of e are always bearable.
+    while high - low > 0.02:
         middle = (low + high) / 2
         low, high = (middle, high) if bearable(math.exp(middle)) else (low, middle)
     return math.exp(low)

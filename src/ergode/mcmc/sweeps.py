@@ -10,7 +10,7 @@ from ergode.engine.expression import Expression, where
 from ergode.engine.functions import floor
 from ergode.engine.lanes import Variable, span, when
 from ergode.mcmc import stopping, warmup
-from ergode.mcmc.driver import Chains, Sampler
+from ergode.mcmc.driver import Chains, Sampler, middle
 from ergode.mcmc.frame import Frame
 from ergode.mcmc.methods import Plan
 from ergode.mcmc.model import Model
@@ -76,7 +76,7 @@ class Sweeps(Sampler):
 
     def tune(self, chains: Chains) -> None:
         widths = chains.state[self.size : 2 * self.size]
-        widths[:] = np.median(widths, axis=1, keepdims=True)
+        widths[:] = middle(widths)
 
 
 def started_chains(model: Model, sampler: Sweeps, plan: Plan) -> Chains:

@@ -8,7 +8,7 @@ import numpy as np
 from ergode.errors import SimulationError
 from ergode.mcmc import metropolis
 from ergode.mcmc.curvature import fit_to_gradients
-from ergode.mcmc.driver import Chains
+from ergode.mcmc.driver import Chains, middle
 from ergode.mcmc.metropolis import MetropolisSampler
 from ergode.mcmc.nuts import STEP_SIZE
 from ergode.mcmc.shaping import fit_bends, fit_shape, rescale
@@ -22,6 +22,8 @@ _GROWTH = 1.6
 _SETTLED = 2.5
 # How far beyond its start, as a factor, an unknown may go before the target is taken to be improper.
 _FARTHEST = 1e40
+# And how near to a bound.
+_NEAREST = 1e-280
 # Along an endless ridge, rounding stops the chains sooner: once it is this many times as long as it is wide.
 _LONGEST_RIDGE = 1e13
 # Thinning aims at this correlation between one draw and the next.
@@ -58,7 +60,7 @@ def find_scales(chains: Chains, most_sweeps: float) -> int:
         pooled = np.exp(np.log(scales).mean(axis=1))
         scales[:] = 1.0
         rescale(chains, chains.state[size : 2 * size].mean(axis=1), pooled)
-        previous, level = level, np.median(chains.state[2 * size : 2 * size + 2].sum(axis=0))
+        previous, level = level, middle(chains.state[2 * size : 2 * size + 2].sum(axis=0))[0]
         if abs(np.log(pooled)).max() < 2 and level - previous < 2 + size**0.5:
             break
     rescale(chains, np.zeros(size), np.full(size, 1 / 2.4))  # A good step is 2.4 standard deviations.
@@ -71,8 +73,9 @@ def check_drift(chains: Chains) -> None:
     gone = abs(values) > _FARTHEST * np.maximum(abs(start).max(axis=1, keepdims=True), 1.0)
     if isinstance(chains.sampler, Whitened):
         gaps = np.minimum(values - bounds["low"][:, None], bounds["high"][:, None] - values)
-        gone |= (gaps < 1e-280) & ~wholeness(chains.sampler.layout)[:, None]
-        if (factor := abs(factor_of(chains.settings))).ndim == 2:
+        if gaps.min() < _NEAREST:
+            gone |= (gaps < _NEAREST) & ~wholeness(chains.sampler.layout)[:, None]
+        if len(values) > 1 and (factor := abs(factor_of(chains.settings))).ndim == 2:
             gone |= (factor.max(axis=1) / _LONGEST_RIDGE > factor.diagonal())[:, None]
     if gone.any():
         row, chain = np.argwhere(gone)[0]
