@@ -278,7 +278,7 @@ class Ensemble:
         return self._logged(replace(runner, executor=None), rows, np.cumsum(counts) - counts)[0]
 
     def _logged(self, runner: Runner, rows: int, starts: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
-        columns = {name: np.empty(rows, dtype) for name, dtype in self.form.log_columns.items()}
+        columns = _allocate({name: ((), dtype) for name, dtype in self.form.log_columns.items()}, rows)
         self._options |= {f"log of {name}": column for name, column in columns.items()}
         self._options |= {"log_rows": rows, "log_starts": starts}
         return columns, self.record(runner)["jump_counts"]

@@ -49,8 +49,9 @@ class _Step:
         self._coins = {toss: Coin(path.streams[WIENER], path.streams[DETAIL]) for toss in tosses}
 
     def restart(self) -> None:
-        for ration in (self._normals, *self._coins.values()):
-            ration.restart()
+        self._normals.restart()
+        for coin in self._coins.values():
+            coin.restart()
 
     def _drawn(self, each: Expression, normals: list[Expression]) -> Expression | None:
         if each.operation != "draw":

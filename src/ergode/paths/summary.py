@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,8 +53,8 @@ class Moments(NamedTuple):
         if not count * columns:
             return cls(count, np.zeros(shape), np.zeros(shape))
         groups = min(max((_PARTIAL_SUMS_ON_GPU if gpu else _PARTIAL_SUMS) // columns, 1), count)
-        empty, fetch = (gpu.empty, gpu.download) if gpu else (np.empty, np.asarray)
-        partial, lanes = empty((2, groups, columns), float), groups * columns
+        fetch: Callable[[Any], np.ndarray] = gpu.download if gpu else np.asarray
+        partial, lanes = (gpu or np).empty((2, groups, columns), float), groups * columns
         arguments = {"columns": columns, "lanes": lanes, "size": count * columns, "values": values}
         kernel = _summing_kernel(values.dtype).on("cuda" if gpu else "cpu")
         kernel.launch({**arguments, "sums": partial}, lanes, 1 if gpu else _WIDTH)
