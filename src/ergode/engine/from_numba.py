@@ -19,8 +19,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from ergode.engine.cpu.function import CANCELLED, FINISHED, FIRST_ARGUMENT, HEADER_WORDS
 from ergode.engine.cpu.machine import SIGNATURE
-from ergode.engine.cpu.translation import CANCELLED, FINISHED, FIRST_ARGUMENT, HEADER_WORDS
 from ergode.engine.kernel import Kernel, aligned_frames, pack, serve
 from ergode.engine.native import native_with
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from ergode.engine.cpu.function import CANCELLED, FINISHED, HEADER_WORDS
 from ergode.engine.cpu.machine import MachineCode, register_lanes
-from ergode.engine.cpu.translation import CANCELLED, FINISHED, HEADER_WORDS, Translation, translate
+from ergode.engine.cpu.translation import Translation, translate
 from ergode.engine.expression import FLOAT, INT
 from ergode.engine.program import Program, record
 from ergode.engine.runner import cancel_flag

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ergode.engine.cpu.translation import FIRST_ARGUMENT
+from ergode.engine.cpu.function import FIRST_ARGUMENT
 from ergode.engine.cuda import assembly, driver
 from ergode.engine.cuda.translation import FAULT_SITE, REPORT, STOP, Translation, require_traced, translate
 from ergode.engine.expression import DTYPES, Kind

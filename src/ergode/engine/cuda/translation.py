@@ -7,7 +7,8 @@ claim work, report a fault and learn of Ctrl-C through a block of status words i
 from dataclasses import dataclass
 
 from ergode.engine.cpu.arithmetic import Module
-from ergode.engine.cpu.translation import FIRST_ARGUMENT, Function, Site, routines
+from ergode.engine.cpu.function import FIRST_ARGUMENT, Function, Site
+from ergode.engine.cpu.translation import routines
 from ergode.engine.program import Instruction, Program
 
 # The status words. The values that a fault reports come last.
