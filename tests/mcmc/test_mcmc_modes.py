@@ -1,6 +1,7 @@
 """Separate modes and funnels under the default settings, and the coordinates that NUTS learns."""
 
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -121,3 +122,18 @@ def test_far_modes_get_jumps_among_many_unknowns():
     result = sample_twins(2.0, 1.0, start={"x": np.full(10, 2.0)})
     assert result.attrs["method"] == "jumping"
     assert_mean(result["posterior"]["x"].sum("x_dim_0") < 0, 0.3)
+
+
+@pytest.mark.filterwarnings("ignore::ergode.SpeedWarning")
+def test_scouts_give_up_where_a_solver_would_never_end():
+    def density(x):
+        steps = sum(1 for _ in range(int(Decimal(max(abs(x) - 300, 0)) * 10**15)))
+        return steps - x * x / 2
+
+    assert_mean(eg.sample(density, {"x": 0}, draws=500, rng=1)["posterior"]["x"] ** 2, 1)
+
+
+@pytest.mark.filterwarnings("ignore::ergode.SpeedWarning")
+def test_an_interpreted_density_gets_its_modes():
+    result = eg.sample(lambda x: -((float(abs(Decimal(x))) - 9) ** 2), {"x": 9}, draws=500, rng=1)
+    assert_mean(result["posterior"]["x"] > 0, 0.5)

@@ -70,7 +70,7 @@ def _unchecked(tree: xr.DataTree, name: str, variables: Mapping[str, Any], attrs
     """A child of the tree. The constructors' checks of alignment would take longer than a short run does."""
     sizes, node = _sizes(variables), xr.DataTree(name=name)
     indexes: Any = {axis: PandasIndex(pd.RangeIndex(length), axis) for axis, length in sizes.items()}
-    found = {key: xr.Variable(*each, fastpath=True) for key, each in variables.items()}
+    found = {key: xr.Variable(own, values, fastpath=True) for key, (own, values) in variables.items()}
     found |= {axis: index.create_variables()[axis] for axis, index in indexes.items()}
     node._set_node_data(xr.Dataset._construct_direct(found, set(sizes), sizes, dict(attrs), indexes))
     node._parent = tree

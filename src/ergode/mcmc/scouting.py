@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ergode.engine.runner import Runner
 from ergode.mcmc import convergence, stopping
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import SINGLE_SCALES
+from ergode.mcmc.patience import patiently
 from ergode.mcmc.shaping import coordinates_of
 from ergode.mcmc.target import factor_of
 
@@ -30,6 +32,13 @@ def find_modes(chains: Chains) -> np.ndarray | None:
 
     The chains are Metropolis's, and know their scales.
     """
+    if not chains.in_python:
+        return _search(chains)
+    alone = replace(chains, runner=Runner(progress=False))  # Only this thread is watched.
+    return patiently(lambda: _evaluated(alone, alone.state.copy()), lambda: _search(alone))
+
+
+def _search(chains: Chains) -> np.ndarray | None:
     chains, generator = replace(chains), np.random.default_rng([chains.seed, chains.drawn])
     home = chains.state[:, [levels(chains, chains.state).argmax()]]
     count = _party_size(chains)
