@@ -84,6 +84,13 @@ def test_a_long_run_mirrors_its_paths_only_if_that_pays(formula, exact, pays):
     assert chosen.evaluations < 0.8 * plain.evaluations if pays else chosen.value == plain.value
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rare_event_is_not_lost_among_pairs_that_cancel(seed):
+    assert_agrees(
+        BROWNIAN.expect("1 + x + 300*(x > 4.2)", 1, atol=1e-3, rng=seed), 1 + 300 * ndtr(-4.2), 1e-3
+    )
+
+
 def test_mirrored_paths_may_cancel_exactly():
     assert_agrees(BROWNIAN.expect("x", 1, antithetic=True, rng=1), 0, 1e-3)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ergode.api.payoffs import Ends, Payoff, stopping
+from ergode.engine.cancellation import cancel_flag, run_cancellably
 from ergode.engine.runner import Arrays, Runner
 from ergode.integration.moments import Moments
 from ergode.integration.multilevel import Levels, Term, merged
@@ -18,8 +19,9 @@ from ergode.paths.planning import Plan
 
 _PATHS_FOR_CONTROLS, _PATHS_FOR_MIRRORING = 8192, 4096
 _MIRRORED = (1.0, -1.0)
-# Mirroring is taken up if it cuts the work to this share.
-_WORTH_MIRRORING = 0.8
+# Mirroring is taken up if it cuts the work to a share between these. Where pairs all but cancel, what is left
+# may be a rare event, which the few paths that then seem enough would never meet.
+_SAFE_TO_MIRROR, _WORTH_MIRRORING = 0.1, 0.8
 _PATHS_FOR_COST, _LONG_RUN = 256, 512
 # The halves of a pair only guide the choice of a base, for which this many are enough.
 _PAIRS_LOOKED_INTO = 2**15
@@ -30,6 +32,8 @@ _VALUES_PER_CHUNK, _STEPS_PER_CHUNK, _SMALLEST_CHUNK = 2**18, 2**24, 256
 _COST_OF_A_PATH = 12
 _COST_OF_A_STEP = {"euler": 1.0, "milstein": 1.2, "weak2": 2.0}
 _MOST_STEPS = 2**35
+# Fewer steps than this are over before another thread could take them up, or Ctrl-C be missed.
+_BRIEF_STEPS = 2**19
 # A GPU or a cluster is given the paths of many chunks at once.
 _VALUES_PER_BATCH = 2**22
 
@@ -68,6 +72,8 @@ class PathLevels(Levels):
             )
         slowness = {"lanes": 1, "scalar": 8, "interpreter": 64}[form.equations.tier]
         self.most_work = _MOST_STEPS / (slowness * len(form.cells)) / (1 if self.is_random else 64)
+        is_foreseeable = slowness == 1 and not (form.equations.jumps or self._run.adaptation)
+        self._brief_work = _BRIEF_STEPS / len(form.cells) * (is_foreseeable and self._share_lived == 1)
         if payoff.has_controls and self.is_random:
             rows = self._rows(-_PATHS_PER_TERM, _PATHS_FOR_CONTROLS, runner, self.top, False, 1.0)
             payoff.fit_controls(self._ends(rows), _PATHS_FOR_CONTROLS)
@@ -80,7 +86,9 @@ class PathLevels(Levels):
             self._rows(-3 * _PATHS_PER_TERM, count, self._runner, level, False, sign) for sign in _MIRRORED
         )
         mirrored = [self._payoff(self._ends(each), count) for each in rows]
-        if not (2 * _mean(mirrored).var(axis=1) < _WORTH_MIRRORING * mirrored[0].var(axis=1)).all():
+        pairs, plain = Moments.of(_mean(mirrored)), mirrored[0].var(axis=1) / 2
+        pays = (_SAFE_TO_MIRROR * plain < pairs.variance) & (pairs.variance < _WORTH_MIRRORING * plain)
+        if pairs.is_dominated or not pays.all():
             return False
         self._signs, self.paths_per_sample = _MIRRORED, len(_MIRRORED)
         return True
@@ -124,6 +132,9 @@ class PathLevels(Levels):
         runner, quiet = self._runner, replace(self._runner, progress=False)
         if runner.is_remote or runner.device == "cuda":
             batch = chunk * max(_VALUES_PER_BATCH // (chunk * len(self._form.cells)), 1)
+        elif count <= chunk and count * self.cost(term) < self._brief_work:
+            whole = functools.partial(self._chunks, term, first, chunk, quiet)
+            return run_cancellably(lambda start, stop: next(whole(start, stop)), cancel_flag(), 0, count)
         elif self._form.equations.tier == "interpreter" or count <= chunk:
             batch, quiet = chunk, replace(quiet, threads=1)
         else:

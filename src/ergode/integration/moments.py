@@ -9,6 +9,7 @@ from ergode.integration.tails import tail_index
 
 _PEAKS_KEPT = 1024
 _FEWEST_TO_JUDGE = 256
+_PLATEAU = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,4 +63,6 @@ class Moments:
     def tail(self) -> float:
         """The largest tail index, among the components whose extremes sway the variance."""
         sways = 500 * self.peaks[:, -1] ** 2 > self.squares
+        if self.count > _FEWEST_TO_JUDGE:  # So many at one height are a rare event's, and not a long tail's.
+            sways &= self.peaks[:, -_PLATEAU] < 0.9 * self.peaks[:, -1]
         return max((tail_index(peaks[-self.count // 16 :]) for peaks in self.peaks[sways]), default=0.0)
