@@ -146,3 +146,37 @@ def test_a_rare_escape_after_the_last_event():
     plain = eg.Process({"x": -1.0}, **parts).first_passage("x >= 1")["mean"].item()
     kicked = eg.Process({"x": -1.0}, events=[eg.Event({"x": -1.1}, at=1)], **parts).first_passage("x >= 1")
     assert kicked["mean"].item() == pytest.approx(plain, rel=2e-3)
+
+
+def relaxing(names, start):
+    return eg.Process(
+        dict.fromkeys(names, start), drift={each: f"-{each}" for each in names}, noise=dict.fromkeys(names, 1)
+    )
+
+
+@pytest.mark.parametrize("names", ["xy", "xyz"])
+def test_a_point_start_is_shown_beside_much_later_laws(names):
+    law = relaxing(names, 1.0).evolve([0, 0.5, 1])
+    assert law.attrs["error"] < 1e-3
+    np.testing.assert_allclose(law.ergode.total(), 1, atol=1e-4)
+    np.testing.assert_allclose(law.ergode.mean("x"), np.exp(-law["time"]), atol=1e-3)
+
+
+def test_a_start_with_edges_stays_sharp_beside_later_laws():
+    law = relaxing("xy", eg.Uniform(0, 0.3)).evolve([0, 0.02, 2])
+    first = law.ergode.marginal("x").isel(time=0)
+    low, high = (np.clip(first["x"] + side * first["x_width"] / 2, 0, 0.3) for side in (-1, 1))
+    np.testing.assert_allclose(first * first["x_width"], (high - low) / 0.3, atol=1e-9)
+
+
+def test_many_short_steps_in_time_keep_the_total():
+    law = relaxing("xy", eg.Normal(1, 0.05)).evolve([0, 1, 2])
+    np.testing.assert_allclose(law.ergode.total(), 1, atol=1e-4)
+
+
+@pytest.mark.parametrize(("turn", "noise", "goal"), [(0.3, 0.7, 2), (0.7, 0.5, 1.5), (1.1, 1.5, 3)])
+def test_a_passage_across_a_jump_in_the_drift(turn, noise, goal):
+    model = eg.Process({"x": 0.0}, drift={"x": f"-sign(x - {turn})"}, noise={"x": noise})
+    exact = turn + noise**2 * np.expm1(2 * (goal - turn) / noise**2) - (goal - turn)
+    passage = model.first_passage(f"x >= {goal}")
+    assert passage["mean"].item() == pytest.approx(exact, rel=passage.attrs["error"])

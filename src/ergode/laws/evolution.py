@@ -34,13 +34,16 @@ def evolve(request: Request, times: np.ndarray) -> Law:
 def _in_stages(request: Request, times: np.ndarray) -> Law:
     """In several dimensions, cells that suit both a narrow early law and a broad late one are too many."""
     if len(request.model.spatial) < 2 or request.grid or len(times[times > request.since]) < 2:
-        return _on_fixed_cells(request, times)
-    laws = [_on_fixed_cells(request, group) for group in _stages(request, times)]
+        return _on_fixed_cells(Domain(request), times)
+    stages = [(Domain(request), group) for group in _stages(request, times)]
+    laws = [_on_fixed_cells(domain, group) for domain, group in stages]
     if len(laws) == 1:
         return laws[0]
     most = most_result_cells(len(laws[0].edges), len(times)) if laws[0].edges else 0
     edges = {name: covering([law.edges[name] for law in laws], most) for name in laws[0].edges}
-    law = stacked([law.redrawn(edges) for law in laws])
+    opening = _opening(stages[0][0], edges, times)
+    laws[0] = replace(laws[0], masses=laws[0].masses[len(opening) :])
+    law = stacked([*opening, *(law.redrawn(edges) for law in laws)])
     return replace(law, lost=max(each.lost for each in laws), error=max(each.error for each in laws))
 
 
@@ -52,13 +55,13 @@ def _stages(request: Request, times: np.ndarray) -> list[np.ndarray]:
         np.subtract(*np.quantile(each, [0.84, 0.16], axis=0)) for each in request.scout(samples).values()
     ]
     sizes = np.log(np.array(spreads)[(np.array(spreads) > 0).all(axis=1)]).sum(axis=0)
-    growth = np.interp(np.log(np.maximum(waits, samples[0])), np.log(samples), np.maximum.accumulate(sizes))
+    waits = np.maximum(waits, waits[waits > 0][0])  # A point start alone would be refined without end.
+    growth = np.interp(np.log(waits), np.log(samples), np.maximum.accumulate(sizes))
     stages = ((growth[-1] - growth) // _STAGE_GROWTH).astype(int)
     return np.split(times, np.flatnonzero(np.diff(stages)) + 1)
 
 
-def _on_fixed_cells(request: Request, times: np.ndarray) -> Law:
-    domain = Domain(request)
+def _on_fixed_cells(domain: Domain, times: np.ndarray) -> Law:
     domain.require_start()
     domain.survey(times)
     if domain.closes_in:
@@ -162,6 +165,17 @@ def _close_in(domain: Domain, times: np.ndarray) -> None:
         _require_bounded(domain)
 
 
+def _opening(domain: Domain, edges: dict[str, np.ndarray], times: np.ndarray) -> list[Law]:
+    """The start, if it is asked for, drawn on the result's own cells, since interpolating it would ring."""
+    request, names = domain.request, domain.model.spatial
+    if times[0] != request.since or len(times) == 1 or not names:
+        return []
+    coarse = zip(names, domain.axes(domain.levels[0]), strict=True)
+    axes = [Axis.between(edges.get(name, axis.edges), axis.ends) for name, axis in coarse]
+    law, _ = _solve(request, axes, Scheme(False, 32), request.accuracy, times[:1], lambda law: law)
+    return [law.reduced(edges, request.counted)]
+
+
 def _refined(domain: Domain, times: np.ndarray, coarsest: Law | None = None) -> Law:
     request, model = domain.request, domain.model
     edges, order = domain.result_edges(len(times)), 4 if domain.is_smooth else 2
@@ -170,12 +184,7 @@ def _refined(domain: Domain, times: np.ndarray, coarsest: Law | None = None) -> 
     def reduce(law: Law) -> Law:
         return law.reduced(edges, request.counted)
 
-    # A point start is drawn on the result's own cells, since interpolating it would ring.
-    opening = []
-    if times[0] == request.since and len(times) > 1 and model.spatial:
-        coarse = zip(model.spatial, domain.axes(domain.levels[0]), strict=True)
-        axes = [Axis.between(edges.get(name, axis.edges), axis.ends) for name, axis in coarse]
-        opening = [_solve(request, axes, Scheme(False, 32), request.accuracy, times[:1], reduce)[0]]
+    opening = _opening(domain, edges, times)
 
     def solve(level: int) -> Law:
         if coarsest and level == domain.levels[0]:

@@ -23,6 +23,7 @@ _MOST_WAITS = 2048
 _BASIS_ENTRIES = 4e7
 _FEW_STATES, _FEW_DENSE, _FEW_JUMPS = 100, 200, 200
 _ROUNDING = 1e-16
+_ROUNDED_MASS, _LENIENCE = 1e-8, 100  # Rounding alone may change the total by more than a tight tolerance.
 _ABOVE_UNDERFLOW = 1e-140  # Added to every state, since arithmetic on subnormal tails is many times slower.
 _TRIFLING_COST, _PER_ORTHOGONALISED = 2e-3, 2e-6
 _UNIFORM_ADVANTAGE, _UNIFORM_LEGS, _LEG_JUMPS = 2.2, 4, 400
@@ -174,7 +175,9 @@ def _project(solve: Solver, law: np.ndarray, waits: np.ndarray, tolerance: float
         exhausted = length < 1e-14
         if exhausted or count in _IMPLICIT_SIZES:
             weights = norm * _resolvent_weights(reduced[:count, :count], waits)
-            converged = _converged(weights, known, known.sum(axis=1), law.sum(), tolerance, exhausted)
+            with np.errstate(all="ignore"):
+                leaks = (weights @ known.sum(axis=1) - law.sum()) / _LENIENCE
+            converged = _converged(weights, known, leaks, tolerance, exhausted)
             if exhausted or converged == len(waits):
                 break
         basis[count] = vector / length
@@ -182,12 +185,12 @@ def _project(solve: Solver, law: np.ndarray, waits: np.ndarray, tolerance: float
 
 
 def _converged(
-    weights: np.ndarray, basis: np.ndarray, sums: np.ndarray, mass: float, tolerance: float, exact: bool
+    weights: np.ndarray, basis: np.ndarray, leaks: np.ndarray, tolerance: float, exact: bool
 ) -> int:
     """How many of the first laws hardly use the last vectors, and keep their mass."""
     with np.errstate(all="ignore"):
         unused = 0.0 if exact else np.abs(weights[:, -2:]) @ np.abs(basis[-2:]).sum(axis=1)
-        good = unused + np.abs(weights @ sums - mass) / 100 < tolerance
+        good = unused + np.abs(leaks) < tolerance
     return len(good) if good.all() else int(good.argmin())
 
 
@@ -220,6 +223,7 @@ def _explicit(
     most = int(np.clip(_BASIS_ENTRIES / len(law), 30, 64))
     reach = most**2 / (10 * operator.fastest + 1e-300)
     product, room = operator.product(1.0, 0.0), np.empty((most + 1, len(law)))
+    lenience = min(1 + _ROUNDED_MASS / tolerance, _LENIENCE)  # The steps are many, and their leaks add up.
     uniform_step = functools.cache(lambda: operator.product(1 / operator.fastest, 1.0))
     while now < times[-1]:
         jumps = 2 * operator.fastest * (times[-1] - now)
@@ -231,7 +235,9 @@ def _explicit(
             if len(stops) < _MOST_WAITS and stops[-1] < now + reach < times[-1]:
                 stops = np.append(stops, now + reach)
             weights = norm * _stepped_weights(reduced, stops - now)
-            converged = _converged(weights, basis, sums, law.sum(), tolerance, exact)
+            with np.errstate(all="ignore"):
+                leaks = (weights @ sums - law.sum()) / lenience
+            converged = _converged(weights, basis, leaks, tolerance, exact)
             reach = min(reach, stops[-1] - now) * (1.25 if converged == len(stops) else 0.75)
             if converged > len(stops) / 2:
                 break

@@ -1,6 +1,7 @@
 """Graded grids that can be refined smoothly, and the cell sizes that a law calls for."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,8 +107,14 @@ def covering(grids: list[np.ndarray], most: int) -> np.ndarray:
     return np.interp(np.linspace(0, counts[-1], min(round(counts[-1]), most) + 1), counts, cuts)
 
 
-def subdivided(stretches: list[np.ndarray], cells: int, ends: tuple[End, End]) -> Axis:
-    """With this many cells to a block, whose widths vary smoothly, as extrapolation to zero width needs."""
+def subdivided(
+    stretches: list[np.ndarray], cells: int, ends: tuple[End, End], breaks: Sequence[float] = ()
+) -> Axis:
+    """With this many cells to a block, whose widths vary smoothly, as extrapolation to zero width needs.
+
+    Each of the `breaks` that ends a stretch lies midway between two nodes. A drift that jumps there would
+    otherwise be misplaced by a share of a cell, which is an error of first order.
+    """
     part = np.arange(cells) / cells
     # A cubic B-spline, with the blocks' edges for control points, is smooth and always rises.
     kernel = np.array(
@@ -120,5 +127,8 @@ def subdivided(stretches: list[np.ndarray], cells: int, ends: tuple[End, End]) -
         pieces.append(np.append(edges[0], (edges[:-1, None] + offsets @ kernel / 6).ravel()[1:]))
     edges = np.concatenate([*pieces, stretches[-1][-1:]])
     centres = edges[:-1] + np.diff(edges) / 2
+    for edge in np.flatnonzero(np.isin(edges[1:-1], breaks)) + 1:
+        gap = np.abs(centres[edge - 1 : edge + 1] - edges[edge]).min()
+        centres[edge - 1 : edge + 1] = edges[edge] - gap, edges[edge] + gap
     # The rates treat a node as holding the probability up to halfway to its neighbours.
     return Axis(np.concatenate([edges[:1], (centres[1:] + centres[:-1]) / 2, edges[-1:]]), centres, ends)

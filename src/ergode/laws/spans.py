@@ -32,6 +32,7 @@ class Span:
         self._anchors = self.goals
         if given is None:
             self._anchors = np.union1d(self.goals, landmarks.thresholds(self.name, model.equations.dynamics))
+        self._breaks = [each for each in self._anchors if model.noisy[number] and each not in self.goals]
         self.sizes, self._fixed, self.needed = _NOWHERE, _NOWHERE, np.empty(0)
         self.reach = [max(given[0], self.walls[0]), min(given[1], self.walls[1])] if given else [0.0, 0.0]
         # The narrowest and the widest standard deviation that the law shows, for choosing the result's cells.
@@ -257,7 +258,7 @@ class Span:
                     plan,
                     meshes.blocks(low, high, self.sizes | self._fixed | ripples, self._anchors),
                 )
-            return meshes.subdivided(self._blocks[1], level, self.ends)
+            return meshes.subdivided(self._blocks[1], level, self.ends, self._breaks)
         if not len(self.goals):
             return Axis.between(np.linspace(low, high, given_cells + 1), self.ends)
         pad = np.where(np.isin(self.reach, self.goals), self.length / 8, 0.0) * [-1, 1]
