@@ -47,9 +47,10 @@ def test_what_renewal_cannot_mend_is_flagged():
     with pytest.warns(eg.AccuracyWarning, match="No noise reaches '(level|slope)', so 3,000 particles"):
         TREND.filter(TREND.simulate(range(1000), rng=1), 3000, 1)
     growth = eg.DiscreteProcess(
-        {"n": eg.Uniform(0.01, 0.1), "r": eg.Uniform(0, 0.3)}, {"n": "n + r*n*(1 - n)"}
+        {"n": eg.Uniform(0.01, 0.1), "r": eg.Uniform(0, 0.3), "bias": 0.0},
+        {"n": "n + r*n*(1 - n)", "bias": "Normal(bias, 1e-4)"},
     )
-    model = eg.StateSpace(growth, {"y": "Normal(n, 0.01)"})
+    model = eg.StateSpace(growth, {"y": "Normal(n + bias, 0.01)"})
     with pytest.warns(eg.AccuracyWarning, match="No noise reaches|collapsed"):
         model.filter(model.simulate(range(60), rng=1), 3000, 1)
 
@@ -203,3 +204,50 @@ def test_ctrl_c_stops_a_long_filter():
     spent = time.process_time()
     time.sleep(0.3)
     assert time.process_time() - spent < 0.15
+
+
+def test_an_ode_with_unknown_rates_against_a_grid():
+    drift, times = {"x": "r*x*(1 - x/k)"}, np.arange(1, 31.0)
+    starts = {"x": 10.0, "r": "exp(Uniform(-3, 1))", "k": eg.Uniform(100, 5000)}
+    model = eg.StateSpace(eg.Process(starts, drift=drift), {"y": "Poisson(x)"})
+
+    def curve(rate, size):
+        return size / (1 + (size / 10 - 1) * np.exp(-rate * times))
+
+    y = np.random.default_rng(0).poisson(curve(0.4, 1000))
+    logs, sizes = np.meshgrid(np.log(0.4) + np.linspace(-0.06, 0.06, 61), np.linspace(940, 1060, 61))
+    paths = curve(np.exp(logs).reshape(-1, 1), sizes.reshape(-1, 1))
+    weights = np.exp(eg.Poisson(paths).logpdf(y).sum(axis=1))
+    total, weights = np.log(weights.sum() * 0.002 / 4 * 2 / 4900), weights / weights.sum()
+    means = weights @ paths
+    sds = np.sqrt(weights @ (paths - means) ** 2)
+    data = {"time": times, "y": y}
+    for found, rows in ((model.filter(data, rng=1), [-1]), (model.smooth(data, rng=1), slice(None))):
+        error = found["ess"].values[-1] ** -0.5
+        assert error < 0.07
+        assert found["log_likelihood"] == pytest.approx(total, abs=4 * error)
+        assert (abs(found["x_mean"].values - means) < 4 * error * sds)[rows].all()
+        np.testing.assert_allclose(found["x_sd"].values[rows], sds[rows], rtol=4 * error)
+
+
+@pytest.mark.filterwarnings("ignore::ergode.AccuracyWarning")
+@pytest.mark.parametrize(
+    ("start", "is_possible"),
+    [("Poisson(3)/2", lambda z: z % 0.5 == 0), ("exp(Uniform(-2, 0))", lambda z: z <= 1)],
+)
+def test_a_constant_keeps_to_the_values_of_its_start(start, is_possible):
+    hidden = eg.DiscreteProcess({"x": 0.0, "z": start}, {"x": "Normal(z, 1)"})
+    y = np.random.default_rng(0).normal(1.25, 1, 300)
+    assert is_possible(eg.StateSpace(hidden, {"y": "Normal(x, 0.5)"}).filter(y, 2000, 1)["z_particles"]).all()
+
+
+def test_a_path_that_skips_steps_keeps_its_rows_and_can_be_continued():
+    hidden = eg.DiscreteProcess({"x": 0.0}, {"x": "Normal(0.9*x + 1, 1)"})
+    model = eg.StateSpace(hidden, {"y": "Normal(x, 1)"})
+    path = model.simulate(range(0, 40, 2), rng=1)
+    whole = model.filter(np.column_stack([path["y"].values[0], np.full(20, np.nan)]).ravel())
+    later = model.filter(path.isel(time=slice(10, None)), after=model.filter(path.isel(time=slice(10))))
+    np.testing.assert_allclose(later["x_mean"], whole["x_mean"].values[20::2])
+    assert model.smooth(path)["time"].equals(path["time"])
+    with pytest.raises(ValueError, match="skip steps"):
+        eg.StateSpace(hidden, {"y": "Normal(x, 1)"}, reset="x").filter(path)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import special
 
@@ -74,6 +74,7 @@ UNIT = series(eg.models.ornstein_uhlenbeck(1, 0, 1, 0), np.arange(200) / 4)
 
 @settings(derandomize=True, max_examples=25, deadline=None)
 @given(st.integers(-12, 12), st.integers(-9, 9), st.sampled_from([0, 1, -1e3, 1e6]))
+@example(-6, 1, 1e6)  # The start's wrong drift is as large as its noise.
 def test_units_and_offsets_do_not_matter(size, pace, offset):
     model, scale, time = eg.models.ornstein_uhlenbeck(1, 0, 1), 10.0**size, 10.0**pace
     plain = model.fit(UNIT).params
@@ -130,3 +131,15 @@ def test_fits_on_several_threads_agree_and_leave_the_warning_filters_alone():
         for fit in pool.map(lambda _: model.fit(data, rng=1), range(4)):
             pd.testing.assert_frame_equal(fit.params, model.fit(data, rng=1).params)
     assert warnings.filters == filters
+
+
+@pytest.mark.parametrize("last", [[0, 0, 0], [0.2, 0, 0]], ids=["absorbing", "recurrent"])
+def test_one_endless_gap_in_a_panel(last):
+    chain = eg.ContinuousChain([[0, 0.3, 0.05], [0.1, 0, 0.4], last])
+    visits = chain.simulate([0, 1, 2.5, 4], paths=400, rng=1).to_dataframe().reset_index()
+
+    def with_gap(length):
+        rows = pd.DataFrame({"path": 999, "time": [0, length], "state": [0, 2]})
+        return chain.fit(pd.concat([visits, rows]), "path").params
+
+    pd.testing.assert_frame_equal(with_gap(1e9), with_gap(140), rtol=1e-3)

@@ -68,7 +68,7 @@ def read_data(
     optional: Iterable[str] = (),
 ) -> Data:
     """Check a DataFrame, a dict of arrays, one simulated path or, for one required column, a bare series."""
-    index, table = _table(_with_every_step(data) if discrete else data, required)
+    index, table = _table(data, required)
     for name in required:
         if name not in table:
             raise ValueError(f"The data have no column {name!r}. {choices(name, table)}")
@@ -87,15 +87,21 @@ def read_data(
     return Data(index, columns, _clock(index, origin, time_unit))
 
 
-def _with_every_step(data: Any) -> Any:
-    """The times of a simulated path are steps and no mere labels, so those that it skipped are gaps."""
-    if not (isinstance(data, xr.Dataset) and "seed" in data.attrs and data.sizes.get("time", 0) > 1):
+def with_every_step(data: Any, latest: Any = None) -> Any:
+    """The times of a simulated path are steps and no mere labels, so those that it skipped are gaps.
+
+    `latest` labels the row that came before these.
+    """
+    if not (isinstance(data, xr.Dataset) and "seed" in data.attrs and data.sizes.get("time", 0)):
         return data
     times = data["time"].values
-    if times.dtype.kind != "i" or times[-1] - times[0] < len(times):
+    if times.dtype.kind != "i" or (np.diff(times) <= 0).any():
         return data
-    require_memory(64.0 * (times[-1] - times[0]), "Record the path at shorter gaps.")
-    return data.reindex(time=np.arange(times[0], times[-1] + 1))
+    first = min(latest + 1, times[0]) if isinstance(latest, np.integer) else times[0]
+    if times[-1] - first < len(times):
+        return data
+    require_memory(64.0 * (times[-1] - first), "Record the path at shorter gaps.")
+    return data.reindex(time=np.arange(first, times[-1] + 1))
 
 
 def _numbers_rows(index: pd.Index) -> bool:

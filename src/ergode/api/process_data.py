@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ergode.api.data import Data, read_data
+from ergode.api.data import Data, read_data, with_every_step
 from ergode.api.fit import Fit
 from ergode.api.model import Model
 from ergode.engine import graph
@@ -34,6 +34,7 @@ class _Observed:
         equations = system.equations
         discrete = isinstance(equations, DiscreteEquations)
         required, tables = equations.names * (len(equations.names) == 1), _series_in(data)
+        tables = list(map(with_every_step, tables)) if discrete else tables
         self._tables = [
             read_data(each, required, discrete, **clock, optional=equations.names) for each in tables
         ]

@@ -213,8 +213,9 @@ class StateSpace:
         terms, variables = solver.filter(rows, levels, after)
         total = _total(terms, rows, solver, 0.0 if after is None else float(after["log_likelihood"]))
         variables |= {"log_likelihood": ((), total), "row_log_likelihood": ("time", terms)}
-        return _dataset(
-            variables, labels.index, solver.attrs | reading.progress(labels, rows), solver.coordinates(levels)
+        attrs = solver.attrs | reading.progress(labels, rows)
+        return reading.at_given_rows(
+            _dataset(variables, labels.index, attrs, solver.coordinates(levels)), data
         )
 
     def smooth(
@@ -231,7 +232,8 @@ class StateSpace:
         levels = levels_of(quantiles)
         terms, variables = solver.smooth(rows, levels)
         variables["log_likelihood"] = ((), _total(terms, rows, solver))
-        return _dataset(variables, labels.index, solver.attrs, solver.coordinates(levels))
+        result = _dataset(variables, labels.index, solver.attrs, solver.coordinates(levels))
+        return reading.at_given_rows(result, data)
 
     def forecast(
         self,

@@ -1,5 +1,6 @@
 """Answer a state-space model's questions exactly, where it is linear and Gaussian."""
 
+import math
 from collections.abc import Sequence
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
@@ -23,11 +24,12 @@ class KalmanSolver(Solver):
 
     def _run(self, rows: Rows, start: Any = None, keep: bool = False) -> tuple[Matrices, kalman.Beliefs]:
         space = self.space
-        matrices = self._model.matrices(space._parameters, space.hidden._system.buffers, rows)
+        with np.errstate(all="ignore"):
+            matrices = self._model.matrices(space._parameters, rows)
+            mean, covariance = start or self._model.start(space._parameters)
         observed = np.column_stack([rows.columns[name] for name in space.observed])
-        mean, covariance = start or self._model.start(space._parameters)
         beliefs = kalman.run_filter(matrices, observed, mean, covariance, keep)
-        if np.isnan(beliefs.terms[row := int(np.isfinite(beliefs.terms).argmin())]):
+        if math.isnan(beliefs.terms[row := int(np.isfinite(beliefs.terms).argmin())]):
             raise space._observations.error(
                 space._parameters, rows, row, dict.fromkeys(space.hidden.variables, 0.0)
             )

@@ -15,6 +15,7 @@ from ergode.engine.expression import Expression
 from ergode.engine.generator import resolve_seed
 from ergode.errors import ModelError, choices
 from ergode.filtering import summaries
+from ergode.filtering.aiming import aimed_filter, can_aim
 from ergode.filtering.observations import Hidden, Rows, seen
 from ergode.filtering.particles import ParticleFilter, Settings
 from ergode.filtering.renewal import unreached
@@ -89,7 +90,12 @@ class ParticleSolver(Solver):
         if self.options.particles is None and not rows.earlier and unreached(self.hidden):
             count = min(max(_PARTICLES_A_ROW * len(rows), _PARTICLES), _MOST_BY_DEFAULT)
             changes["particles"] = self.attrs["particles"] = count
-        self._run = run = ParticleFilter(self.hidden, rows, replace(self.settings, **changes), *given)
+        settings = replace(self.settings, **changes)
+        if can_aim(self.hidden, rows, settings):
+            self._run = run = aimed_filter(self.hidden, rows, settings)
+            self.attrs["threshold"] = run.settings.threshold
+        else:
+            self._run = run = ParticleFilter(self.hidden, rows, settings, *given)
         planned = {} if run.plan is None else run.plan.settings
         self.attrs |= {"scheme" if name == "method" else name: value for name, value in planned.items()}
         return run

@@ -50,8 +50,14 @@ class Problem:
         return not (self.space._is_chain or self.space._in_steps)
 
     def log_likelihood(self, values: Mapping[str, Any], **changes: Any) -> float:
-        solver = solver_for(self.space.with_params(**values), replace(self.options, **changes))
-        return total_of(solver.terms(self.rows))
+        if self.options.particles:
+            space, options = self.space.with_params(**values), replace(self.options, **changes)
+        else:  # An exact solver reads only these, and a whole model would cost more than a short filter.
+            space, options = (
+                self.space._with(_parameters=self.space._parameters.updated(values)),
+                self.options,
+            )
+        return total_of(solver_for(space, options).terms(self.rows))
 
     def require_possible(self) -> None:
         terms = solver_for(self.space, self.options).terms(self.rows)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ergode.api.data import Data, as_index, read_data
+from ergode.api.data import Data, as_index, read_data, with_every_step
 from ergode.checks import increasing_times
 from ergode.engine.runner import require_memory
 from ergode.errors import warn
@@ -28,7 +28,13 @@ def data_rows(
             raise ValueError("The earlier filter stopped at an impossible row, so it cannot be continued.")
         earlier, last = int(after.attrs["rows"]), float(after.attrs["last_time"])
         origin, time_unit = after.attrs.get("origin"), after.attrs.get("time_unit")
-    table = read_data(data, [*observations.names, *observations.covariates], discrete, origin, time_unit)
+    whole = with_every_step(data, None if after is None else after["time"].values[-1]) if discrete else data
+    if whole is not data and space.reset:
+        raise ValueError(
+            "These data skip steps, so they count over several, but a filter resets after each step. "
+            "Simulate every step, or make one step of the model as long as a row."
+        )
+    table = read_data(whole, [*observations.names, *observations.covariates], discrete, origin, time_unit)
     times = table.times + earlier if discrete and earlier else table.times
     if earlier and times[0] <= last:
         raise ValueError(
@@ -44,6 +50,12 @@ def progress(table: Data, rows: Rows) -> dict[str, Any]:
     if table.clock is not None and table.clock.unit is not None:
         return attrs | {"origin": str(table.clock.origin), "time_unit": f"{table.clock.unit.value}ns"}
     return attrs if table.clock is None else attrs | {"origin": table.clock.origin}
+
+
+def at_given_rows(result: xr.Dataset, data: Any) -> xr.Dataset:
+    """Without the steps that a simulated path skipped."""
+    is_longer = isinstance(data, xr.Dataset) and data.sizes["time"] < result.sizes["time"]
+    return result.sel(time=data["time"].values) if is_longer else result
 
 
 def coordinate(times: Any) -> Any:

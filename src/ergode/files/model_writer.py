@@ -40,7 +40,7 @@ def _document(model: Any) -> dict[str, Any]:
     if hasattr(model, "_matrix"):
         return {"chain": _chain(model)}
     if hasattr(model, "hidden"):
-        seen = {"observe": model._observe, "reset": model.reset, "covariates": model._observations.covariates}
+        seen = {"observe": model._observe, "reset": model.reset, "covariates": list(model.covariates)}
         return _document(model.hidden) | {"params": _params(model._parameters), **seen}
     if not hasattr(model, "_description"):
         raise ValueError(f"A {type(model).__name__} has no model file. Give a process, chain or StateSpace.")

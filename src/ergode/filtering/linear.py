@@ -13,7 +13,7 @@ from ergode.engine.expression import Expression, cast, symbol, where
 from ergode.engine.runner import require_memory
 from ergode.errors import ModelError
 from ergode.filtering.observations import Observations, Rows
-from ergode.filtering.structure import Linear, linear_forms
+from ergode.filtering.structure import Linear, Prepared, linear_forms
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.equations import Equations
 from ergode.formulas.parameters import Parameters
@@ -58,16 +58,22 @@ class _Part:
                 copies.setdefault(each.payload, []).append((*place, each.arguments[0].payload))
                 del self._entries[place]
         self._copies = {name: np.transpose(places) for name, places in copies.items()}
+        self._fixed = np.zeros((1, *self._shape))
+        for place in [place for place, each in self._entries.items() if each.is_constant]:
+            self._fixed[0, *place] = self._entries.pop(place).payload
+        self._formulas = Prepared(list(self._entries.values()))
 
     def evaluate(self, values: Mapping[str, Any]) -> np.ndarray:
-        count = max((np.size(values[name]) for name in self.symbols), default=1)
-        require_memory(24.0 * count * math.prod(self._shape), "Filter the rows in parts, with after=.")
-        table = np.zeros((count, *self._shape))
+        """It must not be changed."""
+        if not (self._entries or self._copies):
+            return self._fixed
+        count = max([getattr(values[name], "size", 1) for name in self.symbols], default=1)
+        if count > 1:
+            require_memory(24.0 * count * self._fixed.size, "Filter the rows in parts, with after=.")
+        table = self._fixed.repeat(count, axis=0)
         for name, (rows, columns, indices) in self._copies.items():
             table[:, rows, columns] = values[name][indices]
-        for (row, column), value in zip(
-            self._entries, graph.evaluate(self._entries.values(), values), strict=True
-        ):
+        for (row, column), value in zip(self._entries, self._formulas(values), strict=True):
             table[:, row, column] = value
         return table
 
@@ -125,8 +131,9 @@ class LinearModel:
             return
         self._move = _Table([equations.drift.get(name, cast(0.0)) for name in names], names, "the drift")
         factors = [equations.noise.factors.get(name, {}) for name in names]
-        self._diffusion = [equations.noise.covariance(*pair) for pair in itertools.product(factors, repeat=2)]
-        if "t" in self._move.symbols or graph.symbols_in(*self._diffusion) & {"t", *names}:
+        diffusion = [equations.noise.covariance(*pair) for pair in itertools.product(factors, repeat=2)]
+        self._diffusion = Prepared(diffusion)
+        if "t" in self._move.symbols or graph.symbols_in(*diffusion) & {"t", *names}:
             raise NotLinearError("the drift changes with time, or the noise with time or the state")
 
     def start(self, parameters: Parameters) -> tuple[np.ndarray, np.ndarray]:
@@ -135,12 +142,8 @@ class LinearModel:
         self._require_finite([mean, loadings], list(self._equations.start.values()), parameters, np.zeros(1))
         return mean[0], loadings[0] @ loadings[0].T
 
-    def matrices(self, parameters: Parameters, buffers: Mapping[str, Any], rows: Rows) -> Matrices:
-        """`buffers` are those of the hidden system, which hold its correlations."""
-        if self._discrete:
-            which, *moves = self._steps(parameters, rows)
-        else:
-            which, *moves = self._flows(parameters, {**parameters.at(0.0), **buffers}, rows)
+    def matrices(self, parameters: Parameters, rows: Rows) -> Matrices:
+        which, *moves = (self._steps if self._discrete else self._flows)(parameters, rows)
         # The last move is for the first row of all, before which nothing is reset.
         moves[0][:-1] *= self._kept
         slopes, offsets, loadings = self._seen.evaluate(self._observations.values(parameters, rows))
@@ -161,9 +164,10 @@ class LinearModel:
         moves[0][-1] = np.eye(size)
         return [which, *moves]
 
-    def _flows(self, parameters: Parameters, values: Mapping[str, Any], rows: Rows) -> list[np.ndarray]:
+    def _flows(self, parameters: Parameters, rows: Rows) -> list[np.ndarray]:
+        values = parameters.at(0.0) | self._equations.noise.buffers(parameters.at(0.0))
         slopes, offsets, _ = self._move.evaluate(values)
-        diffusion = np.reshape(graph.evaluate(self._diffusion, values), slopes.shape)
+        diffusion = np.reshape(self._diffusion(values), slopes.shape)
         self._require_finite(
             [slopes, offsets, diffusion], self._equations.flow_terms, parameters, np.zeros(1)
         )
@@ -179,7 +183,7 @@ class LinearModel:
         self, tables: list[np.ndarray], terms: list[Term], parameters: Parameters, times: np.ndarray
     ) -> None:
         for table in tables:
-            if not np.isfinite(table).all():
+            if np.count_nonzero(np.isfinite(table)) < table.size:
                 time = times[np.argwhere(~np.isfinite(table))[0, 0]]
                 values = {**dict.fromkeys(self._equations.names, 1.0), **parameters.at(time)}
                 cause = next(filter(None, (term.complaint(values) for term in terms)), "a formula overflows")

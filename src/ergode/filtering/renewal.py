@@ -12,7 +12,7 @@ import numpy as np
 
 from ergode.distributions import distribution_of
 from ergode.engine import graph
-from ergode.engine.expression import cast, symbol
+from ergode.engine.expression import Expression, cast, symbol
 from ergode.filtering.observations import Hidden
 from ergode.filtering.stages import starts_given
 from ergode.filtering.structure import draws_in, linear_forms
@@ -46,16 +46,20 @@ def _reached(sources: Iterable[str], inputs: Mapping[str, set[str]]) -> set[str]
     return found
 
 
+def noisy(equations: Equations) -> list[str]:
+    """The variables that have a noise of their own."""
+    drawn = (name for name, term in equations.updates if has_draws([term.expression]))
+    return [*equations.noise.factors, *drawn, *(name for jump in equations.jumps for name in jump.change)]
+
+
 def _unreached(equations: Equations) -> dict[str, bool]:
     """The variables that are random only by way of the start, and whether each is constant."""
     inputs = _inputs(equations)
-    drawn = (name for name, term in equations.updates if has_draws([term.expression]))
-    jumping = (name for jump in equations.jumps for name in jump.change)
-    noisy = _reached([*equations.noise.factors, *drawn, *jumping], inputs)
+    reached = _reached(noisy(equations), inputs)
     unknown = _reached(
         (name for name, term in equations.start.items() if has_draws([term.expression])), inputs
     )
-    return {name: name not in inputs for name in equations.variables if name in unknown - noisy}
+    return {name: name not in inputs for name in equations.variables if name in unknown - reached}
 
 
 def _effective_values(values: np.ndarray, weights: np.ndarray) -> float:
@@ -69,6 +73,15 @@ def _is_linear(equations: Equations, names: Collection[str]) -> bool:
     formulas = [each for name, each in equations.drift.items() if name in names]
     formulas += [term.expression for name, term in equations.updates if name in names]
     return linear_forms(formulas, {*map(symbol, names)}.__contains__) is not None
+
+
+def _has_atoms(starts: list[Expression]) -> bool:
+    """Whether single values may have a chance of their own."""
+    return any(
+        distribution_of(each).is_whole if each.operation == "draw" else has_draws([each])
+        for each in graph.walk(starts)
+        if each.operation in ("draw", "where", "floor", "ceil", "rint", "trunc", "floor_divide")
+    )
 
 
 def unreached(hidden: Hidden) -> dict[str, bool]:
@@ -90,8 +103,10 @@ class Renewal:
 
     @functools.cached_property
     def is_possible(self) -> bool:
-        """Nonlinear dynamics keep the particles on a curved surface, which a normal step would leave."""
-        return bool(self.names) and _is_linear(self._hidden.system.equations, self.names)
+        """A normal step would leave the curved surface of nonlinear dynamics, or a start's few values."""
+        equations = self._hidden.system.equations
+        starts = [equations.start[name].expression for name in self.names]
+        return bool(self.names) and _is_linear(equations, self.names) and not _has_atoms(starts)
 
     @property
     def can_be_given(self) -> bool:
@@ -110,9 +125,12 @@ class Renewal:
         system = self._hidden.system
         low, high = system.ends.get(name, (-np.inf, np.inf))
         start = system.equations.start[name].expression
-        if self._constant[name] and start.operation == "draw" and len(draws_in(start)) == 1:
-            ends = graph.evaluate(map(cast, distribution_of(start).support()), system.values())
-            return max(low, ends[0]), min(high, ends[1])
+        if self._constant[name] and len(draws := draws_in(start)) == 1:
+            (draw,) = draws
+            support = np.array(graph.evaluate(map(cast, distribution_of(draw).support()), system.values()))
+            ends = graph.evaluate([start], system.values() | {draw.payload: support})[0]
+            if ends.min() <= values.min() and values.max() <= ends.max():  # Or the formula turns round.
+                return max(low, ends.min()), min(high, ends.max())
         return max(low, 0.0) if values.min() > 0 else low, min(high, 0.0) if values.max() < 0 else high
 
     def renew(self, values: np.ndarray, row: int) -> None:
@@ -125,7 +143,7 @@ class Renewal:
         self._errors += self._error_of(own.var(axis=1), distinct)
         others = [at for name, at in self._cells.items() if name not in {*self.names, *self._hidden.reset}]
         cloud = np.vstack(
-            [*(_opened(each, *pair) for each, pair in zip(own, ends, strict=True)), values[others]]
+            [*(opened(each, *pair) for each, pair in zip(own, ends, strict=True)), values[others]]
         )
         generator, size = np.random.default_rng([*self._key, row]), len(own)
         for members in _clusters(cloud[:size], np.arange(cloud.shape[1])):
@@ -134,7 +152,7 @@ class Renewal:
             )
             cloud[:size, members] = _stirred(cloud[:, members], size, width, generator)
         for name, each, before, pair in zip(self.names, cloud, own, ends, strict=False):
-            values[self._cells[name]] = _closed(each, *pair) if np.ptp(before) else before
+            values[self._cells[name]] = closed(each, *pair) if np.ptp(before) else before
 
     def _error_of(self, variances: np.ndarray, distinct: float) -> np.ndarray:
         lasting = (variances > 0) & [self._constant[name] for name in self.names]
@@ -152,7 +170,7 @@ class Renewal:
         return np.sqrt(self._errors * variances + 1 / _effective_values(own, weights)) * ~settled
 
 
-def _opened(values: np.ndarray, low: float, high: float) -> np.ndarray:
+def opened(values: np.ndarray, low: float, high: float) -> np.ndarray:
     """On a scale without ends."""
     if np.isinf([low, high]).all():
         return values
@@ -160,7 +178,7 @@ def _opened(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.where(np.isfinite(low), above, 0.0) - np.where(np.isfinite(high), below, 0.0)
 
 
-def _closed(points: np.ndarray, low: float, high: float) -> np.ndarray:
+def closed(points: np.ndarray, low: float, high: float) -> np.ndarray:
     with np.errstate(over="ignore"):
         if np.isfinite([low, high]).all():
             return low + (high - low) / (1 + np.exp(-points))

@@ -14,7 +14,7 @@ from ergode.engine.streams import Stream
 from ergode.filtering.loop import Record
 from ergode.filtering.observations import BACKWARD, key_for
 from ergode.filtering.particles import ParticleFilter
-from ergode.filtering.renewal import representatives
+from ergode.filtering.renewal import noisy, representatives
 from ergode.filtering.resampling import resample
 from ergode.filtering.stages import steps_of, transition_density
 from ergode.paths.kernels import cached
@@ -38,6 +38,10 @@ class History(NamedTuple):
 def smooth(run: ParticleFilter, record: Record) -> History:
     """By the best method for the model. Each yields the weights of one row, from the last back."""
     equations, weights = run.hidden.system.equations, np.empty_like(record.weights)
+    if run.settings.threshold == 0 and not noisy(
+        equations
+    ):  # Each particle is a whole path, so any lag serves.
+        return History("adaptive lag", record.values, np.broadcast_to(record.weights[-1], weights.shape))
     walled = any(walls.confines for walls in equations.walls.values())
     names = [name for name in equations.names if name not in run.settings.known]
     density = (

@@ -1,7 +1,8 @@
 """What can be read from the form of a random formula: whether it is linear, and its density."""
 
 import math
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,50 @@ import numpy as np
 from ergode.distributions import Normal, distribution_of
 from ergode.distributions.special import LOG_ROOT_TWO_PI
 from ergode.engine import graph
-from ergode.engine.expression import Expression, cast, where
+from ergode.engine.expression import FLOAT, Expression, cast, where
 from ergode.engine.functions import exp, isnan, log, multiply_add, total
 from ergode.engine.lanes import Variable
 from ergode.formulas.examples import has_draws
 
 # The coefficient of each unknown, and under None the rest.
 Linear = dict[Expression | None, Expression]
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "exp": np.exp,
+}
+
+
+class Prepared:
+    """`graph.evaluate` with the order of work settled once, which is most of the cost of a small formula."""
+
+    def __init__(self, formulas: Sequence[Expression]) -> None:
+        self._formulas, nodes = formulas, list(graph.walk(formulas))
+        places = {each: place for place, each in enumerate(nodes)}
+        self._known = [np.float64(each.payload) if each.is_constant else None for each in nodes]
+        self._symbols = [(places[each], each.payload) for each in nodes if each.operation == "symbol"]
+        computed = [each for each in nodes if each.arguments]
+        self._is_plain = all(each.operation in _OPERATORS and each.kind is FLOAT for each in computed)
+        self._steps = [
+            (places[each], _OPERATORS[each.operation], [places[argument] for argument in each.arguments])
+            for each in computed * self._is_plain
+        ]
+        self._results = [places[each] for each in formulas]
+
+    def __call__(self, values: Mapping[str, Any]) -> list[Any]:
+        if not self._is_plain:
+            return graph.evaluate(self._formulas, values)
+        known = self._known.copy()
+        for place, name in self._symbols:
+            known[place] = np.float64(values[name])
+        for place, function, arguments in self._steps:
+            known[place] = function(*map(known.__getitem__, arguments))
+        return [known[place] for place in self._results]
 
 
 def draws_in(*roots: Expression) -> set[Expression]:

@@ -54,7 +54,7 @@ def _summary(run: ParticleFilter, values: np.ndarray, weights: np.ndarray, level
 
 def smoothed(run: ParticleFilter, levels: np.ndarray) -> tuple[str, Summary]:
     """The method and its findings. The run's `ess` becomes the smoother's."""
-    given = run.renewal.can_be_given
+    given = run.renewal.can_be_given and run.settings.threshold > 0
     run.settings = replace(run.settings, renews=given)
     record = run.run(keep=not given)
     run.hidden.observations.require_possible(run.terms, run.rows, by_particles=True)

@@ -54,6 +54,24 @@ class _Sizes:
         self.slopes = [derivatives(self.changes, {score: 1.0}) for score in self.scores]
 
 
+class _Passenger:
+    """Given the others, it changes by `slopes` times their changes, plus a drift and a noise of its own.
+
+    The `trend` is for slopes that are taken halfway along a step.
+    """
+
+    def __init__(self, part: Part) -> None:
+        others, (*ties, own) = part.steered, part.covariance[-1]
+        root, self.name = cholesky(others.covariance), part.names[-1]
+        self.slopes = [cast(each) for each in solve_upper(root, solve_lower(root, ties))]
+        bends = (
+            dot([derivative(slope, name) for name in others.names], row)
+            for slope, row in zip(self.slopes, others.covariance, strict=True)
+        )
+        self.trend = part.drift[-1] - dot(self.slopes, others.drift) - total(bends) / 2
+        self.variance = own - dot(self.slopes, ties)
+
+
 def _oriented(matrix: Matrix, sides: Vector) -> Matrix:
     return [
         [each if i == j else dot([each], [sides[i] * sides[j]]) for j, each in enumerate(row)]
@@ -67,7 +85,7 @@ class _Place:
     def __init__(self, kernel: "BridgeKernel", point: Vector, time: Expression, step: Expression) -> None:
         part, self._sizes, self._trends = kernel.part, kernel.sizes, kernel.trends
         self._values = {**kernel.parameters.loads(), **kernel.parameters.load_pieces(time), "t": time}
-        self._values |= dict(zip(part.names, point, strict=True))
+        self._values |= kernel.by_move | dict(zip(part.names, point, strict=True))
         self._sides, distances = [cast(1.0)] * len(point), {}
         for axis, name in enumerate(part.names):
             if (walls := part.walls.get(name)) is not None and not walls.confines:
@@ -91,6 +109,7 @@ class _Place:
             slopes[axis][axis] += drift[axis] * rise
             drift[axis] *= share
             sides[axis] *= share
+        self._shares = sides
         self.drift = [side * each for side, each in zip(self._sides, drift, strict=True)]
         self.slopes, self.covariance = _oriented(slopes, self._sides), _oriented(covariance, sides)
         self.rates = self.bind([each.rate for each in kernel.sizes])
@@ -99,13 +118,16 @@ class _Place:
         named = {f"score {number}": score for number, score in enumerate(scores)}
         return graph.substitute(expressions, self._values | named)
 
+    def carry(self, slopes: Sequence[Expression], change: Vector) -> Expression:
+        return dot(self.bind(slopes), [side * each for side, each in zip(self._sides, change, strict=True)])
+
     def bend(self, left: Expression) -> Vector:
         """The acceleration of the flow, damped where it would not last for the time that is left."""
         damping = 1 / (1 + total(dot(row, row) for row in self.slopes) * (left * left / 10))
         trends = self.bind(self._trends)
         return [
             dot([dot(row, self.drift) + dot([trend], [side])], [damping])
-            for row, trend, side in zip(self.slopes, trends, self._sides, strict=True)
+            for row, trend, side in zip(self.slopes, trends, self._shares, strict=True)
         ]
 
     def jump(self, sizes: _Sizes, scores: Vector) -> tuple[Vector, Matrix]:
@@ -142,6 +164,7 @@ class _Path:
         self._kernel, self._sign = kernel, sign
         self._state = [Variable(each) for each in kernel.start]
         self._log_weight, self._jacobian = Variable(0.0), Variable(1.0)
+        self._carried = [Variable(0.0) for _ in range(2 if kernel.passenger else 0)]
 
     def _place(self, time: Expression, step: Expression) -> tuple[_Place, Vector]:
         point = [each.value for each in self._state]
@@ -170,6 +193,20 @@ class _Path:
             self._jacobian.value *= maximum(1 - place.slopes[axis][axis] * (length / 2), 0.0)
         loops = total(dot(place.slopes[i][:i], [row[i] for row in place.slopes]) for i in range(size))
         loss = total([*place.rates, dot([loops], [length / 4])])
+        if (passenger := self._kernel.passenger) is not None:
+            # Two points with the mean and the spread of the path over the step.
+            spreads = [
+                sqrt(each * each / 12 + dot(row, row) * (length / 6))
+                for each, row in zip(change, root, strict=True)
+            ]
+            self._carried[0].value += place.carry(passenger.slopes, change)
+            for sign in (1, -1):
+                point = [each + sign * spread for each, spread in zip(middle, spreads, strict=True)]
+                rates = _Place(self._kernel, point, time + length / 2, length).bind(
+                    [passenger.trend, passenger.variance]
+                )
+                for moment, rate in zip(self._carried, rates, strict=True):
+                    moment.value += rate * (length / 2)
         self._move(change, dot(noise, noise) * (-0.5 / length) - dot([loss], [length]))
 
     def step(self, time: Expression, length: Expression, steps: Expression, normals: Vector) -> None:
@@ -190,6 +227,9 @@ class _Path:
         place, remainder = self._place(time + length / 2, length)
         root = cholesky(place.covariance)
         self._advance(time, length, root, remainder)
+        if self._carried:
+            miss, variance = self._kernel.ride - self._carried[0].value, self._carried[1].value
+            self._log_weight.value -= (miss * miss / variance + log(variance)) / 2 + _HALF_LOG_TWO_PI
         return self._log_weight.value + log(self._jacobian.value / determinant(root))
 
     def step_before_jumps(
@@ -240,14 +280,20 @@ class BridgeKernel:
     The weight is the density of the move together with having the jumps that "counts" lists.
     """
 
+    by_move: dict[str, Expression]
     start: Vector
     end: Vector
     last_bend: Vector
     horizon: Expression
+    # The passenger's change.
+    ride: Expression
 
-    def __init__(self, part: Part, parameters: Parameters) -> None:
+    def __init__(self, part: Part, parameters: Parameters, own_buffers: Sequence[str] = ()) -> None:
+        """`own_buffers` are symbols that have a value for each move."""
+        self.passenger, part = _Passenger(part) if part.has_passenger else None, part.steered
         self.part, self.parameters, self.sizes = part, parameters, [_Sizes(leap) for leap in part.jumps]
         self.is_smooth = is_smooth(part.drift, part)
+        self._own_buffers = own_buffers
         self.trends = derivatives(part.drift, {"t": 1.0})
         self.slopes = [
             [dot([derivative(each, name)], [1.0 * self.is_smooth]) for name in part.names]
@@ -260,6 +306,10 @@ class BridgeKernel:
             self.start, self.end = (
                 [Buffer(name)[move + i * count] for i in range(size)] for name in ("start", "end")
             )
+            self.by_move = {name: Buffer(name)[move] for name in self._own_buffers}
+            if self.passenger:
+                first, last = (Buffer(name)[move + size * count] for name in ("start", "end"))
+                self.by_move[self.passenger.name], self.ride = first, last - first
             time, length = Buffer("time")[move], Buffer("length")[move]
             self.horizon, self._stream = time + length, Stream(Buffer("rows", np.int64)[move])
             self.last_bend = _Place(self, self.end, self.horizon, length).bend(length)
@@ -282,10 +332,10 @@ class BridgeKernel:
         checks = [determinant(cholesky(place.covariance)) > 0, *map(isfinite, place.drift)]
         return all_of([*checks, *(rate >= 0 for rate in place.rates), *(each == each for each in densities)])
 
-    def _normals(self, size: int) -> tuple[Vector, Vector, Vector]:
+    def normals(self, size: int) -> list[Vector]:
         """For two half steps, and for the whole step that they make."""
         first, second = zip(*(self._stream.normal_pair() for _ in range(size)), strict=True)
-        return first, second, [(a + b) * math.sqrt(0.5) for a, b in zip(first, second, strict=True)]
+        return [first, second, [(a + b) * math.sqrt(0.5) for a, b in zip(first, second, strict=True)]]
 
     def _sample(self, time: Expression) -> list[list[Expression]]:
         coarse, fine = ([_Path(self, sign) for sign in (1.0, -1.0)] for _ in range(2))
@@ -297,7 +347,7 @@ class BridgeKernel:
             now, left, (first, second, whole) = (
                 time + step * length,
                 1.0 * (steps - step),
-                self._normals(size),
+                self.normals(size),
             )
             for path in fine:
                 path.step(now, length / 2, 2 * left, first)
@@ -324,7 +374,7 @@ class BridgeKernel:
             wait = (self.horizon - time) * (1 - exp(-self._stream.exponential() / left))
             length = wait / steps
             with span(0, steps) as step:
-                now, (first, second, whole) = time + step * length, self._normals(len(self.part.names))
+                now, (first, second, whole) = time + step * length, self.normals(len(self.part.names))
                 for path, other in zip(fine, coarse, strict=True):
                     path.step_before_jumps(now, length / 2, ahead, first)
                     path.step_before_jumps(now + length / 2, length / 2, ahead, second)

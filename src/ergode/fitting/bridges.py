@@ -4,11 +4,10 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import special
 
 from ergode.engine import graph
 from ergode.engine.expression import symbol
@@ -16,7 +15,7 @@ from ergode.engine.functions import log
 from ergode.engine.kernel import Kernel
 from ergode.engine.runner import Runner
 from ergode.engine.streams import keys
-from ergode.fitting.coordinates import is_smooth
+from ergode.fitting.coordinates import is_smooth, placed
 from ergode.fitting.transitions import Formula, Moves, NoDensityError, Part, Route, Setting
 from ergode.fitting.triangles import cholesky, determinant, dot, solve_lower
 
@@ -31,7 +30,7 @@ _MOST_TERMS, _MOST_STEPS = 400, 256
 _keys = functools.lru_cache(maxsize=256)(keys)
 
 
-class _Term(NamedTuple):
+class Term(NamedTuple):
     """A share of the density: so many jumps of each kind, toward one image of the end beyond the walls."""
 
     counts: tuple[int, ...]
@@ -59,8 +58,8 @@ class Bridges(Route):
         if part.jumps:
             self._terms = self._pruned(setting, 1e-12)
 
-    def _all_terms(self, setting: Setting) -> list[_Term]:
-        part, moves = self._part, self._placed(self._moves, setting)[0]
+    def _all_terms(self, setting: Setting) -> list[Term]:
+        part, moves = self._part, placed(self._part, self._moves, setting)[0]
         rates = graph.evaluate([leap.rate for leap in part.jumps], setting.at(part.names, moves))
         expected = np.nan_to_num([np.max(rate * moves.length, initial=0) for rate in rates]).clip(
             0, _MOST_TERMS
@@ -72,7 +71,7 @@ class Bridges(Route):
         pairs = itertools.product(
             itertools.islice(counts, _MOST_TERMS + 1), itertools.product(*self._images())
         )
-        return [_Term(*pair, np.arange(len(moves.rows)), self._moves) for pair in pairs]
+        return [Term(*pair, np.arange(len(moves.rows)), self._moves) for pair in pairs]
 
     def _images(self) -> Iterator[list[tuple[int, int]]]:
         """For each variable: whether the end is mirrored, as a sign, and by how many periods it is moved."""
@@ -86,16 +85,7 @@ class Bridges(Route):
                 is_open = walls.low.equals(-math.inf) or walls.high.equals(math.inf)
                 yield list(itertools.product((1, -1), [0] if is_open else range(-2, 3)))
 
-    def _placed(self, moves: Moves, setting: Setting) -> tuple[Moves, Any]:
-        """The moves in the part's coordinates, and the log of the Jacobian at their ends."""
-        start, end, jacobian, powers = moves.start.copy(), moves.end.copy(), 0.0, self._part.powers
-        for name, power in zip(powers, setting.numbers(list(powers.values())), strict=True):
-            axis = self._part.names.index(name)
-            jacobian -= power * np.log(end[axis])
-            start[axis], end[axis] = special.boxcox([start[axis], end[axis]], 1 - power)
-        return moves._replace(start=start, end=end), jacobian
-
-    def _mirror(self, end: np.ndarray, term: _Term, setting: Setting) -> None:
+    def _mirror(self, end: np.ndarray, term: Term, setting: Setting) -> None:
         for row, name, (sign, turns) in zip(end, self._part.names, term.image, strict=True):
             if (sign, turns) != (1, 0):
                 walls = self._part.walls[name]
@@ -103,22 +93,27 @@ class Bridges(Route):
                 row[:] = row if sign > 0 else 2 * (low if np.isfinite(low) else high) - row
                 row += turns and turns * (high - low) * (1 if walls.wraps else 2)
 
-    def _samples_of(self, term: _Term) -> int:
+    def _samples_of(self, term: Term) -> int:
         return math.ceil(self._samples * term.effort)
 
-    def _cost(self, term: _Term) -> int:
+    def _cost(self, term: Term) -> int:
         """For one move."""
         return 6 * self._samples_of(term) * (self._steps + 1) * (1 + 3 * sum(term.counts)) * len(term.image)
 
     def _work(self) -> int:
         return sum(self._cost(term) * len(term.among) for term in self._terms)
 
-    def _weigh(self, term: _Term, setting: Setting, batch: int) -> np.ndarray:
-        count, jumps = len(term.among), sum(term.counts)
-        logs, (moves, jacobian) = np.empty((2, count)), self._placed(term.moves, setting)
+    def _weigh(self, term: Term, setting: Setting, batch: int) -> np.ndarray:
+        moves, jacobian = placed(self._part, term.moves, setting)
         self._mirror(moves.end, term, setting)
+        return jacobian + self._launch(self._kernel, term._replace(moves=moves), setting.buffers, batch)
+
+    def _launch(self, kernel: Kernel, term: Term, buffers: Mapping[str, Any], batch: int) -> np.ndarray:
+        """The term's log densities by whole and by half steps."""
+        count, jumps, moves = len(term.among), sum(term.counts), term.moves
+        logs = np.empty((2, count))
         arguments: dict[str, Any] = {
-            **setting.buffers,
+            **buffers,
             **moves._asdict(),
             "counts": np.array(term.counts, float),
             "jumps": jumps,
@@ -131,7 +126,7 @@ class Bridges(Route):
         }
 
         def launch(first: int, last: int) -> None:
-            self._kernel.launch(arguments | {"first": first, "last": last}, 4)
+            kernel.launch(arguments | {"first": first, "last": last}, 4)
 
         runner, work = Runner(progress=False), count * self._cost(term)
         if work < 2 * _WORK_PER_CHUNK:
@@ -142,12 +137,14 @@ class Bridges(Route):
                     launch, count, 8 * math.ceil(count / 8 / min(2 * runner.workers, work // _WORK_PER_CHUNK))
                 )
             )
-        return logs + (jacobian + jumps * np.log(moves.length) - sum(math.lgamma(n + 1) for n in term.counts))
+        return logs + (jumps * np.log(moves.length) - sum(math.lgamma(n + 1) for n in term.counts))
+
+    def _weighed_terms(self, setting: Setting, batch: int) -> list[np.ndarray]:
+        return [self._weigh(term, setting, batch) for term in self._terms]
 
     def log_densities(self, setting: Setting, batch: int = 0) -> np.ndarray:
         logs = np.full((2, len(self.rows)), -np.inf)
-        for term in self._terms:
-            weighed = self._weigh(term, setting, batch)
+        for term, weighed in zip(self._terms, self._weighed_terms(setting, batch), strict=True):
             logs[:, term.among] = (
                 weighed if len(self._terms) == 1 else np.logaddexp(logs[:, term.among], weighed)
             )
@@ -158,7 +155,7 @@ class Bridges(Route):
         # Without a limit, a search would seek out parameters at which the whole steps break down.
         return np.where(logs[1] == -np.inf, -np.inf, logs[1] + np.tanh(logs[1] - logs[0]))
 
-    def _pruned(self, setting: Setting, negligible: float) -> list[_Term]:
+    def _pruned(self, setting: Setting, negligible: float) -> list[Term]:
         """Each term only for the moves to which it adds something."""
         logs = np.array([self._weigh(term, setting, 0)[1] for term in self._terms])
         shares = np.nan_to_num(np.exp(logs - np.logaddexp.reduce(logs)), nan=1.0)

@@ -7,7 +7,8 @@ from scipy import special
 
 from ergode.distributions import Poisson
 from ergode.filtering.linear import accumulated
-from ergode.fitting.transitions import Constants, Moves, Route, Setting
+from ergode.filtering.structure import Prepared
+from ergode.fitting.transitions import Moves, Route, Setting
 
 # From this value of hypot(order, argument), four terms of Debye's series are right to about 1e-10.
 _DEBYE_RADIUS = 80.0
@@ -52,13 +53,13 @@ def log_scaled_bessel(order: float, argument: np.ndarray) -> np.ndarray:
 class SquareRoot(Route):
     """dx = (level + slope x) dt + sqrt(variance x) dW, whose law is a noncentral chi-square."""
 
-    def __init__(self, moves: Moves, coefficients: Constants) -> None:
+    def __init__(self, moves: Moves, coefficients: Prepared) -> None:
         self.rows, self._length, self._coefficients = moves.rows, _lengths(moves), coefficients
         self._start, self._end = np.sqrt(moves.start[0]), np.sqrt(moves.end[0])
         self._log_ratio, self._from_zero = np.log(self._end / self._start), np.flatnonzero(self._start == 0)
 
     def log_densities(self, setting: Setting) -> np.ndarray:
-        level, slope, variance = self._coefficients(setting)
+        level, slope, variance = self._coefficients(setting.values())
         if not (level > 0 and variance > 0):
             return np.full(len(self.rows), np.nan)
         order, scale = 2 * level / variance - 1, 2 / variance / accumulated(slope, self._length)
@@ -79,7 +80,7 @@ class NormalJumps(Route):
     `coefficients` are the drift, the variance, the rate, and the mean and the variance of a jump.
     """
 
-    def __init__(self, moves: Moves, coefficients: Constants, logged: bool) -> None:
+    def __init__(self, moves: Moves, coefficients: Prepared, logged: bool) -> None:
         self.rows, self._coefficients = moves.rows, coefficients
         start, end = moves.start[0], moves.end[0]
         self._change = np.log(end / start) if logged else end - start
@@ -87,7 +88,7 @@ class NormalJumps(Route):
         self._length = _lengths(moves)
 
     def log_densities(self, setting: Setting) -> np.ndarray:
-        drift, variance, rate, jump_mean, jump_variance = self._coefficients(setting)
+        drift, variance, rate, jump_mean, jump_variance = self._coefficients(setting.values())
         expected, residual = rate * self._length, self._change - drift * self._length
         result = np.full(len(self.rows), -np.inf)
         if not (0 <= expected.max() < _MOST_JUMPS / 2 and variance + jump_variance > 0):
@@ -117,11 +118,11 @@ class NormalJumps(Route):
 class Arrivals(Route):
     """One kind of jump. `coefficients` are its rate and its size."""
 
-    def __init__(self, moves: Moves, coefficients: Constants) -> None:
+    def __init__(self, moves: Moves, coefficients: Prepared) -> None:
         self.rows, self._moves, self._coefficients = moves.rows, moves, coefficients
 
     def log_densities(self, setting: Setting) -> np.ndarray:
-        rate, size = self._coefficients(setting)
+        rate, size = self._coefficients(setting.values())
         steps = (self._moves.end[0] - self._moves.start[0]) / size
         count = np.rint(steps)
         return np.where(abs(steps - count) < 1e-6, Poisson(rate * self._moves.length).logpdf(count), -np.inf)

@@ -1,16 +1,20 @@
 """Coordinates in which a noise that is a power of its variable becomes even (Lamperti's transform).
 
 Bridges are far more accurate there. For a noise x^p it is Box and Cox's (x^(1 - p) - 1) / (1 - p).
+For sqrt(x (1 - x / top)) it is an arcsine, which begins as that of sqrt(x) does.
 """
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from scipy import special
+
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol, where
-from ergode.engine.functions import exp, expm1, log, log1p, maximum, minimum
-from ergode.fitting.transitions import Leap, Part
+from ergode.engine.functions import exp, expm1, log, log1p, maximum, minimum, sqrt
+from ergode.fitting.transitions import Leap, Moves, Part, Setting
 from ergode.formulas.parts import Reflecting
 from ergode.formulas.walls import Walls
 
@@ -61,12 +65,32 @@ def is_smooth(formulas: Sequence[Expression], part: Part) -> bool:
     return True
 
 
-def _coordinate(value: Expression, power: Expression) -> Expression:
+def placed(part: Part, moves: Moves, setting: Setting) -> tuple[Moves, Any]:
+    """The moves in a flattened part's coordinates, and the log of the Jacobian at their ends."""
+    both, jacobian = np.array([moves.start, moves.end]), 0.0
+    for name, power in zip(part.powers, setting.numbers(list(part.powers.values())), strict=True):
+        values, top = both[:, part.names.index(name)], part.tops.get(name)
+        if top is None:
+            jacobian -= power * np.log(values[1])
+            values[:] = special.boxcox(values, 1 - power)
+        else:
+            jacobian -= np.log(values[1] * (1 - values[1] / top)) / 2
+            values[:] = 2 * top**0.5 * np.arcsin(np.sqrt(values / top)) - 2
+    return moves._replace(start=both[0], end=both[1]), jacobian
+
+
+def _coordinate(value: Expression, power: Expression, top: float | None) -> Expression:
+    if top is not None:
+        return 2 * top**0.5 * np.arcsin(sqrt(value / top)) - 2
     return where(power == 1, log(value), expm1((1 - power) * log(value)) / (1 - power))
 
 
-def _variable(coordinate: Expression, power: Expression) -> tuple[Expression, Expression]:
-    """The variable, and its power."""
+def _variable(coordinate: Expression, power: Expression, top: float | None) -> tuple[Expression, Expression]:
+    """The variable, and its slope."""
+    if top is not None:
+        angle = (1 + coordinate / 2) / top**0.5
+        root = top**0.5 * np.sin(angle)
+        return root * root, root * np.cos(angle)
     if power.equals(0.5):
         root = 1 + coordinate / 2
         return root * root, root
@@ -74,16 +98,16 @@ def _variable(coordinate: Expression, power: Expression) -> tuple[Expression, Ex
     return exp(logarithm), exp(power * logarithm)
 
 
-def flattened(part: Part, powers: Mapping[str, Expression]) -> Part:
+def flattened(part: Part, powers: Mapping[str, Expression], tops: Mapping[str, float]) -> Part:
     """The same process, with the named variables standing for their new coordinates."""
     values: dict[str, Any] = {}
     slopes, walls = [cast(1.0)] * len(part.names), dict(part.walls)
     for name, power in powers.items():
-        values[name], scale = _variable(symbol(name), power)
+        values[name], scale = _variable(symbol(name), power, tops.get(name))
         slopes[part.names.index(name)] = 1 / scale
         walls.pop(name, None)
         if power.equals(0.5):  # Under a square root, 0 can be reached and left again.
-            walls[name] = Walls(Reflecting, cast(-2.0), cast(math.inf))
+            walls[name] = Walls(Reflecting, cast(-2.0), cast(math.pi * tops.get(name, math.inf) ** 0.5 - 2))
     drift = graph.substitute(part.drift, values)
     covariance = [graph.substitute(row, values) for row in part.covariance]
     jumps = [
@@ -92,11 +116,12 @@ def flattened(part: Part, powers: Mapping[str, Expression]) -> Part:
     ]
     for name, power in powers.items():
         axis = part.names.index(name)
-        drift[axis] = (drift[axis] - power / 2 * covariance[axis][axis] / values[name]) * slopes[axis]
+        bend = power / values[name] - (power / (tops[name] - values[name]) if name in tops else 0.0)
+        drift[axis] = (drift[axis] - bend / 2 * covariance[axis][axis]) * slopes[axis]
         for changes in (leap.changes for leap in jumps if not leap.changes[axis].equals(0)):
-            changes[axis] = _coordinate(values[name] + changes[axis], power) - symbol(name)
+            changes[axis] = _coordinate(values[name] + changes[axis], power, tops.get(name)) - symbol(name)
     covariance = [
         [each if each.equals(0) else each * (slopes[i] * slopes[j]) for j, each in enumerate(row)]
         for i, row in enumerate(covariance)
     ]
-    return Part(part.names, drift, covariance, jumps, walls, powers)
+    return Part(part.names, drift, covariance, jumps, walls, powers, tops)

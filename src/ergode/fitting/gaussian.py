@@ -9,7 +9,8 @@ import numpy as np
 
 from ergode.filtering.linear import accumulated, integrated
 from ergode.filtering.observations import distinct_gaps
-from ergode.fitting.transitions import Constants, Record, Route, Setting
+from ergode.filtering.structure import Prepared
+from ergode.fitting.transitions import Record, Route, Setting
 
 _MOST_POOLED_LENGTHS = 64
 _LOG_TWO_PI = math.log(2 * math.pi)
@@ -22,7 +23,7 @@ class LinearGaussian(Route):
     """
 
     def __init__(
-        self, record: Record, coefficients: Constants, logged: Sequence[bool], discrete: bool
+        self, record: Record, coefficients: Prepared, logged: Sequence[bool], discrete: bool
     ) -> None:
         self._size, self._discrete, self._coefficients = len(logged), discrete, coefficients
         self._values = np.where(logged, np.log(abs(record.values.T)), record.values.T)
@@ -61,7 +62,7 @@ class LinearGaussian(Route):
         return pooled.mT
 
     def _laws(self, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
-        numbers, size = np.array(self._coefficients(setting)), self._size
+        numbers, size = np.array(self._coefficients(setting.values())), self._size
         drift, covariance = (
             numbers[: -size * size].reshape(size, -1),
             numbers[-size * size :].reshape(size, -1),
@@ -73,7 +74,7 @@ class LinearGaussian(Route):
 
     def log_likelihood(self, setting: Setting) -> float:
         if self._size == 1 and self._is_complete:
-            return self._of_one_variable(*self._coefficients(setting))
+            return self._of_one_variable(*self._coefficients(setting.values()))
         if self._pooled is None:
             return super().log_likelihood(setting)
         mean, spread = self._laws(setting)

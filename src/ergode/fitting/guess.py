@@ -20,7 +20,7 @@ from ergode.formulas.examples import has_draws
 
 _MOST_MOVES = 2000
 _ROUNDS = 3
-# A start is left alone if it predicts the mean square of the changes to within this factor.
+# A start is left alone if it predicts the spread and the size of the changes to within this factor.
 _PLAUSIBLE = 3.0
 
 
@@ -114,10 +114,8 @@ def guess(parts: Sequence[Moments], setting: Setting, free: Free) -> np.ndarray 
         return np.hstack([part.table(setting.updated(free.values(vector))) for part in parts])
 
     residual, variance = table(free.start)
-    if (
-        not (kept := variance > 0).any()
-        or 1 / _PLAUSIBLE < np.mean((residual**2 / variance)[kept]) < _PLAUSIBLE
-    ):
+    scores = (residual / np.sqrt(variance))[kept := variance > 0]
+    if not kept.any() or (scores.var() > 1 / _PLAUSIBLE and np.mean(scores**2) < _PLAUSIBLE):
         return None
     free = with_implied_bounds(parts, setting, free)
     weights = np.where(kept, variance**-0.5, 0.0)

@@ -13,7 +13,9 @@ _EM_STEPS, _MOST_ITERATIONS = 4, 3000
 # No rate is sought beyond so many jumps in the shortest gap, nor beyond what the longest leaves room for.
 _MOST_JUMPS_IN_SHORTEST, _MOST_POWERS = 1e4, 1e7
 # In units of log-likelihood.
-_TOLERANCE, _NEGLIGIBLE = 1e-11, 1e-4
+_TOLERANCE, _SETTLED, _NEGLIGIBLE = 1e-11, 1e-7, 1e-4
+# In median gaps.
+_LONG_GAP = 100.0
 
 
 _DOUBTS = (
@@ -99,8 +101,8 @@ def _named(labels: Sequence[str], mask: np.ndarray) -> str:
     return ", ".join(labels[link] for link in links[:8]) + " and others" * (len(links) > 8)
 
 
-def fit_rates(visits: Visits, links: Links, given: np.ndarray, labels: list[str]) -> Optimum:
-    """The `given` rates are a second start, if they explain the data better than a guess."""
+def _search(visits: Visits, links: Links, given: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """The log-likelihood, the rates and their limits. Good `given` rates are a second start."""
     likelihood = PanelLikelihood(visits, links)
     room = _MOST_POWERS / max(links.size, 20) / np.bincount(links.source)[links.source] / visits.length.max()
     highest = np.minimum(_MOST_JUMPS_IN_SHORTEST / visits.length.min(), room)
@@ -108,6 +110,24 @@ def fit_rates(visits: Visits, links: Links, given: np.ndarray, labels: list[str]
     value, rates = _climb(likelihood, guess, highest)
     if (given < highest).all() and likelihood(given).log_likelihood > likelihood(guess).log_likelihood:
         value, rates = max((value, rates), _climb(likelihood, given, highest), key=lambda each: each[0])
+    return value, rates, highest
+
+
+def _shortened(visits: Visits, longest: float) -> Visits:
+    return visits._replace(length=np.minimum(visits.length, longest))
+
+
+def fit_rates(visits: Visits, links: Links, given: np.ndarray, labels: list[str]) -> Optimum:
+    """A gap in which the chain settles is like any longer one, so rare long gaps are cut as short as that."""
+    longest = _LONG_GAP * np.quantile(visits.length, 0.5, weights=visits.copies, method="inverted_cdf")
+    while True:
+        value, rates, highest = _search(_shortened(visits, longest), links, given)
+        if longest >= visits.length.max():
+            break
+        if abs(PanelLikelihood(_shortened(visits, 2.1 * longest), links)(rates)[0] - value) < _SETTLED:
+            break
+        longest *= _LONG_GAP**0.5
+    likelihood = PanelLikelihood(_shortened(visits, longest), links)
     expected = likelihood(rates)
     is_zero = (rates * expected.exposure < 1e-5) & (expected.flow < 0.999 * expected.exposure)
     rates = np.where(expected.exposure > 0, rates * ~is_zero, given)

@@ -79,9 +79,11 @@ def estimate(routes: Sequence[Route], setting: Setting, free: Free) -> tuple[Opt
         "The transition density did not settle within the limit on work: its last refinement moved the "
         f"estimates by {shift:.2g} standard errors. Use rows closer in time, or fit a StateSpace.",
     )
-    values, variances = np.transpose([route.measured(setting.updated(optimum.values)) for route in routes])
+    near = setting.updated(optimum.values)
+    values, variances = np.transpose([route.measured(near) for route in routes])
     errors = {"last_shift": float(shift), "log_likelihood_stderr": float(np.sqrt(variances.sum()))}
     doubts = optimum.doubts + (unsettled if shift > 2 * _SETTLED else ())
+    doubts += tuple(doubt for route in routes for doubt in route.doubts(near))
     return replace(optimum, log_likelihood=values.sum(), doubts=doubts), errors
 
 

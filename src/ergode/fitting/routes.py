@@ -1,6 +1,7 @@
 """Choose, from a model's equations, the way to the transition density of each independent part."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -10,16 +11,17 @@ from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol
 from ergode.engine.functions import log1p, total
 from ergode.engine.kernel import Kernel
-from ergode.filtering.structure import linear_forms
+from ergode.filtering.structure import Prepared, linear_forms
 from ergode.fitting.bridge_kernel import BridgeKernel
-from ergode.fitting.bridges import Bridges, EulerStep
+from ergode.fitting.bridges import EulerStep
 from ergode.fitting.closed_forms import Arrivals, NormalJumps, SquareRoot
 from ergode.fitting.coordinates import exponent_in, flattened
 from ergode.fitting.counts import Counts
 from ergode.fitting.gaussian import LinearGaussian
 from ergode.fitting.recursion import Recursion
+from ergode.fitting.square_roots import CorrectedBridges, passenger_of, tops_of
 from ergode.fitting.steps import gaussian_moments, step_route
-from ergode.fitting.transitions import Constants, Leap, NoDensityError, Part, Record, Route, Setting
+from ergode.fitting.transitions import Leap, NoDensityError, Part, Record, Route, Setting
 from ergode.fitting.vanishing import with_grids
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.equations import Equations
@@ -101,12 +103,23 @@ def route_for(names: list[str], record: Record, setting: Setting, method: str | 
         if part.jumps or any(walls.confines for walls in part.walls.values()):
             raise NoDensityError("an Euler step has no jumps and no walls", "Leave out method.")
         return EulerStep(part, record.moves(), setting)
+    return _bridged_route(part, record, setting, seed)
+
+
+def _bridged_route(part: Part, record: Record, setting: Setting, seed: int) -> Route:
     _require_bridgeable(part)
-    powers = _noise_exponents(equations, part, record)
-    even = cached(equations.cache, (flattened, *names, None, *powers), lambda: flattened(part, powers))
+    equations, order = setting.equations, list(range(len(part.names)))
+    tops = tops_of(part, record.values[:, record.complete], setting)
+    powers = _noise_exponents(equations, part, record) | dict.fromkeys(tops, cast(0.5))
+    key = (flattened, *part.names, None, *powers, *tops.items())
+    even = cached(equations.cache, key, lambda: flattened(part, powers, tops))
+    if (axis := passenger_of(even, record.moves(), setting)) is not None:
+        order.append(order.pop(axis))
+        even = cached(equations.cache, (*key, axis), lambda: replace(even.among(order), has_passenger=True))
+        record = replace(record, values=record.values[order])
     kernel = cached(equations.cache, even, lambda: Kernel(BridgeKernel(even, setting.parameters)))
     return with_grids(
-        part, record.moves(), setting, lambda moves: Bridges(even, moves, kernel, setting, seed)
+        part, record.moves(), setting, lambda moves: CorrectedBridges(even, moves, kernel, setting, seed)
     )
 
 
@@ -120,15 +133,10 @@ def _noise_exponents(equations: Equations, part: Part, record: Record) -> dict[s
             for leap in part.jumps
             if not leap.changes[axis].equals(0)
         )
-        is_free = not (name in part.walls and part.walls[name].confines) and all(
-            each is cast(1.0) for each in leaps
-        )
-        if (
-            power is not None
-            and not (others or power.equals(0))
-            and is_free
-            and np.nanmin(record.values[axis]) > 0
-        ):
+        if power is None or others or power.equals(0) or (name in part.walls and part.walls[name].confines):
+            continue
+        suits_jumps = power.equals(0.5) or all(each is cast(1.0) for each in leaps)
+        if suits_jumps and np.nanmin(record.values[axis]) > 0:
             found[name] = power
     return found
 
@@ -199,7 +207,7 @@ def _discrete_route(
         has_noise = all(has_draws([formula]) for formula in formulas.values())
         if has_noise and not graph.symbols_in(*noise) & {*names, "t"}:
             return LinearGaussian(
-                record, Constants([*chain(*drift), *noise]), [False] * len(names), discrete=True
+                record, Prepared([*chain(*drift), *noise]), [False] * len(names), discrete=True
             )
     return step_route(formulas, record.moves(longest=1), setting, recursion)
 
@@ -217,7 +225,7 @@ def _closed_form(equations: Equations, part: Part) -> Callable[[Record], Route] 
         return None
     if 0.5 in orders:
         is_alone = len(names) == 1 and not part.jumps and not drift[0][1].equals(0)
-        coefficients = Constants([drift[0][1], drift[0][0], covariance[0][0]])
+        coefficients = Prepared([drift[0][1], drift[0][0], covariance[0][0]])
         return (lambda record: SquareRoot(record.moves(), coefficients)) if is_alone else None
     logged = [order == 1 for order in orders]
     for axis in np.flatnonzero(logged):
@@ -232,7 +240,7 @@ def _closed_form(equations: Equations, part: Part) -> Callable[[Record], Route] 
     if part.jumps:
         is_steady = len(names) == len(part.jumps) == 1 and drift[0][0].equals(0)
         return _with_jumps(part, drift[0][1], covariance[0][0], logged[0]) if is_steady else None
-    entries = Constants([entry for row in (*drift, *covariance) for entry in row])
+    entries = Prepared([entry for row in (*drift, *covariance) for entry in row])
     return (lambda record: LinearGaussian(record, entries, logged, discrete=False)) if any(factors) else None
 
 
@@ -263,11 +271,11 @@ def _with_jumps(
     if variance.equals(0) and not drift.equals(0):
         return None
     if variance.equals(0) and not has_draws([size]):
-        return lambda record: Arrivals(record.moves(), Constants([leap.rate, leap.changes[0]]))
+        return lambda record: Arrivals(record.moves(), Prepared([leap.rate, leap.changes[0]]))
     size = _log_of_one_plus(powers[1]) if logged else size
     if (moments := gaussian_moments([size])) is None:
         return None
-    coefficients = Constants([drift, variance, leap.rate, moments[0][0], moments[1][0][0]])
+    coefficients = Prepared([drift, variance, leap.rate, moments[0][0], moments[1][0][0]])
     return lambda record: NormalJumps(record.moves(), coefficients, logged)
 
 

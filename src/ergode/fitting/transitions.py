@@ -1,15 +1,14 @@
 """What the routes to a transition density share: the observed moves, the parameters, and one contract."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ergode.engine import graph
-from ergode.engine.expression import FLOAT, INT, Expression
+from ergode.engine.expression import INT, Expression
 from ergode.engine.kernel import Kernel
 from ergode.engine.lanes import Buffer, across, argument
 from ergode.filtering.structure import hoist
@@ -19,14 +18,6 @@ from ergode.formulas.walls import Walls
 from ergode.paths.kernels import cached
 
 USE_A_FILTER = "Describe how it is observed with StateSpace(model, observe=...), and fit that."
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negative": operator.neg,
-    "exp": np.exp,
-}
 
 
 class NoDensityError(ValueError):
@@ -115,33 +106,6 @@ class Setting:
         return np.array(graph.evaluate(constants, self._values), float)
 
 
-class Constants:
-    """`Setting.numbers` with the order of work settled once, which is most of the cost of a small formula."""
-
-    def __init__(self, constants: Sequence[Expression]) -> None:
-        self._constants, nodes = constants, list(graph.walk(constants))
-        places = {each: place for place, each in enumerate(nodes)}
-        self._known = [np.float64(each.payload) if each.is_constant else None for each in nodes]
-        self._symbols = [(places[each], each.payload) for each in nodes if each.operation == "symbol"]
-        computed = [each for each in nodes if each.arguments]
-        self._is_plain = all(each.operation in _OPERATORS and each.kind is FLOAT for each in computed)
-        self._steps = [
-            (places[each], _OPERATORS[each.operation], [places[argument] for argument in each.arguments])
-            for each in computed * self._is_plain
-        ]
-        self._results = [places[each] for each in constants]
-
-    def __call__(self, setting: Setting) -> list[Any]:
-        if not self._is_plain:
-            return list(setting.numbers(self._constants))
-        values, known = setting.values(), self._known.copy()
-        for place, name in self._symbols:
-            known[place] = np.float64(values[name])
-        for place, function, arguments in self._steps:
-            known[place] = function(*map(known.__getitem__, arguments))
-        return [known[place] for place in self._results]
-
-
 class Leap(NamedTuple):
     """A kind of jump, with a change for each variable of its `Part`."""
 
@@ -161,6 +125,21 @@ class Part:
     walls: Mapping[str, Walls]
     # For variables that stand for a Box-Cox coordinate of the data, the power of their noise.
     powers: Mapping[str, Expression] = field(default_factory=dict)
+    # For square roots that vanish again at a positive number, that number. Their coordinate is an arcsine.
+    tops: Mapping[str, float] = field(default_factory=dict)
+    # Whether no formula depends on the last variable, whose change is then normal given the others' paths.
+    has_passenger: bool = False
+
+    def among(self, axes: Sequence[int]) -> "Part":
+        """These variables, in this order, of a part without jumps."""
+        names, drift = [self.names[axis] for axis in axes], [self.drift[axis] for axis in axes]
+        covariance = [[self.covariance[i][j] for j in axes] for i in axes]
+        return replace(self, names=names, drift=drift, covariance=covariance, has_passenger=False)
+
+    @functools.cached_property
+    def steered(self) -> "Part":
+        """Without the passenger."""
+        return self.among(range(len(self.names) - 1)) if self.has_passenger else self
 
 
 class Route:
@@ -188,6 +167,10 @@ class Route:
     def measured(self, setting: Setting) -> tuple[float, float]:
         """The log-likelihood as precisely as one call can afford, and its Monte Carlo variance."""
         return self.log_likelihood(setting), 0.0
+
+    def doubts(self, setting: Setting) -> list[str]:
+        """What refining cannot show to be wrong."""
+        return []
 
 
 def _kernel(density: Expression, names: Sequence[str], parameters: Parameters) -> Kernel:

@@ -163,26 +163,26 @@ class _Grid:
         return np.log(np.maximum(sums, 1e-16)) - own.sum(axis=0) / 2
 
 
-def _line_of(part: Part, data: np.ndarray, setting: Setting) -> _Line | None:
-    """Between the nearest numbers where the noise vanishes for any parameters, if walls are only there."""
-    variance, walls = part.covariance[0][0], part.walls.get(part.names[0])
+def zeros_around(part: Part, axis: int, data: np.ndarray, setting: Setting) -> tuple[float, float] | None:
+    """The nearest numbers where a variable's noise vanishes for any parameters, if walls are only there."""
+    variance, walls = part.covariance[axis][axis], part.walls.get(part.names[axis])
     numbers = [float(each.payload) for each in graph.walk([variance]) if each.is_constant]
     candidates = np.array([0.0, *numbers, *np.negative(numbers)])
     moved = {name: value * (1 + np.pi * 1e-3) for name, value in setting.parameters.numbers.items()}
-    line = _Line(part, -math.inf, math.inf)
-    zeros = candidates[line.coefficients(candidates, setting.updated(moved))[1] == 0]
-    line = _Line(
-        part,
-        zeros[zeros <= data.min()].max(initial=-math.inf),
-        zeros[zeros >= data.max()].min(initial=math.inf),
-    )
+    point = dict(zip(part.names, data.mean(axis=1), strict=True)) | {part.names[axis]: candidates}
+    zeros = candidates[
+        graph.evaluate([variance], setting.updated(moved).values() | point)[0] + 0 * candidates == 0
+    ]
+    low = zeros[zeros <= data[axis].min()].max(initial=-math.inf)
+    high = zeros[zeros >= data[axis].max()].min(initial=math.inf)
     if (
         walls is not None
         and walls.confines
-        and (walls.wraps or [*setting.numbers([walls.low, walls.high])] != [*line[1:]])
+        and (walls.wraps or [*setting.numbers([walls.low, walls.high])] != [low, high])
     ):
         return None
-    return line if np.isfinite(line[1:]).any() else None
+    is_inside = low < data[axis].min() < data[axis].max() < high
+    return (low, high) if is_inside and np.isfinite([low, high]).any() else None
 
 
 class _Survey:
@@ -271,8 +271,5 @@ def with_grids(part: Part, moves: Moves, setting: Setting, bridged: Callable[[Mo
     """`bridged` gives the bridges for some moves. They take all, but for a lone diffusion with zeros."""
     if len(part.names) > 1 or part.jumps or "t" in graph.symbols_in(part.drift[0], part.covariance[0][0]):
         return bridged(moves)
-    data = np.append(moves.start, moves.end)
-    line = _line_of(part, data, setting) if len(data) else None
-    if line is None or not line.low < data.min() < data.max() < line.high:
-        return bridged(moves)
-    return _NearZeros(line, moves, setting, bridged)
+    ends = zeros_around(part, 0, np.hstack([moves.start, moves.end]), setting) if len(moves.rows) else None
+    return bridged(moves) if ends is None else _NearZeros(_Line(part, *ends), moves, setting, bridged)

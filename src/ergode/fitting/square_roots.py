@@ -1,0 +1,214 @@
+"""Bridges beside a zero of the noise, in a model with several variables, jumps or time dependence.
+
+Steps converge too slowly there for refinement to notice. But under a noise sqrt(x), with all else held still,
+x is a Cox-Ingersoll-Ross process. The same bridges on the same random numbers make nearly the same error in
+its density, which is known, so that error can be taken out.
+"""
+
+import copy
+import functools
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import special
+
+from ergode.engine import graph
+from ergode.engine.calculus import derivative
+from ergode.engine.expression import Expression, cast, symbol
+from ergode.engine.functions import log
+from ergode.engine.kernel import Kernel
+from ergode.fitting.bridge_kernel import BridgeKernel
+from ergode.fitting.bridges import Bridges, Term
+from ergode.fitting.coordinates import flattened, placed
+from ergode.fitting.transitions import Moves, Part, Setting
+from ergode.fitting.triangles import Vector, cholesky, determinant, dot
+from ergode.fitting.vanishing import zeros_around
+from ergode.formulas.parameters import Parameters
+
+# Near 0 is under so many times the variance of a move from 1. Beyond this order, the drift keeps paths away.
+_NEAR, _HIGHEST_ORDER = 2.5, 4.0
+# Bridges fail if the size of the noise changes by this many times itself over one sd of a move.
+_STEEP = 2.0
+
+
+def _held_symbols(width: int) -> list[str]:
+    return ["held level", "held slope", "held variance", *(f"held mix {axis}" for axis in range(width))]
+
+
+@functools.lru_cache(maxsize=16)
+def _noise_of(part: Part, axis: int) -> list[Expression]:
+    """A variable's variance, and its loadings on the normals that the bridges draw."""
+    return [
+        cast(each) for each in (part.covariance[axis][axis], *cholesky(part.covariance)[axis][: axis + 1])
+    ]
+
+
+class _HeldKernel(BridgeKernel):
+    """For a lone square root, whose noise is a mix of the normals that `width` variables would draw."""
+
+    def __init__(self, width: int) -> None:
+        (level, slope, variance), x = map(symbol, _held_symbols(0)), symbol("x")
+        part = Part(["x"], [level + slope * x], [[variance * x]], [], {})
+        super().__init__(flattened(part, {"x": cast(0.5)}, {}), Parameters({}), _held_symbols(width))
+
+    def normals(self, size: int) -> list[Vector]:
+        mix = list(self.by_move.values())[3:]
+        return [[dot(mix, each)] for each in super().normals(len(mix))]
+
+
+@functools.cache
+def _held_kernel(width: int) -> Kernel:
+    return Kernel(_HeldKernel(width))
+
+
+def _exact(start: np.ndarray, end: np.ndarray, length: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
+    """The log density of 2 sqrt(x). Without a drift away from it, 0 absorbs."""
+    level, slope, variance = coefficients
+    order, scale = 2 * level / variance - 1, 2 / (variance * length * special.exprel(slope * length))
+    kept, reached = np.sqrt(start * np.exp(slope * length)), np.sqrt(end)
+    bessel = special.ive(np.where(level > 0, order, -order), 2 * scale * kept * reached)
+    return np.log(scale * reached * bessel) - scale * (kept - reached) ** 2 + order * np.log(reached / kept)
+
+
+def tops_of(part: Part, data: np.ndarray, setting: Setting) -> dict[str, float]:
+    """For each noise that vanishes like a square root at 0 and at a number above the data, that number."""
+    found: dict[str, float] = {}
+    point = setting.values() | dict(zip(part.names, data.mean(axis=1), strict=True))
+    for axis, name in enumerate(part.names):
+        low, top = zeros_around(part, axis, data, setting) or (0.0, math.inf)
+        if low == 0 and top < math.inf:
+            beside = top * np.array([[1e-7, 1 - 1e-7], [2e-7, 1 - 2e-7]])
+            near, further = graph.evaluate([part.covariance[axis][axis]], point | {name: beside})[0]
+            found |= {name: float(top)} if np.allclose(further / near, 2, rtol=1e-3) else {}
+    return found
+
+
+def passenger_of(part: Part, moves: Moves, setting: Setting) -> int | None:
+    """A variable on which nothing depends and whose noise vanishes with another's, as a price's can.
+
+    The formulas are tried at and around the data, since a change of coordinates leaves factors that cancel.
+    """
+    roots = {name for name, power in part.powers.items() if power.equals(0.5)}
+    if not roots or part.jumps or not len(moves.rows):
+        return None
+    parameters, moves = setting.parameters, placed(part, moves, setting)[0]
+    point = setting.at(part.names, moves)
+    # A coupling may start at 0.
+    for name in (*parameters.numbers, *(f"{name}[]" for name in parameters.arrays)):
+        point[name] = point[name] + np.pi * 1e-3
+    formulas = [*part.drift, *(each for row in part.covariance for each in row)]
+    for axis, (name, own) in enumerate(zip(part.names, moves.start, strict=True)):
+        if name not in part.walls and graph.symbols_in(part.covariance[axis][axis]) & roots:
+            around = own + (1 + np.ptp(own)) * np.array([[-1], [0], [1]])
+            tried = np.array(
+                np.broadcast_arrays(*graph.evaluate(formulas, point | {name: around}), around)[:-1]
+            )
+            if (np.ptp(tried, axis=1) <= 1e-10 * abs(tried).max(axis=(0, 1))).all():
+                return axis
+    return None
+
+
+class _Edge(NamedTuple):
+    """Where a coordinate ends at a zero of a square root, and on which `side` of that it lies."""
+
+    axis: int
+    place: float
+    side: float
+
+    def squares(self, points: np.ndarray) -> np.ndarray:
+        """The variable of the Cox-Ingersoll-Ross process."""
+        return (points[self.axis] - self.place) ** 2 / 4
+
+
+class CorrectedBridges(Bridges):
+    def __init__(self, part: Part, moves: Moves, kernel: Kernel, setting: Setting, seed: int) -> None:
+        super().__init__(part, moves, kernel, setting, seed)
+        self._near = self._near_moves(setting)
+
+    def _at_ends(self, moves: Moves, setting: Setting) -> dict[str, Any]:
+        """Values for formulas. The power by which a density grows toward 0 is that at the end of the move."""
+        values = setting.values(moves.time + moves.length * (1 - 1e-9))
+        return values | dict(zip(self._part.names, moves.end, strict=True))
+
+    def _held(self, edge: _Edge, moves: Moves, setting: Setting) -> np.ndarray:
+        """The coefficients of `_HeldKernel`, for each of these placed moves."""
+        part, axis, values = self._part, edge.axis, self._at_ends(moves, setting)
+        variance, *row = graph.evaluate(_noise_of(part, axis), values)
+        far = np.maximum(edge.squares(moves.start), edge.squares(moves.end)) + variance * moves.length / 4
+        points = edge.place + 2 * edge.side * np.sqrt([1e-7 * far, far])
+        pull = graph.evaluate([part.drift[axis]], values | {part.names[axis]: points})[0]
+        level, drift = (points - edge.place) * pull / 2 + variance / 4
+        mix = [edge.side * each / np.sqrt(variance) for each in row] + [0.0] * (
+            len(part.steered.names) - len(row)
+        )
+        return np.array(np.broadcast_arrays(level, (drift - level) / far, variance, *mix))
+
+    def _near_moves(self, setting: Setting) -> dict[_Edge, np.ndarray]:
+        found, part, moves = {}, self._part, placed(self._part, self._moves, setting)[0]
+        for name in (name for name, power in part.powers.items() if power.equals(0.5)):
+            low, high = setting.numbers([part.walls[name].low, part.walls[name].high])
+            axis = part.names.index(name)
+            is_low = moves.start[axis] + moves.end[axis] < low + high
+            for edge, is_own in ((_Edge(axis, low, 1), is_low), (_Edge(axis, high, -1), ~is_low)):
+                level, _, variance, *_ = self._held(edge, moves, setting)
+                nearest = np.minimum(edge.squares(moves.start), edge.squares(moves.end))
+                is_near = is_own & (nearest < _NEAR * variance * moves.length)
+                if len(among := np.flatnonzero(is_near & (abs(2 * level / variance - 1) < _HIGHEST_ORDER))):
+                    found[edge] = among
+        return found
+
+    def _errors(self, edge: _Edge, moves: Moves, setting: Setting, batch: int) -> np.ndarray:
+        """Of the log densities of some placed moves, by whole and by half steps."""
+        held, start, end = (
+            self._held(edge, moves, setting),
+            edge.squares(moves.start),
+            edge.squares(moves.end),
+        )
+        width = len(self._part.steered.names)
+        buffers, logs = dict(zip(_held_symbols(width), held, strict=True)), []
+        for image in (2, -2):
+            own = moves._replace(start=2 * np.sqrt(start) - 2, end=image * np.sqrt(end) - 2)
+            logs.append(self._launch(_held_kernel(width), Term((), ((1, 0),), own.rows, own), buffers, batch))
+        errors = np.logaddexp(*logs) - _exact(start, end, moves.length, *held[:3])
+        return np.where(np.isfinite(errors), errors, 0.0)
+
+    def _weighed_terms(self, setting: Setting, batch: int) -> list[np.ndarray]:
+        weighed = super()._weighed_terms(setting, batch)
+        moves = placed(self._part, self._moves, setting)[0] if self._near else self._moves
+        for edge, among in self._near.items():
+            errors, nears = np.zeros((2, len(self.rows))), edge.squares(moves.end) < edge.squares(moves.start)
+            errors[:, among] = self._errors(edge, moves.among(among), setting, batch)
+            for term, logs in zip(self._terms, weighed, strict=True):
+                pairs = zip(term.counts, self._part.jumps, strict=True)
+                is_continuous = all(leap.changes[edge.axis].equals(0) for count, leap in pairs if count)
+                # A path that jumps away from the edge is not like one that has to diffuse all the way.
+                logs -= (errors * (is_continuous | nears))[:, term.among]
+        return weighed
+
+    def refined(self, setting: Setting) -> Self | None:
+        moved = copy.copy(self)
+        moved._near = self._near_moves(setting)
+        return super(CorrectedBridges, moved).refined(setting)
+
+    def doubts(self, setting: Setting) -> list[str]:
+        """Of zeros that no coordinate has taken away."""
+        part, moves = self._part.steered, placed(self._part, self._moves, setting)[0]
+        volume = log(determinant(cholesky(part.covariance)))
+        slopes = [derivative(volume, name) for name in part.names]
+        variance = cast(dot(slopes, [dot(row, slopes) for row in part.covariance]))
+        is_steep = graph.evaluate([variance], self._at_ends(moves, setting))[0] * moves.length > _STEEP**2
+        is_steep = is_steep | self._lingers(moves, setting)
+        return bool(is_steep.any()) * [
+            f"The noise of {', '.join(map(repr, self._part.names))} nearly vanishes in {is_steep.sum():,} of "
+            "the rows. Bridges are inaccurate there, so the estimates can be off by half a standard error or "
+            "more. Fit a StateSpace to check them."
+        ]
+
+    def _lingers(self, moves: Moves, setting: Setting) -> np.ndarray:
+        """Where an edge attracts. A passenger then favours other paths than those whose error is known."""
+        found = np.zeros(len(moves.rows), bool)
+        for edge, among in self._near.items() if self._part.has_passenger else ():
+            level, _, variance, *_ = self._held(edge, moves.among(among), setting)
+            found[among] |= level < variance / 4
+        return found

@@ -1,0 +1,78 @@
+"""Bridges beside a zero of the noise with time, jumps or other variables, against exact likelihoods."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+
+import ergode as eg
+
+PARAMS, GAP = {"k": 1.0, "level": 0.15, "s": 1.0}, 0.25
+POSITIVE = {"x": eg.NonNegative()}
+PLAIN = eg.Process({"x": 0.15}, PARAMS, {"x": "k*(level - x)"}, {"x": "s*sqrt(x)"}, domain=POSITIVE)
+X = PLAIN.simulate(np.arange(200) * GAP, rng=0)["x"][0].to_pandas()
+
+
+def assert_same(found, exact):
+    assert (abs(found.params.estimate - exact.params.estimate) < 0.15 * exact.params.stderr).all()
+    np.testing.assert_allclose(found.params.stderr, exact.params.stderr, rtol=0.15)
+    assert found.log_likelihood == pytest.approx(exact.log_likelihood, abs=0.5)
+
+
+def test_a_square_root_on_an_uneven_clock():
+    drift, noise = {"x": "k*(level - x)*(1 + cos(t)/2)"}, {"x": "s*sqrt(x*(1 + cos(t)/2))"}
+    times = np.linspace(0, 60, 100_000)
+    data = X.set_axis(np.interp(X.index, times + np.sin(times) / 2, times))
+    model = eg.Process({"x": 0.15}, PARAMS, drift, noise, domain=POSITIVE)
+    assert_same(model.fit(data, rng=1), PLAIN.fit(X))
+
+
+def test_a_square_root_with_jumps():
+    jumps = [eg.Jump(1e-6, {"x": "Exponential(1)"})]
+    model = eg.Process({"x": 0.15}, PARAMS, {"x": "k*(level - x)"}, {"x": "s*sqrt(x)"}, jumps=jumps)
+    assert_same(model.fit(X, rng=1), PLAIN.fit(X))
+
+
+def test_two_zeros_against_the_grid():
+    def frequency(drift):
+        params, noise = {"a": 0.3, "s": 1.0, "c": 0.0}, {"x": "s*sqrt(x*(1 - x))"}
+        return eg.Process({"x": 0.5}, params, {"x": drift}, noise, domain={"x": eg.Reflecting(0, 1)})
+
+    plain = frequency("a*(1 - 2*x)")
+    x = plain.simulate(np.arange(200) / 5, rng=0, dt=1e-3)["x"][0].to_pandas().clip(1e-7, 1 - 1e-7)
+    assert_same(frequency("a*(1 - 2*x) + c*t").fit(x, ["a", "s"], rng=1), plain.fit(x, rng=1))
+
+
+def volatile_log_likelihood(x, y, k, level, s):
+    """Of dy = sqrt(x) dW, by inverting the Laplace transform of the integral of x between its ends."""
+    start, end, waves = x[:-1, None], x[1:, None], 400 * np.linspace(0, 1, 1500) ** 2
+    rate, order = np.hypot(k, s * waves), 2 * k * level / s**2 - 1
+    scale = rate / (s * s * np.sinh(rate * GAP / 2))
+    argument = 2 * scale * np.sqrt(start * end)
+    logs = argument - (start + end) * rate / np.tanh(rate * GAP / 2) / s**2 + order / 2 * np.log(end / start)
+    transform = (
+        scale * special.ive(order, argument) * np.exp(logs + k * (start - end + k * level * GAP) / s**2)
+    )
+    return np.log(np.trapezoid(transform * np.cos(waves * np.diff(y)[:, None]), waves) / np.pi).sum()
+
+
+def test_a_price_whose_variance_touches_zero():
+    noise = {"x": "s*sqrt(x)", "y": "sqrt(x)"}
+    model = eg.Process({"y": 0.0, "x": 0.4}, PARAMS | {"level": 0.4}, {"x": "k*(level - x)"}, noise)
+    fine = PLAIN.with_params(level=0.4).simulate(np.arange(5001) * GAP / 50, rng=0)["x"].values[0]
+    moves = np.random.default_rng(0).normal(0, np.sqrt((fine[1:] + fine[:-1]) * GAP / 100))
+    x, y = fine[::50], np.append(0, moves.cumsum())[::50]
+    fit = model.fit(pd.DataFrame({"x": x, "y": y}, np.arange(101) * GAP), rng=1)
+    exact = volatile_log_likelihood(x, y, *fit.params.estimate)
+    assert fit.log_likelihood == pytest.approx(exact, abs=0.5)
+    for name, error in fit.params.stderr.items():
+        for step in (-error / 2, error / 2):
+            moved = {**fit.model.params, name: fit.model.params[name] + step}
+            assert volatile_log_likelihood(x, y, **moved) < exact
+
+
+def test_a_zero_that_no_coordinate_removes_is_reported():
+    model = eg.Process({"x": 1.15}, PARAMS, {"x": "k*(1 + level - x) + t/1e9"}, {"x": "s*sqrt(x - 1)"})
+    with pytest.warns(eg.AccuracyWarning) as doubts:
+        model.fit(1.001 + X.iloc[X.argmin() - 6 : X.argmin() + 6], "s", rng=1)
+    assert any("nearly vanishes" in str(each.message) for each in doubts)
