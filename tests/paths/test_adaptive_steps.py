@@ -128,7 +128,8 @@ def test_ten_thousand_events_keep_time():
 
 
 @pytest.mark.parametrize(("method", "order"), [("rk45", 5), ("rosenbrock", 4)])
-def test_the_order_at_a_given_step(method, order):
+def test_the_order_of_equal_steps(method, order, monkeypatch):
+    monkeypatch.setattr("ergode.paths.methods.CONTROLLED", ())
     model, steps = eg.Process({"x": 1.0}, drift={"x": "-2*t*x^2"}), 2.0 ** -np.arange(4, 7)
     errors = [model.simulate(2, dt=dt, method=method).x.item() - 0.2 for dt in steps]
     assert np.polyfit(np.log(steps), np.log(np.abs(errors)), 1)[0] == pytest.approx(order, abs=0.3)

@@ -45,8 +45,8 @@ class Allowance:
     That share rises each time a shorter step is wanted, so a path that stays on a switch or a pole moves on.
     """
 
-    def __init__(self, path: Path, density: Expression, least: float, most: Any) -> None:
-        self._path, self._least, self._most = path, least, most
+    def __init__(self, path: Path, density: Expression, least: float) -> None:
+        self._path, self._least = path, least
         # Slowly enough for a path that is leaving a pole to outrun it.
         self._rise = 1 + 0.25 / density
         self._share = Variable(least)
@@ -63,12 +63,12 @@ class Allowance:
         for time in self._last_fired.values():
             time.value = -np.inf
 
-    def allowed(self, wanted: Expression, longest: Expression) -> tuple[Expression, Expression]:
+    def allowed(self, wanted: Expression, longest: Expression, most: Any) -> tuple[Expression, Expression]:
         """The step to take, and whether it is the shortest."""
         shortest = multiply_add(self._share.value, longest, _SHARE_OF_THE_TIME * self._path.time.value)
         forced = ~(wanted > shortest)
         factor = where(forced, self._rise, where(wanted > _FAR_ABOVE * shortest, _FALL, 1.0))
-        self._share.value = clip(self._share.value * factor, self._least, self._most)
+        self._share.value = clip(self._share.value * factor, self._least, most)
         return where(forced, shortest, wanted), forced
 
     def ease(self) -> None:

@@ -36,7 +36,7 @@ class ControlledStepping(Driver):
         self._embedded, self._pace = scheme, pace_of(self.form)
         self._density = maximum(argument("density"), _LEAST_DENSITY)
         self._tolerance = maximum(self._density**-5, _TIGHTEST_TOLERANCE)
-        self._allowance = Allowance(path, cast(1.0), least=1e-25, most=_SHARE_ON_A_SWITCH / self._density)
+        self._allowance = Allowance(path, cast(1.0), least=1e-25)
         self._proposed, self._peak, self._tally = Variable(0.0), Variable(0.0), Tally(path)
 
     def begin(self) -> None:
@@ -53,7 +53,7 @@ class ControlledStepping(Driver):
         proposed = where(self._proposed.value > 0, self._proposed.value, longest * _FIRST_SHARE)
         speed = path.bind([fastest([self._pace.features, self._pace.approach])])[0]
         wanted = minimum(minimum(proposed, longest), 1 / speed)
-        length, forced = self._allowance.allowed(wanted, longest)
+        length, forced = self._allowance.allowed(wanted, longest, self._share_on_a_switch(longest))
         # Steps that rounding of the time would leave over are joined to the last.
         end = where(
             start + length * 1.0001 < self._segment.end.value, start + length, self._segment.end.value
@@ -74,6 +74,13 @@ class ControlledStepping(Driver):
             self._finish(step, self._rescued(state, step.length, isnan(ratio)), end)
         with masked(length < longest):
             self._tally.shortened.value += 1
+
+    def _share_on_a_switch(self, longest: Expression) -> Expression:
+        """Of the longest step. Close outputs shorten that, but are no reason for more steps on a switch."""
+        usual = 2 * self._segment.end.value / self._density
+        # Close breaks, though, may enclose something that matters.
+        most = 0.5 / self._density if self.form.has_breaks else 1.0
+        return minimum(_SHARE_ON_A_SWITCH / self._density * maximum(usual / longest, 1.0), most)
 
     def between_rounds(self) -> None:
         self._tally.report()

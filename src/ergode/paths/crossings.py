@@ -13,7 +13,7 @@ from typing import Any
 from ergode.engine import graph, operations
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast, rebuild, where
-from ergode.engine.functions import horner, maximum, multiply_add, sqrt, total
+from ergode.engine.functions import clip, horner, maximum, multiply_add, sqrt, total
 from ergode.engine.lanes import Variable, repeat, when
 from ergode.formulas.timing import clock_only
 from ergode.paths.form import Form
@@ -24,6 +24,8 @@ Point = Mapping[str, Any]
 # A crossing less likely than exp(-37) is below the resolution of a uniform number.
 REACH = 37.0
 _PLAIN_ITERATIONS, _MOST_ITERATIONS = 2, 12
+# Halfway to a distant boundary, the variance says little about a path that is still here.
+_MOST_CHANGE = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,13 +97,17 @@ class Crossing:
                 self._luck.value = self._path.streams[DETAIL].uniform()
                 self._locate(position, boundary)
 
-    def _spread(self, boundary: Boundary) -> tuple[Expression, dict[str, Expression]]:
-        """The level's variance per unit time, and its covariance with each variable."""
-        noise = self._path.equations.noise
+    def _loadings(self, boundary: Boundary) -> dict[int, Expression]:
+        """The factor of each Wiener process in the level."""
         loadings: dict[int, Expression] = {}
         for name, slope in boundary.slopes.items():
-            for source, factor in noise.factors.get(name, {}).items():
+            for source, factor in self._path.equations.noise.factors.get(name, {}).items():
                 loadings[source] = loadings.get(source, 0.0) + slope * factor
+        return loadings
+
+    def _spread(self, boundary: Boundary) -> tuple[Expression, dict[str, Expression]]:
+        """The level's variance per unit time, and its covariance with each variable."""
+        noise, loadings = self._path.equations.noise, self._loadings(boundary)
         formulas = [noise.covariance(loadings, row) for row in (loadings, *noise.factors.values())]
         variance, *covariances = graph.substitute(formulas, self._start)
         return where(variance > 0, variance, 0.0), dict(zip(noise.factors, covariances, strict=True))
@@ -129,7 +135,21 @@ class Crossing:
     def _ends(self, boundary: Boundary) -> tuple[Expression, Expression, Expression]:
         """The level at the start and at the end, and its variance between them."""
         before, after = (graph.substitute([boundary.level], point)[0] for point in (self._start, self._end))
-        return before, after, self._spread(boundary)[0] * (self._end["t"] - self._start["t"])
+        return before, after, self._variance(boundary, before, after) * (self._end["t"] - self._start["t"])
+
+    def _variance(self, boundary: Boundary, before: Expression, after: Expression) -> Expression:
+        """A crossing path feels the noise all the way to a flat boundary, so that is taken halfway there."""
+        noise, loadings = self._path.equations.noise, self._loadings(boundary)
+        formula, at_start = noise.covariance(loadings, loadings), self._spread(boundary)[0]
+        if (
+            graph.symbols_in(formula).isdisjoint(noise.factors)
+            or not graph.symbols_in(*boundary.slopes.values()).isdisjoint(self._moving)
+            or any(each.operation == "call" for each in graph.walk([formula]))
+        ):
+            return at_start
+        halfway = self._toward(boundary, self._start, (before + where(before * after > 0, after, before)) / 4)
+        there = graph.substitute([formula], halfway)[0]
+        return where(there > 0, clip(there, at_start / _MOST_CHANGE, at_start * _MOST_CHANGE), at_start)
 
     def _meets(self, boundary: Boundary, armed: Expression) -> Expression:
         before, after, variance = self._ends(boundary)

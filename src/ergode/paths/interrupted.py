@@ -7,8 +7,9 @@ import numpy as np
 from ergode.engine import graph
 from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, where
-from ergode.engine.functions import clip, maximum, minimum, multiply_add, sqrt, total
+from ergode.engine.functions import clip, maximum, minimum, multiply_add, sqrt, to_bits, total
 from ergode.engine.lanes import Variable, argument, masked, span, when
+from ergode.engine.streams import Stream
 from ergode.paths.allowance import Allowance, Tally
 from ergode.paths.crossings import Crossing, boundaries
 from ergode.paths.driver import Driver
@@ -20,6 +21,8 @@ from ergode.paths.stepping import Scheme, Segment, Stepper
 from ergode.paths.wiener import Wiener
 
 _MOST_STALLS = 3
+# Large and odd, to spread a step and a part of it over the numbers of streams.
+_STEP_SPACING, _PART_SPACING = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 
 
 class InterruptedStepping(Driver):
@@ -150,7 +153,7 @@ class InterruptedStepping(Driver):
         with when(jumping):
             linear, slope = piece.spending[1:]
             share = 2 * budget / (linear + sqrt(maximum(linear * linear + 2 * slope * budget, 0.0)))
-            piece.shorten(minimum(share, 1.0), CHANCE)
+            piece.shorten(minimum(share, 1.0), path.streams[CHANCE])
             piece.take()
         piece.full_length = length
         return jumping
@@ -162,7 +165,7 @@ class InterruptedStepping(Driver):
         crossing.find(self.triggers.armed)
         with when(crossing.fraction.value <= 1):
             shorter = _Piece(self._stepper.wiener, self._stepper.attempt, path, piece.noise, end["t"])
-            shorter.shorten(crossing.fraction.value, DETAIL)
+            shorter.shorten(crossing.fraction.value, path.streams[DETAIL])
             shorter.take()
             landed = crossing.land({**shorter.end, "t": shorter.time})
             # A level that leaps, as x % 1 does, can lead to a boundary that this step never met.
@@ -202,7 +205,8 @@ class PacedStepping(InterruptedStepping):
         super().__init__(path, scheme)
         density = maximum(argument("density"), 1.0)
         self._speed = pace_of(self.form).speed(density, implicit)
-        self._allowance = Allowance(path, density, least=1e-13, most=1 / 16)
+        self._allowance = Allowance(path, density, least=1e-13)
+        self._part = Variable(0)
 
     def begin(self) -> None:
         super().begin()
@@ -211,13 +215,19 @@ class PacedStepping(InterruptedStepping):
     def _open(self, normals: Cells) -> None:
         super()._open(normals)
         self._allowance.ease()
+        self._part.value = to_bits(self._goal.value) * _STEP_SPACING
+
+    def _stream_of_the_part(self) -> Stream:
+        """One more cut then leaves the later ones as they were, so the rows of a sweep stay close."""
+        self._part.value += _PART_SPACING
+        return Stream(self.path.number.value + argument("first_path", INT) + self._part.value, DETAIL)
 
     def _shorten_beforehand(self, piece: "_Piece") -> None:
         speed, length = self.path.bind([self._speed])[0], piece.time.value - self.path.time.value
         with when(speed * length > 1):
-            allowed = self._allowance.allowed(1 / speed, self._segment.length.value)[0]
+            allowed = self._allowance.allowed(1 / speed, self._segment.length.value, 1 / 16)[0]
             with masked(allowed < length):
-                piece.shorten(allowed / length, DETAIL)
+                piece.shorten(allowed / length, self._stream_of_the_part())
                 self._tally.shortened.value += 1
 
     def _settle(self) -> None:
@@ -247,11 +257,11 @@ class _Piece:
         for name, value in state.items():
             self.end[name].value = value
 
-    def shorten(self, fraction: Expression, purpose: int) -> None:
+    def shorten(self, fraction: Expression, stream: Stream) -> None:
         """Keep the first part, with its share of the increments drawn from the Brownian bridge."""
         start = self._path.time.value
         length = self.time.value - start
-        normals = self._wiener.normals(self._path.streams[purpose])[0]
+        normals = self._wiener.normals(stream)[0]
         spread = sqrt(fraction * (1 - fraction) * length)
         self.noise.assign(lambda index: multiply_add(spread, normals[index], fraction * self.noise[index]))
         self.time.value = minimum(multiply_add(fraction, length, start), self.time.value)

@@ -25,11 +25,13 @@ def finite(slope: Expression) -> Expression:
 
 def _narrow_order(uses: dict[str, list[str]]) -> list[str]:
     """The variables in an order that keeps the band narrow."""
-    from scipy import sparse
-
     names, position = list(uses), {name: at for at, name in enumerate(uses)}
     rows = [position[name] for name in names for _ in uses[name]]
     columns = [position[other] for name in names for other in uses[name]]
+    if np.abs(np.subtract(rows, columns)).max(initial=0) <= 1:  # No order is better, and the import is slow.
+        return names
+    from scipy import sparse
+
     pattern = sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=(len(names), len(names)))
     return [names[at] for at in sparse.csgraph.reverse_cuthill_mckee(pattern)]
 

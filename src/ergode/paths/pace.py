@@ -306,14 +306,17 @@ class Pace:
     @functools.cached_property
     def noise_changes(self) -> list[Expression]:
         """The rate at which each noise changes its own factor."""
-        speeds, watched = [], graph.symbols_in(*self._form.watched)
+        speeds, watched = [], self._form.watched
         for name, factors in self._noise.factors.items():
             slopes = {source: derivative(each, name) for source, each in factors.items()}
             speed = self._noise.covariance(slopes, slopes)
-            if name in watched or name not in self._form.clipped:
+            if name not in self._form.clipped:
                 speeds.append(speed)
-            elif self._equations.walls[name].kind is NonNegative:
-                # A root fades out at the wall, where it is clipped. Following it in would never end.
+                continue
+            # A root fades out at the wall, where it is clipped. It is followed in only toward a boundary.
+            for reach in (self._flip(each) for each in watched if name in graph.symbols_in(each)):
+                speeds.append(speed if reach.equals(0) else minimum(speed, reach))
+            if self._equations.walls[name].kind is NonNegative:
                 grows = speed * symbol(name) ** 2 >= self._noise.covariance(factors, factors)
                 speeds.append(where(grows, speed, 0.0))
         return speeds

@@ -61,8 +61,8 @@ def plan(
     runner: Runner,
     ample: bool = False,
 ) -> Plan:
-    """With `ample`, the runs are used just as they are. Their schedules may then gain marks, and a run of few
-    paths takes spare steps where that saves the pilot more than it costs.
+    """With `ample`, the runs are used just as they are. Their schedules may then gain marks, errors are
+    controlled under a `dt` too, and few paths take spare steps where that saves the pilot more than it costs.
     """
     dt = None if dt is None else positive_number(dt, "dt")
     request = (form, method, dt is not None)
@@ -73,8 +73,12 @@ def plan(
     if method is not None and methods.METHODS[method].order is None:
         own = methods.METHODS[method].arguments(paths, dt)
         return Plan(method, [Run(*pair, arguments=own) for pair in zip(systems, schedules, strict=True)])
-    if dt is not None or times[-1] == 0:
+    if times[-1] == 0 or (dt is not None and not (ample and method in methods.CONTROLLED)):
         choice = Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
+    elif dt is not None:
+        # The dt that such a run reports is far too long for equal steps, and users do pass it back.
+        choice = _piloted(form, systems, times, _request(form, method, 1, ample), runner)
+        choice = replace(choice, limits=np.minimum(choice.limits, dt))
     else:
         choice = _piloted(form, systems, times, _request(form, method, paths, ample), runner)
     if ample and len(choice.limits) > 1 and choice.method not in methods.CONTROLLED:

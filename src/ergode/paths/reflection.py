@@ -8,7 +8,7 @@ import math
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression
-from ergode.engine.functions import maximum, sqrt
+from ergode.engine.functions import log, maximum, sqrt
 from ergode.engine.lanes import Variable, when
 from ergode.formulas.parts import Reflecting
 from ergode.paths.crossings import REACH
@@ -34,8 +34,10 @@ def pushed_off_walls(path: Path, reached: State, length: Expression) -> State:
             if wall.equals(-inward * math.inf):
                 continue
             before, after = inward * (start - wall), inward * (reached[name] - wall)
+            # Drawn even if it goes unused, so that the rows of a sweep keep to the same numbers.
+            uniform = path.streams[DETAIL].uniform()
             with when(2 * before * after < REACH * variance):
-                spread = sqrt((before - after) ** 2 + 2 * variance * path.streams[DETAIL].exponential())
+                spread = sqrt((before - after) ** 2 - 2 * variance * log(uniform))
                 end.value += inward * maximum((spread - before - after) / 2, 0.0)
         result[name] = end.value
     return result
