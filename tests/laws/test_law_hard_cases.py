@@ -180,3 +180,11 @@ def test_a_passage_across_a_jump_in_the_drift(turn, noise, goal):
     exact = turn + noise**2 * np.expm1(2 * (goal - turn) / noise**2) - (goal - turn)
     passage = model.first_passage(f"x >= {goal}")
     assert passage["mean"].item() == pytest.approx(exact, rel=passage.attrs["error"])
+
+
+def test_a_jump_in_the_drift_inside_a_given_cell():
+    model = eg.Process({"x": 1.0}, drift={"x": "-sign(x - 0.33)"}, noise={"x": 1})
+    distances = np.linspace(-8, 8, 51) - 0.33
+    exact = np.diff(-np.sign(distances) * np.expm1(-2 * np.abs(distances))) / 2
+    for law in (model.stationary(grid={"x": (-8, 8, 50)}), model.evolve(40, grid={"x": (-8, 8, 50)})):
+        assert np.abs(law * law["x_width"] - exact).sum() < 1e-3

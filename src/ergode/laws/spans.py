@@ -29,9 +29,7 @@ class Span:
         self.goals = landmarks.thresholds(self.name, [*model.exits, model.crossing])
         self._open_walls_at_goals()
         self._is_rippled = len(model.spatial) == 1 and landmarks.has_ripples(number)
-        self._anchors = self.goals
-        if given is None:
-            self._anchors = np.union1d(self.goals, landmarks.thresholds(self.name, model.equations.dynamics))
+        self._anchors = np.union1d(self.goals, landmarks.thresholds(self.name, model.equations.dynamics))
         self._breaks = [each for each in self._anchors if model.noisy[number] and each not in self.goals]
         self.sizes, self._fixed, self.needed = _NOWHERE, _NOWHERE, np.empty(0)
         self.reach = [max(given[0], self.walls[0]), min(given[1], self.walls[1])] if given else [0.0, 0.0]
@@ -259,9 +257,10 @@ class Span:
                     meshes.blocks(low, high, self.sizes | self._fixed | ripples, self._anchors),
                 )
             return meshes.subdivided(self._blocks[1], level, self.ends, self._breaks)
-        if not len(self.goals):
+        breaks = [each for each in self._breaks if low < each < high]
+        if not len(self.goals) and not breaks:
             return Axis.between(np.linspace(low, high, given_cells + 1), self.ends)
         pad = np.where(np.isin(self.reach, self.goals), self.length / 8, 0.0) * [-1, 1]
         even = Sizes.of(np.linspace(low, high, 64), self.length / 8)
-        edges = meshes.blocks(low + pad[0], high + pad[1], even, self.goals)
-        return meshes.subdivided(edges, math.ceil(given_cells / 8), self.ends)
+        edges = meshes.blocks(low + pad[0], high + pad[1], even, np.union1d(self.goals, breaks))
+        return meshes.subdivided(edges, math.ceil(given_cells / 8), self.ends, breaks)
