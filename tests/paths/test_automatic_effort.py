@@ -66,3 +66,11 @@ def test_a_root_noise_is_not_followed_to_its_wall_if_the_boundary_is_elsewhere(n
     model = eg.Process({"x": 0.04}, {}, {"x": 0.02}, {"x": "0.4*sqrt(x)"}, domain={"x": eg.NonNegative()})
     stop_time = model.simulate(100, 10_000, rng=1, until="x >= 0.1").stop_time
     assert near(stop_time, 3) and not near(stop_time, 3.3)
+
+
+def test_a_long_sweep_is_summarised_as_its_paths_are():
+    model = eg.Process({"x": 0.0}, {"a": 1}, {"x": "a - x"}, {"x": 1})
+    options = {"rng": 1, "dt": 0.1, "sweep": {"a": np.linspace(0, 1, 101)}, "threads": 2}
+    paths, summary = (model.simulate([1, 2], 50, keep=keep, **options) for keep in ("paths", "summary"))
+    np.testing.assert_allclose(summary.x_mean, paths.x.mean("path"), atol=1e-12)
+    np.testing.assert_allclose(summary.x_sd, paths.x.std("path", ddof=1))

@@ -23,6 +23,7 @@ from ergode.paths.faults import PathError
 from ergode.paths.form import Form
 from ergode.paths.kernels import cached
 from ergode.paths.planning import Plan, plan
+from ergode.paths.summary import Moments
 
 Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
 
@@ -214,24 +215,24 @@ def _paths(ensemble: Ensemble, runner: Runner) -> Variables:
 
 def _summary(ensemble: Ensemble, runner: Runner) -> Variables:
     rows, summaries = _rows(ensemble.form), ensemble.summarise(runner)
-    found = [{output: moments.statistics() for output, moments in each.moments.items()} for each in summaries]
-    variables: Variables = {}
-    for name, (output, row) in rows.items():
-        for statistic in found[0][output]:
-            variables[f"{name}_{statistic}"] = (
-                ("set", "time"),
-                np.stack([each[output][statistic][row] for each in found]),
-            )
-    if "stop_times" in found[0]:
+    found = {}
+    for output in {output for output, _ in rows.values()}:
+        _, means, squares = zip(*(each.moments[output] for each in summaries), strict=True)
+        found[output] = Moments(ensemble.paths, np.array(means), np.array(squares)).statistics()
+    variables: Variables = {
+        f"{name}_{statistic}": (("set", "time"), values[:, row])
+        for name, (output, row) in rows.items()
+        for statistic, values in found[output].items()
+    }
+    if ensemble.form.until is not None:
+        stops = [each.moments["stop_times"].statistics() for each in summaries]
         variables["stopped"] = (
             ("set", "time"),
-            np.stack([each.stopped / ensemble.paths for each in summaries]),
+            np.array([each.stopped for each in summaries]) / ensemble.paths,
         )
-        for statistic in found[0]["stop_times"]:
-            variables[f"stop_time_{statistic}"] = (
-                ("set",),
-                np.stack([each["stop_times"][statistic] for each in found]),
-            )
+        variables |= {
+            f"stop_time_{name}": (("set",), np.array([each[name] for each in stops])) for name in stops[0]
+        }
     return variables
 
 

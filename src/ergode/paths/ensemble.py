@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ _SMALLEST_SPLIT_CHUNK = 256
 _LARGEST_CHUNK = 2**15
 # Handing a chunk to another thread costs about as much as this many steps.
 _STEPS_WORTH_A_CHUNK = 200_000
+_STEPS_WORTH_A_BATCH = 10 * _STEPS_WORTH_A_CHUNK
 # Beyond one for each worker, chunks only even out the load, which is not worth more than this share of it.
 _SHARE_FOR_BALANCE = 0.02
 # A chunk that is only summarised stays within the processor's cache.
@@ -121,8 +123,11 @@ class _Work:
         self.fill(start, stop, rows)
         return rows
 
-    def summarise(self, chunk: int, times: np.ndarray, index: int, stop: int) -> Summary:
-        return Summary.of(self.block(chunk, 0, index, stop), times)
+    def summarise(self, chunk: int, times: np.ndarray, index: int) -> Summary:
+        return Summary.of(self.block(chunk, 0, index, index + 1), times)
+
+    def summaries(self, chunk: int, times: np.ndarray, start: int, stop: int) -> list[Summary]:
+        return [self.summarise(chunk, times, index) for index in range(start, stop)]
 
 
 class _GpuWork(_Work):
@@ -136,7 +141,7 @@ class _GpuWork(_Work):
             for name, array in self._filled(gpu, start, stop).items():
                 gpu.download(array, rows[name])
 
-    def summarise(self, chunk: int, times: np.ndarray, index: int, stop: int) -> Summary:
+    def summarise(self, chunk: int, times: np.ndarray, index: int) -> Summary:
         with driver.gpu().session() as gpu:
             return Summary.of(self._filled(gpu, *self._bounds(chunk, index)), times, gpu)
 
@@ -236,9 +241,15 @@ class Ensemble:
         chunk = self._gpu_chunk() if runner.device == "cuda" else chunk
         chunks = -(-self.paths // chunk)
         summaries: list[Summary] = []
-        work = functools.partial(self._work(chunk, runner.device).summarise, chunk, self.times)
+        work = functools.partial(self._work(chunk, runner.device).summaries, chunk, self.times)
+        # The small rows of a sweep go to a worker several at a time.
+        together = min(_STEPS_WORTH_A_BATCH / self._steps_in_a_path(), _LARGEST_CHUNK) / min(
+            chunk, self.paths
+        )
+        batch = max(int(min(together, len(self.runs) / (_CHUNKS_PER_WORKER * runner.workers))), 1)
         with self._explaining():
-            for index, part in enumerate(runner.map(work, chunks * len(self.runs), 1)):
+            batches = runner.map(work, chunks * len(self.runs), batch)
+            for index, part in enumerate(itertools.chain.from_iterable(batches)):
                 summaries.append(summaries.pop().merged(part) if index % chunks else part)
         return summaries
 
