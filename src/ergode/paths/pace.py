@@ -107,6 +107,7 @@ class Pace:
             if any(part in self._moving for part in each.arguments):
                 self._moving.add(each)
                 self._read(each)
+        self._drop_still_levels()
         self._read_walls()
         # The pilot scans waves in time. Inside a peak or a switch, though, only the crest may matter.
         inside = set(graph.walk([*(inner for inner, _ in self.rooms), *self.levels.values()]))
@@ -147,16 +148,18 @@ class Pace:
             self.rooms.append((first, maximum(abs(first) * 1e-3, 0.25)))
         elif each.operation in _REMAINDERS and first.kind is FLOAT:
             self.rooms.append((first, abs(last) * 0.25))
-            self._add_level(each, first - last * rint(first / last))
+            self.levels[each] = first - last * rint(first / last)
         elif each.operation == "absolute":
-            self._add_level(each, first)
+            self.levels[each] = first
         elif each.operation in operations.COMPARISONS and first is not last:
-            self._add_level(each, cast(last, FLOAT) - first)
+            self.levels[each] = cast(last, FLOAT) - first
 
-    def _add_level(self, each: Expression, level: Expression) -> None:
-        if not derivatives([level], dict.fromkeys([*self._equations.flowing, "t"], symbol("t")))[0].equals(0):
-            self.levels[each] = level
-            self._noisy |= {level} if each in self._noisy else set()
+    def _drop_still_levels(self) -> None:
+        """In one walk, since levels may share a long chain of formulas."""
+        rates = derivatives(self.levels.values(), dict.fromkeys([*self._equations.flowing, "t"], symbol("t")))
+        pairs = zip(self.levels.items(), rates, strict=True)
+        self.levels = {each: level for (each, level), rate in pairs if not rate.equals(0)}
+        self._noisy |= {level for each, level in self.levels.items() if each in self._noisy}
 
     def _rates_of(self, values: Iterable[Expression]) -> list[Expression]:
         """How fast the drift moves each."""
