@@ -1,5 +1,7 @@
 """Bridges beside a zero of the noise with time, jumps or other variables, against exact likelihoods."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -27,10 +29,44 @@ def test_a_square_root_on_an_uneven_clock():
     assert_same(model.fit(data, rng=1), PLAIN.fit(X))
 
 
+def jumping_log_likelihood(x, k, level, s, rate, size=0.5, nodes=28):
+    """With exponential jumps, by Talbot's inversion of the Laplace transform."""
+    start, end, angles = x[:-1, None], x[1:, None], np.arange(1, nodes) * np.pi / nodes
+    radius, turns = 2 * nodes / 5 / end, angles / np.tan(angles)
+    points = radius * np.append(1, turns + 1j * angles)
+    weights = np.append(0.5, 1 + 1j * (angles + (turns - 1) / np.tan(angles)))
+    kept, spread = np.exp(-k * GAP), -s * s * np.expm1(-k * GAP) / (2 * k)
+    logs = -2 * k * level / s**2 * np.log(1 + spread * points) - start * kept * points / (1 + spread * points)
+    jumps = np.log(1 + points * (spread + size * kept)) - np.log(1 + points * size)
+    logs += rate * size / (k * size - s * s / 2) * jumps
+    return np.log((radius / nodes * np.exp(logs + points * end) * weights).real.sum(axis=1)).sum()
+
+
+def assert_at_the_peak(fit, log_likelihood):
+    exact = log_likelihood(**fit.model.params)
+    assert fit.log_likelihood == pytest.approx(exact, abs=0.5)
+    for name, error in fit.params.stderr.items():
+        for step in (-error / 2, error / 2):
+            assert log_likelihood(**{**fit.model.params, name: fit.model.params[name] + step}) < exact
+
+
 def test_a_square_root_with_jumps():
-    jumps = [eg.Jump(1e-6, {"x": "Exponential(1)"})]
-    model = eg.Process({"x": 0.15}, PARAMS, {"x": "k*(level - x)"}, {"x": "s*sqrt(x)"}, jumps=jumps)
-    assert_same(model.fit(X, rng=1), PLAIN.fit(X))
+    generator, x, kept = np.random.default_rng(0), [0.2], np.exp(-1.5 * GAP / 100)
+    for _ in range(15_000):
+        moved = (1 - kept) / 6 * generator.noncentral_chisquare(1.2, 6 * x[-1] * kept / (1 - kept))
+        x.append(moved + (generator.random() < 0.5 * GAP / 100) * generator.exponential(0.5))
+    x, params = np.array(x[::100]), {"k": 1.5, "level": 0.2, "s": 1.0, "rate": 0.5}
+    jumps = [eg.Jump("rate", {"x": "Exponential(2)"})]
+    model = eg.Process({"x": 0.2}, params, {"x": "k*(level - x)"}, {"x": "s*sqrt(x)"}, jumps=jumps)
+    fit = model.fit(pd.Series(x, np.arange(len(x)) * GAP), ["k", "level", "s"], rng=1)
+    assert_at_the_peak(fit, functools.partial(jumping_log_likelihood, x))
+
+
+def test_a_start_far_from_the_data_with_a_free_correlation():
+    model = eg.models.heston()
+    data = model.simulate(np.arange(200) / 52, rng=1, dt=1e-3)
+    found = model.with_params(sigma=1.5, theta=1.0).fit(data, rng=1).params.loc[["sigma", "rho"]]
+    assert (abs(found.estimate - [0.3, -0.7]) < 4 * found.stderr).all()
 
 
 def test_two_zeros_against_the_grid():
@@ -63,12 +99,7 @@ def test_a_price_whose_variance_touches_zero():
     moves = np.random.default_rng(0).normal(0, np.sqrt((fine[1:] + fine[:-1]) * GAP / 100))
     x, y = fine[::50], np.append(0, moves.cumsum())[::50]
     fit = model.fit(pd.DataFrame({"x": x, "y": y}, np.arange(101) * GAP), rng=1)
-    exact = volatile_log_likelihood(x, y, *fit.params.estimate)
-    assert fit.log_likelihood == pytest.approx(exact, abs=0.5)
-    for name, error in fit.params.stderr.items():
-        for step in (-error / 2, error / 2):
-            moved = {**fit.model.params, name: fit.model.params[name] + step}
-            assert volatile_log_likelihood(x, y, **moved) < exact
+    assert_at_the_peak(fit, functools.partial(volatile_log_likelihood, x, y))
 
 
 def test_a_zero_that_no_coordinate_removes_is_reported():

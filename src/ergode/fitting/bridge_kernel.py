@@ -97,6 +97,7 @@ class _Place:
                 self._values[name], side, *nearness = self.bind([folded, side, distance, away])
                 if not walls.wraps:
                     self._sides[axis], distances[axis] = side, nearness
+        self._ways_back = {axis: self._values[part.names[axis]] - point[axis] for axis in distances}
         covariance, sides = [self.bind(row) for row in part.covariance], list(self._sides)
         drift, slopes = self.bind(part.drift), [self.bind(row) for row in kernel.slopes]
         for axis, (distance, away) in distances.items():
@@ -131,11 +132,10 @@ class _Place:
         ]
 
     def jump(self, sizes: _Sizes, scores: Vector) -> tuple[Vector, Matrix]:
-        """The change, and its slope along each score."""
-        change, *slopes = (
-            [side * each for side, each in zip(self._sides, self.bind(row, scores), strict=True)]
-            for row in (sizes.changes, *sizes.slopes)
-        )
+        """The change, and its slope along each score. It leaves a mirror image, lest it flip at a wall."""
+        change, *slopes = (self.bind(row, scores) for row in (sizes.changes, *sizes.slopes))
+        for axis, way_back in self._ways_back.items():
+            change[axis] = change[axis] if sizes.changes[axis].equals(0) else change[axis] + way_back
         return change, slopes
 
     def outlook(self, length: Expression, counts: Vector) -> tuple[Vector, Matrix]:

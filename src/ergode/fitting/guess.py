@@ -119,7 +119,14 @@ def guess(parts: Sequence[Moments], setting: Setting, free: Free) -> np.ndarray 
         return None
     free = with_implied_bounds(parts, setting, free)
     weights = np.where(kept, variance**-0.5, 0.0)
-    squares = _LeastSquares(lambda at: table(at)[0] * weights, free)
+
+    def residuals(vector: np.ndarray) -> np.ndarray:
+        try:
+            return table(vector)[0] * weights
+        except ValueError:  # As for a correlation beyond 1.
+            return np.nan * weights
+
+    squares = _LeastSquares(residuals, free)
     vector, in_mean = squares.solve(), squares.in_mean
     function = likelihood_of(parts, setting, free)
     return np.where(
