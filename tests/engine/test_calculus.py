@@ -79,3 +79,10 @@ def test_an_opaque_function_is_differenced(x):
 def test_a_difference_survives_beside_zero():
     slope = derivative(Exponential(1, ())(X)[0], "x")
     np.testing.assert_allclose(at(slope, x=np.array([1e-17, -1e-12, 1e-9])), 1, rtol=1e-4)
+
+
+def test_a_node_equals_itself_as_a_field_of_a_cache_key_must():
+    node, other = symbol("x") + 1, symbol("y")
+    assert node == symbol("x") + 1
+    with pytest.raises(TypeError, match="neither true nor false"):
+        bool(node == other)

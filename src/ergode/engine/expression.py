@@ -129,6 +129,9 @@ class Expression:
         if self.is_constant:
             return bool(self.payload)
         if (decider := branch_decider.get()) is None:
+            # From Python 3.13, dataclasses ask `==` even of fields that are one and the same object.
+            if self.operation == "equal" and self.arguments[0] is self.arguments[1]:
+                return True
             raise TypeError("A symbolic value is neither true nor false yet. Use where() or when().")
         return decider.decide(cast(self, BOOL))
 
