@@ -53,7 +53,7 @@ def test_near_zero_counts_stay_positive_and_keep_their_means(model, time, mean):
 
 def test_rates_that_mean_nothing_between_small_counts_still_work():
     pairs = eg.reactions({"2 A -> B": 1}, {"A": 6, "B": 0})
-    assert pairs.langevin().simulate(10, 500, rng=1).to_array().min() >= 0
+    assert pairs.langevin().simulate(10, 500, rng=1).to_dataarray().min() >= 0
     queue = eg.reactions({"0 -> n": 0.5, "n -> 0": eg.Rate("n > 0")}, {"n": 3})
     assert queue.mean_field().simulate(40).n.item() == pytest.approx(0.5, abs=1e-4)
 
@@ -67,9 +67,9 @@ def test_an_epidemic_can_still_die_out_early():
 def test_random_changes_and_other_noise_enter_by_their_moments():
     jump = eg.Jump(3, {"x": "size", "y": "1 - 2*size"}, let={"size": "Gamma(2, 1)"})
     model = eg.Process({"x": 0.0, "y": 0.0}, drift={"x": 1}, noise={"x": 2}, jumps=[jump])
-    ends = model.langevin().simulate(1, 40_000, rng=1).to_array().values[..., 0]
+    ends = model.langevin().simulate(1, 40_000, rng=1).to_dataarray().values[..., 0]
     np.testing.assert_allclose(np.cov(ends), [[22, -30], [-30, 51]], rtol=4.5 * math.sqrt(2.3 / 40_000))
-    np.testing.assert_allclose(model.mean_field().simulate(1).to_array().values.ravel(), [7, -9])
+    np.testing.assert_allclose(model.mean_field().simulate(1).to_dataarray().values.ravel(), [7, -9])
 
 
 def test_parameters_events_and_pickling_carry_over():

@@ -30,7 +30,7 @@ def test_one_path_by_the_tree_is_the_same_as_among_many_on_lanes():
         (forms[n % 3].format(*generator.choice(20, 4, replace=False)), generator.random()) for n in range(90)
     ]
     model = eg.reactions(pairs, {f"X{i}": 5 for i in range(20)})
-    alone, together = (model.simulate([0.1, 1], paths, rng=1).to_array() for paths in (1, 200))
+    alone, together = (model.simulate([0.1, 1], paths, rng=1).to_dataarray() for paths in (1, 200))
     np.testing.assert_array_equal(alone[:, 0], together[:, 0])
     assert (together.sum("variable") == 100).all()
 

@@ -40,7 +40,7 @@ def test_a_ceiling_on_a_count_is_still_checked():
 
 def test_mass_action_stops_at_the_last_whole_reaction():
     result = eg.reactions({"2 X -> Z": 1, "3 Y -> Z": 1}, {"X": 7, "Y": 8, "Z": 0}).simulate(1e3, 40, rng=1)
-    assert (result.to_array().values.reshape(3, -1).T == [1, 2, 5]).all()
+    assert (result.to_dataarray().values.reshape(3, -1).T == [1, 2, 5]).all()
 
 
 def test_rates_that_share_a_time_course_share_its_bound():

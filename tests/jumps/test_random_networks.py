@@ -29,21 +29,21 @@ def network(seed, species, count):
 @example(1, 16, 38)
 def test_every_state_is_the_start_plus_the_listed_jumps(seed, species, count):
     model, start, changes = network(seed, species, count)
-    states = model.simulate(TIMES, 21, rng=seed).to_array().values
+    states = model.simulate(TIMES, 21, rng=seed).to_dataarray().values
     events = model.simulate(TIMES[-1], 21, rng=seed, keep="events")
     assert (states >= 0).all()
     for path in range(21):
         for column, time in enumerate(TIMES):
             made = events.jump.values[(events.path.values == path) & (events.time.values <= time)]
             np.testing.assert_array_equal(states[:, path, column], start + changes[made].sum(axis=0))
-    np.testing.assert_array_equal(model.simulate(TIMES, rng=seed).to_array()[:, 0], states[:, 0])
+    np.testing.assert_array_equal(model.simulate(TIMES, rng=seed).to_dataarray()[:, 0], states[:, 0])
 
 
 def test_calls_from_several_threads_at_once_agree():
     model, law = network(2, 5, 9)[0], eg.Truncated(eg.Gamma(2.5), low=1)
 
     def work(_):
-        return np.append(model.simulate(TIMES, 100, rng=1).to_array(), law.sample(1000, rng=1))
+        return np.append(model.simulate(TIMES, 100, rng=1).to_dataarray(), law.sample(1000, rng=1))
 
     with ThreadPoolExecutor(6) as pool:
         first, *others = pool.map(work, range(6))

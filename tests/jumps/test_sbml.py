@@ -197,7 +197,7 @@ def test_level_2_defaults_and_stoichiometry_math(read):
         parameters=parameter("n", 2),
         reactions=pairing.replace('<speciesReference species="Y" />', math_reference),
     )
-    assert model.simulate(100, rng=1).to_array().values.ravel().tolist() == [1, 6]
+    assert model.simulate(100, rng=1).to_dataarray().values.ravel().tolist() == [1, 6]
 
 
 def test_named_stoichiometries_conversion_factors_and_reaction_rates(read):

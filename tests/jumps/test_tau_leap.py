@@ -109,9 +109,9 @@ def test_a_condition_is_met_at_the_very_jump():
 
 def test_a_path_depends_only_on_its_seed_and_number():
     model = eg.models.sir(population=10**6, infected=5)
-    many = leap(model, [20, 80], 300, dt=1, threads=2).to_array()
-    assert many.equals(leap(model, [20, 80], 300, dt=1, threads=1).to_array())
-    np.testing.assert_array_equal(many[:, :1], leap(model, [20, 80], 1, dt=1).to_array())
+    many = leap(model, [20, 80], 300, dt=1, threads=2).to_dataarray()
+    assert many.equals(leap(model, [20, 80], 300, dt=1, threads=1).to_dataarray())
+    np.testing.assert_array_equal(many[:, :1], leap(model, [20, 80], 1, dt=1).to_dataarray())
     assert (many.sum("variable") == 10**6).all()
 
 
