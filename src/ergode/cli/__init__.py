@@ -117,9 +117,6 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     """The whole process, which may therefore change settings that `run` must leave to its caller."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    if not any(each.startswith(("--scheduler", "--executor")) for each in sys.argv):
-        # xarray imports Dask wherever it is installed, only to ask whether an array is one of Dask's.
-        sys.modules.update(dict.fromkeys(("dask", "distributed")))  # type: ignore[arg-type]
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed, as by >&-.
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
