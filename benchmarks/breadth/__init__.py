@@ -3,15 +3,16 @@
 These models appear nowhere above. Each call is timed warm at a tiny size, a usual one and ten times that,
 with its ratio to the rival in brackets and losses in bold. "Cold" is the tiny call in a new process that has
 imported NumPy alone, so it includes Ergode's imports, building the model and compiling it. "Peak" is the
-memory of that whole process after the largest call, inputs included.
+memory of that whole process after the largest call, inputs included, as Linux reports it.
 """
 
 import importlib
+import re
 import resource
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.harness import best_time
 
@@ -80,8 +81,9 @@ def cases_in(area):
 
 def peak_megabytes():
     """Of this process or of a command that it ran, whichever was larger."""
-    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return peak / (1e6 if sys.platform == "darwin" else 1e3)
+    # For this process, `getrusage` would count the peak of the one that started it too.
+    own = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024 / 1e6
 
 
 def warm_time(call):
