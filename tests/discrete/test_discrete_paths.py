@@ -217,3 +217,26 @@ def test_a_move_that_can_go_wrong_is_still_checked(move):
     model = eg.DiscreteProcess({"x": 1.5}, {"x": f"x + {move}"})
     with pytest.raises(ValueError, match="step of 'x'"):
         model.simulate(100, 10, rng=1)
+
+
+@pytest.mark.parametrize(
+    ("model", "sweep"),
+    [
+        (eg.models.lattice_walk(2), None),
+        (eg.models.autoregressive(0.9, mu=1e9), {"phi": [0.9, 0.2]}),
+        (eg.models.merton(), None),
+        (
+            eg.DiscreteProcess({"x": 0.1, "n": 0}, {"n": "n + (u > 1)"}, {"u": eg.Table([0, 72], [0, 2])}),
+            None,
+        ),
+    ],
+)
+def test_large_summaries_are_the_moments_of_the_same_paths(monkeypatch, model, sweep):
+    monkeypatch.setattr("ergode.paths.ensemble._VALUES_WORTH_A_KERNEL", 0)
+    options = {"times": range(0, 74, 2), "paths": 12_003, "rng": 7, "sweep": sweep}
+    paths, summary = model.simulate(**options), model.simulate(**options, keep="summary")
+    assert summary.identical(model.simulate(**options, keep="summary", threads=1))
+    for name in model.variables:
+        np.testing.assert_allclose(summary[f"{name}_mean"], paths[name].mean("path"), rtol=1e-12, atol=1e-12)
+        spread = paths[name].std("path", ddof=1)
+        np.testing.assert_allclose(summary[f"{name}_sd"], spread, rtol=1e-8, atol=1e-12)

@@ -169,6 +169,11 @@ def across(start: Any, stop: Any) -> Iterator[Expression]:
             yield index
 
 
+def lane_number() -> Expression:
+    """0, 1, 2, ... up to the width. A kernel that uses it gives the same bits only at one width."""
+    return node("ramp", (cast(0),), INT, varying=True)
+
+
 def claim() -> Expression:
     """Give each active lane the next of 0, 1, 2, ..., so that a lane that has finished takes new work."""
     return recorder().statement("claim", recorder().mask, kind=INT, varying=True)

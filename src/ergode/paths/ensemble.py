@@ -22,7 +22,7 @@ from ergode.paths.form import Form
 from ergode.paths.kernels import kernel_for
 from ergode.paths.path import STREAMS
 from ergode.paths.schedule import Schedule
-from ergode.paths.summary import Summary
+from ergode.paths.summary import WIDTH, Moments, Summary
 
 _CHUNKS_PER_WORKER = 8
 _SMALLEST_SPLIT_CHUNK = 256
@@ -37,6 +37,7 @@ _VALUES_PER_SUMMARY_CHUNK = 2**20
 # A chunk on a GPU takes 1 GiB at most. It is the same on every GPU, and so are the sums.
 _VALUES_PER_GPU_CHUNK, _LARGEST_GPU_CHUNK = 2**27, 2**22
 _TELLING_PATHS = 256
+_VALUES_WORTH_A_KERNEL = 2**22
 # Memory that is never written to costs next to nothing.
 _VALUES_LOGGED_ON_TRUST = 2**26
 
@@ -89,14 +90,14 @@ class _Work:
     paths: int
     layout: Layout
 
-    def fill(self, start: int, stop: int, rows: Arrays) -> None:
+    def fill(self, start: int, stop: int, rows: Arrays, **whole: np.ndarray) -> None:
         for number in range(start // self.paths, (stop - 1) // self.paths + 1):
             first, last = max(start, number * self.paths), min(stop, (number + 1) * self.paths)
             given, offset = self.arguments[number], first - number * self.paths
             own: dict[str, Any] = {name: array[first - start : last - start] for name, array in rows.items()}
             own |= {name: given[name][offset:] for name in given["by path"]}
             own |= {"paths": last - first, "first_path": given["first_path"] + offset}
-            self._launch({**given, **own}, number)
+            self._launch({**given, **own, **whole}, number)
 
     def _launch(self, arguments: dict[str, Any], run: int) -> None:
         try:
@@ -130,13 +131,25 @@ class _Work:
         return [self.summarise(chunk, times, index) for index in range(start, stop)]
 
 
+class _SummingWork(_Work):
+    def summarise(self, chunk: int, times: np.ndarray, index: int) -> Summary:
+        start, stop = self._bounds(chunk, index)
+        origins = {name: np.empty(shape) for name, (shape, _) in self.layout.items()}
+        totals = {name: np.empty((*each.shape, 2, WIDTH)) for name, each in origins.items()}
+        room = {f"origins of {name}": each for name, each in origins.items()}
+        self.fill(start, stop, {}, **room, **{f"totals of {name}": each for name, each in totals.items()})
+        sums = {name: np.einsum("...ij->i...", each) for name, each in totals.items()}
+        moments = {name: Moments.from_sums(stop - start, origins[name], *sums[name]) for name in origins}
+        return Summary(moments, np.zeros(0))
+
+
 class _GpuWork(_Work):
     def _filled(self, gpu: driver.Gpu, start: int, stop: int) -> dict[str, driver.DeviceArray]:
         rows = _allocate(self.layout, stop - start, gpu.empty)
         super().fill(start, stop, rows)
         return rows
 
-    def fill(self, start: int, stop: int, rows: Arrays) -> None:
+    def fill(self, start: int, stop: int, rows: Arrays, **_: np.ndarray) -> None:
         with driver.gpu().session() as gpu:
             for name, array in self._filled(gpu, start, stop).items():
                 gpu.download(array, rows[name])
@@ -175,13 +188,19 @@ class Ensemble:
         """How many numbers a path leaves."""
         return sum(math.prod(shape) for shape, _ in self.layout.values())
 
-    def _work(self, chunk: int, device: str) -> _Work:
-        arguments, lanes = [], min(chunk, self.paths)
+    def _work(self, chunk: int, device: str, sums: bool = False) -> _Work:
+        form, arguments, lanes = (
+            replace(self.form, sums=True) if sums else self.form,
+            [],
+            min(chunk, self.paths),
+        )
         for run in self.runs:
-            kernel, given, width = run.launch(self.form, self.method, lanes)
+            kernel, given, width = run.launch(form, self.method, lanes)
             arguments.append(given | self._options)
         if device == "cuda":
             return _GpuWork(kernel.on(device), 1, arguments, self.paths, self.layout)
+        if sums:
+            return _SummingWork(kernel, WIDTH, arguments, self.paths, self.layout)
         return _Work(kernel, width, arguments, self.paths, self.layout)
 
     def _gpu_chunk(self) -> int:
@@ -231,17 +250,26 @@ class Ensemble:
             runner.fill(self._work(chunk, runner.device).fill, outputs, chunk)
         return outputs
 
+    def _sums_in_kernel(self) -> bool:
+        """Where steps are cheap, writing values down only to add them up would take most of the time."""
+        in_lock_step = self.method in ("exact", "iteration") and self.form.until is None
+        is_large = self.paths * self.values >= _VALUES_WORTH_A_KERNEL and self.paths >= 64 * WIDTH
+        return in_lock_step and is_large and not self._interpreted
+
+    def _summary_chunk(self, sums: bool) -> int:
+        by_work = max(self.paths / 16, _STEPS_WORTH_A_CHUNK / self._steps_in_a_path())
+        by_room = math.inf if sums else _VALUES_PER_SUMMARY_CHUNK / self.values
+        chunk = int(max(min(by_room, by_work, _LARGEST_CHUNK), 64)) // 16 * 16
+        return min(INTERPRETED_LANES, max(chunk, 2**22 // self.values)) if self._interpreted else chunk
+
     def summarise(self, runner: Runner) -> list[Summary]:
         """One summary for each run. The chunks are fixed, so the sums do not depend on the workers."""
-        values = self.values
-        require_memory(8.0 * values * (32 * runner.workers + 4 * len(self.runs)), "Use fewer times.")
-        by_work = max(self.paths / 16, _STEPS_WORTH_A_CHUNK / self._steps_in_a_path())
-        chunk = int(max(min(_VALUES_PER_SUMMARY_CHUNK / values, by_work, _LARGEST_CHUNK), 64)) // 16 * 16
-        chunk = min(INTERPRETED_LANES, max(chunk, 2**22 // values)) if self._interpreted else chunk
-        chunk = self._gpu_chunk() if runner.device == "cuda" else chunk
+        require_memory(8.0 * self.values * (32 * runner.workers + 4 * len(self.runs)), "Use fewer times.")
+        sums = runner.device == "cpu" and self._sums_in_kernel()
+        chunk = self._gpu_chunk() if runner.device == "cuda" else self._summary_chunk(sums)
         chunks = -(-self.paths // chunk)
         summaries: list[Summary] = []
-        work = functools.partial(self._work(chunk, runner.device).summaries, chunk, self.times)
+        work = functools.partial(self._work(chunk, runner.device, sums).summaries, chunk, self.times)
         # The small rows of a sweep go to a worker several at a time.
         together = min(_STEPS_WORTH_A_BATCH / self._steps_in_a_path(), _LARGEST_CHUNK) / min(
             chunk, self.paths

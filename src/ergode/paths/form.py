@@ -60,6 +60,8 @@ class Form:
     until: Term | None = field(default=None, compare=False)
     resumes: bool = False
     logs: bool = False
+    # In lock step only: add up the outputs, as `paths.summary.Totals` does, and keep none.
+    sums: bool = False
     reset: tuple[str, ...] = ()
     # Stands for `until` in comparisons: equal expressions are one object.
     _until_identity: int | None = field(init=False)

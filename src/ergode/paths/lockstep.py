@@ -7,6 +7,7 @@ from ergode.engine.functions import minimum
 from ergode.engine.lanes import Scratch, Variable, any_lane, argument, claim, repeat, span, when
 from ergode.paths.driver import Driver
 from ergode.paths.path import Path
+from ergode.paths.summary import Totals
 
 _COLUMNS_AT_ONCE = 4
 # What the lanes hold back stays within the fastest cache.
@@ -25,8 +26,9 @@ class LockStep(Driver):
         self._held = {
             output: Scratch(rows[output] * self._room, kind)
             for output, kind in (("counts", INT), ("reals", FLOAT))
-            if rows[output]
+            if rows[output] and not self.form.sums
         }
+        self._totals = Totals() if self.form.sums else None
 
     def reach(self, end: Expression) -> None:
         """Take the path to the time `end`, which it may be at already."""
@@ -38,6 +40,9 @@ class LockStep(Driver):
             number = claim()
             with when(any_lane(number <= last)):
                 self._start(minimum(number, last))  # Spare lanes repeat the last path.
+                if self._totals:
+                    self._totals.counts.value = number <= last
+                    self._totals.is_first_round.value = any_lane(number == 0)
                 self._follow()
             more.value = ~any_lane(number >= last)
 
@@ -50,7 +55,7 @@ class LockStep(Driver):
                     self._reach_output(stop)
                 else:
                     self.reach(element("edges", first + 1 + place))
-                self._record(place, None)
+                self._record(first + place, None)
             self._write_out(first, count)
 
     def _reach_output(self, next_stop: Variable) -> None:
@@ -66,7 +71,10 @@ class LockStep(Driver):
             arrived.value = element("recorded", stop + 1, INT) > element("recorded", stop, INT)
 
     def _write(self, column: Expression, end: Expression | None, output: str, row: Any, value: Any) -> None:
-        self._held[output][row * self._room + column] = value
+        if self._totals:
+            self._totals.add(output, row * argument("columns", INT) + column, value)
+        else:
+            self._held[output][row * self._room + (column & (self._room - 1))] = value
 
     def _write_out(self, first: Expression, count: Expression) -> None:
         together = count & -_COLUMNS_AT_ONCE

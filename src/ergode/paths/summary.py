@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ergode.engine.cuda.driver import Gpu
-from ergode.engine.expression import FLOAT, INT, cast
+from ergode.engine.expression import FLOAT, INT, Expression, cast, where
 from ergode.engine.kernel import Kernel
-from ergode.engine.lanes import Buffer, Variable, across, argument, masked, span
+from ergode.engine.lanes import Buffer, Variable, across, argument, lane_number, masked, span, when
 
 # Enough to keep the lanes or a GPU's memory busy, and few enough that NumPy soon adds them up.
 _PARTIAL_SUMS, _PARTIAL_SUMS_ON_GPU = 64, 2**15
-_WIDTH = 16
+WIDTH = 16
 
 
 @functools.cache
@@ -39,6 +39,22 @@ def _summing_kernel(dtype: np.dtype) -> Kernel:
     return Kernel(describe)
 
 
+class Totals:
+    """Inside a kernel of `WIDTH` lanes in lock step: each lane's sums and sums of squares of the outputs."""
+
+    def __init__(self) -> None:
+        self.is_first_round, self.counts = Variable(True, uniform=True), Variable(True)
+
+    def add(self, output: str, place: Expression, value: Expression) -> None:
+        origins, totals = Buffer(f"origins of {output}"), Buffer(f"totals of {output}")
+        sums, squares = (lane_number() + (2 * place + half) * WIDTH for half in range(2))
+        with when(self.is_first_round.value):
+            origins[place], totals[sums], totals[squares] = value, 0.0, 0.0
+        shifted = where(self.counts.value, value - origins[place], 0.0)
+        totals[sums] += shifted
+        totals[squares] += shifted * shifted
+
+
 class Moments(NamedTuple):
     """Over a first axis: the number of values, their mean and their summed squared deviations."""
 
@@ -57,10 +73,12 @@ class Moments(NamedTuple):
         partial, lanes = (gpu or np).empty((2, groups, columns), float), groups * columns
         arguments = {"columns": columns, "lanes": lanes, "size": count * columns, "values": values}
         kernel = _summing_kernel(values.dtype).on("cuda" if gpu else "cpu")
-        kernel.launch({**arguments, "sums": partial}, lanes, 1 if gpu else _WIDTH)
-        sums, squares = fetch(partial).sum(axis=1).reshape(2, *shape)
-        mean = fetch(values[:1])[0] + sums / count
-        return cls(count, mean, np.maximum(squares - sums * sums / count, 0))
+        kernel.launch({**arguments, "sums": partial}, lanes, 1 if gpu else WIDTH)
+        return cls.from_sums(count, fetch(values[:1])[0], *fetch(partial).sum(axis=1).reshape(2, *shape))
+
+    @classmethod
+    def from_sums(cls, count: int, origin: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> "Moments":
+        return cls(count, origin + sums / count, np.maximum(squares - sums * sums / count, 0))
 
     def merged(self, other: "Moments") -> "Moments":
         count = self.count + other.count
