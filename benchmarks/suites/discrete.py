@@ -3,7 +3,8 @@
 Each rival is NumPy with SFC64, with the paths shared among all cores. It keeps time along the first axis,
 which is faster than `cumsum` or `lfilter` along the last, and it takes fair moves from raw random bits.
 Both sides return int64 or float64. Where every step is kept, the row "only filling" shows what the result's
-memory costs by itself, and so bounds the ratio that any code can reach.
+memory costs by itself, and so bounds the ratio that any code can reach. A mean and sd come from
+`keep="summary"`.
 """
 
 import functools
