@@ -36,7 +36,7 @@ OVER = 2**62
 # Sums are taken in this many interleaved parts, whatever the width of the kernel.
 SLOTS = 16
 # Arrays of particles are padded to a multiple of this, with weights of 0.
-PADDING = 4 * SLOTS
+PADDING = 2 * SLOTS
 _SPINS_BEFORE_YIELDING = 2000
 
 

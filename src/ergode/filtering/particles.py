@@ -16,7 +16,6 @@ from ergode.filtering.observations import RENEW, RESAMPLE, Hidden, Rows, all_key
 from ergode.filtering.renewal import MOST_THINNING, Renewal
 from ergode.filtering.resampling import SCHEMES
 from ergode.filtering.stages import Guide, Stages, summing
-from ergode.formulas.scope import tier_of
 from ergode.paths import planning
 from ergode.paths.faults import PathError, explain
 from ergode.paths.kernels import cached
@@ -27,8 +26,6 @@ _BLOCK, _SMALLEST_BLOCK_OF_PATHS = 1024, 128
 _VALUES_A_BATCH = 2**19
 _STEPS_WORTH_A_THREAD = 2**20
 _MOST_REFINEMENTS = 4
-# Weighing is a short chain of dependent steps, which only many lanes at once can hide.
-_WIDE_LANES, _LONGEST_WIDE_PROGRAM = 32, 150
 
 
 @dataclass(frozen=True)
@@ -83,8 +80,7 @@ class ParticleFilter:
             (system.discrete, moving, settings.known, *((*place, id(each)) for *place, each in proposals)),
             lambda: Stages(system, hidden.observations, hidden.parameters, moving, settings.known, guide),
         )
-        tiers = system.equations.tier, hidden.observations.tier, tier_of(each for *_, each in proposals)
-        self._interpreted, self.plan = "interpreter" in tiers, self._plan()
+        self._interpreted, self.plan = stages.is_interpreted, self._plan()
         self.keys = all_keys(settings.seed)
         self.renewal = Renewal(hidden, stages.form.cells, key_for(self.keys, RENEW))
         self._allocate()
@@ -163,7 +159,6 @@ class ParticleFilter:
             "stream": Moving(0, STREAM),
             "stride": swarm.values.shape[2],
             "quantities": self.moments.shape[1],
-            "slots": swarm.block if self._interpreted else SLOTS,
             "level": swarm.level,
             "edges": self.rows.edges,
             "spreads": jitter.spreads,
@@ -174,12 +169,11 @@ class ParticleFilter:
             if self.plan is None
             else self._path_call(self.plan, arguments)
         )
-        is_short = len(stages.weigh.program) < _LONGEST_WIDE_PROGRAM and not self._interpreted
         return [
             None if stages.jitter is None else Call(stages.jitter, arguments, SLOTS),
             None if self.rows.earlier or stages.start is None else Call(stages.start, arguments, lanes),
             move,
-            Call(stages.weigh, arguments, lanes, _WIDE_LANES if is_short else None),
+            Call(stages.weigh, arguments, lanes, stages.weigh_width),
             Call(summing(), arguments, SLOTS),
         ]
 

@@ -52,23 +52,32 @@ def resample_block(
         return
     shift, state = next_uniform(state)
     seed, count = state[0] if scheme == STRATIFIED else np.uint64(0), len(weights)
-    level, scale = offsets[block], scales[block]
-    first, last = block * size, min(block * size + size, count)
-    begin = place = _points_below(level, shift, seed)
+    first, last = block * size, min(block * size + size, count) - 1
+    begin = _points_below(offsets[block], shift, seed)
     end = min(_points_below(offsets[block + 1], shift, seed), count)
-    while last > first and weights[last - 1] == 0:  # Rounding must not leave one of these any offspring.
+    while last > first and weights[last] == 0:  # Rounding must not leave one of these any offspring.
         last -= 1
+    own, marks = weights[first:last], ancestors[:end]
     for slot in range(np.uint64(begin), np.uint64(end)):
         ancestors[slot] = 0
-    # Each particle marks where its offspring begin, and a childless one is overwritten. Nothing branches.
-    for particle in range(np.uint64(first), np.uint64(last)):
-        if place < end:
-            ancestors[np.uint64(place)] = particle
-        level += weights[particle] * scale
-        place = _points_below(level, shift, seed)
-    parent = np.int32(0)
+    if seed:
+        _mark_ends(own, scales[block], offsets[block], shift, seed, marks)
+    else:  # Written out, so that this loop is compiled without the hash.
+        _mark_ends(own, scales[block], offsets[block], shift, np.uint64(0), marks)
+    # A slot's parent comes after all whose offspring have ended. A sum needs no branch, as a maximum would.
     for slot in range(np.uint64(begin), np.uint64(end)):
-        ancestors[slot] = parent = max(parent, ancestors[slot])
+        ancestors[slot] = first = first + ancestors[slot]
+
+
+@without_allocation
+def _mark_ends(
+    weights: np.ndarray, scale: float, level: float, shift: float, seed: np.uint64, marks: np.ndarray
+) -> None:
+    for particle in range(len(weights)):
+        level += weights[particle] * scale
+        place = np.uint64(_points_below(level, shift, seed))
+        if place < np.uint64(len(marks)):
+            marks[place] += 1
 
 
 @without_allocation

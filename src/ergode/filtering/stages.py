@@ -24,15 +24,16 @@ from ergode.engine.functions import (
     horner,
     isfinite,
     isnan,
+    minimum,
     multiply_add,
     rint,
     sqrt,
     to_bits,
     total,
 )
-from ergode.engine.kernel import Kernel
+from ergode.engine.kernel import INTERPRETED_LANES, Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, fail, masked, span, when
-from ergode.engine.streams import Stream
+from ergode.engine.streams import EarlyNormals, Stream
 from ergode.engine.vector_math.parts import FRACTION_BITS, ROUNDER
 from ergode.errors import ModelError
 from ergode.filtering import structure
@@ -42,12 +43,16 @@ from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parameters import Parameters
+from ergode.formulas.scope import tier_of
 from ergode.formulas.system import System
 from ergode.paths.form import Form
 from ergode.paths.path import Path
 
 # Two particles share each pair of normals, unless writing the step out twice would cost too much to compile.
 _MOST_NODES_PAIRED, _MOST_NODES_REPEATED = 200, 60
+_WIDE_LANES = 32
+_EXP_SLOPE = np.polynomial.Chebyshev.interpolate(lambda x: np.expm1(x) / x, 7, (-0.347, 0.347))
+_EXP_SERIES = [1.0, *_EXP_SLOPE.convert(kind=np.polynomial.Polynomial).coef]
 
 Formulas = Mapping[str, Expression]
 # Formulas for the first row and for the others, by variable.
@@ -72,23 +77,20 @@ def _larger(first: Expression, second: Expression) -> Expression:
 
 
 def _weight(logarithm: Expression) -> Expression:
-    """`exp` of a number up to 0, right to 1e-11 and 0 below 1e-130, in two thirds of the operations."""
+    """`exp` of a number up to 0, right to 1e-11 and 0 below 1e-130, in half the operations."""
     rounded = multiply_add(logarithm, 1 / math.log(2), ROUNDER)
     rest = multiply_add(rounded - ROUNDER, -math.log(2), logarithm)
-    series = horner(rest, [1 / math.factorial(power) for power in range(10)])
+    series = horner(rest, _EXP_SERIES)
     return where(logarithm > -300, from_bits(to_bits(series) + (to_bits(rounded) << FRACTION_BITS)), 0.0)
 
 
-def _reduced(
-    slot: Expression, join: Callable[..., Any], start: float, *terms: Callable[..., Any]
-) -> list[Any]:
-    """Fold each `term(so far, particle)` over a slot, in several runs that do not wait for one another."""
-    runs = [[Variable(start) for _ in terms] for _ in range(0, PADDING, SLOTS)]
+def _reduced(slot: Expression, join: Callable[..., Any], start: float, term: Callable[..., Any]) -> Any:
+    """Fold `term(so far, particle)` over a slot, in several runs that do not wait for one another."""
+    runs = [Variable(start) for _ in range(0, PADDING, SLOTS)]
     with span(0, argument("count", INT), PADDING) as base:
         for number, run in enumerate(runs):
-            for each, term in zip(run, terms, strict=True):
-                each.value = term(each.value, slot + (base + number * SLOTS))
-    return [functools.reduce(join, (each.value for each in same)) for same in zip(*runs, strict=True)]
+            run.value = term(run.value, slot + (base + number * SLOTS))
+    return functools.reduce(join, (run.value for run in runs))
 
 
 @functools.cache
@@ -100,22 +102,24 @@ def summing() -> Kernel:
         def add(so_far: Expression, particle: Expression) -> Expression:
             return multiply_add(weights[particle], term(particle), so_far)
 
-        return _reduced(slot, operator.add, 0.0, add)[0]
+        return _reduced(slot, operator.add, 0.0, add)
 
     def describe() -> None:
         with across(0, SLOTS) as slot:
-            (parts[slot],) = _reduced(slot, _larger, -np.inf, lambda most, at: _larger(most, logs[at]))
+            parts[slot] = _reduced(slot, _larger, -np.inf, lambda most, at: _larger(most, logs[at]))
         peak = functools.reduce(_larger, (parts[slot] for slot in range(SLOTS)))
         shift = Variable(where(isfinite(peak), peak, 0.0), uniform=True).value
 
-        def weigh(mass: Expression, particle: Expression) -> Expression:
-            weights[particle] = weight = _weight(logs[particle] - shift)
-            return mass + weight
-
         with across(0, SLOTS) as slot:
-            (mass,) = _reduced(slot, operator.add, 0.0, weigh)
-            parts[slot], parts[slot + SLOTS] = peak, mass
-            parts[slot + 2 * SLOTS] = summed(slot, weights.__getitem__)
+            masses, squares = Variable(0.0), Variable(0.0)
+            with span(0, argument("count", INT), SLOTS) as base:
+                weights[slot + base] = weight = _weight(logs[slot + base] - shift)
+                masses.value, squares.value = (
+                    masses.value + weight,
+                    multiply_add(weight, weight, squares.value),
+                )
+            mass = masses.value
+            parts[slot], parts[slot + SLOTS], parts[slot + 2 * SLOTS] = peak, mass, squares.value
             with span(0, argument("quantities", INT)) as row:
                 mean = Variable(where(mass > 0, summed(slot, lambda at: _load(row, at)) / mass, 0.0)).value
                 spread = summed(slot, lambda at: (_load(row, at) - mean) ** 2)
@@ -169,6 +173,10 @@ class Stages:
         self._observations, self._parameters, self._guide = observations, parameters, guide
         self._equations = equations = system.equations
         self.moving, self.known = list(moving), list(known)
+        tiers = equations.tier, observations.tier, tier_of([*guide[0].values(), *guide[1].values()])
+        self.is_interpreted = "interpreter" in tiers
+        # The particles of a block share this many random streams.
+        self.slots = INTERPRETED_LANES if self.is_interpreted else SLOTS
         if self.moving:
             equations = copy.copy(equations)
             equations.variables, equations.cache = list(dict.fromkeys([*equations.variables, *moving])), {}
@@ -252,10 +260,11 @@ class Stages:
         kind: str,
     ) -> None:
         """Give every particle the formulas' values, and add `ratio` to its log weight."""
-        count, slots, cells = argument("count", INT), argument("slots", INT), self.form.cells
+        count, slots, cells = argument("count", INT), self.slots, self.form.cells
         roots = [*formulas.values(), *([] if ratio is None else [ratio])]
         nodes = list(graph.walk(roots))
-        paired = sum(map(_is_normal, nodes)) % 2 == 1 and len(nodes) < _MOST_NODES_PAIRED
+        shared = sum(map(_is_normal, nodes)) * (len(nodes) < _MOST_NODES_PAIRED)
+        copies = 1 + shared % 2
 
         def assign(particle: Expression, stream: Stream, normals: list[Expression]) -> None:
             state = {name: _load(cell, particle) for name, cell in cells.items()}
@@ -272,20 +281,39 @@ class Stages:
                 Buffer("log_weights")[particle] += values[-1]
 
         structure.hoist(*graph.substitute(roots, _without(point, cells)))
-        stride = slots * (1 + paired)
-        # Masks are dear without AVX-512, so a short formula is written out again for the last particles.
-        whole = count - count % stride if len(nodes) < _MOST_NODES_REPEATED else cast(0)
-        with across(0, slots if whole.arguments else where(count < slots, count, slots)) as slot:
-            stream, normals = Stream(slot + source[0], source[1]), list[Expression]()
-            if whole.arguments:
+        stride, is_short = slots * copies, self._is_short(roots)
+        whole = count - count % stride if is_short else 0
+        with across(0, slots if is_short else minimum(count, slots)) as slot:
+            stream = Stream(slot + source[0], source[1])
+            pairs = EarlyNormals(stream) if is_short and shared else stream
+            if isinstance(pairs, EarlyNormals):
+                pairs.begin()
+
+            def turn(base: Expression, is_whole: bool) -> None:
+                normals = [each for _ in range(shared * copies // 2) for each in pairs.normal_pair()]
+                for particle in (slot + (base + number * slots) for number in range(copies)):
+                    with masked(is_whole or particle < count):
+                        assign(particle, stream, normals)
+
+            if is_short:
                 with span(0, whole, stride) as base:
-                    for half in range(1 + paired):
-                        assign(slot + (base + half * slots), stream, normals)
-            with span(whole, count, stride) as base, masked(slot + base < count):
-                assign(slot + base, stream, normals)
-                if paired:
-                    with masked(slot + (base + slots) < count):
-                        assign(slot + (base + slots), stream, normals)
+                    turn(base, True)
+            with span(whole, count, stride) as base:
+                turn(base, False)
+
+    def _is_short(self, formulas: Sequence[Expression]) -> bool:
+        """Masks are dear without AVX-512, so short formulas are written out again for the last particles."""
+        return self.slots == SLOTS and len(list(graph.walk(formulas))) < _MOST_NODES_REPEATED
+
+    @functools.cached_property
+    def _weighed(self) -> list[Expression]:
+        lets = (term.expression for term in self._equations.lets.values())
+        return [self._observations.log_density, *lets]
+
+    @functools.cached_property
+    def weigh_width(self) -> int | None:
+        """A short chain of dependent steps takes many lanes at once to hide."""
+        return _WIDE_LANES if self._is_short(self._weighed) else None
 
     @functools.cached_property
     def weigh(self) -> Kernel:
@@ -293,19 +321,24 @@ class Stages:
 
         def describe() -> None:
             point, cells = self._observations.load(self._parameters, argument("row", INT)), self.form.cells
-            formulas = [
-                self._observations.log_density,
-                *(term.expression for term in self._equations.lets.values()),
-            ]
-            level, formulas = Buffer("level")[0], graph.substitute(formulas, _without(point, cells))
+            level, formulas = Buffer("level")[0], graph.substitute(self._weighed, _without(point, cells))
             structure.hoist(*formulas)
-            with across(0, argument("count", INT)) as particle:
+
+            def weigh(particle: Expression) -> None:
                 state = {name: _load(cell, particle) for name, cell in cells.items()}
                 density, *lets = graph.substitute(formulas, state)
                 fail(~(density < np.inf), "density", *state.values())
                 Buffer("log_weights")[particle] += density - level
                 for quantity, value in enumerate(lets, start=len(cells)):
                     _store(quantity, particle, value)
+
+            count, width = argument("count", INT), self.weigh_width
+            whole = count - count % width if width else 0
+            if width:
+                with span(0, whole, width) as base, across(0, width) as lane:
+                    weigh(lane + base)
+            with across(whole, count) as particle:
+                weigh(particle)
 
         return Kernel(describe)
 
