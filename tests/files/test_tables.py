@@ -88,13 +88,29 @@ def test_compressed_files_and_other_encodings(read):
     assert read("n,s\n1,дождь\n".encode("cp1251"), encoding="cp1251")["s"] == ["дождь"]
 
 
-@pytest.mark.parametrize(("encoding", "word"), [("cp1251", "дождь"), ("cp1250", "Łódź"), ("gbk", "晴天")])
-def test_a_code_page_is_never_assumed_in_silence(read, recwarn, encoding, word):
+OTHER_SCRIPTS = {
+    "cp1251": "дождь",
+    "koi8-r": "снег",
+    "cp1253": "βροχή",
+    "cp1255": "גשם",
+    "cp932": "東京",
+    "gbk": "晴天",
+    "cp949": "맑음",
+}
+
+
+@pytest.mark.parametrize(("encoding", "word"), OTHER_SCRIPTS.items())
+def test_another_script_is_refused_until_its_code_page_is_named(read, encoding, word):
     content = f"n,s\n1,{word}\n".encode(encoding)
     assert read(content, encoding=encoding) == read(f"n,s\n1,{word}\n") == {"n": [1], "s": [word]}
-    assert not recwarn
-    with pytest.warns(UnicodeWarning, match="Western European.*encoding="):
+    with pytest.raises(ValueError, match="data.csv.*code page with encoding="):
         read(content)
+
+
+@pytest.mark.parametrize("word", ["Ääne", "þýðing", "“ação”", "€€€€", "°C", "«\xa0été…\xa0»"])
+def test_western_text_is_read_and_announced(read, word):
+    with pytest.warns(UnicodeWarning, match="Western European.*encoding="):
+        assert read(f"n,s\n1,{word}\n".encode("cp1252"))["s"] == [word.replace("\xa0", " ")]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -160,6 +176,30 @@ def test_a_last_label_without_its_value_is_no_footnote(read):
     assert read("site,n\nA: x,1\nB: y,2\nA: x,\nSource: us,\n")["site"] == ["A: x", "B: y", "A: x"]
 
 
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("A: x,1\nB: y,2\nC: z,\n", ["A: x", "B: y", "C: z"]),
+        ("# 1,1\n# 2,2\n# 3,3\n", ["# 1", "# 2", "# 3"]),
+        ("Bern,1\nChur,2\nZug,\n\nNotes\nAll are rough\n", ["Bern", "Chur", "Zug"]),
+    ],
+)
+def test_last_rows_that_are_like_the_others_are_data(read, rows, expected):
+    assert read("site,n\n" + rows)["site"] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "notice"),
+    [
+        ("a,n\nx,1\ny,2\n\nAll of them are rough\n", "Row 5.*a note"),
+        ("Site,North\nYear,2020\nHeight,300\n\na,n\nx,1\ny,2\n", "above row 5.*Row 2 has numbers"),
+    ],
+)
+def test_rows_that_might_be_data_are_not_left_out_in_silence(read, text, notice):
+    with pytest.warns(eg.AccuracyWarning, match=notice):
+        assert read(text) == {"a": ["x", "y"], "n": [1, 2]}
+
+
 def test_tables_are_read_from_several_threads_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr("ergode.files.tables_cells._PIECE_CHARACTERS", 7)
     (tmp_path / "data.csv").write_text(CLEAN, encoding="utf-8")
@@ -184,6 +224,7 @@ def test_gaps_and_labels(read):
     [
         ("1,2\n2,3\n", "a.csv", {"1": [1, 2], "2": [2, 3]}),
         ("0,5;0,25\n0,1;0,9\n", "a.csv", {"1": [0.5, 0.1], "2": [0.25, 0.9]}),
+        ("n,tags\n1,a;b\n2,c;d\n", "a.csv", {"n": [1, 2], "tags": ["a;b", "c;d"]}),
         ("# Nodes: 3\n 1  2\n2 3\n", "a.txt", {"1": [1, 2], "2": [2, 3]}),
         ("a,b\nb,a\n", "a.csv", {"1": ["a", "b"], "2": ["b", "a"]}),
         ("sky\nlight rain\ndry\n", "a.txt", {"sky": ["light rain", "dry"]}),
@@ -240,6 +281,9 @@ def test_an_ambiguous_file_is_refused_until_told(read, text, cause, remedy, valu
         ('a,b\n1,"x\n2,y\n', "a.csv", "quote in row 2"),
         ('a,b\n1,x\n"2,y\n3,z\n', "a.csv", "quote in row 3"),
         ("a,b\n1,x\na,b\n2,y\n3,z\n", "a.csv", "Row 3 repeats the header"),
+        ("a,b\nx,1\ny,2\n\nz,\n", "a.csv", "Row 5 has only 'z', and could be data or a note"),
+        ("a,b\nJan 2020,1\n\nFeb 2020,\nSource: us\n", "a.csv", "Row 4 has only 'Feb 2020'"),
+        ("a,b\n1,2\n3,4\n\nc,d\n5,6\n7,8\n9,1\n", "a.csv", "Row 2.*holds data, but a table begins in row 5"),
         ("a,b\n5%,1\n7,2\n", "a.csv", "row 3.*among percentages"),
         (bytes(range(256)) * 9, "a.csv", "cannot be read as text"),
         ("a,b\n1,2\n", "a.xlsx", "no workbook"),

@@ -91,7 +91,7 @@ def _starts(given: list[str]) -> dict[str, Any]:
 def _data(path: Path, wanted: Collection[str], style: common.TableOptions) -> dict[str, Any]:
     import json
 
-    from ergode.files.tables_cells import read_text
+    from ergode.files.text import read_text
 
     if path.suffix.lower() != ".json":
         sheet = style.open(path, wanted)

@@ -4,8 +4,6 @@ import collections
 import csv
 import io
 import itertools
-import re
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +14,12 @@ import pyarrow as pa
 import pyarrow.csv
 from pyarrow import compute
 
-from ergode.engine.runner import Runner, require_memory
-from ergode.errors import warn
+from ergode.engine.runner import Runner
+from ergode.files.text import read_text
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 HEAD_ROWS = 60
 
-# With every encoding allowed, a few accents in a table of numbers are often taken for another language's.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _COMMENTS = ("# ", "% ")
 _SAMPLE_CHARACTERS = 1 << 20
 _PIECE_CHARACTERS, _BLOCK_BYTES = 1 << 21, 1 << 24
@@ -51,38 +47,6 @@ def on_threads(function: Callable[[Any], Any], parts: Sequence[Any]) -> list[Any
     return list(Runner(progress=False).map(lambda place, _: function(parts[place]), len(parts), 1))
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """The text of a file, which may be compressed, or of standard input for "-"."""
-    import chardet
-
-    with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-        data = file.read()
-    if path.suffix.lower() in (".gz", ".bz2", ".zst"):
-        codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}[path.suffix.lower()]
-        try:
-            data = pa.input_stream(pa.py_buffer(data), compression=codec).read()
-        except OSError:
-            raise ValueError(f"It is damaged, or is not compressed by {codec}.") from None
-    require_memory(5 * len(data), "Split the file, or save it as Parquet.")
-    try:
-        found = (
-            encoding
-            or chardet.detect(
-                data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
-            )["encoding"]
-        )
-        text = data.decode(found or "utf-8").removeprefix("\ufeff")
-    except (LookupError, UnicodeError) as error:
-        raise ValueError(f"It cannot be read as text: {error}. If it is text, give encoding=.") from None
-    if not encoding and found == "cp1252" and (word := re.search(r"[^\0-\x7f]\w{0,20}", text)):
-        warn(
-            f"{path.name} is not in Unicode. Read as Western European, it has {word[0]!r}. If those letters "
-            "are wrong, name the file's code page with encoding=, such as cp1250, cp1251 or gbk.",
-            UnicodeWarning,
-        )
-    return text
-
-
 def _separator(text: str, spaces: bool) -> str:
     lines = [line.rstrip("\r\n") for line in itertools.islice(_head(text), HEAD_ROWS)]
     if lines and lines[0].lower().startswith("sep=") and len(lines[0]) == 5:  # Excel's own notation.
@@ -90,7 +54,7 @@ def _separator(text: str, spaces: bool) -> str:
     lines = [line for line in lines if line.strip() and not line.startswith(_COMMENTS)]
     sample = "\n".join(lines)
     if marks := [each for each in "\t;,|" if each in sample]:
-        return marks[0] if len(marks) == 1 else _most_consistent(sample, marks)
+        return marks[0] if len(marks) == 1 else _most_consistent(lines, marks)
     widths = {len(line.split()) for line in lines}
     return " " if spaces and len(widths) == 1 and widths != {1} else ","
 
@@ -99,12 +63,16 @@ def _head(text: str) -> io.StringIO:
     return io.StringIO(text[:_SAMPLE_CHARACTERS], newline="")
 
 
-def _most_consistent(sample: str, marks: Sequence[str]) -> str:
+def _most_consistent(lines: Sequence[str], marks: Sequence[str]) -> str:
+    counts = [row for line in lines if any(row := [line.count(mark) for mark in marks])]
+    first, *others = (set(column) for column in zip(*counts, strict=True))
+    if len(first) == 1 and marks[0] != "," and all(0 in each for each in others):  # As with decimal commas.
+        return marks[0]
     from clevercsv.consistency import ConsistencyDetector  # Slow to import.
     from clevercsv.dialect import SimpleDialect
 
     dialects = [SimpleDialect(each, '"', "") for each in marks]
-    scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores("\n".join(lines), dialects)
     return max(dialects, key=lambda dialect: scores[dialect].Q).delimiter
 
 

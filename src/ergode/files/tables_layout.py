@@ -15,6 +15,7 @@ TOTAL = re.compile(r"((grand|row|column) )?(totals?|sum|summe|gesamt):?", re.IGN
 
 # Loose on purpose: it only tells a number or a date from a name.
 _VALUE = re.compile(r"[-+(\u2212]?[.,]?\d([\d\s.,'\u2019/:+\-TZQeE%)]*|\d?[ -][A-Za-z]{3,9}[ -]\d+)")
+_NOTE = re.compile(r"(sources?|(foot)?notes?|quelle)\b|[*\u2020]", re.IGNORECASE)
 _MOST_ROWS_OF_DETAILS = 8
 
 Row = Sequence[str]
@@ -75,7 +76,7 @@ def _first_rows(grid: Grid, head: Sequence[Row], numeric: Sequence[int]) -> list
     found: list[int] = []
     searching = True
     for place in range(len(head)):
-        searching |= place > 0 and grid.rows[place] > grid.rows[place - 1] + 1
+        searching |= _follows_an_empty_row(grid, place)
         if searching and _spans_the_table(head, place, used, numeric):
             found, searching = [*found, place], False
     return found
@@ -157,7 +158,9 @@ def split(grid: Grid, expected: Collection[str], header: bool | None) -> tuple[l
     place = first_row(grid, head, numeric)
     if header is not False and (named := _named_row(grid, head, place, expected)) is not None:
         place, header = named, True
-    header = _is_header(grid, head, place, numeric) if header is None else header
+    else:
+        header = _is_header(grid, head, place, numeric) if header is None else header
+        _question_rows_above(grid, head[:place], numeric, _filled(head[place]) if header else 1)
     body = without_footer(grid.part(place + header, len(grid.rows)))
     if not len(body.rows):
         raise ValueError("It has a header but no rows of data.")
@@ -167,6 +170,27 @@ def split(grid: Grid, expected: Collection[str], header: bool | None) -> tuple[l
         empty = body.rows[skips[0]] + 1
         warn(f"Row {empty} is empty, and is skipped. If it is a gap, write NA there and give missing='NA'.")
     return _uncommented(head[place]) if header else None, body
+
+
+def _question_rows_above(grid: Grid, above: Sequence[Row], numeric: Sequence[int], width: int) -> None:
+    """Rows that are skipped as a title or details, but have `width` cells and numbers where the data do."""
+    alike = [
+        (number, row)
+        for number, row in zip(grid.rows, above, strict=False)
+        if _filled(row) >= width
+        and not _is_remark(row)
+        and any(is_value(row[column]) for column in numeric)
+        and not any(is_word(row[column]) for column in numeric)
+    ]
+    start = grid.rows[len(above)]
+    for number, row in alike:
+        if is_value(row[0]) and _filled(row) > 1:
+            raise ValueError(
+                f"Row {number} ({', '.join(row[:4])}) holds data, but a table begins in row {start}. "
+                "Keep one table in a file, with no words among its numbers."
+            )
+    if len(alike) > (width > 1):  # One detail, such as a year, is usual above a header.
+        warn(f"The rows above row {start} are taken for a title and left out. Row {alike[0][0]} has numbers.")
 
 
 def _refuse_second_header(body: Grid, header: Row, numeric: Sequence[int]) -> None:
@@ -182,19 +206,50 @@ def _refuse_second_header(body: Grid, header: Row, numeric: Sequence[int]) -> No
         raise ValueError(f"Row {body.rows[again]} repeats the header. Delete it, or split the file there.")
 
 
-def without_footer(body: Grid) -> Grid:
-    """Without the notes below the data, and then without a row of totals."""
-    count = len(body.rows)
+def _start_of_notes(body: Grid) -> int:
+    """Notes are comments, or words alone in the first column after an empty row or with a colon."""
+    count = end = len(body.rows)
+    has_hashes = any(label.startswith("# ") for label in body.columns[0][:1].to_pylist())
+    openings: list[int] = []
     for place in reversed(range(max(count - HEAD_ROWS, 1), count)):
         (row,) = body.cells(place, place + 1)
         first = next(filter(None, row))
-        is_comment = first.startswith(("# ", "```"))
-        if not (is_comment or (_filled(row) == 1 < len(row) and is_word(row[0]))):
+        is_lone_word = _filled(row) == 1 < len(row) and is_word(row[0])
+        if first.startswith("```") or (first.startswith("# ") and not has_hashes):
+            count, openings = place, []
+        elif not is_lone_word or _recurs(body.part(0, place), [first], -1):
             break
-        if not is_comment and _recurs(body.part(0, place), [first], -1):  # A label whose values are missing.
-            break
-        if is_comment or ": " in first or body.rows[place] > body.rows[place - 1] + 1:
-            count = place
+        elif ": " in first or _follows_an_empty_row(body, place):
+            openings.insert(0, place)
+        end = place
+    labels = list(filter(is_word, body.columns[0][max(end - HEAD_ROWS, 0) : end].to_pylist()))
+    return next((place for place in openings if _is_note(body, place, labels)), count)
+
+
+def _follows_an_empty_row(grid: Grid, place: int) -> bool:
+    return place > 0 and grid.rows[place] > grid.rows[place - 1] + 1
+
+
+def _is_note(body: Grid, place: int, labels: Sequence[str]) -> bool:
+    """Rather than one more of the `labels` above it, whose values are missing."""
+    text, number = body.columns[0][place].as_py(), body.rows[place]
+    if not labels or _NOTE.match(text):
+        return True
+    is_long = len(text.split()) > 1 + max(len(label.split()) for label in labels)
+    if is_long or (": " in text and not any(": " in label for label in labels)):
+        warn(f"Row {number}, {text[:60]!r}, is taken for a note and left out, with any below it.")
+        return True
+    if _follows_an_empty_row(body, place):
+        raise ValueError(
+            f"Row {number} has only {text!r}, and could be data or a note. If it is data, delete the empty "
+            "row above it. If it is a note, begin it with '# '."
+        )
+    return False
+
+
+def without_footer(body: Grid) -> Grid:
+    """Without the notes below the data, and then without a row of totals."""
+    count = _start_of_notes(body)
     if count > 1 and len(body.columns) > 1:
         first = next(filter(None, body.cells(count - 1, count)[0]))
         if TOTAL.fullmatch(first) and not _recurs(body.part(0, count - 1), [first], -1):

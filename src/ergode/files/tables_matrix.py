@@ -23,9 +23,8 @@ def split_matrix(grid: Grid, expected: Collection[str], header: bool | None) -> 
     head = grid.cells(0, HEAD_ROWS)
     place = tables_layout.first_row(grid, head, tables_layout.numeric_columns(head))
     if header is None:
-        header = _has_header(
-            head[place], head[place + 1 :], len(tables_layout.without_footer(grid).rows) - place - 1
-        )
+        rows = tables_layout.without_footer(grid.part(place + 1, len(grid.rows))).rows
+        header = _has_header(head[place], head[place + 1 :], len(rows))
     return tables_layout.split(grid, expected, header)
 
 

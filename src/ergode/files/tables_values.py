@@ -26,6 +26,7 @@ _LOOKALIKES = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fro
 )
 _PROBED_CELLS, _FIRST_CELLS, _FEWEST_CELLS_A_THREAD = 50, 1000, 20_000
 _EITHER_MARK = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+_NO_NUMBER = re.compile(r"(?!inf|nan)[a-z]|\d+[-/]\d", re.IGNORECASE)
 _DATE = re.compile(
     r"\d{4}[-/.]\d\d?([-/.]\d\d?)?\b|\d{4}-?Q[1-4]$|\d\d?([-/.])\d\d?\2\d\d|.*[A-Za-z]{3}.*\b\d{4}\b|\d\d?-[A-Za-z]{3}-\d\d"
 )
@@ -113,6 +114,8 @@ def as_typed(texts: Any) -> Any:
         return texts
     distinct = texts.unique()
     typed = [unicodedata.normalize("NFC", text).translate(_LOOKALIKES) for text in distinct.to_pylist()]
+    if typed == distinct.to_pylist():
+        return texts
     return pa.array(typed).take(compute.index_in(texts, distinct))
 
 
@@ -166,6 +169,9 @@ def decimal_marks(texts: Any) -> set[str]:
 
 def numbers(texts: pa.ChunkedArray, decimal: str | None, points_are_decimal: bool) -> np.ndarray:
     """Integers if all are written so, and otherwise floats with NaN for gaps. 5% is 0.05."""
+    first = texts[0].as_py()
+    if first.lower() not in GAPS and _NO_NUMBER.match(first):  # Spares labels and dates the patterns below.
+        raise CellError(0, "which is not a number")
     is_point = decimal == "." or (decimal is None and points_are_decimal)
     if (values := _without_typography(texts, is_point, decimal == ",")) is not None:
         return values
