@@ -31,6 +31,23 @@ def test_help_imports_nothing_heavy():
     assert all(name in done.stdout for name in cli._COMMANDS)
 
 
+@pytest.mark.parametrize(
+    ("line", "unwanted"),
+    [
+        ("integrate x --over x=0:1 --json", {"pandas", "xarray"}),
+        ("text story.txt --json", {"pandas", "pyarrow"}),
+        ("simulate m.toml --to 1 --paths 5 --store paths.zarr --out paths.nc", {"dask"}),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(tmp_path, line, unwanted):
+    (tmp_path / "story.txt").write_text("to be or not to be")
+    (tmp_path / "m.toml").write_text("state = { x = 0.0 }\nnoise = { x = 1 }")
+    command = [sys.executable, "-X", "importtime", "-m", "ergode", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path)
+    assert "numpy" in (imported := {each.split()[-1] for each in done.stderr.splitlines()})
+    assert not {name for name in imported if name.partition(".")[0] in unwanted and "." in name}
+
+
 def test_a_pipe_of_accents_runs_in_an_ascii_locale():
     plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [sys.executable, "-m", "ergode", "fit-chain", "-"]
@@ -82,7 +99,7 @@ def test_an_error_is_one_line_with_its_cause(ergode, line, status, cause):
         ("simulate counts.toml --to 1", "normalize = true"),
         ("chain counts.toml", "normalize = true"),
         ("chain counts.csv", "--normalize rescales"),
-        ("simulate m.toml --to 1 --paths 1e13", "--keep summary, --store,"),
+        ("simulate m.toml --to 1 --paths 1e13", "--summary, --store,"),
         ("stationary stuck.toml", "`ergode chain`"),
     ],
 )
@@ -96,7 +113,7 @@ def test_a_remedy_is_one_that_the_command_line_has(ergode, line, remedy):
 
 def test_options_answer_to_the_keywords_of_the_library(ergode):
     usual = ergode("simulate m.toml --to 1 --seed 1 --set sigma=2 --summary --json", m_toml=WIENER).json
-    assert ergode("simulate m.toml --to 1 --rng 1 --params sigma=2 --keep summary --json").json == usual
+    assert ergode("simulate m.toml --to 1 --rng 1 --params sigma=2 --summary --json").json == usual
     assert ergode("sample -x^2 --start x=0 --draws 2e3 --seed 1 --json").json["draws"] == 2000
 
 
@@ -119,6 +136,15 @@ def test_a_filter_is_drawn_with_its_observations(ergode, monkeypatch, extra):
     ergode(f"filter m.toml d.csv --plot r.png {extra}", m_toml=NILE, d_csv="year,y\n2001,5\n2002,7\n2003,6\n")
     lines = [line.get_xydata().tolist() for ax in figures[0].axes for line in ax.lines]
     assert [[2001, 5], [2002, 7], [2003, 6]] in lines
+
+
+def test_a_clock_that_cannot_be_read_is_not_dropped_in_silence(ergode):
+    files = {"m_toml": NILE, "d_csv": "date,y\n01/02/2020,1\n01/03/2020,2\n"}
+    assert "--dayfirst" in ergode("filter m.toml d.csv", **files).err
+    assert not ergode("filter m.toml d.csv --dayfirst").err
+    assert not ergode("filter m.toml d.csv", d_csv="day,y\nMon,1\nTue,2\n").err
+    backwards = ergode("filter m.toml d.csv", 1, d_csv="date,y\n2020-01-03,1\n2020-01-02,2\n").err
+    assert "Sort the rows" in backwards and "index" not in backwards
 
 
 def test_an_interruption_exits_quietly(ergode, monkeypatch):

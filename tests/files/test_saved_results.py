@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ergode as eg
-from ergode.files import load, results_csv, results_json, save
+from ergode.files import json_text, load, results_csv, save
 from ergode.files.model_file import model_from_text
 
 SEED = 2**63 - 1
@@ -131,7 +131,7 @@ def test_no_label_is_a_formula_in_a_spreadsheet(tmp_path_factory, labels):
 
 @formats
 def test_large_arrays_are_written_in_pieces(tmp_path, suffix, monkeypatch):
-    monkeypatch.setattr(results_json, "_VALUES_A_PIECE", 50)
+    monkeypatch.setattr(json_text, "_VALUES_A_PIECE", 50)
     monkeypatch.setattr(results_csv, "_CELLS_A_BATCH", 50)
     values = np.random.default_rng(0).random((3, 20, 7, 2))
     result = xr.Dataset({"x": (("set", "path", "time"), values[..., 0])})

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import importlib.machinery
 import io
 import os
 import re
@@ -35,15 +36,17 @@ _COMMANDS = {
 # A formula may begin with a minus sign, and must not be taken for options.
 _FORMULA_FIRST = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 _KEYWORD = re.compile(r"(?<![\w'\"-])(\w+)=(True|False|\[[^]]*\]|'[^' ]+'|[\d-]+(?:\.\d+)?|(?=[\s.,;]|$))")
-# Remedies that are Python, and no keyword.
+# Remedies that are Python, and no keyword with an option of its name.
 _PHRASES = {
     r"\beg\.(?=[A-Z]\w+\(\d)": "",
+    r"keep='summary'": "--summary",
+    r"Sort the rows with sort_index(, and merge those of one time\.).*": r"Sort the rows\1",
     r"Pass (matrix|rates)\.T\b": "Transpose it",
     r"\bstationary_laws\(\) gives them all.*": "`ergode chain` gives them all.",
     r"use MarkovChain\(\.\.\., normalize=True\)[^ ]*": "use `ergode chain --normalize`.",
 }
 # The collector finds nothing among the objects that imports make, and by default looks at each many times.
-_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+_COLLECTION_THRESHOLDS = (20_000, 100)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name, _module in _COMMANDS.items():
@@ -114,9 +117,23 @@ def run(arguments: Sequence[str]) -> int:
     return common.FAILED
 
 
+class _WithoutDask(importlib.machinery.PathFinder):
+    """Finds modules as if Dask were not installed.
+
+    Where it is, xarray spends a quarter of a second on importing it, only to ask whether an array is Dask's.
+    """
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        return None if name in ("dask", "distributed") else super().find_spec(name, path, target)
+
+
 def main() -> None:
     """The whole process, which may therefore change settings that `run` must leave to its caller."""
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(*_COLLECTION_THRESHOLDS)
+    if not any(each.startswith(("--scheduler", "--executor")) for each in sys.argv):
+        usual = importlib.machinery.PathFinder
+        sys.meta_path[:] = [_WithoutDask if finder is usual else finder for finder in sys.meta_path]
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed, as by >&-.
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115

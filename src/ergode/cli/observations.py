@@ -34,10 +34,11 @@ class Columns:
         sheet = style.open(path, [*sources.values(), self.time])
         sheet = sheet if self.time else _with_dates(sheet, sources.values())
         time = self._clock_column(sheet, sources, required=not common.is_discrete(model))
+        if time and not self.time and common.is_discrete(model):
+            index = _row_labels(sheet, time)
+        else:
+            index = pd.Index(sheet.times(time), name=time) if time else None
         sources = self._found(sheet, sources, time)
-        index = pd.Index(sheet.times(time), name=time) if time else None
-        if index is not None and not self.time and common.is_discrete(model) and not index.is_unique:
-            index = None  # Such as the days of hourly rows.
         table = pd.DataFrame({name: sheet.numbers(source) for name, source in sources.items()}, index)
         for name in table.columns[table.isna().all()]:
             raise ValueError(f"The column {sources[name]!r} of {sheet.source} holds no numbers.")
@@ -98,8 +99,8 @@ class Columns:
                 warn(f"{sheet.source} has no column {name!r}, so that series is read from {others[0]!r}.")
                 return {name: others[0]}
             raise ValueError(
-                f"{sheet.source} has no column {name!r}. Say which of {', '.join(others[:12])} holds that "
-                f"series, as in --column {name}={(others or ['NAME'])[-1]}."
+                f"{sheet.source} has no column {name!r}, only {', '.join(sheet.names[:12])}. Say which holds "
+                f"that series, as in --column {name}={(others or ['NAME'])[-1]}."
             )
         return sources
 
@@ -113,7 +114,7 @@ class Columns:
                 f"The model runs in continuous time. Say with --time which column of {sheet.source} holds "
                 f"the times: {', '.join(sheet.names[:12])}."
             )
-        return found[0] if found and (required or _holds_times(sheet, found[0])) else None
+        return found[0] if found else None
 
     def _clock(self, times: Any) -> dict[str, Any]:
         clock: dict[str, Any] = {"origin": self.origin, "time_unit": self.time_unit}
@@ -137,15 +138,20 @@ def _with_dates(sheet: Any, taken: Collection[str]) -> Any:
     return sheet
 
 
-def _holds_times(sheet: Any, name: str) -> bool:
-    """A column such as "day" may hold names, which do as well as none."""
-    from ergode.files.tables_values import CellError
+def _row_labels(sheet: Any, name: str) -> Any:
+    """In discrete time, a column that only looks like the clock is used if it can be, or else None."""
+    import pandas as pd
+
+    from ergode.errors import warn
+    from ergode.files.tables_values import AmbiguousCellError, CellError
 
     try:
-        sheet.times(name)
-    except CellError:
-        return False
-    return True
+        index = pd.Index(sheet.times(name), name=name)
+    except CellError as error:
+        if error.position or isinstance(error, AmbiguousCellError):  # Otherwise it holds names, such as Mon.
+            warn(f"{error} The rows are numbered instead, and taken in the order given.")
+        return None
+    return index if index.is_unique else None  # The days of hourly rows repeat.
 
 
 def later_rows(model: Any, index: Any, rows: int, clock: dict[str, Any]) -> tuple[Any, Any]:

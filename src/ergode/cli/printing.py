@@ -32,7 +32,7 @@ def printable(text: str) -> str:
 
 
 def print_json(fields: Mapping[str, Any]) -> None:
-    from ergode.files.results_json import pieces
+    from ergode.files.json_text import pieces
 
     sys.stdout.flush()
     sys.stdout.buffer.writelines(pieces(fields))

@@ -1,7 +1,7 @@
 """`ergode simulate`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -18,10 +18,7 @@ def simulate(
     until: Annotated[str | None, typer.Option(help="Stop a path when this holds, or at this state.")] = None,
     dt: Annotated[float | None, typer.Option(help="The step; chosen for you if left out.")] = None,
     method: common.Method = None,
-    keep: Annotated[
-        Literal["paths", "summary"], typer.Option(help="A summary has only means and spreads.")
-    ] = "paths",
-    summary: Annotated[bool, typer.Option("--summary", help="Short for --keep summary.")] = False,
+    summary: Annotated[bool, typer.Option("--summary", help="Keep only means and spreads.")] = False,
     store: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Stream the paths to Zarr; resumable.")
     ] = None,
@@ -36,7 +33,7 @@ def simulate(
     """Simulate paths of a model, and summarise them."""
     output.check(model)
     process = common.load_model(model, settings)
-    hidden, summary = getattr(process, "hidden", process), summary or keep == "summary"
+    hidden = getattr(process, "hidden", process)
     states = getattr(hidden, "states", None)
     if states is not None and (dt is not None or method is not None):
         raise ValueError("A chain is simulated exactly. Leave out --dt and --method.")

@@ -1,10 +1,9 @@
 """`ergode text`."""
 
-import json
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -16,8 +15,7 @@ def text(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Plain text to learn from.")],
     length: Annotated[int, common.count_option("How many words or characters to write.")] = 100,
     order: Annotated[int, typer.Option(min=1, help="How many of them the next depends on.")] = 2,
-    unit: Annotated[Literal["word", "character"], typer.Option(help="What the text is made of.")] = "word",
-    characters: Annotated[bool, typer.Option("--characters", help="Short for --unit character.")] = False,
+    characters: Annotated[bool, typer.Option("--characters", help="Go by characters, not words.")] = False,
     prompt: Annotated[str, typer.Option(help="The beginning, to be continued.")] = "",
     encoding: common.Encoding = None,
     seed: common.SeedOption = None,
@@ -27,13 +25,12 @@ def text(
     from ergode.engine.generator import resolve_seed
 
     model = ergode.TextModel(
-        [_read(file, encoding) for file in files], order, "character" if characters else unit
+        [_read(file, encoding) for file in files], order, "character" if characters else "word"
     )
     used = resolve_seed(seed)
     written = model.generate(length, prompt, used)
     if as_json:
-        # Not by `print_json`, whose imports for arrays would take longer than the rest of the command.
-        print(json.dumps({"text": written, "order": order, "unit": model.unit, "seed": used}))
+        printing.print_json({"text": written, "order": order, "unit": model.unit, "seed": used})
         return
     print(re.sub(r"[^\n\t]+", lambda match: printing.printable(match[0]), written))
     if seed is None:
@@ -43,7 +40,7 @@ def text(
 def _read(file: Path, encoding: str | None) -> str:
     import unicodedata
 
-    from ergode.files.tables_cells import read_text
+    from ergode.files.text import read_text
 
     try:
         return unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", read_text(file, encoding)).strip())

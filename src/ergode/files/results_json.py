@@ -2,61 +2,19 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 import xarray as xr
 
 from ergode.files.atomic import replacing
-from ergode.files.stored import Groups, assembled, check_format, plain
+from ergode.files.json_text import pieces
+from ergode.files.stored import Groups, assembled, check_format
 
-_VALUES_A_PIECE = 1 << 18
 _PARTS = ("coords", "data_vars")
 _INFINITIES = {"Infinity": math.inf, "-Infinity": -math.inf}
-
-
-def pieces(value: Any) -> Iterator[bytes]:
-    """JSON text, a little at a time, so that memory does not grow with the arrays in it."""
-    if isinstance(value, Mapping):
-        yield b"{"
-        for position, (name, each) in enumerate(value.items()):
-            yield b"," * (position > 0) + orjson.dumps(str(name)) + b":"
-            yield from pieces(each)
-        yield b"}"
-    elif isinstance(value, np.ndarray) and value.size > _VALUES_A_PIECE:
-        rows = _VALUES_A_PIECE // (value.size // len(value))
-        for start in range(0, len(value), max(rows, 1)):
-            yield b"," if start else b"["
-            yield from [_dumped(value[start : start + rows])[1:-1]] if rows else pieces(value[start])
-        yield b"]"
-    else:
-        yield _dumped(value)
-
-
-def _dumped(value: Any) -> bytes:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "mM":
-        value = value.astype(str if value.dtype.kind == "M" else np.int64)
-    if (
-        isinstance(value, np.ndarray)
-        and value.dtype.kind in "biuf"
-        and value.ndim
-        and not np.isinf(value).any()
-    ):
-        return orjson.dumps(np.ascontiguousarray(value), option=orjson.OPT_SERIALIZE_NUMPY)
-    return orjson.dumps(_strict(plain(value)))
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _strict(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_strict(each) for each in value]
-    if isinstance(value, float):
-        return f"{'-' * (value < 0)}Infinity" if math.isinf(value) else value
-    return orjson.Fragment(str(value)) if type(value) is int else value  # A seed may pass 64 bits.
 
 
 def document(groups: Groups, contents: Callable[[str, str], Mapping[str, Any]]) -> dict[str, Any]:

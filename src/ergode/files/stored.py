@@ -13,6 +13,7 @@ import ergode
 from ergode.api import law_summary  # noqa: F401 (It gives a loaded law its accessor.)
 from ergode.api.fit import Fit
 from ergode.errors import ModelError
+from ergode.files.json_text import plain
 from ergode.files.model_file import as_label, model_from_text
 from ergode.results import Estimate, component_dimensions, shaped
 
@@ -26,19 +27,6 @@ _DRAWS = "/draws"
 _FIT_FIELDS = ("log_likelihood", "free_parameters", "observations")
 
 Groups = dict[str, xr.Dataset]
-
-
-def plain(value: Any) -> Any:
-    """An attribute or a label in the types of JSON."""
-    if isinstance(value, Mapping | pd.Series):
-        return {str(key): plain(each) for key, each in value.items()}
-    if isinstance(value, xr.DataArray):
-        value = value.values
-    if hasattr(value, "tolist") and getattr(value, "dtype", np.dtype(object)).kind not in "mM":
-        value = value.tolist()
-    if isinstance(value, list | tuple | range):
-        return [plain(each) for each in value]
-    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
 def take_apart(result: Any, model: Any = None) -> Groups:
