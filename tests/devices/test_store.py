@@ -84,7 +84,7 @@ def test_a_killed_run_resumes_in_another_process_with_its_own_seed(path, launche
     code = f"""
 import os, numpy as np, ergode as eg
 from ergode.api import store
-flush = store._flush
+flush, store._SECONDS_BETWEEN_RECORDS = store._flush, 0
 store._flush = lambda chunks: os._exit(9) if chunks.name == "2" else flush(chunks)
 {MODEL}.simulate(np.linspace(0, 2, 9), 1000, dt=0.05, store={str(path)!r})"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 9

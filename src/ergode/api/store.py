@@ -8,6 +8,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ from ergode.errors import warn
 _VALUES_PER_BLOCK, _MOST_PATHS_PER_BLOCK, _MOST_TIMES_PER_CHUNK = 2**22, 2**18, 2**20
 # However small the output, an interruption should lose only a little of the work.
 _BLOCKS_WANTED, _SMALLEST_SPLIT_BLOCK = 32, 256
+# Recording the count of finished blocks takes as long as writing a small one.
+_SECONDS_BETWEEN_RECORDS = 0.25
 
 # Its stores of chains do not record their version.
 _FIRST_VERSION = "0.1.0"
@@ -110,7 +113,7 @@ class Store:
         self._extend = path.extend if isinstance(path, Extended) else None
         path = path.path if isinstance(path, Extended) else path
         if keep != "paths":
-            raise ValueError(f"A store holds whole paths. Leave out store, or keep={keep!r}.")
+            raise ValueError(f"A store holds whole paths. Leave out store= or keep={keep!r}.")
         if not isinstance(path, str | os.PathLike) or not Path(path).name:
             raise ValueError(f"store must be the name of a folder, such as 'paths.zarr', not {path!r}.")
         self._zarr, self._path = _zarr(), Path(path).expanduser().resolve()
@@ -218,14 +221,20 @@ class Store:
     def _write(self, source: Source) -> None:
         group, done = self._zarr.open_group(self._partial, mode="r+"), self._earlier.get("blocks", 0)
         arrays, swept, block = dict(group.arrays()), "set" in source.labels.sizes, source.block
-        with contextlib.closing(source.blocks(block, done)) as blocks:
-            for index, variables in enumerate(blocks, start=done):
-                number, position = divmod(index, -(-source.paths // block))
-                for name, values in variables.items():
-                    paths = slice(position * block, position * block + len(values))
-                    arrays[name][(number, paths) if swept else paths] = np.ascontiguousarray(values)
-                    _flush(self._partial.joinpath(name, "c", *[str(number)] * swept, str(position)))
-                group.attrs["blocks"] = index + 1
+        recorded = time.monotonic()
+        try:
+            with contextlib.closing(source.blocks(block, done)) as blocks:
+                for variables in blocks:
+                    number, position = divmod(done, -(-source.paths // block))
+                    for name, values in variables.items():
+                        paths = slice(position * block, position * block + len(values))
+                        arrays[name][(number, paths) if swept else paths] = np.ascontiguousarray(values)
+                        _flush(self._partial.joinpath(name, "c", *[str(number)] * swept, str(position)))
+                    done += 1
+                    if time.monotonic() - recorded >= _SECONDS_BETWEEN_RECORDS:
+                        group.attrs["blocks"], recorded = done, time.monotonic()
+        finally:
+            group.attrs["blocks"] = done
 
 
 def _flush(chunks: Path) -> None:
