@@ -183,6 +183,19 @@ def test_a_fit_shows_each_interval():
     np.testing.assert_allclose(ends, fit.params[["low", "high"]])
 
 
+def test_a_long_label_does_not_hide_where_a_transition_leads():
+    fit = eg.MarkovChain.fit(["long " * 10, "b", "b", "long " * 10, "long " * 10, "b"])
+    assert len({each.get_text() for each in drawn(fit)[1].get_yticklabels()}) == 4
+
+
+def test_the_room_for_a_legend_is_not_marked_as_probability():
+    (ax,) = drawn(
+        eg.MarkovChain(np.full((6, 6), 1 / 6), [f"state {n}" * 3 for n in range(6)]).evolve(range(4))
+    )
+    assert max(ax.get_yticks()) == pytest.approx(1)
+    assert ax.get_ylim()[1] > 1.2
+
+
 def test_a_ranking_has_the_best_on_top():
     (ax,) = drawn(pd.Series(np.arange(50.0), name="pagerank"))
     assert [each.get_text() for each in ax.get_yticklabels()[:2]] == ["49", "48"]

@@ -13,7 +13,6 @@ Panel = Callable[[Any], None]
 
 INK, BAND, GREY = "#16324f", "#3b75af", "#8a8f98"
 ACCENTS = ("#d1603d", "#3a9970", "#8e5ea2", "#c9a227")
-_LONGEST_LABEL = 36
 _MOST_CUT = 0.01
 _MOST_POINTS_ON_A_LINE, _STRETCHES = 20_000, 2000
 
@@ -69,12 +68,12 @@ def abreast(panels: Sequence[Panel]) -> Chart:
     return Chart(panels, columns=2 if len(panels) == 4 else 3, panel_size=(4.6, 3.6))
 
 
-def words(label: Any) -> str:
+def words(label: Any, longest: int = 36) -> str:
     """A label of the user's on one line of modest length."""
     if isinstance(label, tuple):
         label = " ".join(map(str, label))
     text = "".join(letter if letter.isprintable() else " " for letter in str(label))
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+    return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
 def describe(ax: Axes, x: Any = None, y: Any = None, title: str | None = None) -> None:

@@ -87,7 +87,9 @@ def _intervals(ax: Axes, table: pd.DataFrame, level: float) -> None:
     for row, value, error in zip(rows, table["estimate"], table["stderr"], strict=True):
         text = with_error(value, error) if error > 0 else f"{value:.4g}"
         ax.annotate(text, (1.02, row), xycoords=("axes fraction", "data"), va="center", size="small")
-    name_ticks(ax.yaxis, [" → ".join(map(words, each)) if is_transition else each for each in table.index])
+    # Each end is shortened by itself, or a long start would hide where a transition leads.
+    names = [" → ".join(words(end, 16) for end in each) if is_transition else each for each in table.index]
+    name_ticks(ax.yaxis, names)
     smallest = table[["low", "estimate"]].min(axis=None)
     if smallest > 0 and table["estimate"].max() > 50 * table["estimate"].min():
         ax.set_xscale("log")

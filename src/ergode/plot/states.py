@@ -97,6 +97,8 @@ def courses(ax: Axes, array: xr.DataArray) -> None:
         ax.update_datalim([(0, 0)], updatex=False)
         describe(ax, y=array.name)
         legend_on_top(ax)
+        if ax.get_ylim()[1] > 1 >= array.max().round(6):  # The room for the legend is no probability.
+            ax.set_yticks([tick for tick in ax.get_yticks() if 0 <= round(tick, 6) <= 1])
         return
     rows = spaced(len(times), _MOST_ROWS)
     peaks = np.nan_to_num(array.values[rows]).max(axis=0)
