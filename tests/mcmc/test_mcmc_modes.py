@@ -1,5 +1,7 @@
 """Separate modes and funnels under the default settings, and the coordinates that NUTS learns."""
 
+import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import ergode as eg
+from ergode.mcmc.patience import patiently
 
 
 def assert_mean(values, exact):
@@ -137,3 +140,37 @@ def test_scouts_give_up_where_a_solver_would_never_end():
 def test_an_interpreted_density_gets_its_modes():
     result = eg.sample(lambda x: -((float(abs(Decimal(x))) - 9) ** 2), {"x": 9}, draws=500, rng=1)
     assert_mean(result["posterior"]["x"] > 0, 0.5)
+
+
+def test_a_debugger_keeps_its_hook_while_calls_are_counted():
+    seen, earlier = set(), sys.gettrace()
+
+    def endless():
+        return sum(1 for _ in itertools.count())
+
+    sys.settrace(lambda frame, *_: seen.add(frame.f_code.co_name))
+    try:
+        assert patiently(lambda: None, endless) is None
+    finally:
+        sys.settrace(earlier)
+    assert "endless" in seen and sys.getprofile() is None
+
+
+def test_a_short_warm_up_finds_the_far_mode():
+    assert_mean(sample_twins(warmup=60)["posterior"]["x"][..., 0] < 0, 0.3)
+
+
+def test_nuts_gives_way_to_jumps_between_modes_that_both_matter():
+    result = sample_twins(5.0, 1.0, 0.9, start={"x": np.full(52, 5.0)}, draws=500)
+    assert_mean(result["posterior"]["x"][..., 0] < 0, 0.9)
+
+
+def test_among_hundreds_of_unknowns_a_light_mode_is_left_and_a_rival_is_reported():
+    def density(x, handicap):
+        return np.logaddexp(-np.sum((x - 5) ** 2) / 2 - handicap, -np.sum((x - 25) ** 2) / 2)
+
+    start = {"x": np.full(210, 5.0)}
+    assert_mean(eg.sample(density, start, data={"handicap": 60}, rng=1)["posterior"]["x"][..., 0], 25)
+    assert_mean(eg.sample(density, start, data={"handicap": -60}, rng=1)["posterior"]["x"][..., 0], 5)
+    with pytest.warns(eg.AccuracyWarning, match="another mode"):
+        eg.sample(density, start, data={"handicap": 0}, rng=1)

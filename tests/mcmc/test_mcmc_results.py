@@ -131,15 +131,6 @@ def test_mistakes_in_conditionals_get_a_clear_message(conditionals, message):
         eg.gibbs(conditionals, {"x": 1, "v": np.zeros(3)}, rng=1)
 
 
-def test_the_tree_is_the_one_that_xarray_would_check_and_build(monkeypatch):
-    quick = RUNS["metropolis"]({"x": [1, 2]}, draws=1000, rng=1)
-    monkeypatch.setattr("ergode.api.sampling_results._unchecked", None)
-    checked = RUNS["metropolis"]({"x": [1, 2]}, draws=1000, rng=1)
-    xr.testing.assert_identical(quick, checked)
-    assert quick["posterior"].parent is quick and quick["posterior"].path == "/posterior"
-    xr.testing.assert_identical(quick.sel(draw=slice(5, 9)), checked.sel(draw=slice(5, 9)))
-
-
 def test_a_string_is_read_again_for_other_data():
     y = np.array([1.0, 3.0])
     for shift in (0, 10):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from xarray.indexes import PandasIndex
 
 from ergode.checks import whole_number
 from ergode.errors import warn
@@ -49,32 +48,16 @@ def labelled(chains: Chains, trace: np.ndarray, attrs: Mapping[str, Any]) -> xr.
     state = chains.state[: chains.sampler.lasting].ravel()
     saved |= {"state": state, "drawn": chains.drawn, "limits": _limits(chains)}
     saved["unknowns"] = " ".join(unknown.name for unknown in chains.sampler.layout)
-    groups = {"posterior": (variables, attrs), "sample_stats": (statistics, saved)}
-    tree = xr.DataTree()
+    tree = xr.DataTree(
+        children={"posterior": _group(variables, attrs), "sample_stats": _group(statistics, saved)}
+    )
     tree.attrs = attrs
-    try:
-        tree._children = {name: _unchecked(tree, name, *group) for name, group in groups.items()}
-    except (AttributeError, TypeError):  # Another xarray may be built otherwise.
-        tree.children = {
-            name: xr.DataTree(xr.Dataset(own, {axis: range(n) for axis, n in _sizes(own).items()}, notes))
-            for name, (own, notes) in groups.items()
-        }
     return tree
 
 
-def _sizes(variables: Mapping[str, Any]) -> dict[Any, int]:
-    return {name: n for own, values in variables.values() for name, n in zip(own, values.shape, strict=True)}
-
-
-def _unchecked(tree: xr.DataTree, name: str, variables: Mapping[str, Any], attrs: Any) -> xr.DataTree:
-    """A child of the tree. The constructors' checks of alignment would take longer than a short run does."""
-    sizes, node = _sizes(variables), xr.DataTree(name=name)
-    indexes: Any = {axis: PandasIndex(pd.RangeIndex(length), axis) for axis, length in sizes.items()}
-    found = {key: xr.Variable(own, values, fastpath=True) for key, (own, values) in variables.items()}
-    found |= {axis: index.create_variables()[axis] for axis, index in indexes.items()}
-    node._set_node_data(xr.Dataset._construct_direct(found, set(sizes), sizes, dict(attrs), indexes))
-    node._parent = tree
-    return node
+def _group(variables: Mapping[str, Any], attrs: Mapping[str, Any]) -> xr.DataTree:
+    axes = {name: n for own, values in variables.values() for name, n in zip(own, values.shape, strict=True)}
+    return xr.DataTree(xr.Dataset(variables, {name: pd.RangeIndex(n) for name, n in axes.items()}, attrs))
 
 
 def _limits(chains: Chains) -> np.ndarray:

@@ -7,7 +7,7 @@ a few points that have not mixed, where the points' covariance alone takes thous
 import numpy as np
 
 from ergode.mcmc.driver import Chains
-from ergode.mcmc.shaping import distortion, rescale
+from ergode.mcmc.shaping import distortion, rescale, stretched
 
 # With too many unknowns for a full matrix, this many of the widest and of the narrowest directions are tried.
 _DIRECTIONS, _POWER_ITERATIONS = 8, 3
@@ -41,10 +41,6 @@ def _matched(points: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     return covariance + 1e-12 * np.diag(covariance.diagonal())
 
 
-def _stretched(vectors: np.ndarray, directions: np.ndarray, stretches: np.ndarray) -> np.ndarray:
-    return vectors + directions.T @ ((stretches[:, None] - 1) * (directions @ vectors))
-
-
 def _widest(vectors: np.ndarray) -> np.ndarray:
     basis = vectors[:, -_DIRECTIONS:]
     for _ in range(_POWER_ITERATIONS):
@@ -59,15 +55,15 @@ def _fit_directions(chains: Chains, mean: np.ndarray, points: np.ndarray, gradie
     old, z = chains.settings["stretches"][:rank], chains.state[size : 2 * size]
     # Taken with the old stretches in place, or one narrow direction would shrink every entry that it touches.
     scales = ((points.var(axis=1) + 1e-6) / (gradients.var(axis=1) + 1e-6)) ** 0.25
-    points, gradients = _stretched(points, directions, old), _stretched(gradients, directions, 1 / old)
-    z[:] = _stretched(z, directions, old)
-    rescale(chains, _stretched(mean[:, None], directions, old)[:, 0], scales)
+    points, gradients = stretched(points, directions, old), stretched(gradients, directions, 1 / old)
+    z[:] = stretched(z, directions, old)
+    rescale(chains, stretched(mean[:, None], directions, old)[:, 0], scales)
     points, gradients = points / scales[:, None], gradients * scales[:, None]
     basis = np.linalg.qr(np.hstack([_widest(points), _widest(gradients)]))[0]
     variances, vectors = np.linalg.eigh(_matched(basis.T @ points, basis.T @ gradients))
     kept = abs(np.log(variances)) > 2 * np.log(_LEAST_STRETCH)
     directions, new = (basis @ vectors[:, kept]).T, np.sqrt(variances[kept])
-    z[:] = _stretched(z, directions, 1 / new)
+    z[:] = stretched(z, directions, 1 / new)
     chains.settings |= stretching(directions, new)
     return distortion(np.append(scales, distortion(new) / distortion(old))) ** 2
 

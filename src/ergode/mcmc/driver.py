@@ -148,6 +148,8 @@ class Chains:
     tier: str
     cost: float
     drawn: int = 0
+    # Scouts dwindle, and idle lanes cost them less than compiling the kernel at every narrower width.
+    fewest_lanes: int = 1
 
     @property
     def derived(self) -> tuple[Layout, tuple[Entries, ...]]:
@@ -192,7 +194,7 @@ class Chains:
 
     def _share(self, kernel: Kernel, arguments: dict[str, Any], work: float) -> None:
         def launch(first: int, last: int) -> None:
-            kernel.launch({**arguments, "first": first, "last": last}, last - first)
+            kernel.launch({**arguments, "first": first, "last": last}, max(last - first, self.fewest_lanes))
 
         runner = self.runner
         if runner.executor is None:

@@ -24,6 +24,8 @@ _CHAINS_FOR_A_MODE, _MOST_ROUNDS, _STEPS_FOR_ONE_MORE = 8, 9, 120
 _NEGLIGIBLE = -16.0
 # The logarithm of the ratio of the target to its fit, beyond which a place needs a frame of its own.
 _SURPRISING, _STRAYS_ONE_IN = 4.0, 150
+# With more unknowns, the noise in a frame's fit alone makes such surprises.
+_MOST_FOR_ROAMING = 50
 
 
 @dataclass(frozen=True)
@@ -181,7 +183,8 @@ def warmed_up(chains: Chains, modes: np.ndarray, most: float) -> tuple[Chains, i
     """
     atlas = _Atlas(chains, modes)
     spent = atlas.learn(most)
-    while len(atlas.means) < scouting.MOST_MODES and 2 * spent < most:
+    roams = chains.sampler.size <= _MOST_FOR_ROAMING
+    while roams and len(atlas.means) < scouting.MOST_MODES and 2 * spent < most:
         # Setting out from the light frames as often would lead ever further, to places that do not matter.
         shares = np.cumsum(np.exp((masses := atlas.log_masses()) - masses.max()))
         bases = np.searchsorted(shares, (np.arange(16) + 0.5) / 16 * shares[-1])

@@ -32,12 +32,16 @@ DEFAULT_CHAINS = {"lanes": 16, "scalar": 8, "interpreter": 8, "noisy": 4}
 _MOST_FOR_METROPOLIS = 50
 # Fitting a frame costs the fourth power of the size. Up to this, jumps are worth having in any case.
 _MOST_FOR_CHEAP_JUMPS = 6
-# A warm-up that the user keeps shorter than this has no time to look for modes.
-_FEWEST_SWEEPS_TO_SCOUT = 200
+# A shorter warm-up does not even find the scales on which scouts set out.
+_FEWEST_SWEEPS_TO_SCOUT = 30
 _RATE, _NUTS_RATE = 0.15, 0.6
 _TOO_MANY_MODES = (
     f"The target has over {scouting.MOST_MODES} separate modes, and the draws cover only {{}}. "
     "If they are copies, as an angle's are, keep one with bounds. Otherwise try method='tempering' or 'smc'."
+)
+_ANOTHER_MODE = (
+    "The target has another mode that may matter, at {}, and too many unknowns for jumps between modes. The "
+    "draws cover only the start's. To sample either alone, start in it with method='nuts'."
 )
 
 
@@ -141,9 +145,8 @@ def _suits_nuts(chains: Chains) -> bool:
 
 def _may_scout(chains: Chains, sweeps: float) -> bool:
     """Among whole numbers, or under noise, valleys are everywhere and mean nothing."""
-    sampler = chains.sampler
-    is_smooth = chains.tier != "noisy" and not wholeness(sampler.layout).any()
-    return is_smooth and sampler.size <= _MOST_FOR_METROPOLIS and sweeps >= _FEWEST_SWEEPS_TO_SCOUT
+    is_smooth = chains.tier != "noisy" and not wholeness(chains.sampler.layout).any()
+    return is_smooth and sweeps >= _FEWEST_SWEEPS_TO_SCOUT
 
 
 class Warm(NamedTuple):
@@ -158,13 +161,24 @@ class Warm(NamedTuple):
 def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
     """A sweep is as many steps as there are unknowns, or one step of NUTS or on a noisy density."""
     size, allowed = chains.sampler.size, math.inf if plan.warmup is None else plan.warmup
+    scouts, rival = may_change and _may_scout(chains, allowed), None
     # Finding each scale in turn costs the square of the size. NUTS finds them together, if it can start.
     if size > MOST_CORRELATED and (may_change or method == "nuts") and _suits_nuts(chains):
-        return _in_one_frame(chains, "nuts", plan, 0)
-    scaling = size if chains.tier == "noisy" else 1
-    spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
-    if method == "jumping" or (may_change and method == "metropolis" and _may_scout(chains, allowed)):
-        modes, method = scouting.find_modes(chains), "metropolis"
+        method, spent = "nuts", 0
+    else:
+        scaling = size if chains.tier == "noisy" else 1
+        spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
+    # Gradients make far cheaper scouts, so the others are sent only if these find something.
+    if scouts and not chains.in_python and (method == "nuts" or _suits_nuts(chains)):
+        warm, rival = _in_the_heaviest_mode(chains, plan, spent)
+        if rival is None:
+            return warm
+        if size > MOST_CORRELATED:
+            warn(_ANOTHER_MODE.format(shown(chains.sampler.layout, rival[:, 0])))
+            return warm
+        method = "metropolis"
+    if method == "jumping" or (scouts and method == "metropolis" and size <= MOST_CORRELATED):
+        modes, method = scouting.find_modes(chains, rival), "metropolis"
         if modes is not None and may_change:
             modes = labels.one_labelling(chains, modes)
             if warm := _without_jumps(chains, modes, plan, spent):
@@ -180,12 +194,32 @@ def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
     return _in_one_frame(chains, "nuts" if may_change and _suits_nuts(chains) else method, plan, spent)
 
 
+def _copy(chains: Chains) -> Chains:
+    return replace(chains, state=chains.state.copy(), settings=dict(chains.settings))
+
+
+def _in_the_heaviest_mode(chains: Chains, plan: Plan, spent: int) -> tuple[Warm, np.ndarray | None]:
+    """NUTS chains, and a point in another mode if that is not negligible beside theirs."""
+    warm, moved = _in_one_frame(_copy(chains), "nuts", plan, spent), _copy(chains)
+    if (stray := scouting.stray_from(warm.chains)) is None:
+        return warm, None
+    warmup.place_chains(moved, stray.repeat(chains.count, axis=1))
+    if spent:
+        warmup.find_scales(moved, spent)
+    other = _in_one_frame(moved, "nuts", plan, spent)
+    if (ratio := scouting.log_ratio(warm.chains, other.chains)) is None:
+        return warm, None
+    if abs(ratio) > scouting.NEGLIGIBLE:
+        return other if ratio > 0 else warm, None
+    return warm, moved.state[: chains.sampler.size, :1]
+
+
 def _without_jumps(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) -> Warm | None:
     """Plain chains, if no mode can hold them, as the arms of a curved ridge may not."""
     size = chains.sampler.size
-    if modes.shape[1] < 2 or size <= _MOST_FOR_CHEAP_JUMPS or chains.in_python:
+    if modes.shape[1] < 2 or not _MOST_FOR_CHEAP_JUMPS < size <= _MOST_FOR_METROPOLIS or chains.in_python:
         return None
-    plain = replace(chains, state=chains.state.copy(), settings=dict(chains.settings))
+    plain = _copy(chains)
     warm = _in_one_frame(plain, "metropolis", plan, spent)
     return warm if scouting.are_left_quickly(plain, modes[:size], warm.needed) else None
 

@@ -24,15 +24,20 @@ def patiently(usual: Callable[[], object], work: Callable[[], Result]) -> Result
     """The result of `work`, or None if code outside Ergode runs on much longer than it does in `usual`."""
     calls, longest, limit = 0, 0, math.inf
 
-    def count(frame: FrameType, _event: str, _argument: Any) -> None:
+    def count(frame: FrameType, event: str, _argument: Any) -> None:
         nonlocal calls, longest
+        if event != "call":
+            return
         if (frame.f_back or frame).f_code.co_filename.startswith(_PACKAGE):  # An evaluation may begin here.
             calls, longest = 0, max(longest, calls)
         elif (calls := calls + 1) > limit:
             raise _TooLong
 
-    earlier = sys.gettrace()
-    sys.settrace(count)
+    # Debuggers and coverage hold one hook, and profilers the other. Both report calls, so take a free one.
+    is_traced = sys.gettrace() is not None and sys.getprofile() is None
+    install: Callable[[Any], None] = sys.setprofile if is_traced else sys.settrace
+    earlier = None if is_traced else sys.gettrace()
+    install(count)
     try:
         usual()
         limit = _TIMES_THE_USUAL * longest + _SPARE_CALLS
@@ -40,4 +45,4 @@ def patiently(usual: Callable[[], object], work: Callable[[], Result]) -> Result
     except _TooLong:
         return None
     finally:
-        sys.settrace(earlier)
+        install(earlier)

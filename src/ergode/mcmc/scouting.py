@@ -8,13 +8,15 @@ from ergode.engine.runner import Runner
 from ergode.mcmc import convergence, stopping
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import SINGLE_SCALES
+from ergode.mcmc.nuts import FIRST_DEPTH, STEP_SIZE, NoUTurnSampler
 from ergode.mcmc.patience import patiently
-from ergode.mcmc.shaping import coordinates_of
+from ergode.mcmc.shaping import coordinates_of, whitened
 from ergode.mcmc.target import factor_of
 
 MOST_MODES = 32
 _FEWEST_SCOUTS, _MOST_SCOUTS, _MOST_PARTIES = 16, 256, 24
 _SWEEPS, _FIRST_ROUNDS, _MOST_ROUNDS = 15, 2, 20
+_NUTS_STEPS, _FEWEST_LANES = 12, 8
 _VISITS, _SWEEPS_A_VISIT = 16, 30
 # How far scouts start, in standard deviations; and on the real line that bounds are mapped to.
 _NEAREST, _FARTHEST, _FARTHEST_BOUNDED = 3.0, 1000.0, 4.0
@@ -23,26 +25,30 @@ _RUNAWAY = 1e3
 # Uneven, so that they cannot all fall on the crests of a periodic target.
 _FRACTIONS = np.array([0.087, 0.293, 0.5, 0.733, 0.941])
 # Differences of logarithms: a valley that chains are slow to cross, and a mode too light to look into.
-_VALLEY, _NEGLIGIBLE = 4.0, 25.0
+_VALLEY, NEGLIGIBLE = 4.0, 25.0
 _COMPANIONS, _TRIAL_DRAWS, _MINGLED = 3, 400, 1.1
 
 
-def find_modes(chains: Chains) -> np.ndarray | None:
+def find_modes(chains: Chains, known: np.ndarray | None = None) -> np.ndarray | None:
     """A state `(row, mode)` in each mode, heaviest first; or None if no scout strays from the chains.
 
-    The chains are Metropolis's, and know their scales.
+    The chains are Metropolis's, and know their scales. `known` is a point `(entry, 1)` in another mode.
     """
     if not chains.in_python:
-        return _search(chains)
+        return _search(chains, known)
     alone = replace(chains, runner=Runner(progress=False))  # Only this thread is watched.
-    return patiently(lambda: _evaluated(alone, alone.state.copy()), lambda: _search(alone))
+    return patiently(lambda: _evaluated(alone, alone.state.copy()), lambda: _search(alone, known))
 
 
-def _search(chains: Chains) -> np.ndarray | None:
-    chains, generator = replace(chains), np.random.default_rng([chains.seed, chains.drawn])
+def _search(chains: Chains, point: np.ndarray | None) -> np.ndarray | None:
+    chains = replace(chains, fewest_lanes=_FEWEST_LANES)
+    generator = np.random.default_rng([chains.seed, chains.drawn])
     home = chains.state[:, [levels(chains, chains.state).argmax()]]
+    step_lengths(chains, home)[:] = 2.4  # As a scout's would be there, since they measure a mode's volume.
     count = _party_size(chains)
     scouts = np.hstack([chains.state, _party(chains, _bases(chains, home), count, generator)])
+    if point is not None:
+        scouts = np.hstack([scouts, _placed(chains, home.copy(), point)])
     if not (strays := are_parted(chains, scouts, home)).any():
         return None
     modes = _distinct(chains, np.hstack([home, _settled(chains, scouts[:, strays])]))
@@ -57,6 +63,32 @@ def _search(chains: Chains) -> np.ndarray | None:
     # Among too many modes of one height, the chains' own may have been crowded out.
     is_crowded = modes.shape[1] > MOST_MODES and are_parted(chains, modes, home).all()
     return np.hstack([modes, home]) if is_crowded else modes
+
+
+def stray_from(warm: Chains) -> np.ndarray | None:
+    """A point `(entry, 1)` in another mode than that of warm NUTS chains, or None. Scouts follow gradients."""
+    warm, size = replace(warm, fewest_lanes=_FEWEST_LANES), warm.sampler.size
+    home, generator = warm.state[:, :1], np.random.default_rng([warm.seed, warm.drawn])
+    scouts = _climbed(warm, _party(warm, _bases(warm, home), _FEWEST_SCOUTS, generator), _FIRST_ROUNDS)
+    # A mode that is wider in every direction makes up for much height.
+    scouts = scouts[:, levels(warm, scouts) > levels(warm, home) - NEGLIGIBLE - size]
+    if not scouts.size or not (strays := scouts[:, are_parted(warm, scouts, home)]).size:
+        return None
+    return strays[:size, [levels(warm, strays).argmax()]]
+
+
+def log_ratio(warm: Chains, other: Chains) -> float | None:
+    """Roughly, of the mass that other NUTS chains cover to that of these. None if no valley parts them."""
+    visitors = _placed(warm, warm.state.copy(), other.state[: warm.sampler.size])
+    if not are_parted(warm, visitors, warm.state).all():
+        return None
+
+    def log_mass(chains: Chains) -> float:
+        factor, stretches = factor_of(chains.settings), chains.settings["stretches"]
+        widths = np.append(factor.diagonal() if factor.ndim == 2 else factor, stretches[stretches > 0])
+        return float(levels(chains, chains.state).mean() + np.log(widths).sum())
+
+    return log_mass(other) - log_mass(warm)
 
 
 def holds_all(chains: Chains, mode: np.ndarray) -> bool:
@@ -94,9 +126,14 @@ def _is_bounded(chains: Chains) -> np.ndarray:
     return np.isfinite(chains.model.buffers["low"]) | np.isfinite(chains.model.buffers["high"])
 
 
+def _scales(chains: Chains) -> np.ndarray:
+    factor = factor_of(chains.settings)
+    return np.hypot.reduce(factor, axis=1) if factor.ndim == 2 else factor
+
+
 def _reach(chains: Chains) -> np.ndarray:
     """How far scouts start along each coordinate."""
-    scales = factor_of(chains.settings).diagonal()
+    scales = _scales(chains)
     reach = np.maximum(_FARTHEST, 3 * abs(chains.settings["centre"]) / scales)
     return np.where(_is_bounded(chains), np.maximum(_FARTHEST_BOUNDED / scales, _NEAREST), reach)[:, None]
 
@@ -104,16 +141,26 @@ def _reach(chains: Chains) -> np.ndarray:
 def _bases(chains: Chains, home: np.ndarray) -> np.ndarray:
     """Home twice, the origin, and home's mirror image in it, where symmetric models have a mode."""
     size, bases = chains.sampler.size, home.repeat(4, axis=1)
-    origin = -chains.settings["centre"] / factor_of(chains.settings).diagonal()
-    way = np.where(_is_bounded(chains), 0.0, origin - home[size : 2 * size, 0])
-    bases[size : 2 * size] += np.outer(way, [2, 1, 0, 0])
+    way = np.where(_is_bounded(chains), 0.0, -home[:size, 0])
+    bases[size : 2 * size] += whitened(chains, np.outer(way, [2, 1, 0, 0]))
     return bases
 
 
 def _evaluated(chains: Chains, state: np.ndarray) -> np.ndarray:
-    probe = replace(chains, state=state)
-    probe.advance(1, warming=True, single=1, still=1, strict=0)
+    probe, own = replace(chains, state=state), 2 * chains.sampler.size + 2
+    if not isinstance(chains.sampler, NoUTurnSampler):
+        probe.advance(1, warming=True, single=1, still=1, strict=0)
+        return probe.state
+    # A step of length 0 is taken wherever the density is finite.
+    steps, state[own + STEP_SIZE], state[own - 1] = state[own + STEP_SIZE].copy(), 0.0, -np.inf
+    probe.advance(1, warming=True, deepest=1, strict=0)
+    probe.state[own + STEP_SIZE] = steps
     return probe.state
+
+
+def _placed(chains: Chains, state: np.ndarray, points: np.ndarray) -> np.ndarray:
+    state[len(points) : 2 * len(points)] = coordinates_of(chains, points)
+    return _evaluated(chains, state)
 
 
 def _party(chains: Chains, bases: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
@@ -121,8 +168,10 @@ def _party(chains: Chains, bases: np.ndarray, count: int, generator: np.random.G
     size, state = chains.sampler.size, bases[:, np.arange(count) // 2 % bases.shape[1]]
     spreads = _NEAREST * (_reach(chains) / _NEAREST) ** np.linspace(0, 1, count)
     directions = generator.normal(size=(size, count // 2, 1)) * [1, -1]
-    state[size : 2 * size] += spreads * directions.reshape(size, count)
-    step_lengths(chains, state)[:] = spreads
+    moves = _scales(chains)[:, None] * spreads * directions.reshape(size, count)
+    state[size : 2 * size] += whitened(chains, moves)
+    if not isinstance(chains.sampler, NoUTurnSampler):
+        step_lengths(chains, state)[:] = spreads
     return _climbed(chains, _evaluated(chains, state), _FIRST_ROUNDS)
 
 
@@ -130,10 +179,11 @@ def _climbed(chains: Chains, state: np.ndarray, rounds: int) -> np.ndarray:
     """Until each scout stops rising. Those that run away, or find nothing possible, are left out."""
     size, limit = chains.sampler.size, _RUNAWAY * _reach(chains)
     active = np.arange(state.shape[1])
+    steps = _NUTS_STEPS if isinstance(chains.sampler, NoUTurnSampler) else _SWEEPS * size
     for _ in range(rounds if len(active) else 0):
         scouts = replace(chains, state=state[:, active])
         before = levels(chains, scouts.state)
-        scouts.advance(1, _SWEEPS * size, warming=True, single=1, rate=1.5, strict=0)
+        scouts.advance(1, steps, warming=True, single=1, deepest=FIRST_DEPTH, rate=1.5, strict=0)
         state[:, active], chains.drawn = scouts.state, scouts.drawn
         rising = levels(chains, scouts.state) > before + 2 + size**0.5
         if not len(active := active[rising & (abs(scouts.state[size : 2 * size]) < limit).all(axis=0)]):
@@ -171,10 +221,10 @@ def roamed(chains: Chains, bases: np.ndarray) -> np.ndarray:
 
 
 def are_parted(chains: Chains, state: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Whether a valley lies on the straight way from each column to the one of `other`."""
+    """Whether a valley lies on the straight way from each column to the matching or only one of `other`."""
     size, way = chains.sampler.size, state.repeat(len(_FRACTIONS), axis=1)
-    z = way[size : 2 * size]
-    z += np.tile(_FRACTIONS, state.shape[1]) * (other[size : 2 * size] - z)
+    ways = other[size : 2 * size] - state[size : 2 * size]
+    way[size : 2 * size] += (ways[..., None] * _FRACTIONS).reshape(size, -1)
     floors = levels(chains, _evaluated(chains, way)).reshape(-1, len(_FRACTIONS)).min(axis=1)
     return floors < np.minimum(levels(chains, state), levels(chains, other)) - _VALLEY
 
@@ -182,7 +232,7 @@ def are_parted(chains: Chains, state: np.ndarray, other: np.ndarray) -> np.ndarr
 def _distinct(chains: Chains, state: np.ndarray) -> np.ndarray:
     """The highest scout of each group that valleys part from the rest, leaving out the light ones."""
     masses = _log_masses(chains, state)
-    state = state[:, masses > masses.max() - _NEGLIGIBLE - 3 * chains.sampler.size**0.5]
+    state = state[:, masses > masses.max() - NEGLIGIBLE - 3 * chains.sampler.size**0.5]
     state, heads = state[:, np.argsort(-levels(chains, state))], list[np.ndarray]()
     while state.shape[1] and len(heads) <= MOST_MODES:
         heads.append(state[:, :1])

@@ -26,10 +26,25 @@ def rescale(chains: Chains, mean: np.ndarray, root: np.ndarray) -> None:
     )
 
 
+def stretched(vectors: np.ndarray, directions: np.ndarray, stretches: np.ndarray) -> np.ndarray:
+    return vectors + directions.T @ ((stretches[:, None] - 1) * (directions @ vectors))
+
+
+def whitened(chains: Chains, moves: np.ndarray) -> np.ndarray:
+    """Moves `(entry, move)` on the real line, in the chains' coordinates before any bend."""
+    settings, factor = chains.settings, factor_of(chains.settings)
+    if factor.ndim == 2:
+        return np.linalg.solve(factor, moves)
+    if not (rank := settings.get("rank")):
+        return moves / factor[:, None]
+    directions = settings["directions"][: rank * len(moves)].reshape(rank, -1)
+    return stretched(moves / factor[:, None], directions, 1 / settings["stretches"][:rank])
+
+
 def coordinates_of(chains: Chains, points: np.ndarray) -> np.ndarray:
-    """Of values `(entry, point)`, for Metropolis chains with a full factor."""
+    """Of values `(entry, point)`."""
     settings, free = chains.settings, freed(chains.sampler.layout, points, chains.model.buffers)
-    z = np.linalg.solve(factor_of(settings), free - settings["centre"][:, None])
+    z = whitened(chains, free - settings["centre"][:, None])
     return _unbent(settings["bends"].reshape(-1, 5), z)[0] if settings["bent"] else z
 
 
