@@ -188,3 +188,54 @@ def test_a_jump_in_the_drift_inside_a_given_cell():
     exact = np.diff(-np.sign(distances) * np.expm1(-2 * np.abs(distances))) / 2
     for law in (model.stationary(grid={"x": (-8, 8, 50)}), model.evolve(40, grid={"x": (-8, 8, 50)})):
         assert np.abs(law * law["x_width"] - exact).sum() < 1e-3
+
+
+def distance(law, cdf):
+    return np.abs(np.subtract(*cell_masses(law, cdf))).sum()
+
+
+def wrapped_pull(x):
+    while x > np.pi:
+        x -= 2 * np.pi
+    while x < -np.pi:
+        x += 2 * np.pi
+    return -x
+
+
+def test_a_drift_that_loops_is_not_tried_far_away():
+    model = eg.Process({"x": 0.5}, drift={"x": wrapped_pull}, noise={"x": 2})
+    unlooped = eg.Process({"x": 0.5}, drift={"x": "pi - (x + pi) % (2*pi)"}, noise={"x": 2})
+    assert model.evolve(2).ergode.var().item() == pytest.approx(unlooped.evolve(2).ergode.var().item(), 1e-3)
+    # Up to the first wrap it is an Ornstein-Uhlenbeck process, whose mean time is a double integral.
+    exact = integrate.dblquad(lambda z, y: np.exp((y**2 - z**2) / 4) / 2, 0.5, 3, 0, lambda y: y)[0]
+    assert model.first_passage("abs(x) >= 3")["mean"].item() == pytest.approx(exact, 1e-3)
+    with pytest.raises(ValueError, match="however wide the grid"):
+        model.stationary()
+
+
+@pytest.mark.parametrize(("start", "time"), [(1.0, 1e-5), (0.013, 1e-3)])
+def test_a_law_narrower_than_the_given_cells(start, time):
+    law = eg.Process({"x": start}, drift={"x": "-x"}, noise={"x": 1}).evolve(time, {"x": (-5, 5, 100)})
+    exact = stats.norm(start * np.exp(-time), np.sqrt(-np.expm1(-2 * time) / 2))
+    assert distance(law, exact.cdf) < law.attrs["error"] < 1e-4
+
+
+@pytest.mark.parametrize("grid", [None, {"x": (-8, 8.3, 200)}])
+@pytest.mark.parametrize("drift", ["-tanh(x/0.001)", "-tanh(x/1e-6)", "-x/sqrt(x^2 + 1e-8)"])
+def test_a_drift_that_nearly_jumps(drift, grid):
+    law = eg.Process({"x": 1.0}, drift={"x": drift}, noise={"x": 1}).evolve(40, grid)
+    assert distance(law, stats.laplace(0, 0.5).cdf) < 2e-4
+
+
+def test_a_target_that_is_a_narrow_band():
+    walk, edge = eg.Process({"x": 0.0}, noise={"x": 1}), np.arcsin(0.9999)
+    assert walk.first_passage("sin(x) > 0.9999")["mean"].item() == pytest.approx(edge * (np.pi + edge), 1e-5)
+    assert walk.first_passage("(x - 3)^2 < 1e-4")["probability"] == 1
+
+
+def test_a_periodic_drift_returns_unless_it_is_tilted():
+    model = eg.Process({"x": 0.5}, {"tilt": 0.0}, drift={"x": "-sin(x) - tilt"}, noise={"x": 2})
+    found = model.first_passage("x > 5")
+    assert found["probability"] == 1 and found["mean"] == np.inf
+    with pytest.warns(eg.AccuracyWarning):
+        model.with_params(tilt=0.002).first_passage("x > 5")

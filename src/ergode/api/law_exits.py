@@ -53,7 +53,7 @@ def sides(model: Model, start: Law | None) -> dict[str, Expression]:
     if len(names) != 1 or len(model.exits) != 1:
         return {}
     landmarks, name = landmarks_of(model, start), names.pop()
-    offsets = np.geomspace(1e-9, 1e12, 200)
+    offsets = np.geomspace(1e-9, min(landmarks.horizon, 1e12), 200)
     offsets = np.ceil(offsets) if name in model.counted else offsets
     centre = landmarks.centre[name]
     below, above = (landmarks.evaluate([whole], {name: centre + sign * offsets})[0] for sign in (-1, 1))

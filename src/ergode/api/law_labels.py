@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from xarray.indexes import PandasIndex
 
 import ergode
 from ergode.api.law_summary import width_name
@@ -39,21 +41,27 @@ def law_array(
     if free and shape != [len(law.sites)]:
         data = np.zeros((*law.masses.shape[:-1], *shape))
         data[(..., *places)] = law.masses
-    coordinates: dict[str, Any] = {name: axes[name] for name in free}
+    indexed, others = ({} if times is None else {"time": times}) | {name: axes[name] for name in free}, {}
     for name in implied:
-        coordinates[name] = (free, np.zeros(shape, np.int64))
-        coordinates[name][1][places] = values[name]
+        others[name] = xr.Variable(free, np.zeros(shape, np.int64))
+        others[name].values[places] = values[name]
     for number, (name, edges) in enumerate(law.edges.items(), 1):
-        widths = np.diff(edges)
+        widths = edges[1:] - edges[:-1]
         data = data / widths.reshape(-1, *[1] * (data.ndim - number - 1))
-        coordinates |= {name: edges[:-1] + widths / 2, width_name(name, names): (name, widths)}
+        indexed[name] = edges[:-1] + widths / 2
+        others[width_name(name, names)] = xr.Variable(name, widths, fastpath=True)
     dims, order = ["time", *law.edges, *free], ["time", *(name for name in names if name not in implied)]
     data = data.transpose([dims.index(name) for name in order])
+    order, data = (order[1:], data[0]) if times is None else (order, data)
+    variable = xr.Variable(order, data, {**attrs, "version": ergode.__version__}, fastpath=True)
+    # The usual constructor copies and checks the coordinates, which takes as long as a small solution.
+    indexes: dict[Any, Any] = {
+        name: PandasIndex(pd.Index(each, name=name), name, each.dtype, fastpath=True)
+        for name, each in indexed.items()
+    }
+    coordinates = {name: index.create_variables()[name] for name, index in indexes.items()} | others
     kind = "density" if law.edges else "probability"
-    attrs = {**attrs, "version": ergode.__version__}
-    if times is None:
-        return xr.DataArray(data[0], coordinates, order[1:], kind, attrs)
-    return xr.DataArray(data, {"time": times, **coordinates}, order, kind, attrs)
+    return xr.DataArray(variable, coordinates, name=kind, indexes=indexes, fastpath=True)
 
 
 def _count_axis(values: np.ndarray, limits: tuple[float, float] | None) -> np.ndarray:

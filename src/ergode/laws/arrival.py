@@ -62,7 +62,7 @@ def _occupation(operator: Operator, start: np.ndarray) -> tuple[Callable, np.nda
     """A solver for the time spent in each state, and the mask of states from which no sink can be reached."""
     from ergode.chains import linear, matrices, structure  # They bring in Numba.
 
-    rates, leaks = operator.closed().chain, operator.rates_into(np.arange(operator.sinks))
+    rates, leaks = operator.closed().chain, operator.rates_into()
     if operator.is_open_line:
         return linear.LeakySystem(rates, leaks).solve_left, np.zeros(operator.size, bool)
     caught = ~structure.reachable(rates, leaks > 0, backward=True)

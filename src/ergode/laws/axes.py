@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 _REBINNING_POINTS = 6
+_LATER = np.triu(np.ones((_REBINNING_POINTS,) * 2), 1)
 
 
 class End(enum.Enum):
@@ -34,7 +35,7 @@ class Axis:
 
     @classmethod
     def between(cls, edges: np.ndarray, ends: tuple[End, End]) -> "Axis":
-        return cls(edges, edges[:-1] + np.diff(edges) / 2, ends)
+        return cls(edges, edges[:-1] + (edges[1:] - edges[:-1]) / 2, ends)
 
     def smooth(self) -> "Axis":
         """For a smooth law, with each edge midway between two nodes along the curve through their places."""
@@ -57,8 +58,11 @@ class Axis:
 
     def _curvature(self, masses: np.ndarray, axis: int) -> np.ndarray:
         """Second differences, which add up to 0."""
-        padded = masses.take(np.arange(-1, len(self) + 1), axis, mode="wrap" if self.wraps else "clip")
-        return np.diff(padded, 2, axis)
+        turned = masses.swapaxes(0, axis)
+        before, after = (turned[-1:], turned[:1]) if self.wraps else (turned[:1], turned[-1:])
+        padded = np.concatenate([before, turned, after])
+        rises = padded[1:] - padded[:-1]
+        return (rises[1:] - rises[:-1]).swapaxes(0, axis)
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -78,8 +82,8 @@ class Axis:
     @functools.cached_property
     def padded_nodes(self) -> np.ndarray:
         """With two more beyond each end: mirror images, or the nodes from the other end."""
-        centres, (low, high) = self.centres, self.edges[[0, -1]]
-        first, last = centres[np.arange(2) % len(self)], centres[np.arange(-2, 0) % len(self)]
+        centres, low, high = self.centres, self.edges[0], self.edges[-1]
+        first, last = centres.take([0, 1], mode="wrap"), centres.take([-2, -1], mode="wrap")
         if self.wraps:
             return np.concatenate([last - (high - low), self.nodes, first + (high - low)])
         return np.concatenate([2 * low - first[::-1], self.nodes, 2 * high - last[::-1]])
@@ -91,8 +95,8 @@ class Axis:
         """
         nodes = self.padded_nodes if self.wraps else self.nodes
         width = min(4 if signed else 2, len(nodes))
-        points = np.clip(points, nodes[0], nodes[-1])
-        first = np.searchsorted(nodes[width // 2 : len(nodes) - (width + 1) // 2], points)
+        points = np.minimum(np.maximum(points, nodes[0]), nodes[-1])
+        first = nodes[width // 2 : len(nodes) - (width + 1) // 2].searchsorted(points)
         cells = first + np.arange(width)[:, None]
         weights = _lagrange(nodes, first, width, points)
         return ((cells - 2) % len(self) if self.wraps else cells), weights
@@ -119,18 +123,18 @@ class Rebinning:
         self._cells = len(target) - 1
         ratio = (len(source) - 1) // self._cells
         self._nested = (len(source) - 1) == ratio * self._cells and bool(
-            (np.abs(source[::ratio] - target) <= 1e-9 * np.diff(target).min()).all()
+            np.abs(source[::ratio] - target).max() <= 1e-9 * (target[1:] - target[:-1]).min()
         )
         if not self._nested:
             self._build(source, target, min(_REBINNING_POINTS if smooth else 2, len(source)))
 
     def _build(self, source: np.ndarray, target: np.ndarray, width: int) -> None:
         """The weights of a few cells in the rise of the cumulative law, from the edge before each target."""
-        points = np.clip(target, source[0], source[-1])
-        cells = np.searchsorted(source[1:-1], points, "right")
-        first = np.clip(cells + 1 - width // 2, 0, len(source) - width)
+        points = np.minimum(np.maximum(target, source[0]), source[-1])
+        cells = source[1:-1].searchsorted(points, "right")
+        first = np.minimum(np.maximum(cells + (1 - width // 2), 0), len(source) - width)
         window = first + np.arange(width - 1)[:, None]
-        weights = np.cumsum(_lagrange(source, first, width, points)[:0:-1], axis=0)[::-1] - (window < cells)
+        weights = _LATER[: width - 1, :width].dot(_lagrange(source, first, width, points)) - (window < cells)
         self._cuts, self._window, self._weights = cells, window, weights
 
     def __call__(self, masses: np.ndarray, axis: int) -> np.ndarray:
@@ -143,7 +147,7 @@ class Rebinning:
         whole = np.add.reduceat(flat, self._cuts)[:-1]  # Not from running totals, which would lose the tails.
         whole[self._cuts[1:] == self._cuts[:-1]] = 0.0
         if flat.shape[1] == 1:  # Making a matrix would cost more than using it.
-            rises = (self._weights * flat[self._window, 0]).sum(axis=0)[:, None]
+            rises = np.einsum("ij,ij->j", self._weights, flat.take(self._window))[:, None]
         else:
             pointers = np.arange(0, self._window.size + 1, len(self._window))
             entries = self._weights.T.ravel(), self._window.T.ravel(), pointers

@@ -24,10 +24,7 @@ class SlowMixingError(ValueError):
 def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[Space, np.ndarray, np.ndarray]:
     """The states, their probabilities, and for each sink how much of that lies in states that lead to it."""
     space, model = start.space, start.space.model
-    explorer, centre = (
-        Explorer(model, space.axes, [0.0], limits, is_thrifty=True),
-        space.sites.values.mean(axis=1),
-    )
+    explorer, centre = Explorer(model, space.axes, [0.0], limits, is_thrifty=True), space.sites.centre
     sites = explorer.around(space.sites, 8 if space.axes else _FIRST_SITES)
     while True:
         space = Space(model, space.axes, sites)
@@ -129,10 +126,7 @@ def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np
     if len(classes.closed) == 1:
         return stationary.stationary_law(everything), None
     kept = structure.reachable(everything, initial > 0)
-    rates, leaks = (
-        matrices.restricted(everything, kept)[0],
-        operator.rates_into(np.arange(operator.sinks))[kept],
-    )
+    rates, leaks = matrices.restricted(everything, kept)[0], operator.rates_into()[kept]
     classes, masses = structure.find_classes(rates), np.zeros(operator.size)
     traps = classes.closed & (np.bincount(classes.labels, leaks) == 0)
     if traps.sum() > 1:

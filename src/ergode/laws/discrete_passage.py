@@ -46,7 +46,7 @@ class _StepwiseProblem(Problem):
     def _solved(self, start: Held, scheme: Scheme) -> Arrival:
         """On ever more sites. One step can reach thousands, so it is the links that limit them."""
         model, sites, before, count = self._model, start.space.sites, None, 1
-        explorer, centre = Explorer(model, (), [0.0], self._request.limits), sites.values.mean(axis=1)
+        explorer, centre = Explorer(model, (), [0.0], self._request.limits), sites.centre
         while True:
             generator = Generator(Space(model, (), sites), scheme, [0.0])
             masses = start.space.sites.spread(start.masses, sites)

@@ -88,6 +88,7 @@ class Domain:
 
     def survey(self, times: np.ndarray | None) -> None:
         """Make a first choice of cells for the law at these times, or else in the long run."""
+        since = self.request.since
         wells = self.landmarks.wells() if times is None and self.free else np.empty((0, self.dimensions))
         for span in self.free:
             span.require_goals()
@@ -95,11 +96,15 @@ class Domain:
             widths = self.landmarks.well_widths(places)
             if len(places):
                 span.require(places[widths > 0], widths[widths > 0], margin=6.0)
-            span.guess(np.inf if times is None else times[-1] - self.request.since)
+            span.guess(np.inf if times is None else times[-1] - since)
             if len(places) and not self.model.exits:
                 span.pinch(places[widths == 0])
-        if self.free and not self.closes_in and (times is None or times[-1] > self.request.since):
+        if times is not None and times[-1] == since:
+            return
+        if self.free and not self.closes_in:
             self._scout(times, wells)
+        elif times is not None and self.model.noisy == [True] and not self.free:
+            self.spans[0].focus(times[times > since][0] - since)
 
     def _scout(self, times: np.ndarray | None, wells: np.ndarray) -> None:
         found, early = self._scouted_quantiles(times)

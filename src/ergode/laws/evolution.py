@@ -109,11 +109,14 @@ def _solve(
     )
     laws = []
     for generator, stretch in march.through(times):
-        space = generator.space
+        space, basis = generator.space, stretch.basis[:, : generator.space.size]
+        if len(basis) < min(len(stretch.times), _ENTRIES_AT_ONCE // space.size):
+            law = reduce(law_on(space, basis))  # That is linear, and the basis has fewer rows than the laws.
+            laws.append(replace(law, masses=np.tensordot(stretch.weights, law.masses, 1)))
+            continue
         count = _ENTRIES_AT_ONCE // space.size + 1
         for first in range(0, len(stretch.times), count):
-            masses = stretch.weights[first : first + count] @ stretch.basis[:, : space.size]
-            laws.append(reduce(law_on(space, masses)))
+            laws.append(reduce(law_on(space, stretch.weights[first : first + count] @ basis)))
     lost = max(float(march.held.sunk.sum()), 0.0)
     return replace(stacked(laws), lost=lost, error=march.error), march.held.sunk
 

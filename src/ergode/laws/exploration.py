@@ -1,6 +1,7 @@
 """Finding the sites that a process can reach. Only those are listed, so conservation laws cost nothing."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -61,7 +62,7 @@ class Explorer:
     ) -> None:
         self.is_thrifty = is_thrifty
         self._model, self._axes, self._times, self._limits = model, axes, times, limits
-        self._cells = int(np.prod([len(axis) for axis in axes]))
+        self._cells = math.prod(map(len, axes))
         self._jumps = [jump for jump in model.jumps if jump.results.keys() & {*model.counted}]
         self._most = self._narrow_layers = 0
         self._patience = 2 if len(model.counted) == 1 else _LAYERS_BEFORE_LEAP

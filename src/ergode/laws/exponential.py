@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg, special
-from scipy.linalg import blas
+from scipy.linalg import blas, lapack
 
 from ergode.laws.operator import Operator, Product, Solver
 
@@ -125,7 +125,7 @@ def _by_jumps(operator: Operator, law: np.ndarray, now: float, times: np.ndarray
 
 def _stops(times: np.ndarray, now: float, reach: float) -> np.ndarray:
     """The times within reach, or else the farthest point within it."""
-    first, last = np.searchsorted(times, [now, now + reach], "right")
+    first, last = times.searchsorted(now, "right"), times.searchsorted(now + reach, "right")
     if now + reach == now or reach < 1e-100 * times[-1]:
         raise ValueError(f"The law could not be evolved accurately beyond t = {now:g}. Use simulate instead.")
     return times[first : min(last, first + _MOST_WAITS)] if last > first else np.array([now + reach])
@@ -143,7 +143,9 @@ def _implicit(
     """In steps that start at `reach`. It gives up if they fall below `least`."""
     shift, began = np.inf, now
     while now < times[-1] and reach >= least:
-        age = times[times > now][0] - began  # The law has no feature much quicker than this.
+        age = (
+            times[times.searchsorted(now, "right")] - began
+        )  # The law has no feature much quicker than this.
         stops = _stops(times, now, min(reach, _WIDEST_WINDOW * age))
         waits = stops - now
         ideal = math.sqrt(max(waits[0], waits[-1] / _WIDEST_WINDOW) * waits[-1]) / 10
@@ -156,7 +158,7 @@ def _implicit(
             reach *= 3 if len(basis) < _IMPLICIT_SIZES[-1] else 1.3
         if len(weights):
             yield Stretch(stops[: len(weights)], weights, basis)
-            law, now = weights[-1] @ basis, stops[len(weights) - 1]
+            law, now = weights[-1].dot(basis), stops[len(weights) - 1]
 
 
 def _project(solve: Solver, law: np.ndarray, waits: np.ndarray, tolerance: float) -> tuple[np.ndarray, ...]:
@@ -165,23 +167,27 @@ def _project(solve: Solver, law: np.ndarray, waits: np.ndarray, tolerance: float
     basis, reduced, norm = np.empty((most + 1, len(law))), np.zeros((most + 1, most)), math.sqrt(law @ law)
     basis[0] = law / norm
     for count in range(1, most + 1):
-        vector, known = solve(basis[count - 1]), basis[:count]
-        overlap = known @ vector
-        vector -= overlap @ known
-        again = known @ vector
-        vector -= again @ known
-        reduced[:count, count - 1] = overlap + again
-        length = reduced[count, count - 1] = math.sqrt(vector @ vector)
+        vector, known, column = solve(basis[count - 1]), basis[:count], reduced[:, count - 1]
+        overlap, again = _remove(known, vector), _remove(known, vector)  # Once leaves too much rounding.
+        np.add(overlap, again, column[:count])
+        length = column[count] = math.sqrt(blas.ddot(vector, vector))
         exhausted = length < 1e-14
         if exhausted or count in _IMPLICIT_SIZES:
-            weights = norm * _resolvent_weights(reduced[:count, :count], waits)
             with np.errstate(all="ignore"):
+                weights = norm * _resolvent_weights(reduced[:count, :count], waits)
                 leaks = (weights @ known.sum(axis=1) - law.sum()) / _LENIENCE
             converged = _converged(weights, known, leaks, tolerance, exhausted)
             if exhausted or converged == len(waits):
                 break
-        basis[count] = vector / length
+        basis[count] = blas.dscal(1 / length, vector)
     return known, weights[:converged]
+
+
+def _remove(rows: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Subtract from the vector its parts along orthonormal rows, and return their sizes."""
+    overlap = rows.dot(vector)
+    blas.dgemv(-1.0, rows.T, overlap, 1.0, vector, overwrite_y=True)
+    return overlap
 
 
 def _converged(
@@ -196,15 +202,14 @@ def _converged(
 
 def _resolvent_weights(reduced: np.ndarray, waits: np.ndarray) -> np.ndarray:
     """The first column of exp(wait (I - reduced^-1)) for each wait."""
-    with np.errstate(all="ignore"):
-        values, vectors = np.linalg.eig(reduced)
-        amounts = np.linalg.solve(vectors, np.eye(len(reduced))[0])
-        if np.abs(amounts).sum() > 1e4:  # Drift makes the eigenvectors nearly parallel.
-            return _stepped_weights(np.eye(len(reduced)) - np.linalg.inv(reduced), waits)
-        exponents = 1 - 1 / values
-        # The stiffest modes are rounded to either side of zero; they have decayed, not exploded.
-        alive = (exponents.real < 1) & (exponents.real * waits[0] > -40)
-        return ((np.exp(np.outer(waits, exponents[alive])) * amounts[alive]) @ vectors.T[alive]).real
+    values, vectors = np.linalg.eig(reduced)
+    *_, amounts, is_singular = lapack.zgesv(vectors, np.eye(1, len(reduced))[0])
+    if is_singular or np.abs(amounts).sum() > 1e4:  # Drift makes the eigenvectors nearly parallel.
+        return _stepped_weights(np.eye(len(reduced)) - np.linalg.inv(reduced), waits)
+    exponents = 1 - 1 / values
+    # The stiffest modes are rounded to either side of zero; they have decayed, not exploded.
+    alive = (exponents.real < 1) & (exponents.real * waits[0] > -40)
+    return np.exp(waits[:, None] * exponents[alive]).dot((vectors * amounts).T[alive]).real
 
 
 def _stepped_weights(generator: np.ndarray, waits: np.ndarray) -> np.ndarray:

@@ -20,16 +20,20 @@ from ergode.laws.space import Links, Space
 
 _SCAN = np.arange(1, 65) / 64
 _SCANS = 3
+_STEPS = (-2, -1, 1, 2)
+# Among those, the nodes of the cubic that leans up and of that which leans down, in their three rotations.
+_CUBICS = np.array([np.roll([[1, 2, 3], [2, 1, 0]], -turn, axis=1) for turn in range(3)])
 _LEAN = 0.3
 _STEEPEST = 200.0  # A rate against a steeper drift would come too near underflow for elimination.
 
 Offset = tuple[int, ...]
 
 
-def _slopes(distances: dict[int, np.ndarray], sign: int) -> list[np.ndarray]:
-    """The weights of one node behind and two ahead in the slope of a cubic at this node."""
-    a, b, c = (distances[sign * step] for step in (-1, 1, 2))
-    return [b * c / (a * (a - b) * (a - c)), a * c / (b * (b - a) * (b - c)), a * b / (c * (c - a) * (c - b))]
+def _slopes(distances: np.ndarray) -> np.ndarray:
+    """For each way, the weight of each step in the slope of a cubic through one node behind and two ahead."""
+    slopes, (own, second, third) = np.zeros((2, *distances.shape)), distances[_CUBICS]
+    slopes[[[0], [1]], _CUBICS[0]] = second * third / (own * (own - second) * (own - third))
+    return slopes
 
 
 class Flow:
@@ -39,7 +43,7 @@ class Flow:
         self._shapes: dict[int, tuple] = {}
         # Steps of one cell, or these less a share of steps of two, which cancels their leading error.
         is_fourth = signed and all(axis.is_smooth for axis in space.axes)
-        self._reaches = ((1, 4 / 3), (2, -1 / 3)) if is_fourth else ((1, 1.0),)
+        self._reaches = {1: 4 / 3, 2: -1 / 3} if is_fourth else {1: 1.0}
         self._exits_move = "t" in graph.symbols_in(*space.model.exits, space.model.crossing)
 
     @functools.cached_property
@@ -68,9 +72,12 @@ class Flow:
         )
         return self._padded[tuple(cuts)]
 
-    def _distance(self, number: int, step: int) -> np.ndarray:
-        axis = self._space.axes[number]
-        return self._space.along(axis.padded_nodes[2 + step : 2 + step + len(axis)] - axis.nodes, number)
+    def _distances(self, number: int) -> np.ndarray:
+        """To the node at each of the steps, along a first axis before those of the space."""
+        axis, shape = self._space.axes[number], [1] * len(self._space.shape)
+        shape[number] = count = len(axis)
+        nodes = np.array([axis.padded_nodes[2 + step : 2 + step + count] for step in _STEPS])
+        return (nodes - axis.nodes).reshape(-1, *shape)
 
     def links(self, time: float, ended: np.ndarray | None) -> tuple[Links, np.ndarray]:
         """The rates, and the mask of states where they are not defined. In `ended` states an exit holds."""
@@ -94,22 +101,20 @@ class Flow:
             layer[...] = rate
         targets = np.concatenate([self._neighbours(offset) for offset in rates], axis=None)
         broken = ~np.isfinite(stacked).all(axis=0).ravel()
-        return (np.tile(np.arange(space.size), len(rates)), targets, stacked.ravel()), broken
+        return (np.concatenate([np.arange(space.size)] * len(rates)), targets, stacked.ravel()), broken
 
     def _shape(self, number: int, time: float, ended: np.ndarray | None) -> tuple:
+        distances = self._distances(number)
         gaps = self._space.gaps.get(number) or {
-            step: self._gap(number, step, time, ended) for step in (-1, 1)
+            step: self._gap(number, step, distances[_STEPS.index(step)], time, ended) for step in (-1, 1)
         }
         if not self._exits_move:
             self._space.gaps[number] = gaps
         if not self._signed:
             return gaps, None, None, None
-        distances = {step: self._distance(number, step) for step in (-2, -1, 1, 2)}
-        curvature: dict[int, Any] = dict.fromkeys(distances, 0.0)
-        for reach, share in self._reaches:
-            down, up = -distances[-reach], distances[reach]
-            curvature[-reach], curvature[reach] = share / (down * (up + down)), share / (up * (up + down))
-        return gaps, self._is_clear(number, ended), [_slopes(distances, sign) for sign in (1, -1)], curvature
+        shares = np.array([self._reaches.get(abs(step), 0.0) for step in _STEPS])
+        curvature = (shares / (distances * (distances - distances[::-1])).T).T
+        return gaps, self._is_clear(number, ended), _slopes(distances), curvature
 
     def _along(self, drift: Any, variance: Any, gaps: dict, clear: Any, slopes: Any, curvature: Any) -> dict:
         down, up = gaps[-1], gaps[1]
@@ -124,17 +129,10 @@ class Flow:
         if not self._signed or not (len(self._reaches) > 1 or np.any(drift)):
             return rates
         lean = _LEAN * speed * pull / (pull + variance + 1e-300)
-        upper, lower = (drift + lean) / 2, (drift - lean) / 2
-        (back, next_up, far_up), (forth, next_down, far_down) = slopes
-        carried = {
-            -2: lower * far_down,
-            -1: upper * back + lower * next_down,
-            1: upper * next_up + lower * forth,
-            2: upper * far_up,
-        }
+        signed = (drift + lean) / 2 * slopes[0] + (drift - lean) / 2 * slopes[1] + variance * curvature
         return {
-            step: np.where(clear, each + variance * curvature[step], rates.get(step, 0.0))
-            for step, each in carried.items()
+            step: np.where(clear, each, rates.get(step, 0.0))
+            for step, each in zip(_STEPS, signed, strict=True)
         }
 
     def _is_clear(self, number: int, ended: np.ndarray | None) -> np.ndarray:
@@ -145,15 +143,17 @@ class Flow:
             clear[:2] = clear[-2:] = False
         clear = space.along(clear, number)
         if ended is not None:
-            for step in (-2, -1, 1, 2):
+            for step in _STEPS:
                 clear = clear & ~np.roll(ended, step, number)
         return clear
 
-    def _gap(self, number: int, step: int, time: float, ended: np.ndarray | None) -> np.ndarray:
+    def _gap(
+        self, number: int, step: int, distance: np.ndarray, time: float, ended: np.ndarray | None
+    ) -> np.ndarray:
         """The distance to the next node, or to the point before it where an exit first holds."""
-        space, distance = self._space, self._distance(number, step)
         if ended is None:
             return np.abs(distance)
+        space = self._space
         neighbours = self._neighbours(self._offset((number, step))).ravel()
         ended, distance = ended.ravel(), space.flat(distance)
         beside = np.flatnonzero(~ended & (neighbours < space.size) & ended.take(neighbours, mode="clip"))
@@ -175,7 +175,9 @@ class Flow:
     def _add_diagonals(self, rates: dict, pair: tuple[int, ...], covariance: Any, gaps: dict) -> None:
         """Covariance moves probability from the axes to the diagonal that it favours."""
         clear = len(self._reaches) > 1 and self._shapes[pair[0]][1] & self._shapes[pair[1]][1]
-        for (reach, share), signs in itertools.product(self._reaches, ((1, 1), (-1, -1), (1, -1), (-1, 1))):
+        for (reach, share), signs in itertools.product(
+            self._reaches.items(), ((1, 1), (-1, -1), (1, -1), (-1, 1))
+        ):
             rate = (
                 np.maximum(covariance * (signs[0] * signs[1]), 0.0) / 2 * np.where(clear, share, reach == 1)
             )
@@ -186,7 +188,9 @@ class Flow:
                 axis, side = self._space.axes[number], -(step > 0)
                 passable = np.ones(len(axis))
                 passable[side] = axis.ends[side] in (End.OPEN, End.WRAP)
-                gap = gaps[number][step] if reach == 1 else np.abs(self._distance(number, step))
+                gap = (
+                    gaps[number][step] if reach == 1 else np.abs(self._distances(number)[_STEPS.index(step)])
+                )
                 rate = rate * self._space.along(passable, number) / gap
             rates[self._offset(*steps)] = rate
             for single in steps:

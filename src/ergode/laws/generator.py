@@ -20,6 +20,8 @@ _NO_LINKS = (np.empty(0, int), np.empty(0, int), np.empty(0))
 
 
 def _joined(parts: Sequence[Links]) -> Links:
+    if len(parts) < 2:
+        return parts[0] if parts else _NO_LINKS
     sources, targets, weights = map(np.concatenate, zip(*parts, strict=True))
     return sources, targets, weights
 
@@ -90,12 +92,12 @@ class Generator:
             done, count = done + count, max(_OUTCOMES_AT_ONCE * count // (len(landings.sources) + 1), 32)
 
     def _kernel(self, jump: Move, batches: Iterable[Landings]) -> Links:
-        space, parts, count = self.space, [_NO_LINKS], 0
+        space, parts, count = self.space, [], 0
         for landings in batches:
             links = space.place(jump, landings, self._scheme.signed, self.rim, space)
             parts.append(_merged(links, space.size + self.sinks) if space.axes and jump.is_random else links)
             require_room(count := count + len(parts[-1][0]))
-        return parts[1] if len(parts) == 2 else _joined(parts)
+        return _joined(parts)
 
     @property
     def links(self) -> int:
@@ -109,7 +111,7 @@ class Generator:
     def assembled(self, time: float, keeps_zeros: bool = False) -> Operator:
         space, model = self.space, self.space.model
         fates = space.flat(space.exit_at(space.coordinates, time) if model.exits else -1)
-        parts = [_NO_LINKS]
+        parts = []
         if model.is_flowing:
             has_bounds = model.exits or model.is_triggered
             ended = space.ends_flow(space.coordinates, time) if has_bounds else None
@@ -118,7 +120,7 @@ class Generator:
             parts.append(links)
         rates = space.evaluate([jump.rate for jump in model.jumps], time) if model.jumps else []
         for number, (jump, rate) in enumerate(zip(model.jumps, map(space.flat, rates), strict=True)):
-            rate = _instant_rates(rate, parts[1]) if jump.is_instant else rate
+            rate = _instant_rates(rate, parts[0]) if jump.is_instant else rate
             fates[~((rate >= 0) & (rate < np.inf)) & (fates < 0)] = model.faults.start + 1 + number
             sources, targets, weights = self._kernels.get(jump) or self._kernel(
                 jump, self._landings(jump, time)
@@ -131,7 +133,7 @@ class Generator:
         """Links into a state that belongs to a sink lead to that sink."""
         space, (sources, targets, weights) = self.space, links
         kept = (sources != targets) & (keeps_zeros or weights != 0)
-        ended = np.flatnonzero(fates >= 0)
+        ended = (fates >= 0).nonzero()[0]
         if not len(ended):
             return Operator(space.size, self.sinks, (sources[kept], targets[kept], weights[kept]), fates)
         kept &= fates[sources] < 0

@@ -1,6 +1,7 @@
 """What a model's formulas alone say about where its law lives: scales, walls, thresholds and wells."""
 
 import functools
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,21 +10,25 @@ from scipy import special
 
 from ergode.engine import graph, operations
 from ergode.engine.calculus import derivative
-from ergode.engine.expression import Expression, symbol
+from ergode.engine.expression import FLOAT, Expression, cast, symbol
 from ergode.engine.functions import total
 from ergode.laws.axes import End
 from ergode.laws.law import Law
 from ergode.laws.meshes import SCORES, Sizes, score_quantiles
-from ergode.laws.model import Model
-from ergode.laws.outcomes import outcomes
+from ergode.laws.model import SMOOTH, Model
+from ergode.laws.outcomes import draws_in, outcomes
 
 _OFFSETS = np.geomspace(1e-9, 1e12, 500)
+_DECADES = np.geomspace(10, 1e16, 16)
 _SECTIONS = np.linspace(0, 1, 257)
 _MOST_POINTS, _MOST_REMEMBERED = 24, 64
 _POLES = ("divide", "power", "tan")
-_RIPPLING = ("sin", "cos", "exp", "tanh")
+_WAVES = ("sin", "cos", "floor", "remainder", "fmod")
+_RIPPLING = (*_WAVES, "exp", "tanh", "arctan", "erf", "sqrt", "hypot", "call")
+_QUICK = 1e-3  # Seconds for a formula at a few points.
 _SCANNED, _SCAN_GROUP, _BEND, _MOST_BLOCKS = 256, 32, 2.5, 1500
-_SHORTENINGS, _MUCH = 30, 8
+_ABRUPT, _HARMLESS_SHIFT = 0.15, 4e-4
+_SHORTENINGS, _MUCH = 0.25 ** np.arange(30), 8
 _NEWTON_STARTS, _NEWTON_STEPS = 256, 40
 
 
@@ -41,6 +46,31 @@ class Landmarks:
     def evaluate(self, expressions: Sequence[Expression], values: dict[str, Any]) -> list[Any]:
         """At the centre, apart from these values."""
         return graph.evaluate(expressions, {**self._constants, **values})
+
+    @functools.cached_property
+    def horizon(self) -> float:
+        """How far from the centre the formulas can be tried.
+
+        A function that loops, as to wrap an angle, takes ever longer further out, and cannot be interrupted.
+        """
+        formulas = [*self.model.equations.dynamics, *self.model.exits]
+        calls = [each for each in graph.walk(formulas) if each.operation == "call" and not draws_in([each])]
+        calls = [each for each in calls if graph.symbols_in(each) <= self._constants.keys()]
+
+        def seconds(distance: float) -> float:
+            offsets, began = (
+                np.kron(np.eye(len(self.model.spatial)), [-distance, distance]),
+                time.thread_time(),
+            )
+            self.evaluate(
+                calls, {name: self.centre[name] + row for name, row in zip(self.model.spatial, offsets)}
+            )
+            return time.thread_time() - began
+
+        if not (calls and self.model.spatial):
+            return np.inf
+        limit = _QUICK + 10 * min(seconds(0.0), seconds(0.0))
+        return next((each for each in _DECADES if all(seconds(each) > limit for _ in range(3))), np.inf)
 
     @functools.cached_property
     def _jacobian(self) -> list[Expression]:
@@ -73,10 +103,10 @@ class Landmarks:
             variance = variance + found.values[1][0] * np.exp(found.weights @ np.log(sizes**2 + 1e-300))
         return float(np.nan_to_num(drift, posinf=0, neginf=0)), abs(float(np.nan_to_num(variance, posinf=0)))
 
-    def steady_for(self, number: int, time: float) -> float:
+    def steady_for(self, number: int, wait: float) -> float:
         """This time, or less if the drift grows on the way, as it may from a start where it has no slope."""
         (drift, variance), name = self.motion(number), self.model.spatial[number]
-        times = time * 0.25 ** np.arange(_SHORTENINGS)
+        times = wait * _SHORTENINGS
         spreads = np.sqrt(variance * times)
         places = self.centre[name] + drift * times + np.array([[-1], [1]]) * spreads
         changes = np.abs(self.evaluate([self.model.drift[number]], {name: places})[0] - drift + 0 * places)
@@ -93,26 +123,48 @@ class Landmarks:
     def has_far_ripples(self, number: int) -> bool:
         """Whether the drift is periodic in part, and no growing noise drowns that far from the start."""
         model, name = self.model, self.model.spatial[number]
-        waves = (each for each in graph.walk([model.drift[number]]) if each.operation in ("sin", "cos"))
+        if self.horizon < np.inf:
+            return True
+        waves = (each for each in graph.walk([model.drift[number]]) if each.operation in _WAVES)
         places = self.centre[name] + np.array([0.0, -1e6, 1e6])
         near, *far = self.evaluate([model.covariance[number, number]], {name: places})[0] + 0 * places
         return name in graph.symbols_in(*waves) and not min(far) > 1e6 * near
 
     def ripples(self, number: int, low: float, high: float) -> Sizes:
         """The blocks that such a drift needs: over one of them, the potential is not far from a parabola."""
-        model, name = self.model, self.model.spatial[number]
         places, spacing = np.linspace(low, high, _SCANNED * _SCAN_GROUP + 2, retstep=True)
-        drift, variance = self.evaluate(
-            [model.drift[number], model.covariance[number, number]], {name: places}
-        )
+        rises, bends = (each.reshape(_SCANNED, -1) for each in self._differences(number, places))
         with np.errstate(all="ignore"):
-            bends = np.nan_to_num(np.abs(np.diff(drift, 2)) / (variance + 0 * places)[1:-1], posinf=0.0)
-            lengths = _BEND * spacing * np.cbrt(1 / (spacing * bends.reshape(_SCANNED, -1).max(axis=1)))
-        places, lengths = places[_SCAN_GROUP // 2 : -1 : _SCAN_GROUP], np.maximum(lengths, 4 * spacing)
-        order = np.argsort(np.abs(places - self.centre[name]))
+            lengths = np.maximum(_BEND * spacing * np.cbrt(1 / (spacing * bends.max(axis=1))), 4 * spacing)
+        middles = places[_SCAN_GROUP // 2 : -1 : _SCAN_GROUP]
+        order = np.argsort(np.abs(middles - self.centre[self.model.spatial[number]]))
         order = order[np.cumsum(_SCAN_GROUP * spacing / lengths[order]) < _MOST_BLOCKS]
         order = order[lengths[order] < (high - low) / 12]
-        return Sizes.of(places[order], lengths[order])
+        abrupt = order[bends.max(axis=1)[order] > _ABRUPT * rises.max(axis=1)[order]]
+        sizes = Sizes.of(middles[order], lengths[order])
+        if not 0 < len(abrupt) <= _MOST_POINTS:  # More are ripples that the scan itself is too coarse for.
+            return sizes
+        return sizes | self._ledges(
+            number, places[1 + _SCAN_GROUP * abrupt + bends[abrupt].argmax(axis=1)], spacing
+        )
+
+    def _ledges(self, number: int, places: np.ndarray, within: float) -> Sizes:
+        """The blocks near places where the drift nearly jumps. Nodes that miss that misplace it by a cell."""
+        probes = places[:, None] + within * (6 * _SECTIONS - 3)
+        rises, bends = self._differences(number, probes)
+        with np.errstate(all="ignore"):
+            widths = 6 * within * _SECTIONS[1] * rises.max(axis=1) / bends.max(axis=1)
+            lengths = np.fmax(8 * widths, _HARMLESS_SHIFT / rises.sum(axis=1))
+        return Sizes.of(probes[np.arange(len(places)), 1 + bends.argmax(axis=1)], lengths)
+
+    def _differences(self, number: int, places: np.ndarray) -> list[np.ndarray]:
+        """The sizes of the drift's first and second differences at the inner places, over the variance."""
+        formulas = [self.model.drift[number], self.model.covariance[number, number]]
+        drift, variance = self.evaluate(formulas, {self.model.spatial[number]: places})
+        with np.errstate(all="ignore"):
+            rises, variance = np.diff(drift), (variance + 0 * places)[..., 1:-1]
+            found = np.abs(rises[..., 1:]) / variance, np.abs(np.diff(rises)) / variance
+        return [np.where(each < np.inf, each, 0.0) for each in found]
 
     def timescale(self) -> float:
         """Some time in which something happens."""
@@ -126,7 +178,8 @@ class Landmarks:
     def switches(self, name: str, condition: Expression, beside: Any = ()) -> tuple[np.ndarray, np.ndarray]:
         """Where along a variable a condition changes, nearest the centre, and whether it held below."""
         centre = self.centre[name]
-        offsets = np.concatenate([-_OFFSETS, [0.0], _OFFSETS])
+        offsets = _OFFSETS[_OFFSETS <= self.horizon]
+        offsets = np.concatenate([-offsets, [0.0], offsets])
         points = np.unique(np.concatenate([offsets * min(abs(centre) or 1.0, 1.0), centre + offsets, beside]))
         holds = np.broadcast_to(self.evaluate([condition], {name: points})[0], points.shape)
         found = np.flatnonzero(holds[1:] != holds[:-1])
@@ -171,9 +224,17 @@ class Landmarks:
                 condition = signal if each.operation in operations.COMPARISONS else signal > 0
                 levels = [part for part in each.arguments if name not in graph.symbols_in(part)]
                 is_plain = signal is each and len(levels) == 1 and symbol(name) in {*each.arguments}
-                points = self.evaluate(levels, {}) if is_plain else self.switches(name, condition, found)[0]
+                beside = found if is_plain else np.append(found, self._turns(name, condition))
+                points = self.evaluate(levels, {}) if is_plain else self.switches(name, condition, beside)[0]
                 found = np.union1d(found, np.compress(np.isfinite(points), points))
         return found
+
+    def _turns(self, name: str, comparison: Expression) -> np.ndarray:
+        """Where its sides stop drawing together. A narrow range around that could slip through a scan."""
+        gap = cast(comparison.arguments[0], FLOAT) - comparison.arguments[1]
+        is_smooth = {each.operation for each in graph.walk([gap]) if each.arguments} <= SMOOTH
+        slope = derivative(gap, name) if is_smooth else cast(0.0)
+        return self.switches(name, slope > 0)[0] if name in graph.symbols_in(slope) else np.empty(0)
 
     def natural_walls(self, number: int) -> list[float]:
         """The nearest point on each side that paths cannot cross, as the noise dies or the drift repels."""
@@ -288,6 +349,7 @@ class Landmarks:
                 usable = (np.abs(table) < 1e100).all(axis=1) & (np.abs(np.linalg.det(matrices)) > 0)
             steps = np.linalg.solve(matrices[usable], table[usable, :count, None])[..., 0]
             points, matrices = points[usable] - steps, matrices[usable]
+            points = np.clip(points, centre - self.horizon, centre + self.horizon)
             resting = (np.abs(steps) <= 1e-9 * (np.abs(points) + radii.min(axis=0))).all(axis=1)
             if resting.all():
                 break

@@ -76,7 +76,7 @@ class Law:
 
 def aligned(laws: Sequence[Law]) -> tuple[Sites, list[np.ndarray]]:
     """The sites of any of these laws, and the masses of each on them."""
-    distinct = {id(law.sites): law.sites for law in laws}
+    distinct = {id(law.sites): law.sites for law in (laws if laws[0].counted else laws[:1])}
     sites = laws[0].sites if len(distinct) == 1 else Sites.among(*(each.values for each in distinct.values()))
     entries = sum(law.masses[..., 0].size for law in laws) * len(sites)
     if entries > MOST_ENTRIES:

@@ -38,7 +38,7 @@ class March:
         self.held, self.now, self.error = held, now, 0.0
         self._scheme, self._accuracy, self._limits, self._model = scheme, accuracy, limits, held.space.model
         self._latest: Generator | None = None
-        self._began, self._longest, self._centre = False, np.inf, held.space.sites.values.mean(axis=1)
+        self._began, self._longest, self._centre = False, np.inf, held.space.sites.centre
 
     def through(self, times: np.ndarray) -> Iterator[tuple[Generator, Stretch]]:
         """The laws at these times, none earlier than now, over the generator's states and then its sinks."""
@@ -82,7 +82,7 @@ class March:
             self._regrow(
                 explorer.around(self.held.space.sites, _FIRST_STATES * (1 if len(model.counted) == 1 else 3))
             )
-        goals, listed = np.append(asked[asked < end], end), np.append(asked, np.inf)
+        goals, listed = np.concatenate([asked[asked < end], [end]]), np.concatenate([asked, [np.inf]])
         while self.now < end:
             generator, since = self._generator(probes), self.now
             space, open_rim = generator.space, explorer.allows(generator.rim.values)
@@ -95,13 +95,11 @@ class March:
                         stretch.last if good == len(spilling) else stretch.weights[good - 1] @ stretch.basis
                     )
                     self._accept(generator, stretch.times[good - 1], vector)
-                    chosen = np.flatnonzero(
-                        listed[np.searchsorted(asked, stretch.times[:good])] == stretch.times[:good]
-                    )
-                    if len(chosen):
+                    times = stretch.times[:good]
+                    if (is_asked := listed[asked.searchsorted(times)] == times).any():
                         yield (
                             generator,
-                            Stretch(stretch.times[chosen], stretch.weights[chosen], stretch.basis),
+                            Stretch(times[is_asked], stretch.weights[:good][is_asked], stretch.basis),
                         )
                 if good < len(spilling):
                     failed = stretch.last

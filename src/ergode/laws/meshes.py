@@ -1,5 +1,6 @@
 """Graded grids that can be refined smoothly, and the cell sizes that a law calls for."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from scipy import special
 from ergode.laws.axes import Axis, End
 
 SCORES = np.arange(-3, 3.1, 0.5)
+_SHARES = special.ndtr(SCORES)
+_LENGTHENINGS = np.exp((SCORES[1:] + SCORES[:-1]) ** 2 / 40) / np.diff(SCORES)
 _GRADING = 0.5  # How fast the size of a block may grow with distance.
 _FEWEST_BLOCKS = 6
 
@@ -24,7 +27,8 @@ class Sizes:
 
     @classmethod
     def of(cls, places: Any, lengths: Any) -> "Sizes":
-        return cls(*(np.ravel(each).astype(float) for each in np.broadcast_arrays(places, lengths)))
+        zeros = np.zeros(np.broadcast(places, lengths).shape)
+        return cls((places + zeros).ravel(), (lengths + zeros).ravel())
 
     @classmethod
     def resolving(cls, quantiles: np.ndarray, floor: float | np.ndarray) -> "Sizes":
@@ -32,17 +36,18 @@ class Sizes:
 
         A block is the law's local standard deviation, and longer where little probability lies.
         """
-        middles = (SCORES[1:] + SCORES[:-1]) / 2
-        lengths = np.maximum(np.diff(quantiles) / np.diff(SCORES) * np.exp(middles**2 / 10), floor)
+        lengths = np.maximum((quantiles[:, 1:] - quantiles[:, :-1]) * _LENGTHENINGS, floor)
         sizes = cls.of((quantiles[:, 1:] + quantiles[:, :-1]) / 2, lengths)
         # The law also passes through the places between two of the times.
-        medians, cores = quantiles[:, len(SCORES) // 2], lengths[:, len(middles) // 2]
+        medians, cores = quantiles[:, len(SCORES) // 2], lengths[:, len(_LENGTHENINGS) // 2]
         if len(medians) < 2:
             return sizes
         between = np.linspace(medians[:-1], medians[1:], 10)
         return sizes | cls.of(between, np.maximum(cores[:-1], cores[1:]))
 
     def __or__(self, other: "Sizes") -> "Sizes":
+        if not len(other.places):
+            return self
         return Sizes(np.append(self.places, other.places), np.append(self.lengths, other.lengths))
 
     def at(self, points: np.ndarray) -> np.ndarray:
@@ -52,44 +57,48 @@ class Sizes:
 
 def quantiles_of(edges: np.ndarray, masses: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """For each row of masses that holds any probability, its quantiles."""
-    masses = np.maximum(masses, 0.0)
-    totals = np.hstack([np.zeros((len(masses), 1)), masses.cumsum(axis=1)])[masses.sum(axis=1) > 1e-6]
-    return np.array([np.interp(shares * row[-1], row, edges) for row in totals]).reshape(-1, len(shares))
+    totals = np.zeros((len(masses), len(edges)))
+    np.maximum(masses, 0.0).cumsum(axis=1, out=totals[:, 1:])
+    found = [np.interp(shares * row[-1], row, edges) for row in totals if row[-1] > 1e-6]
+    return np.array(found).reshape(-1, len(shares))
 
 
 def score_quantiles(edges: np.ndarray, masses: np.ndarray) -> np.ndarray:
-    return quantiles_of(edges, masses, special.ndtr(SCORES))
+    return quantiles_of(edges, masses, _SHARES)
 
 
 def blocks(low: float, high: float, sizes: Sizes, anchors: np.ndarray) -> list[np.ndarray]:
     """The edges of blocks that follow the sizes, for each stretch into which the anchors cut low to high."""
-    margin = 1e-9 * sizes.at(anchors)
-    stops = np.concatenate([[low], anchors[(anchors > low + margin) & (anchors < high - margin)], [high]])
-    places = sizes.places
-    if (
-        len(places) and high - low > 1e6 * np.ptp(places) > 0
-    ):  # Far ends are approached in stages, for rounding's sake.
-        stages = np.geomspace(np.ptp(places), high - low, 30)
-        places = np.concatenate([places, places.min() - stages, places.max() + stages])
-    points = np.union1d(stops, np.clip(places, low, high))
-    lengths = sizes.at(points)
-    peaks = (points[1:] + points[:-1]) / 2 + np.nan_to_num(np.diff(np.minimum(lengths, 1e300))) / (
-        2 * _GRADING
+    margin, places = 1e-9 * sizes.at(anchors), sizes.places
+    # One threshold may be found in two ways, which differ by rounding.
+    is_apart = (anchors > np.maximum(np.concatenate([[low], anchors[:-1]]), low) + margin) & (
+        anchors < high - margin
     )
-    points = np.union1d(points, np.clip(peaks, points[:-1], points[1:]))
+    stops = np.concatenate([[low], anchors[is_apart], [high]])
+    if len(places) and high - low > 1e6 * (extent := places.max() - places.min()) > 0:
+        stages = np.geomspace(
+            extent, high - low, 30
+        )  # Far ends are approached in stages, for rounding's sake.
+        places = np.concatenate([places, places.min() - stages, places.max() + stages])
+    points = np.sort(np.concatenate([stops, places[(places > low) & (places < high)]]))
+    lengths, before, after = np.minimum(sizes.at(points), 1e300), points[:-1], points[1:]
+    peaks = (before + after) / 2 + (lengths[1:] - lengths[:-1]) / (2 * _GRADING)
+    points = np.union1d(points, peaks[(peaks > before) & (peaks < after)])
     finest = 1e-11 * np.abs(points)  # Below this, rounding would merge the cells.
     lengths = np.minimum(np.maximum(sizes.at(points), finest), (high - low) / _FEWEST_BLOCKS)
     # With a length that is linear between the points, the count of blocks is a logarithm.
-    growth = np.log(lengths[1:] / lengths[:-1])
-    counts = np.append(0, np.cumsum(np.diff(points) / (lengths[:-1] * special.exprel(growth))))
-    marks = counts[np.searchsorted(points, stops)]
-    numbers = np.maximum(np.rint(np.diff(marks)), 1).astype(int)
-    firsts = np.append(0, np.cumsum(numbers))
-    wanted = np.interp(np.arange(firsts[-1]), firsts, marks)
-    piece = np.searchsorted(counts, wanted, "right") - 1
+    growth, counts = np.log(lengths[1:] / lengths[:-1]), np.zeros(len(points))
+    spanned = (points[1:] - points[:-1]) / (lengths[:-1] * special.exprel(growth))
+    spanned.cumsum(out=counts[1:])
+    marks = counts[points.searchsorted(stops)]
+    numbers = (max(round(last - first), 1) for first, last in itertools.pairwise(marks.tolist()))
+    firsts = [0, *itertools.accumulate(numbers)]
+    wanted = np.interp(np.arange(firsts[-1] + 1), firsts, marks)
+    piece = counts[1:-1].searchsorted(wanted, "right")
     advance = wanted - counts[piece]
-    share = advance / np.diff(counts)[piece]
-    edges = np.append(points[piece] + lengths[piece] * advance * special.exprel(growth[piece] * share), high)
+    edges = points[piece] + lengths[piece] * advance * special.exprel(
+        growth[piece] * advance / spanned[piece]
+    )
     edges[firsts] = stops
     return [edges[first : last + 1] for first, last in itertools.pairwise(firsts)]
 
@@ -107,6 +116,14 @@ def covering(grids: list[np.ndarray], most: int) -> np.ndarray:
     return np.interp(np.linspace(0, counts[-1], min(round(counts[-1]), most) + 1), counts, cuts)
 
 
+@functools.lru_cache
+def _spline(cells: int) -> np.ndarray:
+    """A cubic B-spline, with the blocks' edges for control points, is smooth and always rises."""
+    part = np.arange(cells) / cells
+    weights = [(1 - part) ** 3, 4 - 3 * part**2 * (2 - part), 1 + 3 * part * (1 + part - part**2), part**3]
+    return np.array(weights) / 6
+
+
 def subdivided(
     stretches: list[np.ndarray], cells: int, ends: tuple[End, End], breaks: Sequence[float] = ()
 ) -> Axis:
@@ -115,19 +132,14 @@ def subdivided(
     Each of the `breaks` that ends a stretch lies midway between two nodes. A drift that jumps there would
     otherwise be misplaced by a share of a cell, which is an error of first order.
     """
-    part = np.arange(cells) / cells
-    # A cubic B-spline, with the blocks' edges for control points, is smooth and always rises.
-    kernel = np.array(
-        [(1 - part) ** 3, 4 - 3 * part**2 * (2 - part), 1 + 3 * part * (1 + part - part**2), part**3]
-    )
     pieces = []
     for edges in stretches:
         controls = np.concatenate([[2 * edges[0] - edges[1]], edges, [2 * edges[-1] - edges[-2]]])
         offsets = controls[np.arange(len(edges) - 1)[:, None] + np.arange(4)] - edges[:-1, None]
-        pieces.append(np.append(edges[0], (edges[:-1, None] + offsets @ kernel / 6).ravel()[1:]))
+        pieces += [edges[:1], (edges[:-1, None] + offsets.dot(_spline(cells))).ravel()[1:]]
     edges = np.concatenate([*pieces, stretches[-1][-1:]])
-    centres = edges[:-1] + np.diff(edges) / 2
-    for edge in np.flatnonzero(np.isin(edges[1:-1], breaks)) + 1:
+    centres = edges[:-1] + (edges[1:] - edges[:-1]) / 2
+    for edge in edges.searchsorted([each[0] for each in stretches[1:] if each[0] in breaks]):
         gap = np.abs(centres[edge - 1 : edge + 1] - edges[edge]).min()
         centres[edge - 1 : edge + 1] = edges[edge] - gap, edges[edge] + gap
     # The rates treat a node as holding the probability up to halfway to its neighbours.

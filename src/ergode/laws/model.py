@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ergode.distributions import distribution_of
+from ergode.distributions import Distribution, distribution_of
 from ergode.engine import graph
 from ergode.engine.calculus import derivatives
 from ergode.engine.expression import Expression, cast, symbol, where
@@ -254,6 +254,20 @@ class Model:
             if name in self.kept
         }
         return Move("the start", results, list(terms.values()), cast(1.0))
+
+    @functools.cached_property
+    def lone_starts(self) -> dict[str, Distribution]:
+        """The law of each variable that starts at a continuous draw of its own, within its walls."""
+        starts, ends, laws = self.equations.start, self.system.ends, {}
+        for name in self.spatial:
+            draw = starts[name].expression
+            others = [term.expression for other, term in starts.items() if other != name]
+            if draw.operation != "draw" or draws_in(draw.arguments) or draw in {*draws_in(others)}:
+                continue
+            law = draw.payload.recipe.assemble(iter(graph.evaluate(draw.arguments, self.system.values())))
+            if not law.is_whole and not (name in ends and np.ptp(law.cdf(ends[name])) < 1 - 1e-12):
+                laws[name] = law
+        return laws
 
     def moment(self, time: float) -> float:
         """The time that formulas see in a move that is made at this time."""

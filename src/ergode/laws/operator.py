@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from ergode.engine.interrupts import interruptibly
 from ergode.laws.space import Links
@@ -21,7 +21,6 @@ _OF_THE_LINKS = (
     "sources",
     "targets",
     "factoring_cost",
-    "_parts",
     "_band",
     "_band_places",
     "_runs",
@@ -96,30 +95,24 @@ class Operator:
         return runs if len(self.rates) > _SHORTEST_RUN * len(runs[0]) else None
 
     @functools.cached_property
-    def _parts(self) -> list[Links]:
-        """The sources, targets and positions of the links among states, and then of those into sinks."""
-        inner, outer = np.flatnonzero(self.targets < self.size), np.flatnonzero(self.targets >= self.size)
-        return [
-            (self.sources[inner], self.targets[inner], inner),
-            (self.sources[outer], self.targets[outer] - self.size, outer),
-        ]
+    def _staying(self) -> Links:
+        inner = (self.targets < self.size).nonzero()[0]
+        return self.sources[inner], self.targets[inner], self.rates[inner]
 
     @functools.cached_property
-    def _staying(self) -> Links:
-        sources, targets, places = self._parts[0]
-        return sources, targets, self.rates[places]
+    def _leaving(self) -> Links:
+        outer = (self.targets >= self.size).nonzero()[0]
+        return self.sources[outer], self.targets[outer] - self.size, self.rates[outer]
 
     def outflow(self, law: np.ndarray) -> np.ndarray:
         """The rate at which each sink fills."""
-        sources, sinks, places = self._parts[1]
-        return np.bincount(sinks, self.rates[places] * law[sources], self.sinks)
+        sources, sinks, rates = self._leaving
+        return np.bincount(sinks, rates * law[sources], self.sinks)
 
-    def rates_into(self, sinks: np.ndarray) -> np.ndarray:
-        """From each state, the total rate into these sinks."""
-        sources, targets, places = self._parts[1]
-        chosen = np.zeros(self.sinks, bool)
-        chosen[sinks] = True
-        return np.bincount(sources, self.rates[places] * chosen[targets], self.size).astype(float)
+    def rates_into(self, sink: int | None = None) -> np.ndarray:
+        """From each state, the rate into this sink, or into any."""
+        sources, sinks, rates = self._leaving
+        return np.bincount(sources, rates * (sink is None or sinks == sink), self.size).astype(float)
 
     def closed(self) -> "Operator":
         """Without the links into sinks, so that probability stays where it is instead."""
@@ -198,7 +191,8 @@ class Operator:
 
         def apply(vector: np.ndarray) -> np.ndarray:
             times = solve(vector[:size])
-            return np.concatenate([times / shift, vector[size:] + self.outflow(times)])
+            sunk = blas.daxpy(vector[size:], self.outflow(times))
+            return np.concatenate((blas.dscal(1 / shift, times), sunk))
 
         return apply
 

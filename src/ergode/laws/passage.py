@@ -98,7 +98,7 @@ class Problem:
         self._domain = Domain(request)
         self._signed = signed
         self._sites: Sites | None = None
-        self._verdict = Verdict()
+        self._verdict, self._growth = Verdict(), 1.0
         self._latest: Arrival | None = None
 
     def answer(self) -> Passage:
@@ -141,6 +141,9 @@ class Problem:
         doubt = (
             change**2 / lost if not returns else lost if len(self._model.exits) > 1 or lost > 2e-3 else 0.0
         )
+        if returns and len(self._model.exits) == 1 and self._growth > 1:
+            # Where paths only just return, the loss is inverse to the distance. An escape adds half its chance.
+            doubt = min(doubt, 2 * abs(lost - change / (self._growth - 1)))
         self._verdict = Verdict(returns, converges, doubt)
         return True
 
@@ -156,9 +159,10 @@ class Problem:
                 span.include(score_quantiles(law.edges[span.name], law.marginal(span.name)))
             if self._judge(before, arrival, domain.has_spread(far)):
                 return
+            length = domain.spans[0].length
             if not domain.widen(arrival.chances, min(self._lost(arrival) / 100, _SMALL)):
                 return
-            before = arrival
+            before, self._growth = arrival, domain.spans[0].length / length if domain.closes_in else 1.0
 
     def _start(self, axes: list[Axis], scheme: Scheme) -> Held:
         return starting(self._model, axes, replace(scheme, signed=True), self._request.start)
@@ -176,7 +180,7 @@ class Problem:
             )
             return start, marched_arrival(march, scheme, *self._horizons())
         explorer, before = Explorer(model, axes, [0.0], request.limits), None
-        centre = start.space.sites.values.mean(axis=1)
+        centre = start.space.sites.centre
         sites = (
             start.space.sites
             if self._sites is None
@@ -230,7 +234,7 @@ class Problem:
         )
         for generator, stretch in march.through(self._times):
             operator, size = generator.at(stretch.times[0]), generator.space.size
-            rates = [operator.rates_into(np.array([sink])) for sink in range(model.faults.stop, model.sinks)]
+            rates = [operator.rates_into(sink) for sink in range(model.faults.stop, model.sinks)]
             arrived = stretch.basis[:, size:][:, self._exits].sum(axis=1)
             rows.append(
                 stretch.weights @ np.column_stack([arrived, stretch.basis[:, :size] @ np.transpose(rates)])

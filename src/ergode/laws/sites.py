@@ -39,6 +39,10 @@ class Sites:
     def __len__(self) -> int:
         return self.values.shape[1]
 
+    @property
+    def centre(self) -> np.ndarray:
+        return self.values.sum(axis=1) / len(self)
+
     @functools.cached_property
     def keys(self) -> np.ndarray:
         return keys_of(self.values)
@@ -72,7 +76,7 @@ class Sites:
 
     def spread(self, masses: np.ndarray, onto: "Sites") -> np.ndarray:
         """Move the last axis of `masses` from these sites to others. Sites not among those are dropped."""
-        if onto is self or np.array_equal(onto.values, self.values):
+        if onto is self or not len(self.values) or np.array_equal(onto.values, self.values):
             return masses
         places = onto.find(self.values)
         moved = np.zeros((*masses.shape[:-1], len(onto)))

@@ -138,7 +138,9 @@ class Span:
 
     @property
     def spread(self) -> float:
-        """How many times further the ends have been moved out than they first were."""
+        """How many times further the ends have been moved out than they first were; infinite if they must stop."""
+        if any(self._widenings) and self.length > self._landmarks.horizon:
+            return np.inf
         return self._extent / self._first_extent if self._first_extent else 1.0
 
     def require(self, places: np.ndarray, lengths: np.ndarray, margin: float) -> None:
@@ -182,6 +184,12 @@ class Span:
         below, above = self.goals[self.goals < spread[0]], self.goals[self.goals > spread[-1]]
         self.cover(below[-1] if len(below) else low, above[0] if len(above) else high)
         self.finest = self.broadest = scale
+
+    def focus(self, wait: float) -> None:
+        """Within a given grid, resolve the law this long after the start."""
+        drift, variance = self._landmarks.motion(self._number)
+        width = max(math.sqrt(variance * wait), np.ptp(self._landmarks.spread[self.name]) / 6)
+        self._fixed = Sizes.of(self.centre + drift * wait + width * np.array([-2, 0, 2]), width)
 
     def fit(self, quantiles: np.ndarray, floor: float, early: slice = slice(0)) -> bool:
         """Resolve laws with these quantiles. The result says whether the cells were already near enough.
@@ -247,20 +255,26 @@ class Span:
 
     def axis(self, level: int, given_cells: int) -> Axis:
         """With `level` cells to a block, or else `given_cells` over the grid that the user gave."""
+        plan = (*self.reach, self.sizes, self._fixed)
+        if plan != self._blocks[0]:
+            ripples = self._landmarks.ripples(self._number, *self.reach) if self._is_rippled else _NOWHERE
+            self._blocks = plan, self._planned(self.sizes | self._fixed | ripples)
+        if not self._blocks[1]:
+            return Axis.between(np.linspace(self.reach[0], self.reach[1], given_cells + 1), self.ends)
+        cells = level if self.given is None else math.ceil(given_cells / 8)
+        return meshes.subdivided(self._blocks[1], cells, self.ends, self._breaks)
+
+    def _planned(self, sizes: Sizes) -> list[np.ndarray]:
+        """The blocks. A given grid has eight, and more where it is too coarse; none if even cells will do."""
         low, high = self.reach
         if self.given is None:
-            plan = (low, high, self.sizes, self._fixed)
-            if plan != self._blocks[0]:
-                ripples = self._landmarks.ripples(self._number, low, high) if self._is_rippled else _NOWHERE
-                self._blocks = (
-                    plan,
-                    meshes.blocks(low, high, self.sizes | self._fixed | ripples, self._anchors),
-                )
-            return meshes.subdivided(self._blocks[1], level, self.ends, self._breaks)
-        breaks = [each for each in self._breaks if low < each < high]
-        if not len(self.goals) and not breaks:
-            return Axis.between(np.linspace(low, high, given_cells + 1), self.ends)
+            return meshes.blocks(low, high, sizes, self._anchors)
+        lengths = sizes.lengths * max(self.given[2] / 128, 1)  # Its blocks hold more cells.
+        is_finer, breaks = lengths < self.length / 40, [each for each in self._breaks if low < each < high]
+        if not (len(self.goals) or breaks or is_finer.any()):
+            return []
         pad = np.where(np.isin(self.reach, self.goals), self.length / 8, 0.0) * [-1, 1]
-        even = Sizes.of(np.linspace(low, high, 64), self.length / 8)
-        edges = meshes.blocks(low + pad[0], high + pad[1], even, np.union1d(self.goals, breaks))
-        return meshes.subdivided(edges, math.ceil(given_cells / 8), self.ends, breaks)
+        sizes = Sizes.of(np.linspace(low, high, 64), self.length / 8) | Sizes(
+            sizes.places[is_finer], lengths[is_finer]
+        )
+        return meshes.blocks(low + pad[0], high + pad[1], sizes, np.union1d(self.goals, breaks))

@@ -1,5 +1,6 @@
 """The law at the start, and just after an event, on given cells."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,6 @@ import numpy as np
 from scipy import special
 
 from ergode.distributions import Normal
-from ergode.engine import graph
 from ergode.laws.axes import Axis, Rebinning
 from ergode.laws.law import Law
 from ergode.laws.model import Model, Move
@@ -52,7 +52,7 @@ def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | No
     masses = held.masses.reshape(held.space.shape)
     for number, factor in enumerate(factors.values()):
         if factor is not None:
-            held.sunk[2 * number : 2 * number + 2] += factor[[0, -1]] * masses.sum()
+            held.sunk[2 * number : 2 * number + 2] += factor[:: len(factor) - 1] * masses.sum()
             masses = masses.take([0], number) * held.space.along(factor[1:-1], number)
     for number, axis in enumerate(axes):
         if axis.is_smooth and not model.noisy[number]:
@@ -65,21 +65,13 @@ def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | No
 
 def _cell_masses(model: Model, name: str, axis: Axis) -> np.ndarray | None:
     """The chance of each cell and of each side beyond, for a start that is one broad draw of its own."""
-    draw, values = model.equations.start[name].expression, model.system.values()
-    others = [term.expression for other, term in model.equations.start.items() if other != name]
-    if draw.operation != "draw" or draws_in(draw.arguments) or draw in {*draws_in(others)} or model.exits:
+    if model.exits or (law := model.lone_starts.get(name)) is None:
         return None
-    law = draw.payload.recipe.assemble(iter(graph.evaluate(draw.arguments, values)))
-    if law.is_whole or (name in model.system.ends and np.ptp(law.cdf(model.system.ends[name])) < 1 - 1e-12):
-        return None
-    if not axis.is_smooth or isinstance(law, Normal):
-        totals = np.concatenate([[0.0], law.cdf(axis.edges), [1.0]])
-        masses = totals[1:] - totals[:-1]
-        masses[1:-1] = axis.to_cells(masses[1:-1], 0, inverse=True)
-        if masses.max() < (0.25 if axis.is_smooth else 0.5):
-            return masses
     if not axis.is_smooth:
-        return None
+        masses = np.diff(law.cdf(axis.edges), prepend=0.0, append=1.0)
+        return masses if masses.max() < 0.5 else None
+    if isinstance(law, Normal) and (sampled := _sampled(axis, **law.parameters)) is not None:
+        return sampled
     # Sharing each value among nodes keeps the moments, even if the density has edges.
     marks = law.cdf(np.concatenate([axis.edges[:1], axis.nodes, axis.edges[-1:]]))
     cuts = np.union1d(np.clip(_SHARES, marks[0], marks[-1]), marks)
@@ -89,6 +81,16 @@ def _cell_masses(model: Model, name: str, axis: Axis) -> np.ndarray | None:
         cells.ravel(), (shares.reshape(-1, len(chances) or 1) * chances / 2).ravel(), len(axis)
     )
     return np.concatenate([marks[:1], masses, 1 - marks[-1:]])
+
+
+def _sampled(axis: Axis, mean: float, sd: float) -> np.ndarray | None:
+    """A normal density at the nodes has all its moments right, unless the cells are wider than it."""
+    edges = (axis.edges - mean) / sd
+    masses = np.exp(((axis.nodes - mean) / sd) ** 2 / -2) * axis.to_cells(edges[1:] - edges[:-1], 0, True)
+    (below, above), total = special.ndtr([edges[0], -edges[-1]]), masses.sum()
+    if masses.max() > 1 or not abs(total / math.sqrt(2 * math.pi) + below + above - 1) < 1e-4 * total:
+        return None
+    return np.concatenate([[below], masses * ((1 - below - above) / total), [above]])
 
 
 def after_event(held: Held, event: Move, time: float, scheme: Scheme) -> Held:
@@ -131,6 +133,7 @@ def _moved(held: Held, move: Move, time: float, scheme: Scheme, axes: Sequence[A
 
 def settled(held: Held, fates: np.ndarray) -> Held:
     """With the probability of states that belong to a sink moved there."""
-    ended = fates >= 0
+    if not (ended := fates >= 0).any():
+        return held
     sunk = held.sunk + np.bincount(fates[ended], held.masses[ended], len(held.sunk))
     return Held(held.space, np.where(ended, 0.0, held.masses), sunk)
