@@ -217,3 +217,26 @@ def test_long_steps_do_not_spread_paths_evenly_round_a_circle(near):
     model = eg.Process({"x": 0.5}, drift={"x": "-x"}, noise={"x": 1}, domain={"x": eg.Periodic(-1, 1)})
     squares = model.simulate(300, 1000, rng=1).x ** 2
     assert near(squares, 0.5 - math.exp(-1) / (math.sqrt(math.pi) * math.erf(1))) and not near(squares, 1 / 3)
+
+
+@pytest.mark.parametrize("size", [1, 30], ids=["in registers", "in memory"])
+def test_steps_pass_close_outputs(size):
+    times, rates = np.linspace(0, 10, 5001), np.linspace(1, 2, size)
+    drift = {f"x{at}": f"{rate}*x{at}*(1 - x{at})" for at, rate in enumerate(rates)}
+    result = eg.Process(dict.fromkeys(drift, 0.01), drift=drift, let={"clock": "t"}).simulate(times, 3)
+    assert result.attrs["method"] == "rk45" and result.attrs["steps"] < 500
+    assert (result["clock"] == times).all()
+    for name, rate in zip(drift, rates, strict=True):
+        assert abs(result[name] - 1 / (1 + 99 * np.exp(-rate * times))).max() < 1e-6
+
+
+def test_passed_outputs_see_events_and_walls():
+    times = np.arange(1, 3001) / 1000
+    events = [eg.Event(at=1.5, set={"x": 1}), eg.Event(when="y >= 1.23456", set={"y": 0})]
+    drift, domain = {"x": "-x^2", "y": 1, "angle": 3}, {"angle": eg.Periodic(0, 1.0001)}
+    model = eg.Process({"x": 1.0, "y": 0.0, "angle": 0.0}, drift=drift, events=events, domain=domain)
+    result = model.simulate(times)
+    assert result.attrs["steps"] < 1000
+    exact = {"x": 1 / (1 + times - 1.5 * (times >= 1.5)), "y": times % 1.23456, "angle": 3 * times % 1.0001}
+    for name, values in exact.items():
+        assert abs(result[name] - values).max() < 1e-5

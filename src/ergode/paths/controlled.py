@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 
-from ergode.engine.expression import BOOL, Expression, cast, where
+from ergode.engine.expression import BOOL, Expression, cast, element, where
 from ergode.engine.functions import any_of, clip, isfinite, isnan, maximum, minimum, sqrt, total
-from ergode.engine.lanes import Variable, argument, masked, when
+from ergode.engine.lanes import Variable, argument, masked, repeat, when
 from ergode.paths.allowance import Allowance, Tally
 from ergode.paths.driver import Driver
+from ergode.paths.flows import Attempt
+from ergode.paths.form import Form
 from ergode.paths.pace import fastest, pace_of
 from ergode.paths.path import Path, State
-from ergode.paths.schemes import Step, euler
+from ergode.paths.schemes import Step, euler, or_euler
 from ergode.paths.stepping import Segment, Stepper
 
-# Gives the state after a step, and each variable's error.
-Embedded = Callable[[Step], tuple[State, State]]
+Embedded = Callable[[Step], Attempt]
 
 _LEAST_DENSITY, _TIGHTEST_TOLERANCE = 4.0, 1e-15
 # Beside the largest value so far, a variable's error counts from this share of the tolerance, or of rounding.
@@ -24,25 +25,34 @@ _MOST_SHRINKING, _MOST_GROWTH, _SAFETY = 0.2, 5.0, 0.85
 _SHARE_ON_A_SWITCH = 0.025
 
 
+def may_interpolate(form: Form) -> bool:
+    """Whether outputs are mere looks at paths that all run to the end."""
+    return form.until is None and not (form.reset or form.resumes)
+
+
 class ControlledStepping(Driver):
     """The tolerance is the argument "density" to the power -5, so that doubling that halves the steps.
 
     No step passes a switch or turns a condition true, except one of the shortest, which locates it.
+    Output times in the buffer "passing" are no stops, and are recorded from within the steps.
     """
+
+    takes_marks = True
 
     def __init__(self, path: Path, scheme: Embedded) -> None:
         super().__init__(path)
-        self._stepper, self._segment = Stepper(path, lambda step: scheme(step)[0]), Segment(uniform=False)
+        self._stepper, self._segment = Stepper(path, lambda step: scheme(step).state), Segment(uniform=False)
         self._embedded, self._pace = scheme, pace_of(self.form)
         self._density = maximum(argument("density"), _LEAST_DENSITY)
         self._tolerance = maximum(self._density**-5, _TIGHTEST_TOLERANCE)
         self._allowance = Allowance(path, cast(1.0), least=1e-25)
         self._proposed, self._peak, self._tally = Variable(0.0), Variable(0.0), Tally(path)
+        self._column = Variable(0)
 
     def begin(self) -> None:
         self._allowance.begin()
         self._tally.begin()
-        self._proposed.value, self._peak.value = 0.0, 0.0
+        self._proposed.value, self._peak.value, self._column.value = 0.0, 0.0, 0
 
     def enter(self, segment: Expression) -> None:
         self._segment.enter(segment)
@@ -59,7 +69,7 @@ class ControlledStepping(Driver):
             start + length * 1.0001 < self._segment.end.value, start + length, self._segment.end.value
         )
         step = Step(path, end - start, [])
-        state, errors = self._embedded(step)
+        state, errors, within = self._embedded(step)
         ratio, passed = self._error_ratio(step.state, state, errors), self._passes(step, state)
         factor = where(ratio < float("inf"), _SAFETY / sqrt(sqrt(ratio)), 0.0)
         fitting = step.length * clip(
@@ -71,7 +81,13 @@ class ControlledStepping(Driver):
             (good & (factor > 1)) | (forced & (ratio <= 1)), maximum(fitting, proposed), fitting
         )
         with masked(good | forced):
-            self._finish(step, self._rescued(state, step.length, isnan(ratio)), end)
+            state = self._rescued(state, step.length, isnan(ratio))
+            self._stepper.check(step, state)
+            if within is not None and may_interpolate(self.form):
+                self._record_within(step, within, start, end)
+            self._stepper.accept(state, end)
+            path.running.value = end < self._segment.end.value
+            self._allowance.settle(self.triggers)
         with masked(length < longest):
             self._tally.shortened.value += 1
 
@@ -110,9 +126,17 @@ class ControlledStepping(Driver):
                 result[name].value = value
         return {name: each.value for name, each in result.items()}
 
-    def _finish(self, step: Step, state: State, end: Expression) -> None:
-        path = self.path
-        self._stepper.check(step, state)
-        self._stepper.accept(state, end)
-        path.running.value = end < self._segment.end.value
-        self._allowance.settle(self.triggers)
+    def _record_within(
+        self, step: Step, within: Callable[[Expression], State], start: Expression, end: Expression
+    ) -> None:
+        """Put the path at each output time before `end`, and then back at the start."""
+        path, column = self.path, self._column
+        with when(element("passing", column.value) < end):
+            with repeat(lambda: element("passing", column.value) < end, interruptible=False):
+                path.time.value = time = element("passing", column.value)
+                # Only one of the shortest steps has a stage that is undefined.
+                path.write(path.confined(or_euler(within((time - start) / step.length), step.state)))
+                self._record(column.value, None)
+                column.value += 1
+            path.write(step.state)
+            path.time.value = start

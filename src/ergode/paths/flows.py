@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ergode.engine.calculus import derivatives
 from ergode.engine.expression import Expression, cast
@@ -27,6 +27,16 @@ _DORMAND_PRINCE = (
     (35 / 384, 0, 500 / 1113, 125 / 192, -2187 / 6784, 11 / 84),
 )
 _DORMAND_PRINCE_ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
+# For the continuous extension of order 4, from Hairer, Norsett and Wanner (1993), section II.6.
+_DORMAND_PRINCE_BULGE = (
+    -12715105075 / 11282082432,
+    0,
+    87487479700 / 32700410799,
+    -10690763975 / 1880347072,
+    701980252875 / 199316789632,
+    -1453857185 / 822651844,
+    69997945 / 29380423,
+)
 
 # RODAS, from Hairer and Wanner, Solving Ordinary Differential Equations II (1996). For each stage: its share
 # of the step, the weight of the drift's slope in time, and those of earlier stages in its point and its side.
@@ -52,6 +62,14 @@ _RODAS = (
 )
 
 
+class Attempt(NamedTuple):
+    """The state after a step, each variable's error and perhaps the state at any share of the step."""
+
+    state: State
+    errors: State
+    within: Callable[[Expression], State] | None = None
+
+
 def rk4(step: Step) -> State:
     """The classical method, of order 4."""
     slopes = _slopes(step, _CLASSICAL)
@@ -59,15 +77,29 @@ def rk4(step: Step) -> State:
     return or_euler(result, step.drifted(step.state, slopes[0]))
 
 
-def rk45(step: Step) -> tuple[State, State]:
+def rk45(step: Step) -> Attempt:
     """Dormand and Prince's method of order 5 (1980), and its difference from one of order 4."""
     slopes = _slopes(step, _DORMAND_PRINCE)
     errors = {name: each * step.length for name, each in _weighted(_DORMAND_PRINCE_ERROR, slopes).items()}
-    return step.drifted(step.state, _weighted(_DORMAND_PRINCE[-1], slopes)), errors
+
+    def within(share: Expression) -> State:
+        weights, rest = [], 1 - share
+        for stage, (whole, bulge) in enumerate(
+            zip((*_DORMAND_PRINCE[-1], 0), _DORMAND_PRINCE_BULGE, strict=True)
+        ):
+            first, last = stage == 0, stage == len(slopes) - 1
+            bend = first - whole + share * (2 * whole - first - last + rest * bulge)
+            weights.append(share * (whole + rest * bend) if bulge else 0)
+        return step.drifted(step.state, _weighted(weights, slopes))
+
+    return Attempt(step.drifted(step.state, _weighted(_DORMAND_PRINCE[-1], slopes)), errors, within)
 
 
-def rosenbrock(step: Step) -> tuple[State, State]:
-    """A linearly implicit method of order 4, and its difference from one of order 3."""
+def rosenbrock(step: Step) -> Attempt:
+    """A linearly implicit method of order 4, and its difference from one of order 3.
+
+    That difference says nothing of a stiff variable between the ends of a step.
+    """
     drift, reach = step.path.equations.drift, _DIAGONAL * step.length
     step.move_in_time(0.0)
     system = Linearised(step.path.equations)
@@ -85,7 +117,7 @@ def rosenbrock(step: Step) -> tuple[State, State]:
         )
 
     stages = _stages(step, [(row[:2], *row[2:]) for row in _RODAS], stage)
-    return plus(step.state, _weighted((*_FIFTH_POINT, 1.0, 1.0), stages)), stages[-1]
+    return Attempt(plus(step.state, _weighted((*_FIFTH_POINT, 1.0, 1.0), stages)), stages[-1])
 
 
 def _slopes(step: Step, tableau: Sequence[Sequence[float]]) -> list[State]:

@@ -10,7 +10,7 @@ from ergode.errors import choices
 from ergode.formulas.equations import Equations
 from ergode.formulas.timing import clock_only
 from ergode.paths import flows, gillespie, implicit, iteration, schemes, tau_leap, transitions
-from ergode.paths.controlled import ControlledStepping, Embedded
+from ergode.paths.controlled import ControlledStepping, Embedded, may_interpolate
 from ergode.paths.crossings import boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
@@ -54,18 +54,26 @@ def _scheme(scheme: Scheme, order: Callable[[Form], float] = lambda _: 1, implic
 
 def _controlled(scheme: Embedded, cost: float) -> Method:
     def plain(step: schemes.Step) -> State:
-        return scheme(step)[0]
+        return scheme(step).state
 
     def adaptive(path: Path) -> Driver:
-        # An equality holds only if the path is put right on its level.
-        lands = any(each.comparison.operation in ("equal", "not_equal") for each in boundaries(path.form)[0])
-        return PacedStepping(path, plain, cost > 1) if lands else ControlledStepping(path, scheme)
+        return PacedStepping(path, plain, cost > 1) if _lands(path.form) else ControlledStepping(path, scheme)
 
     return _scheme(plain, lambda _: 4)._replace(
         obstacle=lambda form: None if is_flow(form) else "it has a noise or jumps",
         adaptive=adaptive,
         cost=cost,
     )
+
+
+def _lands(form: Form) -> bool:
+    """An equality holds only if the path is put right on its level."""
+    return any(each.comparison.operation in ("equal", "not_equal") for each in boundaries(form)[0])
+
+
+def interpolates(form: Form, method: str) -> bool:
+    """Whether adaptive steps may pass output times."""
+    return method == "rk45" and may_interpolate(form) and not (form.conditions and _lands(form))
 
 
 def is_flow(form: Form) -> bool:

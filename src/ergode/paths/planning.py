@@ -83,6 +83,13 @@ def plan(
         choice = _piloted(form, systems, times, _request(form, method, paths, ample), runner)
     if ample and len(choice.limits) > 1 and choice.method not in methods.CONTROLLED:
         schedules = _graded(systems, schedules, choice)
+    elif (
+        ample
+        and choice.density
+        and 2 * len(times) > choice.cost
+        and methods.interpolates(form, choice.method)
+    ):
+        schedules = _passing(systems, schedules, choice)
     limits = {each: choice.limits_on(each.edges) for each in dict.fromkeys(schedules)}
     steps = {each: each.steps_within(limit) for each, limit in limits.items()}
     runs = [
@@ -103,6 +110,15 @@ def _graded(systems: Sequence[System], schedules: list[Schedule], choice: Choice
         for each, system in dict(zip(schedules, systems, strict=True)).items()
     }
     return [marked[each] for each in schedules]
+
+
+def _passing(systems: Sequence[System], schedules: list[Schedule], choice: Choice) -> list[Schedule]:
+    """Where outputs are close together, let the steps pass them."""
+    sparse = {
+        each: Schedule(system, each.times[-1:], each.breaks, marks=choice.edges[1:-1]).passing(each.times)
+        for each, system in dict(zip(schedules, systems, strict=True)).items()
+    }
+    return [sparse[each] for each in schedules]
 
 
 def _schedules(form: Form, systems: Sequence[System], times: np.ndarray) -> list[Schedule]:

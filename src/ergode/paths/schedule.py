@@ -1,5 +1,6 @@
 """The times at which paths must stop: to be recorded, or because the model changes there."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,18 @@ class Schedule:
             if len(self.stops) > len(times)
             else np.arange(len(times) + 1),
             "breaks": self._among(breaks),
+            "passing": np.array([np.inf]),
         }
         for number, event_times in enumerate(due):
             self.arguments[f"due {number}"] = self._among(event_times) & self.arguments["breaks"]
+
+    def passing(self, times: np.ndarray) -> "Schedule":
+        """With these outputs, which the driver records as it passes them. Only the last must be a stop."""
+        result, recorded = copy.copy(self), np.append(np.full(len(self.stops), len(times) - 1), len(times))
+        result.times = times
+        own = {"passing": np.append(times, np.inf), "columns": len(times), "recorded": recorded}
+        result.arguments = self.arguments | own
+        return result
 
     def _among(self, times: np.ndarray) -> np.ndarray:
         return (

@@ -161,8 +161,10 @@ class Search:
             return
         self.struggles |= self._work > _FIRST_EXTRA_STEPS and not self._controlled
         factors = self._factors(found.least)
-        if not self._controlled:  # The density holds at all times, so an early bias alone raises it slowly.
-            factors[-1] = max(min(factors[-1], 2), factors[-2])
+        if not self._controlled:
+            # The density holds at all times, so an early bias raises it only where shorter steps help little.
+            falls = len(self._excesses) > 1 and self._excesses[-1] < self._excesses[-2] / 2
+            factors[-1] = max(min(factors[-1], 1 if falls else 2), factors[-2])
         self._counts, self._targets = self._counts * np.where(factors > 1, np.where(factors > 6, 4, 2), 1), []
 
     def _extrapolate(self, found: bias.Bias) -> None:
