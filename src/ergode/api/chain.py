@@ -6,12 +6,12 @@ import numpy as np
 import xarray as xr
 
 from ergode.api import chain_fit, chain_hypotheses
-from ergode.api.chain_base import Chain
+from ergode.api.chain_base import Chain, unchecked
 from ergode.api.chain_matrix import generator_matrix, stochastic_matrix
 from ergode.api.chain_sequences import read_sequences
 from ergode.api.fit import Fit
 from ergode.chains import evolution
-from ergode.chains.matrices import Matrix, off_diagonal, plus_diagonal, scaled
+from ergode.chains.matrices import Matrix, exit_rates, off_diagonal, plus_diagonal, scaled
 from ergode.checks import positive_number, whole_number
 
 
@@ -66,9 +66,7 @@ class MarkovChain(Chain):
         A state that is never seen to be left stays put, with a warning unless it is in `absorbing`.
         """
         data = read_sequences(sequences, states, subject, time, state)
-        return chain_fit.fit_sequences(
-            cls._from_checked, data, whole_number(order, "order"), prior, absorbing, level
-        )
+        return chain_fit.fit_sequences(cls, data, whole_number(order, "order"), prior, absorbing, level)
 
     @staticmethod
     def order_test(
@@ -119,14 +117,14 @@ class ContinuousChain(Chain):
 
     def jump_chain(self) -> MarkovChain:
         """The sequence of states visited, without their times."""
-        exits = self._exit_rates()
+        exits = exit_rates(self._matrix)
         moves = scaled(off_diagonal(self._matrix), 1 / np.where(exits > 0, exits, 1.0))
-        return MarkovChain._from_checked(plus_diagonal(moves, 1.0 * (exits == 0)), self.states, self._start)
+        return unchecked(MarkovChain, plus_diagonal(moves, 1.0 * (exits == 0)), self.states, self._start)
 
     def sampled(self, interval: float) -> MarkovChain:
         """The chain as seen once every `interval`, whose matrix is exp(interval * rates)."""
         matrix = evolution.transition_matrix(self._matrix, positive_number(interval, "interval"))
-        return MarkovChain._from_checked(matrix, self.states, self._start)
+        return unchecked(MarkovChain, matrix, self.states, self._start)
 
     def fit(
         self,
@@ -163,4 +161,4 @@ class ContinuousChain(Chain):
 
         A last row that repeats the state marks the end of watching. Each rate is jumps over time at risk.
         """
-        return chain_fit.fit_jumps(cls._from_checked, table, subject, time, state, states, level)
+        return chain_fit.fit_jumps(cls, table, subject, time, state, states, level)

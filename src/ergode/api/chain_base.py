@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -38,10 +38,6 @@ class Chain(ChainExpectations):
         """Take over a checked matrix that nobody else holds."""
         self._matrix, self._states, self._start = matrix, states, start_law(states, start)
         return self
-
-    @classmethod
-    def _from_checked(cls, matrix: Matrix, states: pd.Index, start: Any) -> Self:
-        return cls.__new__(cls)._adopt(matrix, states, start)
 
     @property
     def states(self) -> pd.Index:
@@ -128,7 +124,7 @@ class Chain(ChainExpectations):
         target = None if until is None else mask_of(self.states, until, "until")
         spends, waits = keep == "time_spent", self._moves.waits
         simulation = Simulation(
-            self._moves, self._law(start), times[-1:] if spends else times, seed, target, spends, device
+            self._moves, first_law(self, start), times[-1:] if spends else times, seed, target, spends, device
         )
         moves = times[-1] if waits is None else times[-1] / waits.min() + len(times)
         attrs = {"seed": seed, "paths": paths, "method": "alias"}
@@ -149,7 +145,7 @@ class Chain(ChainExpectations):
         require_memory(8 * len(times) * len(self.states), "Ask for fewer times.")
         times = chain_paths.as_array(times)
         errors: list[float] = []
-        laws = self._evolve(self._law(start), times, errors)
+        laws = self._evolve(first_law(self, start), times, errors)
         attrs = {"lost_mass": 0.0, "error": float(sum(errors))}
         return xr.DataArray(laws, {"time": times, "state": self.states}, name="probability", attrs=attrs)
 
@@ -163,7 +159,7 @@ class Chain(ChainExpectations):
         Gives `probability` (of ever arriving), `mean` (infinite unless that is 1) and `conditional_mean`.
         `times` adds `survival(time)` and `density(time)`, in discrete time the chance of arriving just then.
         """
-        target, law = mask_of(self.states, until, "until"), self._law(start)
+        target, law = mask_of(self.states, until, "until"), first_law(self, start)
         fields: dict[str, Any] = dict(vars(passage.first_passage(self._matrix, law, target)))
         if times is None:
             return xr.Dataset(fields)
@@ -214,7 +210,7 @@ class Chain(ChainExpectations):
         return self.states[~self._classes.recurrent].tolist()
 
     def absorbing_states(self) -> list:
-        return self.states[self._exit_rates() == 0].tolist()
+        return self.states[exit_rates(self._matrix) == 0].tolist()
 
     def is_irreducible(self) -> bool:
         return len(self._classes.closed) == 1
@@ -230,7 +226,7 @@ class Chain(ChainExpectations):
             raise ValueError(
                 f"{label_at(self.states, law.argmin())!r} has no stationary mass, and so no past."
             )
-        return self._from_checked(scaled(transposed(self._matrix), 1 / law, law), self.states, law)
+        return unchecked(type(self), scaled(transposed(self._matrix), 1 / law, law), self.states, law)
 
     def stationary_laws(self) -> xr.DataArray:
         """One law for each closed class, `(law, state)`, named by its first state. All others mix these."""
@@ -241,7 +237,7 @@ class Chain(ChainExpectations):
 
     def time_average(self, *, start: Any = None) -> xr.DataArray:
         """The expected share of all time spent in each state. Every chain has one."""
-        return self._by_state(linear.long_run_law(self._matrix, self._law(start)), "probability")
+        return self._by_state(linear.long_run_law(self._matrix, first_law(self, start)), "probability")
 
     def long_run(self, reward: Any) -> xr.Dataset:
         """The long-run `mean` of a reward, and its asymptotic `variance`.
@@ -274,9 +270,9 @@ class Chain(ChainExpectations):
         if self._period() > 1:
             return np.inf
         if start is not None:
-            unit = 1.0 if self.is_discrete else 1 / (self._exit_rates().max() or 1.0)
+            unit = 1.0 if self.is_discrete else 1 / (exit_rates(self._matrix).max() or 1.0)
             return spectrum.mixing_time_from(
-                self._evolve, self._law(start), law, distance, unit, self.is_discrete
+                self._evolve, first_law(self, start), law, distance, unit, self.is_discrete
             )
         if len(law) > spectrum.MOST_DENSE:
             raise ValueError(
@@ -287,15 +283,9 @@ class Chain(ChainExpectations):
     def _times(self, times: Any) -> chain_paths.Times:
         return chain_paths.whole_steps(times) if self.is_discrete else increasing_times(times)
 
-    def _law(self, start: Any) -> np.ndarray:
-        return self._start if start is None else start_law(self.states, start)
-
     def _evolve(self, law: np.ndarray, times: np.ndarray, errors: list[float] | None = None) -> np.ndarray:
         evolve = evolution.evolve_discrete if self.is_discrete else evolution.evolve_continuous
         return evolve(self._matrix, law, times, errors=errors)
-
-    def _exit_rates(self) -> np.ndarray:
-        return exit_rates(self._matrix)
 
     def _by_state(self, values: np.ndarray, name: str) -> xr.DataArray:
         return xr.DataArray(values, {"state": self.states}, name=name)
@@ -329,3 +319,16 @@ class Chain(ChainExpectations):
                 f"{label_at(names, 0)!r} and {label_at(names, 1)!r}, have one each. stationary_laws() gives "
                 "them all, and time_average() the mixture that a start leads to."
             ) from None
+
+
+SomeChain = TypeVar("SomeChain", bound=Chain)
+
+
+def unchecked(kind: type[SomeChain], matrix: Matrix, states: pd.Index, start: Any) -> SomeChain:
+    """A chain that takes over a matrix which Ergode has made itself, and so need not check or copy."""
+    return kind.__new__(kind)._adopt(matrix, states, start)
+
+
+def first_law(chain: Chain, start: Any = None) -> np.ndarray:
+    """The law at time 0: that of `start`, or else the chain's own, which must not be changed."""
+    return chain._start if start is None else start_law(chain.states, start)

@@ -1,6 +1,5 @@
 """Estimate chains from observed sequences and paths."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
+from ergode.api.chain_base import Chain, unchecked
 from ergode.api.chain_sequences import Sequences, encode, read_long_table
 from ergode.api.chain_states import as_index, label_at, positions_of
 from ergode.api.fit import Fit
@@ -23,8 +23,6 @@ from ergode.chains.matrices import (
 )
 from ergode.checks import positive_number
 from ergode.errors import warn
-
-Build = Callable[[Matrix, pd.Index, Any], Any]
 
 _MOST_PRIOR_ENTRIES = 30_000_000
 
@@ -87,7 +85,7 @@ class _Counts:
 
 
 def fit_sequences(
-    build: Build, data: Sequences, order: int, prior: Any, absorbing: Any, level: float
+    kind: type[Chain], data: Sequences, order: int, prior: Any, absorbing: Any, level: float
 ) -> ChainFit:
     attrs = {"order": order, "level": _checked_level(level)}
     has_prior = np.ndim(prior) > 0 or bool(prior)
@@ -102,7 +100,7 @@ def fit_sequences(
     if not sums.all():
         weights = _completed(weights, counts, sums == 0, closed)
         sums = row_sums(weights)
-    model = build(scaled(weights, 1 / sums), counts.states, counts.starts / counts.starts.sum())
+    model = unchecked(kind, scaled(weights, 1 / sums), counts.states, counts.starts / counts.starts.sum())
     return ChainFit(
         model,
         counts.matrix,
@@ -203,7 +201,7 @@ def _completed(weights: Matrix, counts: _Counts, empty: np.ndarray, closed: np.n
 
 
 def fit_jumps(
-    build: Build, table: Any, subject: Any, time: Any, state: Any, states: Any, level: float
+    kind: type[Chain], table: Any, subject: Any, time: Any, state: Any, states: Any, level: float
 ) -> Fit:
     tail = (1 - _checked_level(level)) / 2
     if time is None:
@@ -219,7 +217,7 @@ def fit_jumps(
     counts = off_diagonal(counting.count_pairs(np.where(watched, codes[:-1], -1), codes[1:], len(labels)))
     rates = scaled(counts, 1 / np.where(exposure > 0, exposure, 1.0))
     first = _first_states(codes, starts, len(labels))
-    model = build(plus_diagonal(rates, -row_sums(rates)), labels, first / first.sum())
+    model = unchecked(kind, plus_diagonal(rates, -row_sums(rates)), labels, first / first.sum())
     rows, columns = counts.nonzero()
     jumps, at_risk = as_sparse(counts).data, exposure[rows]
     bounds = special.gammaincinv(jumps, tail) / at_risk, special.gammaincinv(jumps + 1, 1 - tail) / at_risk

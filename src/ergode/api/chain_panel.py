@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ergode.api.chain_base import Chain
+from ergode.api.chain_base import Chain, first_law, unchecked
 from ergode.api.chain_sequences import encode, read_long_table
 from ergode.api.chain_states import label_at, mask_of
 from ergode.api.fit import Fit
@@ -21,7 +21,7 @@ _MOST_RATES = 2000
 
 def fit_panel(chain: Chain, panel: Any, subject: Any, time: Any, state: Any, exact: Any, level: float) -> Fit:
     states, level = chain.states, checked_level(level)
-    allowed = as_sparse(off_diagonal(chain._matrix))
+    allowed = as_sparse(off_diagonal(chain.entries))
     allowed.sort_indices()
     if not 0 < allowed.nnz <= _MOST_RATES:
         raise ValueError(
@@ -37,7 +37,7 @@ def fit_panel(chain: Chain, panel: Any, subject: Any, time: Any, state: Any, exa
     is_exact = np.zeros(len(states), bool) if exact is None else mask_of(states, exact, "exact")
     visits = distinct_visits(start, end, is_exact, length, len(states))
     for origin in np.unique(visits.start):
-        possible = structure.reachable(chain._matrix, np.arange(len(states)) == origin)
+        possible = structure.reachable(allowed, np.arange(len(states)) == origin)
         if not possible[visits.end[visits.start == origin]].all():
             move = ((start == origin) & ~possible[end]).argmax()
             raise ValueError(
@@ -53,8 +53,8 @@ def fit_panel(chain: Chain, panel: Any, subject: Any, time: Any, state: Any, exa
         )
     rates = sparse.csr_array((optimum.estimate, links[:2]), shape=allowed.shape)
     rates.eliminate_zeros()
-    rates = rates if sparse.issparse(chain._matrix) else rates.toarray()
-    model = chain._from_checked(plus_diagonal(rates, -row_sums(rates)), states, chain._start)
+    rates = rates if sparse.issparse(chain.entries) else rates.toarray()
+    model = unchecked(type(chain), plus_diagonal(rates, -row_sums(rates)), states, first_law(chain))
     attrs = {"level": level, "converged": optimum.converged, "exact": states[is_exact].tolist()}
     attrs["covariance"] = pd.DataFrame(optimum.covariance, index, index)
     params = optimum.table(level).set_axis(index)

@@ -173,7 +173,7 @@ def _exact_mean(
         if chain.is_discrete:
             matrix = matrix + sparse.diags_array(stopped.astype(float))
         matrix = sparse.csr_array(matrix) if sparse.issparse(matrix) else np.asarray(matrix)
-        chain = chain._from_checked(matrix, chain.states, chain.start)
+        chain = type(chain)(matrix, chain.states, chain.start)
     law = chain.evolve(times, start=start)
     reached = np.flatnonzero(law.values[0])  # The formula may have no value where the chain cannot be.
     values = payoff(constants | {"state": reached, "stopped": stopped[reached]}, len(reached))

@@ -155,6 +155,6 @@ def _weights(table: pd.DataFrame, weight: Any, columns: dict[str, int], ends: li
         return np.ones(len(table))
     weights = pd.to_numeric(table.iloc[:, place], errors="coerce").to_numpy(float, na_value=np.nan)
     if not (valid := (weights >= 0) & (weights < np.inf)).all():
-        source, target, value = table.iloc[valid.argmin(), [*ends, place]].tolist()
+        source, target, value = (table.iloc[[valid.argmin()], at].tolist()[0] for at in (*ends, place))
         raise ValueError(f"The link from {source!r} to {target!r} has the weight {value!r}. {_RULE}")
     return weights

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
+from ergode.api.chain_base import first_law
 from ergode.api.state_space_solvers import Answer, Solver, Variables, endless_size, labelled
 from ergode.filtering.chain import ChainModel, HiddenChain
 from ergode.filtering.observations import Rows
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 
 def chain_model(space: "StateSpace", law: np.ndarray | None = None) -> ChainModel:
     chain = space.hidden
-    return ChainModel(chain.entries, chain._law(law), space._in_steps, space._observations, space._parameters)
+    return ChainModel(
+        chain.entries, first_law(chain, law), space._in_steps, space._observations, space._parameters
+    )
 
 
 class ChainSolver(Solver):

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from ergode.api import state_space_rows as reading
+from ergode.api.chain_base import unchecked
 from ergode.api.fit import Fit
 from ergode.api.state_space import StateSpace
 from ergode.api.state_space_particles import ParticleSolver
@@ -92,7 +93,7 @@ def _fit_chain(problem: Problem, request: Request, alone: bool) -> Fit:
     )
     given = chain.states.tolist(), problem.rows, runner, request.free, request.bounds or {}, problem.bounds
     found = fit_chain(ChainProblem(chain_model(space), *given), alone, request.iterations, request.level)
-    hidden = chain._from_checked(found.model.matrix, chain.states, chain.start.values)
+    hidden = unchecked(type(chain), found.model.matrix, chain.states, chain.start.values)
     model = space._with(hidden=hidden, _parameters=found.model.parameters)
     return Fit(
         model, found.table, found.log_likelihood, found.free_parameters, problem.observations, found.attrs

@@ -153,7 +153,9 @@ class ChainParticleSolver(ParticleSolver):
             process = ergode.DiscreteProcess(start, {"state": leap}, params, let)
         else:
             jumps = [Jump("_exits[state]", {"state": f"{leap} - state"})]
-            process = ergode.Process(start, params | {"_exits": chain._exit_rates()}, jumps=jumps, let=let)
+            process = ergode.Process(
+                start, params | {"_exits": -chain.entries.diagonal()}, jumps=jumps, let=let
+            )
         super().__init__(StateSpace(process, *space.__reduce__()[1][1:]), options, after)
 
     def coordinates(self, levels: np.ndarray) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def _search(chains: Chains, point: np.ndarray | None) -> np.ndarray | None:
 
 
 def stray_from(warm: Chains) -> np.ndarray | None:
-    """A point `(entry, 1)` in another mode than that of warm NUTS chains, or None. Scouts follow gradients."""
+    """A point `(entry, 1)` in a mode that warm NUTS chains do not reach, or None."""
     warm, size = replace(warm, fewest_lanes=_FEWEST_LANES), warm.sampler.size
     home, generator = warm.state[:, :1], np.random.default_rng([warm.seed, warm.drawn])
     scouts = _climbed(warm, _party(warm, _bases(warm, home), _FEWEST_SCOUTS, generator), _FIRST_ROUNDS)
