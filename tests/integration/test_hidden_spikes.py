@@ -48,6 +48,11 @@ def test_the_spike_counts(formula, bounds, exact):
     assert_found(eg.integrate(formula, bounds, rng=1), exact)
 
 
+def test_more_spikes_than_can_have_a_layer_each():
+    formula, centres = "1 + sum(1e7*exp(-1e18*(x - c)^2))", np.linspace(0.1, 0.9, 70)
+    assert_found(eg.integrate(formula, {"x": UNIT}, params={"c": centres}, rng=1), 1 + 0.7 * ROOT_PI)
+
+
 def test_even_points_do_miss_it():
     assert eg.integrate("1 + 1e9*exp(-1e18*(x - 0.3)^2)", {"x": UNIT}, method="sobol", rng=1).value < 1.01
 

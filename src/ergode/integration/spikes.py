@@ -17,8 +17,8 @@ from ergode.integration import peaks
 from ergode.integration.integrand import Integrand
 from ergode.integration.peaks import Peak
 
-_FEW_SPIKES, _MOST_SPIKES = 4, 64
-_PROBES, _FAR_PROBES, _FAR = 512, 16, 1e12
+_FEW_SPIKES, _MANY_SPIKES = 4, 64
+_PROBES, _FINE_PROBES, _FAR_PROBES, _FAR = 512, 2**15, 16, 1e12
 # A part of the formula is looked into if fewer probes than this carry its weight.
 _FEW_PROBES = 12
 # It is in plain view if it makes most of the integrand at this share of some probes.
@@ -33,10 +33,9 @@ _FINEST_MARGIN = 1e-14
 
 @dataclass(frozen=True, eq=False)
 class _Bump:
-    """A node that is `flat` nearly everywhere, and the peaks where it is not."""
+    """Nodes with the values that they have nearly everywhere, and the peaks where they do not."""
 
-    node: Expression
-    flat: Expression
+    flats: dict[Expression, Expression]
     peaks: list[Peak]
 
 
@@ -52,8 +51,8 @@ def layers(integrand: Integrand) -> list[Layer]:
     """Integrands that add up to this one and share a kernel, or none if it has no narrow spike."""
     rest, levels = integrand, [integrand.components]
     found: list[tuple[list[Peak], np.ndarray]] = []
-    for bump in sorted(_bumps(integrand), key=lambda bump: np.log(bump.peaks[0].widths).sum()):
-        lowered = rest.with_components(_flattened(rest.components, bump))
+    for bump in _bundled(sorted(_bumps(integrand), key=lambda bump: np.log(bump.peaks[0].widths).sum())):
+        lowered = rest.with_components(graph.rewrite(rest.components, bump.flats.get))
         if (raised := _stands_out(rest, lowered, bump.peaks)).any():
             # Cutting off, and not subtracting, keeps every layer as integrable as the whole.
             levels.append(tuple(map(functools.partial(_cut, integrand.log), levels[-1], lowered.components)))
@@ -74,8 +73,16 @@ def layers(integrand: Integrand) -> list[Layer]:
     ]
 
 
-def _flattened(roots: tuple[Expression, ...], bump: _Bump) -> list[Expression]:
-    return graph.rewrite(roots, lambda each: bump.flat if each is bump.node else None)
+def _bundled(bumps: list[_Bump]) -> list[_Bump]:
+    """Each layer holds a copy of the formula, so many bumps share a few."""
+    bundles = bumps[:1]
+    for bump in bumps[1:]:
+        last = bundles[-1]
+        if len(bumps) > _MANY_SPIKES and len(last.peaks) + len(bump.peaks) <= peaks.MOST_PEAKS:
+            bundles[-1] = _Bump(last.flats | bump.flats, last.peaks + bump.peaks)
+        else:
+            bundles.append(bump)
+    return bundles
 
 
 def _cut(on_log_scale: bool, value: Expression, level: Expression) -> Expression:
@@ -143,53 +150,77 @@ def _terms(roots: tuple[Expression, ...]) -> list[Expression]:
 
 
 def _bumps(integrand: Integrand) -> Iterator[_Bump]:
-    box, suspects = integrand.box, _suspects(integrand, _terms(integrand.components))
+    suspects = _suspects(integrand, _terms(integrand.components))
     if not suspects and _is_hidden(integrand):
         suspects = _suspects(integrand, list(integrand.components))
     if not suspects:
         return
-    points, stretches = box.place(_probe_shares(len(box)))
-    far = np.where(box.open_ends > 0, box.origins + _FAR * (points - box.origins), points)[:_FAR_PROBES]
-    guides = [_margin(each) if each.kind is BOOL else _log_size(each) for each in suspects.values()]
-    table = integrand.evaluate(guides, np.concatenate([points, far]))
-    rare = {
-        node: cast(bool((heights > 0).sum() > (heights < 0).sum()) if node.kind is BOOL else 0.0)
-        for node, heights in zip(suspects, table, strict=True)
-        if _is_rare(suspects[node], heights, stretches)
+    guides = {
+        node: _margin(each) if each.kind is BOOL else _log_size(each) for node, each in suspects.items()
     }
-    if len(rare) > _MOST_SPIKES:
+    rare = dict(_rare(integrand, suspects, guides, _PROBES))
+    if len(rare) > _MANY_SPIKES and integrand.log:  # They are a likelihood's terms, whose peaks multiply.
         return
+    if (
+        len(rare) > _MANY_SPIKES
+    ):  # Only those that the integration's own points would miss are worth a search.
+        rare = dict(_rare(integrand, suspects, {n: guides[n] for n in rare}, _FINE_PROBES))
+    flats = {
+        node: cast(bool((heights > 0).sum() > (heights < 0).sum()) if node.kind is BOOL else 0.0)
+        for node, heights in rare.items()
+    }
     # Many such parts are likely the terms of a mixture's likelihood, which overlap and make poor layers.
-    hidden = (
-        _without_slopes(integrand, rare, points[:_PROBES_FOR_SLOPES]) if len(rare) > _FEW_SPIKES else rare
-    )
-    for node, guide, heights in zip(suspects, guides, table, strict=True):
-        if node not in hidden:
-            continue
+    for node in _without_slopes(integrand, flats) if len(flats) > _FEW_SPIKES else flats:
         if suspects[node].kind is BOOL:
-            found = _small_region(integrand, -guide if rare[node].payload else guide, heights[:_PROBES])
+            found = _small_region(
+                integrand, -guides[node] if flats[node].payload else guides[node], rare[node]
+            )
         else:
-            found = _peaks_of(integrand, guide)
-        if any(peaks.is_narrow(box, peak, _WORTH_A_LAYER) for peak in found):
-            yield _Bump(node, rare[node], found)
+            found = _peaks_of(integrand, guides[node])
+        if any(peaks.is_narrow(integrand.box, peak, _WORTH_A_LAYER) for peak in found):
+            yield _Bump({node: flats[node]}, found)
 
 
-def _without_slopes(
-    integrand: Integrand, flats: dict[Expression, Expression], points: np.ndarray
-) -> set[Expression]:
-    """The nodes that hardly any of the points would miss. Climbers on the integrand find the others."""
-    numbers, done = {node: at for at, node in enumerate(flats)}, dict[Expression, Expression]()
+def _rare(
+    integrand: Integrand,
+    suspects: dict[Expression, Expression],
+    guides: dict[Expression, Expression],
+    probes: int,
+) -> Iterator[tuple[Expression, np.ndarray]]:
+    """The nodes that matter at few of so many probes, each with its guide's heights at some."""
+    box, nodes, step = integrand.box, list(guides), 2**22 // probes
+    points, stretches = box.place(_probe_shares(len(box), probes))
+    far = np.where(box.open_ends > 0, box.origins + _FAR * (points - box.origins), points)[:_FAR_PROBES]
+    for some in (nodes[first : first + step] for first in range(0, len(nodes), step)):
+        table = integrand.evaluate(map(guides.__getitem__, some), np.concatenate([points, far]))
+        for node, heights in zip(some, table, strict=True):
+            if _is_rare(suspects[node], heights, stretches):
+                yield node, heights[:_PROBES].copy()
+
+
+def _without_slopes(integrand: Integrand, flats: dict[Expression, Expression]) -> list[Expression]:
+    """The nodes that hardly any probe would miss. Climbers on the integrand find the others.
+
+    Many nodes are tried in groups, and then those in a group that shows are tried again.
+    """
+    groups = min(len(flats), _MANY_SPIKES)
+    numbers, done = {node: at % groups for at, node in enumerate(flats)}, dict[Expression, Expression]()
     for each in graph.walk(integrand.components):
         done[each] = rebuild(each, tuple(done[argument] for argument in each.arguments))
         if each in flats:
             done[each] = where(symbol("_ergode_flat") == numbers[each], flats[each], done[each])
     switched = integrand.with_components(done[each] for each in integrand.components)
-    which = np.arange(len(flats) + 1).repeat(len(points))
-    sizes = switched.log_sizes(np.tile(points, (len(flats) + 1, 1)), _ergode_flat=which)
+    points = integrand.box.place(_probe_shares(len(integrand.box))[:_PROBES_FOR_SLOPES])[0]
+    which = np.arange(groups + 1).repeat(len(points))
+    sizes = switched.log_sizes(np.tile(points, (groups + 1, 1)), _ergode_flat=which)
     sizes = sizes.reshape(len(sizes), -1, len(points))
     # Climbers follow the largest component, so it must show in all.
     shares = (sizes[:, :-1] < sizes[:, -1:] - 1).mean(axis=2).min(axis=0)
-    return {node for node, share in zip(flats, shares, strict=True) if share < _VISIBLE}
+    shown = {node: flat for node, flat in flats.items() if shares[numbers[node]] >= _VISIBLE}
+    again = (
+        _without_slopes(integrand, shown) if groups < len(flats) and 0 < 2 * len(shown) < len(flats) else []
+    )
+    return [node for node in flats if node not in shown] + again
 
 
 def _is_hidden(integrand: Integrand) -> bool:
@@ -200,13 +231,13 @@ def _is_hidden(integrand: Integrand) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _probe_shares(axes: int) -> np.ndarray:
-    return np.random.default_rng(0).random((_PROBES, axes))
+def _probe_shares(axes: int, count: int = _PROBES) -> np.ndarray:
+    return np.random.default_rng(0).random((count, axes))
 
 
 def _is_rare(node: Expression, heights: np.ndarray, stretches: np.ndarray) -> bool:
     """Whether the node matters at few of the probes, and does not merely grow without end."""
-    near, far = np.fmax(heights[:_PROBES], -np.inf), heights[_PROBES:]
+    near, far = np.fmax(heights[:-_FAR_PROBES], -np.inf), heights[-_FAR_PROBES:]
     if node.kind is BOOL:
         return min((near > 0).sum(), (near < 0).sum()) < 2 and bool(np.isfinite(near).any())
     if not np.isfinite(near.max()) or (far > near.max()).any():
