@@ -1,5 +1,6 @@
 """The text of a file. Kept apart from tables, whose libraries are slow to import."""
 
+import functools
 import re
 import sys
 from pathlib import Path
@@ -21,8 +22,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     """The text of a file, which may be compressed, or of standard input for "-"."""
     data = _read_bytes(path)
     require_memory(5 * len(data), "Split the file, or save it as Parquet.")
-    options = {"max_bytes": len(data) + 1, "include_encodings": _ENCODINGS, "compat_names": False}
-    name = encoding or chardet.detect(data, **options)["encoding"]
+    detect = functools.partial(chardet.detect, include_encodings=_ENCODINGS, compat_names=False)
+    name = encoding or detect(data, max_bytes=len(data) + 1)["encoding"]
     try:
         text = data.decode(name or "utf-8").removeprefix("\ufeff")
     except (LookupError, UnicodeError) as error:
