@@ -100,10 +100,16 @@ def test_the_comparison_can_fail():
             assert_within(2, np.array([result, 1.0]), np.array([expected, 1.0]))
 
 
-@pytest.mark.parametrize("name", [*ELEMENTARY, *EXACT, "arcsinh", "arccosh", "arctanh"])
+@pytest.mark.parametrize("name", sorted({*ELEMENTARY, *EXACT, "arcsinh", "arccosh", "arctanh"} - {"cbrt"}))
 def test_accuracy_against_numpy(name):
     inputs = inputs_for(name)
     assert_within(0 if name in EXACT else 2, in_lanes(name, *inputs), getattr(np, name)(*inputs))
+
+
+def test_accuracy_of_the_cube_root():
+    """Without AVX-512, NumPy takes it from the C library, where it can be three places out."""
+    (points,) = inputs_for("cbrt")
+    assert_within(1, in_lanes("cbrt", points), np.copysign(precisely(mpmath.cbrt, abs(points)), points))
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan"])
