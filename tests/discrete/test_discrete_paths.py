@@ -198,9 +198,38 @@ def test_coins_are_independent_of_each_other_and_of_earlier_tosses():
     assert np.abs(correlations).max() < 5.5 / np.sqrt(20_000)
 
 
+@pytest.mark.parametrize("faces", [2, 3, 6, 16, 17])
+def test_any_run_of_three_rolls_is_as_likely_as_another(faces):
+    model = eg.DiscreteProcess({"n": 0}, {"n": f"floor(Uniform(0, {faces}))"})
+    rolls = model.simulate(range(1, 10), 60_000, rng=5)["n"].values
+    for first in range(7):
+        counts = np.bincount(rolls[:, first : first + 3] @ faces ** np.arange(3), minlength=faces**3)
+        assert len(counts) == faces**3
+        assert stats.chisquare(counts).pvalue > 1e-5
+    repeating = np.bincount(rolls[:, [0, 1, 0]] @ faces ** np.arange(3), minlength=faces**3)
+    assert stats.chisquare(repeating).pvalue < 1e-5
+
+
+def test_a_uniform_number_that_is_also_used_unrounded_keeps_its_fraction():
+    model = eg.DiscreteProcess({"n": 0, "x": 0.0}, {"n": "floor(u)", "x": "u"}, let={"u": "Uniform(0, 6)"})
+    paths = model.simulate(3, 5000, rng=6)
+    np.testing.assert_array_equal(paths["n"], np.floor(paths["x"]))
+    assert stats.kstest(paths["x"].values.ravel(), stats.uniform(0, 6).cdf).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("until", [None, "n == 1"])
+def test_counts_are_exact_as_far_as_a_float_holds_them(until):
+    model = eg.DiscreteProcess({"n": 0, "m": 0}, {"n": "2*n - 1", "m": "2*m + 1"})
+    paths, expected = model.simulate(range(54), 70, until=until), 2 ** np.arange(54) - 1
+    assert (paths["m"] == expected).all() and (paths["n"] == -expected).all()
+    with pytest.raises(ValueError, match="a count has passed"):
+        model.simulate(55, 70, until=until)
+
+
 @pytest.mark.parametrize("columns", [1, 3, 4, 15, 16, 17, 37])
 def test_tossed_paths_do_not_depend_on_what_is_recorded_or_watched(columns):
     step = {"x": "x + Bernoulli(1/(2.1 + abs(x)/9)) - Bernoulli(0.41)", "y": "Normal(y/2, 1)"}
+    step["y"] += " + floor(Uniform(0, 3))"
     model = eg.DiscreteProcess({"x": 0, "y": 0.0}, step)
     whole = model.simulate(range(3 * columns + 1), 70, rng=5)
     watched = model.simulate(range(3, 3 * columns + 1, 3), 70, rng=5, until="x >= 3")

@@ -37,7 +37,10 @@ class FromNormal(Distribution):
 
     def draw_from(self, normal: Expression) -> Expression:
         """In a kernel: the draw that a standard normal variate stands for."""
-        return where(self.valid(), self._transform(normal), np.nan)
+        mean, sd = map(cast, self._in_kernel()._values)
+        # Bad parameters become NaN by themselves, which spares a test and a blend in every lane.
+        mean, sd = multiply_add(0.0, mean, mean), where(SPREAD.holds(sd), sd, np.nan)
+        return self._warp(multiply_add(sd, normal, mean))
 
     def _warp(self, gaussian: Any) -> Any:
         return gaussian

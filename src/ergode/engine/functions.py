@@ -8,6 +8,11 @@ import numpy as np
 
 from ergode.engine.expression import BOOL, FLOAT, Expression, apply, cast, where
 
+# Adding this rounds to a whole number, and leaves that number in the lowest bits of the sum. Converting
+# between reals and integers this way is quick even where vectors have no instruction for it.
+ROUNDER = 1.5 * 2.0**52
+SMALL_WHOLE = 2.0**51
+
 sqrt = functools.partial(apply, "sqrt")
 floor = functools.partial(apply, "floor")
 ceil = functools.partial(apply, "ceil")
@@ -101,3 +106,8 @@ def horner(x: Expression, coefficients: Sequence[float]) -> Expression:
     for coefficient in reversed(coefficients[:-1]):
         result = multiply_add(result, x, coefficient)
     return result
+
+
+def small_to_int(whole: Any) -> Expression:
+    """A whole number under `SMALL_WHOLE` in size as an INT, in a quarter of the work of `cast`."""
+    return to_bits(whole + ROUNDER) - to_bits(ROUNDER)

@@ -17,7 +17,7 @@ from ergode.engine.cpu.function import CANCELLED, FINISHED, HEADER_WORDS
 from ergode.engine.cpu.machine import MachineCode, register_lanes
 from ergode.engine.cpu.translation import Translation, translate
 from ergode.engine.expression import FLOAT, INT
-from ergode.engine.program import Program, record
+from ergode.engine.program import WRITES, Program, record
 from ergode.engine.runner import cancel_flag
 
 # Lanes that an interpreted formula gets in one call, at most.
@@ -25,6 +25,8 @@ INTERPRETED_LANES = 8192
 # Several registers a value hide the latency of short kernels; longer ones run out of registers instead.
 _LONGEST_DOUBLED_PROGRAM = 2500
 _WIDEST = 16
+# So do those whose lanes go their own ways, since each masked assignment keeps an old value and a mask alive.
+_MOST_BLENDS_IN_FOUR_REGISTERS = 40
 # Beyond this length, good machine code takes over a second to make, so a draft comes first.
 _LONGEST_PROGRAM_WITHOUT_DRAFT = 25_000
 # A draft serves for about half the time that good code would take to make.
@@ -56,7 +58,7 @@ class _Draft:
         self._code = MachineCode(self._translation.text, draft=True)
         self._read = {each.payload for each in program if each.operation == "element"}
         self._read |= {each.payload[0] for each in program if each.operation == "load"}
-        self._written = {each.payload[0] for each in program if each.operation in ("store", "fill", "write")}
+        self._written = {each.payload[0] for each in program if each.operation in WRITES}
         self._seconds_left = len(program) * _DRAFT_SECONDS_PER_INSTRUCTION
 
     def finishes(self, arguments: Mapping[str, Any], count: int) -> bool:
@@ -134,8 +136,15 @@ class Kernel:
         lanes = register_lanes()
         if count <= lanes or len(self.program) > _LONGEST_DOUBLED_PROGRAM:
             return lanes
+        if self._blends > _MOST_BLENDS_IN_FOUR_REGISTERS:
+            return 2 * lanes
         # A few more than fit would take a second turn, with most lanes idle.
         return _WIDEST if count >= 4 * _WIDEST or 2 * lanes < count <= _WIDEST else 2 * lanes
+
+    @functools.cached_property
+    def _blends(self) -> int:
+        choices = {each.target for each in self.program if each.operation == "where" and each.varying}
+        return sum(each.operation == "set" and each.operands[1] in choices for each in self.program)
 
     def compile(self, width: int) -> tuple[Translation, MachineCode]:
         if width not in self._compiled:

@@ -86,6 +86,11 @@ class Buffer:
         entries = (cast(value, self._kind) for value in values)
         recorder().statement("write", recorder().mask, cast(start, INT), *entries, payload=self._payload)
 
+    def accumulate(self, start: Any, value: Any) -> None:
+        """Add every lane's value to `self[start + lane % 4]`. The sums depend on the width, of 4 or more."""
+        values = cast(start, INT), cast(value, FLOAT)
+        recorder().statement("accumulate", recorder().mask, *values, payload=self._payload)
+
 
 class Scratch:
     """An array of fixed size that each lane has to itself. It starts with arbitrary contents."""
@@ -116,10 +121,13 @@ def masked(condition: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def when(condition: Any) -> Iterator[None]:
-    """Run the block in the lanes where the condition holds, and skip it if there are none."""
+def when(condition: Any, rare: bool = False) -> Iterator[None]:
+    """Run the block in the lanes where the condition holds, and skip it if there are none.
+
+    If it is `rare`, the code around it has first call on the registers.
+    """
     condition, mask = cast(condition, BOOL), recorder().mask
-    recorder().statement("if", any_lane(condition) if condition.varying else condition)
+    recorder().statement("if", any_lane(condition) if condition.varying else condition, payload=rare)
     with recorder().scope(mask & condition if condition.varying else mask):
         yield
     recorder().statement("end_if")
@@ -146,6 +154,7 @@ def repeat(condition: Callable[[], Any], interruptible: bool = True) -> Iterator
 def span(start: Any, stop: Any, step: Any = 1, interruptible: bool = False) -> Iterator[Expression]:
     """`for index in range(start, stop, step)`, with a step above 0, or a number below 0."""
     start, stop = cast(start, INT), cast(stop, INT)
+    recorder().place(stop)  # Or else it would be worked out again in each turn.
     index = Variable(start, uniform=not start.varying)
     falling = isinstance(step, int) and step < 0
     with repeat(lambda: index.value > stop if falling else index.value < stop, interruptible):
@@ -167,11 +176,6 @@ def across(start: Any, stop: Any) -> Iterator[Expression]:
         index = node("ramp", (first,), INT, varying=True)
         with masked((index < stop) | always_full):
             yield index
-
-
-def lane_number() -> Expression:
-    """0, 1, 2, ... up to the width. A kernel that uses it gives the same bits only at one width."""
-    return node("ramp", (cast(0),), INT, varying=True)
 
 
 def claim() -> Expression:

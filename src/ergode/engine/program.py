@@ -27,6 +27,8 @@ class Instruction(NamedTuple):
 
 
 Program = tuple[Instruction, ...]
+# The operations that change a buffer.
+WRITES = ("store", "fill", "write", "accumulate")
 
 _current: ContextVar["Recorder"] = ContextVar("recorder")
 
@@ -47,7 +49,7 @@ class Recorder:
         self, operation: str, *values: Any, kind: Kind = BOOL, varying: bool = False, payload: Any = None
     ) -> Expression:
         """Record something whose order matters, and return its result."""
-        operands = tuple(self._place(cast(value)) for value in values)
+        operands = tuple(self.place(cast(value)) for value in values)
         target = next(self._targets)
         self._body.append(Instruction(target, operation, operands, kind, varying, payload))
         result = node("result", (), kind, (self, target), varying)
@@ -68,20 +70,21 @@ class Recorder:
     @contextlib.contextmanager
     def loop(self, interruptible: bool) -> Iterator[None]:
         """The brackets of a loop."""
-        mask, start = self._place(self.mask), len(self._body)
+        mask, start = self.place(self.mask), len(self._body)
         self.statement("loop")
         yield
         self.statement("end_loop", payload=interruptible)
         if self.mask.varying:
             self._body[start:] = _unmasked(self._body[start:], mask, self._targets)
 
-    def _place(self, root: Expression) -> int:
+    def place(self, root: Expression) -> int:
+        """Compute an expression here, unless it is at hand already."""
         for each in walk([root], self._placed):
             if each.operation in ("result", "symbol", "draw"):
                 raise TypeError(f"{each!r} has no value here: unbound, or read inside a finished block.")
             operands = tuple(self._placed[argument] for argument in each.arguments)
             if each.operation == "call":
-                operands = (self._place(self.mask), *operands)
+                operands = (self.place(self.mask), *operands)
             # Whatever depends only on the kernel's arguments is computed once, at its start.
             fixed = not each.varying and all(argument in self._fixed for argument in each.arguments)
             target = self._placed[each] = next(self._targets)

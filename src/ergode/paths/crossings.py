@@ -93,7 +93,7 @@ class Crossing:
     def find(self, armed: Sequence[Variable]) -> None:
         for position, boundary in enumerate(self._edges):
             is_armed = armed[boundary.watch].value
-            with when(is_armed & self._meets(boundary, is_armed)):
+            with when(is_armed & self._meets(boundary, is_armed), rare=True):
                 self._luck.value = self._path.streams[DETAIL].uniform()
                 self._locate(position, boundary)
 

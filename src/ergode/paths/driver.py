@@ -4,13 +4,14 @@ Lanes run free. One that has finished its path takes the next, whatever the othe
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, cast, element
-from ergode.engine.functions import all_of, isfinite, minimum
+from ergode.engine.functions import SMALL_WHOLE, all_of, isfinite, minimum, small_to_int
 from ergode.engine.lanes import Buffer, Variable, any_lane, argument, claim, masked, repeat, when
 from ergode.paths.path import Path
 from ergode.paths.triggers import Triggers
@@ -32,6 +33,8 @@ class Driver:
         self._stops = argument("stops", INT)
         self._next_stop = Variable(self._stops)
         self._alive = Variable(True)
+        # Where the path's results begin. Few processors multiply vectors of integers quickly.
+        self._first_rows = {"counts": Variable(0), "reals": Variable(0)}
         self.passes_stops = self.form.has_breaks or (self.takes_marks and not self.form.resumes)
 
     def begin(self) -> None:
@@ -85,6 +88,8 @@ class Driver:
         path, form = self.path, self.form
         path.number.value, path.time.value, path.stopped.value = number, element("edges", 0), False
         self._next_stop.value = 0
+        for output, first in self._first_rows.items():
+            first.value = number * (len(getattr(form, output)) * argument("columns", INT))
         for stream in path.streams:
             stream.restart(number + argument("first_path", INT))
         row = number * len(form.cells) if form.resumes else 0
@@ -134,8 +139,7 @@ class Driver:
 
     def _row(self, output: str, row: Any) -> tuple[Buffer, Expression]:
         """The buffer "counts" or "reals", and where one of the path's rows begins in it."""
-        rows, columns = len(getattr(self.form, output)), argument("columns", INT)
-        first = self.path.number.value * (rows * columns) + row * columns
+        first = self._first_rows[output].value + row * argument("columns", INT)
         return Buffer(output, np.int64 if output == "counts" else np.float64), first
 
     def _write(self, column: Expression, end: Expression | None, output: str, row: Any, value: Any) -> None:
@@ -145,17 +149,30 @@ class Driver:
         else:
             buffer.fill(first + column, first + end, value)
 
+    def _record_counts(self, write: Callable[[Any, Expression], None]) -> None:
+        cells, counts, fit = self.path.cells, len(self.form.counts), Variable(True)
+
+        def write_small(cell: Any) -> None:
+            fit.value &= abs(cells[cell]) < SMALL_WHOLE
+            write(cell, cells[cell] if self.form.sums else small_to_int(cells[cell]))
+
+        def write_large(cell: Any) -> None:
+            fit.value &= abs(cells[cell]) <= _LARGEST_EXACT_COUNT
+            if not self.form.sums:
+                write(cell, cast(cells[cell], INT))
+
+        cells.each(write_small, 0, counts)
+        with when(~fit.value, rare=True):
+            fit.value = True
+            cells.each(write_large, 0, counts)
+            self.path.fail(~fit.value, "huge count")
+
     def _record(self, column: Expression, end: Expression | None) -> None:
         """Write the state to one column, or to all from there to `end`. Outputs are (path, row, time)."""
         path, form, plain_from = self.path, self.form, len(self.form.counts)
         write = functools.partial(self._write, column, end)
-        exact = Variable(True)
-
-        def write_count(cell: Any) -> None:
-            exact.value &= abs(path.cells[cell]) <= _LARGEST_EXACT_COUNT
-            write("counts", cell, path.cells[cell])
-
-        path.cells.each(write_count, 0, plain_from)
+        if form.counts:
+            self._record_counts(functools.partial(write, "counts"))
         path.cells.each(
             lambda cell: write("reals", cell - plain_from, path.cells[cell]),
             plain_from,
@@ -165,7 +182,5 @@ class Driver:
         lets = path.bind(term.expression for term in self.equations.lets.values())
         for row, value in enumerate([*others.values(), *lets], start=len(form.plain)):
             write("reals", row, value)
-        if form.counts:
-            path.fail(~exact.value, "huge count")
         path.fail(~all_of(map(isfinite, lets)), "let")
         path.write(dict.fromkeys(form.reset, cast(0.0)))

@@ -22,7 +22,7 @@ from ergode.paths.form import Form
 from ergode.paths.kernels import kernel_for
 from ergode.paths.path import STREAMS
 from ergode.paths.schedule import Schedule
-from ergode.paths.summary import WIDTH, Moments, Summary
+from ergode.paths.summary import PARTS, WIDTH, Moments, Summary
 
 _CHUNKS_PER_WORKER = 8
 _SMALLEST_SPLIT_CHUNK = 256
@@ -135,7 +135,7 @@ class _SummingWork(_Work):
     def summarise(self, chunk: int, times: np.ndarray, index: int) -> Summary:
         start, stop = self._bounds(chunk, index)
         origins = {name: np.empty(shape) for name, (shape, _) in self.layout.items()}
-        totals = {name: np.empty((*each.shape, 2, WIDTH)) for name, each in origins.items()}
+        totals = {name: np.zeros((*each.shape, 2, PARTS)) for name, each in origins.items()}
         room = {f"origins of {name}": each for name, each in origins.items()}
         self.fill(start, stop, {}, **room, **{f"totals of {name}": each for name, each in totals.items()})
         sums = {name: np.einsum("...ij->i...", each) for name, each in totals.items()}

@@ -104,10 +104,10 @@ class InterruptedStepping(Driver):
         self._stepper.accept(piece.state(), piece.time.value)
         self._pending.assign(lambda index: self._pending[index] - piece.noise[index])
         if self.equations.jumps:
-            with when(jumping.value & ~crossed.value):
+            with when(jumping.value & ~crossed.value, rare=True):
                 self._jump()
         if self._boundaries:
-            with when(crossed.value):
+            with when(crossed.value, rare=True):
                 self._forget()
                 self._tally.interrupted.value += bool(self.equations.conditions)
         self._settle()
@@ -150,7 +150,7 @@ class InterruptedStepping(Driver):
         jumping = hazard > budget
         piece.spending = (budget, before * length, (after - before) * length)
         self._budget.value = budget - hazard
-        with when(jumping):
+        with when(jumping, rare=True):
             linear, slope = piece.spending[1:]
             share = 2 * budget / (linear + sqrt(maximum(linear * linear + 2 * slope * budget, 0.0)))
             piece.shorten(minimum(share, 1.0), path.streams[CHANCE])
@@ -163,7 +163,7 @@ class InterruptedStepping(Driver):
         end = start | path.visible(piece.state()) | {"t": piece.time.value}
         crossing = Crossing(path, self._boundaries, self._luck, start, end)
         crossing.find(self.triggers.armed)
-        with when(crossing.fraction.value <= 1):
+        with when(crossing.fraction.value <= 1, rare=True):
             shorter = _Piece(self._stepper.wiener, self._stepper.attempt, path, piece.noise, end["t"])
             shorter.shorten(crossing.fraction.value, path.streams[DETAIL])
             shorter.take()

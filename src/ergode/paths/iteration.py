@@ -1,23 +1,27 @@
 """The kernels for processes in discrete time. A path is the same under both, and whatever is recorded."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
-from ergode.distributions import Bernoulli, distribution_of, realize
+from ergode.distributions import Bernoulli, Uniform, distribution_of, realize
 from ergode.distributions.continuous import FromNormal
 from ergode.distributions.draws import realize_crowds
 from ergode.engine import graph
-from ergode.engine.expression import INT, Expression, element, symbol, where
+from ergode.engine.expression import INT, Expression, element, rebuild, symbol, where
 from ergode.engine.functions import minimum
 from ergode.engine.lanes import Variable, any_lane, argument, masked, repeat, span, when
+from ergode.engine.operations import ARITHMETIC
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.paths.driver import Driver
 from ergode.paths.form import Form
 from ergode.paths.lockstep import LockStep
 from ergode.paths.path import CHANCE, DETAIL, WIENER, Path
-from ergode.paths.rations import PERIOD, Coin, Normals
+from ergode.paths.rations import MOST_FACES, PERIOD, Coin, Die, Normals
 
-# Each takes a register.
-_MOST_COINS = 4
+# Each coin or die takes a register.
+_MOST_OF_A_KIND = 4
 
 
 def obstacle(form: Form) -> str | None:
@@ -39,27 +43,56 @@ def _change(name: str, formula: Expression) -> Expression:
     return formula.arguments[1] if is_shift else formula
 
 
+def _dice(nodes: list[Expression], results: Iterable[Expression]) -> dict[Any, float]:
+    """The draws that appear only as `floor(Uniform(0, n))`, each with its n."""
+    unrounded = {*results, *(part for each in nodes if each.operation != "floor" for part in each.arguments)}
+    draws = (each for each in nodes if _is_draw(each, Uniform) and each not in unrounded)
+    return {
+        each.payload: each.arguments[1].payload
+        for each in draws
+        if each.arguments[0].equals(0) and any(map(each.arguments[1].equals, range(1, MOST_FACES + 1)))
+    }
+
+
+def _done_before_choosing(each: Expression) -> Expression | None:
+    """`2*where(c, a, b)` as `where(c, 2*a, 2*b)`, if all lanes have the same a and b."""
+    varying = [part for part in each.arguments if part.varying]
+    if each.operation not in ARITHMETIC or len(varying) != 1 or varying[0].operation != "where":
+        return None
+    condition, *options = varying[0].arguments
+    if any(option.varying for option in options):
+        return None
+    given = (tuple(option if part.varying else part for part in each.arguments) for option in options)
+    return where(condition, *(rebuild(each, arguments) for arguments in given))
+
+
 class _Step:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._formulas = {name: term.expression for name, term in path.equations.updates}
         nodes = list(graph.walk(self._formulas.values()))
         self._normals = Normals(sum(_is_draw(each, FromNormal) for each in nodes), path.streams[WIENER])
-        tosses = [each.payload for each in nodes if _is_draw(each, Bernoulli)][:_MOST_COINS]
+        tosses = [each.payload for each in nodes if _is_draw(each, Bernoulli)][:_MOST_OF_A_KIND]
+        dice = list(_dice(nodes, self._formulas.values()).items())[:_MOST_OF_A_KIND]
+        self._dice = {roll: Die(path.streams[WIENER], faces) for roll, faces in dice}
         self._coins = {toss: Coin(path.streams[WIENER], path.streams[DETAIL]) for toss in tosses}
 
     def restart(self) -> None:
         self._normals.restart()
         for coin in self._coins.values():
             coin.restart()
+        for die in self._dice.values():
+            die.restart()
 
     def _drawn(self, each: Expression, normals: list[Expression]) -> Expression | None:
         if each.operation != "draw":
-            return None
+            return _done_before_choosing(each)
+        if each.payload in self._dice:
+            return self._dice[each.payload].roll()
         if each.payload not in self._coins:
             return realize([each], self._path.streams[CHANCE], normals)[0]
         heads = self._coins[each.payload].toss(*each.arguments)
-        return where(distribution_of(each).valid(), where(heads, 1.0, 0.0), np.nan)
+        return where(heads, *(where(distribution_of(each).valid(), side, np.nan) for side in (1.0, 0.0)))
 
     def take(self) -> None:
         path, normals = self._path, self._normals.next()
@@ -99,15 +132,20 @@ class WatchedIteration(Driver):
         self._pass_stops()
 
     def advance(self) -> None:
-        path = self.path
-        stop_is_near = Variable(any_lane(self._due.value <= path.time.value + PERIOD), uniform=True)
-        with span(0, PERIOD), masked(path.running.value):
-            self._step.take()
-            if self.form.has_tables:
-                with when(self._due.value <= path.time.value):
-                    path.look_up_tables()
-            self.triggers.settle()
-            with when(stop_is_near.value):
+        path, going = self.path, Variable(True)
+        stop_is_near = any_lane(self._due.value <= path.time.value + PERIOD)
+        stride = Variable(where(stop_is_near, 1, PERIOD), uniform=True).value
+        with span(0, PERIOD, stride):
+            going.value = path.running.value
+            with span(0, stride), masked(going.value):  # The fewer branches, the more stays in registers.
+                self._step.take()
+                if self.form.has_tables:
+                    with when(self._due.value <= path.time.value):
+                        path.look_up_tables()
+                going.overwrite(going.value & ~self.triggers.stop_is_due())
+            with when(path.running.value & ~going.value):
+                self.triggers.stop()
+            with when(stride == 1):
                 self._pass_stops()
 
     def _arrive(self) -> None:

@@ -147,7 +147,7 @@ class Growth:
     def count(self, events: float, rate: Expression) -> None:
         path = self._path
         self._events.value += events
-        with when(self._events.value >= self._look_at.value):
+        with when(self._events.value >= self._look_at.value, rare=True):
             for streak, factor in ((self._linear, 1.9), (self._faster, 2.4)):
                 streak.value = where(rate > factor * self._rate.value, streak.value + 1, 0.0)
             self._rate.value, self._look_at.value = rate, 2 * self._look_at.value

@@ -1,13 +1,14 @@
 """Inside a kernel: random numbers that are made in batches, and handed out step by step.
 
-All lanes run out together, so they must begin their paths a multiple of `PERIOD` steps apart.
+All lanes run out together, so they must begin their paths a multiple of `PERIOD` steps apart. A lane
+that sits a step out has ended its path, so what it has left needs no mask.
 """
 
 from typing import Any
 
 from ergode.engine.cells import Cells
 from ergode.engine.expression import Expression, cast
-from ergode.engine.functions import floor, from_bits, to_bits
+from ergode.engine.functions import floor, small_to_int
 from ergode.engine.lanes import Variable, when
 from ergode.engine.streams import Stream
 
@@ -15,8 +16,8 @@ PERIOD = 8
 
 _MOST_NORMALS_IN_REGISTERS = 4
 _BYTE = 256
-# A whole number that is added to this lands in the lowest bits of the float.
-_SHIFTER = 2.0**52
+# Three rolls leave at least 40 of a uniform number's 52 bits for the fourth.
+MOST_FACES, _ROLLS_PER_DRAW = 16, 4
 
 
 class Normals:
@@ -53,14 +54,34 @@ class Coin:
         self._tosses.value = 0
 
     def toss(self, chance: Expression) -> Expression:
-        with when(self._tosses.value & (PERIOD - 1) == 0):
-            self._bytes.value = self._stream.bits()
+        with when(self._tosses.value & (PERIOD - 1) == 0, rare=True):
+            self._bytes.overwrite(self._stream.bits())
         self._tosses.value += 1
-        byte = from_bits((self._bytes.value & (_BYTE - 1)) | to_bits(_SHIFTER))
-        self._bytes.value >>= 8
+        byte = self._bytes.value & (_BYTE - 1)
+        self._bytes.overwrite(self._bytes.value >> 8)
         whole = floor(chance * _BYTE)
-        heads, rest = Variable(byte < whole + _SHIFTER), chance * _BYTE - whole
+        level, rest = small_to_int(whole), chance * _BYTE - whole
+        heads = Variable(byte < level)
         if not cast(rest).equals(0):
-            with when(byte == whole + _SHIFTER):
+            with when(byte == level, rare=True):
                 heads.value = self._ties.uniform() < rest
         return heads.value
+
+
+class Die:
+    """One roll for each step, from 0 to `faces` - 1. The rolls are the digits of a uniform number."""
+
+    def __init__(self, stream: Stream, faces: float) -> None:
+        self._stream, self._faces = stream, faces
+        self._fraction, self._rolls = Variable(0.0), Variable(0, uniform=True)
+
+    def restart(self) -> None:
+        self._rolls.value = 0
+
+    def roll(self) -> Expression:
+        with when(self._rolls.value & (_ROLLS_PER_DRAW - 1) == 0, rare=True):
+            self._fraction.overwrite(self._stream.uniform())
+        self._rolls.value += 1
+        scaled = self._fraction.value * self._faces
+        self._fraction.overwrite(scaled - floor(scaled))
+        return floor(scaled)

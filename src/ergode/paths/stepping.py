@@ -33,7 +33,7 @@ class Stepper:
     def draw(self) -> None:
         """The normals of the next step, `first`, and unless the run is coarse of the `second`."""
         self.wiener.fill([self.first, self.second], self.normals)
-        with when(self.coarse):
+        with when(self.coarse, rare=True):
             self.first.assign(lambda index: (self.first[index] + self.second[index]) * math.sqrt(0.5))
 
     def attempt(self, length: Expression, increments: list[Expression]) -> State:

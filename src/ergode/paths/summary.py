@@ -11,11 +11,11 @@ import numpy as np
 from ergode.engine.cuda.driver import Gpu
 from ergode.engine.expression import FLOAT, INT, Expression, cast, where
 from ergode.engine.kernel import Kernel
-from ergode.engine.lanes import Buffer, Variable, across, argument, lane_number, masked, span, when
+from ergode.engine.lanes import Buffer, Variable, across, argument, masked, span, when
 
 # Enough to keep the lanes or a GPU's memory busy, and few enough that NumPy soon adds them up.
 _PARTIAL_SUMS, _PARTIAL_SUMS_ON_GPU = 64, 2**15
-WIDTH = 16
+WIDTH, PARTS = 16, 4
 
 
 @functools.cache
@@ -40,19 +40,18 @@ def _summing_kernel(dtype: np.dtype) -> Kernel:
 
 
 class Totals:
-    """Inside a kernel of `WIDTH` lanes in lock step: each lane's sums and sums of squares of the outputs."""
+    """Inside a kernel of `WIDTH` lanes in lock step: sums and sums of squares of the outputs, in parts."""
 
     def __init__(self) -> None:
         self.is_first_round, self.counts = Variable(True, uniform=True), Variable(True)
 
     def add(self, output: str, place: Expression, value: Expression) -> None:
         origins, totals = Buffer(f"origins of {output}"), Buffer(f"totals of {output}")
-        sums, squares = (lane_number() + (2 * place + half) * WIDTH for half in range(2))
-        with when(self.is_first_round.value):
-            origins[place], totals[sums], totals[squares] = value, 0.0, 0.0
+        with when(self.is_first_round.value, rare=True):
+            origins[place] = value
         shifted = where(self.counts.value, value - origins[place], 0.0)
-        totals[sums] += shifted
-        totals[squares] += shifted * shifted
+        totals.accumulate(2 * place * PARTS, shifted)
+        totals.accumulate((2 * place + 1) * PARTS, shifted * shifted)
 
 
 class Moments(NamedTuple):

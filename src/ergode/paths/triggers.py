@@ -58,7 +58,7 @@ class Triggers:
                 due.append(Variable(holds & armed.value & ~self._path.stopped.value))
                 armed.value = ~holds
             for number, flag in zip(self._conditional, due, strict=True):
-                with when(flag.value):
+                with when(flag.value, rare=True):
                     self._fire(number)
             again.value = any_of(flag.value for flag in due)
             fired.value |= again.value
@@ -66,9 +66,15 @@ class Triggers:
             self._path.fail(rounds.value > MOST_CASCADING_ROUNDS, "cascade")
         return fired
 
-    def _stop_if_due(self) -> None:
+    def stop_is_due(self) -> Expression:
+        return self._holds(len(self.armed) - 1)
+
+    def stop(self) -> None:
         path = self._path
-        if path.form.until is not None:
-            with when(self._holds(len(self.armed) - 1)):
-                path.stopped.value, path.running.value = True, False
-                Buffer("stop_times")[path.number.value] = path.time.value
+        path.stopped.value, path.running.value = True, False
+        Buffer("stop_times")[path.number.value] = path.time.value
+
+    def _stop_if_due(self) -> None:
+        if self._path.form.until is not None:
+            with when(self.stop_is_due(), rare=True):
+                self.stop()

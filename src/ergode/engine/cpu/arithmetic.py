@@ -8,6 +8,7 @@ from ergode.engine.expression import BOOL, FLOAT, INT, Kind
 from ergode.engine.program import Instruction
 
 SCALAR_TYPES = {BOOL: "i1", INT: "i64", FLOAT: "double"}
+FOLDED_LANES = 4
 
 # No fast-math flags: every width then rounds alike, and formulas round as they do in Python.
 _REAL = {
@@ -58,6 +59,7 @@ class Module:
     width: int
     # What the target puts before the names of the C library's functions.
     library_prefix: str = ""
+    has_plain_vectors: bool = False
     declarations: set[str] = field(default_factory=set)
     # (operation, arguments, lanes) of each vector math function, and the number of its uses.
     routines: dict[tuple[str, int, int], int] = field(default_factory=dict)
@@ -132,11 +134,8 @@ class Arithmetic:
         return self.emit(text)
 
     def compute(self, instruction: Instruction) -> str:
-        operation, lanes, result = (
-            instruction.operation,
-            self.lanes_of(instruction),
-            self.type_of(instruction),
-        )
+        operation, lanes = instruction.operation, self.lanes_of(instruction)
+        result = vector(SCALAR_TYPES[instruction.kind], lanes)
         values = [self.operand(operand, lanes) for operand in instruction.operands]
         kind = self.kind(instruction.operands[-1])
         given = vector(SCALAR_TYPES[kind], lanes)
@@ -191,5 +190,18 @@ class Arithmetic:
         """A mask as an integer with one bit for each lane."""
         return self.emit(f"bitcast {vector('i1', self.width)} {mask} to i{self.width}")
 
-    def any_lane(self, mask: str) -> str:
-        return self.emit(f"icmp ne i{self.width} {self.mask_bits(mask)}, 0")
+    def any_lane(self, mask: int) -> str:
+        return self.emit(f"icmp ne i{self.width} {self.mask_bits(self.read(mask))}, 0")
+
+    def folded(self, opcode: str, scalar: str, value: str) -> str:
+        """Combine one half of the lanes with the other, until `FOLDED_LANES` are left."""
+        lanes = self.width
+        while lanes > FOLDED_LANES:
+            wide, lanes = vector(scalar, lanes), lanes // 2
+            orders = (", ".join(f"i32 {start + lane}" for lane in range(lanes)) for start in (0, lanes))
+            low, high = (
+                self.emit(f"shufflevector {wide} {value}, {wide} poison, <{lanes} x i32> <{order}>")
+                for order in orders
+            )
+            value = self.emit(f"{opcode} {vector(scalar, lanes)} {low}, {high}")
+        return value

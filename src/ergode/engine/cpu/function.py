@@ -9,7 +9,7 @@ and resumes them.
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ergode.engine.cpu.arithmetic import SCALAR_TYPES, Module, literal, vector
+from ergode.engine.cpu.arithmetic import FOLDED_LANES, SCALAR_TYPES, Module, literal, vector
 from ergode.engine.cpu.memory import Memory, stored_type
 from ergode.engine.expression import FLOAT
 from ergode.engine.opaque import Opaque
@@ -22,6 +22,7 @@ HEADER_WORDS = 8
 CANCEL_FLAG, NEXT_CLAIM, FIRST_ARGUMENT = range(3)
 
 _LIKELY = ', !prof !{!"branch_weights", i32 2000, i32 1}'
+_RARE = ', !prof !{!"branch_weights", i32 1, i32 30}'
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ class Function(Memory):
         return self.emit(f"add {vector('i64', self.width)} {start}, {self.lane_numbers()}")
 
     def _any(self, instruction: Instruction) -> str:
-        return self.any_lane(self.read(instruction.operands[0]))
+        return self.any_lane(instruction.operands[0])
 
     def _declare(self, instruction: Instruction) -> str:
         if self.suspends:
@@ -145,7 +146,7 @@ class Function(Memory):
     def _set(self, instruction: Instruction) -> None:
         slot, value = instruction.operands
         variable = self.instructions[slot]
-        new = self.operand(value, self.lanes_of(variable))
+        new = self.held(value, self.lanes_of(variable))
         self.lines.append(f"store {self.type_of(variable)} {new}, ptr {self.read(slot)}, align 8")
 
     def _mask(self, instruction: Instruction) -> str:
@@ -187,6 +188,14 @@ class Function(Memory):
         mask, starts, *values = (self.operand(each, self.width) for each in instruction.operands)
         stored = [self.narrow(value, dtype) for value in values]
         self.write(self._fetch(name, dtype, "ptr"), stored_type(dtype), starts, stored, mask)
+
+    def _accumulate(self, instruction: Instruction) -> None:
+        _, start, value = instruction.operands
+        place = self.entry(self._fetch(instruction.payload[0], "float64", "ptr"), "double", self.read(start))
+        four = vector("double", FOLDED_LANES)
+        new = self.folded("fadd", "double", self.operand(value, self.width))
+        total = self.emit(f"fadd {four} {self.emit(f'load {four}, ptr {place}, align 8')}, {new}")
+        self.lines.append(f"store {four} {total}, ptr {place}, align 8")
 
     def _scratch(self, instruction: Instruction) -> str:
         end = self.frame_words + instruction.payload * self.width
@@ -236,7 +245,7 @@ class Function(Memory):
     def _if(self, instruction: Instruction) -> None:
         inside, after = self.fresh("then"), self.fresh("after")
         self._blocks.append((inside, after))
-        self.branch(self.read(instruction.operands[0]), inside, after)
+        self.branch(self.read(instruction.operands[0]), inside, after, _RARE if instruction.payload else "")
 
     def _end_if(self, _: Instruction) -> None:
         _inside, after = self._blocks.pop()

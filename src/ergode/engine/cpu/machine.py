@@ -33,9 +33,13 @@ def _processor() -> tuple[str, str]:
     return name, os.environ.get("NUMBA_CPU_FEATURES", own_features)
 
 
+def has_avx512() -> bool:
+    return "+avx512f" in _processor()[1].split(",")
+
+
 def register_lanes() -> int:
     """How many float64 numbers the widest register holds, counting narrower ones as 4."""
-    return 8 if "+avx512f" in _processor()[1].split(",") else 4
+    return 8 if has_avx512() else 4
 
 
 def _target_machine(draft: bool = False) -> binding.TargetMachine:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from ergode.engine.cpu.arithmetic import SCALAR_TYPES, Arithmetic, Module, vector
+from ergode.engine.cpu.arithmetic import SCALAR_TYPES, Module, vector
+from ergode.engine.cpu.plain_vectors import PlainVectors
 from ergode.engine.expression import Kind
 
 _FILL = """
@@ -32,7 +33,7 @@ def _suffix(scalar: str, lanes: int) -> str:
     return f"v{lanes}{'f64' if scalar == 'double' else scalar}"
 
 
-class Memory(Arithmetic):
+class Memory(PlainVectors):
     def __init__(self, module: Module, width: int) -> None:
         super().__init__(module, width)
         self.stack: list[str] = []

@@ -68,7 +68,7 @@ def routines(module: Module, fuses: Callable[[], bool] = lambda: True) -> list[s
 
 def translate(program: Program, width: int) -> Translation:
     """A module whose function `run(arguments, frames, instances)` advances every instance."""
-    module = Module(width)
+    module = Module(width, has_plain_vectors=not machine.has_avx512())
     body = _Advance(module, width, program)
     resumable = " ".join(
         f"i64 {number}, label %site{number}" for number, site in body.sites.items() if site.function

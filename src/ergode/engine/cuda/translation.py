@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ergode.engine.cpu.arithmetic import Module
 from ergode.engine.cpu.function import FIRST_ARGUMENT, Function, Site
 from ergode.engine.cpu.translation import routines
-from ergode.engine.program import Instruction, Program
+from ergode.engine.program import WRITES, Instruction, Program
 
 # The status words. The values that a fault reports come last.
 STOP, CLAIMED, FAULT_SITE, REPORT = range(4)
@@ -129,5 +129,5 @@ def translate(program: Program) -> Translation:
         *sorted(module.declarations),
         "attributes #0 = { nounwind }",
     ]
-    written = frozenset(each.payload[0] for each in program if each.operation in ("store", "fill", "write"))
+    written = frozenset(each.payload[0] for each in program if each.operation in WRITES)
     return Translation("\n".join(lines), tuple(body.arguments.items()), written, body.sites)

@@ -3,9 +3,17 @@
 import math
 
 from ergode.engine.expression import Expression, cast, where
-from ergode.engine.functions import copysign, fused_multiply_add, multiply_add, polynomial, sqrt, to_bits
+from ergode.engine.functions import (
+    ROUNDER,
+    copysign,
+    fused_multiply_add,
+    multiply_add,
+    polynomial,
+    sqrt,
+    to_bits,
+)
 from ergode.engine.vector_math.coefficients import ARCSIN, ARCTAN, COS, EIGHTH_TURN, QUARTER_TURN, SIN
-from ergode.engine.vector_math.parts import ROUNDER, Pair, add_product, flip_sign, library, quotient, unless
+from ergode.engine.vector_math.parts import Pair, add_product, flip_sign, library, quotient, unless
 
 # Up to here three parts of pi/2 leave the remainder accurate, however near a multiple the angle lies.
 _LARGEST_REDUCED = 2.0**40

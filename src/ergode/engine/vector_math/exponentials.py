@@ -4,6 +4,7 @@ import math
 
 from ergode.engine.expression import Expression, where
 from ergode.engine.functions import (
+    ROUNDER,
     clip,
     copysign,
     from_bits,
@@ -17,7 +18,6 @@ from ergode.engine.vector_math.coefficients import COSH, EXP, EXPM1, LOG2_OF_E, 
 from ergode.engine.vector_math.parts import (
     EXPONENT_BIAS,
     FRACTION_BITS,
-    ROUNDER,
     Pair,
     power_of_two,
     quotient,

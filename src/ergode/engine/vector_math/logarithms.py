@@ -3,7 +3,7 @@
 import math
 
 from ergode.engine.expression import Expression, where
-from ergode.engine.functions import from_bits, fused_multiply_add, multiply_add, polynomial, to_bits
+from ergode.engine.functions import ROUNDER, from_bits, fused_multiply_add, multiply_add, polynomial, to_bits
 from ergode.engine.vector_math.coefficients import (
     LOG,
     LOG2_OF_E,
@@ -16,7 +16,6 @@ from ergode.engine.vector_math.coefficients import (
 from ergode.engine.vector_math.parts import (
     EXPONENT_BIAS,
     FRACTION_BITS,
-    ROUNDER,
     SMALLEST_NORMAL,
     Pair,
     add_product,

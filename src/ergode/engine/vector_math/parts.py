@@ -11,9 +11,6 @@ SMALLEST_NORMAL = 2.0**-1022
 FRACTION_BITS = 52
 EXPONENT_BIAS = 1023
 SIGN_BIT = 1 << 63
-# Adding this rounds to a whole number, and leaves that number in the lowest bits of the sum. Converting
-# between reals and integers this way is quick even where vectors have no instruction for it.
-ROUNDER = 1.5 * 2.0**52
 
 # A number held as an unevaluated sum, head first, for more than 53 bits.
 Pair = tuple[Expression, Expression]
@@ -27,7 +24,7 @@ def library(name: str, *values: Expression) -> Expression:
 def unless(rare: Expression, usual: Expression, otherwise: Callable[[], Any]) -> Expression:
     """`where(rare, otherwise(), usual)`, which skips `otherwise` if no lane needs it."""
     result = Variable(usual)
-    with when(rare):
+    with when(rare, rare=True):
         result.value = otherwise()
     return result.value
 

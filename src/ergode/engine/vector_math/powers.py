@@ -4,6 +4,7 @@ import math
 
 from ergode.engine.expression import Expression, where
 from ergode.engine.functions import (
+    ROUNDER,
     copysign,
     isfinite,
     isnan,
@@ -15,7 +16,7 @@ from ergode.engine.functions import (
 from ergode.engine.vector_math.coefficients import CUBE_ROOT
 from ergode.engine.vector_math.exponentials import exp_of_product
 from ergode.engine.vector_math.logarithms import precise_log, split
-from ergode.engine.vector_math.parts import ROUNDER, power_of_two, unless
+from ergode.engine.vector_math.parts import power_of_two, unless
 
 
 def power(x: Expression, y: Expression) -> Expression:
