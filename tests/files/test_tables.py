@@ -1,4 +1,5 @@
 import gzip
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -100,11 +101,12 @@ OTHER_SCRIPTS = {
 
 
 @pytest.mark.parametrize(("encoding", "word"), OTHER_SCRIPTS.items())
-def test_another_script_is_refused_until_its_code_page_is_named(read, encoding, word):
+def test_another_script_is_read_once_its_code_page_is_named(read, encoding, word):
     content = f"n,s\n1,{word}\n".encode(encoding)
     assert read(content, encoding=encoding) == read(f"n,s\n1,{word}\n") == {"n": [1], "s": [word]}
-    with pytest.raises(ValueError, match="data.csv.*code page with encoding="):
+    with warnings.catch_warnings(action="error"), pytest.raises((UnicodeWarning, ValueError)) as complaint:
         read(content)
+    complaint.match("data.csv.*code page with encoding=")
 
 
 @pytest.mark.parametrize("word", ["Ääne", "þýðing", "“ação”", "€€€€", "°C", "«\xa0été…\xa0»"])

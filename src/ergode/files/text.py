@@ -1,7 +1,6 @@
 """The text of a file. Kept apart from tables, whose libraries are slow to import."""
 
 import functools
-import re
 import sys
 from pathlib import Path
 
@@ -13,8 +12,6 @@ from ergode.errors import warn
 # With more allowed, a few accents in a table of numbers are often taken for Thai, Chinese or Cyrillic.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-# No Western word has four accented letters in a row, or three and no other. Other scripts, misread, do.
-_GARBLED = re.compile(r"([^\0-\x7f\xa0])(?!\1)[^\0-\x7f\xa0]{3,20}|\b[^\W\0-\xbf]{3}\b")
 _REMEDY = "Save it as UTF-8, or name its code page with encoding=, such as cp1250, cp1251, cp932 or gbk."
 
 
@@ -28,12 +25,9 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         text = data.decode(name or "utf-8").removeprefix("\ufeff")
     except (LookupError, UnicodeError) as error:
         raise ValueError(f"It cannot be read as text: {error}. {_REMEDY}") from None
-    if name == "cp1252" and not encoding:
-        if word := _GARBLED.search(text):
-            raise ValueError(f"It is not in Unicode, and as Western European it has {word[0]!r}. {_REMEDY}")
-        if word := re.search(r"[^\0-\x7f]\w{0,20}", text):
-            doubt = f"{path.name} is not in Unicode. Read as Western European, it has {word[0]!r}"
-            warn(f"{doubt}. If those letters are wrong, name its code page with encoding=.", UnicodeWarning)
+    if name == "cp1252" and not encoding and not text.isascii():
+        doubt = f"{path.name} is not in Unicode, and was read as Western European (cp1252)"
+        warn(f"{doubt}. If its letters come out wrong, name its code page with encoding=.", UnicodeWarning)
     return text
 
 
