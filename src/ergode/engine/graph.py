@@ -1,5 +1,6 @@
 """Walking, rewriting and evaluating graphs of expressions. Nothing recurses, so depth is no limit."""
 
+import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -59,19 +60,24 @@ def evaluate(roots: Iterable[Expression], values: Mapping[str, Any]) -> list[Any
 
     `values` holds each symbol, each buffer as a flat array, and each draw under its payload.
     """
-    roots = list(roots)
-    order = list(walk(roots))
-    last_use = {argument: each for each in order for argument in each.arguments}
-    for root in roots:
-        last_use.pop(root, None)
-    done: dict[Expression, Any] = {}
+    roots, done = tuple(roots), dict[Expression, Any]()
     with np.errstate(all="ignore"):
-        for each in order:
+        for each, spent in _order(roots):
             done[each] = _evaluate_node(each, [done[argument] for argument in each.arguments], values)
-            for argument in each.arguments:  # On large grids, keeping every temporary would fill memory.
-                if last_use.get(argument) is each:
-                    done.pop(argument, None)
+            for argument in spent:  # On large grids, keeping every temporary would fill memory.
+                del done[argument]
     return [done[root] for root in roots]
+
+
+@functools.lru_cache(maxsize=64)
+def _order(roots: tuple[Expression, ...]) -> list[tuple[Expression, list[Expression]]]:
+    """Each node, with the arguments that it is the last to use."""
+    spent: dict[Expression, list[Expression]] = {each: [] for each in walk(roots)}
+    last_use, kept = {argument: each for each in spent for argument in each.arguments}, set(roots)
+    for argument, user in last_use.items():
+        if argument not in kept:
+            spent[user].append(argument)
+    return list(spent.items())
 
 
 def _evaluate_node(each: Expression, arguments: list[Any], values: Mapping[str, Any]) -> Any:

@@ -140,7 +140,7 @@ def _secant(step: Step, factor: Expression, mover: str, row: Mapping[int, Expres
     else:
         reach = sqrt(step.noise.covariance(row, row) * step.length)
     above, below = (step.evaluate([factor], {mover: step.state[mover] + side * reach})[0] for side in (1, -1))
-    return where(reach == 0, 0.0, (above - below) / (2 * reach))
+    return (above - below) * where(reach == 0, 0.0, 0.5 / reach)  # One division serves all factors.
 
 
 def plus(state: State, amounts: State) -> dict[str, Expression]:
