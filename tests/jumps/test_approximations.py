@@ -51,6 +51,13 @@ def test_near_zero_counts_stay_positive_and_keep_their_means(model, time, mean):
     assert model.mean_field().simulate(time)[name].item() == pytest.approx(mean, abs=2e-5)
 
 
+def test_noise_that_fades_at_both_ends_needs_few_steps_whatever_the_parameters():
+    jumps = [eg.Jump("up*(n < 6)", {"n": 1}), eg.Jump("down*(n - 1)", {"n": -1})]
+    ladder = eg.Process({"n": 1}, {"up": 1, "down": 2}, jumps=jumps, domain={"n": eg.Discrete(1, 6)})
+    for model in (eg.models.telegraph(1, 3), ladder):
+        assert model.langevin().simulate(2, rng=1).attrs["steps"] < 3000
+
+
 def test_rates_that_mean_nothing_between_small_counts_still_work():
     pairs = eg.reactions({"2 A -> B": 1}, {"A": 6, "B": 0})
     assert pairs.langevin().simulate(10, 500, rng=1).to_dataarray().min() >= 0

@@ -19,6 +19,7 @@ from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import Discrete, Domain, NonNegative, Reflecting
 from ergode.formulas.scope import Term
 from ergode.formulas.system import System
+from ergode.formulas.walls import is_zero
 from ergode.formulas.wholeness import is_whole
 
 _LARGEST_PROBED_FALL = 16
@@ -42,6 +43,7 @@ def smoothed(description: Description, system: System, noisy: bool) -> Descripti
             domain[name], ends[name] = Reflecting(0, top), [*ends[name], (cast(top), -1.0)]
     joined = functools.partial(_joined, whole=(system.discrete - changed.keys()) | system.parameters.whole)
     starts = {name: term.expression for name, term in equations.fixed_starts.items()}
+    signless = {symbol(name) for name, each in domain.items() if each == NonNegative()}
     drift = {name: [joined(equations.drift.get(name, cast(0.0)))] for name in (*equations.flowing, *changed)}
     noise: dict[str, dict[Any, Expression]] = {
         name: {equations.noise.sources[source]: joined(factor) for source, factor in factors.items()}
@@ -50,12 +52,13 @@ def smoothed(description: Description, system: System, noisy: bool) -> Descripti
     for number, jump in enumerate(equations.jumps):
         near = {name: ends.get(name, []) for name in jump.change}
         counts = {name: each for name, each in near.items() if name in system.discrete}
-        rate = _clipped(joined(_ramped(jump.rate.expression, counts)), starts)
+        unclipped = joined(_ramped(jump.rate.expression, counts))
+        rate = _clipped(unclipped, starts, signless)
         parts = {
             name: {draw: joined(each) for draw, each in amounts.items()}
             for name, amounts in _moments(jump).items()
         }
-        root = sqrt(rate * _taper(rate, parts, near))
+        root = sqrt(rate * _taper(unclipped, parts, near))
         for name, amounts in parts.items():
             drift[name].append(rate * amounts[0])
             noise.setdefault(name, {}).update(
@@ -195,13 +198,24 @@ def _ramped(rate: Expression, ends: Ends) -> Expression:
     return rate
 
 
-def _clipped(rate: Expression, starts: Mapping[str, Expression]) -> Expression:
+def _without_factors(product: Expression, factors: set[Expression]) -> Expression:
+    rest: dict[Expression, Expression] = {}
+    for each in graph.walk([product]):
+        if each.operation == "multiply":
+            rest[each] = rest[each.arguments[0]] * rest[each.arguments[1]]
+        else:
+            rest[each] = cast(1.0) if each in factors else each
+    return rest[product]
+
+
+def _clipped(rate: Expression, starts: Mapping[str, Expression], signless: set[Expression]) -> Expression:
     """A rate such as x (x - 1) dips below 0 between whole counts, and then counts as 0.
 
     One that is negative at the starting counts too is at fault, and gives NaN for the solver to report.
+    Factors that are `signless` stay out of the test, or steps would take it for a switch to watch.
     """
     (at_start,) = graph.substitute([rate], starts)
-    return where(rate < 0, where(at_start < 0, np.nan, 0.0), rate)
+    return where(_without_factors(rate, signless) < 0, where(at_start < 0, np.nan, 0.0), rate)
 
 
 def _moments(jump: JumpRule) -> dict[str, dict[int, Expression]]:
@@ -251,7 +265,13 @@ def _taper(rate: Expression, parts: Mapping[str, Mapping[int, Expression]], ends
     share = cast(1.0)
     for name, amounts in parts.items():
         reach = sqrt(total(amount * amount for amount in amounts.values())) / 2
-        for end, _ in ends[name]:
-            distance, (there,) = abs(symbol(name) - end), graph.substitute([rate], {name: end})
-            share = where((distance < share * reach) & (there != 0), distance / reach, share)
+        for end, inward in ends[name]:
+            distance, (there,) = (symbol(name) - end) * inward, graph.substitute([rate], {name: end})
+            # Each test is a switch that steps must watch, so those that the form decides are left out.
+            if is_zero(there):
+                continue
+            fades = distance < share * reach
+            if there is not rate:  # Fading on the end itself lets the form show that the noise stops there.
+                fades &= ~(there <= 0) | (distance == 0)
+            share = where(fades, distance / reach, share)
     return share

@@ -13,8 +13,12 @@ from ergode.formulas.parts import Discrete, Domain, NonNegative, Periodic, Refle
 from ergode.formulas.scope import Scope
 
 
+def _is_nan(each: Expression) -> bool:
+    return each.is_constant and math.isnan(each.payload)
+
+
 def is_zero(root: Expression) -> bool:
-    """Whether an expression is 0 by its form, whatever finite values its symbols have."""
+    """Whether an expression is 0 by its form, wherever it is defined."""
     zeros: set[Expression] = set()
     for each in graph.walk([root]):
         parts, operation = [part in zeros for part in each.arguments], each.operation
@@ -24,6 +28,7 @@ def is_zero(root: Expression) -> bool:
             or (operation in ("sqrt", "power", "divide", "absolute", "negative") and parts[0])
             or (operation in ("add", "subtract") and all(parts))
             or (operation == "subtract" and each.arguments[0] is each.arguments[1])
+            or (operation == "where" and all(part in zeros or _is_nan(part) for part in each.arguments[1:]))
         ):
             zeros.add(each)
     return root in zeros

@@ -7,14 +7,14 @@ import numpy as np
 from ergode.engine import graph
 from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, where
-from ergode.engine.functions import clip, maximum, minimum, multiply_add, sqrt, to_bits, total
+from ergode.engine.functions import any_of, clip, maximum, minimum, multiply_add, sqrt, to_bits, total
 from ergode.engine.lanes import Variable, argument, masked, span, when
 from ergode.engine.streams import Stream
 from ergode.paths.allowance import Allowance, Tally
 from ergode.paths.crossings import Crossing, boundaries
 from ergode.paths.driver import Driver
 from ergode.paths.jumps import Growth, Jumps, Log, invalid, running_totals
-from ergode.paths.pace import pace_of
+from ergode.paths.pace import fastest, pace_of
 from ergode.paths.path import CHANCE, DETAIL, Path, State
 from ergode.paths.schemes import INSET, Step
 from ergode.paths.stepping import Scheme, Segment, Stepper
@@ -204,7 +204,8 @@ class PacedStepping(InterruptedStepping):
     def __init__(self, path: Path, scheme: Scheme, implicit: bool = False) -> None:
         super().__init__(path, scheme)
         density = maximum(argument("density"), 1.0)
-        self._speed = pace_of(self.form).speed(density, implicit)
+        self._pace = pace_of(self.form)
+        self._speeds = self._pace.speed(density, implicit), self._pace.speed_at_targets(density)
         self._allowance = Allowance(path, density, least=1e-13)
         self._part = Variable(0)
 
@@ -222,8 +223,18 @@ class PacedStepping(InterruptedStepping):
         self._part.value += _PART_SPACING
         return Stream(self.path.number.value + argument("first_path", INT) + self._part.value, DETAIL)
 
+    def _speed(self, length: Expression) -> Expression:
+        """The shapes of targets take long to work out, and matter only to a step that can reach one."""
+        plain, *reaches = self.path.bind([self._speeds[0], *(reach for reach, _ in self._pace.targets)])
+        speed = Variable(plain)
+        if reaches:
+            with when(any_of(~(reach * length <= 1) for reach in reaches)):
+                speed.value = fastest([plain, *self.path.bind(self._speeds[1:])])
+        return speed.value
+
     def _shorten_beforehand(self, piece: "_Piece") -> None:
-        speed, length = self.path.bind([self._speed])[0], piece.time.value - self.path.time.value
+        length = piece.time.value - self.path.time.value
+        speed = self._speed(length)
         with when(speed * length > 1):
             allowed = self._allowance.allowed(1 / speed, self._segment.length.value, 1 / 16)[0]
             with masked(allowed < length):

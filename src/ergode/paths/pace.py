@@ -325,11 +325,13 @@ class Pace:
         return speeds
 
     def speed(self, density: Expression, implicit: bool) -> Expression:
-        """The steps to take in unit time, with `density` of them to each time scale."""
+        """The steps to take in unit time, with `density` of them to each time scale, targets aside."""
         own = [*(self.bursts if implicit else self.relaxations), *self.noise_changes]
         scales = fastest([self.features, *(where(isfinite(each), each, 0.0) for each in own)])
-        targets = (minimum(reach, shape * density) for reach, shape in self.targets)
-        return fastest([scales * density, self.approach, *targets])
+        return fastest([scales * density, self.approach])
+
+    def speed_at_targets(self, density: Expression) -> Expression:
+        return fastest(minimum(reach, shape * density) for reach, shape in self.targets)
 
     @functools.cached_property
     def is_needed(self) -> bool:
