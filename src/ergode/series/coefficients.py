@@ -163,10 +163,13 @@ def _local_noise(steps: Steps) -> np.ndarray:
     stops = np.cumsum(-(-sizes // strides))
     taken = np.empty((3, stops[-1]))
     binning.gather(steps, groups, strides, np.append(0, stops[:-1]), taken)
-    local = []
+    local, is_even = [], np.ptp(taken[2]) < 1e-6 * taken[2, 0]
     for start, change, duration in (each for each in np.split(taken, stops[:-1], axis=1) if each.size):
-        root, speed = np.sqrt(duration), _quartiles(change / duration)[1]
-        low, _, high = _quartiles(change / root - speed * root)
+        low, speed, high = _quartiles(change / duration)
+        if is_even:  # The same order then holds for the noise, which spares a sort.
+            low, high = np.multiply([low, high], np.sqrt(duration[0]))
+        else:
+            low, _, high = _quartiles((change - speed * duration) / np.sqrt(duration))
         local.append(
             (_quartiles(start[:: 1 + len(start) // _SCALE_GROUP])[1], speed, (high - low) / _QUARTILE_RANGE)
         )
