@@ -239,3 +239,12 @@ def test_a_periodic_drift_returns_unless_it_is_tilted():
     assert found["probability"] == 1 and found["mean"] == np.inf
     with pytest.warns(eg.AccuracyWarning):
         model.with_params(tilt=0.002).first_passage("x > 5")
+
+
+def test_jumps_of_a_noiseless_variable_that_drives_a_noisy_one():
+    state, jumps = {"x": 0.0, "y": eg.Normal(1, 0.3)}, [eg.Jump(3, {"y": eg.Exponential(3)})]
+    model = eg.Process(state, drift={"x": "y - x", "y": "-y"}, noise={"x": 0.5}, jumps=jumps)
+    law, fading = model.evolve(3, tolerance=3e-3), np.exp(-6)
+    variance = (1 - fading) / 8 + 0.81 * fading + (1 - 25 * fading) / 6  # By Campbell's theorem.
+    assert law.ergode.var("x").item() == pytest.approx(variance, rel=2e-3)
+    assert law.ergode.mean("x").item() == pytest.approx(1 - np.exp(-3), rel=1e-3)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 import ergode as eg
 
@@ -128,3 +128,32 @@ def test_the_ruin_of_an_insurer():
 def test_a_square_root_process_that_cannot_reach_zero():
     cir = eg.Process({"x": 0.04}, drift={"x": "2*(0.04 - x)"}, noise={"x": "0.2*sqrt(x)"})
     assert figures(cir.first_passage("x <= 0"))[:2] == [0, np.inf]
+
+
+def test_periodic_forcing_of_a_count():
+    def rate(time):
+        return 0.01 * (1 + 0.9 * np.sin(2 * time) * np.cos(3 * time))
+
+    def survival(time):
+        return np.exp(-integrate.quad(rate, 0, time)[0])
+
+    model = eg.Process({"n": 0}, jumps=[eg.Jump("0.01*(1 + 0.9*sin(2*t)*cos(3*t))", {"n": 1})])
+    exact = integrate.quad(survival, 0, 2 * np.pi)[0] / (1 - survival(2 * np.pi))
+    assert model.first_passage("n >= 1")["mean"].item() == pytest.approx(exact, rel=1e-7)
+    assert exact != pytest.approx(100, rel=1e-3)
+
+
+def test_periodic_forcing_agrees_with_a_march():
+    def mean(wave):
+        model = eg.Process({"x": 0.0}, drift={"x": f"1 - x + 0.5*{wave}"}, noise={"x": 0.5})
+        return model.first_passage("x >= 1", tolerance=2e-4)["mean"].item()
+
+    assert mean("sin(3*t)") == pytest.approx(mean("sin(3*t + 1e-12*t^2)"), rel=2e-4)
+    assert mean("sin(3*t)") != pytest.approx(mean("sin(-3*t)"), rel=1e-2)
+
+
+def test_a_rare_escape_under_periodic_forcing():
+    """The forcing and the boundary move together, so that this is a plain Ornstein-Uhlenbeck process."""
+    model = eg.Process({"x": 0.0}, drift={"x": "0.2*(sin(t) + cos(t)) - x"}, noise={"x": 0.4})
+    exact = integrate.quad(lambda u: np.sqrt(np.pi) * special.erfcx(-u), 0, 1.5 / 0.4)[0]
+    assert model.first_passage("x >= 1.5 + 0.2*sin(t)")["mean"].item() == pytest.approx(exact, rel=1e-3)

@@ -9,9 +9,9 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 | Follow its moves | `landing`, `outcomes`, `pieces`, `borders`, `starts` |
 | Choose the sites | `sites`, `exploration`, `spreading` |
 | Choose the cells | `axes`, `meshes`, `landmarks`, `spans`, `domain` |
-| Build the generator | `space`, `flow`, `generator`, `windows` |
+| Build the generator | `space`, `flow`, `repeats`, `generator`, `windows` |
 | Solve on those states | `operator`, `runs`, `exponential`, `stepping`, `marching`, `balance`, `arrival` |
-| Short cuts for special forms | `sums`, `travel` |
+| Short cuts for special forms | `sums`, `travel`, `periods` |
 | Refine and answer | `law`, `refinement`, `request`, `evolution`, `stationary`, `passage` |
 | Discrete time | `discrete`, `discrete_steps`, `discrete_passage` |
 """

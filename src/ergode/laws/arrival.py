@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import sparse
 
 from ergode.laws.balance import SlowMixingError
 from ergode.laws.generator import Generator
@@ -35,9 +36,10 @@ def solved_arrival(generator: Generator, start: Held) -> Arrival:
     """For a generator that never changes: two linear systems, however long the wait."""
     operator, model = generator.at(0.0), generator.space.model
     start = settled(start, operator.fates)
-    solve, caught = (
-        _occupation(operator, start.masses) if operator.is_positive else _signed_occupation(operator)
-    )
+    if operator.is_positive:
+        solve, caught = _occupation(operator, start.masses)
+    else:
+        solve, caught = _signed_occupation(operator), np.zeros(operator.size, bool)
     try:
         times = solve(start.masses)
     except ValueError:
@@ -65,21 +67,43 @@ def _occupation(operator: Operator, start: np.ndarray) -> tuple[Callable, np.nda
     rates, leaks = operator.closed().chain, operator.rates_into()
     if operator.is_open_line:
         return linear.LeakySystem(rates, leaks).solve_left, np.zeros(operator.size, bool)
+    if (operator.exits[operator.fates < 0] > 0).all() and (solve := _without_returns(rates, operator.exits)):
+        return solve, np.zeros(operator.size, bool)
     caught = ~structure.reachable(rates, leaks > 0, backward=True)
     live = ~caught & structure.reachable(rates, start != 0)
     inner, into_traps = matrices.restricted(rates, live)
     system = linear.LeakySystem(inner, into_traps + leaks[live]) if live.any() else None
 
-    def solve(source: np.ndarray) -> np.ndarray:
+    def eliminated(source: np.ndarray) -> np.ndarray:
         times = np.zeros(operator.size)
         if system is not None:
             times[live] = system.solve_left(source[live])
         return times
 
-    return solve, caught
+    return eliminated, caught
 
 
-def _signed_occupation(operator: Operator) -> tuple[Callable, np.ndarray]:
+def _without_returns(rates: sparse.csr_array, exits: np.ndarray) -> Callable | None:
+    """A solver by substitution, if no state can be visited twice, as in an epidemic."""
+    from scipy.sparse import csgraph, linalg  # Slow to import.
+
+    count, ranks = csgraph.connected_components(rates, connection="strong")
+    sources = np.repeat(np.arange(len(exits)), np.diff(rates.indptr))
+    if not (
+        ranks[sources] > ranks[rates.indices]
+    ).all():  # SciPy numbers a class after those that it leads to.
+        return None
+    exits, order, states = np.where(exits > 0, exits, 1.0), np.argsort(ranks), np.arange(count)
+    entries = np.append(-rates.data / exits[sources], np.ones(count))
+    matrix = sparse.csc_array(
+        (entries, (np.append(ranks[rates.indices], states), np.append(ranks[sources], states)))
+    )
+    return lambda source: (
+        linalg.spsolve_triangular(matrix, source[order], False, unit_diagonal=True)[ranks] / exits
+    )
+
+
+def _signed_occupation(operator: Operator) -> Callable:
     iterates = operator.is_hard_to_factor
     solve = operator.inverse(1e-15 * np.abs(operator.exits).min(), iterate_to=1e-9 if iterates else None)
 
@@ -92,7 +116,7 @@ def _signed_occupation(operator: Operator) -> tuple[Callable, np.ndarray]:
             )
         return times
 
-    return checked, np.zeros(operator.size, bool)
+    return checked
 
 
 def marched_arrival(march: March, scheme: Scheme, unit: float, certain: float, last: float) -> Arrival:

@@ -2,11 +2,14 @@
 
 import enum
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+_SECTIONS = np.linspace(0, 1, 65)
 _REBINNING_POINTS = 6
 _LATER = np.triu(np.ones((_REBINNING_POINTS,) * 2), 1)
 
@@ -100,6 +103,20 @@ class Axis:
         cells = first + np.arange(width)[:, None]
         weights = _lagrange(nodes, first, width, points)
         return ((cells - 2) % len(self) if self.wraps else cells), weights
+
+
+def narrowed(
+    holds: Callable[[np.ndarray], Any], short: np.ndarray, beyond: np.ndarray, rounds: int = 3
+) -> tuple[np.ndarray, np.ndarray]:
+    """Close in from both sides on where a condition first holds. It gets a row of points for each pair."""
+    rows = np.arange(len(short))
+    for _ in range(rounds if len(short) else 0):
+        probes = short[:, None] + (beyond - short)[:, None] * _SECTIONS
+        probes[:, -1] = beyond
+        held = holds(probes) & (_SECTIONS > 0) | (_SECTIONS == 1)
+        first = held.argmax(axis=1)
+        short, beyond = probes[rows, first - 1], probes[rows, first]
+    return short, beyond
 
 
 def _lagrange(nodes: np.ndarray, first: np.ndarray, width: int, points: np.ndarray) -> np.ndarray:

@@ -42,7 +42,8 @@ def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[S
             is_open = beyond > 0.01 * loss / len(beyond)
         elif not (is_open.any() and _well_ahead(explorer, space, masses)):
             return space, masses, spilt
-        sites = explorer.grow(sites, rim[:, is_open], len(sites) * (3 if explorer.is_line else 1))
+        is_few = not space.axes and space.size < 2 * _FIRST_SITES  # Each solution then costs about the same.
+        sites = explorer.grow(sites, rim[:, is_open], len(sites) * (3 if explorer.is_line or is_few else 1))
 
 
 def _refuse_escape(
@@ -134,7 +135,8 @@ def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np
             f"This process has several stationary laws: it can be trapped in {traps.sum():,} or more "
             "separate sets of states, by chance. Use evolve to a late time, or first_passage."
         )
-    if classes.closed.sum() == 1:
+    is_dead_end = not traps.any() and (leaks[classes.recurrent] > 0).all()
+    if classes.closed.sum() == 1 and not is_dead_end:
         masses[kept] = stationary.stationary_law(rates)
         if not traps.any() and masses[kept][leaks > 0].sum() < 0.5:
             return masses, None

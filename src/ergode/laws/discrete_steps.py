@@ -88,7 +88,7 @@ def _powers(matrix: sparse.csr_array, law: np.ndarray, steps: np.ndarray, is_pos
         from ergode.chains.evolution import evolve_discrete  # It brings in Numba.
 
         return evolve_discrete(matrix, law, steps)
-    laws, backward = [], matrix.T.tocsr()
+    laws, backward = [], matrix.T.toarray() if 5 * matrix.nnz + 20_000 > len(law) ** 2 else matrix.T.tocsr()
     for count in np.diff(steps, prepend=0).tolist():
         if len(law) <= _LARGEST_SQUARED and count * (matrix.nnz + 5000) > len(law) ** 3 + _FEW_PRODUCTS:
             law = law @ np.linalg.matrix_power(matrix.toarray(), count)

@@ -75,7 +75,7 @@ class Domain:
         self.free = [span for span in self.spans if span.given is None]
         self.rough = rough_variables(self.model)
         self.levels = _LEVELS[self.dimensions]
-        self._tightenings = 0
+        self._tightenings, self._is_partly_smooth = 0, False
         self.closes_in = self.dimensions == 1 and bool(self.free)
 
     def require_start(self) -> None:
@@ -193,6 +193,8 @@ class Domain:
                 levels = _LEVELS[self.dimensions]
                 rung = _ROUGH_RUNG[self.dimensions] - (round(math.log2(blocks / 6)) if self.closes_in else 0)
                 self.levels = levels[max(rung, 1) :]
+                others = [each for each in self.spans if each.name not in self.rough]
+                self._is_partly_smooth = not self.request.grid and self._are_smooth(others)
 
     def widen(self, losses: np.ndarray, threshold: float) -> bool:
         """Move out each end that is ours to choose and loses more than the threshold."""
@@ -225,13 +227,22 @@ class Domain:
 
     @property
     def is_smooth(self) -> bool:
-        """Whether nothing is in sight that would put a kink in the law, or an edge to it."""
-        ends = {end for span in self.spans for end in span.ends}
-        return bool(ends) and ends <= {End.OPEN, End.WRAP} and not self.rough and self.model.is_smooth
+        return not self.rough and self._are_smooth(self.spans)
+
+    def _are_smooth(self, spans: list[Span]) -> bool:
+        """Whether nothing is in sight that would put a kink in the law along these, or an edge to it."""
+        ends = {end for span in spans for end in span.ends}
+        return bool(ends) and ends <= {End.OPEN, End.WRAP} and self.model.is_smooth
 
     def axes(self, level: int, smooth: bool = False) -> list[Axis]:
-        axes = [span.axis(level, self._given_cells(span, level)) for span in self.spans]
-        return [axis.smooth() for axis in axes] if smooth else axes
+        return [self._axis(span, level, smooth) for span in self.spans]
+
+    def _axis(self, span: Span, level: int, smooth: bool) -> Axis:
+        if self._is_partly_smooth and span.name not in self.rough:
+            # Cells as fine as a rough variable's would only make the equation stiff.
+            level, smooth = round(level * _LEVELS[self.dimensions][0] / self.levels[0]), True
+        axis = span.axis(level, self._given_cells(span, level))
+        return axis.smooth() if smooth else axis
 
     def _given_cells(self, span: Span, level: int) -> int:
         """A user's grid is the second rung of the ladder, unless it is very coarse, or needlessly fine."""

@@ -15,11 +15,9 @@ import numpy as np
 from scipy import special
 
 from ergode.engine import graph
-from ergode.laws.axes import End
+from ergode.laws.axes import End, narrowed
 from ergode.laws.space import Links, Space
 
-_SCAN = np.arange(1, 65) / 64
-_SCANS = 3
 _STEPS = (-2, -1, 1, 2)
 # Among those, the nodes of the cubic that leans up and of that which leans down, in their three rotations.
 _CUBICS = np.array([np.roll([[1, 2, 3], [2, 1, 0]], -turn, axis=1) for turn in range(3)])
@@ -42,7 +40,7 @@ class Flow:
         # What depends only on the cells and the exits, kept from one time to the next.
         self._shapes: dict[int, tuple] = {}
         # Steps of one cell, or these less a share of steps of two, which cancels their leading error.
-        is_fourth = signed and all(axis.is_smooth for axis in space.axes)
+        is_fourth = signed and any(axis.is_smooth for axis in space.axes)
         self._reaches = {1: 4 / 3, 2: -1 / 3} if is_fourth else {1: 1.0}
         self._exits_move = "t" in graph.symbols_in(*space.model.exits, space.model.crossing)
 
@@ -160,16 +158,14 @@ class Flow:
         if len(beside):
             name, axis = space.model.spatial[number], space.axes[number]
             points = {each: values[:, None] for each, values in space.points(beside).items()}
-            reached, width = np.zeros(len(beside)), distance[beside]
-            for _ in range(_SCANS):
-                probes = points[name] + reached[:, None] + width[:, None] * _SCAN
+
+            def ends(offsets: np.ndarray) -> np.ndarray:
+                probes = points[name] + offsets
                 if axis.wraps:
                     probes = axis.edges[0] + (probes - axis.edges[0]) % np.ptp(axis.edges)
-                holds = space.ends_flow({**points, name: probes}, time)
-                holds[:, -1] = True
-                width = width / len(_SCAN)
-                reached += width * holds.argmax(axis=1)
-            distance[beside] = reached + width / 2
+                return space.ends_flow({**points, name: probes}, time)
+
+            distance[beside] = sum(narrowed(ends, np.zeros(len(beside)), distance[beside])) / 2
         return np.abs(distance).reshape(space.shape)
 
     def _add_diagonals(self, rates: dict, pair: tuple[int, ...], covariance: Any, gaps: dict) -> None:

@@ -11,10 +11,11 @@ from ergode.laws.flow import Flow
 from ergode.laws.model import Move
 from ergode.laws.operator import Operator
 from ergode.laws.outcomes import require_room
+from ergode.laws.repeats import Repeat, RepeatingOperator, thinned
 from ergode.laws.sites import Sites
 from ergode.laws.space import Landings, Links, Scheme, Space
 
-_HASTE = 2.0
+_HASTE, _FINER = 2.0, 4
 _FIRST_SOURCES, _OUTCOMES_AT_ONCE = 200, 100_000
 _NO_LINKS = (np.empty(0, int), np.empty(0, int), np.empty(0))
 
@@ -48,6 +49,18 @@ def _instant_rates(is_due: np.ndarray, flow: Links) -> np.ndarray:
     return is_due * _HASTE * np.max(rates, where=np.isfinite(rates), initial=0.0)
 
 
+def _landings(space: Space, jump: Move, time: float, resolution: float) -> Iterator[Landings]:
+    """For a few sources at a time if there are draws, whose outcomes could fill the memory."""
+    sources = np.arange(space.size)
+    if "t" not in graph.symbols_in(jump.rate):
+        sources = sources[space.flat(space.evaluate([jump.rate], time)[0] > 0)]
+    done, count = 0, _FIRST_SOURCES if jump.is_random else len(sources)
+    while done < len(sources):
+        landings = space.landings(jump, sources[done : done + count], time, resolution)
+        yield landings
+        done, count = done + count, max(_OUTCOMES_AT_ONCE * count // (len(landings.sources) + 1), 32)
+
+
 class Generator:
     """Serves the stretch between two breaks in which the `times` lie.
 
@@ -65,39 +78,42 @@ class Generator:
         ]
         for jump in (each for each in model.jumps if each.results.keys() & {*model.counted}):
             for time in times[:1] if jump in fixed else times:
-                landed[jump] = list(self._landings(jump, time))
+                landed[jump] = list(_landings(space, jump, time, scheme.resolution))
                 for landings in landed[jump]:
                     counts = space.sites_of(landings)
                     beyond.append(counts[:, (landings.sinks < 0) & (space.sites.find(counts) < 0)])
         self.rim = Sites.among(*beyond)
         self.sinks = model.sinks + len(self.rim)
-        self._kernels = {
-            jump: self._kernel(jump, landed.get(jump) or self._landings(jump, times[0])) for jump in fixed
+        self._repeats = {
+            jump: self._repeat(jump, thin, times[0]) for jump in fixed if (thin := thinned(space, jump))
+        }
+        self._kernels = {jump: each.links for jump, each in self._repeats.items()} | {
+            jump: self._kernel(jump, times[0], landed.get(jump))
+            for jump in fixed
+            if jump not in self._repeats
         }
         self.keeps_its_links = len(fixed) == len(model.jumps) and not model.varies(
             *model.exits, model.crossing
         )
         self._time, self._operator = times[0], self.assembled(times[0])
 
-    def _landings(self, jump: Move, time: float) -> Iterator[Landings]:
-        """For a few sources at a time if there are draws, whose outcomes could fill the memory."""
-        space = self.space
-        sources = np.arange(space.size)
-        if "t" not in graph.symbols_in(jump.rate):
-            sources = sources[space.flat(space.evaluate([jump.rate], time)[0] > 0)]
-        done, count = 0, _FIRST_SOURCES if jump.is_random else len(sources)
-        while done < len(sources):
-            landings = space.landings(jump, sources[done : done + count], time, self._scheme.resolution)
-            yield landings
-            done, count = done + count, max(_OUTCOMES_AT_ONCE * count // (len(landings.sources) + 1), 32)
+    def _kernel(self, jump: Move, time: float, landed: list[Landings] | None = None) -> Links:
+        batches = landed or _landings(self.space, jump, time, self._scheme.resolution)
+        return self._placed(self.space, jump, batches)
 
-    def _kernel(self, jump: Move, batches: Iterable[Landings]) -> Links:
-        space, parts, count = self.space, [], 0
+    def _placed(self, space: Space, jump: Move, batches: Iterable[Landings]) -> Links:
+        parts, count = [], 0
         for landings in batches:
             links = space.place(jump, landings, self._scheme.signed, self.rim, space)
             parts.append(_merged(links, space.size + self.sinks) if space.axes and jump.is_random else links)
             require_room(count := count + len(parts[-1][0]))
         return _joined(parts)
+
+    def _repeat(self, jump: Move, thin: Space, time: float) -> Repeat:
+        resolution = _FINER * self._scheme.resolution  # The repeats do not fill each other's gaps.
+        return Repeat(
+            self.space, thin, self._placed(thin, jump, _landings(thin, jump, time, resolution)), self.sinks
+        )
 
     @property
     def links(self) -> int:
@@ -111,7 +127,7 @@ class Generator:
     def assembled(self, time: float, keeps_zeros: bool = False) -> Operator:
         space, model = self.space, self.space.model
         fates = space.flat(space.exit_at(space.coordinates, time) if model.exits else -1)
-        parts = []
+        parts, repeats = [], {}
         if model.is_flowing:
             has_bounds = model.exits or model.is_triggered
             ended = space.ends_flow(space.coordinates, time) if has_bounds else None
@@ -122,12 +138,16 @@ class Generator:
         for number, (jump, rate) in enumerate(zip(model.jumps, map(space.flat, rates), strict=True)):
             rate = _instant_rates(rate, parts[0]) if jump.is_instant else rate
             fates[~((rate >= 0) & (rate < np.inf)) & (fates < 0)] = model.faults.start + 1 + number
-            sources, targets, weights = self._kernels.get(jump) or self._kernel(
-                jump, self._landings(jump, time)
-            )
+            sources, targets, weights = self._kernels.get(jump) or self._kernel(jump, time)
+            if jump in self._repeats and self._repeats[jump].is_small:
+                repeats[len(parts)] = self._repeats[jump], rate
             with np.errstate(invalid="ignore"):
                 parts.append((sources, targets, weights * rate[sources]))
-        return self._with_fates(_joined(parts), fates, keeps_zeros)
+        whole = self._with_fates(_joined(parts), fates, keeps_zeros)
+        if not repeats or not model.is_steady or (fates >= 0).any():
+            return whole
+        rest = _joined([part for number, part in enumerate(parts) if number not in repeats])
+        return RepeatingOperator(whole, self._with_fates(rest, fates, keeps_zeros), [*repeats.values()])
 
     def _with_fates(self, links: Links, fates: np.ndarray, keeps_zeros: bool) -> Operator:
         """Links into a state that belongs to a sink lead to that sink."""

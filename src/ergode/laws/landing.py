@@ -56,9 +56,10 @@ def _drawn(
 ) -> Outcomes:
     is_sharp = _is_sharp(model, resolution)
     pieces = Pieces(move.results, graph.substitute(model.exits * is_sharp, move.results), model.spatial)
-    resolution = min(resolution, _enough_resolution(model, move, values, axes))
     # A passage in continuous time needs only sums over the cells, and not the exact share of each.
     fills_cells = axes and is_sharp and (model.is_stepwise or not model.exits)
+    if fills_cells or not is_sharp:
+        resolution = min(resolution, _enough_resolution(model, move, values, axes))
     rule = functools.partial(pieces.branches, values, axes[0].nodes if fills_cells else None, resolution)
     rules = dict.fromkeys(pieces.flat if model.spatial and not is_sharp else pieces.continuous, rule)
     return outcomes([*move.results.values()], values, points, _count(points), resolution, rules, pieces.order)

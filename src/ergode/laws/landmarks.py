@@ -12,7 +12,7 @@ from ergode.engine import graph, operations
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import FLOAT, Expression, cast, symbol
 from ergode.engine.functions import total
-from ergode.laws.axes import End
+from ergode.laws.axes import End, narrowed
 from ergode.laws.law import Law
 from ergode.laws.meshes import SCORES, Sizes, score_quantiles
 from ergode.laws.model import SMOOTH, Model
@@ -20,7 +20,7 @@ from ergode.laws.outcomes import draws_in, outcomes
 
 _OFFSETS = np.geomspace(1e-9, 1e12, 500)
 _DECADES = np.geomspace(10, 1e16, 16)
-_SECTIONS = np.linspace(0, 1, 257)
+_CLOSER = np.linspace(-3, 3, 257)
 _MOST_POINTS, _MOST_REMEMBERED = 24, 64
 _POLES = ("divide", "power", "tan")
 _WAVES = ("sin", "cos", "floor", "remainder", "fmod")
@@ -63,7 +63,7 @@ class Landmarks:
                 time.thread_time(),
             )
             self.evaluate(
-                calls, {name: self.centre[name] + row for name, row in zip(self.model.spatial, offsets)}
+                calls, {name: self.centre[name] + row for name, row in zip(self.model.spatial, offsets, strict=True)}
             )
             return time.thread_time() - began
 
@@ -150,10 +150,10 @@ class Landmarks:
 
     def _ledges(self, number: int, places: np.ndarray, within: float) -> Sizes:
         """The blocks near places where the drift nearly jumps. Nodes that miss that misplace it by a cell."""
-        probes = places[:, None] + within * (6 * _SECTIONS - 3)
+        probes = places[:, None] + within * _CLOSER
         rises, bends = self._differences(number, probes)
         with np.errstate(all="ignore"):
-            widths = 6 * within * _SECTIONS[1] * rises.max(axis=1) / bends.max(axis=1)
+            widths = (probes[:, 1] - probes[:, 0]) * rises.max(axis=1) / bends.max(axis=1)
             lengths = np.fmax(8 * widths, _HARMLESS_SHIFT / rises.sum(axis=1))
         return Sizes.of(probes[np.arange(len(places)), 1 + bends.argmax(axis=1)], lengths)
 
@@ -178,19 +178,17 @@ class Landmarks:
     def switches(self, name: str, condition: Expression, beside: Any = ()) -> tuple[np.ndarray, np.ndarray]:
         """Where along a variable a condition changes, nearest the centre, and whether it held below."""
         centre = self.centre[name]
-        offsets = _OFFSETS[_OFFSETS <= self.horizon]
+        offsets = _OFFSETS[self.horizon >= _OFFSETS]
         offsets = np.concatenate([-offsets, [0.0], offsets])
         points = np.unique(np.concatenate([offsets * min(abs(centre) or 1.0, 1.0), centre + offsets, beside]))
         holds = np.broadcast_to(self.evaluate([condition], {name: points})[0], points.shape)
         found = np.flatnonzero(holds[1:] != holds[:-1])
         found = np.sort(found[np.argsort(np.abs(points[found] - centre))[:_MOST_POINTS]])
-        low, high, below, rows = points[found], points[found + 1], holds[found], np.arange(len(found))
+        low, high, below = points[found], points[found + 1], holds[found]
         touches_zero = (low == 0) | (high == 0)
-        for _ in range(7 if len(found) else 0):
-            probes = low[:, None] + (high - low)[:, None] * _SECTIONS
-            probes[:, -1] = high
-            changed = (self.evaluate([condition], {name: probes})[0] != below[:, None]).argmax(axis=1)
-            low, high = probes[rows, changed - 1], probes[rows, changed]
+        low, high = narrowed(
+            lambda at: self.evaluate([condition], {name: at})[0] != below[:, None], low, high, 9
+        )
         rounded = np.array([float(f"{each:.14g}") for each in high])
         return np.where(touches_zero & ((low == 0) | (high == 0)), 0.0, rounded), below
 

@@ -79,9 +79,8 @@ class March:
         probes = [(began + end) / 2] if model.is_steady else list(began + (end - began) * _PROBES)
         explorer = Explorer(model, self.held.space.axes, probes, self._limits, is_thrifty=True)
         if model.counted and not self.held.space.axes and self.held.space.size < _FIRST_STATES:
-            self._regrow(
-                explorer.around(self.held.space.sites, _FIRST_STATES * (1 if len(model.counted) == 1 else 3))
-            )
+            is_plain = len(model.counted) == 1 and not model.is_stepwise
+            self._regrow(explorer.around(self.held.space.sites, _FIRST_STATES * (1 if is_plain else 3)))
         goals, listed = np.concatenate([asked[asked < end], [end]]), np.concatenate([asked, [np.inf]])
         while self.now < end:
             generator, since = self._generator(probes), self.now
@@ -146,7 +145,9 @@ class March:
             kept = np.sort(order[np.cumsum(weights[order]) > loss / 500])
             sites = Sites(sites.values[:, kept]) if len(kept) < 0.7 * len(sites) else sites
         seeds = generator.rim.values[:, spilt > 1e-2 * loss / len(spilt)]
-        wanted = len(sites) * (3 if space.size < 2000 else 1) if len(sites) < _MANY_SITES else len(sites) // 2
+        # Steps in time cost far more than new sites do, and more with each site that is faster than needed.
+        is_cheap = space.size < 2000 and (self._model.is_steady or space.axes or not explorer.is_line)
+        wanted = len(sites) * (3 if is_cheap else 1) if len(sites) < _MANY_SITES else len(sites) // 2
         self._regrow(explorer.grow(sites, seeds, wanted + 1))
 
     def _refuse_long_way(

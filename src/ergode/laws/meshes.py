@@ -15,7 +15,7 @@ SCORES = np.arange(-3, 3.1, 0.5)
 _SHARES = special.ndtr(SCORES)
 _LENGTHENINGS = np.exp((SCORES[1:] + SCORES[:-1]) ** 2 / 40) / np.diff(SCORES)
 _GRADING = 0.5  # How fast the size of a block may grow with distance.
-_FEWEST_BLOCKS = 6
+_FEWEST_BLOCKS, _FAR = 6, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +40,10 @@ class Sizes:
         sizes = cls.of((quantiles[:, 1:] + quantiles[:, :-1]) / 2, lengths)
         # The law also passes through the places between two of the times.
         medians, cores = quantiles[:, len(SCORES) // 2], lengths[:, len(_LENGTHENINGS) // 2]
-        if len(medians) < 2:
+        cores = np.maximum(cores[:-1], cores[1:])
+        if not (moves := np.abs(medians[1:] - medians[:-1]) > cores / 2).any():
             return sizes
-        between = np.linspace(medians[:-1], medians[1:], 10)
-        return sizes | cls.of(between, np.maximum(cores[:-1], cores[1:]))
+        return sizes | cls.of(np.linspace(medians[:-1][moves], medians[1:][moves], 10), cores[moves])
 
     def __or__(self, other: "Sizes") -> "Sizes":
         if not len(other.places):
@@ -75,10 +75,9 @@ def blocks(low: float, high: float, sizes: Sizes, anchors: np.ndarray) -> list[n
         anchors < high - margin
     )
     stops = np.concatenate([[low], anchors[is_apart], [high]])
-    if len(places) and high - low > 1e6 * (extent := places.max() - places.min()) > 0:
-        stages = np.geomspace(
-            extent, high - low, 30
-        )  # Far ends are approached in stages, for rounding's sake.
+    if len(places) and high - low > _FAR * (extent := places.max() - places.min()) > 0:
+        # Far ends are approached in stages, or the longest block would slow the grading all the way.
+        stages = np.geomspace(extent, high - low, 30)
         places = np.concatenate([places, places.min() - stages, places.max() + stages])
     points = np.sort(np.concatenate([stops, places[(places > low) & (places < high)]]))
     lengths, before, after = np.minimum(sizes.at(points), 1e300), points[:-1], points[1:]

@@ -310,30 +310,30 @@ class Model:
         return used <= SMOOTH and not is_moved
 
     @property
-    def _formulas(self) -> list[Expression]:
+    def formulas(self) -> list[Expression]:
         moves = (each for jump in self.jumps for each in (jump.rate, *jump.results.values()))
         return [*self.drift, *self.covariance.values(), *moves, *self.exits]
 
     @functools.cached_property
     def is_steady(self) -> bool:
         """Whether the generator is constant between the breaks."""
-        return not self.varies(*self._formulas)
+        return not self.varies(*self.formulas)
 
     @functools.cached_property
     def is_autonomous(self) -> bool:
-        return not self.events and "t" not in graph.symbols_in(*self._formulas)
+        return not self.events and "t" not in graph.symbols_in(*self.formulas)
 
     @functools.cached_property
     def last_change(self) -> float:
         """The time of the last event, or infinity if anything else depends on time."""
         conditions = [each.value for each in self.equations.conditions]
-        is_timed = "t" in graph.symbols_in(*self._formulas, *conditions)
+        is_timed = "t" in graph.symbols_in(*self.formulas, *conditions)
         return np.inf if is_timed else float(np.concatenate([[0.0], *self.system.event_times]).max())
 
     def breaks(self, start: float, end: float) -> np.ndarray:
         """The times in [start, end] at which an event may fire or a formula switches."""
         return (
-            np.empty(0) if self.is_autonomous else timing.break_times(self.system, start, end, self._formulas)
+            np.empty(0) if self.is_autonomous else timing.break_times(self.system, start, end, self.formulas)
         )
 
     def due(self, time: float) -> list[Move]:

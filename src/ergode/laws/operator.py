@@ -13,7 +13,7 @@ from ergode.laws.space import Links
 Solver = Callable[[np.ndarray], np.ndarray]
 Product = Callable[[np.ndarray, np.ndarray], object]
 
-_MANY_LINKS, _SHORTEST_RUN = 10_000, 6
+MANY_LINKS, _SHORTEST_RUN = 10_000, 6
 _OF_THE_LINKS = (
     "size",
     "sinks",
@@ -87,7 +87,7 @@ class Operator:
 
     @functools.cached_property
     def _runs(self) -> tuple[np.ndarray, np.ndarray] | None:
-        if len(self.rates) < _MANY_LINKS:
+        if len(self.rates) < MANY_LINKS:
             return None
         from ergode.laws.runs import runs_of  # It brings in Numba.
 
@@ -178,12 +178,16 @@ class Operator:
         sources, targets, middle = self.sources, self.targets, self.size // 2
         crossing = ((sources < middle) != (targets < middle)) & (targets < self.size)
         separator = len(np.unique(np.minimum(sources[crossing], targets[crossing])))
-        return 4e-6 * self.size + 2e-9 * separator**3
+        return self._least_cost + 2e-9 * separator**3
+
+    @property
+    def _least_cost(self) -> float:
+        return max(4e-6 * self.size, 3e-7 * len(self.rates))
 
     @property
     def is_hard_to_factor(self) -> bool:
         """As in three dimensions, where the cost far outgrows the size."""
-        return self.factoring_cost > 0.3 + 4e-5 * self.size
+        return not self._is_dense and self.factoring_cost > 0.3 + 10 * self._least_cost
 
     def resolvent(self, shift: float, iterate_to: float | None = None) -> Solver:
         """Applies (I - shift * forward)^-1, by factoring, or by iteration if given a tolerance for it."""

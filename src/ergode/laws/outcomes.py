@@ -1,5 +1,6 @@
 """Every value that random formulas can take, with its probability."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from ergode.engine.functions import any_of
 MOST_OUTCOMES = 30_000_000
 _NEGLECTED_TAIL = 1e-14
 _FARTHEST_SCORE = 6.0
-_WIDEST_SPACING = 0.8
+_WIDEST_SPACING, _NARROW = 0.8, 50
 _COMBS, _GOLDEN = 16, (5**0.5 - 1) / 2
 
 # From a draw, its parameters, what is known at each point and their number, to the result of `_branches`.
@@ -68,7 +69,7 @@ def outcomes(
     origins, weights = np.arange(count), np.ones(count)
     for position, draw in enumerate(draws):
         valid, used, *given = graph.evaluate(
-            [distribution_of(draw).valid(), _use(expressions, draw, draws[position:]), *draw.arguments],
+            [_validity(draw), _use(expressions, draw, draws[position:]), *draw.arguments],
             {**constants, **known},
         )
         given = [np.where(valid, each, 1.0)[()] for each in given]
@@ -82,6 +83,11 @@ def outcomes(
         origins, weights = origins[parents], np.nan_to_num(chances[kept], nan=1.0)
     results = graph.evaluate(expressions, {**constants, **known})
     return Outcomes(origins, weights, [np.broadcast_to(each, origins.shape) for each in results])
+
+
+@functools.lru_cache(maxsize=32)
+def _validity(draw: Expression) -> Expression:
+    return distribution_of(draw).valid()
 
 
 def _most_at_once(expressions: Sequence[Expression], draws: set[Expression]) -> int:
@@ -139,13 +145,30 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
         rule = (values, chances / chances.sum(axis=0))
         flat = (np.broadcast_to(each, (len(values), count)).T.ravel() for each in rule)
         return np.repeat(np.arange(count), len(values)), *flat
-    low, high = np.broadcast_to(law.ppf(np.array([[_NEGLECTED_TAIL], [1 - _NEGLECTED_TAIL]])), (2, count))
+    low, high = np.broadcast_to(_extremes(law), (2, count))
     lengths = np.nan_to_num(high - low) + 1
     require_room(lengths.sum())
     parents = np.repeat(np.arange(count), lengths.astype(int))
     values = low[parents] + np.arange(len(parents)) - (np.cumsum(lengths) - lengths)[parents]
     law = draw.payload.recipe.assemble(each[parents] if np.ndim(each) else each for each in given)
     return parents, values, np.exp(law.logpdf(values))
+
+
+def _extremes(law: Distribution) -> np.ndarray:
+    """Two rows of whole values beyond which the tails may be neglected."""
+    tails, mean, deviation = (
+        np.array([[_NEGLECTED_TAIL], [1 - _NEGLECTED_TAIL]]),
+        law.mean(),
+        np.sqrt(law.var()),
+    )
+    if np.max(deviation) < _NARROW:  # Then listing a few values too many is quicker than a search.
+        guess = np.rint(mean + np.array([[-1], [1]]) * (8 * deviation + 12))
+        least, greatest = law.support()
+        guess = np.minimum(np.maximum(guess, least), greatest)
+        below, within = law.cdf(guess - [[1], [0]])
+        if ((below <= tails[0]) & (within >= tails[1])).all():
+            return guess
+    return law.ppf(tails)
 
 
 def _quadrature(law: Distribution, spacing: float, combs: int) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ On an unbounded domain some probability leaves through the far ends. They are mo
 whether that share vanishes, so that arrival is certain, and whether the mean time converges.
 """
 
+import contextlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from ergode.laws.marching import March
 from ergode.laws.meshes import score_quantiles
 from ergode.laws.model import Model
 from ergode.laws.outcomes import TooLargeError, draws_in
+from ergode.laws.periods import Cycle, period_of
 from ergode.laws.refinement import refine
 from ergode.laws.request import Request
 from ergode.laws.sites import Sites
@@ -28,7 +30,7 @@ from ergode.laws.starts import Held, starting
 
 _NEGLIGIBLE, _SMALL = 1e-14, 1e-8
 _FIRST_SITES = 1000
-_LEAST = 1e-300
+_LEAST, _RARE = 1e-300, 1e3
 _FAR_IF_RIPPLED = 20  # Further out, cells would be too coarse for the ripples, and make false wells.
 
 
@@ -78,6 +80,9 @@ def _on_lattices(request: Request, times: np.ndarray) -> Passage:
 
 def _solved(request: Request, times: np.ndarray) -> Passage:
     model = request.model
+    if not model.is_autonomous and model.noisy in ([], [True]) and (period := period_of(model)):
+        with contextlib.suppress(SlowMixingError):
+            return Problem(request, times, False, Cycle(period, request.tolerance)).answer()
     # Without noise the positive scheme is only of first order, so it is kept for where nothing else will do.
     is_smoothed = len(model.spatial) > 1 or any(draws_in([*jump.results.values()]) for jump in model.jumps)
     if is_smoothed and not all(model.noisy):
@@ -92,11 +97,12 @@ def _solved(request: Request, times: np.ndarray) -> Passage:
 class Problem:
     """One passage, solved on ever wider and then ever finer states."""
 
-    def __init__(self, request: Request, times: np.ndarray, signed: bool) -> None:
+    def __init__(self, request: Request, times: np.ndarray, signed: bool, cycle: Cycle | None = None) -> None:
         self._request, self._model, self._times = request, request.model, times
         self._exits = slice(self._model.faults.stop, self._model.sinks)
         self._domain = Domain(request)
-        self._signed = signed
+        self._signed, self._cycle = signed, cycle
+        self._is_marched = not (self._model.is_autonomous or cycle)
         self._sites: Sites | None = None
         self._verdict, self._growth = Verdict(), 1.0
         self._latest: Arrival | None = None
@@ -108,8 +114,16 @@ class Problem:
         if domain.free and not (domain.closes_in and domain.spans[0].is_enclosed):
             self._find_ends()
         order = 2 if self._signed or all(self._model.noisy) else 1
-        figures, error = refine(domain, self._figures, _beyond, self._distance, order)
+        figures, error = refine(domain, self._figures, _beyond, self._distance, order, self._is_rare)
         return self._passage(figures, error)
+
+    def _is_rare(self, figures: np.ndarray) -> bool:
+        """Across a high barrier, errors of the second and fourth order are large, and may cancel."""
+        chances, means, _ = self._unpacked(figures)
+        if self._domain.dimensions > 1 or self._is_marched or chances.sum() < 1e10 * _LEAST:
+            return False
+        is_slow = self._verdict.converges and means.max() > _RARE * self._domain.landmarks.timescale()
+        return bool(is_slow or chances.sum() < 1 / _RARE)
 
     def _lost(self, arrival: Arrival) -> float:
         return float(
@@ -122,7 +136,7 @@ class Problem:
 
     def _judge(self, before: Arrival | None, after: Arrival, is_last: bool) -> bool:
         """Whether the ends are far enough, judging by how the answer changed when they were last moved."""
-        lost, is_costly = self._lost(after), self._domain.dimensions > 1 or not self._model.is_autonomous
+        lost, is_costly = self._lost(after), self._domain.dimensions > 1 or self._is_marched
         # The paths that leave by the ends may be few, and yet so long that they would dominate the mean.
         times = np.abs(after.moments)
         is_brief = times.sum() - times[self._exits].sum() <= 1e-4 * times[self._exits].sum()
@@ -133,7 +147,7 @@ class Problem:
         change = abs(lost - self._lost(before))
         # With signed rates, the long times spent very far out would magnify rounding.
         is_open = not self._model.system.ends.keys() & {*self._model.spatial}
-        is_far = self._domain.has_spread(100 if self._signed and is_open else 1e8)
+        is_far = self._domain.has_spread(100 if (self._signed or self._cycle) and is_open else 1e8)
         if not (is_last or lost < _NEGLIGIBLE or (change < 0.02 * lost and is_far)):
             return False
         returns = lost < 0.9 * self._lost(before) or not lost
@@ -142,7 +156,7 @@ class Problem:
             change**2 / lost if not returns else lost if len(self._model.exits) > 1 or lost > 2e-3 else 0.0
         )
         if returns and len(self._model.exits) == 1 and self._growth > 1:
-            # Where paths only just return, the loss is inverse to the distance. An escape adds half its chance.
+            # If paths only just return, the loss is inverse to the distance. Escape adds half its chance.
             doubt = min(doubt, 2 * abs(lost - change / (self._growth - 1)))
         self._verdict = Verdict(returns, converges, doubt)
         return True
@@ -150,11 +164,11 @@ class Problem:
     def _find_ends(self) -> None:
         domain, before = self._domain, None
         level, far = (PILOT_LEVEL, 1e60) if domain.dimensions == 1 else (domain.levels[0], 1000)
-        far = far if self._model.last_change < np.inf else min(far, 1e6)
+        far = far if self._model.last_change < np.inf else min(far, 1e6 if self._is_marched else 1e4)
         far = _FAR_IF_RIPPLED if any(map(domain.landmarks.has_far_ripples, range(domain.dimensions))) else far
         while True:
             start, arrival = self._arrive(domain.axes(level), level)
-            if before is None and domain.closes_in and self._model.is_autonomous and arrival.occupancy.any():
+            if before is None and domain.closes_in and not self._is_marched and arrival.occupancy.any():
                 span, law = domain.spans[0], law_on(start.space, arrival.occupancy / arrival.occupancy.max())
                 span.include(score_quantiles(law.edges[span.name], law.marginal(span.name)))
             if self._judge(before, arrival, domain.has_spread(far)):
@@ -167,19 +181,21 @@ class Problem:
     def _start(self, axes: list[Axis], scheme: Scheme) -> Held:
         return starting(self._model, axes, replace(scheme, signed=True), self._request.start)
 
+    def _march(self, start: Held, scheme: Scheme) -> March:
+        accuracy = self._request.accuracy
+        return March(start, 0.0, scheme, replace(accuracy, step=accuracy.step / 10), self._request.limits)
+
     def _arrive(self, axes: list[Axis], level: int) -> tuple[Held, Arrival]:
         model, request, scheme = self._model, self._request, Scheme(self._signed, level)
         start = self._start(axes, scheme)
-        if not model.is_autonomous:
-            march = March(
-                start,
-                0.0,
-                replace(scheme, signed=bool(axes)),
-                replace(request.accuracy, step=request.accuracy.step / 10),
-                request.limits,
-            )
+        if self._is_marched:
+            march = self._march(start, replace(scheme, signed=bool(axes)))
             return start, marched_arrival(march, scheme, *self._horizons())
-        explorer, before = Explorer(model, axes, [0.0], request.limits), None
+        probes, is_rough = (
+            self._cycle.probes if self._cycle else [0.0],
+            level == PILOT_LEVEL or not self._verdict.converges,
+        )
+        explorer, before = Explorer(model, axes, probes, request.limits), None
         centre = start.space.sites.centre
         sites = (
             start.space.sites
@@ -190,11 +206,16 @@ class Problem:
         sites = explorer.around(sites, first) if self._sites is None else sites
         while True:
             space = Space(model, axes, sites)
-            generator = Generator(space, scheme, [0.0])
+            generator = Generator(space, scheme, probes)
             rim, open_rim = generator.rim.values, explorer.allows(generator.rim.values)
             masses = start.space.sites.spread(start.masses.reshape(start.space.shape), sites).ravel()
             held = Held(space, masses, start.sunk)
-            arrival, self._sites = solved_arrival(generator, held), sites
+            arrival = (
+                self._cycle.arrival(generator, held, is_rough)
+                if self._cycle
+                else solved_arrival(generator, held)
+            )
+            self._sites = sites
             spilt = arrival.chances[model.sinks :] * open_rim
             if spilt.sum() < (request.accuracy.loss if axes else _NEGLIGIBLE) and (axes or before is None):
                 return held, arrival
@@ -227,12 +248,9 @@ class Problem:
 
     def _curves(self, start: Held, scheme: Scheme) -> np.ndarray:
         """At each time, the chance of having arrived and the density at each exit."""
-        request, model, rows = self._request, self._model, []
+        model, rows = self._model, []
         start = start if start.space.axes else self._start([], scheme)
-        march = March(
-            start, 0.0, scheme, replace(request.accuracy, step=request.accuracy.step / 10), request.limits
-        )
-        for generator, stretch in march.through(self._times):
+        for generator, stretch in self._march(start, scheme).through(self._times):
             operator, size = generator.at(stretch.times[0]), generator.space.size
             rates = [operator.rates_into(sink) for sink in range(model.faults.stop, model.sinks)]
             arrived = stretch.basis[:, size:][:, self._exits].sum(axis=1)
@@ -279,17 +297,7 @@ class Problem:
         survival = np.minimum.accumulate(np.clip(1 - curves[:, 0], 0.0, 1.0).round(15))
         probability = 1.0 if is_certain else float(chances.sum())
         densities = np.maximum(curves[:, 1:], 0.0)
-        return Passage(
-            probability,
-            mean,
-            conditional,
-            chances,
-            means,
-            survival,
-            densities,
-            lost,
-            error,
-        )
+        return Passage(probability, mean, conditional, chances, means, survival, densities, lost, error)
 
 
 def _beyond(fine: np.ndarray, coarse: np.ndarray, weight: float) -> np.ndarray:

@@ -4,6 +4,7 @@ A plain rule would give `Uniform(0, 1) < p` the wrong chance, and a density on f
 Draws are measured by their normal score.
 """
 
+import functools
 import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse, special
 
-from ergode.distributions import distribution_of
+from ergode.distributions import Distribution, distribution_of
 from ergode.engine import graph, operations
 from ergode.engine.expression import FLOAT, Expression
 from ergode.formulas.scope import tier_of
@@ -21,10 +22,11 @@ from ergode.laws.sites import keys_of
 
 _FARTHEST_SCORE = 7.75
 _HELD_SCORES = np.array([-_FARTHEST_SCORE, -5.5, *range(-4, 5), 5.5, _FARTHEST_SCORE])
-_BISECTIONS, _BISECTIONS_AMONG_CELLS = 44, 22
-_SCAN_SPACING = 0.125
-_FINEST_SPACING = 0.125
+_SECTIONS, _ROUNDS, _ROUNDS_AMONG_CELLS = 16, 11, 5
+_SCAN_SPACING, _MANY_SCORES = 0.125, 2000
+_FINEST_SPACING, _FINE = 0.125, 32
 _ROUNDINGS = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide", "cast"})
+_gauss_rule = functools.cache(special.roots_legendre)
 
 # Scores, and the points that they belong to.
 Cuts = tuple[np.ndarray, np.ndarray]
@@ -113,8 +115,8 @@ class Pieces:
         count: int,
     ) -> tuple[np.ndarray, ...]:
         """For each value of a continuous draw at each point: that point, the value and its chance."""
-        bisections = _BISECTIONS if self._placed is None else _BISECTIONS_AMONG_CELLS
-        view = _View(constants, known, draw, given, self._later[draw], bisections)
+        rounds = _ROUNDS if self._placed is None else _ROUNDS_AMONG_CELLS
+        view = _View(constants, known, draw, given, self._later[draw], rounds)
         # The chance that a later draw crosses a shared threshold is smooth between the cuts for these scores.
         is_shared = not {*draws_in(self._signs[draw])}.isdisjoint(view.later) and nodes is None
         held = _HELD_SCORES if is_shared else np.zeros(1)
@@ -122,7 +124,8 @@ class Pieces:
         if self._is_flat[draw]:
             return _quadrature(view, cuts, 1)
         if nodes is None or self._placed is None:
-            return _quadrature(view, [*cuts, _evenly(count, 0.5)], 4)
+            is_coarse = self._placed is not None and resolution < _FINE
+            return _quadrature(view, [*cuts, _evenly(count, 1.0 if is_coarse else 0.5)], 4)
         spacing = float(np.clip((4 / resolution) ** (0.5 if view.later else 1), _FINEST_SPACING, 1.0))
         cuts.append(_evenly(count, spacing))
         return _quadrature(view, [*cuts, _at_nodes(view, self._placed, nodes, cuts)], 2)
@@ -130,14 +133,14 @@ class Pieces:
 
 @dataclass(frozen=True)
 class _View:
-    """Formulas as functions of one draw's score, with the later draws held at a score of their own."""
+    """Formulas as functions of one draw, with the later draws held at a score of their own."""
 
     constants: Mapping[str, Any]
     known: dict[Any, np.ndarray]
     draw: Expression
     given: list[Any]
     later: Sequence[Expression]
-    bisections: int
+    rounds: int
 
     def alike(self, roots: Sequence[Expression], count: int) -> tuple[np.ndarray, np.ndarray]:
         """One point for each kind at which these differ, and the kind of every point."""
@@ -145,20 +148,26 @@ class _View:
         rows = np.array([self.known[name] for name in used], float).reshape(len(used), count)
         return np.unique(keys_of(rows), return_index=True, return_inverse=True)[1:]
 
-    def drawn(self, points: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        law = self.draw.payload.recipe.assemble(
+    def law(self, points: np.ndarray) -> Distribution:
+        return self.draw.payload.recipe.assemble(
             each[points] if np.ndim(each) else each for each in self.given
         )
-        return law.ppf(special.ndtr(scores))
 
-    def at(self, roots: Sequence[Expression], points: np.ndarray, scores: np.ndarray, held: Any = 0.0) -> Any:
-        """With a first axis over the roots. Points and scores broadcast."""
+    def drawn(self, points: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        law = self.law(points)
+        if law.shape or scores.size < _MANY_SCORES:
+            return law.ppf(special.ndtr(scores))
+        distinct = np.unique(scores)  # Most pieces are the same at every point, and a quantile can be slow.
+        return law.ppf(special.ndtr(distinct))[distinct.searchsorted(scores)]
+
+    def at(self, roots: Sequence[Expression], points: np.ndarray, drawn: np.ndarray, held: Any = 0.0) -> Any:
+        """With a first axis over the roots. The points and the values of the draw broadcast."""
         values = {**self.constants, **{name: each[points] for name, each in self.known.items()}}
-        values[self.draw.payload] = self.drawn(points, scores)
+        values[self.draw.payload] = drawn
         for draw in self.later:
             law = draw.payload.recipe.assemble(iter(graph.evaluate(draw.arguments, values)))
             values[draw.payload] = law.ppf(special.ndtr(held))
-        shape = np.broadcast_shapes(points.shape, scores.shape, np.shape(held))
+        shape = np.broadcast_shapes(points.shape, drawn.shape, np.shape(held))
         return np.array([np.broadcast_to(each, shape) for each in graph.evaluate(roots, values)], float)
 
 
@@ -182,39 +191,38 @@ def _thresholds(view: _View, signs: Sequence[Expression], count: int, held: np.n
     if not signs:
         return np.empty(0), np.empty(0, int)
     firsts, kinds = view.alike(signs, count)
-    scores, found = _bisected(view, signs, np.repeat(firsts, len(held)), np.tile(held, len(firsts)))
+    scores, found = _changes(view, signs, np.repeat(firsts, len(held)), np.tile(held, len(firsts)))
     table = sparse.csr_array((scores, (found // len(held), np.arange(len(found)))), (len(firsts), len(found)))
     table = table[kinds]
     return table.data, np.repeat(np.arange(count), np.diff(table.indptr))
 
 
-def _bisected(view: _View, signs: Sequence[Expression], points: np.ndarray, held: np.ndarray) -> Cuts:
-    """The changes, and the position of each one's point. A bracket that holds several splits in two."""
-    knots = _knots(_SCAN_SPACING, len(points))
-    scan = view.at(signs, points[:, None], knots, held[:, None])
-    rows, places = np.nonzero(_differ(scan[..., :-1], scan[..., 1:]))
-    lows, width = knots[places], knots[1] - knots[0]
-    below, above = scan[:, rows, places], scan[:, rows, places + 1]
-    for _ in range(view.bisections if len(rows) else 0):
-        width /= 2
-        middle = view.at(signs, points[rows], lows + width, held[rows])
-        below, above = np.hstack([below, middle]), np.hstack([middle, above])
-        kept = _differ(below, above)
-        rows, lows = np.tile(rows, 2)[kept], np.append(lows, lows + width)[kept]
-        below, above = below[:, kept], above[:, kept]
-        require_room(3 * len(rows))
-    return lows + width / 2, rows
+def _changes(view: _View, signs: Sequence[Expression], points: np.ndarray, held: np.ndarray) -> Cuts:
+    """Their scores, and the position of each one's point. A bracket that holds several splits up."""
+    rows, knots = np.arange(len(points)), _knots(_SCAN_SPACING, len(points))
+    probes = np.broadcast_to(view.drawn(points[:, None], knots), (len(points), len(knots)))
+    for _ in range(1 + view.rounds):
+        scan = view.at(signs, points[rows, None], probes, held[rows, None])
+        found, places = np.nonzero(_differ(scan[..., :-1], scan[..., 1:]))
+        if not len(found):
+            return np.empty(0), found
+        require_room(3 * len(found))
+        rows, lows, highs = rows[found], probes[found, places], probes[found, places + 1]
+        probes = np.linspace(lows, highs, _SECTIONS + 1, axis=1)
+    scores = special.ndtri(view.law(points[rows]).cdf((lows + highs) / 2))
+    return np.clip(scores, -_FARTHEST_SCORE, _FARTHEST_SCORE), rows
 
 
 def _at_nodes(view: _View, placed: Expression, nodes: np.ndarray, cuts: Sequence[Cuts]) -> Cuts:
     """Where, between these cuts, the result passes a node, unless later draws will blur it anyway."""
     lows, highs, points = _pieces(cuts)
     ends = lows + np.array([[1e-9], [1 - 1e-9]]) * (highs - lows)
-    values = view.at([placed], points, ends)[0]
+    drawn = view.drawn(points, ends)
+    values = view.at([placed], points, drawn)[0]
     ranks = np.searchsorted(nodes, values)
     passed = np.abs(ranks[1] - ranks[0]) * np.isfinite(values[0] + values[1])
     if view.later:
-        passed *= (values == view.at([placed], points, ends, held=1.0)[0]).all(axis=0)
+        passed *= (values == view.at([placed], points, drawn, held=1.0)[0]).all(axis=0)
     require_room(3 * passed.sum())
     pieces = np.repeat(np.arange(len(passed)), passed)
     offsets = np.arange(len(pieces)) - (np.cumsum(passed) - passed)[pieces]
@@ -237,7 +245,7 @@ def _quadrature(view: _View, cuts: Sequence[Cuts], size: int) -> tuple[np.ndarra
     lows, highs, points = _pieces(cuts)
     side = np.where(lows > 0, -1.0, 1.0)  # A small chance in the upper tail keeps its digits.
     chances = np.abs(special.ndtr(side * highs) - special.ndtr(side * lows))
-    places, shares = special.roots_legendre(size)
+    places, shares = _gauss_rule(size)
     inner = lows + (places[:, None] + 1) / 2 * (highs - lows)
     weights = shares[:, None] * np.exp(-(inner**2) / 2)
     weights *= chances / weights.sum(axis=0)

@@ -26,17 +26,20 @@ def refine(
     beyond: Callable[[Answer, Answer, float], Answer],
     distance: Callable[[Answer, Answer], float],
     order: int,
+    is_delicate: Callable[[Answer], bool] = lambda _: False,
 ) -> tuple[Answer, float]:
     """The best answer, and an estimate of its error.
 
     `solve` gives the answer at a level and its number of sites, and `beyond(fine, coarse, weight)` is
-    fine + weight * (fine - coarse). The error is expected to shrink with this `order`.
+    fine + weight * (fine - coarse). The error is expected to shrink with this `order`. For an answer that
+    `is_delicate`, two solutions that agree are not taken as proof.
     """
     levels, tolerance = domain.levels, domain.request.tolerance
     coarse, sites = solve(levels[0])
     best, error, change = coarse, 0.0, np.inf
     for rung, level in enumerate(levels[1:]):
-        if rung and (error <= 0.8 * tolerance or not domain.affords(level, sites)):
+        is_done = error <= 0.8 * tolerance and not (rung == 1 and is_delicate(best))
+        if rung and (is_done or not domain.affords(level, sites)):
             break
         try:
             fine, sites = solve(level)

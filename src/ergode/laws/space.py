@@ -10,6 +10,7 @@ import numpy as np
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression
+from ergode.engine.functions import any_of
 from ergode.laws.axes import Axis
 from ergode.laws.landing import outcomes_of
 from ergode.laws.model import Model, Move
@@ -82,8 +83,10 @@ class Space:
 
     def ends_flow(self, points: Mapping[str, np.ndarray], time: float) -> np.ndarray:
         """Whether an exit holds at each point, or an event is due."""
-        (due,) = graph.evaluate([self.model.crossing], {**self.model.system.values(time), **points})
-        return (self.exit_at(points, time) >= 0) | due
+        (ends,) = graph.evaluate(
+            [any_of([*self.model.exits, self.model.crossing])], {**self.model.system.values(time), **points}
+        )
+        return ends | np.zeros(np.broadcast_shapes(*(each.shape for each in points.values())), bool)
 
     def landings(self, move: Move, sources: np.ndarray, time: float, resolution: float) -> Landings:
         model, points = self.model, self.points(sources)

@@ -138,7 +138,7 @@ class Span:
 
     @property
     def spread(self) -> float:
-        """How many times further the ends have been moved out than they first were; infinite if they must stop."""
+        """How many times further out the ends are than they first were, or infinity if they must stop."""
         if any(self._widenings) and self.length > self._landmarks.horizon:
             return np.inf
         return self._extent / self._first_extent if self._first_extent else 1.0

@@ -16,7 +16,7 @@ import numpy as np
 from ergode.laws.exponential import Stretch
 from ergode.laws.generator import Generator
 from ergode.laws.operator import Operator
-from ergode.laws.windows import window
+from ergode.laws.windows import Window, window
 
 _DIAGONAL = 1 / 4
 _STAGES = (
@@ -29,6 +29,7 @@ _STAGES = (
 _ERROR = np.array([*_STAGES[-1], _DIAGONAL]) - np.array([59 / 48, -17 / 96, 225 / 32, -85 / 12, 0])
 _ROWS = [np.array(row) for row in _STAGES]
 _FRACTIONS = np.array([sum(row) + _DIAGONAL for row in _STAGES])
+_LEGS = np.array([1 / 8, 1 / 2])
 _STEPS_TO_WINDOW, _MOST_GOALS = 3, 256
 _ONE_AT_A_TIME = threading.Lock()
 _PRODUCTS_TO_JUMP, _USUAL_STEPS = 4, 30
@@ -46,38 +47,42 @@ def step_through(
         room = times[-1] - now
         most = min(room, 2 * length)
         lengths = min(_STEPS_TO_WINDOW * min(step, resolving), most), most
-        at, length, longest = window(generator, now, lengths, resolving, tolerance / 10)
+        rates, length, longest = window(generator, now, lengths, resolving, tolerance / 10)
         end = times[-1] if length >= room else now + length
-        goals, first = np.append(times[(times > now) & (times < end)], end), at(now + length / 2)
+        goals, first = np.append(times[(times > now) & (times < end)], end), rates.at(now + length / 2)
         products = _PRODUCTS_TO_JUMP * first.fastest * length
-        if (
-            first.is_banded
-            or products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.factoring_cost
-        ):
-            for stretch in (_banded if first.is_banded else _explicit)(
-                at, law, now, goals, tolerance, longest
-            ):
-                yield stretch
-            law = stretch.last
+        is_brief = products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.factoring_cost
+        if first.is_banded or is_brief:
+            # Where the sites may prove too few, short legs waste little beyond that moment.
+            legs = now + (end - now) * _LEGS if len(generator.rim) else np.empty(0)
+            for leg in np.append(legs[(legs > now) & (legs < end)], end):
+                stops = np.append(goals[(goals > now) & (goals < leg)], leg)
+                for stretch in (_banded if first.is_banded else _explicit)(
+                    rates, law, now, stops, tolerance, longest
+                ):
+                    yield stretch
+                law, now = stretch.last, leg
         else:
-            law, step = yield from _implicit(at, law, now, goals, tolerance, longest, min(step, longest))
+            law, step = yield from _implicit(
+                rates.at, law, now, goals, tolerance, longest, min(step, longest)
+            )
         now = end
 
 
 def _banded(
-    at: Operators, law: np.ndarray, now: float, goals: np.ndarray, tolerance: float, longest: float
+    rates: Window, law: np.ndarray, now: float, goals: np.ndarray, tolerance: float, longest: float
 ) -> Iterator[Stretch]:
     from scipy.integrate import odeint  # Slow to import.
 
-    last, first = np.nextafter(goals[-1], 0), at(now)
+    last, first = np.nextafter(goals[-1], 0), rates.at(now)
     band = len(first.bands(1.0, first.exits)) // 3
 
     def rise(law: np.ndarray, wait: float) -> np.ndarray:
-        return at(min(now + wait, last)).rise(law)
+        return rates.rise(now + wait if now + wait < last else last, law)
 
     def slopes(_: np.ndarray, wait: float) -> np.ndarray:
         """Nothing depends on the sinks, so Newton's method settles without their rows."""
-        operator = at(min(now + wait, last))
+        operator = rates.at(min(now + wait, last))
         return np.hstack(
             [operator.bands(1.0, -operator.exits)[band:], np.zeros((2 * band + 1, operator.sinks))]
         )
@@ -108,14 +113,14 @@ def _banded(
 
 
 def _explicit(
-    at: Operators, law: np.ndarray, now: float, goals: np.ndarray, tolerance: float, longest: float
+    rates: Window, law: np.ndarray, now: float, goals: np.ndarray, tolerance: float, longest: float
 ) -> Iterator[Stretch]:
     from scipy.integrate import DOP853  # Slow to import.
 
     last = np.nextafter(goals[-1], 0)
 
     def rise(time: float, law: np.ndarray) -> np.ndarray:
-        return at(min(time, last)).rise(law)
+        return rates.rise(min(time, last), law)
 
     for goal in goals:
         solver = DOP853(

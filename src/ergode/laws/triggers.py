@@ -13,9 +13,7 @@ import numpy as np
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol, where
 from ergode.engine.functions import any_of
-from ergode.laws.axes import Axis
-
-_BISECTIONS = 14
+from ergode.laws.axes import Axis, narrowed
 
 Results = Mapping[str, Expression]
 
@@ -58,12 +56,14 @@ def on_boundary(
     for (name, axis), step in itertools.product(axes.items(), (-1, 1)):
         neighbours = axis.nodes.take(np.searchsorted(axis.nodes, points[name]) + step, mode="clip")
         is_first = ~is_beyond({**points, name: neighbours}) & ~is_moved
-        near = {other: values[is_first] for other, values in points.items()}
-        inside, outside = near[name], neighbours[is_first]
-        for _ in range(_BISECTIONS if len(inside) else 0):
-            middle = (inside + outside) / 2
-            holds = is_beyond({**near, name: middle})
-            inside, outside = np.where(holds, middle, inside), np.where(holds, outside, middle)
+        if not is_first.any():
+            continue
+        near = {other: values[is_first, None] for other, values in points.items()}
+        _, inside = narrowed(
+            lambda probes, name=name, near=near: is_beyond({**near, name: probes}),
+            neighbours[is_first],
+            near[name][:, 0],
+        )
         moved[name] = moved[name].copy()
         moved[name][is_first], is_moved = inside, is_moved | is_first
     return moved

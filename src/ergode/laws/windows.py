@@ -5,26 +5,34 @@ Building the rates costs far more than a step with them, so they are built at a 
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import chebyshev
 
 from ergode.engine import graph
 from ergode.laws.generator import Generator
-from ergode.laws.operator import Operator
+from ergode.laws.operator import MANY_LINKS, Operator
 
-_DEGREES = np.arange(16)
+_DEGREES = np.arange(16.0)
 _NODES = chebyshev.chebpts1(len(_DEGREES))
-_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, _DEGREES[-1]))
+_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, len(_DEGREES) - 1))
 _MOST_SAMPLED, _FEW_SAMPLED, _MOST_PROBES = 1000, 32, 2048
 _MOST_LINKS = 2_000_000
 _ROUNDING = 1e-12
 
 
+class Window(NamedTuple):
+    """The operator `at` a time, and the `rise` of a law then, which is its rate of change."""
+
+    at: Callable[[float], Operator]
+    rise: Callable[[float, np.ndarray], np.ndarray]
+
+
 def window(
     generator: Generator, now: float, lengths: tuple[float, float], resolving: float, tolerance: float
-) -> tuple[Callable[[float], Operator], float, float]:
-    """The operator at each time from now on, for how long it serves, and the longest step that it allows.
+) -> tuple[Window, float, float]:
+    """A window from now on, for how long it serves, and the longest step that it allows.
 
     `lengths` are the least that is worth building and the most. No feature is shorter than `resolving`.
     """
@@ -38,14 +46,15 @@ def window(
                 return found, length, length / 2
             break
         length /= 2
-    return generator.at, min(4 * shortest, longest), resolving
+    direct = Window(generator.at, lambda time, law: generator.at(time).rise(law))
+    return direct, min(4 * shortest, longest), resolving
 
 
 def _fits(generator: Generator, now: float, length: float, resolving: float, tolerance: float) -> bool:
     """Whether no short pulse hides between the nodes."""
     probes = np.linspace(-1, 1, int(length / resolving) + 2)[1:-1]
     table = _formulas(generator, now + length * (np.append(_NODES, probes) + 1) / 2, _FEW_SAMPLED)
-    fitted = chebyshev.chebvander(probes, _DEGREES[-1]) @ (_TO_SERIES @ table[: len(_NODES)])
+    fitted = chebyshev.chebvander(probes, len(_DEGREES) - 1) @ (_TO_SERIES @ table[: len(_NODES)])
     return bool(np.abs(fitted - table[len(_NODES) :]).max(initial=0.0) < 10 * tolerance)
 
 
@@ -62,12 +71,12 @@ def _formulas(generator: Generator, times: np.ndarray, states: int) -> np.ndarra
 
 def _interpolated(
     generator: Generator, times: np.ndarray, series: np.ndarray, now: float, length: float
-) -> Callable[[float], Operator] | None:
+) -> Window | None:
     """None if the links prove to differ between the times."""
     first, *others = (generator.assembled(time, keeps_zeros=True) for time in times)
     if not all(np.array_equal(first.targets, each.targets) for each in others):
         return None
-    table = _TO_SERIES @ np.array([np.append(each.rates, each.exits) for each in (first, *others)])
+    table = _TO_SERIES @ np.array([np.append(each.rates, -each.exits) for each in (first, *others)])
     shapes = np.eye(len(_DEGREES))
     if not generator.space.model.is_flowing:  # Rates of jumps mostly share one or two courses in time.
         shapes, sizes, _ = np.linalg.svd(series, full_matrices=False)
@@ -76,9 +85,18 @@ def _interpolated(
             shapes = np.eye(len(_DEGREES))
     table, count = shapes.T @ table, len(first.rates)
 
-    def at(time: float) -> Operator:
-        angle = math.acos(min(max(2 * (time - now) / length - 1, -1.0), 1.0))
-        blend = np.cos(angle * _DEGREES) @ shapes @ table
-        return first.with_rates(blend[:count], blend[count:])
+    sources, targets = (np.append(each, np.arange(first.size)) for each in (first.sources, first.targets))
 
-    return at
+    def blend(time: float) -> np.ndarray:
+        place = 2 * (time - now) / length - 1
+        angle = math.acos(place if -1 < place < 1 else math.copysign(1, place))
+        return np.cos(angle * _DEGREES).dot(shapes).dot(table)
+
+    def at(time: float) -> Operator:
+        found = blend(time)
+        return first.with_rates(found[:count], -found[count:])
+
+    def rise(time: float, law: np.ndarray) -> np.ndarray:
+        return np.bincount(targets, blend(time) * law[sources], len(law))
+
+    return Window(at, rise if count < MANY_LINKS else lambda time, law: at(time).rise(law))
