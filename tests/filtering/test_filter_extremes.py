@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 import ergode as eg
 from ergode.engine.runner import Runner
@@ -251,3 +252,19 @@ def test_a_path_that_skips_steps_keeps_its_rows_and_can_be_continued():
     assert model.smooth(path)["time"].equals(path["time"])
     with pytest.raises(ValueError, match="skip steps"):
         eg.StateSpace(hidden, {"y": "Normal(x, 1)"}, reset="x").filter(path)
+
+
+@pytest.mark.parametrize("rate", [2.0, "Uniform(0.1, 3)"])
+def test_steps_follow_a_noiseless_variable_as_closely_as_the_data_do(rate):
+    """On a logarithmic scale, a decay is seen long after it has become negligible beside its start."""
+    times, sd = np.arange(1, 21) / 2, 0.02
+    state, drift = {"n": 1.0, "r": rate, "x": eg.Normal(0, sd)}, {"n": "-r*n*(1 + n)", "x": "-x/2"}
+    hidden = eg.Process(state, drift=drift, noise={"x": sd})
+    model = eg.StateSpace(hidden, {"y": f"Normal(log(abs(n)) + x, {sd})"})
+    errors = stats.multivariate_normal(cov=sd**2 * (np.exp(-abs(times - times[:, None]) / 2) + np.eye(20)))
+    y = pd.Series(errors.rvs(random_state=0) - np.log(2 * np.exp(2 * times) - 1), times)
+    rates = np.full((1, 1), rate) if rate == 2 else np.linspace(0.1, 3, 10_000)[:, None]
+    exact = np.log(np.mean(errors.pdf(y.values + np.log(2 * np.exp(rates * times) - 1))))
+    assert model.log_likelihood(y, rng=1) == pytest.approx(exact, abs=1)
+    if rate == 2:
+        assert model.log_likelihood(y, rng=1, dt=0.1, scheme="weak2") < exact - 5

@@ -51,7 +51,8 @@ def test_the_filter_converges_to_kalman():
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_offspring_are_as_expected_and_the_likelihood_is_unbiased(scheme):
     weights, key = np.array([0.5, 0.3, 0.2, 0]), key_from(1)
-    counts = np.array([np.bincount(resample(weights, scheme, key, at), minlength=4) for at in range(4000)])
+    drawn = (resample(weights, key, at, SCHEMES.index(scheme)) for at in range(4000))
+    counts = np.array([np.bincount(each, minlength=4) for each in drawn])
     assert (abs(counts.mean(axis=0) - [2, 1.2, 0.8, 0]) <= 4 * stats.sem(counts)).all()
     assert (counts[:, 0].var() > 0.5) == (scheme == "multinomial")
     with warnings.catch_warnings(action="ignore", category=eg.AccuracyWarning):  # So few may collapse.

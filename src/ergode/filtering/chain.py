@@ -186,11 +186,12 @@ class HiddenChain:
             with contextlib.suppress(Fault):
                 table, peaks, sums = self._table(), np.empty(len(self.rows)), np.empty(len(self.rows))
                 advance = self._recursion(self._matrix, table, table, sums, 1)
-                # The others work ahead of this thread, which is the bottleneck and must keep its core.
+                # The others work ahead of this thread, which must keep its core.
                 others = replace(self, runner=replace(self.runner, threads=max(self.runner.workers - 1, 1)))
                 for first, last in others._fill(table, peaks):
                     advance(first, last)
-                return Posterior(np.add(peaks, np.log(sums, out=sums), out=peaks), table)
+                    peaks[first:last] += np.log(sums[first:last])
+                return Posterior(peaks, table)
         logs = self.log_densities().T.copy()
         terms = chain_logs.forward(self.transitions, logs)
         return Posterior(terms, np.exp(logs, out=logs).T)

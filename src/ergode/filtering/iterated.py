@@ -34,6 +34,6 @@ def iterate(
         run = ParticleFilter(hidden, rows, own, swarm)
         run.run()
         if np.isfinite(run.terms[-1]):
-            chosen = resample(run.weights, "systematic", key_for(run.keys, RESAMPLE), -1)
+            chosen = resample(run.weights, key_for(run.keys, RESAMPLE), -1)
             swarm = {name: run.particles[name][chosen] for name in ranges}
     return {name: float(np.median(values)) for name, values in swarm.items()}

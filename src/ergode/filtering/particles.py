@@ -13,6 +13,7 @@ from ergode.errors import SimulationError
 from ergode.filtering import loop
 from ergode.filtering.loop import COUNT, FIRST, PADDING, PLACE, ROW, SEGMENT, SLOTS, STOPS, STREAM, WORKER
 from ergode.filtering.observations import RENEW, RESAMPLE, Hidden, Rows, all_keys, key_for
+from ergode.filtering.plans import sharpened
 from ergode.filtering.renewal import MOST_THINNING, Renewal
 from ergode.filtering.resampling import SCHEMES
 from ergode.filtering.stages import Guide, Stages, summing
@@ -80,8 +81,7 @@ class ParticleFilter:
             (system.discrete, moving, settings.known, *((*place, id(each)) for *place, each in proposals)),
             lambda: Stages(system, hidden.observations, hidden.parameters, moving, settings.known, guide),
         )
-        self._interpreted, self.plan = stages.is_interpreted, self._plan()
-        self.keys = all_keys(settings.seed)
+        self.plan, self.keys = self._plan(), all_keys(settings.seed)
         self.renewal = Renewal(hidden, stages.form.cells, key_for(self.keys, RENEW))
         self._allocate()
         for name, value in {**system.start, **(given or {})}.items():
@@ -113,11 +113,11 @@ class ParticleFilter:
                 return replace(like, runs=[replace(other, system=run.system, schedule=run.schedule)])
         plan = planned(settings.dt, settings.scheme)
         if self.stages.moving and METHODS[plan.method].obstacle(self.stages.form):
-            return planned(settings.dt, "euler")
-        return plan
+            plan = planned(settings.dt, "euler")
+        return sharpened(plan, self.stages.own_form, self.hidden, rows, settings.runner)
 
     def _block(self) -> int:
-        if self._interpreted:
+        if self.stages.is_interpreted:
             return INTERPRETED_LANES
         even = self.settings.particles // (8 * PADDING) * PADDING
         return _BLOCK if self.stages.is_discrete else min(max(even, _SMALLEST_BLOCK_OF_PATHS), _BLOCK)
@@ -126,7 +126,7 @@ class ParticleFilter:
         count, rows, form, block = self.settings.particles, len(self.rows), self.stages.form, self._block()
         quantities, blocks = len(self.stages.quantities), -(-count // block)
         require_memory(8.0 * count * (2 * quantities + 4), "Use fewer particles.")
-        workers = 1 if self._interpreted else min(self.settings.runner.workers, blocks)
+        workers = 1 if self.stages.is_interpreted else min(self.settings.runner.workers, blocks)
         self._reset = np.array([name in self.hidden.reset for name in form.cells])
         self.swarm = loop.new_swarm(count, quantities, self._reset, block)
         self.terms, self.ess = np.full(rows, np.nan), np.full(rows, np.nan)
@@ -143,7 +143,7 @@ class ParticleFilter:
 
     def _describe_calls(self) -> list[Call | None]:
         stages, swarm, jitter = self.stages, self.swarm, self.settings.jitter
-        lanes = min(swarm.block, self.settings.particles) if self._interpreted else SLOTS
+        lanes = min(swarm.block, self.settings.particles) if stages.is_interpreted else SLOTS
         arguments = {
             **self.hidden.system.buffers,
             **self.hidden.parameters.buffers,
@@ -274,7 +274,7 @@ class ParticleFilter:
             loop.work(worker, *given, cancel_flag(), yield_address())
 
         steps = settings.particles * (self.rows.edges[last] - self.rows.edges[kept_from])
-        is_brief = self.plan is None and steps < _STEPS_WORTH_A_THREAD and not self._interpreted
+        is_brief = self.plan is None and steps < _STEPS_WORTH_A_THREAD and not self.stages.is_interpreted
         if is_brief and len(room.frames) == 1:
             take_part(0, 1)
         else:  # On other threads, so that this one can answer Ctrl-C.

@@ -52,6 +52,13 @@ def noisy(equations: Equations) -> list[str]:
     return [*equations.noise.factors, *drawn, *(name for jump in equations.jumps for name in jump.change)]
 
 
+def noiseless(hidden: Hidden) -> set[str]:
+    """The variables that change, but that no noise reaches."""
+    equations = hidden.system.equations
+    inputs = cached(equations.cache, _inputs, lambda: _inputs(equations))
+    return inputs.keys() - _reached(noisy(equations), inputs)
+
+
 def _unreached(equations: Equations) -> dict[str, bool]:
     """The variables that are random only by way of the start, and whether each is constant."""
     inputs = _inputs(equations)

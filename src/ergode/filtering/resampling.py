@@ -17,17 +17,12 @@ SYSTEMATIC, STRATIFIED, RESIDUAL, MULTINOMIAL = range(4)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def resample(weights: np.ndarray, scheme: str, key: np.ndarray, index: int) -> np.ndarray:
+def resample(weights: np.ndarray, key: np.ndarray, index: int, scheme: int = SYSTEMATIC) -> np.ndarray:
     """Ancestors in rising order, from weights in any scale and the random stream of this key and index."""
     count = len(weights)
-    ancestors, scales, offsets = (
-        np.empty(count, np.int32),
-        np.array([count / weights.sum()]),
-        np.array([0.0, count]),
-    )
-    resample_block(
-        SCHEMES.index(scheme), key, index, weights, scales, offsets, 0, count, ancestors, np.empty(count)
-    )
+    scales, offsets = np.array([count / weights.sum()]), np.array([0.0, count])
+    ancestors = np.empty(count, np.int32)
+    resample_block(scheme, key, index, weights, scales, offsets, 0, count, ancestors, np.empty(count))
     return ancestors
 
 

@@ -38,9 +38,7 @@ class History(NamedTuple):
 def smooth(run: ParticleFilter, record: Record) -> History:
     """By the best method for the model. Each yields the weights of one row, from the last back."""
     equations, weights = run.hidden.system.equations, np.empty_like(record.weights)
-    if run.settings.threshold == 0 and not noisy(
-        equations
-    ):  # Each particle is a whole path, so any lag serves.
+    if run.settings.threshold == 0 and not noisy(equations):  # Each particle is a whole path.
         return History("adaptive lag", record.values, np.broadcast_to(record.weights[-1], weights.shape))
     walled = any(walls.confines for walls in equations.walls.values())
     names = [name for name in equations.names if name not in run.settings.known]
@@ -64,7 +62,7 @@ def smooth_given_constants(finished: ParticleFilter) -> History:
     """
     names, settings, key = finished.renewal.names, finished.settings, key_for(finished.keys, BACKWARD)
     cloud = np.array([finished.particles[name] for name in names])
-    points, shares = representatives(cloud.take(resample(finished.weights, "systematic", key, 0), axis=1))
+    points, shares = representatives(cloud.take(resample(finished.weights, key, 0), axis=1))
     parts = []
     for number, (point, share) in enumerate(zip(points.T, shares, strict=True), start=1):
         count = max(round(share * settings.particles), min(_FEWEST_IN_A_PART, settings.particles))
@@ -123,12 +121,12 @@ def _sample_backward(run: ParticleFilter, record: Record, density: Expression) -
     )
     key = key_for(run.keys, BACKWARD)
     yield record.weights[-1]
-    chosen = resample(record.weights[-1], "systematic", key, -rows)
+    chosen = resample(record.weights[-1], key, -rows)
     arguments = {**run.hidden.parameters.buffers, "keys": run.keys, "count": count, "chosen": chosen}
     for row in range(rows - 2, -1, -1):
         arguments |= {"earlier": record.values[row], "later": record.values[row + 1], "stream": row << 32}
         arguments |= {"ancestors": record.ancestors[row + 1], "time": run.rows.times[row]}
-        kernel.launch(arguments | {"pool": resample(record.weights[row], "systematic", key, -row - 1)}, count)
+        kernel.launch(arguments | {"pool": resample(record.weights[row], key, -row - 1)}, count)
         yield np.bincount(chosen, minlength=count) / count
 
 

@@ -18,6 +18,7 @@ from ergode.distributions.continuous import FromNormal
 from ergode.engine import graph
 from ergode.engine.expression import FLOAT, INT, Expression, cast, element, symbol, where
 from ergode.engine.functions import (
+    ROUNDER,
     any_of,
     exp,
     from_bits,
@@ -34,7 +35,7 @@ from ergode.engine.functions import (
 from ergode.engine.kernel import INTERPRETED_LANES, Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, fail, masked, span, when
 from ergode.engine.streams import EarlyNormals, Stream
-from ergode.engine.vector_math.parts import FRACTION_BITS, ROUNDER
+from ergode.engine.vector_math.parts import FRACTION_BITS
 from ergode.errors import ModelError
 from ergode.filtering import structure
 from ergode.filtering.loop import PADDING, SLOTS

@@ -10,7 +10,7 @@ import numpy as np
 from ergode.distributions import Normal, distribution_of
 from ergode.distributions.special import LOG_ROOT_TWO_PI
 from ergode.engine import graph
-from ergode.engine.expression import FLOAT, Expression, cast, where
+from ergode.engine.expression import INT, Expression, cast, where
 from ergode.engine.functions import exp, isnan, log, multiply_add, total
 from ergode.engine.lanes import Variable
 from ergode.formulas.examples import has_draws
@@ -26,6 +26,9 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "divide": operator.truediv,
     "negative": operator.neg,
     "exp": np.exp,
+    "sqrt": np.sqrt,
+    "less_equal": operator.le,
+    "where": lambda *given: np.where(*given)[()],
 }
 
 
@@ -38,7 +41,7 @@ class Prepared:
         self._known = [np.float64(each.payload) if each.is_constant else None for each in nodes]
         self._symbols = [(places[each], each.payload) for each in nodes if each.operation == "symbol"]
         computed = [each for each in nodes if each.arguments]
-        self._is_plain = all(each.operation in _OPERATORS and each.kind is FLOAT for each in computed)
+        self._is_plain = all(each.operation in _OPERATORS and each.kind is not INT for each in computed)
         self._steps = [
             (places[each], _OPERATORS[each.operation], [places[argument] for argument in each.arguments])
             for each in computed * self._is_plain

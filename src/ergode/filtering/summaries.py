@@ -32,7 +32,8 @@ def filtered(run: ParticleFilter, levels: np.ndarray) -> Summary:
     quantiles = np.full((*run.moments.shape[1:], len(levels)), np.nan)
     if not len(levels):
         run.run()
-    for first, values, weights in run.batches() if len(levels) else ():
+        return Summary(run.moments[0], run.moments[1], quantiles)
+    for first, values, weights in run.batches():
         quantiles[:, first : first + len(values)] = weighted_quantiles(
             values, weights, levels, run.settings.runner
         )
