@@ -58,7 +58,7 @@ def test_a_square_root_with_jumps():
     x, params = np.array(x[::100]), {"k": 1.5, "level": 0.2, "s": 1.0, "rate": 0.5}
     jumps = [eg.Jump("rate", {"x": "Exponential(2)"})]
     model = eg.Process({"x": 0.2}, params, {"x": "k*(level - x)"}, {"x": "s*sqrt(x)"}, jumps=jumps)
-    fit = model.fit(pd.Series(x, np.arange(len(x)) * GAP), ["k", "level", "s"], rng=1)
+    fit = model.fit(pd.Series(x, np.arange(len(x)) * GAP), rng=1)
     assert_at_the_peak(fit, functools.partial(jumping_log_likelihood, x))
 
 
@@ -92,13 +92,17 @@ def volatile_log_likelihood(x, y, k, level, s):
     return np.log(np.trapezoid(transform * np.cos(waves * np.diff(y)[:, None]), waves) / np.pi).sum()
 
 
-def test_a_price_whose_variance_touches_zero():
-    noise = {"x": "s*sqrt(x)", "y": "sqrt(x)"}
-    model = eg.Process({"y": 0.0, "x": 0.4}, PARAMS | {"level": 0.4}, {"x": "k*(level - x)"}, noise)
-    fine = PLAIN.with_params(level=0.4).simulate(np.arange(5001) * GAP / 50, rng=0)["x"].values[0]
+@pytest.mark.parametrize("level", [0.4, 0.1])
+def test_a_price_whose_variance_touches_zero(level):
+    """The price's noise is in part that of x, which the change of x gives away."""
+    drift, noise = {"x": "k*(level - x)", "y": "k*(x - level)/2"}, {"x": "s*sqrt(x)"}
+    noise["y"] = "sqrt(x*(1 + s^2/4))"
+    ties = {("x", "y"): "-s/sqrt(4 + s^2)"}
+    model = eg.Process({"y": 0.0, "x": 0.4}, PARAMS | {"level": level}, drift, noise, correlation=ties)
+    fine = PLAIN.with_params(level=level).simulate(np.arange(5001) * GAP / 50, rng=0)["x"].values[0]
     moves = np.random.default_rng(0).normal(0, np.sqrt((fine[1:] + fine[:-1]) * GAP / 100))
     x, y = fine[::50], np.append(0, moves.cumsum())[::50]
-    fit = model.fit(pd.DataFrame({"x": x, "y": y}, np.arange(101) * GAP), rng=1)
+    fit = model.fit(pd.DataFrame({"x": x, "y": y - x / 2}, np.arange(101) * GAP), rng=1)
     assert_at_the_peak(fit, functools.partial(volatile_log_likelihood, x, y))
 
 

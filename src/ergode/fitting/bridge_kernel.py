@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ergode.distributions import distribution_of
+from ergode.distributions import Normal, distribution_of
 from ergode.engine import graph
 from ergode.engine.calculus import derivative, derivatives
 from ergode.engine.expression import INT, Expression, cast, element, symbol, where
@@ -42,8 +42,12 @@ class _Sizes:
         drawn, densities = {}, []
         for draw, score in zip(draws, self.scores, strict=True):
             law = distribution_of(draw)
-            softness = sqrt(law.var()) / 2
-            value = plain = law.mean() + 2 * softness * symbol(score)
+            # Sizes are proposed by normal scores, which would seldom reach into a heavier tail.
+            is_open = any(
+                cast(end).equals(side * math.inf) for end, side in zip(law.support(), (-1, 1), strict=True)
+            )
+            softness, widening = sqrt(law.var()) / 2, 2 if is_open and not isinstance(law, Normal) else 1
+            value = plain = law.mean() + 2 * widening * softness * symbol(score)
             for end, side in zip(law.support(), (1, -1), strict=True):
                 if not cast(end).equals(-side * math.inf):
                     value += side * softness * _softplus(side * (clip(end, -_HUGE, _HUGE) - plain) / softness)
@@ -54,7 +58,7 @@ class _Sizes:
         self.slopes = [derivatives(self.changes, {score: 1.0}) for score in self.scores]
 
 
-class _Passenger:
+class Passenger:
     """Given the others, it changes by `slopes` times their changes, plus a drift and a noise of its own.
 
     The `trend` is for slopes that are taken halfway along a step.
@@ -290,7 +294,7 @@ class BridgeKernel:
 
     def __init__(self, part: Part, parameters: Parameters, own_buffers: Sequence[str] = ()) -> None:
         """`own_buffers` are symbols that have a value for each move."""
-        self.passenger, part = _Passenger(part) if part.has_passenger else None, part.steered
+        self.passenger, part = Passenger(part) if part.has_passenger else None, part.steered
         self.part, self.parameters, self.sizes = part, parameters, [_Sizes(leap) for leap in part.jumps]
         self.is_smooth = is_smooth(part.drift, part)
         self._own_buffers = own_buffers

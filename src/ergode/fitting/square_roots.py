@@ -2,12 +2,13 @@
 
 Steps converge too slowly there for refinement to notice. But under a noise sqrt(x), with all else held still,
 x is a Cox-Ingersoll-Ross process. The same bridges on the same random numbers make nearly the same error in
-its density, which is known, so that error can be taken out.
+its density, which is known, so that error can be taken out. So is that of a passenger which it alone carries.
 """
 
 import copy
 import functools
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from ergode.engine.calculus import derivative
 from ergode.engine.expression import Expression, cast, symbol
 from ergode.engine.functions import log
 from ergode.engine.kernel import Kernel
-from ergode.fitting.bridge_kernel import BridgeKernel
+from ergode.fitting.bridge_kernel import BridgeKernel, Passenger
 from ergode.fitting.bridges import Bridges, Term
 from ergode.fitting.coordinates import flattened, placed
 from ergode.fitting.transitions import Moves, Part, Setting
@@ -30,10 +31,17 @@ from ergode.formulas.parameters import Parameters
 _NEAR, _HIGHEST_ORDER = 2.5, 4.0
 # Bridges fail if the size of the noise changes by this many times itself over one sd of a move.
 _STEEP = 2.0
+# The coefficients of the held process, and then the level and the slope of a passenger's drift and variance.
+_HELD = [f"held {name}" for name in ("level", "slope", "variance", "trend", "tilt", "floor", "spread")]
+# A hyperbola for Fourier's inversion, along which the integrand dies away instead of oscillating.
+_CONTOUR_STEP, _CONTOUR_NODES, _CONTOUR_ANGLE = 0.125, 64, math.pi / 8
 
 
-def _held_symbols(width: int) -> list[str]:
-    return ["held level", "held slope", "held variance", *(f"held mix {axis}" for axis in range(width))]
+def _held_symbols(width: int, rides: bool) -> list[str]:
+    return [*_HELD[: None if rides else 3], *(f"held mix {axis}" for axis in range(width))]
+
+
+_passenger_in = functools.lru_cache(maxsize=16)(Passenger)
 
 
 @functools.lru_cache(maxsize=16)
@@ -47,19 +55,21 @@ def _noise_of(part: Part, axis: int) -> list[Expression]:
 class _HeldKernel(BridgeKernel):
     """For a lone square root, whose noise is a mix of the normals that `width` variables would draw."""
 
-    def __init__(self, width: int) -> None:
-        (level, slope, variance), x = map(symbol, _held_symbols(0)), symbol("x")
-        part = Part(["x"], [level + slope * x], [[variance * x]], [], {})
-        super().__init__(flattened(part, {"x": cast(0.5)}, {}), Parameters({}), _held_symbols(width))
+    def __init__(self, width: int, rides: bool) -> None:
+        (level, slope, variance, trend, tilt, floor, spread), x = map(symbol, _HELD), symbol("x")
+        covariance = [[variance * x, cast(0.0)], [cast(0.0), floor + spread * x]]
+        both = Part(["x", "y"], [level + slope * x, trend + tilt * x], covariance, [], {})
+        both, self._width = replace(flattened(both, {"x": cast(0.5)}, {}), has_passenger=True), width
+        super().__init__(both if rides else both.steered, Parameters({}), _held_symbols(width, rides))
 
     def normals(self, size: int) -> list[Vector]:
-        mix = list(self.by_move.values())[3:]
+        mix = [self.by_move[f"held mix {axis}"] for axis in range(self._width)]
         return [[dot(mix, each)] for each in super().normals(len(mix))]
 
 
 @functools.cache
-def _held_kernel(width: int) -> Kernel:
-    return Kernel(_HeldKernel(width))
+def _held_kernel(width: int, rides: bool) -> Kernel:
+    return Kernel(_HeldKernel(width, rides))
 
 
 def _exact(start: np.ndarray, end: np.ndarray, length: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
@@ -69,6 +79,35 @@ def _exact(start: np.ndarray, end: np.ndarray, length: np.ndarray, *coefficients
     kept, reached = np.sqrt(start * np.exp(slope * length)), np.sqrt(end)
     bessel = special.ive(np.where(level > 0, order, -order), 2 * scale * kept * reached)
     return np.log(scale * reached * bessel) - scale * (kept - reached) ** 2 + order * np.log(reached / kept)
+
+
+def _exact_ride(ride: np.ndarray, start: np.ndarray, end: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """The log density of a passenger's change given the ends of x, or NaN where it is too small to resolve.
+
+    It is normal given the integral of x, whose Laplace transform is a ratio of two Bessel kernels.
+    """
+    length, level, slope, variance, trend, tilt, floor, spread = others
+    order = np.where(level > 0, 1, -1) * (2 * level / variance - 1)
+
+    def log_kernel(cost: Any) -> np.ndarray:
+        rate = np.sqrt(slope * slope + 2 * variance * cost + 1e-10 / length**2)
+        rest = -np.expm1(-rate * length)
+        log_scale = np.log(rate / rest) - rate * length / 2
+        argument = 4 / variance * np.sqrt(start * end) * np.exp(log_scale)
+        # Over the power, Bessel's function has no branches.
+        bessel = np.log(special.ive(order, argument)) + abs(argument.real) - order * np.log(argument)
+        return (order + 1) * log_scale + bessel - (start + end) * rate * (2 / rest - 1) / variance
+
+    area, miss = length * (start + end + variance * length * (order + 2) / 4) / 2, ride - trend * length
+    sd = np.sqrt(floor * length + area * (spread + (tilt * length) ** 2 * variance / 4))
+    nodes = (np.arange(_CONTOUR_NODES)[:, None] + 0.5) * _CONTOUR_STEP - 1j * _CONTOUR_ANGLE * np.sign(miss)
+    waves = np.sinh(nodes) / sd
+    logs = log_kernel(waves * (spread * waves / 2 - 1j * tilt)) - log_kernel(0.0)
+    terms = np.exp(logs - waves * (1j * miss + floor * length * waves / 2)) * np.cosh(nodes)
+    # Far out, the argument underflows along with the term.
+    terms = np.where(np.isnan(terms), 0.0, terms)
+    density = terms.real.sum(axis=0) * _CONTOUR_STEP / math.pi
+    return np.log(np.where(density > 1e-7 + 1e3 * abs(terms[-1]), density / sd, np.nan))
 
 
 def tops_of(part: Part, data: np.ndarray, setting: Setting) -> dict[str, float]:
@@ -124,6 +163,8 @@ class _Edge(NamedTuple):
 class CorrectedBridges(Bridges):
     def __init__(self, part: Part, moves: Moves, kernel: Kernel, setting: Setting, seed: int) -> None:
         super().__init__(part, moves, kernel, setting, seed)
+        # Whether the held process has the passenger too. That is too dear for the first search.
+        self._rides = False
         self._near = self._near_moves(setting)
 
     def _at_ends(self, moves: Moves, setting: Setting) -> dict[str, Any]:
@@ -142,7 +183,14 @@ class CorrectedBridges(Bridges):
         mix = [edge.side * each / np.sqrt(variance) for each in row] + [0.0] * (
             len(part.steered.names) - len(row)
         )
-        return np.array(np.broadcast_arrays(level, (drift - level) / far, variance, *mix))
+        held = [level, (drift - level) / far, variance]
+        if self._rides:
+            rates = _passenger_in(part).trend, _passenger_in(part).variance
+            for rate in graph.evaluate(rates, values | {part.names[axis]: points}):
+                near, further = rate + 0 * points
+                held += [near - 1e-7 * (further - near), (further - near) / far]
+            held[5] = held[5].clip(0)
+        return np.array(np.broadcast_arrays(*held, *mix))
 
     def _near_moves(self, setting: Setting) -> dict[_Edge, np.ndarray]:
         found, part, moves = {}, self._part, placed(self._part, self._moves, setting)[0]
@@ -160,17 +208,23 @@ class CorrectedBridges(Bridges):
 
     def _errors(self, edge: _Edge, moves: Moves, setting: Setting, batch: int) -> np.ndarray:
         """Of the log densities of some placed moves, by whole and by half steps."""
-        held, start, end = (
-            self._held(edge, moves, setting),
-            edge.squares(moves.start),
-            edge.squares(moves.end),
-        )
-        width = len(self._part.steered.names)
-        buffers, logs = dict(zip(_held_symbols(width), held, strict=True)), []
+        held, width = self._held(edge, moves, setting), len(self._part.steered.names)
+        start, end = edge.squares(moves.start), edge.squares(moves.end)
+        exact, ride = _exact(start, end, moves.length, *held[:3]), np.zeros(len(start))
+        if self._rides:
+            middle = {self._part.names[0]: (moves.start[0] + moves.end[0]) / 2}
+            (slope,) = graph.evaluate(
+                _passenger_in(self._part).slopes, self._at_ends(moves, setting) | middle
+            )
+            ride = moves.end[1] - moves.start[1] - slope * (moves.end[0] - moves.start[0])
+            exact += _exact_ride(ride, start, end, moves.length, *held[: len(_HELD)])
+        kernel, logs = _held_kernel(width, self._rides), []
+        buffers = dict(zip(_held_symbols(width, self._rides), held, strict=True))
         for image in (2, -2):
-            own = moves._replace(start=2 * np.sqrt(start) - 2, end=image * np.sqrt(end) - 2)
-            logs.append(self._launch(_held_kernel(width), Term((), ((1, 0),), own.rows, own), buffers, batch))
-        errors = np.logaddexp(*logs) - _exact(start, end, moves.length, *held[:3])
+            ends = np.array([[2 * np.sqrt(start) - 2, 0 * ride], [image * np.sqrt(end) - 2, ride]])
+            own = moves._replace(start=ends[0], end=ends[1])
+            logs.append(self._launch(kernel, Term((), ((1, 0),), own.rows, own), buffers, batch))
+        errors = np.logaddexp(*logs) - exact
         return np.where(np.isfinite(errors), errors, 0.0)
 
     def _weighed_terms(self, setting: Setting, batch: int) -> list[np.ndarray]:
@@ -189,6 +243,7 @@ class CorrectedBridges(Bridges):
     def refined(self, setting: Setting) -> Self | None:
         moved = copy.copy(self)
         moved._near = self._near_moves(setting)
+        moved._rides = self._part.has_passenger and len(self._part.names) == 2
         return super(CorrectedBridges, moved).refined(setting)
 
     def doubts(self, setting: Setting) -> list[str]:
@@ -206,9 +261,9 @@ class CorrectedBridges(Bridges):
         ]
 
     def _lingers(self, moves: Moves, setting: Setting) -> np.ndarray:
-        """Where an edge attracts. A passenger then favours other paths than those whose error is known."""
+        """Where an edge attracts. A passenger then favours other paths than those of x alone."""
         found = np.zeros(len(moves.rows), bool)
-        for edge, among in self._near.items() if self._part.has_passenger else ():
+        for edge, among in self._near.items() if self._part.has_passenger and not self._rides else ():
             level, _, variance, *_ = self._held(edge, moves.among(among), setting)
             found[among] |= level < variance / 4
         return found
