@@ -5,9 +5,10 @@ and still arrive do not count. Uniformization only adds positive numbers, so eve
 its precision.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -28,7 +29,15 @@ _WORK_PER_CHUNK = 3e6
 _MOST_OUTCOMES = 500
 # Below this, a search is cheap enough without a sketch.
 _WORK_WORTH_A_SKETCH = 2e6
-_WIDE_LANES = 32
+# Vectors of states are padded to a multiple of this, since masks are dear without AVX-512.
+_LANES = 16
+
+
+@contextlib.contextmanager
+def _padded(start: Any, stop: Expression) -> Iterator[Expression]:
+    """`across`, up to the next multiple of `_LANES`."""
+    with span(start, stop, _LANES) as first, across(0, _LANES) as lane:
+        yield lane + first
 
 
 def _describe_piece(move: Expression, piece: Expression, size: Expression) -> None:
@@ -45,20 +54,20 @@ def _describe_piece(move: Expression, piece: Expression, size: Expression) -> No
         piece + 1 == argument("pieces", INT),
     )
     here, there = Variable(padding, uniform=True), Variable(2 * padding + size, uniform=True)
-    count, log_weight = Variable(0.0, uniform=True), Variable(-jumps, uniform=True)
-    with across(0, size) as state:
+    count, log_weight, weight = (Variable(each, uniform=True) for each in (0.0, -jumps, exp(-jumps)))
+    with _padded(0, size) as state:
         laws[state + padding] = start = mixed[state + base]
-        mixed[state + base] = start * exp(-jumps)
+        mixed[state + base] = start * weight.value
 
     def goes_on() -> Expression:
         negligible = maximum(
             where(is_last, 1e-12 * minimum(mixed[base + lowest], mixed[base + highest]), 1e-25), 1e-290
         )
-        return (count.value < jumps) | (exp(log_weight.value) > negligible)
+        return (count.value < jumps) | (weight.value > negligible)
 
     with repeat(goes_on):
         source, sink = here.value, there.value
-        with across(0, size) as state:
+        with _padded(0, size) as state:
             chance = Variable(shares[state + kinds * size] * laws[state + source])
             with span(0, kinds) as kind:
                 before = laws[state + (source - element("offsets", move * kinds + kind, INT))]
@@ -67,9 +76,9 @@ def _describe_piece(move: Expression, piece: Expression, size: Expression) -> No
             laws[state + sink] = where(chance.value > 1e-290, chance.value, 0.0)
         count.value += 1
         log_weight.value += log(jumps / count.value)
-        here.value, there.value, weight = sink, source, Variable(exp(log_weight.value), uniform=True).value
-        with across(where(is_last, lowest, 0), where(is_last, highest + 1, size)) as state:
-            mixed[state + base] = multiply_add(weight, laws[state + sink], mixed[state + base])
+        here.value, there.value, weight.value = sink, source, exp(log_weight.value)
+        with _padded(where(is_last, lowest & -_LANES, 0), where(is_last, highest + 1, size)) as state:
+            mixed[state + base] = multiply_add(weight.value, laws[state + sink], mixed[state + base])
 
 
 def _describe_moves() -> None:
@@ -80,11 +89,11 @@ def _describe_moves() -> None:
         size, scale = element("edges", move + 1, INT) - base, 1 / element("fastest", move)
         with across(0, 2 * size + 3 * argument("padding", INT)) as place:
             Buffer("laws")[place] = 0.0
-        with across(0, size) as state:
+        with _padded(0, size) as state:
             Buffer("mixed")[state + base] = where(state == element("ends", 3 * move, INT), 1.0, 0.0)
         with span(0, argument("pieces", INT)) as piece:
             first = base + piece * (kinds + 1) * states
-            with across(0, size) as state:
+            with _padded(0, size) as state:
                 Buffer("shares")[state + kinds * size] = (
                     1 - Buffer("rates")[state + (first + kinds * states)] * scale
                 )
@@ -143,6 +152,10 @@ def _spanning(changes: np.ndarray, order: Sequence[int]) -> list[int]:
     return chosen
 
 
+def _middles(pieces: int) -> np.ndarray:
+    return (np.arange(pieces) + 0.5) / pieces
+
+
 class Counts(Route):
     """`level` widens the boxes, and shortens the pieces of time over which varying rates are held still."""
 
@@ -172,11 +185,13 @@ class Counts(Route):
             raise NoDensityError("too many jumps come between two rows to follow every way through them")
         self.sketch = Moments(part, moves, halfway=True) if work > _WORK_WORTH_A_SKETCH else None
 
-    def _evaluated(self, setting: Setting, states: np.ndarray, owners: np.ndarray, pieces: int) -> np.ndarray:
-        """The rates, by piece of time, kind of jump and state."""
+    def _evaluated(
+        self, setting: Setting, states: np.ndarray, owners: np.ndarray, shares: np.ndarray
+    ) -> np.ndarray:
+        """The rates, by share of the move's time, kind of jump and state."""
         time, moves = np.zeros(1), self._distinct
         if self._is_timed:
-            time = moves.time[owners] + moves.length[owners] * ((np.arange(pieces) + 0.5) / pieces)[:, None]
+            time = moves.time[owners] + moves.length[owners] * shares[:, None]
         values = setting.values(time) | dict(zip(self._part.names, states, strict=True))
         rates = np.empty((len(time), len(self._rates) + 1, len(owners)))
         for kind, rate in enumerate(graph.evaluate([*self._rates, self._total], values)):
@@ -193,7 +208,9 @@ class Counts(Route):
     def _lay_out(self, setting: Setting) -> None:
         moves, changes = self._distinct, self._changes
         everyone, corners = np.arange(len(moves.rows)), [moves.start, *self._extremes(self._moves.end)]
-        rates = np.fmax.reduce([self._evaluated(setting, each, everyone, 4).mean(axis=0) for each in corners])
+        rates = np.fmax.reduce(
+            [self._evaluated(setting, each, everyone, _middles(4)).mean(axis=0) for each in corners]
+        )
         spread = np.sqrt(np.square(changes).T @ np.nan_to_num(rates[:-1]).clip(0) * moves.length)
         turns = (changes.min(axis=0) < 0) & (changes.max(axis=0) > 0)
         margin = turns[:, None] * np.ceil(1.5**self._level * (2 * spread + 3 * abs(changes).clip(0, 2).max()))
@@ -203,39 +220,41 @@ class Counts(Route):
         if not widths.prod(axis=0).sum() * (len(changes) + 1) * self._pieces < _MOST_RATES:
             raise NoDensityError("too many states lie between its rows")
         strides = np.cumprod(widths, axis=0) / widths
-        self._edges = np.append(0, np.cumsum(widths.prod(axis=0))).astype(np.int64)
+        self._edges = np.append(0, np.cumsum(np.ceil(widths.prod(axis=0) / _LANES) * _LANES)).astype(np.int64)
         self._offsets = np.ascontiguousarray((changes[:, axes] @ strides).T, np.int64)
         starts = ((moves.start[axes] - low) * strides).sum(axis=0)
         ends = ((self._moves.end[axes] - low[:, self._boxes]) * strides[:, self._boxes]).sum(axis=0)
         self._ends = np.rint(np.column_stack([starts, *self._extremes(ends)])).astype(np.int64)
         self._targets = self._edges[self._boxes] + np.rint(ends).astype(np.int64)
-        self._explore(setting, axes, low, widths)
+        self._explore(setting, self._fill(axes, low, widths, strides))
 
-    def _explore(self, setting: Setting, axes: list[int], low: np.ndarray, widths: np.ndarray) -> None:
+    def _fill(self, axes: list[int], low: np.ndarray, widths: np.ndarray, strides: np.ndarray) -> np.ndarray:
+        """Give each cell its state. The result says which jumps from each stay within its box."""
+        start, changes = self._distinct.start, self._changes
+        self._owners = owners = np.repeat(np.arange(start.shape[1]), np.diff(self._edges))
+        numbers, widths = np.arange(len(owners)) - self._edges[owners], widths[:, owners]
+        place, is_used = numbers // strides[:, owners] % widths, numbers < widths.prod(axis=0)
+        all_axes = np.linalg.lstsq(changes[:, axes], changes)[0].T
+        self._states = start[:, owners] + np.rint(all_axes @ (place + (low - start[axes])[:, owners]))
+        landings = (place + change[axes, None] for change in changes)
+        return np.array([((each >= 0) & (each < widths)).all(axis=0) & is_used for each in landings])
+
+    def _explore(self, setting: Setting, inside: np.ndarray) -> None:
         """Find the states that each start leads to, since elsewhere a rate's formula may be negative."""
-        moves, changes = self._distinct, self._changes
-        self._states, owners = np.zeros((len(moves.start), self._edges[-1])), np.arange(len(moves.rows))
-        self._open = np.zeros((len(changes) + 1, self._edges[-1]), bool)
-        cells, states = self._edges[:-1] + self._ends[:, 0], moves.start
+        ways, reached = np.zeros_like(inside), np.zeros(len(self._owners), bool)
+        for share in _middles(16 if self._is_timed else 1)[:, None]:
+            ways |= inside & (self._evaluated(setting, self._states, self._owners, share)[0, :-1] > 0)
+        cells = self._edges[:-1] + self._ends[:, 0]
         while len(cells):
-            self._states[:, cells], self._open[-1, cells] = states, True
-            place = (states[axes] - low[:, owners]) + changes[:, axes, None]
-            self._open[:-1, cells] = inside = ((place > -0.5) & (place < widths[:, owners] - 0.5)).all(axis=1)
-            kinds, sources = np.nonzero(
-                inside & (np.fmax.reduce(self._evaluated(setting, states, owners, 16))[:-1] > 0)
-            )
-            reached, firsts = np.unique(
-                cells[sources] + self._offsets[owners[sources], kinds], return_index=True
-            )
-            new = firsts[fresh := ~self._open[-1, reached]]
-            cells, owners = reached[fresh], owners[sources[new]]
-            states = states[:, sources[new]] + changes[kinds[new]].T
-        self._owners = np.repeat(np.arange(len(moves.rows)), np.diff(self._edges))
+            reached[cells] = True
+            cells = (cells + ways[:, cells] * self._offsets[self._owners[cells]].T).ravel()
+            cells = np.unique(cells[~reached[cells]])
+        self._open = np.vstack([inside & reached, reached])
         misses = abs(self._states[:, self._targets] - self._moves.end)
         self._arrives = self._open[-1, self._targets] & (misses < 1e-9).all(axis=0)
 
     def _tabulated(self, setting: Setting) -> np.ndarray:
-        rates = self._evaluated(setting, self._states, self._owners, self._pieces)
+        rates = self._evaluated(setting, self._states, self._owners, _middles(self._pieces))
         np.copyto(rates, 0.0, where=~self._open)
         return rates
 
@@ -263,7 +282,7 @@ class Counts(Route):
             size = sizes[first:last].max()
             room = {"laws": 2 * size + 3 * padding, "shares": size * rates.shape[1]}
             own = {name: np.empty(length) for name, length in room.items()} | {"first": first, "last": last}
-            _kernel().launch(arguments | own, size, _WIDE_LANES)
+            _kernel().launch(arguments | own, size, _LANES)
 
         if costs.sum() < 2 * _WORK_PER_CHUNK:
             solve(0, len(sizes))

@@ -50,6 +50,7 @@ def with_implied_bounds(routes: Sequence[Route], setting: Setting, free: Free) -
         ends = [
             end
             if abs(start) < 1
+            and (end > 0 or low is None)
             and np.isnan(at(label, end * 1.000001))
             and np.isfinite(at(label, end * 0.999999))
             else None
