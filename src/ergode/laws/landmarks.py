@@ -40,7 +40,8 @@ class Landmarks:
         self.spread = _model_spread(model) if start is None else _given_spread(start)
         self.centre = {name: float(each[len(SCORES) // 2]) for name, each in self.spread.items()}
         self._thresholds = model.system.cache.setdefault("thresholds", {})
-        self._motions: dict[int, tuple[float, float]] = {}
+        for name in ("motion", "natural_walls", "wells"):  # They follow from the model alone.
+            setattr(self, name, functools.cache(getattr(self, name)))
         self._constants = {**model.system.values(), **self.centre}
 
     def evaluate(self, expressions: Sequence[Expression], values: dict[str, Any]) -> list[Any]:
@@ -63,7 +64,11 @@ class Landmarks:
                 time.thread_time(),
             )
             self.evaluate(
-                calls, {name: self.centre[name] + row for name, row in zip(self.model.spatial, offsets, strict=True)}
+                calls,
+                {
+                    name: self.centre[name] + row
+                    for name, row in zip(self.model.spatial, offsets, strict=True)
+                },
             )
             return time.thread_time() - began
 
@@ -90,11 +95,6 @@ class Landmarks:
 
     def motion(self, number: int) -> tuple[float, float]:
         """The drift and the variance per unit time at the centre, the jumps' variance included."""
-        if number not in self._motions:
-            self._motions[number] = self._motion(number)
-        return self._motions[number]
-
-    def _motion(self, number: int) -> tuple[float, float]:
         model, name = self.model, self.model.spatial[number]
         drift, variance = self.evaluate([model.drift[number], model.covariance[number, number]], {})
         for jump in (each for each in model.jumps if name in each.results):

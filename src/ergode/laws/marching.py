@@ -18,7 +18,7 @@ from ergode.laws.stepping import step_through
 
 _PROBES = (np.arange(8) + 0.5) / 8
 _FIRST_STATES = 40
-_MANY_SITES = 20_000
+_MANY_SITES, _MANY_STEPPED = 20_000, 200
 _LONG_LINE, _LONGEST_WAY = 2000, 10_000_000
 _PESSIMISM = 8  # A Runge-Kutta step estimates the error of a method one order lower than its own.
 
@@ -145,9 +145,11 @@ class March:
             kept = np.sort(order[np.cumsum(weights[order]) > loss / 500])
             sites = Sites(sites.values[:, kept]) if len(kept) < 0.7 * len(sites) else sites
         seeds = generator.rim.values[:, spilt > 1e-2 * loss / len(spilt)]
-        # Steps in time cost far more than new sites do, and more with each site that is faster than needed.
-        is_cheap = space.size < 2000 and (self._model.is_steady or space.axes or not explorer.is_line)
-        wanted = len(sites) * (3 if is_cheap else 1) if len(sites) < _MANY_SITES else len(sites) // 2
+        is_stepped = not (self._model.is_steady or space.axes) and explorer.is_line
+        if len(sites) >= (_MANY_STEPPED if is_stepped else _MANY_SITES):
+            wanted = len(sites) // 2
+        else:  # Under changing rates, each site that is faster than needed shortens the steps.
+            wanted = len(sites) * (3 if space.size < 2000 and not is_stepped else 1)
         self._regrow(explorer.grow(sites, seeds, wanted + 1))
 
     def _refuse_long_way(

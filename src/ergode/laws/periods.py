@@ -19,7 +19,7 @@ from ergode.laws.model import ARITHMETIC, Model
 from ergode.laws.operator import Operator
 from ergode.laws.starts import Held, settled
 
-_PHASES = (9, 15, 25, 41, 67)  # Odd, so that no wave stands still.
+_PHASES = [9, 15, 25, 41, 67]  # Odd, so that no wave stands still.
 _ROUGH = 2e-3
 _MOST_HARMONICS, _MOST_LINKS = 8, 3_000_000
 

@@ -4,6 +4,7 @@ If only moves can turn the condition true, the event becomes part of each move. 
 beyond the boundary are left at once, by a move of their own.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -59,11 +60,14 @@ def on_boundary(
         if not is_first.any():
             continue
         near = {other: values[is_first, None] for other, values in points.items()}
-        _, inside = narrowed(
-            lambda probes, name=name, near=near: is_beyond({**near, name: probes}),
-            neighbours[is_first],
-            near[name][:, 0],
-        )
+        holds = functools.partial(_along, is_beyond, near, name)
+        _, inside = narrowed(holds, neighbours[is_first], near[name][:, 0])
         moved[name] = moved[name].copy()
         moved[name][is_first], is_moved = inside, is_moved | is_first
     return moved
+
+
+def _along(
+    holds: Callable[[Mapping], np.ndarray], points: Mapping, name: str, probes: np.ndarray
+) -> np.ndarray:
+    return holds({**points, name: probes})
