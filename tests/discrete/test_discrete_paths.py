@@ -269,3 +269,22 @@ def test_large_summaries_are_the_moments_of_the_same_paths(monkeypatch, model, s
         np.testing.assert_allclose(summary[f"{name}_mean"], paths[name].mean("path"), rtol=1e-12, atol=1e-12)
         spread = paths[name].std("path", ddof=1)
         np.testing.assert_allclose(summary[f"{name}_sd"], spread, rtol=1e-8, atol=1e-12)
+
+
+@pytest.mark.parametrize("until", [None, "n < 0"])
+def test_a_count_does_not_stick_where_floats_stop_counting(until):
+    model = eg.DiscreteProcess({"n": 2**53 - 3}, {"n": "n + 1"})
+    assert model.simulate(2, until=until)["n"].item() == 2**53 - 1
+    with pytest.raises(ValueError, match="a count has passed"):
+        model.simulate(10, until=until)
+
+
+@pytest.mark.parametrize("until", [None, "n < 0"])
+def test_a_congruential_generator_is_exact_or_refused(until):
+    model = eg.DiscreteProcess({"n": 1}, {"n": "(a*n) % 2147483647 if t < 9 else n"}, {"a": 48271})
+    expected = [pow(48271, step, 2147483647) for step in range(10)]
+    assert model.simulate(range(10), until=until)["n"].values[0].tolist() == expected
+    with pytest.raises(ValueError, match=r"At t = 1, .* last digits are lost"):
+        model.with_params(a=1103515245).simulate(9, until=until)
+    untaken = eg.DiscreteProcess({"n": 2**40}, {"n": "(n*n + 1) % 7 if n < 100 else n + 1"})
+    assert untaken.simulate(3, until=until)["n"].item() == 2**40 + 3

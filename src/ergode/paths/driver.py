@@ -16,7 +16,8 @@ from ergode.engine.lanes import Buffer, Variable, any_lane, argument, claim, mas
 from ergode.paths.path import Path
 from ergode.paths.triggers import Triggers
 
-_LARGEST_EXACT_COUNT = 2.0**53
+# A count that gets here may have been rounded, and adding 1 would leave it where it is.
+FIRST_INEXACT_COUNT = 2.0**53
 
 
 class Driver:
@@ -157,7 +158,7 @@ class Driver:
             write(cell, cells[cell] if self.form.sums else small_to_int(cells[cell]))
 
         def write_large(cell: Any) -> None:
-            fit.value &= abs(cells[cell]) <= _LARGEST_EXACT_COUNT
+            fit.value &= abs(cells[cell]) < FIRST_INEXACT_COUNT
             if not self.form.sums:
                 write(cell, cast(cells[cell], INT))
 

@@ -9,12 +9,12 @@ from ergode.distributions import Bernoulli, Uniform, distribution_of, realize
 from ergode.distributions.continuous import FromNormal
 from ergode.distributions.draws import realize_crowds
 from ergode.engine import graph
-from ergode.engine.expression import INT, Expression, element, rebuild, symbol, where
-from ergode.engine.functions import minimum
+from ergode.engine.expression import FLOAT, INT, Expression, cast, element, rebuild, symbol, where
+from ergode.engine.functions import any_of, minimum
 from ergode.engine.lanes import Variable, any_lane, argument, masked, repeat, span, when
 from ergode.engine.operations import ARITHMETIC
 from ergode.formulas.discrete import DiscreteEquations
-from ergode.paths.driver import Driver
+from ergode.paths.driver import FIRST_INEXACT_COUNT, Driver
 from ergode.paths.form import Form
 from ergode.paths.lockstep import LockStep
 from ergode.paths.path import CHANCE, DETAIL, WIENER, Path
@@ -22,6 +22,10 @@ from ergode.paths.rations import MOST_FACES, PERIOD, Coin, Die, Normals
 
 # Each coin or die takes a register.
 _MOST_OF_A_KIND = 4
+_LOST_DIGITS = (
+    "the step takes the remainder of a number beyond 2**53, whose last digits are lost. "
+    "Split the product, and take the remainder of each part."
+)
 
 
 def obstacle(form: Form) -> str | None:
@@ -66,6 +70,20 @@ def _done_before_choosing(each: Expression) -> Expression | None:
     return where(condition, *(rebuild(each, arguments) for arguments in given))
 
 
+def _loses_digits(formulas: list[Expression]) -> Expression:
+    """Whether a result rests on the remainder of a rounded sum or product, as `(a*n + c) % m` may."""
+    lost: dict[Expression, Expression] = {}
+    for each in graph.walk(formulas):
+        parts = [lost[part] for part in each.arguments]
+        if each.operation == "where":
+            parts[1:] = [where(each.arguments[0], *parts[1:])]
+        elif each.operation in ("remainder", "fmod") and each.arguments[0].operation in ARITHMETIC:
+            size = abs(cast(each.arguments[0], FLOAT))
+            parts.append((size >= FIRST_INEXACT_COUNT) & (size < np.inf))  # Infinity gives NaN instead.
+        lost[each] = any_of(parts)
+    return any_of(lost[each] for each in formulas)
+
+
 class _Step:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -97,9 +115,11 @@ class _Step:
     def take(self) -> None:
         path, normals = self._path, self._normals.next()
         spare = [normals[position] for position in range(normals.size)]
-        bound = graph.substitute(self._formulas.values(), path.point())
+        lost = _loses_digits([each for name, each in self._formulas.items() if name in path.form.discrete])
+        bound = graph.substitute([*self._formulas.values(), lost], path.point())
         bound = realize_crowds(bound, path.streams[CHANCE])
-        values = graph.rewrite(bound, lambda each: self._drawn(each, spare))
+        *values, lost = graph.rewrite(bound, lambda each: self._drawn(each, spare))
+        path.fail(lost, _LOST_DIGITS)
         sources = {name: [_change(name, formula)] for name, formula in self._formulas.items()}
         path.assign(dict(zip(self._formulas, values, strict=True)), sources, "iteration", 0)
         path.time.value += 1
