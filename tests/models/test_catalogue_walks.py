@@ -116,6 +116,7 @@ def test_the_double_well_settles_to_its_boltzmann_law():
         (lambda: models.biased_walk(1.5).simulate(1), "Bernoulli's p"),
         (lambda: models.persistent_walk(moves=[1, 0, -1]), "each of the chain's 2 states"),
         (lambda: models.persistent_walk(start=2), "count from 0 to 1"),
+        (lambda: models.persistent_walk(np.eye(2)), "Give start"),
         (lambda: models.autoregressive([]), "one coefficient or a list"),
         (lambda: models.autoregressive([0.5, 0.2], start=[1]), "one for each of the 2"),
     ],

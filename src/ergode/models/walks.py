@@ -74,7 +74,10 @@ def persistent_walk(
     axes = _axes(moves.shape[1] if moves.ndim == 2 else 1)
     columns = [f", {k}" for k in range(len(axes))] if moves.ndim == 2 else [""]
     steps = {name: f"{name} + moves[following{k}]" for name, k in zip(axes, columns, strict=True)}
-    first = {"first": np.asarray(chain.stationary())} if start is None else {}
+    try:
+        first = {"first": np.asarray(chain.stationary())} if start is None else {}
+    except ValueError:
+        raise ModelError("The chain has several stationary laws. Give start, its first state.") from None
     return DiscreteProcess(
         state={**dict.fromkeys(axes, 0), "state": "Categorical(first)" if start is None else start},
         step={**steps, "state": "following"},
