@@ -44,12 +44,16 @@ def test_logarithms_regions_and_budgets():
     assert found.evaluations <= 10**6
 
 
-def test_too_many_peaks_are_reported():
+def test_many_peaks_count_or_are_reported():
     centres = np.random.default_rng(0).uniform(0.1, 0.9, (70, 6))
+
+    def peaks(x):
+        return np.sum(np.exp(-3000 * np.sum((x - centres) ** 2, axis=1)))
+
+    found = eg.integrate(peaks, [UNIT] * 6, rtol=0.02, rng=1)
+    assert abs(found.value - 70 * (math.pi / 3000) ** 3) < 4.5 * found.stderr < 0.1 * found.value
     with pytest.warns(eg.AccuracyWarning, match="too many separate peaks"):
-        found = eg.integrate(
-            lambda x: np.sum(np.exp(-3000 * np.sum((x - centres) ** 2, axis=1))), [UNIT] * 6, rtol=0.02, rng=1
-        )
+        found = eg.integrate(lambda x: np.log(peaks(x)), [UNIT] * 6, log=True, rtol=0.02, rng=1)
     assert not found.converged
 
 

@@ -32,6 +32,8 @@ DEFAULT_CHAINS = {"lanes": 16, "scalar": 8, "interpreter": 8, "noisy": 4}
 _MOST_FOR_METROPOLIS = 50
 # Fitting a frame costs the fourth power of the size. Up to this, jumps are worth having in any case.
 _MOST_FOR_CHEAP_JUMPS = 6
+# Beyond this, they take minutes to tune.
+_MOST_FOR_JUMPS = 100
 # A shorter warm-up does not even find the scales on which scouts set out.
 _FEWEST_SWEEPS_TO_SCOUT = 30
 _RATE, _NUTS_RATE = 0.15, 0.6
@@ -170,15 +172,15 @@ def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
         spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
     # Gradients make far cheaper scouts, so the others are sent only if these find something.
     if scouts and not chains.in_python and (method == "nuts" or _suits_nuts(chains)):
-        warm, rival = _in_the_heaviest_mode(chains, plan, spent)
+        settled, rival = _in_the_heaviest_mode(chains, plan, spent)
         if rival is None:
-            return warm
-        if size > MOST_CORRELATED:
+            return settled
+        if size > _MOST_FOR_JUMPS:
             warn(_ANOTHER_MODE.format(shown(chains.sampler.layout, rival[:, 0])))
-            return warm
-        method = "metropolis"
-    if method == "jumping" or (scouts and method == "metropolis" and size <= MOST_CORRELATED):
-        modes, method = scouting.find_modes(chains, rival), "metropolis"
+            return settled
+    needs_scouts = scouts and method == "metropolis" and size <= _MOST_FOR_JUMPS
+    if method == "jumping" or needs_scouts or rival is not None:
+        modes, method = scouting.find_modes(chains, rival), "metropolis" if method == "jumping" else method
         if modes is not None and may_change:
             modes = labels.one_labelling(chains, modes)
             if warm := _without_jumps(chains, modes, plan, spent):
