@@ -242,6 +242,14 @@ def test_a_constant_keeps_to_the_values_of_its_start(start, is_possible):
     assert is_possible(eg.StateSpace(hidden, {"y": "Normal(x, 0.5)"}).filter(y, 2000, 1)["z_particles"]).all()
 
 
+def test_steps_before_the_first_row_of_a_simulated_path_are_gaps():
+    clock = eg.DiscreteProcess({"x": 0, "ticks": 0}, {"x": "x + 1", "ticks": "ticks + 1"})
+    model = eg.StateSpace(clock, {"y": "Normal(x + ticks, 1)"})
+    assert model.filter(model.simulate([20, 21, 25], rng=1))["x_mean"].values.tolist() == [20, 21, 25]
+    counting = eg.StateSpace(clock, {"y": "Normal(x + ticks, 1)"}, reset=["ticks"])
+    assert counting.filter(counting.simulate([1, 2, 3], rng=1))["x_mean"].values.tolist() == [1, 2, 3]
+
+
 def test_a_path_that_skips_steps_keeps_its_rows_and_can_be_continued():
     hidden = eg.DiscreteProcess({"x": 0.0}, {"x": "Normal(0.9*x + 1, 1)"})
     model = eg.StateSpace(hidden, {"y": "Normal(x, 1)"})

@@ -97,7 +97,7 @@ def with_every_step(data: Any, latest: Any = None) -> Any:
     times = data["time"].values
     if times.dtype.kind != "i" or (np.diff(times) <= 0).any():
         return data
-    first = min(latest + 1, times[0]) if isinstance(latest, np.integer) else times[0]
+    first = min(latest + 1, times[0]) if isinstance(latest, int | np.integer) else times[0]
     if times[-1] - first < len(times):
         return data
     require_memory(64.0 * (times[-1] - first), "Record the path at shorter gaps.")

@@ -28,8 +28,9 @@ def data_rows(
             raise ValueError("The earlier filter stopped at an impossible row, so it cannot be continued.")
         earlier, last = int(after.attrs["rows"]), float(after.attrs["last_time"])
         origin, time_unit = after.attrs.get("origin"), after.attrs.get("time_unit")
-    whole = with_every_step(data, None if after is None else after["time"].values[-1]) if discrete else data
-    if whole is not data and space.reset:
+    whole = with_every_step(data, -1 if after is None else after["time"].values[-1]) if discrete else data
+    # Nothing has been counted by step 0, so that one may be missing.
+    if whole is not data and space.reset and np.setdiff1d(whole["time"], data["time"]).any():
         raise ValueError(
             "These data skip steps, so they count over several, but a filter resets after each step. "
             "Simulate every step, or make one step of the model as long as a row."
