@@ -111,6 +111,13 @@ def test_a_histogram_lies_under_its_exact_law(exact):
     assert (abs(20_000 * heights * np.diff(edges) - expected) < 5 * np.sqrt(expected + 1)).all()
 
 
+def test_times_that_are_all_even_give_no_false_sawtooth():
+    (ax,) = drawn(np.repeat(np.arange(0.0, 300, 2), 20))
+    heights = ax.patches[0].get_data()[0][1:-2]
+    assert len(heights) > 20
+    np.testing.assert_allclose(heights, 1 / 300)
+
+
 def test_heights_count_the_values_that_are_not_shown():
     (ax,) = drawn(np.concatenate([NOISE[0], np.full(1999, np.nan), [1e9]]))
     heights, edges, _ = ax.patches[0].get_data()

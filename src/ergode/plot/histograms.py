@@ -68,6 +68,7 @@ def distribution(law: Any, _request: Request) -> Chart:
 def histogram(ax: Axes, values: np.ndarray, name: str, law: Any = None) -> None:
     total, values = values.size, values[np.isfinite(values)]
     is_whole = values.dtype.kind in "biu" or getattr(law, "is_whole", False) is True
+    is_whole = is_whole or (law is None and _are_counts(values))
     describe(ax, name, "probability" if is_whole else "density")
     if not values.size:
         ax.text(0.5, 0.5, "no finite values", ha="center", transform=ax.transAxes)
@@ -85,11 +86,19 @@ def histogram(ax: Axes, values: np.ndarray, name: str, law: Any = None) -> None:
         legend(ax)
 
 
+def _are_counts(values: np.ndarray) -> bool:
+    """Stopping times in steps are floats, so as to hold NaN. Huge floats are whole only by rounding."""
+    return bool(values.size and (values == np.floor(values)).all() and abs(values).max() < 2**52)
+
+
 def _edges(values: np.ndarray, is_whole: bool) -> np.ndarray:
     first, last = central(partial(quantiles, values), 0)
     bars = int(np.clip(2 * values.size ** (1 / 3), 8, _MOST_BARS))
     if is_whole:
         width = np.ceil((last - first + 1) / _MOST_BARS)
+        if width > 1:  # Were only every other value possible, bars of three would alternate in height.
+            spacing = max(np.gcd.reduce((values[:: len(values) // 1000 + 1] - values[0]).astype(np.int64)), 1)
+            width = np.ceil(width / spacing) * spacing
         return np.arange(np.floor(first) - 0.5, np.ceil(last) + width, width)
     pad = max(abs(first), 1) / 100 if last - first <= 1e-12 * abs(first) else 0
     return np.linspace(first - pad, last + pad, bars + 1)
