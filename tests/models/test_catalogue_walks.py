@@ -58,6 +58,11 @@ def test_a_persistent_walk_spreads_faster_by_its_correlation_time():
     assert score(ends**2, 3 * 200 - 4) < 4.5
 
 
+def test_a_persistent_walk_takes_its_first_state_from_a_new_matrix():
+    first = models.persistent_walk().with_params(matrix=MAGIC_COIN).simulate(0, 20_000, rng=3)["state"]
+    assert score(first, 4 / 11) < 4.5 < score(first, 0.5)
+
+
 def test_a_persistent_walk_takes_a_chain_and_vectors():
     turning = eg.MarkovChain(np.roll(np.eye(4), 1, axis=1), states=list("ENWS"))
     paths = models.persistent_walk(turning, [[1, 0], [0, 1], [-1, 0], [0, -1]], start=3).simulate(range(5))
@@ -114,7 +119,8 @@ def test_the_double_well_settles_to_its_boltzmann_law():
         (lambda: models.lattice_walk(0), "dim must be"),
         (lambda: models.biased_walk([0.5, 0.3, 0.2]), "two for each axis"),
         (lambda: models.biased_walk(1.5).simulate(1), "Bernoulli's p"),
-        (lambda: models.persistent_walk(moves=[1, 0, -1]), "each of the chain's 2 states"),
+        (lambda: models.persistent_walk(moves=[1, 0, -1]), "each of the 2 states"),
+        (lambda: models.persistent_walk(moves=[[1, 0], [1]]), "vectors of one length"),
         (lambda: models.persistent_walk(start=2), "count from 0 to 1"),
         (lambda: models.persistent_walk(np.eye(2)), "Give start"),
         (lambda: models.autoregressive([]), "one coefficient or a list"),

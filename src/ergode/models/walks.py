@@ -1,6 +1,6 @@
 """Random walks and other classical processes in discrete time."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -54,6 +54,24 @@ def biased_walk(p: Any = 0.6) -> DiscreteProcess:
     return DiscreteProcess(dict.fromkeys(axes, 0), _lattice_steps(axes), {"p": p}, {"move": "Categorical(p)"})
 
 
+def _settled(matrix: Any) -> np.ndarray:
+    from ergode.api.chain import MarkovChain
+
+    chain = MarkovChain(matrix)
+    try:
+        return np.asarray(chain.stationary())
+    except ValueError:
+        raise ModelError("The chain has several stationary laws. Give start, its first state.") from None
+
+
+class _PersistentWalk(DiscreteProcess):
+    def with_params(self, /, **values: Any) -> Self:
+        """The law of the first state follows the matrix, unless it is given too."""
+        if "matrix" in values and "first" in self.params and "first" not in values:
+            values["first"] = _settled(values["matrix"])
+        return super().with_params(**values)
+
+
 def persistent_walk(
     matrix: Any = ((0.75, 0.25), (0.25, 0.75)), moves: Any = (1, -1), start: int | None = None
 ) -> DiscreteProcess:
@@ -65,20 +83,20 @@ def persistent_walk(
     from ergode.api.chain import MarkovChain
 
     chain = matrix if isinstance(matrix, MarkovChain) else MarkovChain(matrix)
-    rows, moves = chain.matrix, np.asarray(moves)
+    is_even = np.iterable(moves) and len({np.shape(each) for each in moves}) == 1
+    rows, moves = chain.matrix, np.asarray(moves if is_even else 0)
     rows = rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)
     if moves.ndim not in (1, 2) or len(moves) != len(rows):
-        raise ModelError(f"moves needs a number or a vector for each of the chain's {len(rows)} states.")
+        raise ModelError(
+            f"moves needs a number for each of the {len(rows)} states, or vectors of one length."
+        )
     if start is not None and whole_number(start, "start", least=0) >= len(rows):
         raise ModelError(f"start is {start}, but the chain's states count from 0 to {len(rows) - 1}.")
     axes = _axes(moves.shape[1] if moves.ndim == 2 else 1)
     columns = [f", {k}" for k in range(len(axes))] if moves.ndim == 2 else [""]
     steps = {name: f"{name} + moves[following{k}]" for name, k in zip(axes, columns, strict=True)}
-    try:
-        first = {"first": np.asarray(chain.stationary())} if start is None else {}
-    except ValueError:
-        raise ModelError("The chain has several stationary laws. Give start, its first state.") from None
-    return DiscreteProcess(
+    first = {"first": _settled(rows)} if start is None else {}
+    return _PersistentWalk(
         state={**dict.fromkeys(axes, 0), "state": "Categorical(first)" if start is None else start},
         step={**steps, "state": "following"},
         params={"matrix": rows, "moves": moves, **first},
