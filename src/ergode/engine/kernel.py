@@ -57,7 +57,7 @@ class _Draft:
         self._width, self._translation = width, translate(program, width)
         self._code = MachineCode(self._translation.text, draft=True)
         self._read = {each.payload for each in program if each.operation == "element"}
-        self._read |= {each.payload[0] for each in program if each.operation == "load"}
+        self._read |= {each.payload[0] for each in program if each.operation in ("load", "accumulate")}
         self._written = {each.payload[0] for each in program if each.operation in WRITES}
         self._seconds_left = len(program) * _DRAFT_SECONDS_PER_INSTRUCTION
 
