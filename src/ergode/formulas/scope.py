@@ -140,7 +140,10 @@ class Scope:
             with _naming(label):
                 term = replace(term, value=term.value.as_draw())
         if not random and self._survey.has_draws(_roots(term.value)):
-            raise ModelError(f"{capitalised(label)} cannot be random, but holds a distribution.")
+            raise ModelError(
+                f"{capitalised(label)} cannot be random, but holds a distribution. "
+                "Keep the draw in a state variable, and use that."
+            )
         return term
 
     def scalar(self, formula: Any, label: str, random: bool = False) -> Term:
