@@ -224,6 +224,8 @@ def test_counts_are_exact_as_far_as_a_float_holds_them(until):
     assert (paths["m"] == expected).all() and (paths["n"] == -expected).all()
     with pytest.raises(ValueError, match="a count has passed"):
         model.simulate(55, 70, until=until)
+    with pytest.raises(ValueError, match="a count has passed"):
+        model.simulate(range(55), 50_000, until=until, keep="summary")
 
 
 @pytest.mark.parametrize("columns", [1, 3, 4, 15, 16, 17, 37])

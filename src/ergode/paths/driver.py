@@ -150,23 +150,27 @@ class Driver:
         else:
             buffer.fill(first + column, first + end, value)
 
+    def _counts_are_under(self, limit: float) -> Expression:
+        cells, under = self.path.cells, Variable(True)
+
+        def look(cell: Any) -> None:
+            under.value &= abs(cells[cell]) < limit
+
+        cells.each(look, 0, len(self.form.counts))
+        return under.value
+
+    def _check_counts(self) -> None:
+        self.path.fail(~self._counts_are_under(FIRST_INEXACT_COUNT), "huge count")
+
     def _record_counts(self, write: Callable[[Any, Expression], None]) -> None:
-        cells, counts, fit = self.path.cells, len(self.form.counts), Variable(True)
-
-        def write_small(cell: Any) -> None:
-            fit.value &= abs(cells[cell]) < SMALL_WHOLE
-            write(cell, cells[cell] if self.form.sums else small_to_int(cells[cell]))
-
-        def write_large(cell: Any) -> None:
-            fit.value &= abs(cells[cell]) < FIRST_INEXACT_COUNT
-            if not self.form.sums:
-                write(cell, cast(cells[cell], INT))
-
-        cells.each(write_small, 0, counts)
-        with when(~fit.value, rare=True):
-            fit.value = True
-            cells.each(write_large, 0, counts)
-            self.path.fail(~fit.value, "huge count")
+        cells, counts = self.path.cells, len(self.form.counts)
+        if self.form.sums:
+            cells.each(lambda cell: write(cell, cells[cell]), 0, counts)
+            return
+        cells.each(lambda cell: write(cell, small_to_int(cells[cell])), 0, counts)
+        with when(~self._counts_are_under(SMALL_WHOLE), rare=True):
+            self._check_counts()
+            cells.each(lambda cell: write(cell, cast(cells[cell], INT)), 0, counts)
 
     def _record(self, column: Expression, end: Expression | None) -> None:
         """Write the state to one column, or to all from there to `end`. Outputs are (path, row, time)."""

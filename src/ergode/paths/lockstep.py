@@ -57,6 +57,8 @@ class LockStep(Driver):
                     self.reach(element("edges", first + 1 + place))
                 self._record(first + place, None)
             self._write_out(first, count)
+            if self._totals:  # Sums are rounded in any case, so a look every few columns will do.
+                self._check_counts()
 
     def _reach_output(self, next_stop: Variable) -> None:
         arrived = Variable(False, uniform=True)
