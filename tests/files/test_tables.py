@@ -194,6 +194,10 @@ def test_last_rows_that_are_like_the_others_are_data(read, rows, expected):
     ("text", "notice"),
     [
         ("a,n\nx,1\ny,2\n\nAll of them are rough\n", "Row 5.*a note"),
+        ("a,n\nx,1\ny,2\n\nProvisional\n", "Row 5, 'Provisional', has no values"),
+        ("a,n\nx,1\ny,2\n\nKey,\np: provisional,\n", "Row 5, 'Key', has no values"),
+        ("2024-03-01,12:30\n\na,n\nx,1\ny,2\n", "above row 3.*Row 1 has numbers"),
+        ("latitude,longitude\n52.5,13.4\n\na,n\nx,1\ny,2\n", "above row 4.*Row 2 has numbers"),
         ("Site,North\nYear,2020\nHeight,300\n\na,n\nx,1\ny,2\n", "above row 5.*Row 2 has numbers"),
     ],
 )
@@ -283,8 +287,6 @@ def test_an_ambiguous_file_is_refused_until_told(read, text, cause, remedy, valu
         ('a,b\n1,"x\n2,y\n', "a.csv", "quote in row 2"),
         ('a,b\n1,x\n"2,y\n3,z\n', "a.csv", "quote in row 3"),
         ("a,b\n1,x\na,b\n2,y\n3,z\n", "a.csv", "Row 3 repeats the header"),
-        ("a,b\nx,1\ny,2\n\nz,\n", "a.csv", "Row 5 has only 'z', and could be data or a note"),
-        ("a,b\nJan 2020,1\n\nFeb 2020,\nSource: us\n", "a.csv", "Row 4 has only 'Feb 2020'"),
         ("a,b\n1,2\n3,4\n\nc,d\n5,6\n7,8\n9,1\n", "a.csv", "Row 2.*holds data, but a table begins in row 5"),
         ("a,b\n5%,1\n7,2\n", "a.csv", "row 3.*among percentages"),
         (bytes(range(256)) * 9, "a.csv", "cannot be read as text"),

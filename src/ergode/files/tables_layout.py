@@ -160,7 +160,7 @@ def split(grid: Grid, expected: Collection[str], header: bool | None) -> tuple[l
         place, header = named, True
     else:
         header = _is_header(grid, head, place, numeric) if header is None else header
-        _question_rows_above(grid, head[:place], numeric, _filled(head[place]) if header else 1)
+        _question_rows_above(grid, head[:place], numeric, head[place] if header else ())
     body = without_footer(grid.part(place + header, len(grid.rows)))
     if not len(body.rows):
         raise ValueError("It has a header but no rows of data.")
@@ -172,24 +172,24 @@ def split(grid: Grid, expected: Collection[str], header: bool | None) -> tuple[l
     return _uncommented(head[place]) if header else None, body
 
 
-def _question_rows_above(grid: Grid, above: Sequence[Row], numeric: Sequence[int], width: int) -> None:
-    """Rows that are skipped as a title or details, but have `width` cells and numbers where the data do."""
+def _question_rows_above(grid: Grid, above: Sequence[Row], numeric: Sequence[int], header: Row) -> None:
+    """Rows that are skipped as a title or details, but fill the header and have numbers where the data do."""
     alike = [
         (number, row)
         for number, row in zip(grid.rows, above, strict=False)
-        if _filled(row) >= width
+        if _filled(row) >= _filled(header)
         and not _is_remark(row)
         and any(is_value(row[column]) for column in numeric)
         and not any(is_word(row[column]) for column in numeric)
     ]
-    start = grid.rows[len(above)]
-    for number, row in alike:
-        if is_value(row[0]) and _filled(row) > 1:
-            raise ValueError(
-                f"Row {number} ({', '.join(row[:4])}) holds data, but a table begins in row {start}. "
-                "Keep one table in a file, with no words among its numbers."
-            )
-    if len(alike) > (width > 1):  # One detail, such as a year, is usual above a header.
+    records = [(number, row) for number, row in alike if is_value(row[0]) and _filled(row) > 1]
+    start, usual = grid.rows[len(above)], bool(header)  # One detail, such as a date, is usual above a header.
+    for number, row in records if len(records) > usual else ():
+        raise ValueError(
+            f"Row {number} ({', '.join(row[:4])}) holds data, but a table begins in row {start}. "
+            "Keep one table in a file, with no words among its numbers."
+        )
+    if records or len(alike) > usual:
         warn(f"The rows above row {start} are taken for a title and left out. Row {alike[0][0]} has numbers.")
 
 
@@ -235,16 +235,10 @@ def _is_note(body: Grid, place: int, labels: Sequence[str]) -> bool:
     text, number = body.columns[0][place].as_py(), body.rows[place]
     if not labels or _NOTE.match(text):
         return True
-    is_long = len(text.split()) > 1 + max(len(label.split()) for label in labels)
-    if is_long or (": " in text and not any(": " in label for label in labels)):
-        warn(f"Row {number}, {text[:60]!r}, is taken for a note and left out, with any below it.")
-        return True
-    if _follows_an_empty_row(body, place):
-        raise ValueError(
-            f"Row {number} has only {text!r}, and could be data or a note. If it is data, delete the empty "
-            "row above it. If it is a note, begin it with '# '."
-        )
-    return False
+    if not _follows_an_empty_row(body, place) and any(": " in label for label in labels):
+        return False
+    warn(f"Row {number}, {text[:60]!r}, has no values. It is left out as a note, with any below it.")
+    return True
 
 
 def without_footer(body: Grid) -> Grid:
