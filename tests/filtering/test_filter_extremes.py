@@ -276,3 +276,5 @@ def test_steps_follow_a_noiseless_variable_as_closely_as_the_data_do(rate):
     assert model.log_likelihood(y, rng=1) == pytest.approx(exact, abs=1)
     if rate == 2:
         assert model.log_likelihood(y, rng=1, dt=0.1, scheme="weak2") < exact - 5
+        with pytest.warns(eg.AccuracyWarning, match="No step that was tried follows 'n'"):
+            assert model.log_likelihood(y, 500, rng=1, scheme="euler") == pytest.approx(exact, abs=1)

@@ -21,6 +21,8 @@ from ergode.paths.planning import Plan
 _MOST_PATHS, _MOST_VALUES, _MOST_HALVINGS = 32, 2**20, 8
 # In sds of the observations, over all rows together: how far halving may move this share of the paths.
 _MOST_SHIFT, _SHARE_OF_PATHS = 0.1, 0.9
+# Halving that falls short of that aim is still kept if it helps. In chaos it only costs.
+_GAIN_WORTH_THE_STEPS = 10
 
 
 def _halved(plan: Plan) -> Plan:
@@ -55,19 +57,18 @@ def sharpened(plan: Plan, form: Form, hidden: Hidden, rows: Rows, runner: Runner
     names = noiseless(hidden) & {*hidden.observations.inputs}
     if not (names and plan.automatic):
         return plan
+    tried, shifts = plan, []
     # A path may fail in a trial, at a row or a state that the filter never weighs.
     with contextlib.suppress(SimulationError), np.errstate(all="ignore"):
-        tried, coarse = plan, _trial(plan, form, hidden, rows, runner)
+        coarse = _trial(plan, form, hidden, rows, runner)
         for _ in range(_MOST_HALVINGS):
             fine = _trial(_halved(tried), form, hidden, rows, runner)
-            if (
-                _shift(hidden, rows, runner, fine, fine | {name: coarse[name] for name in names})
-                < _MOST_SHIFT
-            ):
+            shifts.append(_shift(hidden, rows, runner, fine, fine | {name: coarse[name] for name in names}))
+            if shifts[-1] < _MOST_SHIFT:
                 return tried
             tried, coarse = _halved(tried), fine
         warn(
             f"No step that was tried follows {', '.join(map(repr, sorted(names)))} as closely as the data "
             "can tell, as with chaotic dynamics. Give it some noise, or set dt yourself."
         )
-    return plan
+    return tried if shifts and shifts[-1] * _GAIN_WORTH_THE_STEPS < shifts[0] else plan
