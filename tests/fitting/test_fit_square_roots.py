@@ -111,3 +111,9 @@ def test_a_zero_that_no_coordinate_removes_is_reported():
     with pytest.warns(eg.AccuracyWarning) as doubts:
         model.fit(1.001 + X.iloc[X.argmin() - 6 : X.argmin() + 6], "s", rng=1)
     assert any("nearly vanishes" in str(each.message) for each in doubts)
+
+
+def test_values_nearer_to_zero_than_the_coordinate_resolves():
+    x = X.iloc[:60].copy()
+    x.iloc[x.argsort().iloc[:2]] = 1e-28, 3e-51
+    assert_same(PLAIN.fit(x, method="bridge", rng=1), PLAIN.fit(x))

@@ -18,6 +18,7 @@ from ergode.fitting.transitions import Leap, Moves, Part, Setting
 from ergode.formulas.parts import Reflecting
 from ergode.formulas.walls import Walls
 
+_BESIDE_THE_WALL = -2 + 2.0**-46
 _ABRUPT = {
     "floor",
     "ceil",
@@ -76,6 +77,8 @@ def placed(part: Part, moves: Moves, setting: Setting) -> tuple[Moves, Any]:
         else:
             jacobian -= np.log(values[1] * (1 - values[1] / top)) / 2
             values[:] = 2 * top**0.5 * np.arcsin(np.sqrt(values / top)) - 2
+        if part.powers[name].equals(0.5):  # Rounding must not put a value on the wall, where formulas fail.
+            np.maximum(values, _BESIDE_THE_WALL, out=values)
     return moves._replace(start=both[0], end=both[1]), jacobian
 
 

@@ -31,6 +31,7 @@ from ergode.formulas.parameters import Parameters
 _NEAR, _HIGHEST_ORDER = 2.5, 4.0
 # Bridges fail if the size of the noise changes by this many times itself over one sd of a move.
 _STEEP = 2.0
+_LEAST_RESOLVED = 1e-20
 # The coefficients of the held process, and then the level and the slope of a passenger's drift and variance.
 _HELD = [f"held {name}" for name in ("level", "slope", "variance", "trend", "tilt", "floor", "spread")]
 # A hyperbola for Fourier's inversion, along which the integrand dies away instead of oscillating.
@@ -72,9 +73,9 @@ def _held_kernel(width: int, rides: bool) -> Kernel:
     return Kernel(_HeldKernel(width, rides))
 
 
-def _exact(start: np.ndarray, end: np.ndarray, length: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
+def _exact(ends: np.ndarray, length: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
     """The log density of 2 sqrt(x). Without a drift away from it, 0 absorbs."""
-    level, slope, variance = coefficients
+    (start, end), (level, slope, variance) = ends, coefficients
     order, scale = 2 * level / variance - 1, 2 / (variance * length * special.exprel(slope * length))
     kept, reached = np.sqrt(start * np.exp(slope * length)), np.sqrt(end)
     bessel = special.ive(np.where(level > 0, order, -order), 2 * scale * kept * reached)
@@ -206,11 +207,15 @@ class CorrectedBridges(Bridges):
                     found[edge] = among
         return found
 
-    def _errors(self, edge: _Edge, moves: Moves, setting: Setting, batch: int) -> np.ndarray:
-        """Of the log densities of some placed moves, by whole and by half steps."""
+    def _errors(self, edge: _Edge, given: Moves, setting: Setting, batch: int) -> np.ndarray:
+        """Of the log densities of some moves, by whole and by half steps."""
+        moves = placed(self._part, given, setting)[0]
         held, width = self._held(edge, moves, setting), len(self._part.steered.names)
         start, end = edge.squares(moves.start), edge.squares(moves.end)
-        exact, ride = _exact(start, end, moves.length, *held[:3]), np.zeros(len(start))
+        # A density follows a power down to 0, far below what the coordinate can resolve.
+        values = np.array([given.start[edge.axis], given.end[edge.axis]])
+        true_ends = np.where((values < _LEAST_RESOLVED) & (edge.side > 0), values, [start, end])
+        exact, ride = _exact(true_ends, moves.length, *held[:3]), np.zeros(len(start))
         if self._rides:
             middle = {self._part.names[0]: (moves.start[0] + moves.end[0]) / 2}
             (slope,) = graph.evaluate(
@@ -232,7 +237,7 @@ class CorrectedBridges(Bridges):
         moves = placed(self._part, self._moves, setting)[0] if self._near else self._moves
         for edge, among in self._near.items():
             errors, nears = np.zeros((2, len(self.rows))), edge.squares(moves.end) < edge.squares(moves.start)
-            errors[:, among] = self._errors(edge, moves.among(among), setting, batch)
+            errors[:, among] = self._errors(edge, self._moves.among(among), setting, batch)
             for term, logs in zip(self._terms, weighed, strict=True):
                 pairs = zip(term.counts, self._part.jumps, strict=True)
                 is_continuous = all(leap.changes[edge.axis].equals(0) for count, leap in pairs if count)
