@@ -62,6 +62,18 @@ def test_a_square_root_with_jumps():
     assert_at_the_peak(fit, functools.partial(jumping_log_likelihood, x))
 
 
+def test_jumps_that_are_made_of_two_draws():
+    jumps = [eg.Jump("rate", {"x": "Exponential(1) - Exponential(2)"})]
+    model = eg.Process({"x": 0.0}, {"s": 0.4, "rate": 1.0}, noise={"x": "s"}, jumps=jumps)
+    x, waves = model.simulate(np.arange(120) / 2, rng=1)["x"][0].to_pandas(), np.linspace(0, 60, 3000)
+
+    def log_likelihood(s, rate):
+        logs = (rate * (1 / (1 - 1j * waves) / (1 + 0.5j * waves) - 1) - (s * waves) ** 2 / 2) / 2
+        return np.log(np.trapezoid(np.exp(logs - 1j * waves * np.diff(x)[:, None]).real, waves) / np.pi).sum()
+
+    assert_at_the_peak(model.fit(x, rng=1), log_likelihood)
+
+
 def test_a_start_far_from_the_data_with_a_free_correlation():
     model = eg.models.heston()
     data = model.simulate(np.arange(200) / 52, rng=1, dt=1e-3)
@@ -99,9 +111,11 @@ def test_a_price_whose_variance_touches_zero(level):
     noise["y"] = "sqrt(x*(1 + s^2/4))"
     ties = {("x", "y"): "-s/sqrt(4 + s^2)"}
     model = eg.Process({"y": 0.0, "x": 0.4}, PARAMS | {"level": level}, drift, noise, correlation=ties)
-    fine = PLAIN.with_params(level=level).simulate(np.arange(5001) * GAP / 50, rng=0)["x"].values[0]
+    fine = PLAIN.with_params(level=level).simulate(np.arange(5001) * GAP / 50, rng=0)["x"].values[0].copy()
     moves = np.random.default_rng(0).normal(0, np.sqrt((fine[1:] + fine[:-1]) * GAP / 100))
     x, y = fine[::50], np.append(0, moves.cumsum())[::50]
+    if level < 0.2:
+        x[x.argmin()] = 3e-51
     fit = model.fit(pd.DataFrame({"x": x, "y": y - x / 2}, np.arange(101) * GAP), rng=1)
     assert_at_the_peak(fit, functools.partial(volatile_log_likelihood, x, y))
 

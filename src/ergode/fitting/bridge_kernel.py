@@ -254,28 +254,35 @@ class _Path:
         return drawn, dot(normals, normals) / 2 - log(determinant(precision))
 
     def jump(self, kind: int, time: Expression, counts: Vector, normals: Vector) -> None:
-        """Aim by a few rounds of Gauss and Newton's method, since a last jump must land close to the end."""
+        """Aim by a few rounds of Gauss and Newton's method, since a last jump must land close to the end.
+
+        With more scores than it moves variables, those that land there lie on a curve, which a normal law
+        would miss. So the spare scores are drawn one by one, and the others are aimed again after each.
+        """
         sizes, left = self._kernel.sizes[kind], self._kernel.horizon - time
         place, remainder = self._place(time, left)
-        scores, log_weight = [Variable(0.0) for _ in sizes.scores], Variable(0.0)
-        for_good = [Variable(0.0) for _ in sizes.scores]
-        if scores:
+        scores, final = ([Variable(0.0) for _ in sizes.scores] for _ in range(2))
+        needed = min(len(scores), sum(not each.equals(0) for each in sizes.changes))
+        for free in range(len(scores), needed - 1, -1) if scores else ():
+            first, log_weight = 0 if free == needed else free - 1, Variable(0.0)
             with span(0, _AIMING_ROUNDS):
-                guess = [each.value for each in scores]
-                change, slopes = place.jump(sizes, guess)
+                guess = [each.value for each in scores[:free]]
+                change, slopes = place.jump(sizes, [*guess, *(each.value for each in final[free:])])
                 landing = [each.value + move for each, move in zip(self._state, change, strict=True)]
                 mean, spread = _Place(self._kernel, landing, time, left).outlook(left, counts)
                 residual = [
-                    remainder[i] - change[i] - mean[i] + dot([slope[i] for slope in slopes], guess)
+                    remainder[i] - change[i] - mean[i] + dot([slope[i] for slope in slopes[:free]], guess)
                     for i in range(len(change))
                 ]
-                aim, precision = _conditioned(slopes, spread, residual)
-                drawn, log_weight.value = self._drawn(aim, precision, normals)
-                for variable, value in zip((*scores, *for_good), (*aim, *drawn), strict=True):
+                aim, precision = _conditioned(slopes[:free], spread, residual)
+                corner = [row[first:] for row in precision[first:]]
+                drawn, log_weight.value = self._drawn(aim[first:], corner, normals[first:free])
+                for variable, value in zip((*scores[:free], *final[first:free]), (*aim, *drawn), strict=True):
                     variable.value = value
-        final = [each.value for each in for_good]
-        log_density = place.bind([sizes.log_density], final)[0]
-        self._move(place.jump(sizes, final)[0], log_weight.value + log_density + log(place.rates[kind]))
+            self._log_weight.value += log_weight.value
+        values = [each.value for each in final]
+        log_density = place.bind([sizes.log_density], values)[0]
+        self._move(place.jump(sizes, values)[0], log_density + log(place.rates[kind]))
 
 
 class BridgeKernel:
