@@ -230,6 +230,13 @@ def test_steps_pass_close_outputs(size):
         assert abs(result[name] - 1 / (1 + 99 * np.exp(-rate * times))).max() < 1e-6
 
 
+def test_a_passed_output_sees_an_event_that_rounding_puts_just_after_it():
+    times, events = np.arange(1001) / 100, [eg.Event(at=3 * 0.1, set={"x": 1})]
+    result = eg.Process({"x": 1.0}, drift={"x": "-x^2"}, events=events).simulate(times)
+    assert result.attrs["steps"] < 500
+    assert abs(result["x"] - 1 / (1 + times - 0.3 * (times >= 0.3))).max() < 1e-5
+
+
 def test_passed_outputs_see_events_and_walls():
     times = np.arange(1, 3001) / 1000
     events = [eg.Event(at=1.5, set={"x": 1}), eg.Event(when="y >= 1.23456", set={"y": 0})]

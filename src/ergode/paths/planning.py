@@ -81,15 +81,8 @@ def plan(
         choice = replace(choice, limits=np.minimum(choice.limits, dt))
     else:
         choice = _piloted(form, systems, times, _request(form, method, paths, ample), runner)
-    if ample and len(choice.limits) > 1 and choice.method not in methods.CONTROLLED:
-        schedules = _graded(systems, schedules, choice)
-    elif (
-        ample
-        and choice.density
-        and 2 * len(times) > choice.cost
-        and methods.interpolates(form, choice.method)
-    ):
-        schedules = _passing(systems, schedules, choice)
+    if ample:
+        schedules = _marked(form, systems, schedules, choice)
     limits = {each: choice.limits_on(each.edges) for each in dict.fromkeys(schedules)}
     steps = {each: each.steps_within(limit) for each, limit in limits.items()}
     runs = [
@@ -100,25 +93,23 @@ def plan(
     return Plan(choice.method, runs, longest, dt is None, choice.extra)
 
 
-def _graded(systems: Sequence[System], schedules: list[Schedule], choice: Choice) -> list[Schedule]:
-    """Where outputs are far apart, let the steps grow between them too."""
-    plain = schedules[0].steps_within(choice.limits_on(schedules[0].edges))
-    if plain.sum() < 2 * len(plain):
+def _marked(
+    form: Form, systems: Sequence[System], schedules: list[Schedule], choice: Choice
+) -> list[Schedule]:
+    """Let steps grow between outputs that are far apart, and controlled ones pass those that are close."""
+    first, passing = schedules[0], choice.method in methods.CONTROLLED
+    if passing:
+        pays = choice.density > 0 and 2 * len(first.times) > choice.cost
+        pays = pays and methods.interpolates(form, choice.method)
+    else:
+        pays = len(choice.limits) > 1 and first.steps_within(choice.limits_on(first.edges)).mean() >= 2
+    if not pays:
         return schedules
     marked = {
-        each: Schedule(system, each.times, each.breaks, marks=choice.edges[1:-1])
+        each: Schedule(system, each.times, each.breaks, marks=choice.edges[1:-1], passing=passing)
         for each, system in dict(zip(schedules, systems, strict=True)).items()
     }
     return [marked[each] for each in schedules]
-
-
-def _passing(systems: Sequence[System], schedules: list[Schedule], choice: Choice) -> list[Schedule]:
-    """Where outputs are close together, let the steps pass them."""
-    sparse = {
-        each: Schedule(system, each.times[-1:], each.breaks, marks=choice.edges[1:-1]).passing(each.times)
-        for each, system in dict(zip(schedules, systems, strict=True)).items()
-    }
-    return [sparse[each] for each in schedules]
 
 
 def _schedules(form: Form, systems: Sequence[System], times: np.ndarray) -> list[Schedule]:

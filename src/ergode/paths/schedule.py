@@ -1,6 +1,5 @@
 """The times at which paths must stop: to be recorded, or because the model changes there."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -19,40 +18,39 @@ def _snapped(values: np.ndarray, marks: np.ndarray) -> np.ndarray:
 class Schedule:
     """`stops` are the output times, the breaks and the `marks` together. A segment leads up to each.
 
-    At a mark only the length of the steps changes.
+    At a mark only the length of the steps changes. With `passing`, only the last output is a stop, and the
+    driver records the others as it passes them.
     """
 
     def __init__(
-        self, system: System, times: np.ndarray, breaks: np.ndarray, origin: float = 0.0, marks: Any = ()
+        self,
+        system: System,
+        times: np.ndarray,
+        breaks: np.ndarray,
+        origin: float = 0.0,
+        marks: Any = (),
+        passing: bool = False,
     ) -> None:
         due = [_snapped(each, np.append(origin, times)) for each in system.event_times]
         for each in due:
             breaks = np.union1d(breaks, each[(each > origin) & (each <= times[-1])])
         self.times, self.breaks = times, breaks
-        self.stops = np.union1d(times, np.append(breaks, marks)) if len(breaks) + len(marks) else times
+        passed, met = np.split(times, [len(times) - 1]) if passing else (times[:0], times)
+        self.stops = np.union1d(met, np.append(breaks, marks)) if len(breaks) + len(marks) else met
+        before = np.searchsorted(met, self.stops) if len(self.stops) > len(met) else np.arange(len(met))
         self.edges = np.concatenate([[origin], self.stops])
         self.lengths = self.edges[1:] - self.edges[:-1]
         self.arguments: dict[str, Any] = {
             "edges": self.edges,
             "stops": len(self.stops),
             "columns": len(times),
-            # For each stop, and past the last, how many output times come before it.
-            "recorded": np.append(np.searchsorted(times, self.stops), len(times))
-            if len(self.stops) > len(times)
-            else np.arange(len(times) + 1),
+            # For each stop, and past the last, the column of the next output that is a stop.
+            "recorded": np.append(before + len(passed), len(times)),
             "breaks": self._among(breaks),
-            "passing": np.array([np.inf]),
+            "passing": np.append(passed, np.inf),
         }
         for number, event_times in enumerate(due):
             self.arguments[f"due {number}"] = self._among(event_times) & self.arguments["breaks"]
-
-    def passing(self, times: np.ndarray) -> "Schedule":
-        """With these outputs, which the driver records as it passes them. Only the last must be a stop."""
-        result, recorded = copy.copy(self), np.append(np.full(len(self.stops), len(times) - 1), len(times))
-        result.times = times
-        own = {"passing": np.append(times, np.inf), "columns": len(times), "recorded": recorded}
-        result.arguments = self.arguments | own
-        return result
 
     def _among(self, times: np.ndarray) -> np.ndarray:
         return (
