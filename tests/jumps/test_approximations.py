@@ -33,6 +33,10 @@ def test_langevin_has_the_moments_of_a_linear_network_and_conserves_what_it_does
     np.testing.assert_allclose(smooth.A + smooth.B + smooth.C, 450)
 
 
+def with_deaths(jump, **params):
+    return eg.Process({"n": 0}, params, jumps=[jump, eg.Jump("n", {"n": -1})])
+
+
 @pytest.mark.parametrize(
     ("model", "time", "mean"),
     [
@@ -41,6 +45,9 @@ def test_langevin_has_the_moments_of_a_linear_network_and_conserves_what_it_does
         (eg.models.birth_death(0, 1, 2, start=0), 1, 2 * (1 - math.exp(-1))),
         (eg.models.birth_death(1, 1, start=1), 2, 1),
         (eg.models.telegraph(1, 3), 2, 0.25 * (1 - math.exp(-8))),
+        (with_deaths(eg.Jump("n^k", {"n": 1}), k=0), 2, 1 - math.exp(-2)),
+        (with_deaths(eg.Jump(0.5, {"n": "Poisson(k)"}), k=6), 3, 3 * (1 - math.exp(-3))),
+        (with_deaths(eg.Jump(0.5, {"n": "k"}), k=6), 3, 3 * (1 - math.exp(-3))),
     ],
 )
 def test_near_zero_counts_stay_positive_and_keep_their_means(model, time, mean):
@@ -49,6 +56,12 @@ def test_near_zero_counts_stay_positive_and_keep_their_means(model, time, mean):
     assert ends.min() >= 0
     assert abs(ends.mean() - mean) < 4.5 * stats.sem(ends)
     assert model.mean_field().simulate(time)[name].item() == pytest.approx(mean, abs=2e-5)
+
+
+@pytest.mark.parametrize(("change", "falls"), [("-Binomial(n, 0.5)", False), ("Poisson(1) - 1", True)])
+def test_a_count_goes_below_zero_only_if_its_jumps_can_take_it_there(change, falls):
+    jumps = [eg.Jump(1, {"n": change}), eg.Jump("1 + n^2/(1 + n^2)", {"n": 1})]
+    assert (eg.Process({"n": 0}, jumps=jumps).langevin().simulate(1, 500, rng=1).n < 0).any() == falls
 
 
 def test_noise_that_fades_at_both_ends_needs_few_steps_whatever_the_parameters():

@@ -1,6 +1,7 @@
 """Replace a model's jumps by the drift and the noise that they give on average."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,7 @@ from ergode.formulas.system import System
 from ergode.formulas.walls import is_zero
 from ergode.formulas.wholeness import is_whole
 
-_LARGEST_PROBED_FALL = 16
+_LARGEST_PROBED_FALL, _MOST_PROBED_DRAWS = 16, 6
 _MOST_JOINED_INDICES = 6
 
 # For each variable, its ends, each with the direction that leads away from it.
@@ -156,17 +157,25 @@ def _inferred_walls(system: System) -> dict[str, Domain]:
     indexing = graph.symbols_in(*(index for index, _ in _indices(*equations.dynamics)))
     anywhere |= {name: system.start[name] for name in indexing & system.start.keys()}
     for jump in equations.jumps:
-        safe -= {name for name in safe & jump.change.keys() if not _stops_at_zero(jump, name, anywhere)}
+        safe -= {name for name in safe & jump.change.keys() if _may_fall(jump, name, system, anywhere)}
     return {name: NonNegative() for name in equations.names if name in safe}
 
 
-def _stops_at_zero(jump: JumpRule, name: str, anywhere: Mapping[str, Any]) -> bool:
-    change = jump.change[name].expression
-    if not change.is_constant or change.payload < -_LARGEST_PROBED_FALL:
-        return False
-    too_few = np.arange(-change.payload)[:, None]
-    return not len(too_few) or not np.any(
-        graph.evaluate([jump.rate.expression], {**anywhere, name: too_few})[0]
+def _may_fall(jump: JumpRule, name: str, system: System, anywhere: Mapping[str, Any]) -> bool:
+    """Whether the jump might take a count below 0. A change is linear in its draws, so their ends decide."""
+    change, counts = jump.change[name].expression, np.arange(_LARGEST_PROBED_FALL + 1.0)
+    draws = [each for each in graph.walk([change]) if each.operation == "draw"]
+    if len(draws) > _MOST_PROBED_DRAWS:
+        return True
+    corners = itertools.product(*(map(cast, distribution_of(each).support()) for each in draws))
+    extremes = [graph.rewrite([change], dict(zip(draws, ends, strict=True)).get)[0] for ends in corners]
+    if has_draws(extremes) or graph.symbols_in(*extremes) & {"t", *system.equations.names} - {name}:
+        return True
+    least = functools.reduce(np.minimum, graph.evaluate(extremes, system.values() | {name: counts}))
+    too_few = counts[~(counts + least >= 0), None]
+    return len(too_few) > 0 and bool(
+        counts[-1] in too_few
+        or np.any(graph.evaluate([jump.rate.expression], {**anywhere, name: too_few})[0])
     )
 
 
@@ -268,7 +277,7 @@ def _taper(rate: Expression, parts: Mapping[str, Mapping[int, Expression]], ends
         for end, inward in ends[name]:
             distance, (there,) = (symbol(name) - end) * inward, graph.substitute([rate], {name: end})
             # Each test is a switch that steps must watch, so those that the form decides are left out.
-            if is_zero(there):
+            if is_zero(there, surely=True):
                 continue
             fades = distance < share * reach
             if there is not rate:  # Fading on the end itself lets the form show that the noise stops there.

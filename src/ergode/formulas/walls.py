@@ -17,15 +17,19 @@ def _is_nan(each: Expression) -> bool:
     return each.is_constant and math.isnan(each.payload)
 
 
-def is_zero(root: Expression) -> bool:
-    """Whether an expression is 0 by its form, wherever it is defined."""
+def is_zero(root: Expression, surely: bool = False) -> bool:
+    """Whether an expression is 0 by its form, wherever it is defined.
+
+    Unless `surely`, an exponent that is a formula is taken to be positive.
+    """
     zeros: set[Expression] = set()
     for each in graph.walk([root]):
         parts, operation = [part in zeros for part in each.arguments], each.operation
         if (
             each.equals(0)
             or (operation == "multiply" and any(parts))
-            or (operation in ("sqrt", "power", "divide", "absolute", "negative") and parts[0])
+            or (operation in ("sqrt", "divide", "absolute", "negative") and parts[0])
+            or (operation == "power" and parts[0] and (each.arguments[1].is_constant or not surely))
             or (operation in ("add", "subtract") and all(parts))
             or (operation == "subtract" and each.arguments[0] is each.arguments[1])
             or (operation == "where" and all(part in zeros or _is_nan(part) for part in each.arguments[1:]))
