@@ -165,6 +165,16 @@ def test_nuts_gives_way_to_jumps_between_modes_that_both_matter():
     assert_mean(result["posterior"]["x"][..., 0] < 0, 0.9)
 
 
+def test_a_mode_into_which_warm_up_flings_a_few_chains_gets_its_weight():
+    def density(a, x):
+        modes = np.logaddexp(np.log(0.25) - (a - 8) ** 2 / 2, np.log(1.5) - 2 * (a + 8) ** 2)
+        return modes - np.sum(x**2) / 2
+
+    result = eg.sample(density, {"a": 8.0, "x": np.ones(55)}, draws=300, rng=1)
+    assert result.attrs["method"] == "jumping"
+    assert_mean(result["posterior"]["a"] < 0, 0.75)
+
+
 def test_among_hundreds_of_unknowns_a_light_mode_is_left_and_a_rival_is_reported():
     def density(x, handicap):
         return np.logaddexp(-np.sum((x - 5) ** 2) / 2 - handicap, -np.sum((x - 25) ** 2) / 2)

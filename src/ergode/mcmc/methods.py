@@ -43,7 +43,7 @@ _TOO_MANY_MODES = (
 )
 _ANOTHER_MODE = (
     "The target has another mode that may matter, at {}, and too many unknowns for jumps between modes. The "
-    "draws cover only the start's. To sample either alone, start in it with method='nuts'."
+    "draws do not weigh the two. To sample either alone, start in it with method='nuts'."
 )
 
 
@@ -201,7 +201,7 @@ def _copy(chains: Chains) -> Chains:
 
 
 def _in_the_heaviest_mode(chains: Chains, plan: Plan, spent: int) -> tuple[Warm, np.ndarray | None]:
-    """NUTS chains, and a point in another mode if that is not negligible beside theirs."""
+    """NUTS chains and, if another mode is not negligible beside theirs, a point in it and one in theirs."""
     warm, moved = _in_one_frame(_copy(chains), "nuts", plan, spent), _copy(chains)
     if (stray := scouting.stray_from(warm.chains)) is None:
         return warm, None
@@ -213,7 +213,7 @@ def _in_the_heaviest_mode(chains: Chains, plan: Plan, spent: int) -> tuple[Warm,
         return warm, None
     if abs(ratio) > scouting.NEGLIGIBLE:
         return other if ratio > 0 else warm, None
-    return warm, moved.state[: chains.sampler.size, :1]
+    return warm, np.hstack([stray, warm.chains.state[: len(stray), :1]])
 
 
 def _without_jumps(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) -> Warm | None:

@@ -32,7 +32,7 @@ _COMPANIONS, _TRIAL_DRAWS, _MINGLED = 3, 400, 1.1
 def find_modes(chains: Chains, known: np.ndarray | None = None) -> np.ndarray | None:
     """A state `(row, mode)` in each mode, heaviest first; or None if no scout strays from the chains.
 
-    The chains are Metropolis's, and know their scales. `known` is a point `(entry, 1)` in another mode.
+    The chains are Metropolis's, and know their scales. `known` are points `(entry, mode)` in modes.
     """
     if not chains.in_python:
         return _search(chains, known)
@@ -40,15 +40,15 @@ def find_modes(chains: Chains, known: np.ndarray | None = None) -> np.ndarray | 
     return patiently(lambda: _evaluated(alone, alone.state.copy()), lambda: _search(alone, known))
 
 
-def _search(chains: Chains, point: np.ndarray | None) -> np.ndarray | None:
+def _search(chains: Chains, points: np.ndarray | None) -> np.ndarray | None:
     chains = replace(chains, fewest_lanes=_FEWEST_LANES)
     generator = np.random.default_rng([chains.seed, chains.drawn])
     home = chains.state[:, [levels(chains, chains.state).argmax()]]
     step_lengths(chains, home)[:] = 2.4  # As a scout's would be there, since they measure a mode's volume.
     count = _party_size(chains)
     scouts = np.hstack([chains.state, _party(chains, _bases(chains, home), count, generator)])
-    if point is not None:
-        scouts = np.hstack([scouts, _placed(chains, home.copy(), point)])
+    if points is not None:
+        scouts = np.hstack([scouts, _placed(chains, home.repeat(points.shape[1], axis=1), points)])
     if not (strays := are_parted(chains, scouts, home)).any():
         return None
     modes = _distinct(chains, np.hstack([home, _settled(chains, scouts[:, strays])]))
@@ -66,8 +66,10 @@ def _search(chains: Chains, point: np.ndarray | None) -> np.ndarray | None:
 
 
 def stray_from(warm: Chains) -> np.ndarray | None:
-    """A point `(entry, 1)` in a mode that warm NUTS chains do not reach, or None."""
+    """A point `(entry, 1)` in another mode than that of the first of some warm NUTS chains, or None."""
     warm, size = replace(warm, fewest_lanes=_FEWEST_LANES), warm.sampler.size
+    if (apart := _second_camp(warm, warm.state)).any():  # Warm-up itself may fling chains across.
+        return warm.state[:size, [apart.argmax()]]
     home, generator = warm.state[:, :1], np.random.default_rng([warm.seed, warm.drawn])
     scouts = _climbed(warm, _party(warm, _bases(warm, home), _FEWEST_SCOUTS, generator), _FIRST_ROUNDS)
     # A mode that is wider in every direction makes up for much height.
@@ -80,15 +82,26 @@ def stray_from(warm: Chains) -> np.ndarray | None:
 def log_ratio(warm: Chains, other: Chains) -> float | None:
     """Roughly, of the mass that other NUTS chains cover to that of these. None if no valley parts them."""
     visitors = _placed(warm, warm.state.copy(), other.state[: warm.sampler.size])
-    if not are_parted(warm, visitors, warm.state).all():
+    strayed, stayed = np.split(_second_camp(warm, np.hstack([warm.state, visitors])), 2)
+    if not stayed.any() and not (stayed := are_parted(warm, visitors, warm.state)).all():
         return None
 
-    def log_mass(chains: Chains) -> float:
+    def log_mass(chains: Chains, inside: np.ndarray) -> float:
         factor, stretches = factor_of(chains.settings), chains.settings["stretches"]
         widths = np.append(factor.diagonal() if factor.ndim == 2 else factor, stretches[stretches > 0])
-        return float(levels(chains, chains.state).mean() + np.log(widths).sum())
+        return float(levels(chains, chains.state)[inside].mean() + np.log(widths).sum())
 
-    return log_mass(other) - log_mass(warm)
+    return log_mass(other, stayed) - log_mass(warm, ~strayed)
+
+
+def _second_camp(chains: Chains, state: np.ndarray) -> np.ndarray:
+    """The columns that a valley parts from the first, or none unless all fall neatly into two camps.
+
+    Along a funnel, far places are parted too, but those in between belong to both.
+    """
+    apart = are_parted(chains, state, state[:, :1])
+    others = (are_parted(chains, state, state[:, [at]]) == (apart != side) for at, side in enumerate(apart))
+    return apart if apart.any() and all(map(np.all, others)) else np.zeros_like(apart)
 
 
 def holds_all(chains: Chains, mode: np.ndarray) -> bool:
