@@ -126,9 +126,8 @@ def _suspects(integrand: Integrand, roots: list[Expression]) -> dict[Expression,
             found[each], factors[each] = each, [each]
         elif operation in ("multiply", "divide", "cast"):
             own = factors[each] = [factor for part in each.arguments for factor in factors.get(part, ())]
-            if (
-                len(own) > 1
-            ):  # A factor for each axis makes a spike, where one alone makes a ridge or nothing.
+            # A factor for each axis makes a spike, where one alone makes a ridge or nothing.
+            if len(own) > 1:
                 for part in each.arguments:
                     found.pop(part, None)
                 conditions = [factor for factor in own if factor.kind is BOOL]
@@ -159,11 +158,10 @@ def _bumps(integrand: Integrand) -> Iterator[_Bump]:
         node: _margin(each) if each.kind is BOOL else _log_size(each) for node, each in suspects.items()
     }
     rare = dict(_rare(integrand, suspects, guides, _PROBES))
-    if len(rare) > _MANY_SPIKES and integrand.log:  # They are a likelihood's terms, whose peaks multiply.
-        return
-    if (
-        len(rare) > _MANY_SPIKES
-    ):  # Only those that the integration's own points would miss are worth a search.
+    if len(rare) > _MANY_SPIKES:
+        if integrand.log:  # They are a likelihood's terms, whose peaks multiply.
+            return
+        # Only those that the integration's own points would miss are worth a search.
         rare = dict(_rare(integrand, suspects, {n: guides[n] for n in rare}, _FINE_PROBES))
     flats = {
         node: cast(bool((heights > 0).sum() > (heights < 0).sum()) if node.kind is BOOL else 0.0)
