@@ -248,3 +248,8 @@ def test_jumps_of_a_noiseless_variable_that_drives_a_noisy_one():
     variance = (1 - fading) / 8 + 0.81 * fading + (1 - 25 * fading) / 6  # By Campbell's theorem.
     assert law.ergode.var("x").item() == pytest.approx(variance, rel=2e-3)
     assert law.ergode.mean("x").item() == pytest.approx(1 - np.exp(-3), rel=1e-3)
+
+
+def test_a_start_narrower_than_the_given_cells():
+    model = eg.Process({"x": eg.Normal(0.33, 0.01)}, drift={"x": "-x"}, noise={"x": 1})
+    assert distance(model.evolve([0, 1], {"x": (-5, 5, 100)})[:1], stats.norm(0.33, 0.01).cdf) < 1e-9

@@ -157,3 +157,81 @@ def test_a_rare_escape_under_periodic_forcing():
     model = eg.Process({"x": 0.0}, drift={"x": "0.2*(sin(t) + cos(t)) - x"}, noise={"x": 0.4})
     exact = integrate.quad(lambda u: np.sqrt(np.pi) * special.erfcx(-u), 0, 1.5 / 0.4)[0]
     assert model.first_passage("x >= 1.5 + 0.2*sin(t)")["mean"].item() == pytest.approx(exact, rel=1e-3)
+
+
+def first_jump(rate, **params):
+    return (
+        eg.Process({"n": 0}, params, jumps=[eg.Jump(rate, {"n": 1})]).first_passage("n >= 1")["mean"].item()
+    )
+
+
+def mean_wait(rate):
+    times = np.linspace(0, 100, 400_001)
+    return np.trapezoid(np.exp(-integrate.cumulative_trapezoid(rate(times), times, initial=0)), times)
+
+
+def test_forcing_that_only_looks_periodic():
+    knots, phases = [0, 7, 9, 500], [0, 0, -3, -3]
+    exact = mean_wait(lambda t: 0.2 * (1 + np.sin(t + np.interp(t, knots, phases))))
+    assert first_jump("0.2*(1 + sin(t + p))", p=eg.Table(knots, phases)) == pytest.approx(exact, rel=1e-5)
+    assert exact != pytest.approx(mean_wait(lambda t: 0.2 * (1 + np.sin(t))), rel=1e-3)
+
+
+def test_a_pulse_between_the_phases():
+    exact = mean_wait(lambda t: 0.5 + 20 * np.exp(-3000 * (1 - np.cos(t - 0.2))))
+    assert first_jump("0.5 + 20*exp(-3000*(1 - cos(t - 0.2)))") == pytest.approx(exact, rel=1e-5)
+
+
+def test_a_switch_just_after_a_round_time():
+    exact = mean_wait(lambda t: 0.1 * (1 + np.sin(t)) * (1 + (t > 20)))
+    assert first_jump("0.1*(1 + sin(t))*(1 + (t > 20))") == pytest.approx(exact, rel=1e-5)
+
+
+def test_a_periodic_rate_that_is_briefly_negative():
+    with pytest.raises(eg.SimulationError, match=r"By t = 3\.02.* is negative"):
+        first_jump("0.1*(0.995 + cos(t + 0.02))")
+
+
+def test_a_weak_drift_under_strong_forcing():
+    """By Wald's identities, both figures depend only on where the unforced motion stops, near x = 1.58."""
+
+    def passage(tilt):
+        return eg.Process({"x": 0.0}, drift={"x": f"{tilt} + sin(t)"}, noise={"x": 1}).first_passage("x > 3")
+
+    distance = 0.005 * passage(0.005)["mean"].item()
+    assert 1 < distance < 3
+    assert -np.log(passage(-0.005)["probability"].item()) / 0.01 == pytest.approx(distance, rel=5e-3)
+    assert figures(passage(0))[:2] == [1, np.inf]
+
+
+def test_forcing_that_outweighs_the_noise():
+    def mean(trend):
+        drift = f"1.2 - x + 0.5*sin(3*t) {trend}"
+        return (
+            eg.Process({"x": 0.0}, drift={"x": drift}, noise={"x": 0.05})
+            .first_passage("x > 1")["mean"]
+            .item()
+        )
+
+    assert mean("") == pytest.approx(mean("+ 1e-14*t"), rel=1e-3)
+
+
+@pytest.mark.parametrize("drift", ["pi - (x + pi) % (2*pi)", "ceil(x) - x - 0.5", "1 if sin(x) > 0 else -1"])
+def test_a_level_drift_with_steps_takes_for_ever(drift):
+    level = eg.Process({"x": 0.5}, drift={"x": drift}, noise={"x": 2})
+    assert figures(level.first_passage("x > 5"))[:2] == [1, np.inf]
+
+
+def test_a_tilted_sawtooth_drift():
+    # Each tooth multiplies the scale density by the same factor, so the chance is a geometric series.
+    tooth, part = (integrate.quad(lambda x: np.exp(x * x - 0.6 * x), 0, end)[0] for end in (1, 0.5))
+    behind = tooth / np.expm1(0.4)
+    tilted = eg.Process({"x": 0.5}, drift={"x": "0.3 - x % 1"}, noise={"x": 1}).first_passage("x > 2")
+    assert tilted["probability"].item() == pytest.approx((behind + part) / behind / np.exp(0.8), rel=2e-4)
+    assert np.isfinite(tilted["conditional_mean"])
+
+
+def test_the_time_to_ruin_from_a_small_reserve():
+    insurer = eg.Process({"x": 0.1}, drift={"x": 1.3}, jumps=[eg.Jump(1, {"x": -eg.Exponential(1)})])
+    found = insurer.first_passage("x < 0")["conditional_mean"].item()
+    assert found == pytest.approx((1 + 0.1 / 1.3) / 0.3, rel=1e-3)

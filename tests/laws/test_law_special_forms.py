@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 from scipy import stats
 
 import ergode as eg
@@ -139,3 +140,19 @@ def test_many_jumps_that_are_much_shorter_than_a_cell(mean, sd):
     law = eg.Process({"x": 0.0}, jumps=[eg.Jump(1000, {"x": eg.Normal(mean, sd)})]).evolve(1)
     assert law.ergode.mean().item() == pytest.approx(1000 * mean, abs=1e-3)
     assert law.ergode.var().item() == pytest.approx(1000 * (mean**2 + sd**2), rel=2e-3)
+
+
+def test_labels_are_those_of_the_public_constructor():
+    times, jumps = np.array([1.0, 2.0]), [eg.Jump("1 - n", {"n": 1})]
+    law = eg.Process({"x": 0.0, "n": 0}, drift={"x": "n - x"}, noise={"x": 1}, jumps=jumps).evolve(times)
+    times[0] = 0.0
+    coordinates = {
+        "time": [1.0, 2.0],
+        "x": law["x"].values,
+        "n": [0, 1],
+        "x_width": ("x", law["x_width"].values),
+    }
+    public = xr.DataArray(law.values, coordinates, ("time", "x", "n"), "density", law.attrs)
+    xr.testing.assert_identical(law, public)
+    xr.testing.assert_identical(law.sel(time=2, n=1), public.sel(time=2, n=1))
+    assert law.xindexes.keys() == public.xindexes.keys()

@@ -54,7 +54,8 @@ def law_array(
     data = data.transpose([dims.index(name) for name in order])
     order, data = (order[1:], data[0]) if times is None else (order, data)
     variable = xr.Variable(order, data, {**attrs, "version": ergode.__version__}, fastpath=True)
-    # The usual constructor copies and checks the coordinates, which takes as long as a small solution.
+    # The public constructor adds over a tenth to a small solution. `fastpath` and `indexes` are internal to
+    # xarray, so a test compares this with what the public one builds.
     indexes: dict[Any, Any] = {
         name: PandasIndex(pd.Index(each, name=name), name, each.dtype, fastpath=True)
         for name, each in indexed.items()

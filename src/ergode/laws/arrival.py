@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
+from ergode.formulas import timing
 from ergode.laws.balance import SlowMixingError
 from ergode.laws.generator import Generator
 from ergode.laws.marching import March
@@ -15,6 +16,7 @@ from ergode.laws.starts import Held, settled
 
 _NOTICED_FAULT = 1e-7
 _GAUSS_NODES, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(10)
+_STEPS_TO_RULE = 24  # One Gauss rule then spans less than a wave of the forcing.
 _SPENT = 1e-7
 
 
@@ -89,9 +91,7 @@ def _without_returns(rates: sparse.csr_array, exits: np.ndarray) -> Callable | N
 
     count, ranks = csgraph.connected_components(rates, connection="strong")
     sources = np.repeat(np.arange(len(exits)), np.diff(rates.indptr))
-    if not (
-        ranks[sources] > ranks[rates.indices]
-    ).all():  # SciPy numbers a class after those that it leads to.
+    if (ranks[sources] <= ranks[rates.indices]).any():  # SciPy numbers a class after those it leads to.
         return None
     exits, order, states = np.where(exits > 0, exits, 1.0), np.argsort(ranks), np.arange(count)
     entries = np.append(-rates.data / exits[sources], np.ones(count))
@@ -128,7 +128,11 @@ def marched_arrival(march: March, scheme: Scheme, unit: float, certain: float, l
     exits = slice(model.faults.stop, model.sinks)
     integral, end, arrived, quiet = np.zeros(model.sinks), min(unit / 8, last), 0.0, 0
     while True:
-        cuts = np.union1d(np.linspace(march.now, end, 3), model.breaks(march.now, end))
+        breaks = model.breaks(march.now, end)
+        step = np.inf if model.is_steady else timing.resolving_step(model.system, breaks, end)
+        cuts = np.union1d(
+            np.linspace(march.now, end, 3 + int((end - march.now) / step / _STEPS_TO_RULE)), breaks
+        )
         nodes = (cuts[:-1, None] + np.diff(cuts)[:, None] * (_GAUSS_NODES + 1) / 2).ravel()
         weights = (np.diff(cuts)[:, None] * _GAUSS_WEIGHTS / 2).ravel()
         times, places = np.unique(np.append(nodes, end), return_inverse=True)

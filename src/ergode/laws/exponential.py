@@ -143,9 +143,7 @@ def _implicit(
     """In steps that start at `reach`. It gives up if they fall below `least`."""
     shift, began = np.inf, now
     while now < times[-1] and reach >= least:
-        age = (
-            times[times.searchsorted(now, "right")] - began
-        )  # The law has no feature much quicker than this.
+        age = times[times.searchsorted(now, "right")] - began  # No feature of the law is much quicker.
         stops = _stops(times, now, min(reach, _WIDEST_WINDOW * age))
         waits = stops - now
         ideal = math.sqrt(max(waits[0], waits[-1] / _WIDEST_WINDOW) * waits[-1]) / 10

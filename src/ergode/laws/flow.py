@@ -21,7 +21,7 @@ from ergode.laws.space import Links, Space
 _STEPS = (-2, -1, 1, 2)
 # Among those, the nodes of the cubic that leans up and of that which leans down, in their three rotations.
 _CUBICS = np.array([np.roll([[1, 2, 3], [2, 1, 0]], -turn, axis=1) for turn in range(3)])
-_LEAN = 0.3
+_LEAN, _PHASES = 0.3, np.arange(64) / 64
 _STEEPEST = 200.0  # A rate against a steeper drift would come too near underflow for elimination.
 
 Offset = tuple[int, ...]
@@ -35,8 +35,8 @@ def _slopes(distances: np.ndarray) -> np.ndarray:
 
 
 class Flow:
-    def __init__(self, space: Space, signed: bool) -> None:
-        self._space, self._signed = space, signed
+    def __init__(self, space: Space, signed: bool, period: float | None) -> None:
+        self._space, self._signed, self._period = space, signed, period
         # What depends only on the cells and the exits, kept from one time to the next.
         self._shapes: dict[int, tuple] = {}
         # Steps of one cell, or these less a share of steps of two, which cancels their leading error.
@@ -89,7 +89,13 @@ class Flow:
                 if self._exits_move or number not in self._shapes:
                     self._shapes[number] = self._shape(number, time, ended)
                 gaps[number] = self._shapes[number][0]
-                along = self._along(drift, covariance[number, number], *self._shapes[number])
+                usual = np.where(*self._mean_drift, drift) if self._period else drift
+                along = self._along(usual, covariance[number, number], *self._shapes[number])
+                if self._period:
+                    # Fitted rates would blur a swing to and fro on wide cells, and drown a weak mean drift.
+                    down, up = gaps[number][-1], gaps[number][1]
+                    swing = (drift - usual) / (up + down)
+                    along = {-1: along[-1] - swing * up / down, 1: along[1] + swing * down / up}
                 for step, rate in along.items():
                     rates[self._offset((number, step))] = rate
             for pair in [pair for pair in covariance if pair[0] != pair[1]]:
@@ -100,6 +106,14 @@ class Flow:
         targets = np.concatenate([self._neighbours(offset) for offset in rates], axis=None)
         broken = ~np.isfinite(stacked).all(axis=0).ravel()
         return (np.concatenate([np.arange(space.size)] * len(rates)), targets, stacked.ravel()), broken
+
+    @functools.cached_property
+    def _mean_drift(self) -> tuple[np.ndarray, np.ndarray]:
+        """The nodes of the only axis that have a neighbour on each side, and the drift's mean at each."""
+        assert self._period
+        space, times = self._space, _PHASES.reshape(-1, *[1] * len(self._space.shape)) * self._period
+        is_inner = space.along(np.pad(np.ones(len(space.axes[0]) - 2, bool), 1), 0)
+        return is_inner, (space.evaluate(space.model.drift, times)[0] + 0 * times).mean(axis=0)
 
     def _shape(self, number: int, time: float, ended: np.ndarray | None) -> tuple:
         distances = self._distances(number)

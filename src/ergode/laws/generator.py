@@ -15,7 +15,7 @@ from ergode.laws.repeats import Repeat, RepeatingOperator, thinned
 from ergode.laws.sites import Sites
 from ergode.laws.space import Landings, Links, Scheme, Space
 
-_HASTE, _FINER = 2.0, 4
+_HASTE, _FINER, _SCANNED_TIMES = 2.0, 4, 4096
 _FIRST_SOURCES, _OUTCOMES_AT_ONCE = 200, 100_000
 _NO_LINKS = (np.empty(0, int), np.empty(0, int), np.empty(0))
 
@@ -68,7 +68,7 @@ class Generator:
     """
 
     def __init__(self, space: Space, scheme: Scheme, times: Sequence[float]) -> None:
-        self.space, self._scheme, self._flow = space, scheme, Flow(space, scheme.signed)
+        self.space, self._scheme, self._flow = space, scheme, Flow(space, scheme.signed, scheme.period)
         model = space.model
         landed, beyond = {}, [np.empty((len(model.counted), 0))]
         fixed = [
@@ -172,10 +172,16 @@ class Generator:
         """The error for the fault whose sink holds most, at the faulty state nearest to the law."""
         space, model, operator = self.space, self.space.model, self._operator
         number = int(np.argmax(sunk[model.faults]))
-        sink = model.faults.start + number
+        sink, move = model.faults.start + number, model.moves[number - 1] if number else None
+        if move and not model.is_steady:  # The rate may be sound again by now.
+            times, likeliest = np.linspace(0, time, _SCANNED_TIMES), space.points(law.argmax())
+            rates = graph.evaluate([move.rate], {**model.system.values(times), **likeliest})[0] + 0 * times
+            if len(unsound := times[~(rates >= 0)]):
+                return model.fault(move, likeliest, unsound[0])
         states = np.flatnonzero(operator.fates == sink)
         if not len(states):
             states = operator.sources[operator.targets == space.size + sink]
+        states = states if len(states) else np.arange(space.size)
         places, peak = np.unravel_index(states, space.shape), np.unravel_index(law.argmax(), space.shape)
         nearest = states[np.argmin(sum(np.abs(place - top) for place, top in zip(places, peak, strict=True)))]
-        return model.fault(model.moves[number - 1] if number else None, space.points(nearest), time)
+        return model.fault(move, space.points(nearest), time)

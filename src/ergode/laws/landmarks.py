@@ -12,6 +12,7 @@ from ergode.engine import graph, operations
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import FLOAT, Expression, cast, symbol
 from ergode.engine.functions import total
+from ergode.formulas import timing
 from ergode.laws.axes import End, narrowed
 from ergode.laws.law import Law
 from ergode.laws.meshes import SCORES, Sizes, score_quantiles
@@ -23,10 +24,11 @@ _DECADES = np.geomspace(10, 1e16, 16)
 _CLOSER = np.linspace(-3, 3, 257)
 _MOST_POINTS, _MOST_REMEMBERED = 24, 64
 _POLES = ("divide", "power", "tan")
-_WAVES = ("sin", "cos", "floor", "remainder", "fmod")
+_WAVES = ("sin", "cos", "remainder", "fmod", "floor", "ceil", "trunc", "rint", "floor_divide")
 _RIPPLING = (*_WAVES, "exp", "tanh", "arctan", "erf", "sqrt", "hypot", "call")
 _QUICK = 1e-3  # Seconds for a formula at a few points.
 _SCANNED, _SCAN_GROUP, _BEND, _MOST_BLOCKS = 256, 32, 2.5, 1500
+_MOST_STEPS = 6000
 _ABRUPT, _HARMLESS_SHIFT = 0.15, 4e-4
 _SHORTENINGS, _MUCH = 0.25 ** np.arange(30), 8
 _NEWTON_STARTS, _NEWTON_STEPS = 256, 40
@@ -54,25 +56,16 @@ class Landmarks:
 
         A function that loops, as to wrap an angle, takes ever longer further out, and cannot be interrupted.
         """
-        formulas = [*self.model.equations.dynamics, *self.model.exits]
+        names, formulas = self.model.spatial, [*self.model.equations.dynamics, *self.model.exits]
         calls = [each for each in graph.walk(formulas) if each.operation == "call" and not draws_in([each])]
         calls = [each for each in calls if graph.symbols_in(each) <= self._constants.keys()]
 
         def seconds(distance: float) -> float:
-            offsets, began = (
-                np.kron(np.eye(len(self.model.spatial)), [-distance, distance]),
-                time.thread_time(),
-            )
-            self.evaluate(
-                calls,
-                {
-                    name: self.centre[name] + row
-                    for name, row in zip(self.model.spatial, offsets, strict=True)
-                },
-            )
+            offsets, began = np.kron(np.eye(len(names)), [-distance, distance]), time.thread_time()
+            self.evaluate(calls, {name: self.centre[name] + offsets[row] for row, name in enumerate(names)})
             return time.thread_time() - began
 
-        if not (calls and self.model.spatial):
+        if not (calls and names):
             return np.inf
         limit = _QUICK + 10 * min(seconds(0.0), seconds(0.0))
         return next((each for each in _DECADES if all(seconds(each) > limit for _ in range(3))), np.inf)
@@ -147,6 +140,24 @@ class Landmarks:
         return sizes | self._ledges(
             number, places[1 + _SCAN_GROUP * abrupt + bends[abrupt].argmax(axis=1)], spacing
         )
+
+    def steps(self, number: int, low: float, high: float) -> np.ndarray:
+        """Where such a drift jumps, as a saw does, unless too often to follow or too little to matter."""
+        name, most = self.model.spatial[number], _MOST_BLOCKS if self.model.jumps else _MOST_STEPS
+        as_time = graph.substitute([self.model.drift[number]], {name: symbol("t"), "t": symbol(name)})
+        if not (stairs := timing.switches_in(as_time, self.model.equations.variables)):
+            return np.empty(0)
+
+        def levels(at: np.ndarray) -> np.ndarray:
+            return np.nan_to_num(np.array(self.evaluate(stairs, {"t": at}), float))
+
+        places = np.linspace(low, high, 4 * most)
+        found = np.flatnonzero(np.diff(levels(places)).any(axis=0))
+        bump = self._differences(number, places)[0].max() * (high - low) / max(len(found), 1)
+        if len(found) > most or bump < _HARMLESS_SHIFT / 4:
+            return np.empty(0)
+        below = levels(places[found, None])
+        return narrowed(lambda at: (levels(at) != below).any(axis=0), places[found], places[found + 1], 8)[1]
 
     def _ledges(self, number: int, places: np.ndarray, within: float) -> Sizes:
         """The blocks near places where the drift nearly jumps. Nodes that miss that misplace it by a cell."""

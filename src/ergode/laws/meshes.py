@@ -138,7 +138,7 @@ def subdivided(
         pieces += [edges[:1], (edges[:-1, None] + offsets.dot(_spline(cells))).ravel()[1:]]
     edges = np.concatenate([*pieces, stretches[-1][-1:]])
     centres = edges[:-1] + (edges[1:] - edges[:-1]) / 2
-    for edge in edges.searchsorted([each[0] for each in stretches[1:] if each[0] in breaks]):
+    for edge in edges.searchsorted(sorted({each[0] for each in stretches[1:]} & {*breaks})):
         gap = np.abs(centres[edge - 1 : edge + 1] - edges[edge]).min()
         centres[edge - 1 : edge + 1] = edges[edge] - gap, edges[edge] + gap
     # The rates treat a node as holding the probability up to halfway to its neighbours.

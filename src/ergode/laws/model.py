@@ -301,18 +301,22 @@ class Model:
     @functools.cached_property
     def is_smooth(self) -> bool:
         """Whether the formulas change gradually with the continuous variables, and no event moves those."""
-        names, formulas = (
-            {*self.spatial},
-            [*self.drift, *self.covariance.values(), *(each.rate for each in self.jumps)],
-        )
-        used = {each.operation for each in graph.walk(formulas) if graph.symbols_in(each) & names}
+        names = {*self.spatial}
+        used = {each.operation for each in graph.walk(self.coefficients) if graph.symbols_in(each) & names}
         is_moved = any(event.results.keys() & names for event in [*self.events.values(), *self.opening])
         return used <= SMOOTH and not is_moved
 
     @property
+    def coefficients(self) -> list[Expression]:
+        return [*self.drift, *self.covariance.values(), *(jump.rate for jump in self.jumps)]
+
+    @property
     def formulas(self) -> list[Expression]:
-        moves = (each for jump in self.jumps for each in (jump.rate, *jump.results.values()))
-        return [*self.drift, *self.covariance.values(), *moves, *self.exits]
+        return [
+            *self.coefficients,
+            *(each for jump in self.jumps for each in jump.results.values()),
+            *self.exits,
+        ]
 
     @functools.cached_property
     def is_steady(self) -> bool:

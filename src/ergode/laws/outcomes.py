@@ -156,13 +156,9 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
 
 def _extremes(law: Distribution) -> np.ndarray:
     """Two rows of whole values beyond which the tails may be neglected."""
-    tails, mean, deviation = (
-        np.array([[_NEGLECTED_TAIL], [1 - _NEGLECTED_TAIL]]),
-        law.mean(),
-        np.sqrt(law.var()),
-    )
+    tails, deviation = np.array([[_NEGLECTED_TAIL], [1 - _NEGLECTED_TAIL]]), np.sqrt(law.var())
     if np.max(deviation) < _NARROW:  # Then listing a few values too many is quicker than a search.
-        guess = np.rint(mean + np.array([[-1], [1]]) * (8 * deviation + 12))
+        guess = np.rint(law.mean() + np.array([[-1], [1]]) * (8 * deviation + 12))
         least, greatest = law.support()
         guess = np.minimum(np.maximum(guess, least), greatest)
         below, within = law.cdf(guess - [[1], [0]])

@@ -114,16 +114,16 @@ class Problem:
         if domain.free and not (domain.closes_in and domain.spans[0].is_enclosed):
             self._find_ends()
         order = 2 if self._signed or all(self._model.noisy) else 1
-        figures, error = refine(domain, self._figures, _beyond, self._distance, order, self._is_rare)
+        figures, error = refine(domain, self._figures, _beyond, self._distance, order, self._is_delicate)
         return self._passage(figures, error)
 
-    def _is_rare(self, figures: np.ndarray) -> bool:
-        """Across a high barrier, errors of the second and fourth order are large, and may cancel."""
+    def _is_delicate(self, figures: np.ndarray) -> bool:
+        """Across a high barrier, or where forcing outweighs noise, errors of two orders may cancel."""
         chances, means, _ = self._unpacked(figures)
         if self._domain.dimensions > 1 or self._is_marched or chances.sum() < 1e10 * _LEAST:
             return False
         is_slow = self._verdict.converges and means.max() > _RARE * self._domain.landmarks.timescale()
-        return bool(is_slow or chances.sum() < 1 / _RARE)
+        return bool(self._cycle or is_slow or chances.sum() < 1 / _RARE)
 
     def _lost(self, arrival: Arrival) -> float:
         return float(
@@ -152,6 +152,9 @@ class Problem:
             return False
         returns = lost < 0.9 * self._lost(before) or not lost
         converges = is_brief or abs(self._mean(after) - self._mean(before)) <= 0.02 * self._mean(before)
+        is_levelling = not (returns or converges) and self._mean(after) < 1.5 * self._mean(before)
+        if is_levelling and not (is_last or self._domain.has_spread(1e8)):
+            return False  # The chance of escape settles sooner than the mean of the others.
         doubt = (
             change**2 / lost if not returns else lost if len(self._model.exits) > 1 or lost > 2e-3 else 0.0
         )
@@ -174,6 +177,8 @@ class Problem:
             if self._judge(before, arrival, domain.has_spread(far)):
                 return
             length = domain.spans[0].length
+            if self._cycle and domain.has_spread(100):  # A leap from here would land where rounding prevails.
+                domain.spans[0].calm()
             if not domain.widen(arrival.chances, min(self._lost(arrival) / 100, _SMALL)):
                 return
             before, self._growth = arrival, domain.spans[0].length / length if domain.closes_in else 1.0
@@ -186,7 +191,8 @@ class Problem:
         return March(start, 0.0, scheme, replace(accuracy, step=accuracy.step / 10), self._request.limits)
 
     def _arrive(self, axes: list[Axis], level: int) -> tuple[Held, Arrival]:
-        model, request, scheme = self._model, self._request, Scheme(self._signed, level)
+        model, request = self._model, self._request
+        scheme = Scheme(self._signed, level, self._cycle.period if self._cycle else None)
         start = self._start(axes, scheme)
         if self._is_marched:
             march = self._march(start, replace(scheme, signed=bool(axes)))

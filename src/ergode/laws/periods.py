@@ -11,21 +11,26 @@ import numpy as np
 
 from ergode.engine import graph
 from ergode.engine.calculus import derivative
-from ergode.engine.expression import Expression, symbol
+from ergode.engine.expression import Expression, cast, symbol
 from ergode.laws.arrival import Arrival
 from ergode.laws.balance import SlowMixingError
 from ergode.laws.generator import Generator
 from ergode.laws.model import ARITHMETIC, Model
 from ergode.laws.operator import Operator
+from ergode.laws.space import Space
 from ergode.laws.starts import Held, settled
+from ergode.laws.windows import courses
 
 _PHASES = [9, 15, 25, 41, 67]  # Odd, so that no wave stands still.
 _ROUGH = 2e-3
+_SCANNED_TIMES, _SCANNED_STATES = 4096, 16
 _MOST_HARMONICS, _MOST_LINKS = 8, 3_000_000
 
 
 def period_of(model: Model) -> float | None:
     """If time enters only through sines and cosines that share a period, and nothing switches."""
+    if model.events or model.system.parameters.tables:
+        return None
     values, speeds = model.system.values(), []
 
     def hidden(each: Expression) -> Expression | None:
@@ -40,7 +45,7 @@ def period_of(model: Model) -> float | None:
         speeds.append(abs(float(graph.evaluate([speed], values)[0])))
         return symbol(f" wave {len(speeds)}")
 
-    if model.events or "t" in graph.symbols_in(*graph.rewrite(model.formulas, hidden)) or not any(speeds):
+    if "t" in graph.symbols_in(*graph.rewrite(model.formulas, hidden)) or not any(speeds):
         return None
     shares = np.array(speeds) / max(speeds)
     harmonics = math.lcm(*(Fraction(each).limit_denominator(_MOST_HARMONICS).denominator for each in shares))
@@ -53,12 +58,13 @@ class Cycle:
     """Solves on as many phases as the tolerance needs, or raises SlowMixingError to ask for a march."""
 
     def __init__(self, period: float, tolerance: float) -> None:
-        self._period, self._tolerance, self._counts = period, tolerance, _PHASES
+        self.period, self._tolerance, self._counts = period, tolerance, list[int]()
         self.probes = list(period * np.arange(_PHASES[1]) / _PHASES[1])
 
     def arrival(self, generator: Generator, start: Held, is_rough: bool) -> Arrival:
         """A mean that `is_rough` serves only to tell whether it is finite."""
         model, allowed = start.space.model, self._tolerance / 10
+        self._counts = self._counts or self._enough_phases(start.space)
         exits, coarse = slice(model.faults.stop, model.sinks), self._on(self._counts[0], generator, start)
         while len(self._counts) > 1:
             fine = self._on(self._counts[1], generator, start)
@@ -72,6 +78,17 @@ class Cycle:
             self._counts, coarse = self._counts[1:], fine
         raise SlowMixingError
 
+    def _enough_phases(self, space: Space) -> list[int]:
+        """Two sets of phases would agree if both missed a short pulse, or a spell of negative rates."""
+        times = self.period * np.arange(_SCANNED_TIMES) / _SCANNED_TIMES
+        waves = np.abs(np.fft.rfft(courses(space, space.model.coefficients, times, _SCANNED_STATES), axis=0))
+        highest = np.nonzero(waves > self._tolerance / 10 * waves.max(axis=0))[0].max(initial=0)
+        formulas = [cast(0.0), *(jump.rate for jump in space.model.jumps)]
+        is_negative = courses(space, formulas, times, _SCANNED_STATES) < 0
+        if 2 * highest > _PHASES[-1] or (is_negative != is_negative[0]).any():
+            raise SlowMixingError
+        return _PHASES[np.searchsorted(_PHASES[1:], 2 * highest) :]
+
     def _on(self, count: int, generator: Generator, start: Held) -> Arrival:
         if (
             not generator.keeps_its_links
@@ -79,7 +96,7 @@ class Cycle:
         ):
             raise SlowMixingError
         operator = _with_phases(
-            [generator.at(self._period * each / count) for each in range(count)], self._period
+            [generator.at(self.period * each / count) for each in range(count)], self.period
         )
         start, model = settled(start, operator.fates[::count]), start.space.model
         solve, sunk = operator.inverse(0.0), np.pad(start.sunk, (0, operator.sinks - model.sinks))

@@ -22,10 +22,14 @@ Links = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Scheme:
-    """A `signed` scheme is more accurate, but has negative rates. `resolution` is that of random changes."""
+    """A `signed` scheme is more accurate, but has negative rates. `resolution` is that of random changes.
+
+    Given a `period`, the rates are fitted to the mean drift over it.
+    """
 
     signed: bool
     resolution: float = 1.0
+    period: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Space:
         nodes = (axis.nodes[cell] for axis, cell in zip(self.axes, cells, strict=True))
         return dict(zip(self.coordinates, [*nodes, *self.sites.values[:, sites]], strict=True))
 
-    def evaluate(self, expressions: Sequence[Expression], time: float) -> list[Any]:
+    def evaluate(self, expressions: Sequence[Expression], time: Any) -> list[Any]:
         return graph.evaluate(expressions, {**self.model.system.values(time), **self.coordinates})
 
     def flat(self, values: Any) -> np.ndarray:

@@ -257,7 +257,13 @@ class Span:
         """With `level` cells to a block, or else `given_cells` over the grid that the user gave."""
         plan = (*self.reach, self.sizes, self._fixed)
         if plan != self._blocks[0]:
-            ripples = self._landmarks.ripples(self._number, *self.reach) if self._is_rippled else _NOWHERE
+            ripples = _NOWHERE
+            if self._is_rippled:
+                ripples = self._landmarks.ripples(self._number, *self.reach)
+                steps = self._landmarks.steps(self._number, *self.reach)
+                below, above = self._anchors.searchsorted(steps + np.array([[-1e-10], [1e-10]]) * self.length)
+                self._anchors = np.union1d(self._anchors, new := steps[below == above])
+                self._breaks += list(new)
             self._blocks = plan, self._planned(self.sizes | self._fixed | ripples)
         if not self._blocks[1]:
             return Axis.between(np.linspace(self.reach[0], self.reach[1], given_cells + 1), self.ends)

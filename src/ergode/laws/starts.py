@@ -42,7 +42,9 @@ def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | No
     if not axes and not model.exits and not model.opening and model.system.start.keys() >= {*model.counted}:
         site = np.array([[model.system.start[name]] for name in model.counted])
         return Held(Space(model, axes, Sites(site)), np.ones(1), np.zeros(model.sinks))
-    factors = {name: _cell_masses(model, name, axis) for name, axis in zip(model.spatial, axes, strict=True)}
+    factors = {
+        name: _cell_masses(model, name, axis, scheme) for name, axis in zip(model.spatial, axes, strict=True)
+    }
     joint = {name: each for name, each in model.start.results.items() if factors.get(name) is None}
     nowhere = Space(model, axes, Sites(np.zeros((len(model.counted), 1))))
     held = Held(nowhere, np.eye(1, nowhere.size)[0], np.zeros(model.sinks))
@@ -63,13 +65,13 @@ def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | No
     return held
 
 
-def _cell_masses(model: Model, name: str, axis: Axis) -> np.ndarray | None:
+def _cell_masses(model: Model, name: str, axis: Axis, scheme: Scheme) -> np.ndarray | None:
     """The chance of each cell and of each side beyond, for a start that is one broad draw of its own."""
     if model.exits or (law := model.lone_starts.get(name)) is None:
         return None
     if not axis.is_smooth:
         masses = np.diff(law.cdf(axis.edges), prepend=0.0, append=1.0)
-        return masses if masses.max() < 0.5 else None
+        return masses if masses.max() < 0.5 or not scheme.signed else None
     if isinstance(law, Normal) and (sampled := _sampled(axis, **law.parameters)) is not None:
         return sampled
     # Sharing each value among nodes keeps the moments, even if the density has edges.

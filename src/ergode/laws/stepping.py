@@ -48,7 +48,8 @@ def step_through(
         most = min(room, 2 * length)
         lengths = min(_STEPS_TO_WINDOW * min(step, resolving), most), most
         rates, length, longest = window(generator, now, lengths, resolving, tolerance / 10)
-        end = times[-1] if length >= room else now + length
+        # The way to a switch such as `t > 20` may be one rounding long.
+        end = times[-1] if length >= room else max(now + length, np.nextafter(now, np.inf))
         goals, first = np.append(times[(times > now) & (times < end)], end), rates.at(now + length / 2)
         products = _PRODUCTS_TO_JUMP * first.fastest * length
         is_brief = products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.factoring_cost

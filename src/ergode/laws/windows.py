@@ -11,8 +11,10 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from ergode.engine import graph
+from ergode.engine.expression import Expression
 from ergode.laws.generator import Generator
 from ergode.laws.operator import MANY_LINKS, Operator
+from ergode.laws.space import Space
 
 _DEGREES = np.arange(16.0)
 _NODES = chebyshev.chebpts1(len(_DEGREES))
@@ -59,11 +61,13 @@ def _fits(generator: Generator, now: float, length: float, resolving: float, tol
 
 
 def _formulas(generator: Generator, times: np.ndarray, states: int) -> np.ndarray:
+    return courses(generator.space, generator.space.model.coefficients, times, states)
+
+
+def courses(space: Space, formulas: list[Expression], times: np.ndarray, states: int) -> np.ndarray:
     """A row for each time, of the formulas at some of the states, each relative to its greatest value."""
-    space, model = generator.space, generator.space.model
     points = space.points(np.linspace(0, space.size - 1, min(space.size, states)).astype(int))
-    formulas = [*model.drift, *model.covariance.values(), *(jump.rate for jump in model.jumps)]
-    values = {**model.system.values(times), **{name: each[:, None] for name, each in points.items()}}
+    values = {**space.model.system.values(times), **{name: each[:, None] for name, each in points.items()}}
     found = [np.atleast_2d(each * np.ones(len(times))) for each in graph.evaluate(formulas, values)]
     table = np.nan_to_num(np.concatenate(found).T, posinf=0.0, neginf=0.0)
     return table / np.maximum(np.abs(table).max(axis=0), 1e-300)
