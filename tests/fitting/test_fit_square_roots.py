@@ -127,7 +127,10 @@ def test_a_zero_that_no_coordinate_removes_is_reported():
     assert any("nearly vanishes" in str(each.message) for each in doubts)
 
 
-def test_values_nearer_to_zero_than_the_coordinate_resolves():
-    x = X.iloc[:60].copy()
-    x.iloc[x.argsort().iloc[:2]] = 1e-28, 3e-51
-    assert_same(PLAIN.fit(x, method="bridge", rng=1), PLAIN.fit(x))
+def test_a_ridge_from_values_nearer_to_zero_than_the_coordinate_resolves():
+    model = PLAIN.with_params(level=0.02)
+    x = model.simulate(np.arange(100) / 12, rng=4)["x"][0].to_pandas()
+    assert x.min() < 1e-50
+    found, exact = model.fit(x, method="bridge", rng=1), model.fit(x)
+    assert_same(found, exact)
+    np.testing.assert_allclose(found.params.stderr, exact.params.stderr, rtol=0.05)

@@ -70,12 +70,15 @@ def estimate(routes: Sequence[Route], setting: Setting, free: Free) -> tuple[Opt
         finer = [refined for route in routes if (refined := route.refined(near)) is not None]
         if len(finer) < len(routes):
             break
-        if not all(_agree(*pair, near) for pair in zip(routes, finer, strict=True)):
-            function, reach = likelihood_of(finer, setting, free), max(route.ripple for route in finer)
+        change = sum(_change(*pair, near) for pair in zip(routes, finer, strict=True))
+        function, reach = likelihood_of(finer, setting, free), max(route.ripple for route in finer)
+        if not change < _SAME:
             # A parameter that was stuck at first may come loose, but only once is that worth a whole search.
             polished = None if optimum.doubts and shift == np.inf else polish(function, optimum, reach, _NEAR)
             optimum = polished or maximize(function, free, before.estimate)
         routes, shift = finer, _distance(before, optimum)
+        if change < _SETTLED < shift:  # The search is creeping along a ridge, which no finer density cures.
+            optimum, shift = optimum if optimum.doubts else maximize(function, free, optimum.estimate), change
     unsettled = (
         "The transition density did not settle within the limit on work: its last refinement moved the "
         f"estimates by {shift:.2g} standard errors. Use rows closer in time, or fit a StateSpace.",
@@ -98,11 +101,9 @@ def _first_search(routes: Sequence[Route], setting: Setting, free: Free) -> Opti
     return maximize(function, free)
 
 
-def _agree(coarse: Route, fine: Route, setting: Setting) -> bool:
-    """Whether a refinement is too slight to move any estimate."""
-    return fine is coarse or bool(
-        abs(fine.log_densities(setting) - coarse.log_densities(setting)).sum() < _SAME
-    )
+def _change(coarse: Route, fine: Route, setting: Setting) -> float:
+    """What a refinement does to the log densities, without letting those of different moves cancel."""
+    return 0.0 if fine is coarse else abs(fine.log_densities(setting) - coarse.log_densities(setting)).sum()
 
 
 def _distance(before: Optimum, after: Optimum) -> float:
