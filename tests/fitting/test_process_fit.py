@@ -309,6 +309,15 @@ def test_bad_input_is_named(model, data, options, message):
         model.fit(data, **options)
 
 
+@pytest.mark.parametrize("drift", ["a + b - x", "1 - (a + b) * x", "1 - a * b * x"])
+def test_twins_are_named_whatever_the_data(drift):
+    twins = eg.Process({"x": 0.0}, {"a": 1, "b": 1, "s": 1}, {"x": drift}, {"x": "s"})
+    for seed in range(25):
+        with pytest.warns(eg.AccuracyWarning, match="do not determine 'a', 'b'"):
+            fit = twins.fit(table(OU, STEPS[:50] / 2, seed))
+        assert fit.params.stderr.isna().tolist() == [True, True, False]
+
+
 def test_doubtful_fits_name_the_parameter():
     data = table(OU, STEPS)
     with pytest.warns(eg.AccuracyWarning, match="'theta' ended at 1, at the edge"):

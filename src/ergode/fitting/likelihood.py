@@ -24,6 +24,11 @@ _LONGEST_STEP = 2.0
 _TOLERANCE, _NEGLIGIBLE = 1e-9, 1e-4
 # Below this eigenvalue of the information, scaled to a unit diagonal, a direction counts as flat.
 _FLAT = 1e-6
+# Truncation, and the slope that a search leaves, bend a level ridge by up to this eigenvalue. The standard
+# error that follows is always wider than this, in unbounded coordinates.
+_NEARLY_FLAT, _NARROWEST_RIDGE = 1e-4, 10.0
+# Of length to width. Far enough along a level ridge, the rounding of the parameters mimics a peak.
+_LONGEST_PEAK = 1e11
 _MOST_FOR_NEWTON = 6
 _FINE = Search(reach=5e-3, near=1e-3, longest=_LONGEST_STEP)
 _PATIENT = Search(reach=0.03, near=1e-2, longest=math.inf, most_steps=60)
@@ -226,7 +231,8 @@ def _narrow_peak(surface: _Surface, point: np.ndarray, value: float) -> Optimum 
         ]
 
     with np.errstate(all="ignore"):
-        if (peak := newton(at_each, start, value, axes, _PATIENT)) is None:
+        peak = newton(at_each, start, value, axes, _PATIENT)
+        if peak is None or (abs(peak.axes) > _LONGEST_PEAK * abs(np.diag(axes))).any():
             return None
         falls = peak.value - np.array(at_each(peak.point + np.vstack([peak.axes, -peak.axes])))
     is_peak = ((falls > 0.2) & (falls < 1.5)).all() and peak.value > value - _NEGLIGIBLE
@@ -316,7 +322,8 @@ def invert_information(information: np.ndarray, among: np.ndarray) -> np.ndarray
     curved = among & (diagonal > 1e-7)
     scale = np.outer(*[diagonal[curved] ** -0.5] * 2)
     sizes, directions = np.linalg.eigh(information[np.ix_(curved, curved)] * scale)
-    firm = sizes > _FLAT
+    variances = (directions**2 / diagonal[curved, None]).sum(axis=0) / np.maximum(sizes, _FLAT)
+    firm = sizes > np.where(variances > _NARROWEST_RIDGE**2, _NEARLY_FLAT, _FLAT)
     covariance = np.full(information.shape, np.nan)
     covariance[np.ix_(curved, curved)] = (directions[:, firm] / sizes[firm]) @ directions[:, firm].T * scale
     loose = among & ~curved
