@@ -1,8 +1,11 @@
 """Variables that no noise reaches, settled covariances, quantiles, synthetic data, and stress."""
 
 import _thread
+import contextlib
+import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +18,7 @@ from scipy import stats
 
 import ergode as eg
 from ergode.engine.runner import Runner
+from ergode.filtering import loop, particles
 from ergode.filtering.quantiles import weighted_quantiles
 
 START = {"x": eg.Normal(0, 1), "level": eg.Normal(0, 5), "slope": eg.Normal(0, 5)}
@@ -205,6 +209,28 @@ def test_ctrl_c_stops_a_long_filter():
     spent = time.process_time()
     time.sleep(0.3)
     assert time.process_time() - spent < 0.15
+
+
+def test_a_thread_that_outlasts_ctrl_c_keeps_the_memory_it_works_on(monkeypatch):
+    owners, released, make_calls = weakref.WeakSet(), threading.Event(), particles.Calls
+
+    def watched(*arguments):
+        owners.add(calls := make_calls(*arguments))
+        return calls
+
+    def lingering(*_arguments):
+        time.sleep(0.05)
+        _thread.interrupt_main()
+        released.wait(30)
+
+    monkeypatch.setattr(particles, "Calls", watched)
+    monkeypatch.setattr(loop, "work", lingering)
+    with contextlib.suppress(KeyboardInterrupt):
+        eg.models.stochastic_volatility().filter(np.ones(10_000), 100_000, threads=1)
+    gc.collect()
+    alive = len(owners)
+    released.set()
+    assert alive == 1
 
 
 def test_an_ode_with_unknown_rates_against_a_grid():

@@ -267,11 +267,12 @@ class ParticleFilter:
         room.claims[:] = (room.claims == room.claims.max()) & (room.control[loop.DONE] > 0)
         room.control[[loop.PHASE, loop.UNTIL, loop.KEPT_FROM]] = 1, last, kept_from
         swarm = self.swarm._replace(reset=self._reset & reset)
-        given = self._calls.table, swarm, rule, record, self._handover, room
+        given = swarm, rule, record, self._handover, room
 
         def take_part(worker: int, _stop: int) -> None:
             take_own_core(worker, len(room.frames))
-            loop.work(worker, *given, cancel_flag(), yield_address())
+            # The table has bare addresses, and after Ctrl-C only this thread may keep their owner alive.
+            loop.work(worker, self._calls.table, *given, cancel_flag(), yield_address())
 
         steps = settings.particles * (self.rows.edges[last] - self.rows.edges[kept_from])
         is_brief = self.plan is None and steps < _STEPS_WORTH_A_THREAD and not self.stages.is_interpreted
