@@ -204,16 +204,15 @@ def test_a_weak_drift_under_strong_forcing():
     assert figures(passage(0))[:2] == [1, np.inf]
 
 
-def test_forcing_that_outweighs_the_noise():
-    def mean(trend):
-        drift = f"1.2 - x + 0.5*sin(3*t) {trend}"
-        return (
-            eg.Process({"x": 0.0}, drift={"x": drift}, noise={"x": 0.05})
-            .first_passage("x > 1")["mean"]
-            .item()
-        )
+@pytest.mark.parametrize(("level", "noise"), [(1.2, 0.05), (0.8, 0.1)])
+def test_forcing_that_outweighs_the_noise(level, noise):
+    def passage(trend):
+        drift = f"{level} - x + 0.5*sin(3*t) {trend}"
+        return eg.Process({"x": 0.0}, drift={"x": drift}, noise={"x": noise}).first_passage("x > 1")
 
-    assert mean("") == pytest.approx(mean("+ 1e-14*t"), rel=1e-3)
+    periodic, marched = passage(""), passage("+ 1e-14*t")
+    allowed = min(periodic.attrs["error"] + marched.attrs["error"], 1e-3)
+    assert marched["mean"].item() == pytest.approx(periodic["mean"].item(), rel=allowed)
 
 
 @pytest.mark.parametrize("drift", ["pi - (x + pi) % (2*pi)", "ceil(x) - x - 0.5", "1 if sin(x) > 0 else -1"])

@@ -120,10 +120,10 @@ class Problem:
     def _is_delicate(self, figures: np.ndarray) -> bool:
         """Across a high barrier, or where forcing outweighs noise, errors of two orders may cancel."""
         chances, means, _ = self._unpacked(figures)
-        if self._domain.dimensions > 1 or self._is_marched or chances.sum() < 1e10 * _LEAST:
+        if self._domain.dimensions > 1 or chances.sum() < 1e10 * _LEAST:
             return False
         is_slow = self._verdict.converges and means.max() > _RARE * self._domain.landmarks.timescale()
-        return bool(self._cycle or is_slow or chances.sum() < 1 / _RARE)
+        return bool(not self._model.is_autonomous or is_slow or chances.sum() < 1 / _RARE)
 
     def _lost(self, arrival: Arrival) -> float:
         return float(
