@@ -42,7 +42,9 @@ def test_ensembles_and_sweeps(executor, keep):
     )
 
 
-def test_integrals_and_expectations(client):
+def test_integrals_and_expectations(client, monkeypatch):
+    monkeypatch.setattr("ergode.integration.sampler._LEAST_SENT_ROUND", 0)
+
     def values(**options):
         integral = eg.integrate(lambda x: np.exp(-np.sum(x**2)), [(0, 1)] * 3, rtol=1e-6, rng=2, **options)
         return integral.value, WELL.expect("x^2", 1, atol=2e-3, rng=2, **options).value
@@ -72,7 +74,7 @@ def test_the_command_line_takes_a_scheduler(client, tmp_path, capsys):
     model.write_text(eg.model_text(eg.models.double_well()))
     for command in (
         ["simulate", str(model), "--to", "1", "--summary"],
-        ["integrate", "sin(x)", "--over", "x=0:1"],
+        ["integrate", "sin(x)", "--over", "x=0:1", "--evaluations", "3e8"],
         ["sample", "-x^2", "--start", "x=0"],
     ):
         printed, tasks = [], client.run(lambda dask_worker: dask_worker.state.executed_count)
@@ -90,6 +92,7 @@ def test_gibbs(client):
 
 
 def test_each_worker_compiles_once(client):
+    client.run(lambda: WELL.simulate(1, 50_000, 1, dt=0.01, keep="summary"))  # What all summaries share.
     model, before = eg.Process({"x": 0.0}, {"k": 1.0}, {"x": "-k*x^5"}, {"x": 0.37}), client.run(compilations)
     for k in (1.0, 2.0):
         model.with_params(k=k).simulate(1, 50_000, 1, dt=0.01, keep="summary", executor=client)

@@ -202,19 +202,35 @@ def test_directions_are_sobols():
 class Shipping:
     """An executor that, like a cluster, can run only what it can pickle."""
 
+    jobs = 0
+
     def submit(self, *job):
+        self.jobs += 1
         function, *arguments = cloudpickle.loads(cloudpickle.dumps(job))
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(function, *arguments)
 
 
-def test_one_seed_gives_one_answer():
+def test_one_seed_gives_one_answer(monkeypatch):
+    monkeypatch.setattr("ergode.integration.sampler._LEAST_SENT_ROUND", 0)
+
     def value(**options):
         return eg.integrate(
             "exp(-9*sum(x^2)) * (x[0] < x[1])", [(-1, 1)] * 7, **{"rng": 5, "rtol": 4e-4, **options}
         ).value
 
     assert value(threads=1) == value(threads=3) == value(executor=Shipping()) != value(rng=6)
+
+
+@pytest.mark.parametrize(("evaluations", "is_sent"), [(2**16, False), (2**27, True)])
+def test_only_long_rounds_are_sent_to_other_processes(evaluations, is_sent):
+    def value(**options):
+        options |= {"method": "sobol", "evaluations": evaluations, "rng": 5}
+        return eg.integrate("exp(-sum(x^2))", [(0, 1)] * 7, **options).value
+
+    executor = Shipping()
+    assert value(executor=executor) == value()
+    assert bool(executor.jobs) == is_sent
 
 
 def test_new_parameters_and_bounds_compile_nothing():

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +24,8 @@ _LANES = 256
 # Chunks are sized in instructions: large enough to be worth a thread, and small enough to share.
 _SMALLEST_CHUNK, _LARGEST_CHUNK, _LARGEST_KEPT_CHUNK = 2**25, 2**28, 2**24
 _CHUNKS_WANTED = 8
+# A round of fewer instructions is done here before other processes could have answered.
+_LEAST_SENT_ROUND = 2**31
 # A GPU has this many times the lanes, and takes chunks as many times larger.
 _GPU_SCALE = 256
 
@@ -98,6 +100,14 @@ class Sampler:
         keys = sobol.random_words(self.generator, 1, 4).view(np.int64)
         return self._run(Design(self.integrand), True, grid, loose=loose, keys=keys)
 
+    def runner_for(self, instructions: float) -> Runner:
+        """Short rounds stay in this process. The cost of a call is unknown, and the GPU may be elsewhere."""
+        runner = self.runner
+        is_short = self.integrand.tier == "lanes" and instructions < _LEAST_SENT_ROUND
+        if is_short and runner.is_remote and runner.device == "cpu":
+            return replace(runner, executor=None)
+        return runner
+
     def guarded(self, attempt: Callable[[], Result]) -> Result:
         """Make the attempt, again after overflow far out or rounding at an end. Explain any other NaN."""
         while True:
@@ -170,6 +180,7 @@ class Run:
         )
         # A block of Sobol points must start at a multiple of its length.
         chunk = min(chunk, (first & -first) * (lanes // REPLICATES)) if first else chunk
-        if rows <= chunk and sampler.runner.executor is None:
+        runner = sampler.runner_for(rows * per_row)
+        if rows <= chunk and runner.executor is None:
             return iter([work(0, rows)])
-        return sampler.runner.map(work, rows, chunk)
+        return runner.map(work, rows, chunk)
