@@ -318,6 +318,17 @@ def test_twins_are_named_whatever_the_data(drift):
         assert fit.params.stderr.isna().tolist() == [True, True, False]
 
 
+def test_closely_correlated_parameters_are_not_twins():
+    trend = " + ".join(f"c{power}*(t/300)^{power}" for power in range(5))
+    start = {f"c{power}": 1.0 for power in range(5)} | {"b": 0.5, "s": 1.0}
+    model = eg.DiscreteProcess({"x": 0.0}, {"x": f"Normal({trend} + b*x, s)"}, start)
+    data = table(model, np.arange(300), seed=0)
+    columns = np.column_stack([np.vander(np.arange(299) / 300, 5, increasing=True), data["x"].iloc[:-1]])
+    variance = np.linalg.lstsq(columns, data["x"].iloc[1:], rcond=None)[1].item() / 299
+    exact = np.sqrt(variance * np.diag(np.linalg.inv(columns.T @ columns)))
+    np.testing.assert_allclose(model.fit(data).params.stderr.iloc[:6], exact, rtol=0.03)
+
+
 def test_doubtful_fits_name_the_parameter():
     data = table(OU, STEPS)
     with pytest.warns(eg.AccuracyWarning, match="'theta' ended at 1, at the edge"):

@@ -24,9 +24,11 @@ _LONGEST_STEP = 2.0
 _TOLERANCE, _NEGLIGIBLE = 1e-9, 1e-4
 # Below this eigenvalue of the information, scaled to a unit diagonal, a direction counts as flat.
 _FLAT = 1e-6
-# Truncation, and the slope that a search leaves, bend a level ridge by up to this eigenvalue. The standard
-# error that follows is always wider than this, in unbounded coordinates.
-_NEARLY_FLAT, _NARROWEST_RIDGE = 1e-4, 10.0
+# Truncation, and the slope that a search leaves, can lend a level ridge up to this eigenvalue.
+_NEARLY_FLAT = 1e-4
+# The length of a look along a ridge, in units of its width.
+_ALONG_A_RIDGE = 0.3
+_LEAST_CURVATURE = 1e-7
 # Of length to width. Far enough along a level ridge, the rounding of the parameters mimics a peak.
 _LONGEST_PEAK = 1e11
 _MOST_FOR_NEWTON = 6
@@ -97,6 +99,11 @@ class _Surface:
     def at_each(self, points: np.ndarray) -> list[float]:
         with np.errstate(all="ignore"):
             return [self.at(vector) for vector in self.free.natural(points)]
+
+    def at_natural(self, vectors: np.ndarray) -> list[float]:
+        inside = ((vectors > self.free.low) & (vectors < self.free.high)).all(axis=1)
+        with np.errstate(all="ignore"):
+            return [self.at(each) if valid else -np.inf for each, valid in zip(vectors, inside, strict=True)]
 
     def at(self, vector: np.ndarray) -> float:
         try:
@@ -223,18 +230,11 @@ def _narrow_peak(surface: _Surface, point: np.ndarray, value: float) -> Optimum 
     """What looks like a ridge may be a long, straight peak, as a slope and a level far from the data make."""
     free, start = surface.free, surface.free.natural(point)
     axes = np.diag(free.slopes(point) / np.sqrt(np.maximum(surface.slopes(point, value)[1], 1.0)))
-
-    def at_each(vectors: np.ndarray) -> list[float]:
-        inside = ((vectors > free.low) & (vectors < free.high)).all(axis=1)
-        return [
-            surface.at(vector) if valid else -np.inf for vector, valid in zip(vectors, inside, strict=True)
-        ]
-
     with np.errstate(all="ignore"):
-        peak = newton(at_each, start, value, axes, _PATIENT)
+        peak = newton(surface.at_natural, start, value, axes, _PATIENT)
         if peak is None or (abs(peak.axes) > _LONGEST_PEAK * abs(np.diag(axes))).any():
             return None
-        falls = peak.value - np.array(at_each(peak.point + np.vstack([peak.axes, -peak.axes])))
+        falls = peak.value - np.array(surface.at_natural(peak.point + np.vstack([peak.axes, -peak.axes])))
     is_peak = ((falls > 0.2) & (falls < 1.5)).all() and peak.value > value - _NEGLIGIBLE
     return Optimum(free, peak.point, peak.covariance, peak.value) if is_peak else None
 
@@ -292,7 +292,7 @@ def _assess(surface: _Surface, point: np.ndarray, value: float) -> Optimum:
         "standard error. Fix it there, or check its bounds and the model."
         for axis in np.flatnonzero(at_edge)
     ]
-    covariance = invert_information(information, ~at_edge)
+    covariance = invert_information(_with_level_ridges(surface, point, value, information), ~at_edge)
     doubts += undetermined(free.labels, np.isnan(np.diag(covariance)) & ~at_edge)
     known = ~np.isnan(np.diag(covariance))
     left = np.where(known, gradient * (np.nan_to_num(covariance) @ gradient), np.abs(gradient) * ~at_edge) / 2
@@ -303,6 +303,19 @@ def _assess(surface: _Surface, point: np.ndarray, value: float) -> Optimum:
             f"at {free.shown(estimate)}. Start elsewhere with with_params, give bounds, or free fewer."
         )
     return Optimum(free, estimate, free.natural_covariance(point, covariance), value, converged, (*doubts,))
+
+
+def _with_level_ridges(surface: _Surface, point: np.ndarray, value: float, matrix: np.ndarray) -> np.ndarray:
+    """The information `matrix` without any slight curvature that a straight look along its ridge denies."""
+    free, roots = surface.free, np.sqrt(np.maximum(np.diag(matrix), _LEAST_CURVATURE))
+    sizes, directions = np.linalg.eigh(matrix / np.outer(roots, roots))
+    for size, direction in zip(sizes, directions.T, strict=True):
+        if _FLAT < size < _NEARLY_FLAT:
+            move = _ALONG_A_RIDGE * direction / roots * free.slopes(point)
+            ends = surface.at_natural(free.natural(point) + np.array([move, -move]))
+            if 2 * value - sum(ends) < _FLAT * _ALONG_A_RIDGE**2:
+                matrix = matrix - size * np.outer(direction * roots, direction * roots)
+    return matrix
 
 
 def _at_edge(surface: _Surface, point: np.ndarray, value: float, axis: int) -> bool:
@@ -319,11 +332,10 @@ def _at_edge(surface: _Surface, point: np.ndarray, value: float, axis: int) -> b
 def invert_information(information: np.ndarray, among: np.ndarray) -> np.ndarray:
     """The covariance of those in the mask `among`. Any along a flat direction get NaN."""
     diagonal = np.diag(information)
-    curved = among & (diagonal > 1e-7)
+    curved = among & (diagonal > _LEAST_CURVATURE)
     scale = np.outer(*[diagonal[curved] ** -0.5] * 2)
     sizes, directions = np.linalg.eigh(information[np.ix_(curved, curved)] * scale)
-    variances = (directions**2 / diagonal[curved, None]).sum(axis=0) / np.maximum(sizes, _FLAT)
-    firm = sizes > np.where(variances > _NARROWEST_RIDGE**2, _NEARLY_FLAT, _FLAT)
+    firm = sizes > _FLAT
     covariance = np.full(information.shape, np.nan)
     covariance[np.ix_(curved, curved)] = (directions[:, firm] / sizes[firm]) @ directions[:, firm].T * scale
     loose = among & ~curved
