@@ -151,6 +151,7 @@ def test_a_worker_killed_in_mid_run_changes_nothing(client, monkeypatch):
     options = {"dt": 0.002, "keep": "summary"}
     expected = WELL.simulate(TIMES, 100_000, 5, threads=1, **options)
     monkeypatch.setattr("ergode.engine.workers._LARGEST_REPEATED_PARCEL", 0)
+    monkeypatch.setattr("ergode.engine.workers._SECONDS_PER_TASK", 0)  # So that there is a ninth task.
     workers, submit, tasks = client.run(os.getpid), client.submit, []
 
     def submit_then_kill(*job, **named):
