@@ -215,6 +215,21 @@ def test_forcing_that_outweighs_the_noise(level, noise):
     assert marched["mean"].item() == pytest.approx(periodic["mean"].item(), rel=allowed)
 
 
+@pytest.mark.parametrize("excess", [0, 0.1, 0.37, 0.5, 0.83, 0.98])
+def test_steins_neuron_against_its_closed_form(excess):
+    neuron = eg.Process({"x": 0.0}, drift={"x": "-x"}, jumps=[eg.Jump(1, {"x": 1})])
+    found, exact = neuron.first_passage(f"x > {1 + excess}"), 2 + excess / (1 - np.log1p(excess))
+    assert found["mean"].item() == pytest.approx(exact, rel=min(2 * found.attrs["error"], 1e-3))
+
+
+@pytest.mark.parametrize(("rate", "size"), [(3, 0.6), (6, 0.3), ("1 + 0.2*t", 0.4)])
+def test_fixed_jumps_over_a_threshold_against_paths(rate, size):
+    neuron = eg.Process({"x": 0.0}, drift={"x": "-x"}, jumps=[eg.Jump(rate, {"x": size})])
+    times = neuron.simulate([100], 2_000_000, 1, until="x > 1")["stop_time"].values
+    allowed = 4 * times.std() / len(times) ** 0.5
+    assert neuron.first_passage("x > 1")["mean"].item() == pytest.approx(times.mean(), abs=allowed)
+
+
 @pytest.mark.parametrize("drift", ["pi - (x + pi) % (2*pi)", "ceil(x) - x - 0.5", "1 if sin(x) > 0 else -1"])
 def test_a_level_drift_with_steps_takes_for_ever(drift):
     level = eg.Process({"x": 0.5}, drift={"x": drift}, noise={"x": 2})

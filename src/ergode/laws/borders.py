@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ergode.laws.axes import Axis, End
+from ergode.laws.axes import Axis, End, narrowed
 from ergode.laws.outcomes import Outcomes
 
 
@@ -28,6 +28,26 @@ def spilling(found: Outcomes, row: int, sources: np.ndarray, axis: Axis) -> Outc
         chosen = np.flatnonzero((sources[found.origins] == node) & (share > 0) & (share <= 0.5))
         found = _split(found, row, chosen, node, node + width, share[chosen])
     return found
+
+
+def parts_of_cells(
+    edges: np.ndarray,
+    nodes: np.ndarray,
+    may_cut: np.ndarray,
+    exits: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> Outcomes:
+    """The points to jump from: the nodes, but two for a cell from only part of which the jump `exits`.
+
+    Otherwise the error would leap from grid to grid, and two might agree by luck. `edges` has a row for each
+    node, and `exits` takes some of their numbers and a row of points for each.
+    """
+    every = np.arange(len(nodes))
+    ended = exits(every, edges)
+    chosen = np.flatnonzero((ended[:, 0] != ended[:, 1]) & may_cut)
+    low, high = edges[chosen].T
+    cut, _ = narrowed(lambda probes: exits(chosen, probes) == ended[chosen, 1:], low, high)
+    whole = Outcomes(every, np.ones(len(nodes)), [nodes])
+    return _split(whole, 0, chosen, (low + cut) / 2, (cut + high) / 2, (high - cut) / (high - low))
 
 
 def short_of_exits(

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ergode.engine import graph
+from ergode.engine.expression import Expression
 from ergode.engine.functions import any_of
 from ergode.laws.axes import Axis
-from ergode.laws.borders import short_of_exits, spilling
+from ergode.laws.borders import parts_of_cells, short_of_exits, spilling
 from ergode.laws.model import Model, Move
 from ergode.laws.outcomes import Outcomes, certain, draws_in, outcomes
 from ergode.laws.pieces import Pieces
@@ -29,6 +31,8 @@ def outcomes_of(
         points = on_boundary(points, crossed, lambda at: graph.evaluate([move.rate], {**values, **at})[0])
     if move.is_random:
         found = _drawn(model, move, values, points, resolution, axes)
+    elif _crosses_abruptly(model, move) and axes:
+        found = _from_parts(model, move, values, points, axes[0])
     else:
         found = certain([*move.results.values()], {**values, **points}, _count(points))
     for row, name in enumerate(move.results):
@@ -49,6 +53,29 @@ def _count(points: Points) -> int:
 def _is_sharp(model: Model, resolution: float) -> bool:
     """Whether draws must be cut at each cell or exit, as no noise would blur the gaps between nodes."""
     return model.is_stepwise or (model.noisy == [False] and (bool(model.exits) or resolution < _GAPLESS))
+
+
+def _crosses_abruptly(model: Model, move: Move) -> bool:
+    """Whether a jump that falls just short of an exit may leave a long wait, as no noise carries it over."""
+    is_timed = move in model.jumps and not move.is_instant
+    is_plain_flow = model.is_flowing and model.noisy == [False]
+    return bool(is_timed and is_plain_flow and model.exits and model.spatial[0] in move.results)
+
+
+def _from_parts(model: Model, move: Move, values: dict[str, Any], points: Points, axis: Axis) -> Outcomes:
+    name, count = model.spatial[0], _count(points)
+
+    def at(formula: Expression, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        state = {each: column[rows, None] for each, column in points.items()} | {name: places}
+        return np.broadcast_to(graph.evaluate([formula], values | state)[0], places.shape)
+
+    edges = axis.edges[axis.edges[1:-1].searchsorted(points[name])[:, None] + np.arange(2)]
+    # Where the flow comes to rest, a cell's probability sits at one point.
+    is_passed = np.sign(at(model.drift[0], np.arange(count), edges)).prod(axis=1) > 0
+    (exits,) = graph.substitute([any_of(model.exits)], move.results)
+    parts = parts_of_cells(edges, points[name], is_passed, functools.partial(at, exits))
+    state = {each: column[parts.origins] for each, column in points.items()} | {name: parts.values[0]}
+    return replace(parts, values=certain([*move.results.values()], values | state, len(parts.origins)).values)
 
 
 def _drawn(
