@@ -222,7 +222,9 @@ def test_steins_neuron_against_its_closed_form(excess):
     assert found["mean"].item() == pytest.approx(exact, rel=min(2 * found.attrs["error"], 1e-3))
 
 
-@pytest.mark.parametrize(("rate", "size"), [(3, 0.6), (6, 0.3), ("1 + 0.2*t", 0.4)])
+@pytest.mark.parametrize(
+    ("rate", "size"), [(3, 0.6), (6, 0.3), ("1 + 0.2*t", 0.4), (1.5, "0.27*(1 + Bernoulli(0.3))")]
+)
 def test_fixed_jumps_over_a_threshold_against_paths(rate, size):
     neuron = eg.Process({"x": 0.0}, drift={"x": "-x"}, jumps=[eg.Jump(rate, {"x": size})])
     times = neuron.simulate([100], 2_000_000, 1, until="x > 1")["stop_time"].values

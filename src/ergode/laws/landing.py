@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import Expression
 from ergode.engine.functions import any_of
@@ -29,10 +29,10 @@ def outcomes_of(
     if move.is_instant:
         crossed = {name: axis for name, axis in named.items() if name in graph.symbols_in(move.rate)}
         points = on_boundary(points, crossed, lambda at: graph.evaluate([move.rate], {**values, **at})[0])
-    if move.is_random:
-        found = _drawn(model, move, values, points, resolution, axes)
-    elif _crosses_abruptly(model, move) and axes:
+    if axes and _crosses_abruptly(model, move):
         found = _from_parts(model, move, values, points, axes[0])
+    elif move.is_random:
+        found = _drawn(model, move, values, points, resolution, axes)
     else:
         found = certain([*move.results.values()], {**values, **points}, _count(points))
     for row, name in enumerate(move.results):
@@ -59,23 +59,29 @@ def _crosses_abruptly(model: Model, move: Move) -> bool:
     """Whether a jump that falls just short of an exit may leave a long wait, as no noise carries it over."""
     is_timed = move in model.jumps and not move.is_instant
     is_plain_flow = model.is_flowing and model.noisy == [False]
-    return bool(is_timed and is_plain_flow and model.exits and model.spatial[0] in move.results)
+    if not (is_timed and is_plain_flow and model.exits and model.spatial[0] in move.results):
+        return False
+    return all(distribution_of(draw).is_whole for draw in draws_in([*move.results.values()]))
 
 
 def _from_parts(model: Model, move: Move, values: dict[str, Any], points: Points, axis: Axis) -> Outcomes:
-    name, count = model.spatial[0], _count(points)
+    """Each value of the draws makes a fixed jump, which may reach an exit from only part of a cell."""
+    name, results = model.spatial[0], [*move.results.values()]
+    drawn = outcomes(draws := draws_in(results), values, points, _count(points))
+    known = {each: column[drawn.origins] for each, column in points.items()}
+    known |= {draw.payload: column for draw, column in zip(draws, drawn.values, strict=True)}
 
     def at(formula: Expression, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        state = {each: column[rows, None] for each, column in points.items()} | {name: places}
+        state = {each: column[rows, None] for each, column in known.items()} | {name: places}
         return np.broadcast_to(graph.evaluate([formula], values | state)[0], places.shape)
 
-    edges = axis.edges[axis.edges[1:-1].searchsorted(points[name])[:, None] + np.arange(2)]
+    edges = axis.edges[axis.edges[1:-1].searchsorted(known[name])[:, None] + np.arange(2)]
     # Where the flow comes to rest, a cell's probability sits at one point.
-    is_passed = np.sign(at(model.drift[0], np.arange(count), edges)).prod(axis=1) > 0
+    is_passed = np.sign(at(model.drift[0], np.arange(len(edges)), edges)).prod(axis=1) > 0
     (exits,) = graph.substitute([any_of(model.exits)], move.results)
-    parts = parts_of_cells(edges, points[name], is_passed, functools.partial(at, exits))
-    state = {each: column[parts.origins] for each, column in points.items()} | {name: parts.values[0]}
-    return replace(parts, values=certain([*move.results.values()], values | state, len(parts.origins)).values)
+    parts = parts_of_cells(edges, known[name], is_passed, functools.partial(at, exits))
+    landed = [at(each, parts.origins, parts.values[0][:, None])[:, 0] for each in results]
+    return Outcomes(drawn.origins[parts.origins], drawn.weights[parts.origins] * parts.weights, landed)
 
 
 def _drawn(
