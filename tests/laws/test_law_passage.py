@@ -223,7 +223,14 @@ def test_steins_neuron_against_its_closed_form(excess):
 
 
 @pytest.mark.parametrize(
-    ("rate", "size"), [(3, 0.6), (6, 0.3), ("1 + 0.2*t", 0.4), (1.5, "0.27*(1 + Bernoulli(0.3))")]
+    ("rate", "size"),
+    [
+        (3, 0.6),
+        (6, 0.3),
+        ("1 + 0.2*t", 0.4),
+        (1.5, "0.27*(1 + Bernoulli(0.3))"),
+        (2, "0.45*(Binomial(4, 0.6) - 1)"),
+    ],
 )
 def test_fixed_jumps_over_a_threshold_against_paths(rate, size):
     neuron = eg.Process({"x": 0.0}, drift={"x": "-x"}, jumps=[eg.Jump(rate, {"x": size})])

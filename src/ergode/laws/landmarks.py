@@ -93,7 +93,10 @@ class Landmarks:
         for jump in (each for each in model.jumps if name in each.results):
             found = outcomes([jump.results[name], jump.rate], self._constants, {}, 1)
             sizes = np.nan_to_num(found.values[0] - self.centre[name])
-            variance = variance + found.values[1][0] * np.exp(found.weights @ np.log(sizes**2 + 1e-300))
+            # A geometric mean withstands heavy tails, but a jump that may be 0 would drag it to nothing.
+            if share := (weights := found.weights * (sizes != 0)).sum():
+                typical = np.exp(weights @ np.log(sizes**2 + 1e-300) / share)
+                variance = variance + found.values[1][0] * share * typical
         return float(np.nan_to_num(drift, posinf=0, neginf=0)), abs(float(np.nan_to_num(variance, posinf=0)))
 
     def steady_for(self, number: int, wait: float) -> float:
