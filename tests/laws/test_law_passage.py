@@ -230,6 +230,7 @@ def test_steins_neuron_against_its_closed_form(excess):
         ("1 + 0.2*t", 0.4),
         (1.5, "0.27*(1 + Bernoulli(0.3))"),
         (2, "0.45*(Binomial(4, 0.6) - 1)"),
+        (3, "0.11*(" + "".join(f"Poisson({mean}) if Bernoulli(0.4) else " for mean in (2, 3, 4, 5)) + "1)"),
     ],
 )
 def test_fixed_jumps_over_a_threshold_against_paths(rate, size):

@@ -13,7 +13,7 @@ from ergode.engine.functions import any_of
 from ergode.laws.axes import Axis
 from ergode.laws.borders import parts_of_cells, short_of_exits, spilling
 from ergode.laws.model import Model, Move
-from ergode.laws.outcomes import Outcomes, certain, draws_in, outcomes
+from ergode.laws.outcomes import Outcomes, certain, draws_in, listed_draws, outcomes
 from ergode.laws.pieces import Pieces
 from ergode.laws.triggers import on_boundary
 
@@ -67,9 +67,8 @@ def _crosses_abruptly(model: Model, move: Move) -> bool:
 def _from_parts(model: Model, move: Move, values: dict[str, Any], points: Points, axis: Axis) -> Outcomes:
     """Each value of the draws makes a fixed jump, which may reach an exit from only part of a cell."""
     name, results = model.spatial[0], [*move.results.values()]
-    drawn = outcomes(draws := draws_in(results), values, points, _count(points))
-    known = {each: column[drawn.origins] for each, column in points.items()}
-    known |= {draw.payload: column for draw, column in zip(draws, drawn.values, strict=True)}
+    origins, weights, known = listed_draws(results, values, points, _count(points))
+    known |= {each: column[origins] for each, column in points.items() if each not in known}
 
     def at(formula: Expression, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
         state = {each: column[rows, None] for each, column in known.items()} | {name: places}
@@ -81,7 +80,7 @@ def _from_parts(model: Model, move: Move, values: dict[str, Any], points: Points
     (exits,) = graph.substitute([any_of(model.exits)], move.results)
     parts = parts_of_cells(edges, known[name], is_passed, functools.partial(at, exits))
     landed = [at(each, parts.origins, parts.values[0][:, None])[:, 0] for each in results]
-    return Outcomes(drawn.origins[parts.origins], drawn.weights[parts.origins] * parts.weights, landed)
+    return Outcomes(origins[parts.origins], weights[parts.origins] * parts.weights, landed)
 
 
 def _drawn(

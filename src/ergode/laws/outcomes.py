@@ -62,6 +62,21 @@ def outcomes(
     """
     if not count:
         return certain(expressions, constants, 0)
+    origins, weights, known = listed_draws(expressions, constants, points, count, resolution, rules, order)
+    results = graph.evaluate(expressions, {**constants, **known})
+    return Outcomes(origins, weights, [np.broadcast_to(each, origins.shape) for each in results])
+
+
+def listed_draws(
+    expressions: Sequence[Expression],
+    constants: Mapping[str, Any],
+    points: Mapping[str, np.ndarray],
+    count: int,
+    resolution: float = 1.0,
+    rules: Mapping[Expression, Rule] | None = None,
+    order: Sequence[Expression] | None = None,
+) -> tuple[np.ndarray, np.ndarray, dict[Any, np.ndarray]]:
+    """The origins and weights of `outcomes`, and at each the draws and variables that the formulas read."""
     draws, rules = order or draws_in(expressions), rules or {}
     smooth = {draw for draw in draws if not distribution_of(draw).is_whole} - rules.keys()
     spacing = min(resolution ** (-1 / max(_most_at_once(expressions, smooth), 1)), _WIDEST_SPACING)
@@ -81,8 +96,7 @@ def outcomes(
         parents = parents[kept]
         known = {name: each[parents] for name, each in known.items()} | {draw.payload: values[kept]}
         origins, weights = origins[parents], np.nan_to_num(chances[kept], nan=1.0)
-    results = graph.evaluate(expressions, {**constants, **known})
-    return Outcomes(origins, weights, [np.broadcast_to(each, origins.shape) for each in results])
+    return origins, weights, known
 
 
 @functools.lru_cache(maxsize=32)
