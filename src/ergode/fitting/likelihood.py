@@ -28,7 +28,7 @@ _FLAT = 1e-6
 _NEARLY_FLAT = 1e-4
 # The length of a look along a ridge, in units of its width.
 _ALONG_A_RIDGE = 0.3
-_LEAST_CURVATURE = 1e-7
+_NO_CURVATURE = 1e-7
 # Of length to width. Far enough along a level ridge, the rounding of the parameters mimics a peak.
 _LONGEST_PEAK = 1e11
 _MOST_FOR_NEWTON = 6
@@ -307,7 +307,7 @@ def _assess(surface: _Surface, point: np.ndarray, value: float) -> Optimum:
 
 def _with_level_ridges(surface: _Surface, point: np.ndarray, value: float, matrix: np.ndarray) -> np.ndarray:
     """The information `matrix` without any slight curvature that a straight look along its ridge denies."""
-    free, roots = surface.free, np.sqrt(np.maximum(np.diag(matrix), _LEAST_CURVATURE))
+    free, roots = surface.free, np.sqrt(np.maximum(np.diag(matrix), _NO_CURVATURE))
     sizes, directions = np.linalg.eigh(matrix / np.outer(roots, roots))
     for size, direction in zip(sizes, directions.T, strict=True):
         if _FLAT < size < _NEARLY_FLAT:
@@ -332,7 +332,7 @@ def _at_edge(surface: _Surface, point: np.ndarray, value: float, axis: int) -> b
 def invert_information(information: np.ndarray, among: np.ndarray) -> np.ndarray:
     """The covariance of those in the mask `among`. Any along a flat direction get NaN."""
     diagonal = np.diag(information)
-    curved = among & (diagonal > _LEAST_CURVATURE)
+    curved = among & (diagonal > _NO_CURVATURE)
     scale = np.outer(*[diagonal[curved] ** -0.5] * 2)
     sizes, directions = np.linalg.eigh(information[np.ix_(curved, curved)] * scale)
     firm = sizes > _FLAT
