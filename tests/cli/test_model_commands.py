@@ -28,7 +28,7 @@ def test_help_imports_nothing_heavy():
     script = "import sys, ergode.cli as c; c.run(['--help']); print(*sys.modules, file=sys.stderr)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert not {"numpy", "pandas", "numba", "pyarrow", "matplotlib"} & set(done.stderr.split())
-    assert all(name in done.stdout for name in cli._COMMANDS)
+    assert all(name in done.stdout for name in cli.app.commands)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_pipe_of_accents_runs_in_an_ascii_locale():
     assert rb"\xe9" in done.stdout
 
 
-@pytest.mark.parametrize("name", cli._COMMANDS)
+@pytest.mark.parametrize("name", cli.app.commands)
 def test_every_command_has_help(ergode, name):
     assert f"Usage: ergode {name}" in ergode(f"{name} --help").out
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import cloudpickle
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
-from typer.testing import CliRunner
 
 import ergode as eg
 from ergode.cli import app

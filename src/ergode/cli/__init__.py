@@ -1,40 +1,48 @@
 """The command line. Commands import the library inside their functions, so that help appears at once."""
 
 import gc
-import importlib
-import importlib.machinery
 import io
 import os
 import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
 
-import typer
+import click
 
 import ergode
-from ergode.cli import common, printing
+from ergode.cli import (
+    catalogue,
+    chains,
+    common,
+    inference,
+    integrate,
+    laws,
+    printing,
+    rank,
+    sample,
+    simulate,
+    text,
+    walk,
+)
 
-# Each command, and the module of this package that defines it.
-_COMMANDS = {
-    "models": "catalogue",
-    "simulate": "simulate",
-    "evolve": "laws",
-    "stationary": "laws",
-    "passage": "laws",
-    "filter": "inference",
-    "fit": "inference",
-    "fit-chain": "chains",
-    "chain": "chains",
-    "rank": "rank",
-    "text": "text",
-    "walk": "walk",
-    "sample": "sample",
-    "integrate": "integrate",
-}
-# A formula may begin with a minus sign, and must not be taken for options.
-_FORMULA_FIRST = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
+_COMMANDS = (
+    catalogue.models,
+    simulate.simulate,
+    laws.evolve,
+    laws.stationary,
+    laws.passage,
+    inference.filter,
+    inference.fit,
+    chains.fit_chain,
+    chains.chain,
+    rank.rank,
+    text.text,
+    walk.walk,
+    sample.sample,
+    integrate.integrate,
+)
+_HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True}
 _KEYWORD = re.compile(r"(?<![\w'\"-])(\w+)=(True|False|\[[^]]*\]|'[^' ]+'|[\d-]+(?:\.\d+)?|(?=[\s.,;]|$))")
 # Remedies that are Python, and no keyword with an option of its name.
 _PHRASES = {
@@ -48,25 +56,10 @@ _PHRASES = {
 # The collector finds nothing among the objects that imports make, and by default looks at each many times.
 _COLLECTION_THRESHOLDS = (20_000, 100)
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _name, _module in _COMMANDS.items():
-    _function = getattr(importlib.import_module(f"{__name__}.{_module}"), _name.replace("-", "_"))
-    _settings = _FORMULA_FIRST if _name in ("sample", "integrate") else None
-    app.command(_name, context_settings=_settings)(common.with_groups(_function))
 
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(ergode.__version__)
-        raise typer.Exit
-
-
-@app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-def _program(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
+@click.group(commands=_COMMANDS, context_settings=_HELP)
+@click.version_option(ergode.__version__, message="%(version)s")
+def app() -> None:
     """Markov processes and Monte Carlo: describe a process once, then ask it anything."""
 
 
@@ -88,9 +81,8 @@ def _in_options(message: str, options: Mapping[str, str]) -> str:
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
-    program: Any = typer.main.get_command(app)
-    name = arguments[0] if arguments and arguments[0] in program.commands else ""
-    parameters = program.commands[name].params if name else ()
+    name = arguments[0] if arguments and arguments[0] in app.commands else ""
+    parameters = app.commands[name].params if name else ()
     options = {flag: each.opts[0] for each in parameters for flag in each.opts}
     options |= {flag: flag for each in parameters for flag in each.secondary_opts}
     common.command_line.set(arguments)
@@ -100,16 +92,23 @@ def run(arguments: Sequence[str]) -> int:
             warnings.showwarning = lambda message, *_, **__: printing.say(
                 "warning", _in_options(str(message), options)
             )
-            return program.main(list(arguments) or ["--help"], "ergode", standalone_mode=False) or 0
-    except (KeyboardInterrupt, typer.Abort):
+            with app.make_context("ergode", list(arguments) or ["--help"]) as context:
+                try:
+                    app.invoke(context)
+                finally:
+                    sys.stdout.flush()
+        return 0
+    except common.Exit as ending:
+        return ending.exit_code
+    except KeyboardInterrupt:
         return common.INTERRUPTED
+    except BrokenPipeError:
+        return common.UNREAD
     except OSError as error:
         printing.say("error", error)
     except (ValueError, ImportError, MemoryError) as error:
         printing.say("error", _in_options(str(error), options) or "out of memory")
-    except Exception as error:
-        if not hasattr(error, "format_message"):  # Typer does not export the class of its usage errors.
-            raise
+    except click.UsageError as error:
         printing.say(
             "error", f"{error.format_message().rstrip('.')} (see ergode {name}{' ' * bool(name)}--help)"
         )
@@ -117,23 +116,12 @@ def run(arguments: Sequence[str]) -> int:
     return common.FAILED
 
 
-class _WithoutDask(importlib.machinery.PathFinder):
-    """Finds modules as if Dask were not installed.
-
-    Where it is, xarray spends a quarter of a second on importing it, only to ask whether an array is Dask's.
-    """
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-        return None if name in ("dask", "distributed") else super().find_spec(name, path, target)
-
-
 def main() -> None:
     """The whole process, which may therefore change settings that `run` must leave to its caller."""
     gc.set_threshold(*_COLLECTION_THRESHOLDS)
     if not any(each.startswith(("--scheduler", "--executor")) for each in sys.argv):
-        usual = importlib.machinery.PathFinder
-        sys.meta_path[:] = [_WithoutDask if finder is usual else finder for finder in sys.meta_path]
+        # As if it were absent: xarray would spend a quarter of a second on asking whether arrays are Dask's.
+        sys.modules.update(dask=None, distributed=None)  # type: ignore[call-overload]
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed, as by >&-.
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115

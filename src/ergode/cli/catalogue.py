@@ -3,21 +3,21 @@
 import inspect
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import ergode
 from ergode.cli import common, printing
 
 
-def models(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Print this model's file.")] = None,
-    settings: common.Settings = None,
-    out: Annotated[Path | None, typer.Option(help="Write the file here; it must be new.")] = None,
-    as_json: common.AsJson = False,
-) -> None:
-    """List the catalogue, or write one of its models as a starter file."""
+@click.command()
+@click.argument("name", required=False)
+@common.settings
+@click.option("--out", type=Path, help="Write the file here; it must be new.")
+@common.as_json
+def models(name: str | None, settings: common.Many, out: Path | None, as_json: bool) -> None:
+    """List the catalogue, or write its model NAME as a starter file."""
     from ergode.errors import choices
     from ergode.files.atomic import replacing
 

@@ -2,16 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import ergode
 from ergode.cli import common, printing
 
-Absorbing = Annotated[
-    list[str] | None, typer.Option(metavar="STATE", help="A state that is never left; may be repeated.")
-]
+_absorbing = common.many("--absorbing", metavar="STATE", help="A state that is never left; may be repeated.")
 
 _MOST_STATES_IN_A_MATRIX = 14
 _MOST_LISTED = 10
@@ -19,21 +17,30 @@ _MOST_LISTED = 10
 _ROUNDING = 0.0021
 
 
+@click.command()
+@click.argument("file", type=Path)
+@common.column("--column", "--state", help="The column of states.")
+@common.column("--subject", help="Tells sequences apart.")
+@common.column("--time", help="Puts the rows in order.")
+@common.positive("--order", default=1, help="How many past states the next depends on.")
+@click.option("--prior", default=0.0, help="Imaginary counts added to every transition.")
+@_absorbing
+@common.output
+@common.style
 def fit_chain(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table with a row for each observation.")],
-    column: Annotated[
-        str | None, typer.Option("--column", "--state", metavar="NAME", help="The column of states.")
-    ] = None,
-    subject: Annotated[str | None, typer.Option(metavar="NAME", help="Tells sequences apart.")] = None,
-    time: Annotated[str | None, typer.Option(metavar="NAME", help="Puts the rows in order.")] = None,
-    order: Annotated[int, typer.Option(min=1, help="How many past states the next depends on.")] = 1,
-    prior: Annotated[float, typer.Option(help="Imaginary counts added to every transition.")] = 0.0,
-    absorbing: Absorbing = None,
-    *,
+    file: Path,
+    column: str | None,
+    subject: str | None,
+    time: str | None,
+    absorbing: common.Many,
     output: common.Output,
     style: common.TableOptions,
+    **options: Any,
 ) -> None:
-    """Fit a Markov chain to observed states. With --out NAME.toml, save it as a model."""
+    """Fit a Markov chain to observed states.
+
+    FILE has a row for each observation. With --out NAME.toml, save the chain as a model.
+    """
     import pandas as pd
 
     output.check(file, model_file=True)
@@ -47,9 +54,7 @@ def fit_chain(
     if time:
         table[time] = sheet.times(time)
     closed = common.states_named(absorbing, observed.categories) or None
-    fit = ergode.MarkovChain.fit(
-        table, order, prior, absorbing=closed, subject=subject, time=time, state=column
-    )
+    fit = ergode.MarkovChain.fit(table, absorbing=closed, subject=subject, time=time, state=column, **options)
     fields = _fit_fields(fit) if output.as_json else {}
     output.deliver(fit, fields, lambda: _show_fit(fit, column), fit.model)
 
@@ -104,24 +109,29 @@ def _show_fit(fit: Any, column: str) -> None:
         printing.print_frame("Stationary law", model.stationary().to_pandas().to_frame())
 
 
+@click.command()
+@click.argument("matrix", type=Path)
+@common.flag("--rates", help="The entries are rates, in continuous time.")
+@common.flag("--normalize", help="Rescale each row to sum to 1.")
+@common.flag("--transpose", help="Columns are where a step starts.")
+@_absorbing
+@common.many("--where", metavar="COLUMN=VALUE", help="Choose one of several matrices.")
+@common.output
+@common.style
 def chain(
-    matrix: Annotated[
-        Path, typer.Argument(metavar="MATRIX", help="A table, a row a state; or a model file.")
-    ],
-    rates: Annotated[
-        bool, typer.Option("--rates", help="The entries are rates, in continuous time.")
-    ] = False,
-    normalize: Annotated[bool, typer.Option("--normalize", help="Rescale each row to sum to 1.")] = False,
-    transpose: Annotated[bool, typer.Option("--transpose", help="Columns are where a step starts.")] = False,
-    absorbing: Absorbing = None,
-    where: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Choose one of several matrices.")
-    ] = None,
-    *,
+    matrix: Path,
+    rates: bool,
+    normalize: bool,
+    transpose: bool,
+    absorbing: common.Many,
+    where: common.Many,
     output: common.Output,
     style: common.TableOptions,
 ) -> None:
-    """A chain's classes, stationary laws and absorption. With --out NAME.toml, save it as a model."""
+    """A chain's classes, stationary laws and absorption.
+
+    MATRIX is a table with a row for each state, or a model file. With --out NAME.toml, save it as a model.
+    """
     from ergode.files.tables_matrix import matrix_of, split_matrix
 
     output.check(matrix, model_file=True)
@@ -142,7 +152,7 @@ def chain(
     output.deliver(result, fields, lambda: _show_chain(model, result), model, drawn=model)
 
 
-def _chain_from(table: Any, rates: bool, normalize: bool, absorbing: list[str] | None) -> Any:
+def _chain_from(table: Any, rates: bool, normalize: bool, absorbing: common.Many) -> Any:
     import numpy as np
 
     from ergode.errors import warn

@@ -1,34 +1,45 @@
 """`ergode filter` and `ergode fit`: a model file and a data file."""
 
 import re
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Any
 
-import typer
+import click
 
 import ergode
 from ergode.cli import common, observations, printing
 
-Particles = Annotated[int | None, common.count_option("How many; an exact method is used if there is one.")]
-Step = Annotated[float | None, typer.Option(help="The step between observations of a hidden diffusion.")]
+_data = click.argument("data", type=Path)
+_particles = common.count("--particles", help="How many; an exact method is used if there is one.")
+_step = click.option("--dt", type=float, help="The step between observations of a hidden diffusion.")
 
 _ROWS_SHOWN = 12
 
 
+@click.command()
+@common.model
+@_data
+@common.flag("--smooth", help="Use all the data at every time.")
+@common.positive("--forecast", metavar="ROWS", help="Look this far ahead.")
+@_particles
+@common.method
+@_step
+@common.settings
+@common.seed
+@common.threads
+@observations.columns
+@common.output
+@common.style
 def filter(
-    model: common.ModelFile,
-    data: observations.DataFile,
-    smooth: Annotated[bool, typer.Option("--smooth", help="Use all the data at every time.")] = False,
-    forecast: Annotated[int | None, typer.Option(min=1, metavar="ROWS", help="Look this far ahead.")] = None,
-    particles: Particles = None,
-    method: common.Method = None,
-    dt: Step = None,
-    settings: common.Settings = None,
-    seed: common.SeedOption = None,
-    threads: common.Threads = None,
-    *,
+    model: Path,
+    data: Path,
+    smooth: bool,
+    forecast: int | None,
+    settings: common.Many,
     columns: observations.Columns,
     output: common.Output,
     style: common.TableOptions,
+    **given: Any,
 ) -> None:
     """Estimate the hidden state behind noisy data."""
     output.check(model, data)
@@ -40,9 +51,7 @@ def filter(
     if smooth and forecast:
         raise ValueError("Choose either --smooth or --forecast.")
     table, clock = columns.series(space, data, style)
-    options = (
-        common.without_none(particles=particles, rng=seed, method=method, dt=dt, threads=threads) | clock
-    )
+    options = common.only_given(**given) | clock
     if forecast:
         times, labels = observations.later_rows(space, table.index, forecast, clock)
         result = space.forecast(table, times, **options).assign_coords(time=labels.to_numpy())
@@ -57,7 +66,7 @@ def filter(
         saved, fields, lambda: _show_states(title, course), space, result, data=table[list(space.observed)]
     )
     if result["log_likelihood"] == -float("inf"):
-        raise typer.Exit(common.DOUBTFUL)
+        raise common.Exit(common.DOUBTFUL)
 
 
 def _settings(attrs: dict[str, Any]) -> str:
@@ -80,61 +89,51 @@ def _show_states(title: str, result: Any) -> None:
     printing.print_frame(title, table, most=_ROWS_SHOWN)
 
 
+@click.command()
+@common.model
+@_data
+@common.many("--free", metavar="NAME,...", help="What to estimate; else all.")
+@common.bounds
+@common.many("--prior", "--priors", metavar="NAME=LAW", help="Such as 'sd=Exponential(1)', for a posterior.")
+@common.column("--subject", help="For a chain: tells sequences apart.")
+@common.many("--exact", metavar="STATE", help="For a chain: entry is timed exactly.")
+@_particles
+@common.method
+@_step
+@common.settings
+@common.seed
+@common.threads
+@observations.columns
+@common.output
+@common.style
 def fit(
-    model: common.ModelFile,
-    data: observations.DataFile,
-    free: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help="What to estimate; else all.")
-    ] = None,
-    bounds: common.Bounds = None,
-    prior: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--prior", "--priors", metavar="NAME=LAW", help="Such as 'sd=Exponential(1)', for a posterior."
-        ),
-    ] = None,
-    subject: Annotated[
-        str | None, typer.Option(metavar="NAME", help="For a chain: tells sequences apart.")
-    ] = None,
-    exact: Annotated[
-        list[str] | None, typer.Option(metavar="STATE", help="For a chain: entry is timed exactly.")
-    ] = None,
-    particles: Particles = None,
-    method: common.Method = None,
-    dt: Step = None,
-    settings: common.Settings = None,
-    seed: common.SeedOption = None,
-    threads: common.Threads = None,
-    *,
+    model: Path,
+    data: Path,
+    settings: common.Many,
+    rng: int | None,
     columns: observations.Columns,
     output: common.Output,
     style: common.TableOptions,
+    **given: Any,
 ) -> None:
     """Estimate a model's parameters from data. With --out NAME.toml, save the fitted model."""
     output.check(model, data, model_file=True)
     start = common.load_model(model, settings)
     if common.is_chain(start) and common.is_discrete(start):
         raise ValueError("A chain in discrete time needs no model file. Use: ergode fit-chain")
-    filtering = common.without_none(particles=particles, dt=dt, threads=threads)
-    given = common.without_none(
-        free=free, bounds=bounds, prior=prior, method=method, subject=subject, exact=exact
-    )
-    _refuse_unused(start, given | filtering)
+    _refuse_unused(start, common.only_given(**given))
     if common.is_chain(start):
-        table, names = columns.panel(start, data, style, subject)
-        result = start.fit(
-            table, **names, **common.without_none(exact=common.states_named(exact, start.states) or None)
-        )
+        table, names = columns.panel(start, data, style, given["subject"])
+        exact = common.states_named(given["exact"], start.states)
+        result = start.fit(table, **names, **common.only_given(exact=exact))
     else:
         table, clock = columns.series(start, data, style)
-        result = start.fit(
-            table,
-            free=common.states_named(free, ()) or None,
-            bounds=common.ranges(bounds) or None,
-            **common.without_none(method=method, rng=seed, priors=_priors(prior) or None),
-            **filtering,
-            **clock,
+        given["free"], given["bounds"] = (
+            common.states_named(given["free"], ()),
+            common.ranges(given["bounds"]),
         )
+        given["priors"] = _priors(given.pop("prior"))
+        result = start.fit(table, **common.only_given(rng=rng, **given), **clock)
     measures = {name: getattr(result, name) for name in ("log_likelihood", "aic", "bic", "observations")}
     estimates = {_name(label): row for label, row in result.params.to_dict("index").items()}
     title = f"{result.observations:,} observations: log-likelihood {result.log_likelihood:.7g}, "
@@ -142,7 +141,7 @@ def fit(
     fields = {**result.attrs, **measures, "params": estimates}
     output.deliver(result, fields, lambda: printing.print_frame(title, result.params), result.model)
     if not result.attrs.get("converged", True):
-        raise typer.Exit(common.DOUBTFUL)
+        raise common.Exit(common.DOUBTFUL)
 
 
 def _refuse_unused(model: Any, given: dict[str, Any]) -> None:
@@ -159,7 +158,7 @@ def _name(label: Any) -> str:
     return " -> ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
-def _priors(given: list[str] | None) -> dict[str, Any]:
+def _priors(given: common.Many) -> dict[str, Any]:
     form, priors = "NAME=LAW, such as 'sd=Exponential(1)' or 'mu=Normal(0, 10)'", {}
     for name, text in common.assignments(given, "--prior", form).items():
         family, _, arguments = text.removesuffix(")").partition("(")

@@ -1,9 +1,8 @@
 """`ergode integrate`."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import ergode
 from ergode.cli import common
@@ -11,46 +10,41 @@ from ergode.cli import common
 _RANGE_FORM = "NAME=LOW:HIGH, such as x=0:1 or x=0:inf, or NAME[SIZE]=LOW:HIGH for a vector"
 
 
+@click.command(context_settings=common.FORMULA_FIRST)
+@click.argument("formula")
+@common.many("--over", "--bounds", metavar="RANGE", required=True, help=f"{_RANGE_FORM}; may be repeated.")
+@click.option("--where", help="Count only the points that meet this condition.")
+@click.option("--atol", type=float, help="The absolute tolerance.")
+@click.option("--rtol", type=float, help="The relative tolerance; 0.001 by default.")
+@common.count("--evaluations", help="The budget; 1e6 will do.")
+@click.option("--method", default="auto", help="auto, vegas, sobol, stratified or plain.")
+@common.many("--proposal", metavar="NAME=LAW", help="Importance sampling, as in 'x=Normal(4, 1)'.")
+@common.flag("--log", help="The formula and the result are logarithms.")
+@common.settings
+@common.seed
+@common.threads
+@common.scheduler
+@common.device
+@common.output
 def integrate(
-    formula: Annotated[str, typer.Argument(help="Such as 'exp(-x^2)'.")],
-    over: Annotated[
-        list[str],
-        typer.Option("--over", "--bounds", metavar="RANGE", help=f"{_RANGE_FORM}; may be repeated."),
-    ],
+    formula: str,
+    over: common.Many,
+    proposal: common.Many,
+    settings: common.Many,
+    scheduler: str | None,
     output: common.Output,
-    where: Annotated[str | None, typer.Option(help="Count only the points that meet this condition.")] = None,
-    atol: Annotated[float | None, typer.Option(help="The absolute tolerance.")] = None,
-    rtol: Annotated[float | None, typer.Option(help="The relative tolerance; 0.001 by default.")] = None,
-    evaluations: Annotated[int | None, common.count_option("The budget; 1e6 will do.")] = None,
-    method: Annotated[str, typer.Option(help="auto, vegas, sobol, stratified or plain.")] = "auto",
-    proposal: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=LAW", help="Importance sampling, as in 'x=Normal(4, 1)'."),
-    ] = None,
-    log: Annotated[bool, typer.Option("--log", help="The formula and the result are logarithms.")] = False,
-    settings: common.Settings = None,
-    seed: common.SeedOption = None,
-    threads: common.Threads = None,
-    scheduler: common.Scheduler = None,
-    device: common.Device = "cpu",
+    **options: Any,
 ) -> None:
-    """Integrate a formula, to a tolerance."""
+    """Integrate a formula, such as 'exp(-x^2)', to a tolerance."""
     output.check()
-    with common.placement(scheduler, device) as placed:
+    with common.cluster(scheduler) as executor:
         estimate = ergode.integrate(
             formula,
             _bounds(over),
-            where=where,
             params=common.numbers(settings, "--set"),
-            atol=atol,
-            rtol=rtol,
-            evaluations=evaluations,
-            method=method,
             proposal=common.assignments(proposal, "--proposal", "NAME=LAW, such as 'x=Normal(4, 1)'") or None,
-            log=log,
-            rng=seed,
-            threads=threads,
-            **placed,
+            executor=executor,
+            **options,
         )
     output.deliver(
         estimate,
@@ -58,10 +52,10 @@ def integrate(
         lambda: print(f"{estimate}\n{estimate.account}, seed {estimate.seed}"),
     )
     if not estimate.converged:
-        raise typer.Exit(common.DOUBTFUL)
+        raise common.Exit(common.DOUBTFUL)
 
 
-def _bounds(over: Iterable[str]) -> dict[str, Any]:
+def _bounds(over: common.Many) -> dict[str, Any]:
     ranges = [_range(*each) for each in common.assignments(over, "--over", _RANGE_FORM).items()]
     if len(dict(ranges)) < len(ranges):
         raise ValueError("--over names one variable twice.")

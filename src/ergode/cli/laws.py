@@ -1,78 +1,68 @@
 """`ergode evolve`, `ergode stationary` and `ergode passage`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from ergode.cli import common, printing
 
-Grids = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--grid", metavar="NAME=LOW:HIGH:CELLS", help="A variable's grid; chosen for you if left out."
-    ),
-]
-Tolerance = Annotated[float | None, typer.Option(help="The error allowed; 1e-3 if left out.")]
-Variables = Annotated[
-    list[str] | None,
-    typer.Option("--variable", "--variables", metavar="NAME", help="Keep only these; may be repeated."),
-]
+_grids = common.many("--grid", metavar="NAME=LOW:HIGH:CELLS", help="A variable's grid; chosen if left out.")
+_tolerance = click.option("--tolerance", type=float, help="The error allowed; 1e-3 if left out.")
+_variables = common.many(
+    "--variable", "--variables", "variables", metavar="NAME", help="Keep only these; may be repeated."
+)
 
 _QUANTILES = (0.05, 0.5, 0.95)
 _MEANS_DRAWN, _STATES_SHOWN = 4, 20
 
 
-def evolve(
-    model: common.ModelFile,
-    to: Annotated[float, typer.Option("--to", help="The last time.")],
-    points: common.Points = 11,
-    grid: Grids = None,
-    tolerance: Tolerance = None,
-    variables: Variables = None,
-    settings: common.Settings = None,
-    *,
-    output: common.Output,
-) -> None:
+@click.command()
+@common.model
+@common.to
+@common.points(default=11)
+@_grids
+@_tolerance
+@_variables
+@common.settings
+@common.output
+def evolve(model: Path, to: float, points: int, output: common.Output, **given: Any) -> None:
     """Solve for a model's law over time, without sampling."""
     output.check(model)
-    process = _process(model, settings)
-    options = _given(process, grid=_grid(grid), tolerance=tolerance, variables=variables)
+    process, options = _problem(model, **given)
     law = process.evolve(common.even_times(process, to, points), **options)
     _deliver_law(law, f"The law at t = {float(law['time'][-1]):g}", process, output)
 
 
-def stationary(
-    model: common.ModelFile,
-    grid: Grids = None,
-    tolerance: Tolerance = None,
-    variables: Variables = None,
-    settings: common.Settings = None,
-    *,
-    output: common.Output,
-) -> None:
+@click.command()
+@common.model
+@_grids
+@_tolerance
+@_variables
+@common.settings
+@common.output
+def stationary(model: Path, output: common.Output, **given: Any) -> None:
     """Solve for the law that a model settles into."""
     output.check(model)
-    process = _process(model, settings)
-    law = process.stationary(**_given(process, grid=_grid(grid), tolerance=tolerance, variables=variables))
-    _deliver_law(law, "The stationary law", process, output)
+    process, options = _problem(model, **given)
+    _deliver_law(process.stationary(**options), "The stationary law", process, output)
 
 
+@click.command()
+@common.model
+@click.option("--until", required=True, help="The condition, such as 'x >= 1'.")
+@click.option("--to", type=float, help="Add the curves up to this time.")
+@common.points(default=201)
+@_grids
+@_tolerance
+@common.settings
+@common.output
 def passage(
-    model: common.ModelFile,
-    until: Annotated[str, typer.Option("--until", help="The condition, such as 'x >= 1'.")],
-    to: Annotated[float | None, typer.Option("--to", help="Add the curves up to this time.")] = None,
-    points: common.Points = 201,
-    grid: Grids = None,
-    tolerance: Tolerance = None,
-    settings: common.Settings = None,
-    *,
-    output: common.Output,
+    model: Path, until: str, to: float | None, points: int, output: common.Output, **given: Any
 ) -> None:
     """Solve for whether and when a condition first holds."""
     output.check(model)
-    process = _process(model, settings)
-    options = _given(process, grid=_grid(grid), tolerance=tolerance)
+    process, options = _problem(model, **given)
     target = common.states_named([until], process.states) if common.is_chain(process) else until
     if to is None and output.plot is not None:
         to = _MEANS_DRAWN * float(process.first_passage(target, **options)["conditional_mean"])
@@ -94,28 +84,26 @@ def passage(
     output.deliver(result, fields, lambda: printing.print_table(title, ["quantity", "value"], rows), process)
 
 
-def _process(path: Path, settings: list[str] | None) -> Any:
-    """Of a model with observations, the hidden one."""
+def _problem(
+    path: Path, settings: common.Many, grid: common.Many, **given: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The model, or the hidden one if it has observations, and the keywords for its solver."""
     model = common.load_model(path, settings)
-    return getattr(model, "hidden", model)
-
-
-def _given(process: Any, **options: Any) -> dict[str, Any]:
-    given = common.without_none(**options)
-    if given and common.is_chain(process):
+    process, options = getattr(model, "hidden", model), common.only_given(grid=_grid(grid), **given)
+    if options and common.is_chain(process):
         raise ValueError("A chain is solved exactly, and takes no --grid, --tolerance or --variable.")
-    return given
+    return process, options
 
 
-def _grid(texts: list[str] | None) -> dict[str, tuple[float, ...]] | None:
+def _grid(texts: common.Many) -> dict[str, tuple[float, ...]]:
     grid = {}
-    for text in texts or ():
+    for text in texts:
         name, _, numbers = text.partition("=")
         try:
             grid[name.strip()] = tuple(map(float, numbers.split(":")))
         except ValueError:
             raise ValueError(f"--grid takes NAME=LOW:HIGH:CELLS, such as x=-3:3:200, not {text!r}.") from None
-    return grid or None
+    return grid
 
 
 def _accuracy(result: Any) -> str:

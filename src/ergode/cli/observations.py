@@ -3,26 +3,21 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from ergode.cli import common
-
-DataFile = Annotated[Path, typer.Argument(metavar="DATA", help="A table with a row for each time.")]
 
 _CLOCKS = ("time", "t", "date", "datetime", "timestamp", "day", "days", "week", "month", "year", "years")
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    column: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SERIES=NAME", help="The column for a series, if it has another name."),
-    ] = None
-    time: Annotated[str | None, typer.Option(metavar="NAME", help="The column of times or dates.")] = None
-    origin: Annotated[str | None, typer.Option(help="The time or date at which the model starts.")] = None
-    time_unit: Annotated[str | None, typer.Option(help="For dates: day, year, 6h, ...")] = None
+    column: common.Many
+    time: str | None
+    origin: str | None
+    time_unit: str | None
 
     def series(self, model: Any, path: Path, style: common.TableOptions) -> tuple[Any, dict[str, Any]]:
         """The data under the model's names, and the keywords for its clock."""
@@ -79,9 +74,7 @@ class Columns:
     def _sources(self, names: Sequence[str]) -> dict[str, str]:
         from ergode.errors import choices
 
-        given = [
-            each if "=" in each or len(names) > 1 else f"{names[0]}={each}" for each in self.column or ()
-        ]
+        given = [each if "=" in each or len(names) > 1 else f"{names[0]}={each}" for each in self.column]
         renamed = common.assignments(given, "--column", f"SERIES=NAME, such as {names[0]}=cases")
         for name in renamed.keys() - set(names):
             raise ValueError(
@@ -121,6 +114,16 @@ class Columns:
         if self.origin is not None and times.dtype.kind != "M":
             clock |= common.numbers([f"origin={self.origin}"], "--origin")
         return {name: value for name, value in clock.items() if value is not None}
+
+
+columns = common.group(
+    "columns",
+    Columns,
+    common.many("--column", metavar="SERIES=NAME", help="The column for a series, if it has another name."),
+    common.column("--time", help="The column of times or dates."),
+    click.option("--origin", help="The time or date at which the model starts."),
+    click.option("--time-unit", help="For dates: day, year, 6h, ..."),
+)
 
 
 def _with_dates(sheet: Any, taken: Collection[str]) -> Any:

@@ -1,9 +1,9 @@
 """`ergode rank`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import ergode
 from ergode.cli import common, printing
@@ -18,39 +18,43 @@ _ENDS = [
 ]
 
 
+@click.command()
+@click.argument("file", type=Path)
+@common.column("--source", help="The column where links start.")
+@common.column("--target", help="The column where they end.")
+@common.column("--weight", help="The column of their weights.")
+@click.option("--scores", nargs=2, metavar="NAME NAME", help="For matches: the two sides' scores.")
+@common.flag("--matrix", help="FILE is a matrix: row links to column.")
+@common.flag("--undirected", help="Every link runs both ways.")
+@click.option("--nodes", type=Path, help="A table of all nodes: id, and perhaps name.")
+@click.option("--damping", default=0.85, help="The chance of following a link.")
+@common.many("--near", "--personalization", metavar="NODE", help="Jump only to these nodes.")
+@common.positive("--top", default=20, help="How many nodes the table shows.")
+@common.output
+@common.style
 def rank(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A table of links or of matches, or a matrix.")
-    ],
-    source: Annotated[str | None, typer.Option(metavar="NAME", help="The column where links start.")] = None,
-    target: Annotated[str | None, typer.Option(metavar="NAME", help="The column where they end.")] = None,
-    weight: Annotated[str | None, typer.Option(metavar="NAME", help="The column of their weights.")] = None,
-    scores: Annotated[
-        tuple[str, str] | None,
-        typer.Option(metavar="NAME NAME", help="For matches: the two sides' scores. Losers link to winners."),
-    ] = None,
-    matrix: Annotated[bool, typer.Option("--matrix", help="FILE is a matrix: row links to column.")] = False,
-    undirected: Annotated[bool, typer.Option("--undirected", help="Every link runs both ways.")] = False,
-    nodes: Annotated[Path | None, typer.Option(help="A table of all nodes: id, and perhaps name.")] = None,
-    damping: Annotated[float, typer.Option(help="The chance of following a link.")] = 0.85,
-    near: Annotated[
-        list[str] | None,
-        typer.Option("--near", "--personalization", metavar="NODE", help="Jump only to these nodes."),
-    ] = None,
-    top: Annotated[int, typer.Option(min=1, help="How many nodes the table shows.")] = 20,
-    *,
+    file: Path,
+    matrix: bool,
+    undirected: bool,
+    nodes: Path | None,
+    damping: float,
+    near: common.Many,
+    top: int,
     output: common.Output,
     style: common.TableOptions,
+    **columns: Any,
 ) -> None:
-    """Rank the nodes of a graph, or the teams of a league, by PageRank."""
+    """Rank a graph's nodes, or a league's teams, by PageRank.
+
+    FILE is a table of links, or of matches, in which losers link to winners.
+    """
     import pandas as pd
 
     output.check(file, nodes)
     if matrix:
         edges, account = _matrix_edges(file, style), "links from rows to columns"
     else:
-        expected = [source, target, weight] if source else [end for pair in _ENDS for end in pair]
-        edges, account = _edges(style.open(file, expected), source, target, weight, scores)
+        edges, account = _edges(file, style, **columns)
     if undirected:
         back = edges[edges["source"] != edges["target"]].rename(
             columns={"source": "target", "target": "source"}
@@ -93,11 +97,17 @@ def _ends(sheet: Any, source: str | None, target: str | None) -> tuple[str, str]
 
 
 def _edges(
-    sheet: Any, source: str | None, target: str | None, weight: str | None, scores: tuple[str, str] | None
+    file: Path,
+    style: common.TableOptions,
+    source: str | None,
+    target: str | None,
+    weight: str | None,
+    scores: tuple[str, str] | None,
 ) -> tuple[Any, str]:
     """The links, and how they were read."""
     import pandas as pd
 
+    sheet = style.open(file, [source, target, weight] if source else [end for pair in _ENDS for end in pair])
     ends = _ends(sheet, source, target)
     edges = pd.DataFrame(dict(zip(("source", "target"), sheet.labels(*ends), strict=True)), sheet.rows)
     if (

@@ -3,66 +3,61 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 import ergode
 from ergode.cli import common, printing
 
 
+@click.command(context_settings=common.FORMULA_FIRST)
+@click.argument("log_density")
+@common.many(
+    "--start", metavar="NAME=VALUE", required=True, help="An unknown, such as x=0 or z[8]=0; may be repeated."
+)
+@common.bounds
+@click.option("--data", type=Path, help="A table or a JSON object, whose names it may use.")
+@common.many("--let", metavar="NAME=FORMULA", help="A named value.")
+@common.many("--discrete", metavar="NAME", help="A whole-number unknown.")
+@click.option("--method", help="metropolis, jumping, slice, nuts or tempering; chosen if left out.")
+@common.count("--draws", help="For each chain; until converged if left out.")
+@common.count("--warmup", help="Sweeps for tuning; as needed if left out.")
+@common.count("--chains", help="How many chains.")
+@common.settings
+@common.seed
+@common.threads
+@common.scheduler
+@common.output
+@common.style
 def sample(
-    log_density: Annotated[
-        str, typer.Argument(metavar="LOG_DENSITY", help="Such as '-x^2/2'; any constant may be left out.")
-    ],
-    start: Annotated[
-        list[str],
-        typer.Option(metavar="NAME=VALUE", help="An unknown, such as x=0 or z[8]=0; may be repeated."),
-    ],
-    bounds: common.Bounds = None,
-    data: Annotated[
-        Path | None, typer.Option(help="A table or a JSON object, whose names it may use.")
-    ] = None,
-    let: Annotated[list[str] | None, typer.Option(metavar="NAME=FORMULA", help="A named value.")] = None,
-    discrete: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A whole-number unknown.")
-    ] = None,
-    method: Annotated[
-        str | None, typer.Option(help="metropolis, jumping, slice, nuts or tempering; chosen if left out.")
-    ] = None,
-    draws: Annotated[int | None, common.count_option("For each chain; until converged if left out.")] = None,
-    warmup: Annotated[int | None, common.count_option("Sweeps for tuning; as needed if left out.")] = None,
-    chains: Annotated[int | None, common.count_option("How many chains.")] = None,
-    settings: common.Settings = None,
-    seed: common.SeedOption = None,
-    threads: common.Threads = None,
-    scheduler: common.Scheduler = None,
-    *,
+    log_density: str,
+    start: common.Many,
+    bounds: common.Many,
+    data: Path | None,
+    let: common.Many,
+    settings: common.Many,
+    scheduler: str | None,
     output: common.Output,
     style: common.TableOptions,
+    **options: Any,
 ) -> None:
-    """Draw from a log density by Markov chain Monte Carlo."""
+    """Draw from a log density, such as '-x^2/2', by MCMC."""
     output.check(data)
     starts, named = _starts(start), common.assignments(let, "--let", "NAME=FORMULA, such as 'sd=exp(s)'")
     constants = common.numbers(settings, "--set")
     # A name before a bracket is a function, and one after a point is a method.
     words = re.findall(r"(?<![\w.])[^\W\d]\w*\b(?!\s*\()", " ".join([log_density, *named.values()]))
     wanted = set(words) - {*starts, *named, *constants}
-    with common.placement(scheduler) as placed:
+    with common.cluster(scheduler) as executor:
         result = ergode.sample(
             log_density,
             starts,
             data=(_data(data, wanted, style) if data else {}) | constants,
             bounds=common.ranges(bounds),
             let=named,
-            discrete=discrete or (),
-            method=method,
-            draws=draws,
-            warmup=warmup,
-            chains=chains,
-            rng=seed,
-            threads=threads,
-            **placed,
+            executor=executor,
+            **options,
         )
     summary, sizes = ergode.diagnostics.summary(result), dict(result["posterior"].sizes)
     fields: dict[Any, Any] = {
@@ -75,10 +70,10 @@ def sample(
     title = f"{sizes['chain']} chains of {sizes['draw']:,} draws ({how})"
     output.deliver(result, fields, lambda: printing.print_frame(title, summary))
     if not result.attrs.get("converged", True):
-        raise typer.Exit(common.DOUBTFUL)
+        raise common.Exit(common.DOUBTFUL)
 
 
-def _starts(given: list[str]) -> dict[str, Any]:
+def _starts(given: common.Many) -> dict[str, Any]:
     import numpy as np
 
     starts: dict[str, Any] = {}

@@ -1,54 +1,55 @@
 """`ergode simulate`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from ergode.cli import common, printing
 
 _QUANTILES = {"5%": 0.05, "50%": 0.5, "95%": 0.95}
 
 
+@click.command()
+@common.model
+@common.to
+@common.count("--paths", default=1000, help="How many paths; 1e6 will do.")
+@common.points(default=101)
+@click.option("--until", help="Stop a path when this holds, or at this state.")
+@click.option("--dt", type=float, help="The step; chosen for you if left out.")
+@common.method
+@common.flag("--summary", help="Keep only means and spreads.")
+@click.option("--store", type=Path, metavar="FOLDER", help="Stream the paths to Zarr; resumable.")
+@common.settings
+@common.seed
+@common.threads
+@common.scheduler
+@common.device
+@common.output
 def simulate(
-    model: common.ModelFile,
-    to: Annotated[float, typer.Option("--to", help="The last time.")],
-    paths: Annotated[int, common.count_option("How many paths; 1e6 will do.")] = 1000,
-    points: common.Points = 101,
-    until: Annotated[str | None, typer.Option(help="Stop a path when this holds, or at this state.")] = None,
-    dt: Annotated[float | None, typer.Option(help="The step; chosen for you if left out.")] = None,
-    method: common.Method = None,
-    summary: Annotated[bool, typer.Option("--summary", help="Keep only means and spreads.")] = False,
-    store: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Stream the paths to Zarr; resumable.")
-    ] = None,
-    settings: common.Settings = None,
-    seed: common.SeedOption = None,
-    threads: common.Threads = None,
-    scheduler: common.Scheduler = None,
-    device: common.Device = "cpu",
-    *,
+    model: Path,
+    to: float,
+    points: int,
+    summary: bool,
+    settings: common.Many,
+    scheduler: str | None,
     output: common.Output,
+    **given: Any,
 ) -> None:
     """Simulate paths of a model, and summarise them."""
     output.check(model)
     process = common.load_model(model, settings)
     hidden = getattr(process, "hidden", process)
     states = getattr(hidden, "states", None)
-    if states is not None and (dt is not None or method is not None):
+    options = common.only_given(keep="summary" if summary else None, **given)
+    if states is not None and options.keys() & {"dt", "method"}:
         raise ValueError("A chain is simulated exactly. Leave out --dt and --method.")
-    if hidden is not process and (until or summary):
+    if hidden is not process and options.keys() & {"until", "keep"}:
         raise ValueError("A model with [observe] is simulated in full. Leave out --until and --summary.")
-    options = common.without_none(
-        dt=dt,
-        method=method,
-        until=until if states is None or until is None else common.states_named([until], states),
-        keep="summary" if summary else None,
-        store=store,
-        threads=threads,
-    )
-    with common.placement(scheduler, device) as placed:
-        result = process.simulate(common.even_times(hidden, to, points), paths, seed, **options, **placed)
+    if states is not None and "until" in options:
+        options["until"] = common.states_named([options["until"]], states)
+    with common.cluster(scheduler) as executor:
+        result = process.simulate(common.even_times(hidden, to, points), executor=executor, **options)
     fields = _described(result.isel(time=-1).load(), states, summary)
     output.deliver(result, fields, lambda: _show(fields), process)
 

@@ -3,23 +3,31 @@
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 import ergode
 from ergode.cli import common, printing
 
 
+@click.command()
+@click.argument("files", metavar="FILE...", type=Path, nargs=-1, required=True)
+@common.count("--length", default=100, help="How many words or characters to write.")
+@common.positive("--order", default=2, help="How many of them the next depends on.")
+@common.flag("--characters", help="Go by characters, not words.")
+@click.option("--prompt", default="", help="The beginning, to be continued.")
+@common.encoding
+@common.seed
+@common.as_json
 def text(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Plain text to learn from.")],
-    length: Annotated[int, common.count_option("How many words or characters to write.")] = 100,
-    order: Annotated[int, typer.Option(min=1, help="How many of them the next depends on.")] = 2,
-    characters: Annotated[bool, typer.Option("--characters", help="Go by characters, not words.")] = False,
-    prompt: Annotated[str, typer.Option(help="The beginning, to be continued.")] = "",
-    encoding: common.Encoding = None,
-    seed: common.SeedOption = None,
-    as_json: common.AsJson = False,
+    files: tuple[Path, ...],
+    length: int,
+    order: int,
+    characters: bool,
+    prompt: str,
+    encoding: str | None,
+    rng: int | None,
+    as_json: bool,
 ) -> None:
     """Write text in the manner of other text."""
     from ergode.engine.generator import resolve_seed
@@ -27,13 +35,13 @@ def text(
     model = ergode.TextModel(
         [_read(file, encoding) for file in files], order, "character" if characters else "word"
     )
-    used = resolve_seed(seed)
+    used = resolve_seed(rng)
     written = model.generate(length, prompt, used)
     if as_json:
         printing.print_json({"text": written, "order": order, "unit": model.unit, "seed": used})
         return
     print(re.sub(r"[^\n\t]+", lambda match: printing.printable(match[0]), written))
-    if seed is None:
+    if rng is None:
         print(f"seed {used}", file=sys.stderr)
 
 

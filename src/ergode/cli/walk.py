@@ -1,22 +1,23 @@
 """`ergode walk`."""
 
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 import ergode
 from ergode.cli import common, printing
 
 
+@click.command()
+@click.argument("steps", type=float)
+@click.option("--dim", default=2, help="2 for the square lattice, 3 for the cubic.")
+@common.count("--paths", default=1, help="How many independent walks.")
+@common.flag("--count", help="Count all walks up to this length.")
+@common.seed
+@common.threads
+@common.output
 def walk(
-    steps: Annotated[float, typer.Argument(metavar="STEPS", help="The length of a walk; 1e5 will do.")],
-    dim: Annotated[int, typer.Option(help="2 for the square lattice, 3 for the cubic.")] = 2,
-    paths: Annotated[int, common.count_option("How many independent walks.")] = 1,
-    count: Annotated[bool, typer.Option("--count", help="Count all walks up to this length.")] = False,
-    seed: common.SeedOption = None,
-    threads: common.Threads = None,
-    *,
-    output: common.Output,
+    steps: float, dim: int, count: bool, threads: int | None, output: common.Output, **options: Any
 ) -> None:
     """Sample self-avoiding walks, or count them exactly."""
     from ergode.checks import whole_number
@@ -29,7 +30,7 @@ def walk(
         title = f"Self-avoiding walks in {dim} dimensions"
         output.deliver(counted, columns, lambda: printing.print_frame(title, counted.to_dataframe()))
         return
-    walks = ergode.self_avoiding_walk(length, dim, paths, seed, threads=threads)
+    walks = ergode.self_avoiding_walk(length, dim, threads=threads, **options)
     ends = walks["position"].values[:, -1]
     squares = (ends**2).sum(axis=1)
     stderr = squares.std(ddof=1) / len(ends) ** 0.5 if len(ends) > 1 else float("nan")
