@@ -247,3 +247,29 @@ def test_passed_outputs_see_events_and_walls():
     exact = {"x": 1 / (1 + times - 1.5 * (times >= 1.5)), "y": times % 1.23456, "angle": 3 * times % 1.0001}
     for name, values in exact.items():
         assert abs(result[name] - values).max() < 1e-5
+
+
+def test_no_step_leaps_from_the_crest_of_a_hazard(near):
+    pulse = eg.Jump("1e5*exp(-((x - 37)*1e5)^2)", {"n": 1})
+    n = eg.Process({"x": 0.0, "n": 0}, drift={"x": 1}, jumps=[pulse]).simulate(100, 40_000, rng=1).n
+    assert near(n, math.sqrt(math.pi)) and not near(n, 1.82)
+
+
+def beside_noise(start, drift):
+    return eg.Process({**start, "w": 0.0}, drift={**drift, "w": "-w"}, noise={"w": 1})
+
+
+def test_chaos_beside_noise_is_followed_while_it_can_be():
+    start, drift = dict.fromkeys("xyz", 1.0), {"x": "10*(y - x)", "y": "x*(28 - z) - y", "z": "x*y - 8/3*z"}
+    early = beside_noise(start, drift).simulate(10, 2, rng=1)
+    assert abs(early.x + 4.9026875).max() < 4e-5 and early.attrs["steps"] < 20_000
+    with pytest.warns(eg.AccuracyWarning, match="chaotic"):
+        late = beside_noise(start, drift).simulate([299, 300], 2, rng=1)
+    # Long implicit steps come to rest at an unstable point.
+    assert abs(late.x.diff("time")).min() > 1e-3 and late.attrs["steps"] < 10**6
+
+
+def test_ringing_in_a_variable_without_spread_counts_as_bias():
+    start, drift = {"a": 2.0, "b": 0.0}, {"a": "-1e5*(a - b)", "b": "a - 2*b + 1"}
+    exact = 1 + linalg.expm(10 * np.array([[-1e5, 1e5], [1, -2]]))[0] @ [1, -1]
+    assert abs(beside_noise(start, drift).simulate(10, 2, rng=1).a - exact).max() < 1e-5

@@ -13,6 +13,7 @@ _TOLERANCE_PER_STEP = 1e-10
 _SIGNIFICANT_ERRORS = 4.0
 _WILD_RATIO = 6.0
 _SHRINKING = 0.85
+_UNRELATED = 0.05
 # Other times are looked at only in case the runs agree at the outputs by accident.
 _WEIGHT_BETWEEN_OUTPUTS = 0.2
 # The spread of each measure for a normal law: one that hardly varies must not be held to less.
@@ -43,15 +44,17 @@ def _is_wild(coarse: np.ndarray, fine: np.ndarray) -> bool:
     return bool((np.maximum(*reach) > _WILD_RATIO * np.minimum(*reach) + slack).any())
 
 
+def are_unrelated(coarse: np.ndarray, fine: np.ndarray) -> bool:
+    """Whether in each path, some quantity at some time differs by a good part of the range that it covers."""
+    return bool((abs(coarse - fine).max(axis=2) > _UNRELATED * np.ptp(fine, axis=2)).any(axis=1).all())
+
+
 class Judge:
     """Compares means, variances and bounded measures of shape. The arrays are (path, quantity, time)."""
 
     def __init__(self, form: Form, paths: float, wanted: np.ndarray) -> None:
         self._weights = np.where(wanted, 1.0, _WEIGHT_BETWEEN_OUTPUTS)
-        self._paths, self._flowing = (
-            paths,
-            [form.cells[name] - len(form.counts) for name in form.equations.flowing],
-        )
+        self._paths, self._flowing = paths, form.rows_of(form.equations.flowing)
         self._lets = slice(len(form.reals) - len(form.equations.lets), len(form.reals))
         self._shrinkings: Any = 0
 
@@ -84,7 +87,8 @@ class Judge:
 
         Such are a variable that is pinned at one time, and a let value that the dynamics conserve.
         """
-        self._shrinkings = (self._shrinkings + 1) * (spreads[1] < _SHRINKING * spreads[0])
+        varies = (runs[0] != runs[0, ..., :1]).any(axis=-1)  # Rounding gives equal values a spread too.
+        self._shrinkings = (self._shrinkings + 1) * (varies & (spreads[1] < _SHRINKING * spreads[0]))
         found = (self._shrinkings >= 4) & (spreads[1] < 0.005)
         if lets.stop > lets.start:
             moved = np.abs(runs[:, lets] - runs[:, lets, :1]).mean(axis=(2, 3))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ergode.engine import graph
@@ -107,6 +108,16 @@ class Form:
         }
 
     @functools.cached_property
+    def calm(self) -> list[str]:
+        """In a model with noise or jumps, the drifting variables that neither ever reaches."""
+        equations = self.equations
+        reached = {*equations.noise.factors, *(name for jump in equations.jumps for name in jump.change)}
+        uses = {name: graph.symbols_in(each) for name, each in equations.drift.items() if name not in reached}
+        while spoilt := {name for name, used in uses.items() if not reached.isdisjoint(used)} - reached:
+            reached |= spoilt
+        return [name for name in uses if reached and name not in reached]
+
+    @functools.cached_property
     def counts(self) -> list[str]:
         """The rows of the integer output."""
         return [name for name in self.equations.names if name in self.discrete]
@@ -132,6 +143,10 @@ class Form:
         """The position of each variable in a path's state."""
         order = [*self.counts, *self.reals[: len(self.reals) - len(self.equations.lets)]]
         return {name: position for position, name in enumerate(order)}
+
+    def rows_of(self, names: Iterable[str]) -> list[int]:
+        """Where these real variables are in the real output."""
+        return [self.cells[name] - len(self.counts) for name in names]
 
     @functools.cached_property
     def logged(self) -> list[str]:

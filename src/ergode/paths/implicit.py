@@ -1,8 +1,15 @@
 """Schemes that are implicit in the drift, and so stable at any step however stiff it is."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ergode.engine import graph
 from ergode.engine.functions import all_of, multiply_add
 from ergode.engine.lanes import Variable, repeat
-from ergode.paths.linearised import Linearised
+from ergode.formulas.equations import Equations
+from ergode.paths.linearised import Linearised, jacobian
 from ergode.paths.path import State
 from ergode.paths.schemes import Step, shaken
 
@@ -13,6 +20,20 @@ _RELATIVE_TOLERANCE = 1e-10
 def implicit(step: Step) -> State:
     """Backward Euler in the drift: weak order 1. It damps fast transients at once, and fast noise too."""
     return _solve(step, 1.0)
+
+
+def damps_growth(equations: Equations, values: Mapping[str, Any], length: float, span: float) -> bool:
+    """Whether, at most of these states, backward Euler shrinks a disturbance that grows within `span`.
+
+    Long steps then come to rest at an unstable point, and steps half as long agree with them.
+    """
+    slopes, position = jacobian(equations), {name: at for at, name in enumerate(equations.drift)}
+    matrices = np.zeros((len(values[equations.names[0]]), len(position), len(position)))
+    for (name, other), slope in zip(slopes, graph.evaluate(slopes.values(), values), strict=True):
+        matrices[:, position[name], position[other]] = np.where(np.isfinite(slope), slope, 0.0)
+    rates = np.linalg.eigvals(matrices)
+    growing = rates.real > np.maximum(1 / span, 1e-9 * abs(rates).max(axis=1, keepdims=True, initial=0))
+    return bool((growing & (abs(1 - length * rates) > 1)).any(axis=1).mean() > 0.5)
 
 
 def trapezoidal(step: Step) -> State:

@@ -1,7 +1,7 @@
 """Inside a kernel: solve with the identity less a multiple of the drift's Jacobian."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,20 @@ def finite(slope: Expression) -> Expression:
     return where(isfinite(slope), slope, 0.0)
 
 
-def _narrow_order(uses: dict[str, list[str]]) -> list[str]:
+def jacobian(equations: Equations) -> dict[tuple[str, str], Expression]:
+    """The slope of each drift by each drifting variable that it uses."""
+    drift = equations.drift
+    return {
+        (name, other): derivative(each, other)
+        for name, each in drift.items()
+        for other in sorted(graph.symbols_in(each) & drift.keys())
+    }
+
+
+def _narrow_order(names: list[str], entries: Collection[tuple[str, str]]) -> list[str]:
     """The variables in an order that keeps the band narrow."""
-    names, position = list(uses), {name: at for at, name in enumerate(uses)}
-    rows = [position[name] for name in names for _ in uses[name]]
-    columns = [position[other] for name in names for other in uses[name]]
+    position = {name: at for at, name in enumerate(names)}
+    rows, columns = ([position[entry[side]] for entry in entries] for side in (0, 1))
     if np.abs(np.subtract(rows, columns)).max(initial=0) <= 1:  # No order is better, and the import is slow.
         return names
     from scipy import sparse
@@ -40,16 +49,11 @@ class Linearised:
     """Gaussian elimination within a band, with swaps that every lane runs. A small system is unrolled."""
 
     def __init__(self, equations: Equations) -> None:
-        drift = equations.drift
-        uses = {name: sorted(graph.symbols_in(each) & drift.keys()) for name, each in drift.items()}
+        drift, slopes = equations.drift, jacobian(equations)
         self._size, self._looped = len(drift), len(drift) > _MOST_UNROLLED
-        self._names = _narrow_order(uses) if self._looped else list(drift)
+        self._names = _narrow_order(list(drift), slopes) if self._looped else list(drift)
         position = {name: at for at, name in enumerate(self._names)}
-        self._slopes = {
-            (position[name], position[other]): derivative(drift[name], other)
-            for name in drift
-            for other in uses[name]
-        }
+        self._slopes = {(position[name], position[other]): each for (name, other), each in slopes.items()}
         self._band = max((abs(row - column) for row, column in self._slopes), default=0)
         # Swaps widen the upper band to twice its width. Rows overlap in memory where they are both empty.
         self._stride = min(self._size, 3 * self._band)

@@ -66,6 +66,12 @@ def _controlled(scheme: Embedded, cost: float) -> Method:
     )
 
 
+def _weak2(step: schemes.Step) -> State:
+    """Variables without spread are held to a far smaller error than the rest, so they get a higher order."""
+    precise = flows.rk4(step) if step.path.form.calm else {}
+    return {**schemes.weak2(step), **{name: precise[name] for name in step.path.form.calm}}
+
+
 def _lands(form: Form) -> bool:
     """An equality holds only if the path is put right on its level."""
     return any(each.comparison.operation in ("equal", "not_equal") for each in boundaries(form)[0])
@@ -122,7 +128,7 @@ METHODS = {
     "tau-leap": Method(tau_leap.TauLeap, obstacle=tau_leap.obstacle, arguments=tau_leap.arguments),
     "euler": _scheme(schemes.euler),
     "milstein": _scheme(schemes.milstein),
-    "weak2": _scheme(schemes.weak2, lambda _: 2),
+    "weak2": _scheme(_weak2, lambda _: 2),
     "rk4": _scheme(flows.rk4, lambda _: 2)._replace(
         obstacle=lambda form: "it has a noise" if len(form.equations.noise) else None
     ),

@@ -161,19 +161,19 @@ class Pace:
         self.levels = {each: level for (each, level), rate in pairs if not rate.equals(0)}
         self._noisy |= {level for each, level in self.levels.items() if each in self._noisy}
 
-    def _rates_of(self, values: Iterable[Expression]) -> list[Expression]:
-        """How fast the drift moves each."""
+    @functools.cached_property
+    def _velocity(self) -> dict[str, Any]:
         velocity: dict[str, Any] = {**self._equations.drift, "t": 1.0}
         for name, walls in self._equations.walls.items():
             if name in velocity and name not in self._noise.factors and not walls.wraps:
                 held = where(velocity[name] < 0, symbol(name) <= walls.low, symbol(name) >= walls.high)
                 velocity[name] = where(held, 0.0, velocity[name])
-        return derivatives(values, velocity)
+        return velocity
 
     @functools.cached_property
     def _rates(self) -> dict[Expression, Expression]:
         followed = [*(inner for inner, _ in self.rooms), *self.levels.values()]
-        return dict(zip(followed, self._rates_of(followed), strict=True))
+        return dict(zip(followed, derivatives(followed, self._velocity), strict=True))
 
     def _spread(self, value: Expression) -> tuple[Expression, Expression]:
         """The variance that the noise gives a value in unit time, and the part that its curvature adds."""
@@ -189,12 +189,19 @@ class Pace:
     @functools.cached_property
     def features(self) -> Expression:
         """The speed at which the path passes peaks, poles and stairs. It rises before they can be felt."""
-        speeds = []
-        for inner, room in self.rooms:
+        speeds, curvatures = [], []
+        for (inner, room), curvature in zip(self.rooms, self._curvatures(), strict=True):
             (variance, bend), inverse = self._spread(inner), 1 / room
             speed = abs(self._rates[inner]) + (0.0 if bend.equals(0) else bend * 0.5)
             speeds.append((speed if variance.equals(0) else speed + variance * inverse) * inverse)
-        return fastest(speeds)
+            curvatures += [] if curvature.equals(0) else [abs(curvature) * inverse]
+        return fastest([*speeds, sqrt(fastest(curvatures))] if curvatures else speeds)
+
+    def _curvatures(self) -> list[Expression]:
+        """How each argument bends along a straight path. On the crest of a peak, its rate alone is 0."""
+        frozen = {name: symbol(f"rate of {name}") for name in self._velocity}
+        second = derivatives(derivatives((inner for inner, _ in self.rooms), frozen), frozen)
+        return graph.substitute(second, {frozen[name].payload: each for name, each in self._velocity.items()})
 
     @functools.cached_property
     def sharp_levels(self) -> dict[Expression, tuple[Expression, Expression]]:
@@ -208,7 +215,7 @@ class Pace:
     @functools.cached_property
     def approach(self) -> Expression:
         """Steps that keep to this close in on the next sharp level, along a tangent or a parabola."""
-        speeds, bends = [], self._rates_of(rate for _, rate in self.sharp_levels.values())
+        speeds, bends = [], derivatives((rate for _, rate in self.sharp_levels.values()), self._velocity)
         for (each, (level, rate)), bend in zip(self.sharp_levels.items(), bends, strict=True):
             speed = -rate / level
             if not bend.equals(0):

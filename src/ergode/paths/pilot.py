@@ -78,12 +78,15 @@ def _teams(form: Form, method: str | None) -> list[list[tuple[str, bool]]]:
     return teams[pace_of(form).is_needed :]
 
 
-def _equal_if_cheaper(settled: Search) -> Choice:
-    best, equal = settled, settled.without_adapting()
-    while equal is not None and equal.cost <= 2 * settled.cost:
-        equal.advance()
-        if equal.choice is not None:
-            best, equal = min(settled, equal, key=lambda each: each.cost), None
+def _plainest(best: Search) -> Choice:
+    """Steps that adapt less are quicker, and win unless it takes too many more of them."""
+    for _ in range(2):
+        other = best.plainer()
+        while other is not None and other.choice is None and other.cost <= 2 * best.cost:
+            other.advance()
+        if other is None or other.cost >= best.cost:
+            break
+        best = other
     assert best.choice is not None
     return best.choice
 
@@ -111,7 +114,7 @@ def choose(form: Form, system: System, times: np.ndarray, request: Request, runn
         # Always the one that is cheapest so far, so that a hopeless scheme costs no more than the best.
         search = min(searches, key=lambda each: each.cost)
         if search.choice is not None:
-            return _equal_if_cheaper(search)
+            return _plainest(search)
         if search.error is not None:
             raise search.error
         search.advance()

@@ -31,8 +31,10 @@ _STEPS_TO_A_LATE_FAULT, _DENSITY_OF_A_LATE_FAULT, _LATE_FAULTS_OF_THE_MODEL = 20
 _STEPS_SUGGESTING_STIFFNESS, _FIRST_EXTRA_STEPS = 2048, 20_000
 # Error control starts near the accuracy that is asked of it, and ends at that of rounding.
 _FIRST_DENSITY, _FIRST_DENSITY_IF_RANDOM, _DENSITY_AT_ROUNDING = 25, 12, 500
-_COST_OF_ADAPTING, _COST_OF_GIVING_UP = 2.0, 1e30
-_STEPS_WORTH_ANOTHER_KERNEL = 3e7
+_COST_OF_ADAPTING, _COST_OF_CUTTING, _COST_OF_GIVING_UP = 1.7, 1.4, 1e30
+_STEPS_WORTH_ANOTHER_SEARCH, _STEPS_WORTH_ANOTHER_KERNEL = 3e5, 3e7
+_LANES = 8
+_UNRELATED_TRIALS_IN_CHAOS, _STEPS_TO_SHOW_CHAOS = 4, 2**15
 _MOST_STEPS_FOR_COUPLING = 2**20
 
 
@@ -54,15 +56,25 @@ class Search:
         self.struggles = False
         self._judge = bias.Judge(self._form, max(trials.paths, FEWEST_PATHS_ASSUMED), trials.wanted)
         self._late_faults, self._regriddings, self._allowed = 0, 0, float(_FIRST_EXTRA_STEPS)
+        self._unrelated_trials = 0
         self._excesses: list[float] = []
         self._targets: list[np.ndarray] = []
 
     @property
     def cost(self) -> float:
-        if self.choice is not None and not (self.choice.settled or self._controlled):
+        if self.choice is not None and not (
+            self.choice.settled or self._controlled or self._unrelated_trials
+        ):
             return _COST_OF_GIVING_UP
         step = METHODS[self._trials.method].cost * (_COST_OF_ADAPTING if self._trials.adapts else 1)
+        step += _COST_OF_CUTTING * self._cutting
         return np.inf if self.error else self._work * step * (1 if self.choice else 2)
+
+    @property
+    def _cutting(self) -> float:
+        """The share of steps that some lane cuts short. All the lanes wait while it draws fresh noise."""
+        cuts = 0.0 if self._controlled else self._trials.extra * self._counts[-1]
+        return min(_LANES * cuts / self._work, 1.0)
 
     @property
     def _work(self) -> float:
@@ -87,14 +99,25 @@ class Search:
             return
         fine = trials.observe(2 * self._counts, size, 3 * self._most_extra_steps)
         found = self._judge.compare(coarse, fine, self._work * trials.slowdown)
-        if self._work > _MOST_TRIAL_STEPS:
+        if found is not None and self._is_chaotic(coarse, fine):
+            self._settle(self._counts, settled=False)
+        elif self._work > _MOST_TRIAL_STEPS:
             self._settle(2 * self._counts, settled=found is not None and found.least.max() <= 1)
         elif found is None:
             self._retreat(None)
         elif found.least.max() > 1:
             self._refine(found)
+        elif trials.hides_growth(fine, 2 * self._counts):
+            self._counts, self._targets = 4 * self._counts, []
         else:
             self._extrapolate(found)
+
+    def _is_chaotic(self, coarse: np.ndarray, fine: np.ndarray) -> bool:
+        """Whether variables without noise still go their own ways, at order 4 and after many refinements."""
+        rows = self._form.rows_of(self._form.calm if self._trials.method == "weak2" else [])
+        is_unrelated = bool(rows) and bias.are_unrelated(coarse[:, rows], fine[:, rows])
+        self._unrelated_trials = (self._unrelated_trials + 1) * is_unrelated
+        return self._unrelated_trials >= _UNRELATED_TRIALS_IN_CHAOS and self._work > _STEPS_TO_SHOW_CHAOS
 
     def _allow_more(self, error: PathError) -> None:
         """A path ran out of steps."""
@@ -209,12 +232,19 @@ class Search:
             self._trials.method, edges, limits, settled, density, self._trials.extra * density
         )
 
-    def without_adapting(self) -> "Search | None":
-        """Equal steps are quicker. They are safe if at this size no trial path needs shorter ones."""
-        trials, steps = replace(self._trials), self._counts[:-1]
-        worthwhile = trials.paths * self._work * len(self._form.cells) > _STEPS_WORTH_ANOTHER_KERNEL
-        if trials.adapts and worthwhile and not (self._controlled or pace_of(self._form).guards_rare_paths):
+    def plainer(self) -> "Search | None":
+        """A search from the steps found that cuts fewer of them, if that may save more than it costs.
+
+        Equal steps are the quickest. They are safe if at this size no trial path needs shorter ones.
+        """
+        trials, counts = replace(self._trials), np.append(self._counts[:-1], 1)
+        run = trials.paths * self._work * len(self._form.cells)
+        if not (trials.adapts and self.choice and self.choice.settled) or self._controlled:
+            return None
+        if run > _STEPS_WORTH_ANOTHER_KERNEL and not pace_of(self._form).guards_rare_paths:
             with contextlib.suppress(PathError):
-                trials.observe(np.append(steps, 1), trials.size(self._counts), most=0)
-                return Search(replace(trials, adapts=False), steps)
+                trials.observe(counts, trials.size(self._counts), most=0)
+                return Search(replace(trials, adapts=False), counts[:-1])
+        if run > _STEPS_WORTH_ANOTHER_SEARCH and self._cutting > 0.5:
+            return Search(replace(trials, extra=0.0), counts[:-1])
         return None

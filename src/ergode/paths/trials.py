@@ -8,6 +8,7 @@ from ergode.engine.runner import Runner
 from ergode.formulas.system import System
 from ergode.paths.ensemble import Ensemble, Run
 from ergode.paths.form import Form
+from ergode.paths.implicit import damps_growth
 from ergode.paths.schedule import Schedule
 
 STEPS_OF_A_CHEAP_TRIAL = 2_000_000
@@ -18,6 +19,7 @@ _MOST_VALUES = 2**21
 # A pair of trials costs three times the coarse one, and saves up to half of the run.
 _SHARE_OF_THE_RUN = 1 / 30
 _INTERPRETER_SLOWDOWN = 1000
+_PATHS_PROBED = 5
 
 
 @dataclass
@@ -71,6 +73,18 @@ class Trials:
             self.share = parts[-2][..., -1].mean() / times[-1]
         self.extra, self.interruptions = tally.sum(axis=0) / (size * counts[-1], size)
         return np.concatenate(parts, axis=1, dtype=float)
+
+    def hides_growth(self, observed: np.ndarray, counts: np.ndarray) -> bool:
+        """Whether the scheme held most paths at a point that the model would leave."""
+        if self.method != "implicit":
+            return False
+        form, schedule, names = self.form, self.schedule, [*self.form.reals, *self.form.counts]
+        lengths = (schedule.lengths / np.maximum(counts[:-1], 1))[np.isin(schedule.stops, schedule.times)]
+        states = (dict(zip(names, each, strict=True)) for each in observed[:_PATHS_PROBED, : len(names)].T)
+        return any(
+            damps_growth(form.equations, self.system.values(time) | state, length, schedule.times[-1])
+            for time, state, length in zip(schedule.times, states, lengths, strict=True)
+        )
 
     def enlarge(self, counts: np.ndarray, target: np.ndarray, needed: bool) -> bool:
         """A larger trial has less noise to allow for. It is taken if it is likely to save more than it costs,
