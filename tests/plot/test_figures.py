@@ -71,6 +71,7 @@ RESULTS = {
     "hidden chain": (lambda: REGIMES.smooth(SEEN), ["probability"]),
     "walks": (lambda: eg.self_avoiding_walk(20, paths=30, rng=1), ["y", "mean squared distance"]),
     "walk in space": (lambda: eg.self_avoiding_walk(20, dim=3, rng=1), ["y"]),
+    "pivots": (lambda: eg.self_avoiding_walk(20, dim=3, draws=50, rng=1), ["y", "probability"]),
     "counts": (lambda: eg.count_self_avoiding_walks(4), ["self-avoiding walks", "mean squared distance"]),
     "traces": (posterior, ["mu", "density", "theta[0]", "density", "theta[1]", "density"]),
     "annealing": (lambda: eg.anneal("x^2", {"x": 1.0}, sweeps=500, rng=1), ["energy"]),

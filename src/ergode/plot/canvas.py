@@ -27,7 +27,8 @@ class Chart:
     # The most panels of a new figure. Axes of the user's own may hold more.
     most: int = 6
     share_x: bool = False
-    projection: str | None = None
+    # Whether the first panel has three dimensions.
+    in_space: bool = False
 
     def draw(self, axes: Sequence[Axes] | None) -> list[Axes]:
         used = list(self._new_axes() if axes is None else axes)[: len(self.panels)]
@@ -45,9 +46,10 @@ class Chart:
         columns = min(count, self.columns)
         rows, (width, height) = -(-count // columns), self.panel_size
         figure = pyplot.figure(figsize=(0.6 + width * columns, 0.6 + height * rows), layout="constrained")
-        grid = figure.subplots(
-            rows, columns, sharex=self.share_x, squeeze=False, subplot_kw={"projection": self.projection}
-        ).ravel()
+        grid = figure.subplots(rows, columns, sharex=self.share_x, squeeze=False).ravel()
+        if self.in_space:
+            grid[0].remove()
+            grid[0] = figure.add_subplot(rows, columns, 1, projection="3d")
         for spare in grid[count:]:
             spare.remove()
         for ax in grid[:count]:

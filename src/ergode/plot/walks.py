@@ -1,5 +1,6 @@
 """Figures of walks on a lattice."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from ergode.plot import histograms
 from ergode.plot.canvas import ACCENTS, BAND, GREY, INK, Chart, Panel, abreast, describe, legend, spaced
 from ergode.plot.request import Request
 
@@ -14,18 +16,20 @@ _MOST_SITES, _FEWEST_WALKS_AVERAGED = 200_000, 20
 
 
 def walks(result: xr.Dataset, _request: Request) -> Chart:
-    """The first few walks and, if there are many, how they spread."""
+    """The first few walks and, if there are many, how they spread; with draws, their squared distances."""
     position = result["position"]
     position = position if "path" in position.dims else position.expand_dims("path")
     sites = position.transpose("path", "time", "axis").values
-    shapes: Panel = partial(_shapes, sites=sites[:3, spaced(sites.shape[1], _MOST_SITES)])
-    if sites.shape[2] == 3:
-        return Chart([shapes], panel_size=(5.6, 5.2), projection="3d")
-    if len(sites) < _FEWEST_WALKS_AVERAGED or sites.shape[1] < 3:
-        return Chart([shapes], panel_size=(5.6, 5.2))
-    steps = np.unique(np.geomspace(1, sites.shape[1] - 1, 60).round().astype(int))
-    squares = ((sites[:, steps] - sites[:, :1]) ** 2).sum(axis=2).mean(axis=0)
-    return abreast([shapes, partial(_spread, steps=steps, squares=squares)])
+    panels: list[Panel] = [partial(_shapes, sites=sites[:3, spaced(sites.shape[1], _MOST_SITES)])]
+    if len(sites) >= _FEWEST_WALKS_AVERAGED and sites.shape[1] > 2:
+        steps = np.unique(np.geomspace(1, sites.shape[1] - 1, 60).round().astype(int))
+        squares = ((sites[:, steps] - sites[:, :1]) ** 2).sum(axis=2).mean(axis=0)
+        panels.append(partial(_spread, steps=steps, squares=squares))
+    if "squared_distance" in result:
+        drawn = result["squared_distance"].values.ravel()
+        panels.append(partial(histograms.histogram, values=drawn, name="squared distance"))
+    chart = abreast(panels) if len(panels) > 1 else Chart(panels, panel_size=(5.6, 5.2))
+    return replace(chart, in_space=sites.shape[2] == 3)
 
 
 def _shapes(ax: Any, sites: np.ndarray) -> None:
