@@ -30,12 +30,12 @@ def test_states_keep_their_names(ergode):
     assert "\x1b" not in shown
 
 
-def test_na_among_numbers_is_a_state_until_called_missing(ergode):
+def test_na_is_a_gap_among_numbers_and_a_state_among_names(ergode):
     run = ergode("fit-chain a.csv --json", a_csv="state\n2\n10\nNA\n2\n10\n2\n")
-    assert run.json["states"] == ["10", "2", "NA"]
-    assert "--missing NA" in run.err
-    fields = ergode("fit-chain a.csv --json --missing NA").json
-    assert (fields["states"], fields["counts"]) == ([2, 10], [[0, 2], [1, 0]])
+    assert (run.json["states"], run.json["counts"]) == ([2, 10], [[0, 2], [1, 0]])
+    assert "gap" in run.err and not ergode("fit-chain a.csv --missing NA").err
+    run = ergode("fit-chain a.csv --json", a_csv="state\n01\n10\nNA\n01\n10\n01\n")
+    assert run.json["states"] == ["01", "10", "NA"]
 
 
 def test_sequences_are_sorted_by_date_and_kept_apart(ergode):

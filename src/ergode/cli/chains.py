@@ -1,5 +1,6 @@
 """`ergode fit-chain` and `ergode chain`."""
 
+import dataclasses
 import re
 from pathlib import Path
 from typing import Any
@@ -46,9 +47,7 @@ def fit_chain(
     output.check(file, model_file=True)
     sheet = style.open(file, [column, subject, time])
     column = column or _state_column(sheet, subject, time)
-    (observed,) = sheet.labels(column)
-    _question_labels(observed.categories)
-    table = pd.DataFrame({column: observed}, sheet.rows)
+    table = pd.DataFrame({column: (observed := _states(sheet, column))}, sheet.rows)
     if subject:
         (table[subject],) = sheet.labels(subject)
     if time:
@@ -67,16 +66,23 @@ def _state_column(sheet: Any, *taken: str | None) -> str:
     return others[0] if len(others) == 1 else "state"
 
 
-def _question_labels(labels: Any) -> None:
+def _states(sheet: Any, column: str) -> Any:
+    """Among names, NA is one more. Among numbers it is a gap, as in any other column."""
     from ergode.errors import warn
-    from ergode.files.tables_layout import is_value
     from ergode.files.tables_values import GAPS
 
-    texts = labels.astype(str)
-    suspects = texts.str.lower().isin(GAPS) | texts.str.match(r"#[A-Z/0]+[!?]$")
-    if suspects.any() and all(map(is_value, texts[~suspects])):
-        first = texts[suspects][0]
-        warn(f"{first!r} is taken as a state. If it marks a gap, give --missing {first}.")
+    (observed,) = sheet.labels(column)
+    texts = observed.categories.astype(str)
+    is_gap = texts.str.lower().isin(set(GAPS) - {"none"}) | texts.str.fullmatch(r"#[A-Z/0]+[!?]")
+    if (
+        not is_gap.any()
+        or is_gap.all()
+        or not texts[~is_gap].str.fullmatch(r"-?(0|[1-9]\d*)([.,]\d+)?").all()
+    ):
+        return observed
+    warn(f"{texts[is_gap][0]!r} among numbers is taken for a gap. If it is a state, rename it.")
+    style = dataclasses.replace(sheet.style, missing=[*sheet.style.missing, *texts[is_gap]])
+    return dataclasses.replace(sheet, style=style).labels(column)[0]
 
 
 def _fit_fields(fit: Any) -> dict[str, Any]:

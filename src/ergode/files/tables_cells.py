@@ -4,8 +4,9 @@ import collections
 import csv
 import io
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +22,34 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 HEAD_ROWS = 60
 
 _COMMENTS = ("# ", "% ")
+_LINE = re.compile(r"[^\r\n]*(\r\n?|\n)|[^\r\n]+")
 _SAMPLE_CHARACTERS = 1 << 20
 _PIECE_CHARACTERS, _BLOCK_BYTES = 1 << 21, 1 << 24
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Columns of trimmed text. `rows` numbers the rows as a spreadsheet does."""
+    """Columns of trimmed text, without empty rows. `rows` numbers the others as a spreadsheet does.
+
+    `gaps` numbers the rows that are one pair of quotes: in one column they mark gaps, unlike blank lines.
+    """
 
     columns: list[pa.ChunkedArray]
     rows: np.ndarray
     separator: str | None = None
+    gaps: Sequence[int] = ()
 
     def cells(self, start: int, stop: int) -> list[tuple[str, ...]]:
         return list(zip(*(column[start:stop].to_pylist() for column in self.columns), strict=True))
 
     def part(self, start: int, stop: int) -> "Grid":
         return Grid([column[start:stop] for column in self.columns], self.rows[start:stop], self.separator)
+
+    def with_rows(self, numbers: Sequence[int]) -> "Grid":
+        """With these rows put back, empty."""
+        rows = np.union1d(self.rows, numbers)
+        places = pa.array(np.searchsorted(self.rows, rows), mask=~np.isin(rows, self.rows))
+        return Grid([column.take(places).fill_null("") for column in self.columns], rows, self.separator)
 
 
 def on_threads(function: Callable[[Any], Any], parts: Sequence[Any]) -> list[Any]:
@@ -59,8 +71,8 @@ def _separator(text: str, spaces: bool) -> str:
     return " " if spaces and len(widths) == 1 and widths != {1} else ","
 
 
-def _head(text: str) -> io.StringIO:
-    return io.StringIO(text[:_SAMPLE_CHARACTERS], newline="")
+def _head(text: str) -> Iterator[str]:
+    return (line[0] for line in _LINE.finditer(text, 0, _SAMPLE_CHARACTERS))
 
 
 def _most_consistent(lines: Sequence[str], marks: Sequence[str]) -> str:
@@ -97,7 +109,9 @@ def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
     except (csv.Error, pa.ArrowInvalid) as error:
         raise ValueError(f"It cannot be split into cells: {error}. Look for a quote left open.") from None
     table = pa.concat_tables(pieces, promote_options="default")  # A piece may have a row with more cells.
-    return _grid([each.fill_null("") if each.null_count else each for each in table.columns], separator)
+    grid = _grid([each.fill_null("") if each.null_count else each for each in table.columns], separator)
+    lines = io.StringIO(text, newline="") if len(grid.columns) == 1 and '""' in text else ()
+    return replace(grid, gaps=[number for number, line in enumerate(lines, 1) if line.strip() == '""'])
 
 
 def _records(lines: Iterable[str], separator: str) -> Any:

@@ -166,9 +166,11 @@ def split(grid: Grid, expected: Collection[str], header: bool | None) -> tuple[l
         raise ValueError("It has a header but no rows of data.")
     if header and not given and len(grid.columns) > 1:
         _refuse_second_header(body, head[place], numeric)
+    if gaps := [row for row in grid.gaps if row > header * grid.rows[place]]:
+        body = body.with_rows(gaps)
     if len(grid.columns) == 1 and (skips := np.flatnonzero(np.diff(body.rows) > 1)).size:
         empty = body.rows[skips[0]] + 1
-        warn(f"Row {empty} is empty, and is skipped. If it is a gap, write NA there and give missing='NA'.")
+        warn(f'Row {empty} is empty, and is skipped. If it is a gap, write "" there.')
     return _uncommented(head[place]) if header else None, body
 
 
