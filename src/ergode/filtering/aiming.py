@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from ergode.distributions import Distribution, distribution_of
 from ergode.engine import graph
@@ -69,6 +68,8 @@ class _Mixture:
 
     def draw(self, count: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Starts and their log weights."""
+        from scipy import special  # Slow to import, and most filters never aim.
+
         laws, parts = self._laws.values(), len(self._others) + 1
         plain = [law.sample(count, self._generator, threads=1) for law in laws]
         self._latest = points = np.array(
@@ -94,6 +95,8 @@ class _Mixture:
 
 def _log_slope(points: np.ndarray, ends: list[float]) -> np.ndarray:
     """Of `closed`."""
+    from scipy import special
+
     low, high = ends
     if np.isfinite(ends).all():
         return np.log(high - low) + special.log_expit(points) + special.log_expit(-points)
@@ -101,6 +104,8 @@ def _log_slope(points: np.ndarray, ends: list[float]) -> np.ndarray:
 
 
 def _log_student(offsets: np.ndarray, root: np.ndarray) -> np.ndarray:
+    from scipy import special
+
     size, squares = len(root), np.square(np.einsum("ij,jp->ip", np.linalg.inv(root), offsets)).sum(axis=0)
     scale = np.log(special.poch(_FREEDOM / 2, size / 2)) - size / 2 * np.log(_FREEDOM * np.pi)
     return scale - np.log(root.diagonal()).sum() - (_FREEDOM + size) / 2 * np.log1p(squares / _FREEDOM)
