@@ -35,7 +35,7 @@ def test_help_imports_nothing_heavy():
     ("line", "unwanted"),
     [
         ("integrate x --over x=0:1 --json", {"pandas", "xarray"}),
-        ("text story.txt --json", {"pandas", "pyarrow"}),
+        ("text story.txt --json", {"pandas", "pyarrow", "psutil"}),
         ("simulate m.toml --to 1 --paths 5 --store paths.zarr --out paths.nc", {"dask"}),
     ],
 )

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 
 from ergode.checks import whole_number
 from ergode.engine import workers
@@ -49,7 +48,11 @@ def available_cores() -> int:
 
 def require_memory(size: float, remedy: str) -> None:
     """Refuse a result of `size` bytes at once, rather than be killed while filling it."""
-    if size > _BYTES_ALWAYS_AVAILABLE and size > (free := psutil.virtual_memory().available):
+    if size <= _BYTES_ALWAYS_AVAILABLE:
+        return
+    import psutil  # Slow to import.
+
+    if size > (free := psutil.virtual_memory().available):
         raise ValueError(
             f"The result would take {size / 1e9:,.1f} GB of memory and {free / 1e9:,.1f} GB is free. {remedy}"
         )
