@@ -143,3 +143,24 @@ def test_one_endless_gap_in_a_panel(last):
         return chain.fit(pd.concat([visits, rows]), "path").params
 
     pd.testing.assert_frame_equal(with_gap(1e9), with_gap(140), rtol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])
+@pytest.mark.parametrize(
+    "step",
+    [
+        "r*x + a*Normal(0, 1) + b*Normal(0, 1)",
+        "Normal(r*x + a + b/1000, unit)",
+        "Normal(r*x + a + b + 1000*unit, unit)",
+        "Normal(r*x + a*b/unit*sin(t), unit/1e5)",
+    ],
+)
+def test_ridges_that_bend_lean_or_lie_beside_a_long_peak_are_named(step, scale):
+    model = eg.DiscreteProcess({"x": 0.0}, {"x": step}, {"a": scale, "b": 2 * scale, "r": 0.5, "unit": scale})
+    for seed in range(3):
+        x = model.simulate(range(300), rng=seed)["x"].values[0].copy()
+        x[:50] = np.nan
+        with pytest.warns(eg.AccuracyWarning, match="do not determine 'a', 'b':"):
+            found = model.fit(x, ["a", "b", "r"])
+        assert abs(found.params.estimate["r"] - 0.5) < 4 * found.params.stderr["r"]
+        assert found.attrs["converged"]

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import ergode as eg
 
@@ -134,3 +134,35 @@ def test_a_ridge_from_values_nearer_to_zero_than_the_coordinate_resolves():
     found, exact = model.fit(x, method="bridge", rng=1), model.fit(x)
     assert_same(found, exact)
     np.testing.assert_allclose(found.params.stderr, exact.params.stderr, rtol=0.05)
+
+
+def test_values_too_small_to_show_count_as_under_the_least_that_shows():
+    x = PLAIN.with_params(level=0.05).simulate(np.arange(400) * GAP, rng=2)["x"][0].to_pandas()
+    rounded = x.where(x > 1e-7, 0.0)
+    limit, start, end = rounded[rounded > 0].min(), rounded.to_numpy()[:-1], rounded.to_numpy()[1:]
+
+    def log_likelihood(k, level, s):
+        scale = -s * s * np.expm1(-k * GAP) / (4 * k)
+        law = stats.ncx2(4 * k * level / s**2, start * np.exp(-k * GAP) / scale + 1e-12, scale=scale)
+        return np.where(end == 0, law.logcdf(limit), law.logpdf(end)).sum()
+
+    assert (rounded == 0).sum() > 30
+    assert_at_the_peak(PLAIN.fit(rounded), log_likelihood)
+
+
+def test_heston_fits_its_own_paths_whose_variance_is_0():
+    model = eg.models.heston(sigma=1.0)
+    data = model.simulate(np.arange(300) / 52, rng=1, dt=1e-3)
+    assert (data["v"] == 0).sum() > 30
+    found = model.fit(data, ["theta", "sigma", "rho"], rng=1)
+    assert (abs(found.params.estimate - [0.04, 1.0, -0.7]) < 4 * found.params.stderr).all()
+    assert found.attrs["unused"] == 0
+
+
+def test_frequencies_that_round_to_both_ends():
+    params, noise = {"a": 0.05, "s": 1.0}, {"x": "s*sqrt(x*(1 - x))"}
+    model = eg.Process({"x": 0.5}, params, {"x": "a*(1 - 2*x)"}, noise, domain={"x": eg.Reflecting(0, 1)})
+    x = model.simulate(np.arange(500) / 5, rng=0, dt=1e-4)["x"][0].to_pandas()
+    assert (x.min(), x.max()) == (0, 1)
+    found = model.fit(x, rng=1).params
+    assert (abs(found.estimate - [0.05, 1.0]) < 4 * found.stderr).all()

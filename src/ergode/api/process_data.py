@@ -1,6 +1,7 @@
 """From a process and a table to a `Fit`: which columns and parameters count, and what is wrong with a row."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ergode.fitting.free import Free
 from ergode.fitting.guess import Moments, guess
 from ergode.fitting.likelihood import checked_level
 from ergode.fitting.refinement import estimate, likelihood_of, with_implied_bounds
-from ergode.fitting.routes import absent_inputs, formulas_of, independent_parts, part_of, route_for
+from ergode.fitting.routes import absent_inputs, formulas_of, independent_parts, part_of, routes_for
 from ergode.fitting.transitions import USE_A_FILTER, NoDensityError, Record, Route, Setting
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.examples import has_draws
@@ -123,29 +124,30 @@ def _used_parameters(setting: Setting, names: Sequence[str]) -> list[str]:
 
 
 def _check_start(
-    route: Route, names: Sequence[str], observed: _Observed, setting: Setting, free: Free
+    routes: list[Route], names: Sequence[str], observed: _Observed, setting: Setting, free: Free
 ) -> None:
-    if not len(route.rows):
+    if not len(routes[0].rows):
         raise ValueError(
             f"The data hold no move of {', '.join(map(repr, names))} from one complete row to the next. "
             + USE_A_FILTER
         )
-    logs = route.log_densities(setting)
-    if not np.isfinite(logs).all():
-        row, found = route.rows[np.isfinite(logs).argmin()], logs[np.isfinite(logs).argmin()]
-        values = ", ".join(f"{name} = {observed.columns[name][row]:g}" for name in names)
-        problem = "is impossible" if found < 0 else "has no finite density"
-        raise ValueError(
-            f"The move to {observed.row(row)}, where {values}, {problem} with {free.shown(free.start)}. "
-            "Check that row and the one before, mark a value as a gap with NaN, or start elsewhere with "
-            "with_params."
-        )
+    for route in routes:
+        if not np.isfinite(logs := route.log_densities(setting)).all():
+            row, found = route.rows[np.isfinite(logs).argmin()], logs[np.isfinite(logs).argmin()]
+            values = ", ".join(f"{name} = {observed.columns[name][row]:g}" for name in names)
+            problem = "is impossible" if found < 0 else "has no finite density"
+            raise ValueError(
+                f"The move to {observed.row(row)}, where {values}, {problem} with {free.shown(free.start)}. "
+                "Check that row and the one before, mark a value as a gap with NaN, or start elsewhere with "
+                "with_params."
+            )
 
 
-def _unused_values(route: Route, record: Record) -> int:
+def _unused_values(routes: list[Route], record: Record) -> int:
     """How many values are in no term of the likelihood, apart from the rows that series begin with."""
     counts = (~np.isnan(record.values)).sum(axis=0)
-    counts[route.rows] = 0
+    for route in routes:
+        counts[route.rows] = 0
     counts[record.complete[np.diff(record.series[record.complete], prepend=-1) > 0]] = 0
     return int(counts.sum())
 
@@ -166,8 +168,8 @@ def _starts(
 
 
 def _best_start(
-    starts: list[Free], routes_near: Callable[[Free], list[Route]], setting: Setting
-) -> tuple[Free, list[Route]]:
+    starts: list[Free], routes_near: Callable[[Free], list[list[Route]]], setting: Setting
+) -> tuple[Free, list[list[Route]]]:
     found, refusals = [], []
     for start in starts:
         try:
@@ -178,7 +180,7 @@ def _best_start(
         if not found:
             raise refusals[0]
         return found[0]
-    own, guessed = (likelihood_of(routes, setting, start)(start.start) for start, routes in found)
+    own, guessed = (likelihood_of([*chain(*routes)], setting, start)(start.start) for start, routes in found)
     return found[int(np.isfinite(guessed) and not own >= guessed)]
 
 
@@ -202,18 +204,20 @@ def fit_process(
     parts = independent_parts(system.equations, list(observed.columns))
     records = [observed.record(names) for names in parts]
 
-    def routes_near(start: Free) -> list[Route]:
+    def routes_near(start: Free) -> list[list[Route]]:
         near = setting.updated(start.values(start.start))
         return [
-            route_for(names, record, near, method, seed) for names, record in zip(parts, records, strict=True)
+            routes_for(names, record, near, method, seed)
+            for names, record in zip(parts, records, strict=True)
         ]
 
     with np.errstate(all="ignore"):
-        chosen, routes = _best_start(_starts(parts, records, setting, chosen, bounds), routes_near, setting)
-        for route, names in zip(routes, parts, strict=True):
-            _check_start(route, names, observed, setting.updated(chosen.values(chosen.start)), chosen)
+        chosen, by_part = _best_start(_starts(parts, records, setting, chosen, bounds), routes_near, setting)
+        for own, names in zip(by_part, parts, strict=True):
+            _check_start(own, names, observed, setting.updated(chosen.values(chosen.start)), chosen)
+        routes = [*chain(*by_part)]
         optimum, errors = estimate(routes, setting, with_implied_bounds(routes, setting, chosen))
-    unused = sum(map(_unused_values, routes, records))
+    unused = sum(map(_unused_values, by_part, records))
     if unused > _MOST_UNUSED * len(observed.times):
         warn(f"Gaps kept {unused:,} values out of the likelihood, which widens the intervals. {USE_A_FILTER}")
     table = optimum.announced().table(level)

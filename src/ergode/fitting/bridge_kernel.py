@@ -341,6 +341,7 @@ class BridgeKernel:
         place = _Place(self, self.start, time + length / 2, length)
         densities = [place.bind([each.log_density], [0.0] * len(each.scores))[0] for each in self.sizes]
         checks = [determinant(cholesky(place.covariance)) > 0, *map(isfinite, place.drift)]
+        checks += [~(each < 0) for each in place.bind(self.part.inflows)]
         return all_of([*checks, *(rate >= 0 for rate in place.rates), *(each == each for each in densities)])
 
     def normals(self, size: int) -> list[Vector]:

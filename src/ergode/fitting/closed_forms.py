@@ -56,7 +56,7 @@ class SquareRoot(Route):
     def __init__(self, moves: Moves, coefficients: Prepared) -> None:
         self.rows, self._length, self._coefficients = moves.rows, _lengths(moves), coefficients
         self._start, self._end = np.sqrt(moves.start[0]), np.sqrt(moves.end[0])
-        self._log_ratio, self._from_zero = np.log(self._end / self._start), np.flatnonzero(self._start == 0)
+        self._log_ratio = np.log(self._end / self._start)
 
     def log_densities(self, setting: Setting) -> np.ndarray:
         level, slope, variance = self._coefficients(setting.values())
@@ -66,12 +66,7 @@ class SquareRoot(Route):
         growth = slope / 2 * self._length
         kept = self._start * np.exp(growth)
         result = np.log(scale) - scale * (kept - self._end) ** 2 + order * (self._log_ratio - growth)
-        result += log_scaled_bessel(order, 2 * scale * kept * self._end)
-        if len(rows := self._from_zero):
-            scale = np.broadcast_to(scale, result.shape)
-            reached = scale[rows] * self._end[rows] ** 2
-            result[rows] = np.log(scale[rows]) + order * np.log(reached) - reached - math.lgamma(order + 1)
-        return result
+        return result + log_scaled_bessel(order, 2 * scale * kept * self._end)
 
 
 class NormalJumps(Route):

@@ -127,4 +127,9 @@ def flattened(part: Part, powers: Mapping[str, Expression], tops: Mapping[str, f
         [each if each.equals(0) else each * (slopes[i] * slopes[j]) for j, each in enumerate(row)]
         for i, row in enumerate(covariance)
     ]
-    return Part(part.names, drift, covariance, jumps, walls, powers, tops)
+    inflows = [
+        graph.substitute([own], values | {name: cast(0.0)})[0]
+        for name, own in zip(part.names, part.drift, strict=True)
+        if name in part.walls and name in powers and powers[name].equals(0.5)
+    ]
+    return Part(part.names, drift, covariance, jumps, walls, powers, tops, inflows=inflows)

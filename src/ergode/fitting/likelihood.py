@@ -5,6 +5,7 @@ methods are not used because a likelihood is often -inf or NaN just beside the p
 give up and report success.
 """
 
+import collections
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,24 +17,20 @@ import pandas as pd
 from ergode.errors import warn
 from ergode.fitting.free import Free
 from ergode.fitting.newton import Search, newton
+from ergode.fitting.ridges import Profiles, firm_among
 
 _MOST_ITERATIONS = 500
 _MOST_RESTARTS = 6
 _LONGEST_STEP = 2.0
 # In units of log-likelihood: what may be left to gain, and what counts as no change at all.
 _TOLERANCE, _NEGLIGIBLE = 1e-9, 1e-4
+# A climb that gains less over a few steps for each parameter is on a ridge, which profiles follow faster.
+_CREEPING = 0.01
 # Below this eigenvalue of the information, scaled to a unit diagonal, a direction counts as flat.
 _FLAT = 1e-6
-# Truncation, and the slope that a search leaves, can lend a level ridge up to this eigenvalue.
-_NEARLY_FLAT = 1e-4
-# The length of a look along a ridge, in units of its width.
-_ALONG_A_RIDGE = 0.3
-_NO_CURVATURE = 1e-7
-# Of length to width. Far enough along a level ridge, the rounding of the parameters mimics a peak.
-_LONGEST_PEAK = 1e11
-_MOST_FOR_NEWTON = 6
+_NO_CURVATURE, _ROUNDING = 1e-7, 1e-15
+_MOST_FOR_NEWTON, _MOST_FOR_PROFILES = 6, 24
 _FINE = Search(reach=5e-3, near=1e-3, longest=_LONGEST_STEP)
-_PATIENT = Search(reach=0.03, near=1e-2, longest=math.inf, most_steps=60)
 # A peak is plain if no standard error is wider, in unbounded coordinates, and no correlation is nearer to 1.
 _WIDEST_PLAIN, _FLATTEST_PLAIN = 1.0, 1e-3
 
@@ -175,14 +172,10 @@ def maximize(
         return plain
     for _ in range(_MOST_RESTARTS):
         before = value
-        point, value = _climb(surface, point, value)
-        point, value = _leave_plateaus(surface, point, value)
-        if value - before < 100 * _TOLERANCE * max(1.0, 1e-4 * abs(value)):
+        point, value = _leave_plateaus(surface, *_climb(surface, point, value))
+        if value - before < _CREEPING:
             break
-    optimum = _assess(surface, point, value)
-    if optimum.doubts and len(free) <= _MOST_FOR_NEWTON and tangent is None:
-        return _narrow_peak(surface, point, value) or optimum
-    return optimum
+    return _assess(surface, point, value)
 
 
 def improve(function: Function, free: Free, start: np.ndarray) -> np.ndarray:
@@ -193,9 +186,8 @@ def improve(function: Function, free: Free, start: np.ndarray) -> np.ndarray:
 
 def assess(log_likelihood: Function, free: Free, estimate: np.ndarray, tangent: Tangent = None) -> Optimum:
     """The checks and the covariance of `maximize`, for a maximum that was found some other way."""
-    return _assess(
-        _Surface(log_likelihood, free, tangent), free.unbounded(estimate), log_likelihood(estimate)
-    )
+    surface, value = _Surface(log_likelihood, free, tangent), log_likelihood(estimate)
+    return replace(_assess(surface, free.unbounded(estimate), value), estimate=estimate, log_likelihood=value)
 
 
 def polish(function: Function, optimum: Optimum, reach: float, near: float) -> Optimum | None:
@@ -226,29 +218,18 @@ def _plain_peak(surface: _Surface, point: np.ndarray, value: float) -> Optimum |
     )
 
 
-def _narrow_peak(surface: _Surface, point: np.ndarray, value: float) -> Optimum | None:
-    """What looks like a ridge may be a long, straight peak, as a slope and a level far from the data make."""
-    free, start = surface.free, surface.free.natural(point)
-    axes = np.diag(free.slopes(point) / np.sqrt(np.maximum(surface.slopes(point, value)[1], 1.0)))
-    with np.errstate(all="ignore"):
-        peak = newton(surface.at_natural, start, value, axes, _PATIENT)
-        if peak is None or (abs(peak.axes) > _LONGEST_PEAK * abs(np.diag(axes))).any():
-            return None
-        falls = peak.value - np.array(surface.at_natural(peak.point + np.vstack([peak.axes, -peak.axes])))
-    is_peak = ((falls > 0.2) & (falls < 1.5)).all() and peak.value > value - _NEGLIGIBLE
-    return Optimum(free, peak.point, peak.covariance, peak.value) if is_peak else None
-
-
 def _climb(surface: _Surface, point: np.ndarray, value: float) -> tuple[np.ndarray, float]:
     gradient, curvature = surface.slopes(point, value)
     inverse = np.diag(1 / np.maximum(np.maximum(np.abs(curvature), np.abs(gradient) / _LONGEST_STEP), 1e-8))
+    recent = collections.deque([-math.inf], 10 + 2 * len(point))
     for _ in range(_MOST_ITERATIONS):
         direction = inverse @ gradient
-        if not direction @ gradient > _TOLERANCE:
+        if not direction @ gradient > _TOLERANCE or value - recent[0] < _CREEPING:
             break
         step, reached = _line_search(surface, point, value, direction, gradient)
         if not reached > value:
             break
+        recent.append(value)
         point, value, previous = point + step, reached, gradient
         gradient, _ = surface.slopes(point, value)
         change = previous - gradient
@@ -292,30 +273,34 @@ def _assess(surface: _Surface, point: np.ndarray, value: float) -> Optimum:
         "standard error. Fix it there, or check its bounds and the model."
         for axis in np.flatnonzero(at_edge)
     ]
-    covariance = invert_information(_with_level_ridges(surface, point, value, information), ~at_edge)
-    doubts += undetermined(free.labels, np.isnan(np.diag(covariance)) & ~at_edge)
+    covariance = invert_information(information, ~at_edge)
     known = ~np.isnan(np.diag(covariance))
     left = np.where(known, gradient * (np.nan_to_num(covariance) @ gradient), np.abs(gradient) * ~at_edge) / 2
+    covariance, curved = (
+        free.natural_covariance(point, covariance),
+        ~at_edge & (information.diagonal() > _NO_CURVATURE),
+    )
+    firm = firm_among(information, curved, estimate / free.slopes(point))
+    if ((curved & ~firm).any() or abs(left.sum()) > _NEGLIGIBLE) and curved.sum() <= _MOST_FOR_PROFILES:
+        with np.errstate(all="ignore"):
+            profiles = Profiles(
+                surface.at_natural, free, information / free.natural_covariance(point, np.ones(1))
+            )
+            found = profiles.survey(estimate, firm, curved & ~firm)
+        if found is not None:
+            (peak, loose), left = found, left * ~curved
+            estimate, value, known = peak.point, peak.value, curved & ~loose
+            covariance = np.where(np.outer(known, known), peak.covariance, np.nan)
+    doubts += undetermined(free.labels, ~known & ~at_edge)
+    # A peak as narrow as rounding is where the rise could no longer be followed.
+    left[covariance.diagonal() <= (_ROUNDING * estimate) ** 2] = np.inf
     converged = bool(abs(left.sum()) < 100 * _NEGLIGIBLE)
     if not converged:
         doubts.append(
             f"The fit did not converge: the log-likelihood still rises along {free.labels[left.argmax()]!r} "
             f"at {free.shown(estimate)}. Start elsewhere with with_params, give bounds, or free fewer."
         )
-    return Optimum(free, estimate, free.natural_covariance(point, covariance), value, converged, (*doubts,))
-
-
-def _with_level_ridges(surface: _Surface, point: np.ndarray, value: float, matrix: np.ndarray) -> np.ndarray:
-    """The information `matrix` without any slight curvature that a straight look along its ridge denies."""
-    free, roots = surface.free, np.sqrt(np.maximum(np.diag(matrix), _NO_CURVATURE))
-    sizes, directions = np.linalg.eigh(matrix / np.outer(roots, roots))
-    for size, direction in zip(sizes, directions.T, strict=True):
-        if _FLAT < size < _NEARLY_FLAT:
-            move = _ALONG_A_RIDGE * direction / roots * free.slopes(point)
-            ends = surface.at_natural(free.natural(point) + np.array([move, -move]))
-            if 2 * value - sum(ends) < _FLAT * _ALONG_A_RIDGE**2:
-                matrix = matrix - size * np.outer(direction * roots, direction * roots)
-    return matrix
+    return Optimum(free, estimate, covariance, value, converged, (*doubts,))
 
 
 def _at_edge(surface: _Surface, point: np.ndarray, value: float, axis: int) -> bool:

@@ -22,6 +22,7 @@ from ergode.fitting.recursion import Recursion
 from ergode.fitting.square_roots import CorrectedBridges, passenger_of, tops_of
 from ergode.fitting.steps import gaussian_moments, step_route
 from ergode.fitting.transitions import Leap, NoDensityError, Part, Record, Route, Setting
+from ergode.fitting.unresolved import Unresolved, touched_edges
 from ergode.fitting.vanishing import with_grids
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.equations import Equations
@@ -74,7 +75,29 @@ def independent_parts(equations: Equations, names: Sequence[str]) -> list[list[s
     return [members for _, members in parts]
 
 
-def route_for(names: list[str], record: Record, setting: Setting, method: str | None, seed: int) -> Route:
+def routes_for(
+    names: list[str], record: Record, setting: Setting, method: str | None, seed: int
+) -> list[Route]:
+    """Their log densities add up to those of an independent part's moves."""
+    equations = setting.equations
+    if not isinstance(equations, DiscreteEquations) and method != "euler":
+        for edge in touched_edges(part := part_of(equations, names), record, setting):
+            under = Unresolved(part, record, edge)
+            # The others' moves depend on how near it came, so there they count only if it depends on them.
+            own = [names[edge.axis], *absent_inputs(equations, [names[edge.axis]])]
+            pieces = [(names, under.record)]
+            if len(own) < len(names):
+                values = under.record.values[list(map(names.index, own))]
+                pieces = [
+                    (names, replace(under.record, counted=under.avoids)),
+                    (own, replace(under.record, values=values, counted=under.touches)),
+                ]
+            pieces = [piece for piece in pieces if len(piece[1].moves().rows)]
+            return [*chain(*(routes_for(*piece, setting, method, seed) for piece in pieces)), under]
+    return [_route(names, record, setting, method, seed)]
+
+
+def _route(names: list[str], record: Record, setting: Setting, method: str | None, seed: int) -> Route:
     equations = setting.equations
     if isinstance(equations, DiscreteEquations):
         if method not in (None, "exact"):

@@ -42,11 +42,15 @@ class Moves(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """Several series end to end. `values` has a row for each variable, and `series` numbers the columns."""
+    """Several series end to end. `values` has a row for each variable, and `series` numbers the columns.
+
+    Only the moves that end in the `counted` rows are wanted, if that mask is given.
+    """
 
     times: np.ndarray
     values: np.ndarray
     series: np.ndarray
+    counted: np.ndarray | None = None
 
     @functools.cached_property
     def complete(self) -> np.ndarray:
@@ -55,6 +59,7 @@ class Record:
     def moves(self, longest: float = np.inf) -> Moves:
         before, after = self.complete[:-1], self.complete[1:]
         kept = (self.series[before] == self.series[after]) & (after - before <= longest)
+        kept &= self.counted is None or self.counted[after]
         before, after = before[kept], after[kept]
         start, end = (self.values.take(rows, axis=1) for rows in (before, after))
         return Moves(after, self.times[before], self.times[after] - self.times[before], start, end)
@@ -129,6 +134,8 @@ class Part:
     tops: Mapping[str, float] = field(default_factory=dict)
     # Whether no formula depends on the last variable, whose change is then normal given the others' paths.
     has_passenger: bool = False
+    # The drifts at 0 of square roots that have a domain. The model makes no sense if one is negative.
+    inflows: Sequence[Expression] = ()
 
     def among(self, axes: Sequence[int]) -> "Part":
         """These variables, in this order, of a part without jumps."""
