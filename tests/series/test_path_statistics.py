@@ -278,3 +278,12 @@ def test_a_short_series_is_not_trusted_for_alternating_by_chance():
     sizes = np.array([stationary.effective_size(stationary.standardised(row[None])[0]) for row in rows])
     errors = (rows.mean(axis=1) / rows.std(axis=1, ddof=1) * np.sqrt(sizes))[sizes >= 10]
     assert errors.std() < 1.3  # Student's t gives 1.11, give or take 0.05.
+
+
+@pytest.mark.filterwarnings("ignore::ergode.AccuracyWarning")
+@pytest.mark.parametrize(("hurst", "paths"), [(0.7, 1), (0.75, 4)])
+def test_the_error_of_a_mean_with_long_memory(hurst, paths):
+    """The mean of n points of fractional noise has the deviation n^(H - 1). Geyer's sum gives half."""
+    noise = eg.gaussian_process(times=np.arange(20_000), hurst=hurst, paths=30 * paths, rng=1)["x"].values
+    errors = [statistics.mean(each)["stderr"].item() for each in noise.reshape(30, paths, -1)]
+    assert np.median(errors) * paths**0.5 / 20_000 ** (hurst - 1) == pytest.approx(1, abs=0.2)

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
+from ergode.series import memory
+
 FEWEST_POINTS = 8
 ENOUGH_PATHS = 32
 _SEGMENTS = 32
@@ -30,7 +32,13 @@ def standardised(values: np.ndarray) -> tuple[np.ndarray, float, float]:
 
 
 def autocorrelation_steps(scores: np.ndarray) -> tuple[float, float]:
-    """1 + 2 (sum of autocorrelations) of standardised values, and its relative error. NaN for a constant.
+    """How many standardised points are worth one independent, and the relative error. NaN if constant."""
+    steps, error = _summed_correlations(scores)
+    return max((steps, error), memory.steps_by_power_law(scores, steps)) if steps > 0 else (steps, error)
+
+
+def _summed_correlations(scores: np.ndarray) -> tuple[float, float]:
+    """1 + 2 (sum of autocorrelations), and its relative error.
 
     Geyer's rule stops the sum where correlations first die, which is too soon if they oscillate or if a faint
     slow part lies beneath. Means of blocks have the same sum and show both, so they are tried at ever longer
@@ -90,9 +98,13 @@ def effective_size(scores: np.ndarray) -> float:
     seen = ~np.isnan(scores)
     paths, count = np.count_nonzero(seen.any(axis=1)), np.count_nonzero(seen)
     joined = scores.ravel() if count == scores.size else scores[seen]
-    if paths < ENOUGH_PATHS or not joined.any():
+    if not joined.any():
+        return np.nan
+    if paths < ENOUGH_PATHS:
         # Paths laid end to end, without their gaps, make one stationary series with the same mean.
-        return count / autocorrelation_steps(joined[None])[0]
+        steps, share = _summed_correlations(joined[None])[0], count / scores.size
+        filled = scores if count == scores.size else np.nan_to_num(scores)
+        return count / max(steps, memory.steps_by_power_law(filled, steps / share)[0] / share)
     # Many independent paths show the error of their mean directly, however short they are.
     squared_error = (scores.sum(axis=1, where=seen) ** 2).sum() * paths / (paths - 1) / count**2
     return 1 / squared_error if squared_error else np.inf
