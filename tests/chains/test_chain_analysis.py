@@ -237,3 +237,15 @@ def test_long_run_is_right_where_the_busiest_state_is_rare(way_back):
     found = eg.MarkovChain(matrix).long_run(np.arange(6) > 0)
     assert found["mean"] == pytest.approx(away, 1e-12, 0)
     assert found["variance"] == pytest.approx(away * (1 - away) * (2 / (way_back + 0.5) - 1), 1e-11, 0)
+
+
+def test_a_periodic_chain_comes_as_near_as_its_phases_allow():
+    ring = np.roll(np.eye(4), 1, axis=1)
+    walk = eg.MarkovChain((ring + ring.T) / 2)
+    assert walk.mixing_time(0.49) == walk.mixing_time(0.49, start=0) == np.inf
+    assert walk.mixing_time(0.5) == walk.mixing_time(0.5, start=0) == 1
+    assert walk.mixing_time(1e-6, start=[0.5, 0.5, 0, 0]) == 1
+    entry = eg.MarkovChain([[0.5, 0.5, 0], [0, 0, 1], [0, 1, 0]])  # Its phases end with 2/3 and 1/3.
+    distances = abs(entry.evolve(range(50)) - entry.stationary()).sum("state").values / 2
+    assert entry.mixing_time(0.17, start=0) == np.argmax(distances <= 0.17) > 0
+    assert entry.mixing_time(0.16, start=0) == np.inf

@@ -101,12 +101,25 @@ def test_intervals_cover_and_tests_keep_their_level():
     assert eg.MarkovChain.homogeneity_test([paths[0], (paths[1] + 1) % 3])["p_value"] < 1e-6
 
 
+def test_many_short_sequences_of_one_chain_do_not_seem_to_differ():
+    """Against chi-squared, nearly all of these p-values would be under 0.01."""
+    mortal = eg.MarkovChain([[0.8, 0.15, 0.05], [0.2, 0.6, 0.2], [0, 0, 1]])
+    test = eg.MarkovChain.homogeneity_test
+    samples = [TRUE.simulate(range(12), 60, rng=seed)["state"].values for seed in range(20)]
+    for paths in mortal.simulate(range(60), 1200, rng=1)["state"].values.reshape(20, 60, -1):
+        samples.append([path[: (path < 2).sum() + 1].tolist() for path in paths])
+    assert stats.kstest([float(test(each)["p_value"]) for each in samples], "uniform").pvalue > 1e-3
+    assert (
+        test(np.vstack([samples[0], np.random.default_rng(0).integers(3, size=(60, 12))]))["p_value"] < 0.01
+    )
+
+
 def test_moments_of_the_statistic_are_those_of_all_shuffles():
     rows, columns, strata = np.array([0, 0, 0, 1, 1, 2]), (0, 0, 1, 1, 1, 2), np.zeros(6, int)
     results = np.array(
         [independence(strata, rows, np.array(each)) for each in set(itertools.permutations(columns))]
     )
-    assert_allclose(results[0, 2:], [results[:, 0].mean(), results[:, 0].var()])
+    assert_allclose(results[0, 2:4], [results[:, 0].mean(), results[:, 0].var()])
 
 
 def test_rates_from_observed_paths():

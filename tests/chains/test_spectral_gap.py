@@ -126,3 +126,10 @@ def test_a_gap_that_hangs_on_rounding_warns():
     blurred = 0.5 * mixer @ runs @ np.linalg.inv(mixer) + 0.5 * np.full(60, 1 / 60)
     with pytest.warns(eg.AccuracyWarning, match="as small as rounding"):
         eg.MarkovChain(blurred).spectral_gap()
+
+
+@pytest.mark.parametrize("period", [2, 3, 7])
+def test_a_cycle_that_is_very_rarely_broken(period):
+    """Staying put with chance p takes p (1 - cos(2 pi / period)) from the modulus."""
+    chain = eg.MarkovChain(np.roll(np.eye(period), 1, axis=1) + 1e-20 * np.eye(period))
+    assert chain.spectral_gap() / 1e-20 == pytest.approx(1 - np.cos(2 * np.pi / period))

@@ -10,7 +10,7 @@ from ergode.api.chain_base import Chain, unchecked
 from ergode.api.chain_matrix import generator_matrix, stochastic_matrix
 from ergode.api.chain_sequences import read_sequences
 from ergode.api.fit import Fit
-from ergode.chains import evolution
+from ergode.chains import evolution, structure
 from ergode.chains.matrices import Matrix, exit_rates, off_diagonal, plus_diagonal, scaled
 from ergode.checks import positive_number, whole_number
 
@@ -42,7 +42,7 @@ class MarkovChain(Chain):
 
     def period(self) -> int:
         """The period; with several closed classes, the least common multiple of theirs."""
-        return self._period()
+        return structure.period(self._matrix, self._classes)
 
     @classmethod
     def fit(

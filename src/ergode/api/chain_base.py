@@ -14,7 +14,7 @@ from ergode.api import chain_paths
 from ergode.api.chain_states import label_at, mask_of, start_law, values_by_state
 from ergode.api.expectation import ChainExpectations
 from ergode.api.store import Store
-from ergode.chains import evolution, gap, linear, passage, spectrum, stationary, structure
+from ergode.chains import evolution, gap, linear, mixing, passage, spectrum, stationary, structure
 from ergode.chains.matrices import Matrix, as_dense, exit_rates, scaled, transposed
 from ergode.chains.sampling import Moves, Simulation, moves_of
 from ergode.checks import increasing_times, positive_number, whole_number
@@ -145,7 +145,8 @@ class Chain(ChainExpectations):
         require_memory(8 * len(times) * len(self.states), "Ask for fewer times.")
         times = chain_paths.as_array(times)
         errors: list[float] = []
-        laws = self._evolve(first_law(self, start), times, errors)
+        evolve = evolution.evolve_discrete if self.is_discrete else evolution.evolve_continuous
+        laws = evolve(self._matrix, first_law(self, start), times, errors=errors)
         attrs = {"lost_mass": 0.0, "error": float(sum(errors))}
         return xr.DataArray(laws, {"time": times, "state": self.states}, name="probability", attrs=attrs)
 
@@ -262,39 +263,21 @@ class Chain(ChainExpectations):
     def mixing_time(self, distance: float = 0.25, *, start: Any = None) -> float:
         """When the law is first within `distance` of stationary, in total variation, from the worst start.
 
-        Infinite for a periodic chain. Beyond 2,000 states it needs `start`, and is then from there only.
+        Infinite if a periodic chain stays further. Beyond 2,000 states it needs `start`, and is from there.
         """
         if not 1e-9 <= positive_number(distance, "distance") < 1:
             raise ValueError(f"distance must be at least 1e-9 and below 1, not {distance!r}.")
-        law = self._stationary
-        if self._period() > 1:
-            return np.inf
-        if start is not None:
-            unit = 1.0 if self.is_discrete else 1 / (exit_rates(self._matrix).max() or 1.0)
-            return spectrum.mixing_time_from(
-                self._evolve, first_law(self, start), law, distance, unit, self.is_discrete
-            )
-        if len(law) > spectrum.MOST_DENSE:
-            raise ValueError(
-                f"The worst start is sought among at most {spectrum.MOST_DENSE:,} states. Pass start=."
-            )
-        return float(spectrum.worst_mixing_time(self._matrix, law, distance, self.is_discrete))
+        law, first = self._stationary, None if start is None else first_law(self, start)
+        return mixing.mixing_time(self._matrix, self._classes, law, first, distance, self.is_discrete)
 
     def _times(self, times: Any) -> chain_paths.Times:
         return chain_paths.whole_steps(times) if self.is_discrete else increasing_times(times)
-
-    def _evolve(self, law: np.ndarray, times: np.ndarray, errors: list[float] | None = None) -> np.ndarray:
-        evolve = evolution.evolve_discrete if self.is_discrete else evolution.evolve_continuous
-        return evolve(self._matrix, law, times, errors=errors)
 
     def _by_state(self, values: np.ndarray, name: str) -> xr.DataArray:
         return xr.DataArray(values, {"state": self.states}, name=name)
 
     def _closed_names(self) -> pd.Index:
         return self.states[np.unique(self._classes.labels, return_index=True)[1][self._classes.closed]]
-
-    def _period(self) -> int:
-        return structure.period(self._matrix, self._classes) if self.is_discrete else 1
 
     @functools.cached_property
     def _classes(self) -> structure.Classes:

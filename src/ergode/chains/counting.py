@@ -1,13 +1,14 @@
 """Counts of transitions in coded sequences. A code is a state's position, or -1 for a gap or a break."""
 
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from ergode.chains.matrices import Matrix
-from ergode.engine.native import native
+from ergode.engine.native import native, next_uniform, open_stream
 from ergode.engine.runner import Runner
 
 MOST_DENSE_STATES = 2048
@@ -99,14 +100,21 @@ def contexts(codes: np.ndarray, size: int, order: int) -> tuple[np.ndarray, np.n
     return numbers, runs
 
 
-def independence(
-    strata: np.ndarray, rows: np.ndarray, columns: np.ndarray
-) -> tuple[float, int, float, float] | None:
-    """Pearson's statistic for rows being independent of columns within each stratum, and its freedom.
+class Pearson(NamedTuple):
+    """`mean` and `variance` are exact given the margins, even where counts are too thin for chi-squared.
 
-    Then its exact mean and variance given the margins (Haldane 1940, Dawson 1954), which still hold where
-    counts are too thin for the chi-squared law. None if no place has all three codes.
+    See Haldane (1940) and Dawson (1954). `thinness` is the sum of 1 / count over the cells that occur.
     """
+
+    statistic: float
+    freedom: int
+    mean: float
+    variance: float
+    thinness: float
+
+
+def independence(strata: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> Pearson | None:
+    """Whether rows are independent of columns within each stratum. None if no place has all three codes."""
     height, width = max(int(rows.max()), 0) + 1, max(int(columns.max()), 0) + 1
     lines, line_keys = number_pairs(strata, rows, height)
     cells, cell_keys = number_pairs(lines, columns, width)
@@ -131,9 +139,42 @@ def independence(
         even = even * ((levels - 1) * (total - levels) / (total - 1) - skew)
     variance = 2 * total / np.maximum(total - 3, 1) * even + total**2 / (total - 1) * uneven
     mean = freedom * total / (total - 1)
-    return (
-        float(terms[useful[strata]].sum()),
-        int(freedom.sum()),
-        float(mean.sum()),
-        float(variance.sum()),
+    kept = useful[strata]
+    return Pearson(
+        terms[kept].sum(), int(freedom.sum()), mean.sum(), variance.sum(), (1 / counts[kept]).sum()
     )
+
+
+def imitations(contexts: np.ndarray, groups: np.ndarray, codes: np.ndarray) -> Iterator[np.ndarray]:
+    """Endless copies of the data as one chain would have made them, as rows of past, group and code.
+
+    `contexts` are those that end at each place. Each stretch starts as it did, and goes on by steps drawn
+    from all that were seen. One that stopped in a dead end, such as death, could have lasted as long as any.
+    """
+    past = delayed(contexts)
+    is_step = (past >= 0) & (codes >= 0)
+    starts, stops = np.flatnonzero(np.diff(is_step, prepend=False, append=False)).reshape(-1, 2).T
+    pool = np.flatnonzero(is_step)[np.argsort(past[is_step], kind="stable")]
+    bounds = np.searchsorted(past[pool], np.arange(contexts.max() + 2))
+    lengths = np.where(np.diff(bounds)[contexts[stops - 1]], stops - starts, (stops - starts).max())
+    stretches, steps = np.array([past[starts], starts, stops, lengths]), (bounds, codes[pool], contexts[pool])
+    for seed in itertools.count():
+        key, rows = np.random.SFC64(seed).random_raw(4), np.empty((3, 2 * len(pool)), np.int32)
+        yield rows[:, : _imitate(stretches, steps, groups, key, rows)]
+
+
+@native
+def _imitate(
+    stretches: np.ndarray, steps: tuple, groups: np.ndarray, key: np.ndarray, rows: np.ndarray
+) -> int:
+    (bounds, codes, contexts), stream, made = steps, open_stream(key, 0), 0
+    for context, start, stop, length in stretches.T:
+        for place in range(start, start + length):
+            low, high = bounds[context], bounds[context + 1]
+            if low == high or made == rows.shape[1]:
+                break
+            uniform, stream = next_uniform(stream)
+            drawn = low + int(uniform * (high - low))
+            rows[0, made], rows[1, made], rows[2, made] = context, groups[min(place, stop - 1)], codes[drawn]
+            context, made = contexts[drawn], made + 1
+    return made

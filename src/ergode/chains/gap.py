@@ -1,5 +1,8 @@
 """The spectral gap, by whichever method suits the chain."""
 
+import math
+from fractions import Fraction
+
 import numpy as np
 
 from ergode.chains import modes, similar
@@ -97,11 +100,21 @@ def _dense_gap(matrix: Matrix, law: np.ndarray, discrete: bool, reversible: bool
         if not reversible:
             _warn_if_sensitive(negated, decays[gaps.argmin()], gap)
         return gap
-    if discrete and min(np.abs(decays).min(), np.abs(decays - 2).min()) >= 1e-2:
-        return gap
+    if discrete and (stride := _common_period(1 - decays[gaps < _RESOLVED], len(law))) > 1:
+        # Over a whole turn, an oscillation that hardly fades becomes a decay near 0, where digits are kept.
+        turn = np.linalg.matrix_power(as_dense(matrix), stride)
+        return float(-np.expm1(np.log1p(-spectral_gap(turn, discrete)) / stride))
     slow = modes.slow_gap(matrix, law, discrete, reversible)
     # The inverse sees only small decays. A cycle that outlasts them shows in the plain eigenvalues.
     return gap if gap < slow - 2e-13 * fastest else slow
+
+
+def _common_period(factors: np.ndarray, size: int) -> int:
+    """The fewest steps that bring these eigenvalues round to the real axis. 1 if any is no root of unity."""
+    turns = np.angle(factors) / (2 * np.pi)
+    fractions = [Fraction(turn).limit_denominator(size) for turn in turns]
+    is_near = np.allclose(turns, np.array(fractions, float), 0, 1e-4 / size)
+    return math.lcm(*(each.denominator for each in fractions)) if is_near else 1
 
 
 def _warn_if_sensitive(negated: np.ndarray, decay: complex, gap: float) -> None:

@@ -81,12 +81,17 @@ def reachable(rates: Matrix, sources: np.ndarray, backward: bool = False) -> np.
 
 def period(matrix: Matrix, classes: Classes) -> int:
     """The least common multiple of the periods of the closed classes. Here the diagonal counts."""
-    matrix = restricted(matrix, classes.recurrent)[0]
-    _, leaders, labels = np.unique(classes.labels[classes.recurrent], return_index=True, return_inverse=True)
-    if np.bincount(labels, matrix.diagonal()).all():
-        return 1
-    matrix = as_sparse(matrix)
+    return math.lcm(*np.unique(cycles(matrix, classes)[0]).tolist())
+
+
+def cycles(matrix: Matrix, classes: Classes) -> tuple[np.ndarray, np.ndarray]:
+    """The period of each closed class, and the phase of each recurrent state, which a step raises by 1."""
+    labels = (np.cumsum(classes.closed) - 1)[classes.labels[classes.recurrent]]
+    if np.bincount(labels, matrix.diagonal()[classes.recurrent]).all():
+        return np.ones(classes.closed.sum(), int), np.zeros(len(labels), int)
+    matrix = as_sparse(restricted(matrix, classes.recurrent)[0])
+    leaders = np.unique(labels, return_index=True)[1]
     depth = csgraph.dijkstra(matrix, indices=leaders, unweighted=True, min_only=True).astype(np.int64)
     rows, periods = row_numbers(matrix), np.zeros(len(leaders), np.int64)
     np.gcd.at(periods, labels[rows], depth[rows] + 1 - depth[matrix.indices])
-    return math.lcm(*np.unique(periods).tolist())
+    return periods, depth % periods[labels]
