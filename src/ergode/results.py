@@ -1,4 +1,4 @@
-"""The result of an integral or an expectation."""
+"""The result of an integral or an expectation, and labelled results made quickly."""
 
 import functools
 import html
@@ -108,6 +108,33 @@ class Estimate:
         rows = [("Estimate", str(self)), ("Work", self.account), *(("Note", note) for note in self.notes)]
         cells = "".join(f"<tr><th>{name}</th><td>{html.escape(text)}</td></tr>" for name, text in rows)
         return f"<table>{cells}</table>"
+
+
+def dataset(
+    variables: Mapping[str, tuple[tuple[str, ...], np.ndarray]],
+    coordinates: Mapping[str, Any],
+    attrs: dict[str, Any],
+) -> "xr.Dataset":
+    """`xr.Dataset` of these. The caller gives up its arrays, which are not copied.
+
+    The public constructor takes longer than a small simulation, so plain numbers go through an internal one.
+    A test compares the two.
+    """
+    import pandas as pd  # Slow to import.
+    import xarray as xr
+    from xarray.indexes import PandasIndex
+
+    plain = all(isinstance(each, np.ndarray) and each.dtype.kind in "if" for each in coordinates.values())
+    if not (plain and hasattr(xr.Dataset, "_construct_direct")):
+        return xr.Dataset(variables, coordinates, attrs)
+    parts: dict[Any, Any] = {name: xr.Variable(*each, fastpath=True) for name, each in variables.items()}
+    indexes: dict[Any, Any] = {}
+    for name, values in coordinates.items():
+        indexes[name] = PandasIndex(
+            pd.Index(values, name=name, copy=False), name, values.dtype, fastpath=True
+        )
+        parts |= indexes[name].create_variables()
+    return xr.Dataset._construct_direct(parts, set(indexes), attrs=attrs, indexes=indexes)
 
 
 def component_dimensions(count: int) -> list[str]:

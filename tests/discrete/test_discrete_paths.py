@@ -168,7 +168,7 @@ def test_bad_arguments_are_refused(arguments, message):
         ({"y": "x"}, None, "The step names 'y'"),
         ({"x": "x + z"}, None, "'z'"),
         ({"x": "Poisson(x - 3)"}, None, "At t = 0.*the step of 'x'.*Poisson's mean"),
-        ({"x": "x*x"}, None, "At t = 9.*the step of 'x' is infinite"),
+        ({"x": "x*x + 0.01"}, None, "At t = 9.*the step of 'x' is infinite"),
         ({"x": "x - 1"}, eg.NonNegative(), "At t = 2.*the step takes 'x' to -1, below 0"),
         ({"x": "x/2"}, eg.Discrete(), "At t = 1.*the step makes the count 'x' 0.5"),
     ],
@@ -290,3 +290,11 @@ def test_a_congruential_generator_is_exact_or_refused(until):
         model.with_params(a=1103515245).simulate(9, until=until)
     untaken = eg.DiscreteProcess({"n": 2**40}, {"n": "(n*n + 1) % 7 if n < 100 else n + 1"})
     assert untaken.simulate(3, until=until)["n"].item() == 2**40 + 3
+
+
+@pytest.mark.parametrize(
+    ("start", "step"), [(2**53 - 2, "n + (1 if t < 40 else -1)"), (1, "3*n if t < 40 else n // 3")]
+)
+def test_a_count_may_not_pass_the_limit_between_records(start, step):
+    with pytest.raises(ValueError, match="a count has passed"):
+        eg.DiscreteProcess({"n": start}, {"n": step}).simulate(80)

@@ -4,13 +4,16 @@ import _thread
 import itertools
 import multiprocessing
 import os
+import signal
 import threading
+import time
 from concurrent.futures import CancelledError, ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from ergode.engine.expression import INT
+from ergode.engine.interrupts import generating_code
 from ergode.engine.kernel import Fault, Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, fail, repeat
 from ergode.engine.opaque import Opaque
@@ -188,3 +191,16 @@ def test_a_result_too_large_for_memory_is_refused():
     require_memory(1e6, "Ask for less.")
     with pytest.raises(ValueError, match=r"GB of memory.*Ask for less"):
         require_memory(1e18, "Ask for less.")
+
+
+def test_ctrl_c_in_a_finaliser_is_not_lost_while_code_is_generated():
+    class Interrupted:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    usual = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt), generating_code():
+        Interrupted()
+        for _ in range(3000):
+            time.sleep(0.01)
+    assert signal.getsignal(signal.SIGINT) is usual

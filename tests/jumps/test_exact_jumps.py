@@ -120,3 +120,14 @@ def test_one_path_lists_the_same_events_whether_or_not_they_fit_at_first(monkeyp
     assert alone.sizes["event"] > 300
     assert alone.equals(among_others.isel(event=among_others["path"] == 0))
     np.testing.assert_array_equal(np.unique(among_others["path"]), np.arange(600))
+
+
+@pytest.mark.parametrize("idle", [0, 300])
+def test_a_count_may_not_pass_the_limit_and_return(idle):
+    there_and_back = [
+        eg.Jump("stage == 0", {"n": 2**53, "stage": 1}),
+        eg.Jump("stage == 1", {"n": -(2**53), "stage": 1}),
+    ]
+    jumps = there_and_back + [eg.Jump("0*other", {"other": 1})] * idle
+    with pytest.raises(eg.SimulationError, match="a count has passed"):
+        eg.Process({"n": 1, "stage": 0, "other": 0}, jumps=jumps).simulate(100, rng=1)

@@ -14,6 +14,13 @@ from ergode.formulas.parts import Domain, named
 from ergode.paths.schedule import MOST_STEPS
 
 
+def _are_steps(times: Any) -> bool:
+    """One long path has as many times as steps, and checking them as reals would take as long as the run."""
+    if not (isinstance(times, np.ndarray) and times.dtype.kind in "iu" and times.ndim == 1 and times.size):
+        return False
+    return bool(times[0] >= 0 and times[-1] <= MOST_STEPS and (times[1:] > times[:-1]).all())
+
+
 class DiscreteProcess(DiscreteLaws, Fitting, Expectations):
     """A process that moves in whole steps, described once, to be asked anything.
 
@@ -52,9 +59,11 @@ class DiscreteProcess(DiscreteLaws, Fitting, Expectations):
         super().__init__(description, named(params, "params"))
 
     def _times(self, times: Any) -> np.ndarray:
+        if isinstance(times, range):  # NumPy would read it number by number.
+            times = np.arange(times.start, times.stop, times.step)
+        if _are_steps(times):
+            return np.array(times, np.int64)
         given = increasing_times(times)
-        if np.asarray(times).dtype.kind in "iu" and given[-1] <= MOST_STEPS:
-            return given.astype(np.int64)
         steps = np.rint(given)
         # numpy.linspace can miss a whole number by rounding.
         if len(odd := np.flatnonzero((np.abs(given - steps) > 1e-13 * steps) | (steps > MOST_STEPS))):

@@ -16,7 +16,6 @@ from ergode.engine.cuda.translation import UNTRACED
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.engine.runner import Arrays, Runner, require_memory
 from ergode.errors import ModelError
-from ergode.formulas.scope import TIERS, tier_of
 from ergode.formulas.system import System
 from ergode.paths.ensemble import Ensemble
 from ergode.paths.faults import PathError
@@ -24,6 +23,7 @@ from ergode.paths.form import Form
 from ergode.paths.kernels import cached
 from ergode.paths.planning import Plan, plan
 from ergode.paths.summary import Moments
+from ergode.results import dataset
 
 Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
 
@@ -86,18 +86,17 @@ class Simulation(Model):
         systems = [self._system] if table is None else self._swept(table)
         form = self._form(systems, until, logs=keep == "events")
         _require_free(form, "event" if keep == "events" else "set" if table is not None else None, keep)
-        tier = max(form.equations.tier, tier_of(form.watched), key=TIERS.index)
         # Both before the pilot, whose work grows with the number of paths.
-        if device == "cuda" and tier != "lanes":
+        if device == "cuda" and form.tier != "lanes":
             raise ValueError(UNTRACED)
         if keep == "paths" and disk is None:
             values = len(systems) * paths * len(times) * (len(form.reals) + len(form.counts))
             require_memory(8.0 * values, "Use keep='summary', store=, fewer paths or fewer times.")
-        planned = plan(form, systems, times.astype(float, copy=False), paths, dt, method, runner, ample=True)
+        planned = plan(form, systems, times, paths, dt, method, runner, ample=True)
 
         def run(planned: Plan, refinements: int) -> xr.Dataset:
             ensemble = Ensemble(form, planned.method, planned.runs, paths, seed)
-            attrs = {**planned.settings, "paths": paths, "seed": seed, "tier": tier}
+            attrs = {**planned.settings, "paths": paths, "seed": seed, "tier": form.tier}
             attrs["version"] = ergode.__version__
             if keep == "events":
                 attrs["jumps"] = [jump.name for jump in form.equations.jumps]
@@ -113,12 +112,13 @@ class Simulation(Model):
     def _times(self, times: Any) -> np.ndarray:
         return increasing_times(times)
 
-    def _form(self, systems: Sequence[System], until: Any, **options: bool) -> Form:
+    def _form(self, systems: Sequence[System], until: Any, logs: bool = False) -> Form:
         equations = systems[0].equations
         discrete = frozenset.intersection(*(system.discrete for system in systems))
         condition = None if until is None else self._condition(until)
+        has_tables, huge = bool(systems[0].parameters.tables), any(each.starts_huge for each in systems)
         form = Form(
-            equations, discrete, bool(systems[0].parameters.tables), condition, reset=self._reset, **options
+            equations, discrete, has_tables, condition, logs=logs, reset=self._reset, starts_huge=huge
         )
         return cached(equations.cache, form, lambda: form)  # The earlier one has its properties worked out.
 
@@ -268,4 +268,4 @@ def _dataset(
 ) -> xr.Dataset:
     if table is None:
         variables = {name: (dims[1:], values[0]) for name, (dims, values) in variables.items()}
-    return xr.Dataset(variables, _coordinates(times, table, variables), attrs)
+    return dataset(variables, _coordinates(times, table, variables), attrs)

@@ -5,6 +5,7 @@ engine's integer expressions and on Numba's uint64. See Blackman and Vigna, "Scr
 pseudorandom number generators" (2021).
 """
 
+import secrets
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,8 @@ def resolve_seed(rng: Seed) -> int:
     """Reduce any `rng` argument to one integer that repeats the run when passed as `rng`."""
     if isinstance(rng, int | np.integer) and not isinstance(rng, bool) and rng >= 0:
         return int(rng)
+    if rng is None:
+        return secrets.randbits(63)
     try:
         generator = np.random.default_rng(rng)
     except (TypeError, ValueError):

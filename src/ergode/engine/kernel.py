@@ -146,6 +146,10 @@ class Kernel:
         choices = {each.target for each in self.program if each.operation == "where" and each.varying}
         return sum(each.operation == "set" and each.operands[1] in choices for each in self.program)
 
+    def is_ready(self, width: int) -> bool:
+        """Whether a launch on the CPU would compile nothing."""
+        return width in self._compiled
+
     def compile(self, width: int) -> tuple[Translation, MachineCode]:
         if width not in self._compiled:
             with self._lock:  # Threads that arrive together would each compile it.

@@ -97,11 +97,17 @@ class Runner:
         own = None if self.executor is None else workers.worker_count(self.executor)
         return own or self.threads or available_cores()
 
-    def map(self, work: Callable[[int, int], Result], total: int, chunk: int) -> Iterator[Result]:
-        """Yield `work(start, stop)` for each chunk of `range(total)`, in order."""
+    def map(
+        self, work: Callable[[int, int], Result], total: int, chunk: int, is_brief: bool = False
+    ) -> Iterator[Result]:
+        """Yield `work(start, stop)` for each chunk of `range(total)`, in order.
+
+        A single chunk that `is_brief` stays on this thread, where Ctrl-C has to wait for it.
+        """
         starts = range(0, total, chunk)
         bounds = ((start, min(start + chunk, total)) for start in starts)
-        if inside_chunk():  # Waiting for the pool from inside it could wait for ever.
+        stays = is_brief and total <= chunk and self.executor is None and not self.progress
+        if stays or inside_chunk():  # Waiting for the pool from inside it could wait for ever.
             yield from itertools.starmap(work, bounds)
             return
         progress = _Progress(total, self.progress)
@@ -138,11 +144,15 @@ class Runner:
             for future in pending:
                 future.cancel()
 
-    def fill(self, work: Callable[[int, int, Arrays], object], outputs: Arrays, chunk: int) -> None:
+    def fill(
+        self, work: Callable[[int, int, Arrays], object], outputs: Arrays, chunk: int, is_brief: bool = False
+    ) -> None:
         """Call `work(start, stop, rows)` for each chunk, where `rows` are its rows of `outputs`."""
         total = len(next(iter(outputs.values())))
         if not self.is_remote:
-            deque(self.map(functools.partial(_fill_in_place, work, outputs), total, chunk), maxlen=0)
+            deque(
+                self.map(functools.partial(_fill_in_place, work, outputs), total, chunk, is_brief), maxlen=0
+            )
             return
         layout = {name: (array.shape[1:], array.dtype) for name, array in outputs.items()}
         copies = self.map(functools.partial(_fill_a_copy, work, layout), total, chunk)

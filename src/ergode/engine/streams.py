@@ -1,5 +1,6 @@
 """Random streams inside kernels. A lane's stream advances only while the lane is active."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,9 +20,14 @@ _EXPONENT = 0x7FF << 52
 _TWO_TO_52 = 0x4330000000000000
 
 
+@functools.lru_cache(maxsize=16)  # The pilot's trials ask for the same seed again and again.
+def _keys(seed: int, purposes: int) -> np.ndarray:
+    return np.concatenate([generator.key_from(seed, purpose) for purpose in range(purposes)]).view(np.int64)
+
+
 def keys(seed: int, purposes: int = 1) -> np.ndarray:
     """The buffer "keys" that kernels with streams take."""
-    return np.concatenate([generator.key_from(seed, purpose) for purpose in range(purposes)]).view(np.int64)
+    return _keys(seed, purposes).copy()
 
 
 class Stream:

@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
+from ergode.engine.interrupts import generating_code
 from ergode.formulas.branches import UntraceableError
 from ergode.formulas.cloning import Cloner, catches_exceptions
 from ergode.formulas.integers import WithIntegers, WithReals, integer, integers_in
@@ -79,7 +80,8 @@ class ScalarFunction(PythonFunction):
     @property
     def address(self) -> int:
         if self._code is None:
-            self._code = self._compile()
+            with generating_code():
+                self._code = self._compile()
         return self._code.address
 
     def _compile(self) -> Any:

@@ -120,6 +120,11 @@ class System:
             )
 
     @functools.cached_property
+    def starts_huge(self) -> bool:
+        """Whether some count starts more than halfway to where counts are no longer exact."""
+        return any(abs(self.start.get(name, 0.0)) > 2**52 for name in self.discrete)
+
+    @functools.cached_property
     def is_random(self) -> bool:
         equations = self.equations
         draws = has_draws(term.expression for _, term in equations.updates)

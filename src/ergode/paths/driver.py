@@ -13,11 +13,9 @@ from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, cast, element
 from ergode.engine.functions import SMALL_WHOLE, all_of, isfinite, minimum, small_to_int
 from ergode.engine.lanes import Buffer, Variable, any_lane, argument, claim, masked, repeat, when
+from ergode.paths.form import FIRST_INEXACT_COUNT
 from ergode.paths.path import Path
 from ergode.paths.triggers import Triggers
-
-# A count that gets here may have been rounded, and adding 1 would leave it where it is.
-FIRST_INEXACT_COUNT = 2.0**53
 
 
 class Driver:

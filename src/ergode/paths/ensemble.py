@@ -15,7 +15,6 @@ from ergode.engine.kernel import INTERPRETED_LANES, Fault, Kernel
 from ergode.engine.program import Program
 from ergode.engine.runner import Arrays, Runner, require_memory
 from ergode.engine.streams import keys
-from ergode.formulas.scope import tier_of
 from ergode.formulas.system import System
 from ergode.paths.faults import explain
 from ergode.paths.form import Form
@@ -36,10 +35,12 @@ _SHARE_FOR_BALANCE = 0.02
 _VALUES_PER_SUMMARY_CHUNK = 2**20
 # A chunk on a GPU takes 1 GiB at most. It is the same on every GPU, and so are the sums.
 _VALUES_PER_GPU_CHUNK, _LARGEST_GPU_CHUNK = 2**27, 2**22
+# Steps times the length of the kernel: a fraction of a second at worst.
+_BRIEF = 10**9
 _TELLING_PATHS = 256
 _VALUES_WORTH_A_KERNEL = 2**22
 # Memory that is never written to costs next to nothing.
-_VALUES_LOGGED_ON_TRUST = 2**26
+_VALUES_LOGGED_ON_TRUST, _SPARE_ROWS = 2**26, 4096
 
 Layout = Mapping[str, tuple[tuple[int, ...], type]]
 
@@ -171,6 +172,7 @@ class Ensemble:
     ) -> None:
         self.form, self.method, self.runs, self.paths = form, method, runs, paths
         self.times = runs[0].schedule.times
+        self._interpreted = form.tier == "interpreter"
         by_path = ["starts"] if form.resumes else []
         self._options = {"by path": by_path, **options, "keys": keys(seed, STREAMS)}
         self.layout: dict[str, tuple[tuple[int, ...], type]] = {
@@ -179,23 +181,15 @@ class Ensemble:
             **({} if form.until is None else {"stop_times": ((), np.float64)}),
         }
 
-    @functools.cached_property
-    def _interpreted(self) -> bool:
-        return "interpreter" in (self.form.equations.tier, tier_of(self.form.watched))
-
     @property
     def values(self) -> int:
         """How many numbers a path leaves."""
         return sum(math.prod(shape) for shape, _ in self.layout.values())
 
     def _work(self, chunk: int, device: str, sums: bool = False) -> _Work:
-        form, arguments, lanes = (
-            replace(self.form, sums=True) if sums else self.form,
-            [],
-            min(chunk, self.paths),
-        )
+        form, arguments = replace(self.form, sums=True) if sums else self.form, []
         for run in self.runs:
-            kernel, given, width = run.launch(form, self.method, lanes)
+            kernel, given, width = run.launch(form, self.method, min(chunk, self.paths))
             arguments.append(given | self._options)
         if device == "cuda":
             return _GpuWork(kernel.on(device), 1, arguments, self.paths, self.layout)
@@ -218,6 +212,12 @@ class Ensemble:
         if steps is None:
             steps = np.array(self.times[-1] if self.method == "iteration" else len(self.times))
         return max(steps.sum() * len(self.form.cells), 1)
+
+    def _is_brief(self, work: _Work) -> bool:
+        """Whether the work is sure to end soon. Compiling, events and a user's own code may not."""
+        steps = self._steps_in_a_path() / len(self.form.cells) * self.paths * len(self.runs)
+        is_known = self.form.tier == "lanes" and not self.form.equations.conditions
+        return is_known and work.kernel.is_ready(work.width) and steps * len(work.kernel.program) < _BRIEF
 
     def _chunk(self, runner: Runner) -> int:
         if runner.device == "cuda":
@@ -246,8 +246,9 @@ class Ensemble:
         require_memory(8.0 * total * self.values, "Use keep='summary', fewer paths or fewer times.")
         outputs = _allocate(self.layout, total)
         chunk = self._chunk(runner)
+        work = self._work(chunk, runner.device)
         with self._explaining():
-            runner.fill(self._work(chunk, runner.device).fill, outputs, chunk)
+            runner.fill(work.fill, outputs, chunk, self._is_brief(work))
         return outputs
 
     def _sums_in_kernel(self) -> bool:
@@ -269,14 +270,15 @@ class Ensemble:
         chunk = self._gpu_chunk() if runner.device == "cuda" else self._summary_chunk(sums)
         chunks = -(-self.paths // chunk)
         summaries: list[Summary] = []
-        work = functools.partial(self._work(chunk, runner.device, sums).summaries, chunk, self.times)
+        work = self._work(chunk, runner.device, sums)
+        summarise = functools.partial(work.summaries, chunk, self.times)
         # The small rows of a sweep go to a worker several at a time.
         together = min(_STEPS_WORTH_A_BATCH / self._steps_in_a_path(), _LARGEST_CHUNK) / min(
             chunk, self.paths
         )
         batch = max(int(min(together, len(self.runs) / (_CHUNKS_PER_WORKER * runner.workers))), 1)
         with self._explaining():
-            batches = runner.map(work, chunks * len(self.runs), batch)
+            batches = runner.map(summarise, chunks * len(self.runs), batch, self._is_brief(work))
             for index, part in enumerate(itertools.chain.from_iterable(batches)):
                 summaries.append(summaries.pop().merged(part) if index % chunks else part)
         return summaries
@@ -297,24 +299,29 @@ class Ensemble:
         return work.kernel.program, given
 
     def log(self, runner: Runner) -> dict[str, np.ndarray]:
-        """The columns of `form.log_columns`, with a row for every jump, path after path.
+        """The column "path" and those of `form.log_columns`, with a row for every jump, path after path.
 
         The paths are run twice, first only to count, unless there is just one and it fits the room it gets.
         """
         self.layout["jump_counts"] = ((), np.int64)
         self._options["by path"] = [*self._options["by path"], "log_starts"]
         alone = self.paths == 1 and runner.device == "cpu" and not runner.is_remote
-        room = _VALUES_LOGGED_ON_TRUST // len(self.form.log_columns) if alone else 0
+        # Fresh memory costs as much as the run. Room of the size that served before is handed out again.
+        cache, key = self.runs[0].system.cache, (Ensemble.log, self.form, self.times[-1])
+        room = min(cache.get(key, math.inf), _VALUES_LOGGED_ON_TRUST // len(self.form.log_columns)) * alone
         columns, counts = self._logged(runner, room, np.zeros(self.paths, np.int64))
         rows = int(counts.sum())
+        if alone and rows >= cache.get(key, 0):
+            cache[key] = rows + rows // 8 + _SPARE_ROWS
         if rows <= room:
-            for column in columns.values():
+            for column in columns.values() if room > 2 * rows else ():
                 column.resize(rows, refcheck=False)
-            return columns
+            return {"path": np.zeros(rows, np.int64), **{name: each[:rows] for name, each in columns.items()}}
         del columns
-        require_memory(8.0 * rows * len(self.form.log_columns), "Use fewer paths or a shorter run.")
+        require_memory(8.0 * rows * (1 + len(self.form.log_columns)), "Use fewer paths or a shorter run.")
         # Other processes could not write to the log.
-        return self._logged(replace(runner, executor=None), rows, np.cumsum(counts) - counts)[0]
+        columns = self._logged(replace(runner, executor=None), rows, np.cumsum(counts) - counts)[0]
+        return {"path": np.repeat(np.arange(self.paths), counts), **columns}
 
     def _logged(self, runner: Runner, rows: int, starts: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
         columns = _allocate({name: ((), dtype) for name, dtype in self.form.log_columns.items()}, rows)

@@ -174,11 +174,14 @@ class _Report:
                 f"{self.place([name])}: {cause} makes the count {name!r} {values[name]:.15g}, which is not "
                 "whole."
             )
-        name, (low, high) = next(
+        outside = [
             (name, ends)
             for name, ends in self.system.ends.items()
             if name in values and not ends[0] <= values[name] <= ends[1]
-        )
+        ]
+        if not outside:  # A large network checks for both at once.
+            return self.huge_count()
+        name, (low, high) = outside[0]
         limit = f"below {low:g}" if values[name] < low else f"above {high:g}"
         if source == "start":
             return (

@@ -11,13 +11,15 @@ from ergode.engine.expression import Expression, rebuild, symbol
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import NonNegative
-from ergode.formulas.scope import Term
+from ergode.formulas.scope import TIERS, Term, tier_of
 from ergode.formulas.timing import switches_in
 
 # A list of events holds the state after each only for this many variables.
 _MOST_LOGGED_VARIABLES = 64
 # Each circle in a condition triples its code.
 _MOST_UNWRAPPED = 2
+# A count that gets here may have been rounded, and adding 1 would leave it where it is.
+FIRST_INEXACT_COUNT = 2.0**53
 
 
 def _two_sided(each: Expression) -> Expression | None:
@@ -64,6 +66,8 @@ class Form:
     # In lock step only: add up the outputs, as `paths.summary.Totals` does, and keep none.
     sums: bool = False
     reset: tuple[str, ...] = ()
+    # Whether some count starts more than halfway to the first inexact one.
+    starts_huge: bool = False
     # Stands for `until` in comparisons: equal expressions are one object.
     _until_identity: int | None = field(init=False)
 
@@ -117,6 +121,11 @@ class Form:
             reached |= spoilt
         return [name for name in uses if reached and name not in reached]
 
+    @property
+    def harmless_change(self) -> float:
+        """A count stays exact through 10^12 changes smaller than this."""
+        return 0.0 if self.starts_huge else 2.0**12
+
     @functools.cached_property
     def counts(self) -> list[str]:
         """The rows of the integer output."""
@@ -154,9 +163,9 @@ class Form:
 
     @functools.cached_property
     def log_columns(self) -> dict[str, type]:
-        """The name and type of each column in a list of events."""
+        """The name and type of each column that a kernel writes in a list of events."""
         state = {name: int if name in self.discrete else float for name in self.logged}
-        return {"path": int, "time": float, "jump": int, **state}
+        return {"time": float, "jump": int, **state}
 
     @functools.cached_property
     def random_starts(self) -> dict[str, Term]:
@@ -172,6 +181,10 @@ class Form:
     def watched(self) -> list[Expression]:
         found = graph.rewrite((term.value for term in self.conditions), _two_sided)
         return [_unwrapped(condition, self.equations) for condition in found]
+
+    @functools.cached_property
+    def tier(self) -> str:
+        return max(self.equations.tier, tier_of(self.watched), key=TIERS.index)
 
     @functools.cached_property
     def has_breaks(self) -> bool:

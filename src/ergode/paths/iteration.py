@@ -14,8 +14,8 @@ from ergode.engine.functions import any_of, minimum
 from ergode.engine.lanes import Variable, any_lane, argument, masked, repeat, span, when
 from ergode.engine.operations import ARITHMETIC
 from ergode.formulas.discrete import DiscreteEquations
-from ergode.paths.driver import FIRST_INEXACT_COUNT, Driver
-from ergode.paths.form import Form
+from ergode.paths.driver import Driver
+from ergode.paths.form import FIRST_INEXACT_COUNT, Form
 from ergode.paths.lockstep import LockStep
 from ergode.paths.path import CHANCE, DETAIL, WIENER, Path
 from ergode.paths.rations import MOST_FACES, PERIOD, Coin, Die, Normals

@@ -119,8 +119,11 @@ class Log:
         with when(number >= 0):
             with when(self._count.value < argument("log_rows", INT)):
                 row = element("log_starts", path.number.value, INT) + self._count.value
-                values = {"path": path.number.value + argument("first_path", INT), "time": path.time.value}
-                values |= {"jump": number, **path.visible(path.read(path.form.logged))}
+                values = {
+                    "time": path.time.value,
+                    "jump": number,
+                    **path.visible(path.read(path.form.logged)),
+                }
                 for name, dtype in path.form.log_columns.items():
                     Buffer(f"log of {name}", dtype)[row] = values[name]
             self._count.value += 1

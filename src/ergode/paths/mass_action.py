@@ -62,7 +62,7 @@ def safe_counts(form: Form) -> set[str]:
         for name in safe.intersection(jump.change):
             change = jump.change[name].expression
             whole = change.is_constant and float(change.payload).is_integer()
-            if not (whole and -len(_falling(factors, name)) <= change.payload < 2.0**53):
+            if not (whole and -len(_falling(factors, name)) <= change.payload < form.harmless_change):
                 safe.remove(name)
     return safe
 

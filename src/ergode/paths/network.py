@@ -18,7 +18,7 @@ from ergode.engine.lanes import Scratch, Variable, span, when
 from ergode.errors import ModelError, capitalised
 from ergode.formulas.equations import JumpRule
 from ergode.formulas.system import System
-from ergode.paths.form import Form
+from ergode.paths.form import FIRST_INEXACT_COUNT, Form
 from ergode.paths.path import Path
 
 _MOST_TEMPLATES = 32
@@ -147,12 +147,13 @@ class Network:
         for (name, term), amount in zip(changes, numbers[len(constants) :], strict=True):
             if not np.isfinite(amount) or (name in system.discrete and amount != round(amount)):
                 raise ModelError(f"{capitalised(term.label)} is {amount:g}, which {name!r} cannot take.")
+        limits = np.array([system.ends.get(name, (-np.inf, np.inf)) for name in self._form.cells], float)
+        counts = limits[: len(self._form.counts)]
+        counts.clip(1 - FIRST_INEXACT_COUNT, FIRST_INEXACT_COUNT - 1, out=counts)
         return {
             "constants": np.array([*numbers[: len(constants)], 0.0], float),
             "amounts": np.array([*numbers[len(constants) :], 0.0], float),
-            "limits": np.array(
-                [system.ends.get(name, (-np.inf, np.inf)) for name in self._form.cells], float
-            ),
+            "limits": limits,
         }
 
 

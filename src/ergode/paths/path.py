@@ -9,12 +9,12 @@ from ergode.engine import graph
 from ergode.engine.cells import Cells
 from ergode.engine.expression import BOOL, Expression, cast
 from ergode.engine.functions import all_of, any_of, floor, isfinite
-from ergode.engine.lanes import Variable, fail
+from ergode.engine.lanes import Variable, fail, when
 from ergode.engine.streams import Stream
 from ergode.formulas.parameters import Parameters
 from ergode.formulas.parts import Discrete
 from ergode.formulas.wholeness import is_whole
-from ergode.paths.form import Form
+from ergode.paths.form import FIRST_INEXACT_COUNT, Form
 
 State = Mapping[str, Expression]
 
@@ -25,8 +25,8 @@ STREAMS = 3
 _MOST_VARIABLES_IN_REGISTERS = 24
 
 
-def _is_bounded(formula: Expression) -> bool:
-    """Whether the form alone shows that adding this, any number of times, keeps a value finite."""
+def _largest(formula: Expression) -> float:
+    """A bound on its size, from the form alone."""
     sizes: dict[Expression, float] = {}
     for each in graph.walk([formula]):
         given = [sizes[argument] for argument in each.arguments]
@@ -43,7 +43,7 @@ def _is_bounded(formula: Expression) -> bool:
         else:
             size = math.prod(given) if each.operation == "multiply" else math.inf
         sizes[each] = size
-    return sizes[formula] < 1e100
+    return sizes[formula]
 
 
 class Path:
@@ -100,6 +100,25 @@ class Path:
                 result[name] = walls.bound(self.constant).confine(state[name], sticky)
         return result
 
+    def _check_sizes(
+        self, state: State, sources: Mapping[str, list[Expression]], kind: str, detail: Any
+    ) -> None:
+        """Small changes need no check, since no run has enough of them to add up to too much."""
+        counts, form = self.form.discrete, self.form
+        watched = {
+            name: value
+            for name, value in state.items()
+            if not max(map(_largest, sources[name])) < (form.harmless_change if name in counts else 1e100)
+        }
+        fits = all_of(
+            abs(value) < FIRST_INEXACT_COUNT if name in counts else isfinite(value)
+            for name, value in watched.items()
+        )
+        if watched:
+            with when(~fits, rare=True):
+                self.fail(~all_of(map(isfinite, watched.values())), kind, detail)
+                self.fail(~fits, "huge count")
+
     def assign(self, state: State, sources: Mapping[str, list[Expression]], kind: str, detail: Any) -> None:
         """Take the state that a start, jump or event gives. `sources` are the formulas behind each value."""
         walls = {
@@ -107,8 +126,7 @@ class Path:
             for name in state
             if name in self.equations.walls
         }
-        computed = [name for name in state if not all(map(_is_bounded, sources[name]))]
-        self.fail(~all_of(isfinite(state[name]) for name in computed), kind, detail)
+        self._check_sizes(state, sources, kind, detail)
         for name, each in walls.items():
             if each.kind is Discrete and not all(
                 is_whole(source, self.form.discrete) for source in sources[name]

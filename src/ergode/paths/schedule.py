@@ -1,5 +1,6 @@
 """The times at which paths must stop: to be recorded, or because the model changes there."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -35,22 +36,27 @@ class Schedule:
         for each in due:
             breaks = np.union1d(breaks, each[(each > origin) & (each <= times[-1])])
         self.times, self.breaks = times, breaks
-        passed, met = np.split(times, [len(times) - 1]) if passing else (times[:0], times)
-        self.stops = np.union1d(met, np.append(breaks, marks)) if len(breaks) + len(marks) else met
-        before = np.searchsorted(met, self.stops) if len(self.stops) > len(met) else np.arange(len(met))
-        self.edges = np.concatenate([[origin], self.stops])
-        self.lengths = self.edges[1:] - self.edges[:-1]
+        passed, met = (times[:-1], times[-1:]) if passing else (times[:0], times)
+        stops = np.union1d(met, np.append(breaks, marks)) if len(breaks) + len(marks) else met
+        self.edges = np.concatenate([[origin], stops])
+        self.stops, recorded = self.edges[1:], np.arange(len(passed), len(times) + 1)
+        if len(stops) > len(met):
+            recorded = recorded[np.append(np.searchsorted(met, stops), len(met))]
         self.arguments: dict[str, Any] = {
             "edges": self.edges,
             "stops": len(self.stops),
             "columns": len(times),
             # For each stop, and past the last, the column of the next output that is a stop.
-            "recorded": np.append(before + len(passed), len(times)),
+            "recorded": recorded,
             "breaks": self._among(breaks),
-            "passing": np.append(passed, np.inf),
+            "passing": np.concatenate([passed, [np.inf]]),
         }
         for number, event_times in enumerate(due):
             self.arguments[f"due {number}"] = self._among(event_times) & self.arguments["breaks"]
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        return self.edges[1:] - self.edges[:-1]
 
     def _among(self, times: np.ndarray) -> np.ndarray:
         return (

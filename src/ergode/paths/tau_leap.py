@@ -17,7 +17,7 @@ from ergode.engine.functions import all_of, any_of, ceil, clip, maximum, minimum
 from ergode.engine.lanes import Variable, argument, masked, repeat, span, when
 from ergode.paths import gillespie
 from ergode.paths.driver import Driver
-from ergode.paths.form import Form
+from ergode.paths.form import FIRST_INEXACT_COUNT, Form
 from ergode.paths.jumps import Jumps, invalid, running_totals
 from ergode.paths.leap_limits import LeapLimits
 from ergode.paths.path import CHANCE, Path
@@ -30,7 +30,6 @@ _JUMPS_WORTH_A_LEAP = 50.0
 _EXACT_JUMPS_BETWEEN_LOOKS = 64
 # Critical jumps are proposed at this multiple of their rate, which leaves room for it to grow during a leap.
 _HEADROOM = 2.0
-_LARGEST_EXACT_COUNT = 2.0**53
 
 ByJump = Mapping[int, Expression]
 
@@ -239,7 +238,7 @@ class _Leap:
             path.time.value = where(
                 length >= self._end - self._now, self._end, minimum(self._now + length, self._end)
             )
-            huge = (abs(state[name]) > _LARGEST_EXACT_COUNT for name in state if name in path.form.discrete)
+            huge = (abs(state[name]) >= FIRST_INEXACT_COUNT for name in state if name in path.form.discrete)
             path.fail(any_of(huge), "huge count")
             with when(length == wait):
                 self._propose(uniform * self._ceiling.value)

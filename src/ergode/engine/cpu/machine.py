@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 from llvmlite import binding
 
+from ergode.engine.interrupts import generating_code
+
 SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 compiling = threading.Lock()
 # Value numbering can take quadratic time, and gains nothing in long kernels.
@@ -81,7 +83,7 @@ class MachineCode:
     """
 
     def __init__(self, text: str, draft: bool = False) -> None:
-        with compiling:
+        with generating_code(), compiling:
             machine = _target_machine(draft)
             module = binding.parse_assembly(text)
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
