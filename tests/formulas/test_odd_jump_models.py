@@ -71,3 +71,13 @@ def test_rates_indexed_by_a_count_are_joined_by_straight_lines(birth, death):
         ends = urn.langevin().simulate(3, 2000, rng=1, dt=0.01)["n"].values
         assert 0 <= ends.min() < ends.max() <= 4
         assert abs(ends.mean() - 2) < 4.5 * ends.std() / np.sqrt(ends.size)
+
+
+@pytest.mark.parametrize(
+    ("rate", "change", "stays"),
+    [(1, "-Binomial(n, 0.6)", True), (1, "-min(n, m)", True), ("n > 0", "-m", False), (1, "m - 2", False)],
+)
+def test_a_wall_is_inferred_where_sizes_depend_on_the_state(rate, change, stays):
+    others = [eg.Jump(1, {"m": 1, "n": 1}), eg.Jump("m", {"m": -1})]
+    smooth = eg.Process({"m": 2, "n": 3}, jumps=[*others, eg.Jump(rate, {"n": change})]).langevin()
+    assert (smooth.simulate([1, 2, 3], 500, rng=1, dt=0.01)["n"].min() >= 0) == stays

@@ -23,7 +23,8 @@ from ergode.formulas.system import System
 from ergode.formulas.walls import is_zero
 from ergode.formulas.wholeness import is_whole
 
-_LARGEST_PROBED_FALL, _MOST_PROBED_DRAWS = 16, 6
+_PROBED_STATES, _MOST_PROBED_DRAWS = 256, 6
+_PROBED_COUNTS = np.append(np.arange(17.0), 4.0 ** np.arange(3, 11))[:, None]
 _MOST_JOINED_INDICES = 6
 
 # For each variable, its ends, each with the direction that leads away from it.
@@ -146,37 +147,57 @@ def _inferred_walls(system: System) -> dict[str, Domain]:
     """A wall at 0 for each count without a domain that its own jumps can never take below 0."""
     equations = system.equations
     assigned = {name for event in equations.events for name in event.values}
+    changes = [term.expression for jump in equations.jumps for term in jump.change.values()]
     # A mere counter is better left free: a Poisson process then becomes exactly a Wiener process.
     felt = graph.symbols_in(*equations.dynamics) & system.discrete
     linked = {name for jump in equations.jumps if not felt.isdisjoint(jump.change) for name in jump.change}
-    safe = {name for name in system.discrete & linked if system.start.get(name, -1) >= 0}
-    safe -= {*assigned, *equations.walls}
-    generator = np.random.default_rng(0)
-    anywhere = system.values(0.37) | {name: generator.uniform(2, 50, 8) for name in system.parameters.numbers}
-    anywhere |= {name: generator.integers(1, 50, 8).astype(float) for name in equations.names}
+    linked |= graph.symbols_in(*changes) & {name for name, _ in equations.updates}
+    safe = {name for name in system.discrete if system.start.get(name, -1) >= 0} - {
+        *assigned,
+        *equations.walls,
+    }
+    while True:  # A count that may fall below 0 can take those that it feeds with it.
+        states = _probed_states(system, safe)
+        pairs = ((jump, name) for jump in equations.jumps for name in safe & jump.change.keys())
+        falling = {name for jump, name in pairs if _may_fall(jump, name, system, states)}
+        safe -= falling
+        if not falling:
+            return {name: NonNegative() for name in equations.names if name in safe & linked}
+
+
+def _probed_states(system: System, signless: Collection[str]) -> dict[str, Any]:
+    """Times and states of every size and, unless a variable is known to have none, of either sign."""
+    generator, equations = np.random.default_rng(0), system.equations
+    states = {"t": 10 ** generator.uniform(-2, 4, _PROBED_STATES)}
+    for name in equations.names:
+        low, high = (0, np.inf) if name in signless else system.ends.get(name, (-np.inf, np.inf))
+        sizes = 10 ** generator.exponential(1.0, _PROBED_STATES) - 1
+        values = np.where(generator.random(_PROBED_STATES) < 0.5 * (low < 0), -sizes, sizes).clip(low, high)
+        states[name] = np.rint(values) if name in system.discrete else values
     indexing = graph.symbols_in(*(index for index, _ in _indices(*equations.dynamics)))
-    anywhere |= {name: system.start[name] for name in indexing & system.start.keys()}
-    for jump in equations.jumps:
-        safe -= {name for name in safe & jump.change.keys() if _may_fall(jump, name, system, anywhere)}
-    return {name: NonNegative() for name in equations.names if name in safe}
+    return states | {name: system.start[name] for name in indexing & system.start.keys()}
 
 
-def _may_fall(jump: JumpRule, name: str, system: System, anywhere: Mapping[str, Any]) -> bool:
+def _may_fall(jump: JumpRule, name: str, system: System, states: Mapping[str, Any]) -> bool:
     """Whether the jump might take a count below 0. A change is linear in its draws, so their ends decide."""
-    change, counts = jump.change[name].expression, np.arange(_LARGEST_PROBED_FALL + 1.0)
+    change = jump.change[name].expression
     draws = [each for each in graph.walk([change]) if each.operation == "draw"]
     if len(draws) > _MOST_PROBED_DRAWS:
         return True
     corners = itertools.product(*(map(cast, distribution_of(each).support()) for each in draws))
     extremes = [graph.rewrite([change], dict(zip(draws, ends, strict=True)).get)[0] for ends in corners]
-    if has_draws(extremes) or graph.symbols_in(*extremes) & {"t", *system.equations.names} - {name}:
+    if has_draws(extremes):
         return True
-    least = functools.reduce(np.minimum, graph.evaluate(extremes, system.values() | {name: counts}))
-    too_few = counts[~(counts + least >= 0), None]
-    return len(too_few) > 0 and bool(
-        counts[-1] in too_few
-        or np.any(graph.evaluate([jump.rate.expression], {**anywhere, name: too_few})[0])
+    values = {**system.values(), **states, name: _PROBED_COUNTS}
+    too_few = ~(_PROBED_COUNTS + functools.reduce(np.minimum, graph.evaluate(extremes, values)) >= 0)
+    if not too_few.any():
+        return False
+    # The rate must vanish there for other values of the parameters and tables too.
+    used = sorted(graph.symbols_in(jump.rate.expression) - states.keys())
+    values |= dict(
+        zip(used, np.random.default_rng(1).uniform(2, 50, (len(used), _PROBED_STATES)), strict=True)
     )
+    return bool((too_few & (graph.evaluate([jump.rate.expression], values)[0] != 0)).any())
 
 
 def _only_spares_a_product(each: Expression) -> bool:
