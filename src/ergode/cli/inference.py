@@ -9,27 +9,27 @@ import click
 import ergode
 from ergode.cli import common, observations, printing
 
-_data = click.argument("data", type=Path)
-_particles = common.count("--particles", help="How many; an exact method is used if there is one.")
-_step = click.option("--dt", type=float, help="The step between observations of a hidden diffusion.")
+_model_and_data = common.together(
+    common.model,
+    click.argument("data", type=Path),
+    common.count("--particles", help="How many; an exact method is used if there is one."),
+    common.method,
+    click.option("--dt", type=float, help="The step between observations of a hidden diffusion."),
+    common.settings,
+    common.seed,
+    common.threads,
+    observations.columns,
+    common.output,
+    common.style,
+)
 
 _ROWS_SHOWN = 12
 
 
 @click.command()
-@common.model
-@_data
 @common.flag("--smooth", help="Use all the data at every time.")
 @common.positive("--forecast", metavar="ROWS", help="Look this far ahead.")
-@_particles
-@common.method
-@_step
-@common.settings
-@common.seed
-@common.threads
-@observations.columns
-@common.output
-@common.style
+@_model_and_data
 def filter(
     model: Path,
     data: Path,
@@ -90,22 +90,12 @@ def _show_states(title: str, result: Any) -> None:
 
 
 @click.command()
-@common.model
-@_data
 @common.many("--free", metavar="NAME,...", help="What to estimate; else all.")
 @common.bounds
 @common.many("--prior", "--priors", metavar="NAME=LAW", help="Such as 'sd=Exponential(1)', for a posterior.")
 @common.column("--subject", help="For a chain: tells sequences apart.")
 @common.many("--exact", metavar="STATE", help="For a chain: entry is timed exactly.")
-@_particles
-@common.method
-@_step
-@common.settings
-@common.seed
-@common.threads
-@observations.columns
-@common.output
-@common.style
+@_model_and_data
 def fit(
     model: Path,
     data: Path,

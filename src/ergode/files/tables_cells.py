@@ -110,8 +110,10 @@ def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
         raise ValueError(f"It cannot be split into cells: {error}. Look for a quote left open.") from None
     table = pa.concat_tables(pieces, promote_options="default")  # A piece may have a row with more cells.
     grid = _grid([each.fill_null("") if each.null_count else each for each in table.columns], separator)
-    lines = io.StringIO(text, newline="") if len(grid.columns) == 1 and '""' in text else ()
-    return replace(grid, gaps=[number for number, line in enumerate(lines, 1) if line.strip() == '""'])
+    if len(grid.columns) > 1 or '""' not in text:
+        return grid
+    numbered = enumerate(_LINE.finditer(text), 1)
+    return replace(grid, gaps=[number for number, line in numbered if line[0].strip() == '""'])
 
 
 def _records(lines: Iterable[str], separator: str) -> Any:
