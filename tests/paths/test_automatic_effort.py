@@ -74,3 +74,13 @@ def test_a_long_sweep_is_summarised_as_its_paths_are():
     paths, summary = (model.simulate([1, 2], 50, keep=keep, **options) for keep in ("paths", "summary"))
     np.testing.assert_allclose(summary.x_mean, paths.x.mean("path"), atol=1e-12)
     np.testing.assert_allclose(summary.x_sd, paths.x.std("path", ddof=1))
+
+
+def test_a_long_sweep_finds_its_resonant_row():
+    swing = eg.Process(
+        {"x": 0.0, "v": 0.0}, {"w": 1.0}, {"x": "v", "v": "-x - 0.02*v + cos(w*t)"}, {"v": 0.05}
+    )
+    frequencies = np.linspace(0.2, 0.4, 70)
+    frequencies[[10, 30]] = 1.0, 3.0
+    swept = swing.simulate(100, rng=1, sweep={"w": frequencies})
+    assert swept.attrs["dt"] <= swing.simulate(100, rng=1).attrs["dt"]

@@ -236,6 +236,7 @@ class Ensemble:
         except Fault as fault:
             number = int(fault.__notes__[-1])
             error = explain(fault, self.form, self.runs[number].system)
+            error.row = number
             if len(self.runs) > 1:
                 error.args = (f"In row {number} of the sweep: {error}",)
             raise error from None

@@ -24,6 +24,7 @@ class PathError(SimulationError):
     kind: str = ""
     time: float = 0.0
     unstable: bool = False
+    row: int = 0  # Of a sweep.
 
 
 class _Report:

@@ -18,8 +18,9 @@ from ergode.paths.form import Form
 from ergode.paths.kernels import cached
 from ergode.paths.schedule import Schedule
 from ergode.paths.search import FEWEST_PATHS_ASSUMED
+from ergode.paths.trials import sensitivities
 
-_SETS_TRIED = 24
+_SETS_TRIED, _SETS_SCREENED_IN, _TIMES_SCREENED = 24, 3, 6
 _FEW_PATHS, _AMPLE_STEPS = 2048, 47
 
 
@@ -83,14 +84,18 @@ def plan(
         choice = _piloted(form, systems, times, _request(form, method, paths, ample), runner)
     if ample:
         schedules = _marked(form, systems, schedules, choice)
+    return Plan(choice.method, *_runs(systems, schedules, choice), dt is None, choice.extra)
+
+
+def _runs(systems: Sequence[System], schedules: list[Schedule], choice: Choice) -> tuple[list[Run], float]:
+    """The runs, and their longest step."""
     limits = {each: choice.limits_on(each.edges) for each in dict.fromkeys(schedules)}
     steps = {each: each.steps_within(limit) for each, limit in limits.items()}
     runs = [
         Run(system, each, steps[each], adaptation=choice.density and choice.density / steps[each].sum())
         for system, each in zip(systems, schedules, strict=True)
     ]
-    longest = max(float(limit.max()) for limit in limits.values())
-    return Plan(choice.method, runs, longest, dt is None, choice.extra)
+    return runs, max(float(limit.max()) for limit in limits.values())
 
 
 def _marked(
@@ -154,6 +159,11 @@ def _piloted(
         for each, system in zip(found, tried, strict=True)
     ]
     choice = found[0] if len(found) == 1 else tightest(found)
+    if len(tried) < len(systems):  # The hardest row may lie anywhere, as at a resonance.
+        spread = times[np.unique(np.linspace(0, len(times) - 1, _TIMES_SCREENED).astype(int))]
+        runs = _runs(systems, _schedules(form, systems, spread), choice)[0]
+        rows = np.argsort(sensitivities(form, hardest, runs, quiet))[-_SETS_SCREENED_IN:]
+        choice = tightest([choice, *(choose(systems[row], hardest) for row in rows)])
     if not choice.settled:
         warn(
             "The result still changed with the shortest steps that were tried, as it does for chaotic "

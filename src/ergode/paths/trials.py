@@ -1,12 +1,14 @@
 """The pilot's small ensembles of one scheme, and what they show of the work that a path takes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ergode.engine.runner import Runner
 from ergode.formulas.system import System
 from ergode.paths.ensemble import Ensemble, Run
+from ergode.paths.faults import PathError
 from ergode.paths.form import Form
 from ergode.paths.implicit import damps_growth
 from ergode.paths.schedule import Schedule
@@ -19,7 +21,35 @@ _MOST_VALUES = 2**21
 # A pair of trials costs three times the coarse one, and saves up to half of the run.
 _SHARE_OF_THE_RUN = 1 / 30
 _INTERPRETER_SLOWDOWN = 1000
-_PATHS_PROBED = 5
+_PATHS_PROBED, _PATHS_SCREENED = 5, 8
+
+
+def _results(rows: Mapping[str, np.ndarray], times: np.ndarray) -> np.ndarray:
+    """As (path, quantity, time). With `until`, the last two are the time lived and whether it ended."""
+    parts = [rows["reals"], rows["counts"]]
+    if "stop_times" in rows:
+        stop_times = rows["stop_times"][:, None, None]
+        parts += [np.fmin(stop_times, times), stop_times <= times]
+    return np.concatenate(parts, axis=1, dtype=float)
+
+
+def sensitivities(form: Form, method: str, runs: Sequence[Run], runner: Runner) -> np.ndarray:
+    """For each run, how far steps twice as long move a few of its paths, beside their spread."""
+    paths, found = _PATHS_SCREENED if runs[0].system.is_random else 1, []
+    for factor in (1, 2):
+        scaled = [
+            replace(run, steps=factor * np.ceil(run.steps / 2)) for run in runs if run.steps is not None
+        ]
+        ensemble = Ensemble(form, method, scaled, paths, _SEED, coarse=factor == 1)
+        try:
+            results = _results(ensemble.record(runner), ensemble.times)
+        except PathError as error:
+            return np.arange(len(runs)) == error.row
+        found.append(results.reshape(len(runs), paths, *results.shape[1:]))
+    coarse, fine = found
+    with np.errstate(all="ignore"):
+        scale = fine.std(axis=1) + 1e-4 * abs(fine).max(axis=(1, 3))[..., None]
+        return np.nan_to_num(abs((coarse - fine).mean(axis=1)) / scale, posinf=0.0).max(axis=(1, 2))
 
 
 @dataclass
@@ -66,13 +96,11 @@ class Trials:
         run = Run(self.system, self.schedule, steps, adaptation=counts[-1] / steps.sum() * self.adapts)
         options = {"coarse": coarse, "most_steps": most, "tally": tally, "by path": ["tally"]}
         rows = Ensemble(self.form, self.method, [run], size, _SEED, **options).record(self.runner)
-        parts = [rows["reals"], rows["counts"]]
+        results = _results(rows, times)
         if "stop_times" in rows:
-            stop_times = rows["stop_times"][:, None, None]
-            parts += [np.fmin(stop_times, times), stop_times <= times]
-            self.share = parts[-2][..., -1].mean() / times[-1]
+            self.share = results[:, -2, -1].mean() / times[-1]
         self.extra, self.interruptions = tally.sum(axis=0) / (size * counts[-1], size)
-        return np.concatenate(parts, axis=1, dtype=float)
+        return results
 
     def hides_growth(self, observed: np.ndarray, counts: np.ndarray) -> bool:
         """Whether the scheme held most paths at a point that the model would leave."""
