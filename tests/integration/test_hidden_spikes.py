@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import special
 
 import ergode as eg
 
@@ -51,6 +52,52 @@ def test_the_spike_counts(formula, bounds, exact):
 def test_more_spikes_than_can_have_a_layer_each():
     formula, centres = "1 + sum(1e7*exp(-1e18*(x - c)^2))", np.linspace(0.1, 0.9, 70)
     assert_found(eg.integrate(formula, {"x": UNIT}, params={"c": centres}, rng=1), 1 + 0.7 * ROOT_PI)
+
+
+def test_many_spikes_under_one_logarithm():
+    formula, centres = "log(1 + sum(1e7*exp(-1e18*(x - c)^2)))", np.linspace(0.1, 0.9, 70)
+    found = eg.integrate(formula, {"x": UNIT}, params={"c": centres}, log=True, rng=1)
+    assert_found(found, math.log(1 + 0.7 * ROOT_PI))
+
+
+def test_a_likelihood_that_is_flat_away_from_the_data():
+    y = np.random.default_rng(0).normal(37, 1e-4, 70)
+
+    def logarithm(m):
+        return np.sum(np.log(1e-3 + np.exp(-(((y - m) / 1e-4) ** 2) / 2)))
+
+    grid, step = np.linspace(37 - 1e-3, 37 + 1e-3, 1001, retstep=True)
+    exact = special.logsumexp([logarithm(m) for m in grid]) + math.log(step)
+    assert_found(eg.integrate(logarithm, {"m": (-100, 100)}, log=True, rng=1), exact)
+
+
+def bell(x, centre, width):
+    """Of integral 1, in a form that only Python can run."""
+    return special.voigt_profile(x - centre, width, 0)
+
+
+@pytest.mark.filterwarnings("ignore::ergode.SpeedWarning")
+@pytest.mark.parametrize(
+    ("function", "bounds", "exact"),
+    [
+        (lambda x: 2 * x + bell(x, 0.31, 2e-5), {"x": UNIT}, 2),
+        (lambda x: 2 * x + special.voigt_profile(x - 0.31, 0, 1e-10), {"x": UNIT}, 2),
+        (lambda x: bell(x, 0, 1) + bell(x, 1.1, 2e-4), {"x": LINE}, 2),
+        (lambda x, y: 1 + bell(x - y, -0.2, 5e-4) * bell(x + y, 0.8, 1e-2), [UNIT] * 2, 1.5),
+        (lambda x: 1 + bell(30 * x % 1, 0.4, 6e-4), {"x": UNIT}, 2),
+        ("1 + (1 - tanh((x - 0.3)/3e-6)) * (1 + tanh((x - 0.3)/3e-6)) / 6e-6", {"x": UNIT}, 2),
+    ],
+    ids=["on a slope", "heavy tails", "on a peak", "diagonal", "many", "traced"],
+)
+def test_a_spike_that_only_its_tails_reveal(function, bounds, exact):
+    assert_found(eg.integrate(function, bounds, rng=1), exact)
+
+
+@pytest.mark.filterwarnings("ignore::ergode.SpeedWarning")
+def test_side_lobes_are_not_spikes():
+    found = eg.integrate(lambda x: (np.sinc(x) + 0 * bell(x, 0, 1)) ** 2, {"x": LINE}, rng=1)
+    assert_found(found, 1)
+    assert "peaks" not in found.details
 
 
 def test_even_points_do_miss_it():

@@ -44,7 +44,7 @@ def test_logarithms_regions_and_budgets():
     assert found.evaluations <= 10**6
 
 
-def test_many_peaks_count_or_are_reported():
+def test_many_peaks_count():
     centres = np.random.default_rng(0).uniform(0.1, 0.9, (70, 6))
 
     def peaks(x):
@@ -52,9 +52,8 @@ def test_many_peaks_count_or_are_reported():
 
     found = eg.integrate(peaks, [UNIT] * 6, rtol=0.02, rng=1)
     assert abs(found.value - 70 * (math.pi / 3000) ** 3) < 4.5 * found.stderr < 0.1 * found.value
-    with pytest.warns(eg.AccuracyWarning, match="too many separate peaks"):
-        found = eg.integrate(lambda x: np.log(peaks(x)), [UNIT] * 6, log=True, rtol=0.02, rng=1)
-    assert not found.converged
+    found = eg.integrate(lambda x: np.log(peaks(x)), [UNIT] * 6, log=True, rng=1)
+    assert abs(found.value - math.log(70 * (math.pi / 3000) ** 3)) < 4.5 * found.stderr < 0.005
 
 
 def test_an_integral_that_converges_only_by_cancelling():

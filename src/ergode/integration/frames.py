@@ -1,17 +1,20 @@
-"""A linear change of variables that lines a diagonal ridge up with the axes, where maps can follow it."""
+"""Changes of variables that let maps follow a diagonal ridge, or many narrow peaks at once."""
 
 import functools
+import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ergode.engine import graph
-from ergode.engine.expression import Expression, cast, element, symbol
-from ergode.engine.functions import all_of, total
+from ergode.engine.expression import INT, Expression, cast, element, symbol, where
+from ergode.engine.functions import all_of, floor, log, minimum, total
 from ergode.formulas.scope import Term
 from ergode.integration import training
 from ergode.integration.integrand import Box, Integrand
 from ergode.integration.maps import BINS, Map
+from ergode.integration.peaks import Peak
 from ergode.integration.sampler import Sampler
 
 MOST_AXES = 24
@@ -62,11 +65,11 @@ def _turned_once(sampler: Sampler, through: Map, count: int, share: float) -> In
 
 
 def _in_frame(integrand: Integrand, centre: np.ndarray, factor: np.ndarray) -> Integrand:
-    """With x = centre + factor @ z, over all z. The box becomes part of the region."""
+    """With x = centre + factor @ z, over all z."""
     box, axes = integrand.box, len(centre)
     name = f"_ergode_frame_{len(integrand.parameters.values)}"  # Frames may nest.
     volume = np.log(np.diag(factor)).sum() if integrand.log else np.diag(factor).prod()
-    rows = np.column_stack([factor, centre, box.lows, box.highs, np.full(axes, volume)])
+    rows = np.column_stack([factor, centre, np.full(axes, volume)])
 
     def entry(axis: int, column: int) -> Expression:
         return element(f"{name}[]", axis * rows.shape[1] + column)
@@ -75,12 +78,56 @@ def _in_frame(integrand: Integrand, centre: np.ndarray, factor: np.ndarray) -> I
         total([entry(axis, axes), *(symbol(box.names[each]) * entry(axis, each) for each in range(axis + 1))])
         for axis in range(axes)
     ]
-    moved = functools.partial(graph.substitute, values=dict(zip(box.names, old, strict=True)))
-    within = all_of((x > entry(axis, axes + 1)) & (x < entry(axis, axes + 2)) for axis, x in enumerate(old))
-    scale = entry(0, axes + 3)
+    whole = Box(box.names, np.full(axes, -np.inf), np.full(axes, np.inf))
+    return _changed(integrand.with_array(name, rows), whole, old, entry(0, axes + 1))
+
+
+def stacked(integrand: Integrand, found: list[Peak]) -> Integrand:
+    """The same integral with the peaks laid over each other. A new first axis says which one a point is at.
+
+    The other axes count widths from its centre. The peaks share each place as Cauchy's curves around them
+    would, along with a broad one that takes what lies far from all.
+    """
+    box, name, axes = integrand.box, "_ergode_stack", len(integrand.box)
+    centres = np.array([peak.centre for peak in found])
+    spans = np.where(box.open_ends > 0, 1 + centres.std(axis=0), box.lengths / 2)
+    middle = np.where(box.open_ends > 0, centres.mean(axis=0), box.origins + spans)
+    widths, spare = np.array([*(peak.widths for peak in found), spans]), 1 + len(found) // 8
+    volumes = np.log(widths).sum(axis=1)
+    weights = np.exp(volumes.min() - volumes) * np.append(np.ones(len(found)), spare)
+    rows = np.column_stack([np.vstack([centres, middle]), widths, 1 / widths, weights, volumes])
+
+    def entry(row: Any, column: int) -> Expression:
+        return element(f"{name}[]", row * rows.shape[1] + column)
+
+    def curve(row: Any) -> Expression:
+        offsets = ((x - entry(row, axis)) * entry(row, 2 * axes + axis) for axis, x in enumerate(old))
+        return entry(row, 3 * axes) / math.prod(1 + each * each for each in offsets)
+
+    own = cast(minimum(floor(symbol("_ergode_peak")), len(found)), INT)
+    old = [entry(own, axis) + symbol(x) * entry(own, axes + axis) for axis, x in enumerate(box.names)]
+    share = curve(own) / (total(map(curve, range(len(rows)))) + 1e-300) / where(own < len(found), 1, spare)
+    volume = entry(own, 3 * axes + 1)
+    whole = Box(
+        ("_ergode_peak", *box.names),
+        np.array([0, *[-np.inf] * axes]),
+        np.array([len(found) + spare, *[np.inf] * axes]),
+    )
+    scale = volume + log(share) if integrand.log else np.exp(volume) * share
+    return _changed(integrand.with_array(name, rows), whole, old, scale)
+
+
+def _changed(integrand: Integrand, box: Box, old: list[Expression], scale: Expression) -> Integrand:
+    """Over a new box, of which the old variables are formulas. The old box becomes part of the region."""
+    earlier, name = integrand.box, f"_ergode_box_{len(integrand.parameters.values)}"
+    moved = functools.partial(graph.substitute, values=dict(zip(earlier.names, old, strict=True)))
+    within = all_of(
+        (x > element(f"{name}[]", 2 * axis)) & (x < element(f"{name}[]", 2 * axis + 1))
+        for axis, x in enumerate(old)
+    )
     values = [each + scale if integrand.log else each * scale for each in moved(integrand.components)]
     return replace(
-        integrand.with_components(values).with_array(name, rows),
-        box=Box(box.names, np.full(axes, -np.inf), np.full(axes, np.inf)),
+        integrand.with_components(values).with_array(name, np.column_stack([earlier.lows, earlier.highs])),
+        box=box,
         region=Term("`where`", cast(within & moved([integrand.inside])[0])),
     )

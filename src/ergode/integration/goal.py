@@ -1,5 +1,6 @@
 """When to stop: a tolerance on the standard error, and a budget."""
 
+import math
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ class Goal:
     near_zero: float = 0.0
     # What the budget counts, which is also the name of its keyword.
     unit: str = "evaluations"
+    # The logarithm of an error that is too small to matter, beside the other parts of a sum.
+    harmless: float = -np.inf
 
     @classmethod
     def of(cls, atol: Any, rtol: Any, given_budget: Any, default: "Goal", fewest: int) -> "Goal":
@@ -41,7 +44,13 @@ class Goal:
 
     def allowed(self, value: np.ndarray, size: np.ndarray) -> np.ndarray:
         """The largest standard error that will do, for a value whose terms have the mean magnitude `size`."""
-        return np.maximum(self.atol, self.rtol * np.maximum(abs(value), self.near_zero * size))
+        least = max(self.atol, math.exp(self.harmless))
+        return np.maximum(least, self.rtol * np.maximum(abs(value), self.near_zero * size))
+
+    def allowed_in_logarithm(self, value: np.ndarray) -> np.ndarray:
+        """The same for a logarithm, whose error is the relative error of the integral."""
+        with np.errstate(all="ignore"):
+            return np.fmax(max(self.atol, self.rtol), np.exp(self.harmless - value))
 
     def met_by(self, error: np.ndarray) -> str:
         """The name of the tolerance that an error within the goal has met."""

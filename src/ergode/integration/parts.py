@@ -10,7 +10,7 @@ from ergode.engine.expression import Expression, cast, element, symbol
 from ergode.engine.functions import all_of, log1p, total
 from ergode.engine.runner import Runner
 from ergode.formulas.scope import Term
-from ergode.integration import peaks, spikes
+from ergode.integration import frames, peaks, spikes
 from ergode.integration.goal import Goal, shortfall
 from ergode.integration.integrand import Box, Integrand
 from ergode.integration.maps import CONTROLS
@@ -25,6 +25,9 @@ Part = Callable[[Goal, int], Estimate]
 _FEWEST_EVALUATIONS_A_PART = 2**15
 # A map that covers k peaks also covers k^axes places between them, which matters only on more axes than this.
 _FEW_AXES = 3
+# The logarithm of the share of one part's error that is harmless in another. It is small, since a part that
+# has not yet found its weight looks far lighter than it is.
+_HARMLESS = -7.0
 _SHARE_WORTH_A_WARNING = 0.01
 # As the inverse hyperbolic sine of the distance in widths.
 _FARTHEST_TAIL = 25
@@ -43,8 +46,8 @@ def integrate(integrand: Integrand, goal: Goal, method: str, seed: int, runner: 
         return _over_peaks(integrand, peaks.find(integrand), method, runner, goal, seed)
     parts: list[Part] = []
     for layer in layers:
-        if 0 < len(layer.peaks) <= peaks.MOST_PEAKS:
-            parts += _part_for_each(layer.integrand, layer.peaks, runner)
+        if layer.is_listed:
+            parts += _parts_around(layer.integrand, layer.peaks, runner)
         else:
             found = layer.peaks or peaks.find(layer.integrand)
             parts.append(functools.partial(_over_peaks, layer.integrand, found, method, runner))
@@ -57,9 +60,9 @@ def _over_peaks(
     """With one map if that covers the peaks, and otherwise by parts."""
     box = integrand.box
     narrow = [peak for peak in found if peaks.is_narrow(box, peak)]
-    may_split = narrow and len(found) <= min(peaks.MOST_PEAKS, goal.budget / _FEWEST_EVALUATIONS_A_PART)
+    may_split = narrow and len(found) <= min(peaks.FEW_PEAKS, goal.budget / _FEWEST_EVALUATIONS_A_PART)
     if may_split and (len(box) > _FEW_AXES or not goal.has_tolerance):
-        return _by_parts(integrand, _part_for_each(integrand, found, runner), goal, seed, 0)
+        return _by_parts(integrand, _parts_around(integrand, found, runner), goal, seed, 0)
     first = replace(goal, budget=goal.budget * 3 // 4) if may_split else goal
     whole = Integration(integrand, first, method, seed, runner, keep=False)
     estimate = whole.solve()
@@ -67,14 +70,18 @@ def _over_peaks(
         hits = peaks.chance(whole.map, box, peak) * whole.run.count
         share = np.exp(peak.log_mass - found[0].log_mass)
         if hits < FEWEST_HITS and may_split and share > 0.1 * whole.run.tally.merit:
-            parts = _part_for_each(integrand, found, runner)
+            parts = _parts_around(integrand, found, runner)
             return _by_parts(integrand, parts, goal, seed, estimate.evaluations)
         if hits < 1 and share > _SHARE_WORTH_A_WARNING and estimate.converged:
+            has_room = goal.budget - estimate.evaluations >= _FEWEST_EVALUATIONS_A_PART
+            if has_room and len(found := peaks.find(integrand, peaks.MOST_PEAKS)) <= peaks.MOST_PEAKS:
+                parts = [functools.partial(_all_at_once, integrand, found, runner)]
+                return _by_parts(integrand, parts, goal, seed, estimate.evaluations)
             return _in_doubt(estimate, _TOO_MANY.format(place=box.show(peak.centre)))
     return estimate
 
 
-def _part_for_each(integrand: Integrand, found: list[Peak], runner: Runner) -> list[Part]:
+def _parts_around(integrand: Integrand, found: list[Peak], runner: Runner) -> list[Part]:
     def solve(peak: Peak, goal: Goal, seed: int) -> Estimate:
         part = _nearest(integrand, peak, found) if found[1:] else integrand
         estimate = Integration(
@@ -82,7 +89,19 @@ def _part_for_each(integrand: Integrand, found: list[Peak], runner: Runner) -> l
         ).solve()
         return replace(estimate, details={**estimate.details, "peaks": 1})
 
+    if len(found) > peaks.FEW_PEAKS:
+        return [functools.partial(_all_at_once, integrand, found, runner)]
     return [functools.partial(solve, peak) for peak in found]
+
+
+def _all_at_once(integrand: Integrand, found: list[Peak], runner: Runner, goal: Goal, seed: int) -> Estimate:
+    """In order of mass, so that the map of the axis that picks a peak can follow their weights."""
+    stack = frames.stacked(integrand, sorted(found, key=lambda peak: -peak.log_mass))
+    axes = len(stack.box)
+    controls = _around(stack.box, Peak(np.zeros(axes), np.ones(axes), 0.0, peaks.NORMAL_POWER))
+    controls[0] = CONTROLS
+    estimate = Integration(stack, goal, "auto", seed, runner, keep=False, turns=0, controls=controls).solve()
+    return replace(estimate, details={**estimate.details, "peaks": len(found)})
 
 
 def _in_doubt(estimate: Estimate, reason: str, stopped: str = "doubt") -> Estimate:
@@ -136,11 +155,15 @@ def _by_parts(integrand: Integrand, parts: list[Part], goal: Goal, seed: int, sp
     generator, rounds = np.random.default_rng(seed), []
     asked = goal if integrand.log else replace(goal, atol=goal.atol / len(parts) ** 0.5)
     while True:
-        found = []
+        found, harmless = [], goal.harmless
         for index, part in enumerate(parts):
-            share = replace(asked, budget=(goal.budget - spent) // (len(parts) - index))
+            share = replace(asked, budget=(goal.budget - spent) // (len(parts) - index), harmless=harmless)
             found.append(part(share, int(generator.integers(2**63))))
             spent += found[-1].evaluations
+            if found[-1].converged:
+                with np.errstate(divide="ignore"):
+                    error = np.log(found[-1].stderr) + (found[-1].value if integrand.log else 0)
+                harmless = max(harmless, np.min(error) + _HARMLESS)
         estimate, missed = _summed(found, integrand, goal)
         rounds.append((spent, estimate.value, estimate.stderr))
         estimate = replace(estimate, evaluations=spent, seed=seed, rounds=rounds)
@@ -157,11 +180,12 @@ def _summed(parts: list[Estimate], integrand: Integrand, goal: Goal) -> tuple[Es
     values, errors, biases = (
         np.array([np.ravel(getattr(part, name)) for part in parts]) for name in ("value", "stderr", "bias")
     )
-    value, shares = values.sum(axis=0), np.ones_like(values)
-    allowed = goal.allowed(value, abs(values).sum(axis=0))
     if integrand.log:
-        value, allowed = np.logaddexp.reduce(values), np.full_like(value, max(goal.atol, goal.rtol))
-        shares = np.exp(values - value)
+        value = np.logaddexp.reduce(values)
+        allowed, shares = goal.allowed_in_logarithm(value), np.exp(values - value)
+    else:
+        value, shares = values.sum(axis=0), np.ones_like(values)
+        allowed = goal.allowed(value, abs(values).sum(axis=0))
     # A component that lives on one peak is 0 all over the others.
     empty = (values == (-np.inf if integrand.log else 0)) & np.isinf(errors) & np.isfinite(errors).any(axis=0)
     errors = np.where(empty, 0.0, errors) * np.where(empty, 1.0, shares)

@@ -12,8 +12,9 @@ import numpy as np
 from ergode.integration.integrand import Box, Integrand
 from ergode.integration.maps import CONTROLS, Map
 
-MOST_PEAKS = 24
-_CLIMBERS, _FEW_CLIMBERS, _MOST_CLIMBS, _MOST_MOVES = 48, 4, 4, 40
+# Up to the first number, each peak can have a map of its own.
+FEW_PEAKS, MOST_PEAKS = 24, 1000
+_CLIMBERS, _FEW_CLIMBERS, _FEW_CLIMBS, _MOST_MOVES = 48, 4, 4, 40
 _FRACTIONS = np.linspace(0, 1, 10)[1:-1, None, None]
 _STRIDES = np.array([4, 1, 1 / 2, 1 / 4, 1 / 16, 1 / 64])[:, None, None]
 _RUNGS, _TAIL_RUNGS = 2.0 ** np.arange(-44, 5), 4
@@ -23,9 +24,11 @@ _VALLEY, _MILD, _NEGLIGIBLE = 1.0, 4.0, 16.0
 _FARTHEST_DECADE = 4
 # Even points find a peak that fills this share of the box.
 _BROAD = 1e-3
+# They find one that fills this share too, but a map of its own is quicker.
+WORTH_A_LAYER = 5e-3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Peak:
     """`widths` are its standard deviations along the axes, and `height` is a logarithm.
 
@@ -59,15 +62,18 @@ def summit(integrand: Integrand) -> float:
     """The greatest height that a few climbers reach."""
     starts = _starts(integrand, np.random.default_rng(0))
     return float(
-        _climbed(integrand, starts[np.argsort(-_heights(integrand, starts))[:_FEW_CLIMBERS]])[1].max()
+        climbed(integrand, starts[np.argsort(-heights_at(integrand, starts))[:_FEW_CLIMBERS]])[1].max()
     )
 
 
-def find(integrand: Integrand, lone: bool = False) -> list[Peak]:
-    """The peaks that matter, heaviest first. If no valley parts the integrand, none, unless `lone`."""
+def find(integrand: Integrand, most: int = FEW_PEAKS, lone: bool = False) -> list[Peak]:
+    """The peaks that matter, heaviest first. If no valley parts the integrand, none, unless `lone`.
+
+    The search ends once it has over `most`.
+    """
     generator = np.random.default_rng(0)
     starts = _starts(integrand, generator)
-    heights = _heights(integrand, starts)
+    heights = heights_at(integrand, starts)
     starts, heights = starts[heights > -np.inf], heights[heights > -np.inf]
     is_bounded = not integrand.box.open_ends.any()
     if len(starts) < 2 or (is_bounded and not lone and np.ptp(np.sort(heights)[len(heights) // 2 :]) < _MILD):
@@ -76,19 +82,25 @@ def find(integrand: Integrand, lone: bool = False) -> list[Peak]:
     parted = _are_parted(integrand, starts, heights, starts[best], heights[best])
     if not parted.any():
         highest = starts[np.argsort(-heights)[:_FEW_CLIMBERS]]
-        return _joined(integrand, [], *_climbed(integrand, highest)) if lone else []
+        return joined(integrand, [], *climbed(integrand, highest)) if lone else []
     # Those beyond a valley go first, but the others may lead elsewhere too.
     order = np.argsort(generator.random(len(starts)) * np.where(parted, 1, 4))
     queue, peaks = starts[np.append(best, order)], list[Peak]()
-    for first in range(0, min(len(queue), _MOST_CLIMBS * _CLIMBERS), _CLIMBERS):
+    for first in range(0, min(len(queue), _FEW_CLIMBS * _CLIMBERS), _CLIMBERS):
         known = len(peaks)
-        peaks = _joined(integrand, peaks, *_climbed(integrand, queue[first : first + _CLIMBERS]))
-        if len(peaks) == known or len(peaks) > MOST_PEAKS:
+        peaks = joined(integrand, peaks, *climbed(integrand, queue[first : first + _CLIMBERS]))
+        if len(peaks) == known or len(peaks) > most:
             break
+    # The more peaks there are, the more climbers it takes to be sure of the last.
+    fruitless = 0
+    while FEW_PEAKS < (known := len(peaks)) <= most and fruitless < 2:
+        starts = _starts(integrand, generator, 8 * known)
+        peaks = joined(integrand, peaks, *climbed(integrand, starts[heights_at(integrand, starts) > -np.inf]))
+        fruitless = 0 if len(peaks) > known else fruitless + 1
     return peaks
 
 
-def _heights(integrand: Integrand, points: np.ndarray) -> np.ndarray:
+def heights_at(integrand: Integrand, points: np.ndarray) -> np.ndarray:
     """The logarithm of the magnitude: -inf outside the box, and wherever it is no finite number."""
     box, flat = integrand.box, points.reshape(-1, points.shape[-1])
     inside = ((flat > box.lows) & (flat < box.highs)).all(axis=1)
@@ -98,10 +110,10 @@ def _heights(integrand: Integrand, points: np.ndarray) -> np.ndarray:
     return np.where(heights < np.inf, heights, -np.inf).reshape(points.shape[:-1])
 
 
-def _starts(integrand: Integrand, generator: np.random.Generator) -> np.ndarray:
+def _starts(integrand: Integrand, generator: np.random.Generator, count: int = 0) -> np.ndarray:
     """Even over finite axes. Along infinite ones, they are on every scale up to the farthest."""
     box = integrand.box
-    count = max(int(1024 * integrand.effort**0.5 / len(box)), 96)
+    count = count or max(int(1024 * integrand.effort**0.5 / len(box)), 96)
     shares = generator.random((count, len(box)))
     if not box.open_ends.any():
         return box.lows + box.lengths * shares
@@ -110,7 +122,7 @@ def _starts(integrand: Integrand, generator: np.random.Generator) -> np.ndarray:
     return box.origins + box.lengths * offsets
 
 
-def _scales(box: Box, points: np.ndarray) -> np.ndarray:
+def scales_at(box: Box, points: np.ndarray) -> np.ndarray:
     return np.where(box.open_ends > 0, 1 + abs(points - box.origins), box.lengths)
 
 
@@ -118,22 +130,24 @@ def _are_parted(
     integrand: Integrand, points: np.ndarray, heights: np.ndarray, other: np.ndarray, height: float
 ) -> np.ndarray:
     """Whether a valley lies on the straight way from each point to the other."""
-    between = _heights(integrand, points + _FRACTIONS * (other - points))
+    between = heights_at(integrand, points + _FRACTIONS * (other - points))
     way = np.vstack([heights, between, np.full(len(points), height)])
     rims = np.minimum(np.maximum.accumulate(way), np.maximum.accumulate(way[::-1])[::-1])
     return np.count_nonzero(way < rims - _VALLEY - 1e-9 * abs(rims), axis=0) > 0
 
 
-def _climbed(integrand: Integrand, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def climbed(
+    integrand: Integrand, starts: np.ndarray, reaches: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Where climbers come to rest, and how high. Each move is Newton's on every axis, with a line search."""
-    box, points, heights = integrand.box, starts.copy(), _heights(integrand, starts)
-    reaches, earlier = _scales(box, points) / 50, np.array([points, points])
-    stalls, axes = np.zeros(len(points), int), np.eye(len(box))
+    box, points, heights = integrand.box, starts.copy(), heights_at(integrand, starts)
+    reaches = scales_at(box, points) / 50 if reaches is None else reaches
+    earlier, stalls, axes = np.array([points, points]), np.zeros(len(points), int), np.eye(len(box))
     for _ in range(_MOST_MOVES):
         if not len(active := np.flatnonzero(stalls < 3)):
             break
         here, height, reach = points[active], heights[active], reaches[active]
-        up, down = (_heights(integrand, here[:, None] + side * reach[:, None] * axes) for side in (1, -1))
+        up, down = (heights_at(integrand, here[:, None] + side * reach[:, None] * axes) for side in (1, -1))
         with np.errstate(all="ignore"):
             bend = 2 * height[:, None] - up - down
             uphill = np.sign(np.nan_to_num(up - down))
@@ -144,7 +158,7 @@ def _climbed(integrand: Integrand, starts: np.ndarray) -> tuple[np.ndarray, np.n
         # Carrying on from two moves back cuts across the zigzag along a diagonal ridge.
         trials = here + np.concatenate([_STRIDES * move, _STRIDES[:3] * (here - earlier[0, active])])
         trials = np.clip(trials, box.buffers["least"], box.buffers["greatest"])
-        found = _heights(integrand, trials)
+        found = heights_at(integrand, trials)
         gain = np.maximum(found.max(axis=0) - height, 0)
         earlier[:, active] = earlier[1, active], here
         points[active] = np.where(gain[:, None] > 0, trials[found.argmax(axis=0), range(len(active))], here)
@@ -153,9 +167,12 @@ def _climbed(integrand: Integrand, starts: np.ndarray) -> tuple[np.ndarray, np.n
     return points, heights
 
 
-def _joined(integrand: Integrand, known: list[Peak], points: np.ndarray, heights: np.ndarray) -> list[Peak]:
+def joined(integrand: Integrand, known: list[Peak], points: np.ndarray, heights: np.ndarray) -> list[Peak]:
     """The known peaks, and one more for each group of resting places that valleys part from the rest."""
     peaks, done = list(known), 0
+    for peak in known:  # This spares most of the search for valleys.
+        apart = (abs(points - peak.centre) > peak.widths / 2).any(axis=1)
+        points, heights = points[apart], heights[apart]
     while len(points):
         if done < len(known):
             centre, height = known[done].centre, known[done].height
@@ -171,9 +188,9 @@ def _joined(integrand: Integrand, known: list[Peak], points: np.ndarray, heights
 
 def _measured(integrand: Integrand, centre: np.ndarray, height: float) -> Peak | None:
     """The peak here, from how far its sides hold up. None for a plateau, a slope or a singular point."""
-    distances = _RUNGS[:, None] * _scales(integrand.box, centre)
+    distances = _RUNGS[:, None] * scales_at(integrand.box, centre)
     steps = distances[..., None] * np.eye(len(centre))
-    drops = height - _heights(integrand, centre + np.array([steps, -steps]))
+    drops = height - heights_at(integrand, centre + np.array([steps, -steps]))
     fallen = np.logical_or.accumulate(drops > 0.5, axis=1)
     edge = fallen.argmax(axis=1)
     drop = np.take_along_axis(drops, edge[:, None], axis=1)[:, 0]

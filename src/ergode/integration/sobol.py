@@ -43,6 +43,14 @@ def scrambled(dimensions: int, generator: np.random.Generator) -> np.ndarray:
     return np.bitwise_xor.reduce(present * flips[:, :, None], axis=1)
 
 
+def points(dimensions: int, bits: int, generator: np.random.Generator) -> np.ndarray:
+    """The first 2**bits, as (point, axis), for use outside a kernel."""
+    words = random_words(generator, 1, dimensions)
+    for direction in scrambled(dimensions, generator).T[:bits]:
+        words = np.concatenate([words, words ^ direction])
+    return words * 2.0**-64
+
+
 def halvings(dimensions: int, bits: int) -> np.ndarray:
     """Directions whose first 2**bits points are the corners of a grid, made by halving each axis in turn."""
     result, bit = np.zeros((dimensions, BITS), np.uint64), np.arange(bits)

@@ -143,9 +143,8 @@ class Integration:
         self._suspected = bool(tally.tail.max() > (_LIGHT_TAIL if self._suspected else _SUSPECT_TAIL))
         value, error, _ = self._reading(tally)
         self._rounds.append((self._sampler.spent, value, error))
-        allowed = self._goal.allowed(value, tally.size)
-        if self._integrand.log:  # The error of a logarithm is the relative error of the integral.
-            allowed = np.full_like(value, max(self._goal.atol, self._goal.rtol))
+        goal = self._goal
+        allowed = goal.allowed_in_logarithm(value) if self._integrand.log else goal.allowed(value, tally.size)
         self._shortfall = shortfall(error, allowed)
         # More points cannot shrink the part of the integral that floating point does not reach.
         self._is_stuck = self._shortfall > 1 and self._unresolved > 4 * tally.merit

@@ -13,19 +13,19 @@ import numpy as np
 from ergode.engine import graph
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast, element, rebuild, symbol, where
 from ergode.engine.functions import all_of, expm1, log, log1p, maximum, minimum, pick, total
-from ergode.integration import peaks
+from ergode.integration import needles, peaks
 from ergode.integration.integrand import Integrand
 from ergode.integration.peaks import Peak
 
-_FEW_SPIKES, _MANY_SPIKES = 4, 64
+_FEW_SPIKES, _MANY_SPIKES, _HINTS = 4, 64, 16
 _PROBES, _FINE_PROBES, _FAR_PROBES, _FAR = 512, 2**15, 16, 1e12
 # A part of the formula is looked into if fewer probes than this carry its weight.
 _FEW_PROBES = 12
 # It is in plain view if it makes most of the integrand at this share of some probes.
 _VISIBLE, _PROBES_FOR_SLOPES = 0.1, 64
-# Even points do find a spike that fills this share of the box, but a map of its own is quicker.
-_WORTH_A_LAYER = 5e-3
 _FADING = frozenset({"exp", "exp2", "erfc", "power", "divide"})
+# What these make cannot be read from the formula.
+_OBSCURE = frozenset({"call", "captured", "tanh", "erf"})
 _FACTORS = frozenset({"multiply", "divide", "negative", "cast", "and"})
 # Of the range of a condition's margin, the share that climbers resolve.
 _FINEST_MARGIN = 1e-14
@@ -41,48 +41,62 @@ class _Bump:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A spike and its peaks. The last layer is what remains, and has none."""
+    """Spikes and their peaks. The last layer is what remains, and has none."""
 
     integrand: Integrand
     peaks: list[Peak]
+    # Whether the search found them all.
+    is_listed: bool
 
 
 def layers(integrand: Integrand) -> list[Layer]:
     """Integrands that add up to this one and share a kernel, or none if it has no narrow spike."""
     rest, levels = integrand, [integrand.components]
-    found: list[tuple[list[Peak], np.ndarray]] = []
-    for bump in _bundled(sorted(_bumps(integrand), key=lambda bump: np.log(bump.peaks[0].widths).sum())):
-        lowered = rest.with_components(graph.rewrite(rest.components, bump.flats.get))
-        if (raised := _stands_out(rest, lowered, bump.peaks)).any():
+    found: list[tuple[list[Peak], bool, np.ndarray]] = []
+
+    def peel(lowered: Integrand, own: list[Peak], is_listed: bool = True) -> None:
+        nonlocal rest
+        if own and (raised := _stands_out(rest, lowered, own)).any():
             # Cutting off, and not subtracting, keeps every layer as integrable as the whole.
             levels.append(tuple(map(functools.partial(_cut, integrand.log), levels[-1], lowered.components)))
-            rest, found = lowered, [*found, (bump.peaks, ~raised)]
+            rest = lowered
+            found.append((own, is_listed, ~raised))
+
+    bumps, hints = _bumps(integrand)
+    for bump in _bundled(sorted(bumps, key=lambda bump: np.log(bump.peaks[0].widths).sum())):
+        lowered = rest.with_components(graph.rewrite(rest.components, bump.flats.get))
+        peel(lowered, bump.peaks, all(len(each.peaks) <= peaks.MOST_PEAKS for each in bumps))
+    if hints or _is_obscure(rest):
+        peel(*needles.cut_out(rest, hints))
     if not found:
         return []
     levels.append((cast(-np.inf if integrand.log else 0.0),) * len(levels[0]))
     name = "_ergode_layer"
     index = element(f"{name}[]", 0)
-    layered = integrand.with_components(
+    layered = rest.with_components(
         _less(integrand.log, pick(index, each[:-1]), pick(index, each[1:]))
         for each in zip(*levels, strict=True)
     )
-    found += [] if rest.vanishes.all() else [([], rest.vanishes)]
+    found += [] if rest.vanishes.all() else [([], False, rest.vanishes)]
     return [
-        Layer(replace(layered.with_array(name, [at]), blank=blank), own)
-        for at, (own, blank) in enumerate(found)
+        Layer(replace(layered.with_array(name, [at]), blank=blank), own, is_listed)
+        for at, (own, is_listed, blank) in enumerate(found)
     ]
 
 
 def _bundled(bumps: list[_Bump]) -> list[_Bump]:
-    """Each layer holds a copy of the formula, so many bumps share a few."""
-    bundles = bumps[:1]
-    for bump in bumps[1:]:
-        last = bundles[-1]
-        if len(bumps) > _MANY_SPIKES and len(last.peaks) + len(bump.peaks) <= peaks.MOST_PEAKS:
-            bundles[-1] = _Bump(last.flats | bump.flats, last.peaks + bump.peaks)
-        else:
-            bundles.append(bump)
-    return bundles
+    """Each layer holds a copy of the formula, so many bumps share one."""
+    if len(bumps) <= peaks.FEW_PEAKS:
+        return bumps
+    flats = {node: flat for bump in bumps for node, flat in bump.flats.items()}
+    return [_Bump(flats, [peak for bump in bumps for peak in bump.peaks])]
+
+
+def _is_obscure(integrand: Integrand) -> bool:
+    return any(
+        each.operation in _OBSCURE or (each.operation == "element" and not each.arguments[0].is_constant)
+        for each in graph.walk(integrand.components)
+    )
 
 
 def _cut(on_log_scale: bool, value: Expression, level: Expression) -> Expression:
@@ -148,25 +162,28 @@ def _terms(roots: tuple[Expression, ...]) -> list[Expression]:
     return below
 
 
-def _bumps(integrand: Integrand) -> Iterator[_Bump]:
+def _bumps(integrand: Integrand) -> tuple[list[_Bump], list[Peak]]:
+    """Those that can be peeled off, or the peaks of a few of a likelihood's terms, which multiply."""
     suspects = _suspects(integrand, _terms(integrand.components))
     if not suspects and _is_hidden(integrand):
         suspects = _suspects(integrand, list(integrand.components))
     if not suspects:
-        return
+        return [], []
     guides = {
         node: _margin(each) if each.kind is BOOL else _log_size(each) for node, each in suspects.items()
     }
     rare = dict(_rare(integrand, suspects, guides, _PROBES))
-    if len(rare) > _MANY_SPIKES:
-        if integrand.log:  # They are a likelihood's terms, whose peaks multiply.
-            return
+    is_likelihood = len(rare) > _MANY_SPIKES and integrand.log and _sums_logarithms(integrand)
+    if is_likelihood:
+        rare = dict(list(rare.items())[:: len(rare) // _HINTS])
+    if is_likelihood or len(rare) > _MANY_SPIKES:
         # Only those that the integration's own points would miss are worth a search.
         rare = dict(_rare(integrand, suspects, {n: guides[n] for n in rare}, _FINE_PROBES))
     flats = {
         node: cast(bool((heights > 0).sum() > (heights < 0).sum()) if node.kind is BOOL else 0.0)
         for node, heights in rare.items()
     }
+    bumps = []
     # Many such parts are likely the terms of a mixture's likelihood, which overlap and make poor layers.
     for node in _without_slopes(integrand, flats) if len(flats) > _FEW_SPIKES else flats:
         if suspects[node].kind is BOOL:
@@ -175,8 +192,13 @@ def _bumps(integrand: Integrand) -> Iterator[_Bump]:
             )
         else:
             found = _peaks_of(integrand, guides[node])
-        if any(peaks.is_narrow(integrand.box, peak, _WORTH_A_LAYER) for peak in found):
-            yield _Bump({node: flats[node]}, found)
+        if any(peaks.is_narrow(integrand.box, peak, peaks.WORTH_A_LAYER) for peak in found):
+            bumps.append(_Bump({node: flats[node]}, found))
+    return ([], [bump.peaks[0] for bump in bumps]) if is_likelihood else (bumps, [])
+
+
+def _sums_logarithms(integrand: Integrand) -> bool:
+    return sum(each.operation in ("log", "log1p") for each in graph.walk(integrand.components)) > _HINTS
 
 
 def _rare(
@@ -298,4 +320,4 @@ def _guided(integrand: Integrand, guide: Expression) -> Integrand:
 
 
 def _peaks_of(integrand: Integrand, guide: Expression) -> list[Peak]:
-    return peaks.find(_guided(integrand, guide), lone=True)
+    return peaks.find(_guided(integrand, guide), peaks.MOST_PEAKS, lone=True)
