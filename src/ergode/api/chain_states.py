@@ -55,6 +55,8 @@ def positions_of(states: pd.Index, labels: Any, name: str) -> np.ndarray:
         labels = labels.item()
     if is_label(states, labels) and isinstance(place := states.get_loc(labels), int | np.integer):
         return np.array([place])
+    if isinstance(labels, list) and 0 < len(labels) < 20 and all(is_label(states, each) for each in labels):
+        return np.concatenate([positions_of(states, each, name) for each in labels])  # Spares an index.
     wanted = as_index([labels] if isinstance(labels, str) or not np.iterable(labels) else labels)
     places = states.get_indexer(wanted)
     if (places < 0).any():

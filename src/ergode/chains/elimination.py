@@ -5,10 +5,10 @@ from scipy import sparse
 
 from ergode.chains import fronts
 from ergode.chains.matrices import Matrix, as_dense, as_sparse, exit_rates, row_numbers, usual_reach
-from ergode.chains.ordering import Plan, band_plan, block_of_each, sparse_plan
+from ergode.chains.ordering import Plan, band_plan, dense_plan, sparse_plan
 
 _ALWAYS_DENSE = 400
-_NARROW = 32
+_NARROW, _FEW_STATES = 32, 5000  # Up to so many states, a band twice as wide still beats a dissection.
 _WORK_BETWEEN_INTERRUPTS = 5e9
 _OUT_OF_RANGE = (
     "Parts of this chain are left so rarely (under once in 1e280 moves) that floating point cannot hold "
@@ -20,13 +20,12 @@ def plan_for(rates: Matrix) -> Plan | None:
     """How to eliminate these states, or None if that would not fit in memory."""
     size = rates.shape[0]
     if size <= _ALWAYS_DENSE or (not sparse.issparse(rates) and (rates[::7] > 0).mean() > 0.02):
-        return band_plan(size, size)
-    rates = as_sparse(rates)
-    if (
-        usual_reach(rates) <= _NARROW
-        and (reach := abs(rates.indices - row_numbers(rates)).max(initial=0)) <= _NARROW
-    ):
-        return band_plan(size, int(reach))
+        return dense_plan(size)
+    rates, narrow = as_sparse(rates), _NARROW * (1 + (size <= _FEW_STATES))
+    if usual_reach(rates) <= narrow:
+        reach = int(abs(rates.indices - row_numbers(rates)).max(initial=0))
+        if reach <= narrow:
+            return band_plan(size, reach)
     return sparse_plan(rates)
 
 
@@ -50,32 +49,27 @@ class Factors:
     """Triangular factors of A = diag(exit rates + leak) - rates. One plan serves any leak."""
 
     def __init__(self, rates: Matrix, leak: np.ndarray, plan: Plan) -> None:
-        self._order = plan.order
-        offsets = np.append(0, np.cumsum(plan.areas))
-        self._layout = (plan.first, plan.spans, plan.members, offsets, block_of_each(plan.first))
-        self._onward, self._inward = np.zeros((2, offsets[-1]))
+        self._order, self._layout, (tallest, self._widest) = plan.order, plan.layout, plan.largest_block
+        self._onward, self._inward = (np.empty if plan.is_dense else np.zeros)((2, plan.area))
         self._pivots = np.empty(len(leak))
-        self._widest = int(np.diff(plan.spans).max())
         self._assemble(rates, plan)
         state = (self._onward, self._inward, leak[plan.order], self._pivots)
-        scratch = np.empty(self._widest, np.int64), np.empty(self._widest * np.diff(plan.first).max())
-        batches = np.cumsum(plan.work) // _WORK_BETWEEN_INTERRUPTS
+        scratch = np.empty(self._widest, np.int64), np.empty(self._widest * tallest)
         start = 0
-        for stop in [*np.flatnonzero(np.diff(batches)) + 1, len(batches)]:
+        while start < len(plan.progress):
+            stop = int(plan.progress.searchsorted(plan.progress[start] + _WORK_BETWEEN_INTERRUPTS))
             fronts.eliminate(start, stop, self._layout, *state, *scratch, fronts.blas_arguments())
             start = stop
 
     def _assemble(self, rates: Matrix, plan: Plan) -> None:
-        size = len(plan.order)
-        unordered = np.array_equal(plan.order, np.arange(size))
-        if unordered and np.array_equal(np.diff(plan.spans), size - plan.first[:-1]):
+        if plan.is_dense:
             rates, offsets = as_dense(rates), self._layout[3]
             for low, high, start, stop in zip(plan.first, plan.first[1:], offsets, offsets[1:], strict=False):
                 self._onward[start:stop].reshape(high - low, -1)[:] = rates[low:high, low:]
                 self._inward[start:stop].reshape(high - low, -1)[:] = rates[low:, low:high].T
         else:
             rates, rank = as_sparse(rates), np.empty_like(plan.order)
-            rank[plan.order] = np.arange(size)
+            rank[plan.order] = np.arange(len(rank))
             matrix = (rates.indptr.astype(np.int64), rates.indices.astype(np.int32, copy=False), rates.data)
             fronts.assemble(matrix, rank, self._layout, self._onward, self._inward)
 
@@ -100,7 +94,7 @@ class Factors:
         size = len(self._order)
         values, exponents = np.empty(size), np.empty(size, np.int64)
         fronts.balance(self._layout, self._inward, self._pivots, values, exponents, np.empty(self._widest))
-        law = np.ldexp(values, (exponents - exponents[values > 0].max()).clip(-2000, 0).astype(np.int32))
+        law = np.ldexp(values, np.maximum(exponents - exponents[values > 0].max(), -2000).astype(np.int32))
         return self._in_given_order(law / law.sum())
 
     @property

@@ -17,7 +17,15 @@ from scipy.linalg import blas
 from ergode.chains.elimination import plan_for
 from ergode.chains.krylov import krylov_laws
 from ergode.chains.linear import long_run_law
-from ergode.chains.matrices import Matrix, as_dense, entries, off_diagonal, plus_diagonal, row_sums
+from ergode.chains.matrices import (
+    Matrix,
+    as_dense,
+    entries,
+    multiplier,
+    off_diagonal,
+    plus_diagonal,
+    row_sums,
+)
 from ergode.chains.ordering import Plan
 from ergode.engine.interrupts import interruptibly
 
@@ -47,11 +55,10 @@ def evolve_discrete(
     damped, stride = _damped(matrix) if steps[-1] > 1000 * len(steps) else (None, 1)
     plan = None if damped is None else _krylov_plan(damped, len(steps), min(stepping, squaring))
     if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
-        if steps[-1] < 4 * len(steps):
-            laws = _all_powers(start, as_dense(matrix), int(steps[-1]) + 1)[steps.astype(int)]
-        else:
-            laws = _apply_powers(np.tile(start, (len(steps), 1)), as_dense(matrix), steps)
         errors.append(_squaring_error(size, steps[-1]))
+        if steps[-1] < 4 * len(steps):
+            return _all_powers(start, as_dense(matrix), int(steps[-1]) + 1, observe)[steps.astype(int)]
+        laws = _apply_powers(np.tile(start, (len(steps), 1)), as_dense(matrix), steps)
         return laws if observe is None else laws @ observe
 
     def leap(law: np.ndarray, waits: np.ndarray, plan: Plan) -> Iterator[np.ndarray]:
@@ -82,12 +89,13 @@ def evolve_continuous(
     squaring = _squaring_cost(size, 2**_TAYLOR_TERMS * (1 + jumps[-1]), len(times) // (16 if is_even else 1))
     plan = _krylov_plan(rates, len(times), min(stepping, squaring))
     if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
+        errors.append(_squaring_error(size, jumps[-1]))
         if is_even:
             first = _squared_laws(as_dense(matrix), start, jumps[:1])[0] if times[0] else start
-            laws = _all_powers(first, transition_matrix(rates, np.ptp(times) / (len(times) - 1)), len(times))
-        else:
-            laws = _squared_laws(as_dense(matrix), start, jumps)
-        errors.append(_squaring_error(size, jumps[-1]))
+            return _all_powers(
+                first, transition_matrix(rates, np.ptp(times) / (len(times) - 1)), len(times), observe
+            )
+        laws = _squared_laws(as_dense(matrix), start, jumps)
         return laws if observe is None else laws @ observe
     leap = functools.partial(_leaps, matrix, errors, False)
     return _collect(_stepped_laws(matrix, start, jumps, True, plan, leap, errors), len(times), size, observe)
@@ -129,7 +137,7 @@ def _krylov_plan(rates: Matrix, count: int, otherwise: float) -> Plan | None:
     plan = plan_for(rates)
     if plan is None:
         return None
-    cost = 2 * plan.work.sum() * _PER_FLOP + 100 * (2 * plan.areas.sum() + 50 * size) * _PER_ENTRY
+    cost = 2 * plan.work * _PER_FLOP + 100 * (2 * plan.area + 50 * size) * _PER_ENTRY
     return plan if cost + count * (3 * _PER_CALL + 10 * size * _PER_ENTRY) < otherwise else None
 
 
@@ -144,7 +152,7 @@ def _leaps(
             errors.append(_ROUNDING * (leg + 16))
         return law
 
-    window = _PER_WINDOW + 60 * (2 * plan.areas.sum() + 120 * len(law)) * _PER_ENTRY
+    window = _PER_WINDOW + 60 * (2 * plan.area + 120 * len(law)) * _PER_ENTRY
     return krylov_laws(matrix, law, waits, plan, errors, discrete, step, window / _step_cost(matrix))
 
 
@@ -176,36 +184,42 @@ def _collect(laws: Iterable[np.ndarray], count: int, size: int, observe: np.ndar
     return result
 
 
-def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return interruptibly(lambda: left @ right, len(left) > _LONG_PRODUCT)
+def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Of two matrices, by SciPy's BLAS. Elimination uses that, and its threads would spin beside NumPy's."""
+    if len(left) > _LONG_PRODUCT and right.size > _LONG_PRODUCT**2:
+        return interruptibly(lambda: left @ right)  # Only NumPy's releases the GIL.
+    return blas.dgemm(1.0, right.T, left.T).T
 
 
 def squared(matrix: np.ndarray) -> np.ndarray:
     """The square of a stochastic matrix. Rounding in the row sums would double with each squaring."""
-    square = _product(matrix, matrix)
-    square /= square.sum(axis=1, keepdims=True)
+    square = product(matrix, matrix)
+    square *= (1 / row_sums(square))[:, None]
     return square
 
 
-def _all_powers(start: np.ndarray, matrix: np.ndarray, count: int) -> np.ndarray:
-    """The laws after 0, 1, 2, ... steps. Those known so far are moved on together."""
-    laws, known, stride = np.empty((count, len(start))), 1, 1
-    laws[0] = start
-    while known < count:
-        if known == 2 * stride and count > 8 * stride and count * 3e5 > stride * len(start) ** 3:
-            matrix, stride = squared(matrix), 2 * stride
-        more = min(stride, count - known)
-        np.matmul(laws[known - stride : known - stride + more], matrix, out=laws[known : known + more])
-        known += more
-    # Rounding in the sums of the matrix's rows adds up over the steps.
-    return laws * (start.sum() / (laws @ np.ones(len(start))))[:, None] if start.any() else laws
+def _all_powers(start: np.ndarray, matrix: np.ndarray, count: int, observe: np.ndarray | None) -> np.ndarray:
+    """The laws after 0, 1, 2, ... steps. While a squaring costs less, it halves the steps to be taken."""
+    size = len(start)
+    if count * (size**2 + 50_000) > 0.8 * size**3 + 500_000:
+        both = None if observe is None else np.hstack([observe, product(matrix, observe)])
+        pairs = _all_powers(start, squared(matrix), (count + 1) // 2, both)
+        pairs = np.hstack([pairs, product(pairs, matrix)]) if observe is None else pairs
+        return pairs.reshape(2 * len(pairs), -1)[:count]
+    laws, move = np.empty((count, size)), multiplier(matrix.T)
+    laws[0] = law = start
+    for step in range(1, count):
+        laws[step] = law = move(law)
+    if start.any():  # Rounding in the sums of the matrix's rows adds up over the steps.
+        laws *= (start.sum() / row_sums(laws))[:, None]
+    return laws if observe is None else product(laws, observe)
 
 
 def _apply_powers(laws: np.ndarray, matrix: np.ndarray, powers: np.ndarray) -> np.ndarray:
     """Multiply each row of `laws` by its own whole power of `matrix`."""
     while True:
         powers, odd = powers // 2, powers % 2 == 1
-        laws[odd] = laws[odd] @ matrix
+        laws[odd] = product(laws[odd], matrix)
         if not powers.any():
             return laws
         matrix = squared(matrix)
@@ -214,16 +228,16 @@ def _apply_powers(laws: np.ndarray, matrix: np.ndarray, powers: np.ndarray) -> n
 def _short_exponential(matrix: np.ndarray, jumps: float) -> np.ndarray:
     """The transition matrix over a Poisson number of steps of `matrix`, with a mean of at most 1/4."""
     # Four terms at a time take 6 products in place of 16 (Paterson and Stockmeyer).
-    square = _product(matrix, matrix)
+    square = product(matrix, matrix)
     powers, fourth = (
-        np.array([np.eye(len(matrix)), matrix, square, _product(square, matrix)]),
-        _product(square, square),
+        np.array([np.eye(len(matrix)), matrix, square, product(square, matrix)]),
+        product(square, square),
     )
     weights = math.exp(-jumps) * np.cumprod([1.0, *jumps / np.arange(1, _TAYLOR_TERMS + 1)])
     result = weights[-1] * fourth
     for first in range(_TAYLOR_TERMS - 4, -1, -4):
-        result += (weights[first : first + 4] @ powers.reshape(4, -1)).reshape(matrix.shape)
-        result = _product(fourth, result) if first else result
+        result += product(weights[None, first : first + 4], powers.reshape(4, -1)).reshape(matrix.shape)
+        result = product(fourth, result) if first else result
     return result
 
 
@@ -231,7 +245,7 @@ def _squared_laws(matrix: np.ndarray, start: np.ndarray, jumps: np.ndarray) -> n
     quarters, rest = np.divmod(jumps, 0.25)
     terms = [start]
     for term in range(1, _TAYLOR_TERMS + 1):
-        terms.append(terms[-1] @ matrix / term)
+        terms.append(blas.dgemv(1 / term, matrix.T, terms[-1]))
     laws = (np.exp(-rest)[:, None] * rest[:, None] ** np.arange(len(terms))) @ np.array(terms)
     return _apply_powers(laws, _short_exponential(matrix, 0.25), quarters)
 
@@ -249,12 +263,7 @@ def _poisson_weights(mean: float) -> np.ndarray:
 
 
 def _advance(backward: Matrix, law: np.ndarray, steps: float, poisson: bool) -> np.ndarray:
-    # Elimination uses SciPy's BLAS, whose threads would go on spinning beside NumPy's.
-    step = (
-        backward.__matmul__
-        if sparse.issparse(backward)
-        else functools.partial(blas.dgemv, 1.0, np.asfortranarray(backward))
-    )
+    step = multiplier(backward)
     if not poisson:
         for _ in range(int(steps)):
             law = step(law)
@@ -282,7 +291,7 @@ def _stepped_laws(
     Chains that are costly to eliminate tend to mix quickly, so steps get a share of that cost first.
     """
     backward, cost = matrix.T, _step_cost(matrix)
-    elimination = np.inf if plan is None else plan.work.sum() * _PER_FLOP
+    elimination = np.inf if plan is None else plan.work * _PER_FLOP
     budget = elimination if elimination > _PATIENCE else 0.0
     law, now, limit, settled = start, 0, None, False
     for index, goal in enumerate(steps):

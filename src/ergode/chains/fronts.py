@@ -97,9 +97,11 @@ def _factor_panels(
     for row in range(height):
         top, here = row - row % _STRIP, base + row * width
         if row == top and row:
-            shape = (_STRIP if top + _STRIP < height else height - top, width - top, top)
+            # Halves of halves: each run of rows is brought up to date by the equally long run before it.
+            run = top & -top
+            shape, corner = (min(run, height - top), width - top, run), here - run * width + top
             for left, right in ((inward, onward), (onward, inward)):
-                factor, other = _address(left, base + top), _address(right, base + top)
+                factor, other = _address(left, corner), _address(right, corner)
                 _product(factor, other, width, shape, _address(right, here + top), width, top > 0, blas)
         count, target = _unsigned(width - row - 1), _unsigned(here + row + 1)
         for earlier in range(top, row):

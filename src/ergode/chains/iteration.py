@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import blas
 
-from ergode.chains.matrices import Matrix, off_diagonal, row_sums
+from ergode.chains.matrices import Matrix, multiplier, off_diagonal, row_sums
 from ergode.chains.sweeps import Sweeps
 from ergode.engine.native import native
 
@@ -72,9 +71,9 @@ def _dense_sweeps(rates: np.ndarray) -> Progress:
     rates = off_diagonal(rates)
     exits = row_sums(rates)
     if exits.all():
-        laws = random_starts(len(exits)).T / exits
-        while True:  # By SciPy's BLAS, whose threads are those that elimination would use next.
-            before, laws = laws[0], np.array([blas.dgemv(1.0, rates.T, law) for law in laws]) / exits
+        laws, move = random_starts(len(exits)).T / exits, multiplier(rates.T)
+        while True:
+            before, laws = laws[0], np.array([move(law) for law in laws]) / exits
             yield laws[0].copy, spread(*laws), spread(laws[0], before)
 
 

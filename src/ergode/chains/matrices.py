@@ -1,9 +1,12 @@
 """The few operations on rate matrices that differ between dense and sparse storage."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 
 Matrix = Any  # A float64 NumPy array or SciPy CSR matrix.
 
@@ -47,7 +50,20 @@ def row_sums(matrix: Matrix, weights: np.ndarray | None = None) -> np.ndarray:
     """Or matrix @ weights. A dense product would wake NumPy's BLAS, which spins on cores needed next."""
     if sparse.issparse(matrix):
         return matrix @ (np.ones(matrix.shape[1]) if weights is None else weights.astype(float))
-    return matrix.sum(axis=1, dtype=float) if weights is None else np.einsum("ij,j", matrix, 1.0 * weights)
+    if weights is None:
+        return np.einsum("ij->i", matrix, dtype=float)
+    if 16 * len(used := weights.nonzero()[0]) < len(weights):
+        matrix, weights = matrix[:, used], weights[used]
+    return np.einsum("ij,j", matrix, 1.0 * weights)
+
+
+def multiplier(matrix: Matrix) -> Callable[[np.ndarray], np.ndarray]:
+    """Maps a vector to matrix @ vector. If dense, by SciPy's BLAS, whose threads elimination uses too."""
+    if sparse.issparse(matrix):
+        return matrix.__matmul__
+    if matrix.flags.f_contiguous:
+        return functools.partial(blas.dgemv, 1.0, matrix)
+    return functools.partial(blas.dgemv, 1.0, np.asfortranarray(matrix.T), trans=True)
 
 
 def exit_rates(rates: Matrix) -> np.ndarray:
@@ -78,23 +94,26 @@ def transposed(matrix: Matrix) -> Matrix:
 
 
 def restricted(rates: Matrix, keep: np.ndarray) -> tuple[Matrix, np.ndarray]:
-    """The rates among the states in the mask `keep`, and the rate at which each leaks to the others."""
+    """The rates among the states in the mask `keep`, and the rate at which each leaks to the others.
+
+    The rates may be a view of those given.
+    """
     if keep.all():
         return rates, np.zeros(len(keep))
     kept = np.flatnonzero(keep)
     part = slice(kept[0], kept[-1] + 1) if len(kept) and kept[-1] - kept[0] < len(kept) else kept
     leak = row_sums(rates, ~keep)[part]
     if isinstance(part, slice):
-        inner = rates[part, part]
-    else:
-        inner = rates[part][:, part] if sparse.issparse(rates) else rates[part].take(part, axis=1)
-    return inner if sparse.issparse(inner) else np.ascontiguousarray(inner), leak
+        return rates[part, part], leak
+    return rates[part][:, part] if sparse.issparse(rates) else rates[part].take(part, axis=1), leak
 
 
 def with_extra_state(rates: Matrix, into: np.ndarray, out_of: np.ndarray, stay: float = 0.0) -> Matrix:
     """Append one state, with the given rates into it and out of it, and `stay` on the diagonal."""
     if not sparse.issparse(rates):
-        return np.block([[rates, into[:, None]], [out_of, stay]])
+        whole = np.empty((len(into) + 1,) * 2)
+        whole[:-1, :-1], whole[:-1, -1], whole[-1, :-1], whole[-1, -1] = rates, into, out_of, stay
+        return whole
     size, last = len(into), np.append(out_of, stay)
     entering, leaving = np.flatnonzero(into), np.flatnonzero(last)
     places = np.append(rates.indptr[entering + 1], np.full(len(leaving), rates.nnz))

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ergode.chains.evolution import evolve_continuous, evolve_discrete, squared, transition_matrix
-from ergode.chains.matrices import Matrix, as_dense, exit_rates
+from ergode.chains.evolution import evolve_continuous, evolve_discrete, product, squared, transition_matrix
+from ergode.chains.matrices import Matrix, as_dense, exit_rates, row_sums
 from ergode.chains.spectrum import MOST_DENSE
 from ergode.chains.structure import Classes, cycles
 
@@ -44,7 +44,7 @@ def _worst_time(matrix: Matrix, law: np.ndarray, distance: float, discrete: bool
     """When every start is within `distance` of the law in total variation: square, then bisect."""
 
     def unmixed(laws: np.ndarray) -> np.ndarray:
-        return np.abs(laws - law).sum(axis=1) / 2 > distance
+        return row_sums(np.abs(laws - law)) > 2 * distance
 
     if 1 - law.min() <= distance:
         return 0.0
@@ -60,7 +60,7 @@ def _worst_time(matrix: Matrix, law: np.ndarray, distance: float, discrete: bool
         ladder.append((step, transitions))
     reached, time = None, 0.0
     for step, transitions in reversed(ladder):
-        further = transitions if reached is None else reached @ transitions
+        further = transitions if reached is None else product(reached, transitions)
         if (slow := unmixed(further)).any():  # A start that has mixed stays so, and is dropped.
             reached, time = further[slow], time + step
     return float(time + ladder[0][0])

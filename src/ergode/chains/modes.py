@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 from scipy.sparse import linalg
 
 from ergode.chains.linear import LeakySystem
@@ -15,6 +16,7 @@ from ergode.chains.matrices import (
     as_sparse,
     entries,
     exit_rates,
+    multiplier,
     off_diagonal,
     plus_diagonal,
     restricted,
@@ -49,13 +51,7 @@ def gaps_of(decays: np.ndarray, discrete: bool) -> np.ndarray:
 
 
 def greatest_eigenvalues(
-    apply: Operator,
-    size: int,
-    count: int,
-    tolerance: float,
-    restarts: int = 300,
-    dtype: type = float,
-    basis: int = _BASIS,
+    apply: Operator, size: int, count: int, tolerance: float, restarts: int = 300, dtype: type = float
 ) -> np.ndarray:
     operator = linalg.LinearOperator((size, size), lambda vector: apply(vector.ravel()), dtype=dtype)
     if size <= 50:
@@ -64,7 +60,7 @@ def greatest_eigenvalues(
     start = np.random.default_rng(0).random(size)
     try:
         return linalg.eigs(
-            operator, count, v0=start, ncv=basis, maxiter=restarts, tol=tolerance, return_eigenvectors=False
+            operator, count, v0=start, ncv=_BASIS, maxiter=restarts, tol=tolerance, return_eigenvectors=False
         )
     except linalg.ArpackNoConvergence:
         raise CrowdedError from None
@@ -103,20 +99,40 @@ def isolated_gap(matrix: Matrix, discrete: bool) -> float | None:
     clock, size = 1.0 if discrete else -2 * matrix.diagonal().min(), matrix.shape[0]
 
     def gap_by(steps: Matrix) -> float:
-        def step(vector: np.ndarray) -> np.ndarray:
-            vector = vector - vector.sum() / size  # Either way, this leaves out the eigenvalue 1.
-            vector = steps @ vector if discrete else steps @ vector / clock + vector
-            return vector - vector.sum() / size
-
-        factor = greatest_eigenvalues(step, size, 1, 1e-10, restarts=4, basis=12)[0]
+        factor = _outermost(multiplier(steps), size, clock, 1 - discrete)
         # In continuous time, a mode that turns quickly could have a greater factor than a slower one.
         return float(gaps_of(clock * (1 - factor), discrete)) if discrete or not factor.imag else 0.0
 
-    try:
-        gap = gap_by(matrix) if clock else 0.0
-        return gap if gap > 1e-4 * clock and abs(gap_by(matrix.T) - gap) < 1e-8 * gap else None
-    except (CrowdedError, linalg.ArpackError):
-        return None
+    gap = gap_by(matrix) if clock else 0.0
+    return gap if gap > 1e-4 * clock and abs(gap_by(matrix.T) - gap) < 1e-7 * gap else None
+
+
+def _outermost(apply: Operator, size: int, clock: float, shift: float) -> complex:
+    """Apart from 1, the greatest eigenvalue of apply / clock + shift. It is 1 unless a few steps find it.
+
+    ARPACK would go on to the end of its round, which doubles the cost where the eigenvalue stands apart.
+    """
+    basis, reduced = np.empty((_BASIS + 2, size)), np.zeros((_BASIS + 2, _BASIS + 1))
+    # Whichever way the chain steps, keeping clear of a constant vector leaves out the eigenvalue 1.
+    basis[0], vector, look = size**-0.5, np.random.default_rng(0).random(size), 9
+    for count in range(_BASIS + 1):
+        known = basis[: count + 1].T
+        for _ in range(2):
+            overlap = blas.dgemv(1.0, known, vector, trans=True)
+            vector = blas.dgemv(-1.0, known, overlap, 1.0, vector, overwrite_y=True)
+            reduced[: count + 1, count] += overlap
+        reduced[count + 1, count] = length = blas.dnrm2(vector)
+        if count == look or (count and length < 1e-13 * clock):
+            values, vectors = np.linalg.eig(reduced[1 : count + 1, 1 : count + 1] / clock)
+            best = np.abs(values + shift).argmax()
+            residual = abs(vectors[-1, best]) * length / clock
+            if residual < 3e-8 * (1 - abs(values[best] + shift)):
+                return complex(values[best] + shift)
+            if length < 1e-13 * clock:
+                break
+            look += 2 if residual < 1e-6 else 7
+        vector = apply(np.multiply(vector, 1 / length, out=basis[count + 1]))
+    return 1.0
 
 
 def slow_gap(matrix: Matrix, law: np.ndarray, discrete: bool, reversible: bool) -> float:

@@ -1,6 +1,7 @@
 """The order in which to eliminate states, and where the elimination will create new entries."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,15 +30,38 @@ class Plan:
     first: np.ndarray
     spans: np.ndarray
     members: np.ndarray
+    is_dense: bool = False
+
+    @functools.cached_property
+    def layout(self) -> tuple:
+        """`first`, `spans`, `members`, where each block's panel begins, and the block of each state."""
+        offsets = np.append(0, np.cumsum(np.diff(self.first) * np.diff(self.spans)))
+        return self.first, self.spans, self.members, offsets, _block_of_each(self.first)
 
     @property
-    def areas(self) -> np.ndarray:
-        return np.diff(self.first) * np.diff(self.spans)
+    def area(self) -> int:
+        """The entries of one factor."""
+        return int(self.layout[3][-1])
+
+    @functools.cached_property
+    def progress(self) -> np.ndarray:
+        """Roughly the floating-point operations up to the end of each block."""
+        return np.cumsum(2.0 * np.diff(self.layout[3]) * np.diff(self.spans) + 2000)
 
     @property
-    def work(self) -> np.ndarray:
-        """Roughly the floating-point operations that each block costs."""
-        return 2.0 * self.areas * np.diff(self.spans) + 2000
+    def work(self) -> float:
+        return self.progress[-1]
+
+    @functools.cached_property
+    def largest_block(self) -> tuple[int, int]:
+        """The most states in a block, and in a front."""
+        return int(np.diff(self.first).max()), int(np.diff(self.spans).max())
+
+
+@functools.lru_cache(16)
+def dense_plan(size: int) -> Plan:
+    """Kept, since making it takes longer than eliminating a few states."""
+    return replace(band_plan(size, size), is_dense=True)
 
 
 def band_plan(size: int, reach: int) -> Plan:
@@ -63,7 +87,7 @@ def sparse_plan(rates: Matrix) -> Plan | None:
 
     def trace(cursor: np.ndarray, members: np.ndarray) -> bool:
         parents, seen = np.full((2, len(cursor)), -1, np.int32)
-        owner = block_of_each(first)
+        owner = _block_of_each(first)
         return _trace_fronts(
             pointers, neighbours, order, rank, first, owner, parents, seen, cursor, members, limit
         )
@@ -77,7 +101,7 @@ def sparse_plan(rates: Matrix) -> Plan | None:
     return Plan(order, first, spans, members)
 
 
-def block_of_each(first: np.ndarray) -> np.ndarray:
+def _block_of_each(first: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(first) - 1, dtype=np.int32), np.diff(first))
 
 

@@ -1,11 +1,12 @@
 """Reversibility, and the variance of a chain's averages over time."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from ergode.chains.linear import LeakySystem
-from ergode.chains.matrices import Matrix, off_diagonal, restricted, scaled
+from ergode.chains.matrices import Matrix, off_diagonal, row_sums, scaled
 
 MOST_DENSE = 2000
 
@@ -19,35 +20,33 @@ def is_balanced(rates: Matrix, law: np.ndarray) -> bool:
 
 def poisson_solver(rates: Matrix, law: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """Maps a reward to its total excess over the long-run mean, from each state."""
-    others = np.arange(len(law)) != law.argmax()
-    return _excess_by(LeakySystem(*restricted(rates, others)), others, law)
+    return functools.partial(_excess, LeakySystem(rates, _leak_at(law.argmax(), rates)), law)
 
 
 def law_and_solver(rates: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]] | None:
     """The law of an irreducible chain and its `poisson_solver` from one elimination, given a lucky guess.
 
-    Both come from the times between visits to one state. It must be likely, or the excess loses digits.
+    The chain leaks at one state. That must be a likely one, or the excess loses digits.
     """
-    anchor = rates.sum(axis=0).argmax()  # The state that gains most from an even start.
-    others, law = np.arange(len(rates)) != anchor, np.ones(len(rates))
-    system = LeakySystem(*restricted(rates, others))
+    anchor = row_sums(rates.T).argmax()  # The state that gains most from an even start.
+    leak = _leak_at(anchor, rates)
+    system = LeakySystem(rates, leak)
     try:
-        law[others] = system.solve_left(rates[anchor, others])
+        law = system.solve_left(leak)
     except ValueError:  # Beside the others, this state is too rare for floating point.
         return None
     law /= law.sum()
-    return (law, _excess_by(system, others, law)) if law[anchor] > 0.01 * law.max() else None
+    return (law, functools.partial(_excess, system, law)) if law[anchor] > 0.01 * law.max() else None
 
 
-def _excess_by(
-    system: LeakySystem, others: np.ndarray, law: np.ndarray
-) -> Callable[[np.ndarray], np.ndarray]:
-    def solve(reward: np.ndarray) -> np.ndarray:
-        excess = np.zeros(len(law))
-        excess[others] = system.solve_right((reward - law @ reward)[others])
-        return excess - law @ excess
+def _leak_at(state: np.intp, rates: Matrix) -> np.ndarray:
+    """A leak at one state changes no proportions in the time spent from it, and no differences of excess."""
+    return (np.arange(rates.shape[0]) == state) * (rates.max() or 1.0)
 
-    return solve
+
+def _excess(system: LeakySystem, law: np.ndarray, reward: np.ndarray) -> np.ndarray:
+    excess = system.solve_right(reward - law @ reward)
+    return excess - law @ excess
 
 
 def asymptotic_variance(law: np.ndarray, solve: Callable, reward: np.ndarray, discrete: bool) -> float:

@@ -83,7 +83,7 @@ def is_local(rates: Matrix) -> bool:
 
 def is_affordable(plan: Plan | None, rates: Matrix) -> bool:
     """Whether elimination would cost less than the cycles of aggregation."""
-    return plan is not None and plan.work.sum() < 2e10 + 1e5 * entries(rates)
+    return plan is not None and plan.work < 2e10 + 1e5 * entries(rates)
 
 
 def _thorough_law(rates: Matrix) -> np.ndarray:

@@ -28,13 +28,17 @@ class Classes:
 
 
 def find_classes(rates: Matrix) -> Classes:
+    if sparse.issparse(rates):
+        return _sparse_classes(rates)
+    if rates[0, 1:].all() and rates[1:, 0].all():
+        return Classes(np.zeros(len(rates), int), np.ones(1, bool))
+    links, places = _contracted(rates > 0)
+    classes = _small_classes(links) if len(links) <= _SMALL else _sparse_classes(sparse.csr_array(links))
+    return Classes(classes.labels[places], classes.closed)
+
+
+def _sparse_classes(rates: Matrix) -> Classes:
     size = rates.shape[0]
-    if not sparse.issparse(rates):
-        if rates[0, 1:].all() and rates[1:, 0].all():
-            return Classes(np.zeros(size, int), np.ones(1, bool))
-        if size <= _SMALL:
-            return _small_classes(rates)
-        rates = _fewer_links(rates > 0)
     count, labels = csgraph.connected_components(rates, connection="strong")
     closed = np.ones(count, bool)
     if count > 1:
@@ -46,32 +50,35 @@ def find_classes(rates: Matrix) -> Classes:
     return Classes(labels, closed)
 
 
-def _small_classes(rates: np.ndarray) -> Classes:
-    reach = (rates > 0) + np.eye(len(rates))
-    for _ in range(len(rates).bit_length()):
+def _small_classes(links: np.ndarray) -> Classes:
+    reach = links + np.eye(len(links))
+    for _ in range(len(links).bit_length()):
         reach = np.sign(reach @ reach)
-    leaders, labels = np.unique((reach * reach.T).argmax(axis=1), return_inverse=True)
-    return Classes(labels, np.all(reach <= reach.T, axis=1)[leaders])
+    leaders = (reach * reach.T).argmax(axis=1)
+    leads = leaders == np.arange(len(links))
+    return Classes(leads.cumsum()[leaders] - 1, (reach <= reach.T).all(axis=1)[leads])
 
 
-def _fewer_links(links: np.ndarray) -> Matrix:
-    """A sparse graph with the same classes. States linked both ways to one hub need no other links."""
-    hub = int(links.sum(axis=1, dtype=np.int32).argmax())
-    spokes = links[hub] & links[:, hub]
-    spokes[hub] = False
-    links[spokes] &= ~spokes
-    rows, columns = np.divmod(np.flatnonzero(links), len(links))
-    pointers = np.searchsorted(rows, np.arange(len(links) + 1))
-    return sparse.csr_array((np.ones(len(rows)), columns, pointers), shape=links.shape)
+def _contracted(links: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The links after merging a hub with the states linked to it both ways, and each state's place."""
+    hub = links.sum(axis=1, dtype=np.int32).argmax()
+    merged = links[hub] & links[:, hub]
+    merged[hub] = True
+    first, kept = merged.argmax(), ~merged
+    kept[first] = True
+    links[first] = links[merged].any(axis=0)
+    links = links[kept]
+    links[:, first] = (links & merged).any(axis=1)
+    return links[:, kept], np.where(merged, first, kept.cumsum() - 1)
 
 
 def reachable(rates: Matrix, sources: np.ndarray, backward: bool = False) -> np.ndarray:
     """The mask of states that the mask `sources` leads to or, going backward, that lead to it."""
     found, size = sources.copy(), len(sources)
     if not sparse.issparse(rates):
-        links = (rates > 0).T if backward else rates > 0
+        links = rates.T if backward else rates
         while sources.any() and not found.all():
-            sources = np.any(links[sources], axis=0) & ~found
+            sources = (links[sources] > 0).any(axis=0) & ~found
             found |= sources
         return found
     graph = with_extra_state(transposed(rates) if backward else rates, np.zeros(size), sources.astype(float))
