@@ -6,6 +6,7 @@ order in the sampling interval.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from ergode.series.binning import Jumps, Steps
 
 FEWEST_STEPS = 20
 _SCALE_GROUP = 400
-_PIECE = 1 << 15
+_PIECE = 1 << 16
 _MOST_PIECES = 32
 _MOST_BINS = 40
 _MOST_WHOLE_STATES = 100
@@ -112,9 +113,10 @@ def _limits(sums: np.ndarray) -> np.ndarray:
 
 def _in_pieces(work: Callable[[int, int], Any], count: int) -> Any:
     """The sum of `work(first, last)` over pieces that do not depend on the number of threads."""
-    if count < 2 * _PIECE:
+    if count < _PIECE:
         return work(0, count)
-    return sum(Runner(progress=False).map(work, count, max(_PIECE, count // _MOST_PIECES + 1)))
+    pieces = min(1 << (count // _PIECE).bit_length(), _MOST_PIECES)
+    return sum(Runner(progress=False).map(work, count, count // pieces + 1))
 
 
 def _places(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -159,28 +161,30 @@ def _local_noise(steps: Steps) -> np.ndarray:
     sample = steps.start[np.sort(np.random.default_rng(0).integers(count, size=count // stride))]
     cuts = np.sort(sample if stride > 1 else steps.start)[ranks // stride]
     groups, sizes = _places(cuts, steps.start)
-    strides = 1 + sizes // (16 * _SCALE_GROUP)
+    strides = 1 + sizes // (8 * _SCALE_GROUP)
     stops = np.cumsum(-(-sizes // strides))
     taken = np.empty((3, stops[-1]))
     binning.gather(steps, groups, strides, np.append(0, stops[:-1]), taken)
-    local, is_even = [], np.ptp(taken[2]) < 1e-6 * taken[2, 0]
-    for start, change, duration in (each for each in np.split(taken, stops[:-1], axis=1) if each.size):
-        low, speed, high = _quartiles(change / duration)
-        if is_even:  # The same order then holds for the noise, which spares a sort.
-            low, high = np.multiply([low, high], np.sqrt(duration[0]))
-        else:
-            low, _, high = _quartiles((change - speed * duration) / np.sqrt(duration))
-        local.append(
-            (_quartiles(start[:: 1 + len(start) // _SCALE_GROUP])[1], speed, (high - low) / _QUARTILE_RANGE)
-        )
-    return np.transpose(local)
+    (start, change, duration), bounds = taken, np.unique(np.append(0, stops))
+    low, speeds, high = _quartiles(change / duration, bounds)
+    if np.ptp(duration) < 1e-6 * duration[0]:  # The same order then holds for the noise, which spares a sort.
+        spread = (high - low) * np.sqrt(duration[0])
+    else:
+        noise = (change - np.repeat(speeds, np.diff(bounds)) * duration) / np.sqrt(duration)
+        spread = np.ptp(_quartiles(noise, bounds), axis=0)
+    thinned = np.diff(bounds).min() // 100 + 1  # A hundred states are enough to place a group.
+    return np.array(
+        [_quartiles(start[::thinned].copy(), -(-bounds // thinned))[1], speeds, spread / _QUARTILE_RANGE]
+    )
 
 
-def _quartiles(values: np.ndarray) -> list[float]:
-    """As np.quantile, which costs several times a sort."""
-    values, last = np.sort(values), len(values) - 1
-    places = [divmod(quarter * last, 4) for quarter in (1, 2, 3)]
-    return [values[at] + (values[at + bool(part)] - values[at]) * part / 4 for at, part in places]
+def _quartiles(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Of each run between the bounds, which is sorted in place. np.quantile costs several times as much."""
+    for low, high in itertools.pairwise(bounds.tolist()):
+        values[low:high].sort()
+    places, parts = np.divmod(np.outer([1, 2, 3], np.diff(bounds) - 1), 4)
+    below, above = values[bounds[:-1] + places], values[bounds[:-1] + places + (parts > 0)]
+    return below + (above - below) * parts / 4
 
 
 def _add_hidden_jumps(jumps: Jumps, jumped: np.ndarray) -> np.ndarray:

@@ -104,10 +104,10 @@ def _cholesky_columns(row: np.ndarray) -> Iterator[np.ndarray]:
 
 def _multiply_by_factor(row: np.ndarray, draws: np.ndarray) -> np.ndarray:
     if len(row) <= _MOST_DENSE_POINTS:
-        factor, points = linalg.lapack.dpotrf(linalg.toeplitz(row).T, overwrite_a=True)
+        factor, points = linalg.lapack.dpotrf(linalg.toeplitz(row).T, clean=False, overwrite_a=True)
         if points:
             raise _NotDefinite(points)
-        return draws @ factor
+        return linalg.blas.dtrmm(1.0, factor, draws.T, trans_a=True).T  # NumPy's threads would fight SciPy's.
     values, columns = np.zeros_like(draws), _cholesky_columns(row)
     for first in range(0, len(row), _COLUMNS):
         block = np.zeros((min(_COLUMNS, len(row) - first), len(row) - first))

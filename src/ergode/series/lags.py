@@ -6,24 +6,34 @@ their scatter gives a standard error that assumes nothing about the law of the s
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import fft
 
-from ergode.engine.runner import Runner, available_cores
+from ergode.engine.runner import Runner
 from ergode.series import pairs
 
 _BATCHES = 32
-_FEWEST_BATCHES = 4
 _CACHED_POINTS = 1 << 15
+
+Table = tuple[np.ndarray, np.ndarray]  # Sums and counts, of shape (paths, cells).
 
 
 class _Band(NamedTuple):
+    start: int  # Its first cell, and then its first lag.
     first: int
     width: int
     batches: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.width * self.batches
+
+    def part_of(self, cells: np.ndarray) -> np.ndarray:
+        """With the shape (paths, batches, lags)."""
+        return cells[:, self.start : self.stop].reshape(-1, self.batches, self.width)
 
 
 class _Blocks:
@@ -40,10 +50,14 @@ class _Blocks:
         if self.count > 1:
             self.length = fft.next_fast_len(-(-points // self.count), real=True)
             self.size = 2 * self.length
-        self.bands = [_Band(0, min(self.length, max_lag) + 1, self.count)] + [
-            _Band(first, min(self.length, max_lag + 1 - first), max(self.count >> (2 * band).bit_length(), 1))
-            for band, first in enumerate(range(self.length + 1, max_lag + 1, self.length), start=1)
-        ]
+        self._at_once = 4 * max(_CACHED_POINTS // (2 * self.size), 1)  # Blocks. The FFT takes them in fours.
+        self.bands = [_Band(0, 0, min(self.length, max_lag) + 1, self.count)]
+        for band, first in enumerate(range(self.length + 1, max_lag + 1, self.length), start=1):
+            width, batches = (
+                min(self.length, max_lag + 1 - first),
+                max(self.count >> (2 * band).bit_length(), 1),
+            )
+            self.bands.append(_Band(self.bands[-1].stop, first, width, batches))
         # How many of a cell's points have a partner inside the series.
         self.pairs = self.cells(
             lambda lags, starts, span, out: np.subtract(points - starts, lags, out).clip(0, span, out)
@@ -51,89 +65,97 @@ class _Blocks:
 
     def cells(self, fill: Callable[[np.ndarray, np.ndarray, int, np.ndarray], object]) -> np.ndarray:
         """A row that `fill(lags, each batch's first point, its length, out)` writes, band by band."""
-        cells = np.empty((1, sum(band.width * band.batches for band in self.bands)))
-        for (first, width, batches), out in zip(self.bands, self._split(cells), strict=True):
-            span = self.length * self.count // batches
-            fill(
-                np.arange(first, first + width, 1.0), span * np.arange(float(batches))[:, None], span, out[0]
-            )
+        cells = np.empty((1, self.bands[-1].stop), np.int32)
+        for band in self.bands:
+            lags, span = np.arange(band.width, dtype=np.int32), self.length * self.count // band.batches
+            starts = span * np.arange(band.batches, dtype=np.int32)
+            fill(band.first + lags, starts[:, None], span, band.part_of(cells)[0])
         return cells[0]
 
-    def _split(self, cells: np.ndarray) -> Iterator[np.ndarray]:
-        """Each band, with the shape (paths, batches, lags)."""
-        stop = 0
-        for _, width, batches in self.bands:
-            start, stop = stop, stop + width * batches
-            yield cells[:, start:stop].reshape(-1, batches, width)
-
-    def transform(self, series: np.ndarray) -> np.ndarray:
-        """Of each block, for series of shape (axes, paths, points)."""
+    def transform(self, series: np.ndarray, centre: float = 0.0) -> np.ndarray:
+        """Of each block, less `centre`, for series of shape (axes, paths, points)."""
         if self.count == 1:
-            return fft.rfft(series[..., None, :], self.size)
-        padded, whole = np.zeros((*series.shape[:2], self.count, self.size)), self.points // self.length
-        padded[..., :whole, : self.length] = series[..., : whole * self.length].reshape(
-            *series.shape[:2], whole, -1
-        )
-        padded[..., whole : whole + 1, : self.points % self.length] = series[..., None, whole * self.length :]
-        return fft.rfft(padded)
+            return fft.rfft(series[..., None, :] - centre if centre else series[..., None, :], self.size)
+        spectra = np.empty((*series.shape[:2], self.count, self.length + 1), complex)
+
+        def fill(start: int, stop: int) -> None:
+            some = series[..., start * self.length : stop * self.length]
+            line = np.zeros((*series.shape[:2], (stop - start) * self.length))
+            np.subtract(some, centre, out=line[..., : some.shape[2]])
+            spectra[:, :, start:stop] = fft.rfft(line.reshape(*series.shape[:2], -1, self.length), self.size)
+
+        _each(fill, self.count, self._at_once, series.size > _CACHED_POINTS)
+        return spectra
 
     def products(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
         """From two transforms, and summed over the axes."""
-        cells, rows = np.empty((later.shape[1], len(self.pairs))), max(2 * _CACHED_POINTS // self.size, 4)
-        for band, whole in enumerate(self._split(cells)):
-            merged, skipped = self.count // whole.shape[1], min(band, 1)
-            for first in range(0, whole.shape[1], rows):
-                part = whole[:, first : first + rows]
-                spectra = np.zeros((*part.shape[:2], later.shape[3]), complex)
-                pairs.add_products(earlier, later, band, first * merged, merged, spectra)
-                part[:] = fft.irfft(spectra, self.size)[..., skipped : skipped + part.shape[2]]
+        cells, rows = np.empty((later.shape[1], len(self.pairs))), self._at_once
+        pieces = [
+            (number, first)
+            for number, band in enumerate(self.bands)
+            for first in range(0, band.batches, rows)
+        ]
+
+        def fill(piece: int, _: int) -> None:
+            number, first = pieces[piece]
+            band, skipped = self.bands[number], min(number, 1)
+            part, merged = band.part_of(cells)[:, first : first + rows], self.count // band.batches
+            spectra = np.zeros((*part.shape[:2], later.shape[3]), complex)
+            pairs.add_products(earlier, later, number, first * merged, merged, spectra)
+            part[:] = fft.irfft(spectra, self.size)[..., skipped : skipped + band.width]
+
+        _each(fill, len(pieces), 1, later.size > 2 * _CACHED_POINTS)
         return cells
 
-    def tabulate(
-        self, values: np.ndarray, total: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each band's sums and counts. `total` gives them for a few paths at a time, which stay in cache."""
+    def pairs_among(self, seen: np.ndarray) -> np.ndarray:
+        """The counts where there are gaps, from the transform of 1 at each point that was seen."""
+        return np.rint(self.products(seen, seen)).astype(np.int32)
+
+    def tabulate(self, values: np.ndarray, total: Callable[[np.ndarray], Table]) -> Table:
+        """Each cell's sum and count. `total` gives them for a few paths at a time, which stay in cache."""
         if values.size <= _CACHED_POINTS or len(values) == 1:
-            with fft.set_workers(available_cores() if values.size > _CACHED_POINTS else 1):
-                sums, counts = total(values)
-            counts = np.broadcast_to(counts, sums.shape)
-        else:
-            sums, counts = np.empty((2, len(values), len(self.pairs)))
+            sums, counts = total(values)
+            return sums, np.atleast_2d(counts)
+        sums, counts = (np.empty((len(values), len(self.pairs)), kind) for kind in (float, np.int32))
 
-            def fill(start: int, stop: int) -> None:
-                sums[start:stop], counts[start:stop] = total(values[start:stop])
+        def fill(start: int, stop: int) -> None:
+            sums[start:stop], counts[start:stop] = total(values[start:stop])
 
-            rows = max(1, _CACHED_POINTS // self.points)
-            deque(Runner(progress=False).map(fill, len(values), rows), maxlen=0)
-        return list(zip(self._split(sums), self._split(counts), strict=True))
+        _each(fill, len(values), max(1, _CACHED_POINTS // self.points), True)
+        return sums, counts
 
-    def stderr(self, table: list, averages: np.ndarray, memory: float) -> np.ndarray:
+    def averages(self, table: Table) -> np.ndarray:
+        return np.concatenate([_average(table, band) for band in self.bands])
+
+    def stderr(self, table: Table, averages: np.ndarray, memory: float) -> np.ndarray:
         """The error of the average at each lag, from batches that outlast twice the lag by `memory`."""
-        stderr = np.full(len(averages), np.nan)
-        for (first, width, _), (sums, counts) in zip(self.bands, table, strict=True):
-            sums -= averages[first : first + width] * counts
-            done, stop = first, first + width
-            while done < stop:
-                paths, batches, _ = sums.shape
-                if batches == 1 or paths * batches < 2 * _BATCHES:
-                    longest = (self.length * self.count // batches - memory) // 2
-                    ready = stop - done if batches == 1 else int(np.clip(longest + 1, done, stop)) - done
-                    stderr[done : done + ready] = _scatter(sums[..., :ready], counts[..., :ready])
-                    sums, counts, done = sums[..., ready:], counts[..., ready:], done + ready
-                sums, counts = sums[:, ::2] + sums[:, 1::2], counts[:, ::2] + counts[:, 1::2]
-        return stderr
+        errors = []
+        for start, first, width, batches in self.bands:
+            done, merged = 0, 1
+            while done < width:
+                longest = (self.length * self.count * merged // batches - memory) // 2
+                ready = width if merged == batches else int(min(max(longest + 1 - first, done), width))
+                if ready > done and (merged == batches or len(table[0]) * batches < 2 * _BATCHES * merged):
+                    some = averages[first + done : first + ready]
+                    errors.append(pairs.scatter(*table, start + done, width, batches, merged, some))
+                    done = ready
+                merged *= 2
+        return np.concatenate(errors)
 
 
-def _average(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    pairs = counts.sum(axis=(0, 1))
-    return sums.sum(axis=(0, 1)) / np.where(pairs > 0, pairs, np.nan)
+def _each(work: Callable[[int, int], None], total: int, chunk: int, is_long: bool) -> None:
+    """On threads, if the work is long."""
+    if is_long:
+        deque(Runner(progress=False).map(work, total, chunk), maxlen=0)
+    else:
+        for start in range(0, total, chunk):
+            work(start, min(start + chunk, total))
 
 
-def _scatter(residuals: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    batches = np.count_nonzero(counts, axis=(0, 1))
-    batches = np.where(batches >= _FEWEST_BATCHES, batches, np.nan)
-    squares = np.einsum("pbl,pbl->l", residuals, residuals)
-    return np.sqrt(squares * batches / (batches - 1)) / counts.sum(axis=(0, 1))
+def _average(table: Table, band: _Band) -> np.ndarray:
+    """One row of counts serves all paths."""
+    sums, counts = (pairs.totals(each, band.start, band.width, band.batches) for each in table)
+    return sums / np.where(counts > 0, counts * (len(table[0]) // len(table[1])), np.nan)
 
 
 def autocovariance(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, np.ndarray]:
@@ -142,16 +164,17 @@ def autocovariance(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, np.nda
     if has_gaps := np.isnan(centre):
         centre = np.nanmean(values)
 
-    def total(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        deviations, counts = some[None] - centre, blocks.pairs
-        if has_gaps:
-            seen = blocks.transform(1.0 - np.isnan(deviations))
-            deviations, counts = np.nan_to_num(deviations), np.rint(blocks.products(seen, seen))
-        spectrum = blocks.transform(deviations)
-        return blocks.products(spectrum, spectrum), counts
+    def total(some: np.ndarray) -> Table:
+        if not has_gaps:
+            spectrum = blocks.transform(some[None], centre)
+            return blocks.products(spectrum, spectrum), blocks.pairs
+        spectrum = blocks.transform(np.nan_to_num(some[None] - centre))
+        return blocks.products(spectrum, spectrum), blocks.pairs_among(
+            blocks.transform(1.0 - np.isnan(some[None]))
+        )
 
     table = blocks.tabulate(values, total)
-    covariance = np.concatenate([_average(*band) for band in table])
+    covariance = blocks.averages(table)
     # Products of deviations are correlated as the square of the series' own correlation.
     positive = covariance[np.logical_and.accumulate(covariance > 0)]
     return covariance, blocks.stderr(table, covariance, 10 * ((positive / covariance[0]) ** 2).sum())
@@ -166,29 +189,29 @@ def squared_displacement(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, 
     lags = blocks.cells(lambda lags, starts, span, out: np.copyto(out, lags))
     starts = blocks.cells(lambda lags, starts, span, out: np.copyto(out, starts))
 
-    def total(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def total(some: np.ndarray) -> Table:
         wobble, squares, along, seen, speeds = pairs.without_trends(np.require(some, requirements=["C", "W"]))
         spectrum = blocks.transform(wobble)
         if seen.all():
             counts, ends = blocks.pairs, pairs.end_terms(squares, along, lags, starts, blocks.pairs)
         else:
             seen, squares, along = (blocks.transform(1.0 * each[None]) for each in (seen, squares, along))
-            counts = np.rint(blocks.products(seen, seen))
+            counts = blocks.pairs_among(seen)
             ends = blocks.products(squares, seen) + blocks.products(seen, squares)
-            ends += 2 * lags * (blocks.products(seen, along) - blocks.products(along, seen))
-        sums = ends - 2 * blocks.products(spectrum, spectrum) + speeds[:, None] * lags**2 * counts
+            ends += 2.0 * lags * (blocks.products(seen, along) - blocks.products(along, seen))
+        sums = ends - 2 * blocks.products(spectrum, spectrum) + speeds[:, None] * lags * lags * counts
         # Only rounding can take a sum of squares below 0.
         return np.where((lags > 0) & (counts > 0), np.maximum(sums, 0), 0), counts
 
     table = blocks.tabulate(values, total)
-    average = np.concatenate([_average(*band) for band in table])
+    average = blocks.averages(table)
     return average, blocks.stderr(table, average, 0)
 
 
 def squared_distance_from_start(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The average over paths of the squared distance from their first point, and its error."""
-    squares = ((values - values[..., :1]) ** 2).sum(axis=1, keepdims=True)
-    seen = ~np.isnan(squares)
-    squares[~seen] = 0
-    average = _average(squares, seen)
-    return average, _scatter(squares - average * seen, seen)
+    squares = np.ascontiguousarray(((values - values[..., :1]) ** 2).sum(axis=1))
+    seen, band = ~np.isnan(squares), _Band(0, 0, squares.shape[1], 1)
+    table = np.where(seen, squares, 0.0), seen.astype(np.int32)
+    average = _average(table, band)
+    return average, pairs.scatter(*table, 0, band.width, 1, 1, average)

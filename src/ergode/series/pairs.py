@@ -4,6 +4,8 @@ import numpy as np
 
 from ergode.engine.native import native
 
+_FEWEST_BATCHES = 4
+
 
 @native
 def add_products(
@@ -24,11 +26,11 @@ def add_products(
                     later[axis, path, block + band],
                     later[axis, path, min(block + band + 1, blocks - 1)],
                 )
-                sign = 1.0 * (block + band + 1 < blocks)
-                for at in range(np.uintp(frequencies)):
+                weight = 1.0 * (block + band + 1 < blocks)
+                for at in range(frequencies):
+                    sign = -weight if at & 1 else weight
                     other = complex(near[at].real + sign * far[at].real, near[at].imag + sign * far[at].imag)
                     total[at] += own[at].conjugate() * other
-                    sign = -sign
 
 
 @native
@@ -81,3 +83,51 @@ def end_terms(
                         running[high + lag, part] - running[low + lag, part]
                     )
     return terms
+
+
+@native
+def totals(cells: np.ndarray, start: int, width: int, batches: int) -> np.ndarray:
+    """At each lag of the band that begins at cell `start`, the sum over paths and batches."""
+    sums = np.zeros(width)
+    for row in cells:
+        for batch in range(batches):
+            part = row[start + batch * width :]
+            for lag in range(width):
+                sums[lag] += part[lag]
+    return sums
+
+
+@native
+def scatter(
+    sums: np.ndarray,
+    counts: np.ndarray,
+    start: int,
+    width: int,
+    batches: int,
+    merged: int,
+    averages: np.ndarray,
+) -> np.ndarray:
+    """The standard errors of these averages, the first of which is that of cell `start`.
+
+    They come from the scatter of the batches, taken `merged` at a time. One row of counts may serve all.
+    """
+    lags = len(averages)
+    squares, pairs, used = np.zeros(lags), np.zeros(lags), np.zeros(lags)
+    residuals, found = np.zeros(lags), np.zeros(lags)
+    for path in range(len(sums)):
+        for batch in range(batches):
+            place = start + batch * width
+            some_sums, some_counts = sums[path, place:], counts[path % len(counts), place:]
+            for lag in range(lags):
+                residuals[lag] += some_sums[lag] - averages[lag] * some_counts[lag]
+                found[lag] += some_counts[lag]
+            if batch % merged == merged - 1:
+                for lag in range(lags):
+                    squares[lag] += residuals[lag] ** 2
+                    pairs[lag] += found[lag]
+                    used[lag] += found[lag] > 0
+                    residuals[lag] = found[lag] = 0
+    for lag in range(lags):
+        error = np.sqrt(squares[lag] * used[lag] / (used[lag] - 1)) / pairs[lag]
+        squares[lag] = error if used[lag] >= _FEWEST_BATCHES else np.nan
+    return squares
