@@ -11,7 +11,7 @@ import xarray as xr
 from scipy import sparse
 
 from ergode.api import chain_paths
-from ergode.api.chain_states import label_at, mask_of, start_law, values_by_state
+from ergode.api.chain_states import label_at, labelled, mask_of, start_law, values_by_state
 from ergode.api.expectation import ChainExpectations
 from ergode.api.store import Store
 from ergode.chains import evolution, gap, linear, mixing, passage, spectrum, stationary, structure
@@ -147,8 +147,11 @@ class Chain(ChainExpectations):
         errors: list[float] = []
         evolve = evolution.evolve_discrete if self.is_discrete else evolution.evolve_continuous
         laws = evolve(self._matrix, first_law(self, start), times, errors=errors)
-        attrs = {"lost_mass": 0.0, "error": float(sum(errors))}
-        return xr.DataArray(laws, {"time": times, "state": self.states}, name="probability", attrs=attrs)
+        result = labelled({"probability": (("time", "state"), laws)}, time=times, state=self.states)[
+            "probability"
+        ]
+        result.attrs.update(lost_mass=0.0, error=float(sum(errors)))
+        return result
 
     def stationary(self) -> xr.DataArray:
         """The stationary law. If there are several, an error says so: see `stationary_laws`."""
@@ -161,14 +164,15 @@ class Chain(ChainExpectations):
         `times` adds `survival(time)` and `density(time)`, in discrete time the chance of arriving just then.
         """
         target, law = mask_of(self.states, until, "until"), first_law(self, start)
-        fields: dict[str, Any] = dict(vars(passage.first_passage(self._matrix, law, target)))
+        fields = {
+            name: ((), value)
+            for name, value in vars(passage.first_passage(self._matrix, law, target)).items()
+        }
         if times is None:
-            return xr.Dataset(fields)
+            return labelled(fields)
         times = chain_paths.as_array(self._times(times))
         survival, density = passage.passage_curves(self._matrix, law, target, times, self.is_discrete)
-        return xr.Dataset(
-            {**fields, "survival": ("time", survival), "density": ("time", density)}, {"time": times}
-        )
+        return labelled({**fields, "survival": ("time", survival), "density": ("time", density)}, time=times)
 
     def passage_times(self, until: Any) -> xr.DataArray:
         """From every state, the mean time to arrive in `until`: infinite where it might never."""
@@ -193,7 +197,7 @@ class Chain(ChainExpectations):
         )
         chances, times = passage.absorption(self._matrix, self._classes)
         fields = {"probability": (("state", "end"), chances), "mean_time": ("state", times)}
-        return xr.Dataset(fields, {"state": self.states, "end": self._closed_names()})
+        return labelled(fields, state=self.states, end=self._closed_names())
 
     def classes(self) -> list[list]:
         """The communicating classes, in order of their first states."""
@@ -254,7 +258,7 @@ class Chain(ChainExpectations):
         found = spectrum.law_and_solver(matrix) if is_plain else None
         law, solve = found or (self._stationary, spectrum.poisson_solver(matrix, self._stationary))
         variance = spectrum.asymptotic_variance(law, solve, values, self.is_discrete)
-        return xr.Dataset({"mean": law @ values, "variance": variance})
+        return labelled({"mean": ((), law @ values), "variance": ((), variance)})
 
     def spectral_gap(self) -> float:
         """1 - |second eigenvalue| or, in continuous time, the slowest rate of relaxation."""
@@ -274,10 +278,10 @@ class Chain(ChainExpectations):
         return chain_paths.whole_steps(times) if self.is_discrete else increasing_times(times)
 
     def _by_state(self, values: np.ndarray, name: str) -> xr.DataArray:
-        return xr.DataArray(values, {"state": self.states}, name=name)
+        return labelled({name: ("state", values)}, state=self.states)[name]
 
     def _closed_names(self) -> pd.Index:
-        return self.states[np.unique(self._classes.labels, return_index=True)[1][self._classes.closed]]
+        return self.states[self._classes.leaders[self._classes.closed]]
 
     @functools.cached_property
     def _classes(self) -> structure.Classes:

@@ -14,6 +14,7 @@ from ergode.checks import increasing_times, whole_number
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.engine.runner import Runner, require_memory
 from ergode.errors import ModelError
+from ergode.results import dataset
 from ergode.series import gaussian
 
 
@@ -56,7 +57,7 @@ def gaussian_process(
         work = functools.partial(gaussian.fill_circulant, amplitudes, seed)
         runner.fill(work, {"x": values}, gaussian.paths_a_chunk(amplitudes))
     attrs = {"seed": seed, "method": "Cholesky" if amplitudes is None else "circulant embedding"}
-    return xr.Dataset({"x": (("path", "time"), values)}, {"time": grid}, attrs)
+    return dataset({"x": (("path", "time"), values)}, {"time": grid}, attrs)
 
 
 def _fractional(hurst: Any, step: float) -> gaussian.Covariances:

@@ -11,6 +11,7 @@ import xarray as xr
 
 from ergode.checks import positive_number
 from ergode.errors import warn
+from ergode.results import dataset
 
 _CLOCKS = ("time", "draw")
 _REPEATS = ("path", "chain")
@@ -87,7 +88,7 @@ class Series:
         own = self.array.coords.variables
         kept = {name: coord for name, coord in own.items() if set(coord.dims) <= set(dims)}
         variables = {name: (dims, np.reshape(field, shape)) for name, field in fields.items()}
-        return xr.Dataset(variables, kept | coords)
+        return dataset(variables, kept | coords, {})
 
 
 def analyse(

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from ergode.api.observed import Series, analyse
 from ergode.checks import positive_number, whole_number
 from ergode.errors import warn
+from ergode.results import dataset
 from ergode.series import stationary
 
 if TYPE_CHECKING:
@@ -186,7 +187,7 @@ def coefficients(
         for name in ("drift", "diffusion", "jump_rate"):
             fields[name], fields[f"{name}_stderr"] = ((state, each) for each in getattr(found, name))
         fields |= {"jump_from": ("jump", found.jump_from), "jump_size": ("jump", found.jump_size)}
-        return xr.Dataset(fields, {state: found.state})
+        return dataset(fields, {state: found.state}, {})
 
     return analyse(data, compute, dt, until_stopped=True)
 

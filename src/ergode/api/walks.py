@@ -10,6 +10,7 @@ import xarray as xr
 from ergode.checks import whole_number
 from ergode.engine.generator import Seed, key_from, resolve_seed
 from ergode.engine.runner import Runner, require_memory
+from ergode.results import dataset
 from ergode.walks import ensemble, enumeration
 
 _MOST_STEPS = 100_000_000
@@ -70,7 +71,7 @@ def self_avoiding_walk(
         fields["squared_distance"] = ("path", "draw"), outputs["squared_distance"]
         fields["acceptance"] = "path", outputs["accepted"] / (draws * thin)
         attrs["thin"] = thin
-    return xr.Dataset(fields, {"time": np.arange(steps + 1)}, attrs)
+    return dataset(fields, {"time": np.arange(steps + 1)}, attrs)
 
 
 def count_self_avoiding_walks(
@@ -107,8 +108,8 @@ def count_self_avoiding_walks(
         totals[: listed + 1] = enumeration.totals_by_listing(listed, dim)
     walks, squares = totals.T
     fields = {"walks": walks, "sum_squared_distance": squares, "mean_squared_distance": squares / walks}
-    return xr.Dataset(
-        {name: ("steps", values) for name, values in fields.items()},
+    return dataset(
+        {name: (("steps",), values) for name, values in fields.items()},
         {"steps": np.arange(steps + 1)},
         {"dim": dim},
     )

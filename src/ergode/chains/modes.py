@@ -32,7 +32,7 @@ Operator = Callable[[np.ndarray], np.ndarray]
 
 _STEPS_A_LEAP = 48
 _MOST_LINKS_FOLLOWED = 4e9  # Several seconds' worth.
-_BASIS = 30
+_BASIS, _FIRST_LOOK = 30, 12
 _PERSISTENT_MODES = 16
 
 
@@ -101,7 +101,9 @@ def isolated_gap(matrix: Matrix, discrete: bool) -> float | None:
     def gap_by(steps: Matrix) -> float:
         factor = _outermost(multiplier(steps), size, clock, 1 - discrete)
         # In continuous time, a mode that turns quickly could have a greater factor than a slower one.
-        return float(gaps_of(clock * (1 - factor), discrete)) if discrete or not factor.imag else 0.0
+        return (
+            float(gaps_of(np.array(clock * (1 - factor)), discrete)) if discrete or not factor.imag else 0.0
+        )
 
     gap = gap_by(matrix) if clock else 0.0
     return gap if gap > 1e-4 * clock and abs(gap_by(matrix.T) - gap) < 1e-7 * gap else None
@@ -114,7 +116,7 @@ def _outermost(apply: Operator, size: int, clock: float, shift: float) -> comple
     """
     basis, reduced = np.empty((_BASIS + 2, size)), np.zeros((_BASIS + 2, _BASIS + 1))
     # Whichever way the chain steps, keeping clear of a constant vector leaves out the eigenvalue 1.
-    basis[0], vector, look = size**-0.5, np.random.default_rng(0).random(size), 9
+    basis[0], vector, look = size**-0.5, np.random.default_rng(0).random(size), _FIRST_LOOK
     for count in range(_BASIS + 1):
         known = basis[: count + 1].T
         for _ in range(2):
@@ -130,7 +132,7 @@ def _outermost(apply: Operator, size: int, clock: float, shift: float) -> comple
                 return complex(values[best] + shift)
             if length < 1e-13 * clock:
                 break
-            look += 2 if residual < 1e-6 else 7
+            look += 2 if residual < 1e-5 else 6
         vector = apply(np.multiply(vector, 1 / length, out=basis[count + 1]))
     return 1.0
 

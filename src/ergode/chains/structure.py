@@ -23,6 +23,11 @@ class Classes:
     def recurrent(self) -> np.ndarray:
         return self.closed[self.labels]
 
+    @property
+    def leaders(self) -> np.ndarray:
+        """The first state of each class."""
+        return np.maximum.accumulate(self.labels).searchsorted(np.arange(len(self.closed)))
+
     def members(self) -> list[np.ndarray]:
         return np.split(np.argsort(self.labels, kind="stable"), np.cumsum(np.bincount(self.labels))[:-1])
 
