@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 from concurrent.futures import CancelledError, ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -201,6 +200,4 @@ def test_ctrl_c_in_a_finaliser_is_not_lost_while_code_is_generated():
     usual = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt), generating_code():
         Interrupted()
-        for _ in range(3000):
-            time.sleep(0.01)
     assert signal.getsignal(signal.SIGINT) is usual

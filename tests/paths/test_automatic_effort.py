@@ -84,3 +84,10 @@ def test_a_long_sweep_finds_its_resonant_row():
     frequencies[[10, 30]] = 1.0, 3.0
     swept = swing.simulate(100, rng=1, sweep={"w": frequencies})
     assert swept.attrs["dt"] <= swing.simulate(100, rng=1).attrs["dt"]
+
+
+def test_a_swept_event_may_fall_on_a_switch():
+    reset = eg.Event({"x": 0}, at="k")
+    model = eg.Process({"x": 0.0}, {"k": 0.2}, {"x": "1 + (t > 0.5)"}, events=[reset])
+    ends = model.simulate(1, sweep={"k": [0.2, 0.5]}).x
+    np.testing.assert_allclose(ends.values.ravel(), [1.3, 1.0])

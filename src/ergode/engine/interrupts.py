@@ -1,46 +1,34 @@
 """Ctrl-C during calls into libraries that never look for it, or that would lose it."""
 
-import _thread
 import contextlib
 import signal
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from types import FrameType
 from typing import TypeVar
 
 Result = TypeVar("Result")
 
-_SECONDS_BEFORE_ANOTHER_TRY = 0.01
-
-
-def _would_lose_an_exception(frame: FrameType | None) -> bool:
-    return any(
-        each.f_code.co_name == "__del__" or each.f_globals.get("__name__", "").startswith("llvmlite.binding")
-        for each, _ in traceback.walk_stack(frame)
-    )
-
 
 @contextlib.contextmanager
 def generating_code() -> Iterator[None]:
-    """Ctrl-C waits until LLVM has returned. Inside, it would be ignored or leave a lock held."""
-    usual = signal.getsignal(signal.SIGINT)
+    """A first Ctrl-C waits for the end. Within Numba or LLVM it may be lost, or have memory freed twice."""
+    usual, pressed = signal.getsignal(signal.SIGINT), []
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
         yield
         return
 
-    def handle(number: int, frame: FrameType | None) -> None:
-        if _would_lose_an_exception(frame):
-            threading.Timer(_SECONDS_BEFORE_ANOTHER_TRY, _thread.interrupt_main).start()
-        else:
-            usual(number, frame)
+    def note(number: int, _frame: object) -> None:
+        pressed.append(number)
+        signal.signal(number, usual)
 
     try:
-        signal.signal(signal.SIGINT, handle)
+        signal.signal(signal.SIGINT, note)
         yield
     finally:
         signal.signal(signal.SIGINT, usual)
+        if pressed:
+            usual(signal.SIGINT, None)
 
 
 def interruptibly(call: Callable[[], Result], is_long: bool = True) -> Result:

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from ergode.engine.cancellation import cancel_flag
 from ergode.engine.cpu.function import CANCELLED, FINISHED, HEADER_WORDS
 from ergode.engine.cpu.machine import MachineCode, register_lanes
 from ergode.engine.cpu.translation import Translation, translate
 from ergode.engine.expression import FLOAT, INT
 from ergode.engine.program import WRITES, Program, record
-from ergode.engine.runner import cancel_flag
 
 # Lanes that an interpreted formula gets in one call, at most.
 INTERPRETED_LANES = 8192

@@ -104,11 +104,11 @@ class Path:
         self, state: State, sources: Mapping[str, list[Expression]], kind: str, detail: Any
     ) -> None:
         """Small changes need no check, since no run has enough of them to add up to too much."""
-        counts, form = self.form.discrete, self.form
+        counts, harmless = self.form.discrete, self.form.harmless_change
         watched = {
             name: value
             for name, value in state.items()
-            if not max(map(_largest, sources[name])) < (form.harmless_change if name in counts else 1e100)
+            if not max(map(_largest, sources[name])) < (harmless if name in counts else 1e100)
         }
         fits = all_of(
             abs(value) < FIRST_INEXACT_COUNT if name in counts else isfinite(value)

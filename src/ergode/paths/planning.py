@@ -133,7 +133,7 @@ def _request(form: Form, method: str | None, paths: int, ample: bool) -> pilot.R
     if paths > _FEW_PATHS:
         return pilot.Request(method, max(paths, FEWEST_PATHS_ASSUMED), 1)
     # Runs of few paths all share one choice.
-    cheap = ample and form.equations.tier == "lanes"
+    cheap = ample and form.tier == "lanes"
     return pilot.Request(method, 0, max(_AMPLE_STEPS // len(form.cells), 1) if cheap else 1)
 
 
@@ -161,7 +161,8 @@ def _piloted(
     choice = found[0] if len(found) == 1 else tightest(found)
     if len(tried) < len(systems):  # The hardest row may lie anywhere, as at a resonance.
         spread = times[np.unique(np.linspace(0, len(times) - 1, _TIMES_SCREENED).astype(int))]
-        runs = _runs(systems, _schedules(form, systems, spread), choice)[0]
+        schedules = _marked(form, systems, _schedules(form, systems, spread), choice)
+        runs = _runs(systems, schedules, choice)[0]
         rows = np.argsort(sensitivities(form, hardest, runs, quiet))[-_SETS_SCREENED_IN:]
         choice = tightest([choice, *(choose(systems[row], hardest) for row in rows)])
     if not choice.settled:

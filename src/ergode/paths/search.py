@@ -225,7 +225,8 @@ class Search:
         return found is None or found.least.max() > 3
 
     def _settle(self, counts: np.ndarray, settled: bool) -> None:
-        self._counts, used = counts, self._schedule.lengths > 0
+        # Two breaks that differ by rounding say nothing of the step, and other rows of a sweep lack the gap.
+        self._counts, used = counts, self._schedule.lengths > 1e-12 * self._schedule.stops
         edges, density = np.append(0.0, self._schedule.stops[used]), float(counts[-1]) * self._trials.adapts
         limits = self._schedule.lengths[used] / counts[:-1][used]
         self.choice = Choice(

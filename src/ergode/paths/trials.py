@@ -22,6 +22,8 @@ _MOST_VALUES = 2**21
 _SHARE_OF_THE_RUN = 1 / 30
 _INTERPRETER_SLOWDOWN = 1000
 _PATHS_PROBED, _PATHS_SCREENED = 5, 8
+# Beyond this many, eigenvalues take longer than the trial.
+_FEW_VARIABLES = 40
 
 
 def _results(rows: Mapping[str, np.ndarray], times: np.ndarray) -> np.ndarray:
@@ -77,7 +79,7 @@ class Trials:
 
     @property
     def slowdown(self) -> int:
-        return _INTERPRETER_SLOWDOWN if self.form.equations.tier == "interpreter" else 1
+        return _INTERPRETER_SLOWDOWN if self.form.tier == "interpreter" else 1
 
     def work(self, counts: np.ndarray) -> float:
         """The steps that a path takes."""
@@ -108,7 +110,8 @@ class Trials:
             return False
         form, schedule, names = self.form, self.schedule, [*self.form.reals, *self.form.counts]
         lengths = (schedule.lengths / np.maximum(counts[:-1], 1))[np.isin(schedule.stops, schedule.times)]
-        states = (dict(zip(names, each, strict=True)) for each in observed[:_PATHS_PROBED, : len(names)].T)
+        probed = observed[: _PATHS_PROBED if len(names) <= _FEW_VARIABLES else 1, : len(names)]
+        states = (dict(zip(names, each, strict=True)) for each in probed.T)
         return any(
             damps_growth(form.equations, self.system.values(time) | state, length, schedule.times[-1])
             for time, state, length in zip(schedule.times, states, lengths, strict=True)

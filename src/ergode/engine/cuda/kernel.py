@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ergode.engine.cancellation import cancel_flag
 from ergode.engine.cpu.function import FIRST_ARGUMENT
 from ergode.engine.cuda import assembly, driver
 from ergode.engine.cuda.translation import FAULT_SITE, REPORT, STOP, Translation, require_traced, translate
 from ergode.engine.expression import DTYPES, Kind
 from ergode.engine.kernel import Fault, Kernel
 from ergode.engine.program import Program
-from ergode.engine.runner import cancel_flag
 
 
 @functools.cache  # The driver holds a module for good, so forgetting one would free little.
