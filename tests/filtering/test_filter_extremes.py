@@ -51,13 +51,36 @@ def test_a_constant_keeps_its_bounds_and_both_its_modes():
 def test_what_renewal_cannot_mend_is_flagged():
     with pytest.warns(eg.AccuracyWarning, match="No noise reaches '(level|slope)', so 3,000 particles"):
         TREND.filter(TREND.simulate(range(1000), rng=1), 3000, 1)
-    growth = eg.DiscreteProcess(
-        {"n": eg.Uniform(0.01, 0.1), "r": eg.Uniform(0, 0.3), "bias": 0.0},
-        {"n": "n + r*n*(1 - n)", "bias": "Normal(bias, 1e-4)"},
-    )
-    model = eg.StateSpace(growth, {"y": "Normal(n + bias, 0.01)"})
-    with pytest.warns(eg.AccuracyWarning, match="No noise reaches|collapsed"):
-        model.filter(model.simulate(range(60), rng=1), 3000, 1)
+
+
+@pytest.mark.parametrize("sd", [1e-2, 1e-6])
+def test_precise_data_on_nonlinear_dynamics_beside_a_noise(sd):
+    state = {"n": 0.05, "r": eg.Uniform(0, 0.3), "x": eg.Normal(0, sd)}
+    growth = eg.DiscreteProcess(state, {"n": "n + r*n*(1 - n)", "x": f"Normal(0, {sd})"})
+    model, rates = eg.StateSpace(growth, {"y": f"Normal(n + x, {sd})"}), 0.2 + sd * np.linspace(-2, 2, 2001)
+    paths = np.full((40, len(rates)), 0.05)
+    for row in range(1, 40):
+        paths[row] = paths[row - 1] + rates * paths[row - 1] * (1 - paths[row - 1])
+    y = np.random.default_rng(0).normal(paths[:, 1000], sd * 2**0.5)
+    likelihoods = stats.norm.pdf(y[:, None], paths, sd * 2**0.5).prod(axis=0)
+    exact = stats.rv_discrete(values=(np.arange(2001), likelihoods / likelihoods.sum()))
+    mean, spread = np.interp(exact.mean(), np.arange(2001), rates), exact.std() * sd / 500
+    for found in (model.filter(y, rng=1), model.smooth(y, rng=1)):
+        assert float(found["r_mean"][-1]) == pytest.approx(mean, abs=0.3 * spread)
+        assert float(found["r_sd"][-1]) == pytest.approx(spread, rel=0.25)
+        assert float(found["log_likelihood"]) == pytest.approx(
+            np.log(np.trapezoid(likelihoods, rates) / 0.3), abs=0.7
+        )
+    assert float(found["n_mean"][10]) == pytest.approx(np.interp(mean, rates, paths[10]), abs=spread)
+
+
+def test_the_default_particles_grow_until_the_weights_hold():
+    walk = eg.DiscreteProcess({"x": eg.Normal(0, 1)}, {"x": "Normal(x, 1)"})
+    model, y = eg.StateSpace(walk, {"y": "Normal(x, 3e-4)"}), [0.3, 1.5, 0.2]
+    assert model.log_likelihood(y, rng=1, method="bootstrap") == pytest.approx(model.log_likelihood(y), abs=1)
+    for call in (model.filter, model.smooth):
+        with pytest.warns(eg.AccuracyWarning, match="collapsed"):
+            call(y, 10_000, rng=1)
 
 
 def test_a_forgotten_start_is_not_flagged():
@@ -301,6 +324,5 @@ def test_steps_follow_a_noiseless_variable_as_closely_as_the_data_do(rate):
     exact = np.log(np.mean(errors.pdf(y.values + np.log(2 * np.exp(rates * times) - 1))))
     assert model.log_likelihood(y, rng=1) == pytest.approx(exact, abs=1)
     if rate == 2:
-        assert model.log_likelihood(y, rng=1, dt=0.1, scheme="weak2") < exact - 5
-        with pytest.warns(eg.AccuracyWarning, match="No step that was tried follows 'n'"):
-            assert model.log_likelihood(y, 500, rng=1, scheme="euler") == pytest.approx(exact, abs=1)
+        assert model.log_likelihood(y, rng=1, dt=0.1, scheme="euler") < exact - 5
+        assert model.log_likelihood(y, 500, rng=1, scheme="euler") == pytest.approx(exact, abs=1)

@@ -1,9 +1,9 @@
 """Answer a state-space model's questions with particles."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -18,7 +18,7 @@ from ergode.filtering import summaries
 from ergode.filtering.aiming import aimed_filter, can_aim
 from ergode.filtering.observations import Hidden, Rows, seen
 from ergode.filtering.particles import ParticleFilter, Settings
-from ergode.filtering.renewal import unreached
+from ergode.filtering.renewal import is_renewable, noisy, unreached
 from ergode.filtering.resampling import SCHEMES
 from ergode.formulas.parts import Jump, named
 from ergode.formulas.scope import Scope
@@ -26,7 +26,11 @@ from ergode.formulas.scope import Scope
 _PARTICLES, _MOST_PARTICLES = 10_000, 2**31 - 1
 _MOST_CHAIN_STATES = 200
 # Errors in a variable that no noise reaches add up from row to row, so the default grows with the rows.
-_PARTICLES_A_ROW, _MOST_BY_DEFAULT = 100, 100_000
+_PARTICLES_A_ROW, _MOST_AT_FIRST = 100, 100_000
+# A doubtful answer is found again with more: at most so many, and so many times the steps, or the rows kept.
+_MOST_BY_DEFAULT, _MOST_WORK, _MOST_KEPT = 1_000_000, 2e8, 1e7
+
+Found = TypeVar("Found")
 
 
 def _guide(
@@ -55,6 +59,7 @@ class ParticleSolver(Solver):
     hidden: Hidden
     _names: list[str]
     _run: ParticleFilter
+    _aims: bool
 
     def __init__(self, space: StateSpace, options: Options, after: xr.Dataset | None = None) -> None:
         guide = (
@@ -84,21 +89,38 @@ class ParticleSolver(Solver):
         )
         self.hidden = Hidden(space.hidden._system, space._observations, space._parameters, space.reset)
         self.attrs |= {"particles": count, "seed": seed, "resampling": rule[0], "threshold": rule[1]}
+        self._aims = not noisy(self.hidden.system.equations)
         self._names = [*space.hidden.variables, *self.hidden.system.equations.lets]
 
     def start(self, rows: Rows, *given: Any, **changes: Any) -> ParticleFilter:
-        if self.options.particles is None and not rows.earlier and unreached(self.hidden):
-            count = min(max(_PARTICLES_A_ROW * len(rows), _PARTICLES), _MOST_BY_DEFAULT)
-            changes["particles"] = self.attrs["particles"] = count
         settings = replace(self.settings, **changes)
-        if can_aim(self.hidden, rows, settings):
+        if (self._aims or not is_renewable(self.hidden)) and can_aim(self.hidden, rows, settings):
             self._run = run = aimed_filter(self.hidden, rows, settings)
-            self.attrs["threshold"] = run.settings.threshold
+            self.attrs["threshold"] = settings.threshold * bool(noisy(self.hidden.system.equations))
         else:
             self._run = run = ParticleFilter(self.hidden, rows, settings, *given)
         planned = {} if run.plan is None else run.plan.settings
         self.attrs |= {"scheme" if name == "method" else name: value for name, value in planned.items()}
         return run
+
+    def _enough(self, rows: Rows, answer: Callable[[], Found], work: float = _MOST_WORK) -> Found:
+        """The answer from the first number of particles that leaves no doubt, unless that was given."""
+        if self.options.particles is not None or rows.earlier:
+            return answer()
+        wanted = _PARTICLES_A_ROW * len(rows) * bool(unreached(self.hidden))
+        count = min(max(wanted, _PARTICLES), _MOST_AT_FIRST)
+        while True:
+            self.settings, self.attrs["particles"] = replace(self.settings, particles=count), count
+            found = answer()
+            if not self.doubt(self._run.terms, rows):
+                return found
+            if not self._aims and is_renewable(self.hidden) and summaries.collapsed(self._run).any():
+                self._aims = True  # No renewal can bring back what a precise row has left out.
+                continue
+            most = min(work / max(self.attrs.get("steps", 0), len(rows)), _MOST_BY_DEFAULT)
+            if most < 3 * count:
+                return found
+            count = int(min(10 * count, most))
 
     def doubt(self, terms: np.ndarray, rows: Rows) -> str | None:
         return self.hidden.observations.impossible(terms, rows, by_particles=True) or summaries.doubt(
@@ -111,28 +133,34 @@ class ParticleSolver(Solver):
         return labelled(apart(self._names, series), *summary.of(places))
 
     def terms(self, rows: Rows) -> np.ndarray:
-        return self.start(rows, moments=False).run().terms
+        return self._enough(rows, lambda: self.start(rows, moments=False).run().terms)
 
     def filter(self, rows: Rows, levels: np.ndarray, after: xr.Dataset | None) -> Answer:
-        if after is None:
-            run = self.start(rows)
-        else:
+        given: tuple[Any, ...] = ()
+        if after is not None:
             carried = self.hidden.system.equations.variables
-            given = {name: after[f"{name}_particles"].values for name in carried}
-            run = self.start(rows, given, after["log_weight"].values)
-        variables = self._labelled(summaries.filtered(run, levels)) | {"ess": ("time", run.ess)}
+            given = {name: after[f"{name}_particles"].values for name in carried}, after["log_weight"].values
+        summary, run = (
+            self._enough(rows, lambda: summaries.filtered(self.start(rows, *given), levels)),
+            self._run,
+        )
+        variables = self._labelled(summary) | {"ess": ("time", run.ess)}
         last = {f"{name}_particles": values for name, values in run.particles.items()}
         last |= {"weight": run.weights, "log_weight": run.swarm.log_weights}
         return run.terms, variables | {name: ("particle", values) for name, values in last.items()}
 
     def smooth(self, rows: Rows, levels: np.ndarray) -> Answer:
-        run = self.start(rows, moments=False)
-        self.attrs["smoother"], summary = summaries.smoothed(run, levels)
-        return run.terms, self._labelled(summary) | {"ess": ("time", run.ess)}
+        self._aims |= not all(unreached(self.hidden).values())  # The smoother renews only constants.
+        self.attrs["smoother"], summary = self._enough(
+            rows, lambda: summaries.smoothed(self.start(rows, moments=False), levels), _MOST_KEPT
+        )
+        return self._run.terms, self._labelled(summary) | {"ess": ("time", self._run.ess)}
 
     def forecast(self, rows: Rows, future: Rows, wanted: np.ndarray, levels: np.ndarray) -> Answer:
-        run = self.start(rows, moments=False)
-        return run.terms, self._labelled(summaries.forecast(run, future, wanted, levels), self.space.observed)
+        terms = self.terms(rows)
+        self.hidden.observations.require_possible(terms, rows, by_particles=True)
+        summary = summaries.forecast(self._run, future, wanted, levels)
+        return terms, self._labelled(summary, self.space.observed)
 
 
 class ChainParticleSolver(ParticleSolver):

@@ -1,9 +1,10 @@
-"""Aim the random starts of a model without any noise, such as an ODE with unknown rates, at the data.
+"""Aim random starts at the data, where no noise reaches the variables that follow from them.
 
-There a path is a function of its start, and resampling gains nothing. So starts come from a mixture of their
+There a path is a function of its start, and resampling only copies it. So starts come from a mixture of their
 own law and of Student's laws, which pilots fit to the rows where fewest count. Weights make up for it.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 from ergode.distributions import Distribution, distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import Expression
-from ergode.filtering.observations import RENEW, Hidden, Rows, all_keys, key_for
+from ergode.filtering import loop
+from ergode.filtering.observations import RENEW, RESAMPLE, Hidden, Rows, all_keys, key_for
 from ergode.filtering.particles import ParticleFilter, Settings
-from ergode.filtering.renewal import closed, noisy, opened
+from ergode.filtering.renewal import closed, noisy, opened, unreached
+from ergode.filtering.resampling import SCHEMES, resample
 from ergode.filtering.structure import draws_in
 
 _PILOT, _FEWEST_PARTICLES, _MOST_ROUNDS = 4000, 500, 12
@@ -31,8 +34,8 @@ def _random_starts(hidden: Hidden) -> dict[str, Expression]:
 
 
 def can_aim(hidden: Hidden, rows: Rows, settings: Settings) -> bool:
-    """Whether only the start is random, and its draws are continuous and independent."""
-    if noisy(hidden.system.equations) or rows.earlier or any(settings.guide):
+    """Whether the start is all that is random or has unreached variables, and its draws are plain."""
+    if (noisy(hidden.system.equations) and not unreached(hidden)) or rows.earlier or any(settings.guide):
         return False
     draws = draws_in(*_random_starts(hidden).values())
     is_plain = not any(distribution_of(each).is_whole or draws_in(*each.arguments) for each in draws)
@@ -111,21 +114,62 @@ def _log_student(offsets: np.ndarray, root: np.ndarray) -> np.ndarray:
     return scale - np.log(root.diagonal()).sum() - (_FREEDOM + size) / 2 * np.log1p(squares / _FREEDOM)
 
 
+class _AimedFilter(ParticleFilter):
+    """Resamples as if the mixture were the starts' own law, lest it drop those aimed at later rows.
+
+    `origins` says from which start each particle descends.
+    """
+
+    def __init__(self, hidden: Hidden, rows: Rows, settings: Settings, mixture: _Mixture) -> None:
+        starts, self._tilts = mixture.draw(settings.particles)
+        own = replace(settings, threshold=0.0, known=tuple(starts), renews=False)
+        super().__init__(hidden, rows, own, starts, self._tilts)
+        self._least = settings.threshold * settings.particles * bool(noisy(hidden.system.equations))
+        self.origins, self._parents = np.arange(settings.particles), np.arange(settings.particles)
+
+    def _advance(self, record: loop.Record, kept_from: int, last: int, reset: bool) -> None:
+        row = int(self._room.control[loop.NOW])
+        if row and self._least and not self._room.control[loop.DONE]:
+            self._resample(row)
+        super()._advance(record, kept_from, row + 1 if self._least else last, reset)
+        if self._least and len(record.ancestors):
+            record.ancestors[row - kept_from] = self._parents
+
+    def _resample(self, row: int) -> None:
+        tilts, logs, count = self._tilts[self.origins], self.swarm.log_weights, self.settings.particles
+        plain = logs - np.where(tilts > -np.inf, tilts, 0.0)
+        weights, self._parents = np.exp(plain - plain.max()), np.arange(count)
+        if weights.sum() ** 2 < self._least * np.square(weights).sum():
+            scheme = SCHEMES.index(self.settings.resampling)
+            self._parents = parents = resample(weights, key_for(self.keys, RESAMPLE), row, scheme)
+            for values in (self.origins, *self.particles.values()):
+                values[:] = values[parents]
+            logs[:] = tilts[parents] + plain.max() + np.log(weights.mean())
+
+    def weights_of_starts(self) -> Iterator[np.ndarray]:
+        """Filter all rows, and yield after each."""
+        record = self._record(0)
+        for row in range(len(self.rows)):
+            self._filter(record, row, row + 1)
+            if not np.isfinite(self.terms[row]):
+                return
+            yield np.bincount(self.origins, self.weights, len(self.origins))
+
+
 def aimed_filter(hidden: Hidden, rows: Rows, settings: Settings) -> ParticleFilter:
     """A filter that is ready to run. Its likelihood is unbiased, since it shares no draws with the pilots."""
     mixture = _Mixture(hidden, np.random.default_rng(key_for(all_keys(settings.seed), RENEW)))
-    settings = replace(settings, threshold=0.0, known=tuple(mixture.starts))
-    pilot = replace(settings, particles=min(settings.particles, _PILOT), moments=False)
-    for _ in range(_MOST_ROUNDS):
-        run = ParticleFilter(hidden, rows, pilot, *mixture.draw(pilot.particles))
-        fewest, thinnest = _THIN * pilot.particles, None
-        for first, _, batch in run.batches():
-            for size, weights in zip(run.ess[first:], batch, strict=False):
-                # Once nearly all weights have underflowed, a row has too little to show the way.
-                if size < fewest and (thinnest is None or np.count_nonzero(weights) > _FITTED_TO_EACH**2):
-                    fewest, thinnest = size, weights.copy()
+    count, plan = min(settings.particles, _PILOT), settings.plan
+    for number in range(1, _MOST_ROUNDS + 1):
+        pilot = replace(settings, particles=count, seed=settings.seed + number, moments=False, plan=plan)
+        run, fewest, thinnest = _AimedFilter(hidden, rows, pilot, mixture), _THIN * count, None
+        for weights in run.weights_of_starts():
+            size = 1 / np.square(weights).sum()
+            # Once nearly all weights have underflowed, a row has too little to show the way.
+            if size < fewest and (thinnest is None or np.count_nonzero(weights) > _FITTED_TO_EACH**2):
+                fewest, thinnest = size, weights
         if thinnest is None:
             break
         mixture.add(thinnest)
-        pilot = replace(pilot, plan=run.plan)
-    return ParticleFilter(hidden, rows, settings, *mixture.draw(settings.particles))
+        plan = run.plan
+    return _AimedFilter(hidden, rows, settings, mixture)

@@ -14,7 +14,7 @@ from ergode.filtering import loop
 from ergode.filtering.loop import COUNT, FIRST, PADDING, PLACE, ROW, SEGMENT, SLOTS, STOPS, STREAM, WORKER
 from ergode.filtering.observations import RENEW, RESAMPLE, Hidden, Rows, all_keys, key_for
 from ergode.filtering.plans import sharpened
-from ergode.filtering.renewal import MOST_THINNING, Renewal
+from ergode.filtering.renewal import MOST_THINNING, Renewal, is_renewable
 from ergode.filtering.resampling import SCHEMES
 from ergode.filtering.stages import Guide, Stages, summing
 from ergode.paths import planning
@@ -242,7 +242,7 @@ class ParticleFilter:
 
     @property
     def _most_thinning(self) -> float:
-        return MOST_THINNING if self.settings.renews and self.renewal.is_possible else np.inf
+        return MOST_THINNING if self.settings.renews and is_renewable(self.hidden) else np.inf
 
     def _renew(self) -> None:
         swarm, control = self.swarm, self._room.control

@@ -18,7 +18,9 @@ from ergode.paths.ensemble import Ensemble
 from ergode.paths.form import Form
 from ergode.paths.planning import Plan
 
-_MOST_PATHS, _MOST_VALUES, _MOST_HALVINGS = 32, 2**20, 8
+_MOST_PATHS, _MOST_VALUES, _HALVINGS = 32, 2**20, 8
+# Beyond so many halvings, they go on while each cuts the shift by this factor, up to so many steps.
+_STEADY_GAIN, _MOST_STEPS = 1.5, 2**18
 # In sds of the observations, over all rows together: how far halving may move this share of the paths.
 _MOST_SHIFT, _SHARE_OF_PATHS = 0.1, 0.9
 # Halving that falls short of that aim is still kept if it helps. In chaos it only costs.
@@ -53,6 +55,10 @@ def _shift(hidden: Hidden, rows: Rows, runner: Runner, *states: dict[str, np.nda
     return float(np.quantile(np.linalg.norm(changes, axis=0), _SHARE_OF_PATHS))
 
 
+def _converges(shifts: list[float], plan: Plan) -> bool:
+    return _STEADY_GAIN * shifts[-1] < shifts[-2] and plan.settings.get("steps", 0) < _MOST_STEPS
+
+
 def sharpened(plan: Plan, form: Form, hidden: Hidden, rows: Rows, runner: Runner) -> Plan:
     names = noiseless(hidden) & {*hidden.observations.inputs}
     if not (names and plan.automatic):
@@ -61,7 +67,7 @@ def sharpened(plan: Plan, form: Form, hidden: Hidden, rows: Rows, runner: Runner
     # A path may fail in a trial, at a row or a state that the filter never weighs.
     with contextlib.suppress(SimulationError), np.errstate(all="ignore"):
         coarse = _trial(plan, form, hidden, rows, runner)
-        for _ in range(_MOST_HALVINGS):
+        while len(shifts) < _HALVINGS or _converges(shifts, tried):
             fine = _trial(_halved(tried), form, hidden, rows, runner)
             shifts.append(_shift(hidden, rows, runner, fine, fine | {name: coarse[name] for name in names}))
             if shifts[-1] < _MOST_SHIFT:

@@ -5,7 +5,6 @@ and shrunk so that the means and covariances of all stay as they are. This is th
 applied to each cluster of particles apart.
 """
 
-import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
@@ -98,6 +97,17 @@ def unreached(hidden: Hidden) -> dict[str, bool]:
     return {name: each for name, each in found.items() if name not in {*system.discrete, *hidden.reset}}
 
 
+def is_renewable(hidden: Hidden) -> bool:
+    """A normal step would leave the curved surface of nonlinear dynamics, or a start's few values."""
+    equations, names = hidden.system.equations, tuple(unreached(hidden))
+    starts = [equations.start[name].expression for name in names]
+    return bool(names) and cached(
+        equations.cache,
+        (is_renewable, names),
+        lambda: _is_linear(equations, names) and not _has_atoms(starts),
+    )
+
+
 class Renewal:
     """`names` are the variables to renew, and `cells` has the row of every variable among the values."""
 
@@ -107,13 +117,6 @@ class Renewal:
         self.names = list(self._constant)
         # Summed over renewals: the variance of each mean's error, over the square of the variable's variance.
         self._errors = np.zeros(len(self.names))
-
-    @functools.cached_property
-    def is_possible(self) -> bool:
-        """A normal step would leave the curved surface of nonlinear dynamics, or a start's few values."""
-        equations = self._hidden.system.equations
-        starts = [equations.start[name].expression for name in self.names]
-        return bool(self.names) and _is_linear(equations, self.names) and not _has_atoms(starts)
 
     @property
     def can_be_given(self) -> bool:

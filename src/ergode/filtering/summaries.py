@@ -9,6 +9,7 @@ from ergode.filtering import smoothing
 from ergode.filtering.observations import Rows
 from ergode.filtering.particles import ParticleFilter
 from ergode.filtering.quantiles import weighted_quantiles
+from ergode.filtering.renewal import is_renewable
 
 # Weights have collapsed if fewer than this many particles count, and they are under a tenth of all.
 _FEWEST_EFFECTIVE = 10
@@ -54,13 +55,13 @@ def _summary(run: ParticleFilter, values: np.ndarray, weights: np.ndarray, level
 
 
 def smoothed(run: ParticleFilter, levels: np.ndarray) -> tuple[str, Summary]:
-    """The method and its findings. The run's `ess` becomes the smoother's."""
+    """The method and its findings. The run's `ess` becomes the smoother's, unless it had collapsed."""
     given = run.renewal.can_be_given and run.settings.threshold > 0
     run.settings = replace(run.settings, renews=given)
     record = run.run(keep=not given)
     run.hidden.observations.require_possible(run.terms, run.rows, by_particles=True)
     history = smoothing.smooth_given_constants(run) if given else smoothing.smooth(run, record)
-    run.ess[:] = 1 / np.einsum("rp,rp->r", history.weights, history.weights)
+    np.copyto(run.ess, 1 / np.einsum("rp,rp->r", history.weights, history.weights), where=~collapsed(run))
     summary = _summary(run, history.values, history.weights, levels)
     for name in run.renewal.names if given else ():
         last = _summary(run, np.array([[run.particles[name]]]), run.weights[None], levels)
@@ -70,9 +71,8 @@ def smoothed(run: ParticleFilter, levels: np.ndarray) -> tuple[str, Summary]:
 
 
 def forecast(run: ParticleFilter, future: Rows, wanted: np.ndarray, levels: np.ndarray) -> Summary:
-    """Of the quantities and then the series, at the `wanted` rows of the future."""
+    """Of the quantities and then the series, at the `wanted` rows of a finished run's future."""
     hidden, parts = run.hidden, []
-    hidden.observations.require_possible(run.run().terms, run.rows, by_particles=True)
     settings = replace(run.settings, threshold=1.0, guide=({}, {}), moments=False, renews=False)
     ahead = ParticleFilter(hidden, future, settings, run.particles, run.swarm.log_weights)
     for first, values, weights in ahead.batches():
@@ -87,10 +87,15 @@ def forecast(run: ParticleFilter, future: Rows, wanted: np.ndarray, levels: np.n
     return Summary(*(np.concatenate(each, axis=1) for each in zip(*parts, strict=True)))
 
 
+def collapsed(run: ParticleFilter) -> np.ndarray:
+    """A mask of rows."""
+    return run.ess < min(_FEWEST_EFFECTIVE, run.settings.particles / 10)
+
+
 def doubt(run: ParticleFilter) -> str | None:
     """What the user must be told of a run that has reached its last row."""
     count = run.settings.particles
-    if (few := run.ess < min(_FEWEST_EFFECTIVE, count / 10)).any():
+    if (few := collapsed(run)).any():
         row, others = int(run.ess.argmin()), int(few.sum()) - 1
         return (
             f"The weights collapsed in {run.rows.name(row)}{f' and {others} more' * (others > 0)}: of "
@@ -99,7 +104,7 @@ def doubt(run: ParticleFilter) -> str | None:
         )
     if not run.renewal.names or count < _FEWEST_EFFECTIVE**2:
         return None
-    renewed = run.settings.renews and run.renewal.is_possible
+    renewed = run.settings.renews and is_renewable(run.hidden)
     errors = run.renewal.errors(np.array(list(run.particles.values())), run.weights, renewed)
     if errors.max() > _MOST_ERROR:
         name = run.renewal.names[errors.argmax()]
