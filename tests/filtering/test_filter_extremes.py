@@ -324,5 +324,7 @@ def test_steps_follow_a_noiseless_variable_as_closely_as_the_data_do(rate):
     exact = np.log(np.mean(errors.pdf(y.values + np.log(2 * np.exp(rates * times) - 1))))
     assert model.log_likelihood(y, rng=1) == pytest.approx(exact, abs=1)
     if rate == 2:
-        assert model.log_likelihood(y, rng=1, dt=0.1, scheme="euler") < exact - 5
-        assert model.log_likelihood(y, 500, rng=1, scheme="euler") == pytest.approx(exact, abs=1)
+        with pytest.warns(eg.AccuracyWarning, match="collapsed"):
+            assert model.log_likelihood(y, 500, rng=1, dt=0.1, scheme="euler") < exact - 5
+        with pytest.warns(eg.AccuracyWarning, match="No step that was tried follows 'n'"):
+            assert model.log_likelihood(y, 500, rng=1, scheme="euler") == pytest.approx(exact, abs=1)

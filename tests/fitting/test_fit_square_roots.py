@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 import ergode as eg
 
@@ -120,11 +120,42 @@ def test_a_price_whose_variance_touches_zero(level):
     assert_at_the_peak(fit, functools.partial(volatile_log_likelihood, x, y))
 
 
+@pytest.mark.parametrize(("zero", "side"), [(1, 1), (-2, -1)])
+def test_a_square_root_that_vanishes_at_any_number(zero, side):
+    x, distance = X.clip(1e-9), f"{side}*(x - zero)"
+    drift, noise = {"x": f"{side}*k*(level - {distance}) + t/1e9"}, {"x": f"s*sqrt({distance})"}
+    model = eg.Process({"x": zero + side / 10}, PARAMS | {"zero": zero}, drift, noise)
+    assert_same(model.fit(zero + side * x, PARAMS, rng=1), PLAIN.fit(x))
+
+
 def test_a_zero_that_no_coordinate_removes_is_reported():
-    model = eg.Process({"x": 1.15}, PARAMS, {"x": "k*(1 + level - x) + t/1e9"}, {"x": "s*sqrt(x - 1)"})
+    model = eg.Process(
+        {"x": 1.15}, PARAMS, {"x": "k*(1 + level - x)"}, {"x": "s*sqrt((x - 0.4)/0.6 - 1.0001)"}
+    )
     with pytest.warns(eg.AccuracyWarning) as doubts:
         model.fit(1.001 + X.iloc[X.argmin() - 6 : X.argmin() + 6], "s", rng=1)
     assert any("nearly vanishes" in str(each.message) for each in doubts)
+
+
+@pytest.mark.parametrize(
+    ("drift", "potential"),
+    [("-k if x > 0 else k", abs), ("2*k*(x - x^3)", lambda x: (x * x - 1) ** 2 / 2)],
+)
+def test_long_moves_of_a_lone_variable_against_fine_differences(drift, potential):
+    model = eg.Process({"x": 0.0}, {"k": 2.0, "s": 1.0}, {"x": drift}, {"x": "s"})
+    x = model.simulate(np.arange(2000) / 2, rng=1, dt=1e-3)["x"][0].to_pandas()
+
+    def log_likelihood(k, s):
+        grid, width = np.linspace(-1.6 * abs(x).max(), 1.6 * abs(x).max(), 1201, retstep=True)
+        half, rate = k * potential(grid) / s**2, s * s / (2 * width**2)
+        rises = np.exp(np.diff(half))
+        exits = rate * (np.append(1 / rises, 0) + np.append(0, rises))
+        roots, modes = linalg.eigh_tridiagonal(-exits, np.full(1200, rate), False, "i", (1150, 1200))
+        shapes = np.array([np.interp(x, grid, mode) for mode in modes.T])
+        ends = k * potential(x.to_numpy()[[0, -1]]) / s**2
+        return np.log(np.exp(roots / 2) @ (shapes[:, 1:] * shapes[:, :-1]) / width).sum() + ends[0] - ends[1]
+
+    assert_at_the_peak(model.fit(x, rng=1), log_likelihood)
 
 
 def test_a_ridge_from_values_nearer_to_zero_than_the_coordinate_resolves():

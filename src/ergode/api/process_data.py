@@ -201,6 +201,7 @@ def fit_process(
     chosen = Free(
         model.params, _used_parameters(setting, list(observed.columns)) if free is None else free, bounds
     )
+    setting.free = chosen.names
     parts = independent_parts(system.equations, list(observed.columns))
     records = [observed.record(names) for names in parts]
 

@@ -20,7 +20,7 @@ from ergode.paths.planning import Plan
 
 _MOST_PATHS, _MOST_VALUES, _HALVINGS = 32, 2**20, 8
 # Beyond so many halvings, they go on while each cuts the shift by this factor, up to so many steps.
-_STEADY_GAIN, _MOST_STEPS = 1.5, 2**18
+_STEADY_GAIN, _MOST_STEPS = 1.5, 2**16
 # In sds of the observations, over all rows together: how far halving may move this share of the paths.
 _MOST_SHIFT, _SHARE_OF_PATHS = 0.1, 0.9
 # Halving that falls short of that aim is still kept if it helps. In chaos it only costs.

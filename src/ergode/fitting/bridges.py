@@ -19,13 +19,13 @@ from ergode.fitting.coordinates import is_smooth, placed
 from ergode.fitting.transitions import Formula, Moves, NoDensityError, Part, Route, Setting
 from ergode.fitting.triangles import cholesky, determinant, dot, solve_lower
 
-# In steps of one variable: the most for one likelihood, and for the last, which is made only once.
-_MOST_WORK, _FINAL_WORK = 3e7, 1e8
+# In steps of one variable: what one likelihood should cost, what it may, and the last, made only once.
+_USUAL_WORK, _MOST_WORK, _FINAL_WORK = 3e7, 6e8, 1e8
 _WORK_PER_CHUNK = 50_000
 # The Monte Carlo variance wanted of one move's log density, and of the reported log-likelihood.
 _MOVE_VARIANCE, _TOTAL_VARIANCE = 4e-4, 0.01
 _NEGLIGIBLE_SHARE = 1e-5
-_MOST_TERMS, _MOST_STEPS = 400, 256
+_MOST_TERMS, _USUAL_STEPS, _MOST_STEPS, _MOST_SAMPLES = 400, 8, 256, 10_000
 
 _keys = functools.lru_cache(maxsize=256)(keys)
 
@@ -45,13 +45,14 @@ class Bridges(Route):
     """Euler steps err in proportion to their length, which two lengths extrapolate away."""
 
     name = "bridge"
-    is_final = False
+    is_final = is_dear = False
 
     def __init__(self, part: Part, moves: Moves, kernel: Kernel, setting: Setting, seed: int) -> None:
         self.rows, self._part, self._moves, self._kernel, self._seed = moves.rows, part, moves, kernel, seed
         self._steps, self._samples, self._is_rough = 1, 2, not is_smooth(part.drift, part)
         others = [*itertools.chain(*part.covariance), *(leap.rate for leap in part.jumps)]
-        self.ripple = 1.5 if self._is_rough or not is_smooth(others, part) else 0.3
+        self._is_abrupt = self._is_rough or not is_smooth(others, part)
+        self.ripple = 1.5 if self._is_abrupt else 0.3
         self._terms = self._all_terms(setting)
         if len(self._terms) > _MOST_TERMS:
             raise NoDensityError("too many jumps come between two rows, at the rates that it starts from")
@@ -174,19 +175,25 @@ class Bridges(Route):
     def refined(self, setting: Setting) -> Self | None:
         finer = copy.copy(self)
         finer._steps, finer._samples, finer._terms = 2 * self._steps, 8, self._all_terms(setting)
-        if len(finer._terms) > _MOST_TERMS or finer._steps > _MOST_STEPS or finer._work() > 10 * _MOST_WORK:
+        if len(finer._terms) > _MOST_TERMS or finer._steps > _MOST_STEPS or finer._work() > 4 * _MOST_WORK:
             return None
         if len(finer._terms) > 1:
             finer._terms = finer._pruned(setting, _NEGLIGIBLE_SHARE)
         wanted = finer._samples * finer._variance(setting) / (_MOVE_VARIANCE * len(self.rows))
-        affordable = finer._samples * _MOST_WORK / finer._work()
-        finer._samples = math.ceil(min(max(wanted, 4), affordable))
-        return finer if affordable >= max(wanted / 8, 2) else None
+        usual, most = (
+            min(finer._samples * each / finer._work(), _MOST_SAMPLES) for each in (_USUAL_WORK, _MOST_WORK)
+        )
+        finer._samples = math.ceil(min(max(wanted, 4), max(usual, wanted / 8, 2), most))
+        finer.is_dear = wanted > usual or finer._steps > _USUAL_STEPS or self._is_abrupt
+        # Steps that are too long scatter the weights, so the first few must not end the search.
+        return finer if most >= 2 and (most >= wanted / 8 or finer._steps <= _USUAL_STEPS) else None
 
     def measured(self, setting: Setting) -> tuple[float, float]:
         variance, sharper = self._variance(setting), copy.copy(self)
         sharper._steps *= 2  # A bias too small to move the estimates still adds up over the moves.
-        factor = max(min(variance / _TOTAL_VARIANCE, _FINAL_WORK / sharper._work()), 1.0)
+        factor = max(
+            min(variance / _TOTAL_VARIANCE, _FINAL_WORK / sharper._work(), _MOST_SAMPLES / self._samples), 1.0
+        )
         sharper._samples = math.ceil(self._samples * factor)
         return sharper.log_likelihood(setting), variance / factor
 

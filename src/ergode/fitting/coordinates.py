@@ -1,7 +1,7 @@
 """Coordinates in which a noise that is a power of its variable becomes even (Lamperti's transform).
 
 Bridges are far more accurate there. For a noise x^p it is Box and Cox's (x^(1 - p) - 1) / (1 - p).
-For sqrt(x (1 - x / top)) it is an arcsine, which begins as that of sqrt(x) does.
+A square root may vanish at any number. If it does so at two, the coordinate is an arcsine.
 """
 
 import math
@@ -14,7 +14,7 @@ from scipy import special
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol, where
 from ergode.engine.functions import exp, expm1, log, log1p, maximum, minimum, sqrt
-from ergode.fitting.transitions import Leap, Moves, Part, Setting
+from ergode.fitting.transitions import Leap, Moves, Part, Setting, Span
 from ergode.formulas.parts import Reflecting
 from ergode.formulas.walls import Walls
 
@@ -70,8 +70,10 @@ def placed(part: Part, moves: Moves, setting: Setting) -> tuple[Moves, Any]:
     """The moves in a flattened part's coordinates, and the log of the Jacobian at their ends."""
     both, jacobian = np.array([moves.start, moves.end]), 0.0
     for name, power in zip(part.powers, setting.numbers(list(part.powers.values())), strict=True):
-        values, top = both[:, part.names.index(name)], part.tops.get(name)
-        if top is None:
+        origin, side, top = part.spans.get(name, Span())
+        values = both[:, part.names.index(name)]
+        values[:] = side * (values - origin)
+        if top == math.inf:
             jacobian -= power * np.log(values[1])
             values[:] = special.boxcox(values, 1 - power)
         else:
@@ -82,15 +84,15 @@ def placed(part: Part, moves: Moves, setting: Setting) -> tuple[Moves, Any]:
     return moves._replace(start=both[0], end=both[1]), jacobian
 
 
-def _coordinate(value: Expression, power: Expression, top: float | None) -> Expression:
-    if top is not None:
+def _coordinate(value: Expression, power: Expression, top: float) -> Expression:
+    if top < math.inf:
         return 2 * top**0.5 * np.arcsin(sqrt(value / top)) - 2
     return where(power == 1, log(value), expm1((1 - power) * log(value)) / (1 - power))
 
 
-def _variable(coordinate: Expression, power: Expression, top: float | None) -> tuple[Expression, Expression]:
+def _variable(coordinate: Expression, power: Expression, top: float) -> tuple[Expression, Expression]:
     """The variable, and its slope."""
-    if top is not None:
+    if top < math.inf:
         angle = (1 + coordinate / 2) / top**0.5
         root = top**0.5 * np.sin(angle)
         return root * root, root * np.cos(angle)
@@ -101,16 +103,19 @@ def _variable(coordinate: Expression, power: Expression, top: float | None) -> t
     return exp(logarithm), exp(power * logarithm)
 
 
-def flattened(part: Part, powers: Mapping[str, Expression], tops: Mapping[str, float]) -> Part:
+def flattened(part: Part, powers: Mapping[str, Expression], spans: Mapping[str, Span]) -> Part:
     """The same process, with the named variables standing for their new coordinates."""
     values: dict[str, Any] = {}
+    distances = {}
     slopes, walls = [cast(1.0)] * len(part.names), dict(part.walls)
     for name, power in powers.items():
-        values[name], scale = _variable(symbol(name), power, tops.get(name))
-        slopes[part.names.index(name)] = 1 / scale
+        origin, side, top = spans.get(name, Span())
+        distances[name], scale = _variable(symbol(name), power, top)
+        values[name] = origin + side * distances[name] if origin or side < 0 else distances[name]
+        slopes[part.names.index(name)] = side / scale
         walls.pop(name, None)
-        if power.equals(0.5):  # Under a square root, 0 can be reached and left again.
-            walls[name] = Walls(Reflecting, cast(-2.0), cast(math.pi * tops.get(name, math.inf) ** 0.5 - 2))
+        if power.equals(0.5):  # Under a square root, its zero can be reached and left again.
+            walls[name] = Walls(Reflecting, cast(-2.0), cast(math.pi * top**0.5 - 2))
     drift = graph.substitute(part.drift, values)
     covariance = [graph.substitute(row, values) for row in part.covariance]
     jumps = [
@@ -118,18 +123,19 @@ def flattened(part: Part, powers: Mapping[str, Expression], tops: Mapping[str, f
         for leap in part.jumps
     ]
     for name, power in powers.items():
-        axis = part.names.index(name)
-        bend = power / values[name] - (power / (tops[name] - values[name]) if name in tops else 0.0)
-        drift[axis] = (drift[axis] - bend / 2 * covariance[axis][axis]) * slopes[axis]
+        axis, (origin, side, top) = part.names.index(name), spans.get(name, Span())
+        bend = power / distances[name] - (power / (top - distances[name]) if top < math.inf else 0.0)
+        drift[axis] = (drift[axis] - side / 2 * bend * covariance[axis][axis]) * slopes[axis]
         for changes in (leap.changes for leap in jumps if not leap.changes[axis].equals(0)):
-            changes[axis] = _coordinate(values[name] + changes[axis], power, tops.get(name)) - symbol(name)
+            changes[axis] = _coordinate(distances[name] + side * changes[axis], power, top) - symbol(name)
     covariance = [
         [each if each.equals(0) else each * (slopes[i] * slopes[j]) for j, each in enumerate(row)]
         for i, row in enumerate(covariance)
     ]
     inflows = [
-        graph.substitute([own], values | {name: cast(0.0)})[0]
+        span.side * graph.substitute([own], values | {name: cast(span.origin)})[0]
         for name, own in zip(part.names, part.drift, strict=True)
         if name in part.walls and name in powers and powers[name].equals(0.5)
+        for span in [spans.get(name, Span())]
     ]
-    return Part(part.names, drift, covariance, jumps, walls, powers, tops, inflows=inflows)
+    return Part(part.names, drift, covariance, jumps, walls, powers, spans, inflows=inflows)

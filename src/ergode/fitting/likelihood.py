@@ -293,7 +293,8 @@ def _assess(surface: _Surface, point: np.ndarray, value: float) -> Optimum:
             covariance = np.where(np.outer(known, known), peak.covariance, np.nan)
     doubts += undetermined(free.labels, ~known & ~at_edge)
     # A peak as narrow as rounding is where the rise could no longer be followed.
-    left[np.sqrt(abs(covariance.diagonal())) <= _ROUNDING * abs(estimate)] = np.inf
+    if (np.sqrt(abs(covariance.diagonal())) <= _ROUNDING * abs(estimate)).any():
+        left[abs(point - free.unbounded(free.start)).argmax()] = np.inf
     converged = bool(abs(left.sum()) < 100 * _NEGLIGIBLE)
     if not converged:
         doubts.append(

@@ -19,9 +19,9 @@ from ergode.fitting.coordinates import exponent_in, flattened
 from ergode.fitting.counts import Counts
 from ergode.fitting.gaussian import LinearGaussian
 from ergode.fitting.recursion import Recursion
-from ergode.fitting.square_roots import CorrectedBridges, passenger_of, tops_of
+from ergode.fitting.square_roots import CorrectedBridges, passenger_of, spans_of
 from ergode.fitting.steps import gaussian_moments, step_route
-from ergode.fitting.transitions import Leap, NoDensityError, Part, Record, Route, Setting
+from ergode.fitting.transitions import Leap, NoDensityError, Part, Record, Route, Setting, Span
 from ergode.fitting.unresolved import Unresolved, touched_edges
 from ergode.fitting.vanishing import with_grids
 from ergode.formulas.discrete import DiscreteEquations
@@ -132,10 +132,12 @@ def _route(names: list[str], record: Record, setting: Setting, method: str | Non
 def _bridged_route(part: Part, record: Record, setting: Setting, seed: int) -> Route:
     _require_bridgeable(part)
     equations, order = setting.equations, list(range(len(part.names)))
-    tops = tops_of(part, record.values[:, record.complete], setting)
-    powers = _noise_exponents(equations, part, record) | dict.fromkeys(tops, cast(0.5))
-    key = (flattened, *part.names, None, *powers, *tops.items())
-    even = cached(equations.cache, key, lambda: flattened(part, powers, tops))
+    powers = _noise_exponents(equations, part, record)
+    spans = spans_of(part, record.values[:, record.complete], setting)
+    spans = {name: span for name, span in spans.items() if name not in powers or span != Span()}
+    powers |= dict.fromkeys(spans, cast(0.5))
+    key = (flattened, *part.names, None, *powers, *spans.items())
+    even = cached(equations.cache, key, lambda: flattened(part, powers, spans))
     if (axis := passenger_of(even, record.moves(), setting)) is not None:
         order.append(order.pop(axis))
         even = cached(equations.cache, (*key, axis), lambda: replace(even.among(order), has_passenger=True))

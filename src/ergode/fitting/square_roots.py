@@ -22,7 +22,7 @@ from ergode.engine.kernel import Kernel
 from ergode.fitting.bridge_kernel import BridgeKernel, Passenger
 from ergode.fitting.bridges import Bridges, Term
 from ergode.fitting.coordinates import flattened, placed
-from ergode.fitting.transitions import Moves, Part, Setting
+from ergode.fitting.transitions import Moves, Part, Setting, Span
 from ergode.fitting.triangles import Vector, cholesky, determinant, dot
 from ergode.fitting.vanishing import zeros_around
 from ergode.formulas.parameters import Parameters
@@ -111,16 +111,17 @@ def _exact_ride(ride: np.ndarray, start: np.ndarray, end: np.ndarray, *others: n
     return np.log(np.where(density > 1e-7 + 1e3 * abs(terms[-1]), density / sd, np.nan))
 
 
-def tops_of(part: Part, data: np.ndarray, setting: Setting) -> dict[str, float]:
-    """For each noise that vanishes like a square root at 0 and at a number above the data, that number."""
-    found: dict[str, float] = {}
+def spans_of(part: Part, data: np.ndarray, setting: Setting) -> dict[str, Span]:
+    """For each noise that vanishes like a square root at a number beside the data, or at one on each side."""
+    found: dict[str, Span] = {}
     point = setting.values() | dict(zip(part.names, data.mean(axis=1), strict=True))
     for axis, name in enumerate(part.names):
-        low, top = zeros_around(part, axis, data, setting) or (0.0, math.inf)
-        if low == 0 and top < math.inf:
-            beside = top * np.array([[1e-7, 1 - 1e-7], [2e-7, 1 - 2e-7]])
+        ends = np.array(zeros_around(part, axis, data, setting) or (-math.inf, math.inf))
+        if (finite := np.isfinite(ends)).any():
+            beside = ends[finite] + np.array([[1, -1], [2, -2]])[:, finite] * 1e-7 * np.ptp(data[axis])
             near, further = graph.evaluate([part.covariance[axis][axis]], point | {name: beside})[0]
-            found |= {name: float(top)} if np.allclose(further / near, 2, rtol=1e-3) else {}
+            if np.allclose(further / near, 2, rtol=1e-3):
+                found[name] = Span(float(ends[finite][0]), 1.0 if finite[0] else -1.0, float(np.ptp(ends)))
     return found
 
 
@@ -213,7 +214,8 @@ class CorrectedBridges(Bridges):
         held, width = self._held(edge, moves, setting), len(self._part.steered.names)
         start, end = edge.squares(moves.start), edge.squares(moves.end)
         # A density follows a power down to 0, far below what the coordinate can resolve.
-        values = np.array([given.start[edge.axis], given.end[edge.axis]])
+        origin, side, _ = self._part.spans.get(self._part.names[edge.axis], Span())
+        values = side * (np.array([given.start[edge.axis], given.end[edge.axis]]) - origin)
         true_ends = np.where((values < _LEAST_RESOLVED) & (edge.side > 0), values, [start, end])
         exact, ride = _exact(true_ends, moves.length, *held[:3]), np.zeros(len(start))
         if self._rides:
@@ -254,6 +256,12 @@ class CorrectedBridges(Bridges):
     def doubts(self, setting: Setting) -> list[str]:
         """Of zeros that no coordinate has taken away."""
         part, moves = self._part.steered, placed(self._part, self._moves, setting)[0]
+        # Right at an edge, the slopes would be all rounding.
+        for name, start, end in zip(part.names, moves.start, moves.end, strict=False):
+            if name in part.spans:
+                low, high = setting.numbers([part.walls[name].low, part.walls[name].high])
+                margin = 0.01 * np.std(end - start)
+                end[:] = end.clip(low + margin, high - margin)
         volume = log(determinant(cholesky(part.covariance)))
         slopes = [derivative(volume, name) for name in part.names]
         variance = cast(dot(slopes, [dot(row, slopes) for row in part.covariance]))

@@ -1,7 +1,7 @@
 """What the routes to a transition density share: the observed moves, the parameters, and one contract."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -71,16 +71,15 @@ class Setting:
     def __init__(self, equations: Equations, parameters: Parameters) -> None:
         self.equations, self.parameters = equations, parameters
         self._changes: dict[str, Any] = {}
+        # The parameters that the search will move.
+        self.free: Collection[str] = parameters.values
         self._values = parameters.at(0.0) | equations.noise.buffers(parameters.at(0.0))
 
     def updated(self, changes: Mapping[str, Any]) -> "Setting":
         """`parameters` keeps the first values, and serves only for their layout."""
         other, numbers = object.__new__(Setting), self.parameters.numbers
-        other.equations, other.parameters, other._changes = (
-            self.equations,
-            self.parameters,
-            dict(self._changes),
-        )
+        other.equations, other.parameters, other.free = self.equations, self.parameters, self.free
+        other._changes = dict(self._changes)
         for name, value in changes.items():
             other._changes[name if name in numbers else f"{name}[]"] = (
                 value if name in numbers else np.ravel(value)
@@ -119,6 +118,14 @@ class Leap(NamedTuple):
     changes: list[Expression]
 
 
+class Span(NamedTuple):
+    """A variable lies on one `side` of the `origin`. Its noise vanishes there, and again `top` away."""
+
+    origin: float = 0.0
+    side: float = 1.0
+    top: float = np.inf
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """Variables of a `Process` that move independently of all others."""
@@ -130,11 +137,11 @@ class Part:
     walls: Mapping[str, Walls]
     # For variables that stand for a Box-Cox coordinate of the data, the power of their noise.
     powers: Mapping[str, Expression] = field(default_factory=dict)
-    # For square roots that vanish again at a positive number, that number. Their coordinate is an arcsine.
-    tops: Mapping[str, float] = field(default_factory=dict)
+    # For square roots that vanish elsewhere than just at 0.
+    spans: Mapping[str, Span] = field(default_factory=dict)
     # Whether no formula depends on the last variable, whose change is then normal given the others' paths.
     has_passenger: bool = False
-    # The drifts at 0 of square roots that have a domain. The model makes no sense if one is negative.
+    # The drifts away from the zeros of square roots that have a domain. None may be negative.
     inflows: Sequence[Expression] = ()
 
     def among(self, axes: Sequence[int]) -> "Part":

@@ -1,6 +1,6 @@
-"""The transition density of one variable beside a point at which its noise vanishes, where bridges fail.
+"""The moves of one variable where bridges fail: beside a zero of its noise, or wherever they settle slowly.
 
-Relative to the speed measure the density is smooth there, in the coordinate that makes the noise even. So a
+Relative to the speed measure the density is smooth, in the coordinate that makes the noise even. So a
 few dozen finite volumes suffice, however close the data come, and one eigendecomposition serves all moves.
 An end that absorbs is first made to repel, by Doob's transform.
 """
@@ -19,27 +19,36 @@ from ergode.fitting.transitions import Moves, Part, Route, Setting
 
 # In typical moves: what counts as near, the longest move that the eigenvectors resolve, and the margin.
 _NEAR, _LONGEST, _MARGIN = 4.0, 5.5, 5.0
-_CELLS_A_MOVE, _POINTS_A_CELL, _MOST_LEVELS, _MOST_MOVES_WIDE = 3, 4, 3, 30
+_CELLS_A_MOVE, _POINTS_A_CELL, _MOST_LEVELS, _MOST_MOVES_WIDE = 3, 4, 6, 60
 # In the logarithm of the distance from an end.
 _DEPTH, _DEPTH_BESIDE_A_NUMBER, _PROBE_STEP = 34.0, 22.0, 0.02
+_PROBES = 20_000
 # For each of a cubic's four nodes, the other three.
 _OTHERS = np.array([[0, 1, 2], [-1, 1, 2], [-1, 0, 2], [-1, 0, 1]])
 
 
 class _Line(NamedTuple):
-    """The variable between two zeros of its noise, one of which may be infinitely far."""
+    """The variable between two zeros of its noise, which may be infinitely far."""
 
     part: Part
     low: float
     high: float
 
+    @property
+    def is_endless(self) -> bool:
+        return self.low == -math.inf and self.high == math.inf
+
     def opened(self, values: np.ndarray) -> np.ndarray:
-        """The logit, or the logarithm of the distance from the one end."""
+        """The logit, the logarithm of the distance from the one end, or the variable itself."""
+        if self.is_endless:
+            return values
         above = np.log(values - self.low) if self.low > -math.inf else np.zeros(values.shape)
         return above - (np.log(self.high - values) if self.high < math.inf else 0.0)
 
     def closed(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The variable, and its slope."""
+        if self.is_endless:
+            return points, np.ones(points.shape)
         if self.high - self.low < math.inf:
             above = (self.high - self.low) * special.expit(points)
             return self.low + above, above * special.expit(-points)
@@ -60,6 +69,8 @@ class _Line(NamedTuple):
             for end in (self.low, self.high)
         )
         points = centre + np.arange(-below, above, _PROBE_STEP)
+        if self.is_endless:
+            points = data.min() + np.ptp(data) * np.linspace(-2, 3, _PROBES)
         values, slopes = self.closed(points)
         return points, _integral(slopes / np.sqrt(self.coefficients(values, setting)[1]), points)
 
@@ -164,14 +175,16 @@ class _Grid:
 
 
 def zeros_around(part: Part, axis: int, data: np.ndarray, setting: Setting) -> tuple[float, float] | None:
-    """The nearest numbers where a variable's noise vanishes for any parameters, if walls are only there."""
+    """The nearest numbers where a variable's noise vanishes throughout a fit, if walls are only there."""
     variance, walls = part.covariance[axis][axis], part.walls.get(part.names[axis])
     numbers = [float(each.payload) for each in graph.walk([variance]) if each.is_constant]
+    given = setting.parameters.numbers
+    numbers += [given[name] for name in graph.symbols_in(variance) & given.keys()]
     candidates = np.array([0.0, *numbers, *np.negative(numbers)])
-    moved = {name: value * (1 + np.pi * 1e-3) for name, value in setting.parameters.numbers.items()}
+    moved = {name: value * (1 + np.pi * 1e-3) + 1e-9 for name, value in given.items() if name in setting.free}
     point = dict(zip(part.names, data.mean(axis=1), strict=True)) | {part.names[axis]: candidates}
     zeros = candidates[
-        graph.evaluate([variance], setting.updated(moved).values() | point)[0] + 0 * candidates == 0
+        graph.evaluate([variance], setting.updated(moved).values(np.pi / 10) | point)[0] + 0 * candidates == 0
     ]
     low = zeros[zeros <= data[axis].min()].max(initial=-math.inf)
     high = zeros[zeros >= data[axis].max()].min(initial=math.inf)
@@ -182,7 +195,7 @@ def zeros_around(part: Part, axis: int, data: np.ndarray, setting: Setting) -> t
     ):
         return None
     is_inside = low < data[axis].min() < data[axis].max() < high
-    return (low, high) if is_inside and np.isfinite([low, high]).any() else None
+    return (low, high) if is_inside else None
 
 
 class _Survey:
@@ -199,38 +212,49 @@ class _Survey:
         """Of a typical move."""
         return min(self._pace * np.sqrt(self._moves.length[among].mean()), 1.5 * self._spread)
 
-    def groups(self) -> Iterator[tuple[np.ndarray, int]]:
-        """Moves of about one length near one end, and the number of that end."""
+    def groups(self, everywhere: bool) -> Iterator[tuple[np.ndarray, int]]:
+        """Moves of about one length near one end, or anywhere, and the number of that end."""
         classes = np.rint(np.log(self._moves.length / np.median(self._moves.length)) / math.log(4))
+        ends = (
+            [int(self._line.low == -math.inf)] if everywhere else np.flatnonzero(np.isfinite(self._line[1:]))
+        )
         for members in (classes == each for each in np.unique(classes)):
             size = self._size(members)
             members &= self._changes < _LONGEST * size
-            for end in np.flatnonzero(np.isfinite(self._line[1:])).tolist():
-                if (near := members & (self._distances[end].min(axis=0) < _NEAR * size)).any():
-                    yield np.flatnonzero(near), end
+            for end in ends:
+                if (near := members & (everywhere | (self._distances[end].min(axis=0) < _NEAR * size))).any():
+                    yield np.flatnonzero(near), int(end)
                     members &= ~near
 
     def grid(self, among: np.ndarray, end: int, level: int) -> _Grid:
-        size = self._size(among)
-        length = min(self._distances[end][:, among].max() + _MARGIN * size, self.whole)
-        cells = math.ceil(_CELLS_A_MOVE * 1.4**level * min(length / size, _MOST_MOVES_WIDE))
-        reach = np.array([self.whole - length, self.whole] if end else [0, length])
+        size, distances = self._size(among), self._distances[end][:, among]
+        reach = np.clip([distances.min() - _MARGIN * size, distances.max() + _MARGIN * size], 0, self.whole)
+        cells = math.ceil(_CELLS_A_MOVE * 1.4**level * min(np.ptp(reach) / size, _MOST_MOVES_WIDE))
+        reach = self.whole - reach[::-1] if end else reach
         return _Grid(self._line, self._moves.among(among), self._even, reach, max(cells, 8))
 
 
-class _NearZeros(Route):
-    """Grids for the groups of moves near a zero of the noise, and bridges for the others."""
+class _Gridded(Route):
+    """Grids for the groups of moves near a zero of the noise or `everywhere`, and bridges for the others."""
 
     name = "bridge"
     is_final = False
 
     def __init__(
-        self, line: _Line, moves: Moves, setting: Setting, bridged: Callable[[Moves], Bridges]
+        self,
+        line: _Line,
+        moves: Moves,
+        setting: Setting,
+        bridged: Callable[[Moves], Bridges],
+        everywhere: bool = False,
     ) -> None:
-        self.rows, self._line, self._moves, self._level = moves.rows, line, moves, 0
-        survey = _Survey(line, moves, setting)
-        self._groups = list(survey.groups()) if np.isfinite(survey.whole) else []
-        self._grids = [survey.grid(*group, 0) for group in self._groups]
+        self.rows, self._line, self._moves, self._everywhere = moves.rows, line, moves, everywhere
+        self._level, self._groups, self._grids = 2 * everywhere, [], []
+        if (everywhere or not line.is_endless) and np.isfinite(
+            (survey := _Survey(line, moves, setting)).whole
+        ):
+            self._groups = list(survey.groups(everywhere))
+            self._grids = [survey.grid(*group, self._level) for group in self._groups]
         self._far = np.ones(len(moves.rows), bool)
         for among, _ in self._groups:
             self._far[among] = False
@@ -244,32 +268,45 @@ class _NearZeros(Route):
         return logs
 
     def log_densities(self, setting: Setting) -> np.ndarray:
+        if not self._groups:
+            return self._bridges.log_densities(setting)
         logs = self._near(setting)
         logs[self._far] = self._bridges.log_densities(setting)
         return logs
 
     def refined(self, setting: Setting) -> Self | None:
-        if not self._level:  # Which moves are near was judged at the start, which may have been far off.
-            return type(self)(self._line, self._moves, setting, self._bridged)._finer(setting)
-        return self._finer(setting)
+        given = self._line, self._moves, setting, self._bridged
+        # Which moves are near was judged at the start, which may have been far off.
+        finer = (self if self._level or self._line.is_endless else type(self)(*given))._finer(setting)
+        if not self._everywhere and (finer is None or finer._bridges.is_dear):
+            whole = type(self)(*given, everywhere=True)._finer(setting)
+            if whole is not None and whole._groups and np.isfinite(whole._near(setting)).all():
+                return whole
+        return finer
 
     def _finer(self, setting: Setting) -> Self | None:
-        bridges = self._bridges.refined(setting) if self._far.any() else self._bridges
-        if bridges is None or not np.isfinite((survey := _Survey(self._line, self._moves, setting)).whole):
-            return None
         finer = copy.copy(self)
-        finer._bridges, finer._level = bridges, min(self._level + 1, _MOST_LEVELS)
-        finer._grids = [survey.grid(*group, finer._level) for group in self._groups]
+        finer._level = min(self._level + 1, _MOST_LEVELS)
+        if self._groups:
+            if not np.isfinite((survey := _Survey(self._line, self._moves, setting)).whole):
+                return None
+            finer._grids = [survey.grid(*group, finer._level) for group in self._groups]
+        if (bridges := self._bridges.refined(setting) if self._far.any() else self._bridges) is None:
+            return None
+        finer._bridges = bridges
         return finer
 
     def measured(self, setting: Setting) -> tuple[float, float]:
         value, variance = self._bridges.measured(setting) if self._far.any() else (0.0, 0.0)
         return value + self._near(setting).sum(), variance
 
+    def doubts(self, setting: Setting) -> list[str]:
+        return self._bridges.doubts(setting) if self._line.is_endless and self._far.all() else []
+
 
 def with_grids(part: Part, moves: Moves, setting: Setting, bridged: Callable[[Moves], Bridges]) -> Route:
-    """`bridged` gives the bridges for some moves. They take all, but for a lone diffusion with zeros."""
+    """`bridged` gives the bridges for some moves. They take all, but for a lone diffusion."""
     if len(part.names) > 1 or part.jumps or "t" in graph.symbols_in(part.drift[0], part.covariance[0][0]):
         return bridged(moves)
     ends = zeros_around(part, 0, np.hstack([moves.start, moves.end]), setting) if len(moves.rows) else None
-    return bridged(moves) if ends is None else _NearZeros(_Line(part, *ends), moves, setting, bridged)
+    return bridged(moves) if ends is None else _Gridded(_Line(part, *ends), moves, setting, bridged)
