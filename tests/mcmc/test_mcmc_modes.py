@@ -175,12 +175,67 @@ def test_a_mode_into_which_warm_up_flings_a_few_chains_gets_its_weight():
     assert_mean(result["posterior"]["a"] < 0, 0.75)
 
 
-def test_among_hundreds_of_unknowns_a_light_mode_is_left_and_a_rival_is_reported():
+def test_among_hundreds_of_unknowns_a_light_mode_is_left():
     def density(x, handicap):
         return np.logaddexp(-np.sum((x - 5) ** 2) / 2 - handicap, -np.sum((x - 25) ** 2) / 2)
 
     start = {"x": np.full(210, 5.0)}
     assert_mean(eg.sample(density, start, data={"handicap": 60}, rng=1)["posterior"]["x"][..., 0], 25)
     assert_mean(eg.sample(density, start, data={"handicap": -60}, rng=1)["posterior"]["x"][..., 0], 5)
+
+
+def triplets(x, centres, shares):
+    first, second, third = (np.log(shares[at]) - np.sum((x - centres[at]) ** 2) / 2 for at in range(3))
+    return np.logaddexp(np.logaddexp(first, second), third)
+
+
+def sample_triplets(size, distance, start=None, **options):
+    centres = np.random.default_rng(0).normal(0, distance / (2 * size) ** 0.5, (3, size))
+    data = {"centres": centres, "shares": [0.2, 0.3, 0.5]}
+    result = eg.sample(triplets, {"x": centres[0]} if start is None else start, data=data, rng=1, **options)
+    gaps = np.square(result["posterior"]["x"].values[..., None, :] - centres).sum(axis=-1)
+    return result, gaps.argmin(axis=-1), gaps.min(axis=-1)
+
+
+@pytest.mark.parametrize(("size", "distance"), [(30, 11), (210, 11), (210, 1000)])
+def test_near_and_far_modes_among_many_unknowns(size, distance):
+    _, nearest, squares = sample_triplets(size, distance)
+    assert_mean(nearest == 0, 0.2)
+    assert_mean(nearest == 1, 0.3)
+    assert_mean(squares, size)
+
+
+@pytest.mark.filterwarnings("ignore::ergode.AccuracyWarning")
+def test_a_run_that_jumps_among_hundreds_of_unknowns_continues(tmp_path):
+    whole, first = (sample_triplets(210, 50, draws=draws)[0] for draws in (30, 20))
+    eg.save(first, tmp_path / "first.nc")
+    xr.testing.assert_equal(sample_triplets(210, 50, eg.load(tmp_path / "first.nc"), draws=10)[0], whole)
+
+
+def test_modes_of_unlike_widths_behind_a_wall():
+    def density(x):
+        return np.where(abs(x[0]) < 6, twins(x, [5, 0.7, 0.6]), -np.inf)
+
+    result = eg.sample(density, {"x": np.full(102, 5.0)}, draws=200, rng=1)
+    masses = 0.4 * stats.norm.cdf(1), 0.6 * stats.norm.cdf(1 / 0.7)
+    assert_mean(result["posterior"]["x"][..., 0] < 0, masses[1] / sum(masses))
+
+
+def test_a_mode_that_chains_cannot_jump_to_is_reported():
+    def density(x):
+        corner = np.sum(np.log(0.5) + np.where(x < 9, 8 * (x - 9), 0) - np.logaddexp(0, 8 * (x - 11)))
+        return np.logaddexp(corner, -np.sum(np.logaddexp(x + 30, -x - 30)) - len(x) * np.log(np.pi / 2))
+
     with pytest.warns(eg.AccuracyWarning, match="another mode"):
-        eg.sample(density, start, data={"handicap": 0}, rng=1)
+        eg.sample(density, {"x": np.full(120, 10.0)}, draws=300, rng=1)
+
+
+def test_a_mixture_of_many_unknowns_keeps_its_labelling():
+    y = np.random.default_rng(0).normal(np.repeat([-1, 1], [15, 25])[:, None], 1, (40, 52))
+
+    def density(a, b, w):
+        first, second = (-np.sum((y - each) ** 2, axis=1) / 2 for each in (a, b))
+        return np.sum(np.logaddexp(np.log(w) + first, np.log(1 - w) + second)) - (a @ a + b @ b) / 8
+
+    start = {"a": -np.ones(52), "b": np.ones(52), "w": 0.5}
+    assert_mean(eg.sample(density, start, bounds={"w": (0, 1)}, rng=1)["posterior"]["w"], 16 / 42)

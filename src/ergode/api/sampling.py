@@ -19,6 +19,7 @@ from ergode.formulas.cloning import RANDOM_REMEDY
 from ergode.formulas.scope import tier_of
 from ergode.mcmc import methods, smc, stopping, sweeps, updates
 from ergode.mcmc.frame import Entries
+from ergode.mcmc.hopping import HoppingChains
 from ergode.mcmc.methods import Plan
 from ergode.mcmc.model import Model, entries_of
 from ergode.mcmc.noisy import NoisyFunction
@@ -117,6 +118,8 @@ def sample(
         methods.switch(running, method)
         earlier = results.restore(running, start, method)
         methods.require_same_density(running, density)
+        if "frames" in running.settings:
+            running = HoppingChains(**vars(running))
         return results.finish(running, draws, start.attrs, earlier)
     warm = methods.warm_up(methods.started_chains(model, density, plan), method, plan, automatic)
     attrs = {"method": warm.method, "warmup": warm.sweeps, "thin": plan.thin or warm.needed}

@@ -19,7 +19,7 @@ from ergode.mcmc.unknowns import Layout
 _SETTING = "setting_"
 _WHOLE_STATISTICS = {"diverging": bool, "n_steps": np.int64, "mode": np.int64}
 # A file may hand back an array of one entry as a number.
-_ARRAY_SETTINGS = ("centre", "factor", "bends", "means", "log volumes")
+_ARRAY_SETTINGS = ("centre", "factor", "bends", "means", "log volumes", "frame of chain")
 _MOST_DIVERGENT_SHARE = 0.005
 
 
@@ -90,7 +90,8 @@ def restore(chains: Chains, result: xr.DataTree, method: str) -> np.ndarray:
     for name, value in saved.items():
         if str(name).startswith(_SETTING):
             own = str(name).removeprefix(_SETTING).replace("_", " ")
-            chains.settings[own] = np.array(value, ndmin=1) if own in _ARRAY_SETTINGS else value
+            is_array = own in _ARRAY_SETTINGS or np.ndim(value)
+            chains.settings[own] = np.array(value, ndmin=1) if is_array else value
     chains.drawn = int(saved["drawn"])
     chains.seed = int(result.attrs["seed"])
     parts: list[Any] = [posterior[unknown.name] for unknown in layout] + [

@@ -172,7 +172,7 @@ class Chains:
         arguments |= {"thin": thin, "warming": warming}
         work = thin * self.count * self.cost
         try:
-            for start, stop in [(0, draws)] if warming else self._stretches(draws, work):
+            for start, stop in [(0, draws)] if warming else self.stretches(draws, work):
                 stretch = {"trace": trace[start:], "draws": stop - start, "drawn": self.drawn + start}
                 self._share(kernel, arguments | stretch, work * (stop - start))
         except Fault as fault:
@@ -185,7 +185,7 @@ class Chains:
     def in_python(self) -> bool:
         return self.tier in ("interpreter", "noisy")
 
-    def _stretches(self, draws: int, work: float) -> Iterable[tuple[int, int]]:
+    def stretches(self, draws: int, work: float) -> Iterable[tuple[int, int]]:
         """A long run in parts, between which the progress bar moves."""
         length = math.ceil(draws / _PARTS if self.in_python else _WORK_IN_A_PART / work)
         if length >= draws:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ergode.mcmc import scouting
 from ergode.mcmc.driver import Chains
-from ergode.mcmc.target import Whitened, factor_of
+from ergode.mcmc.target import Whitened
 from ergode.mcmc.unknowns import freed
 
 # In additions. A cheaper density sums over no data: it is a shape that is wanted for its own sake.
@@ -19,16 +19,16 @@ _COLD, _MOST_ROUNDS, _SWEEPS = 1e4, 30, 25
 _SAME_HEIGHT, _LIGHT = 0.05, 7.0
 # An entry takes another's place if it lands within this share of the way that it moved.
 _MISS = 0.1
+# Among many entries, some match by chance. Nearly all that move must trade values; the rest may be weights.
+_TRADED_SHARE = 0.9
 
 
 def one_labelling(chains: Chains, modes: np.ndarray) -> np.ndarray:
     """Of each set of relabelled modes `(row, mode)`, the one nearest to the start."""
     size, sampler, model = chains.sampler.size, chains.sampler, chains.model
-    assert isinstance(sampler, Whitened)
-    cost = model.effort([sampler.density.value])[1] if chains.tier == "lanes" else np.inf
-    if size < 2 or modes.shape[1] < 2 or cost < _COST_OF_A_LIKELIHOOD + _COST_OF_AN_ENTRY * size:
+    if size < 2 or modes.shape[1] < 2 or not _sums_over_data(chains):
         return modes
-    scales = factor_of(chains.settings).diagonal()[:, None]
+    scales = scouting.scales_of(chains)[:, None]
     summits, doubts = _summits(chains, modes)
     places = chains.settings["centre"][:, None] + scales * summits[size : 2 * size]
     widths, heights = scales * scouting.step_lengths(chains, modes), summits[2 * size + 1]
@@ -50,6 +50,30 @@ def one_labelling(chains: Chains, modes: np.ndarray) -> np.ndarray:
     if not gaps.size or (gaps < _MISS * gaps.max(axis=1, keepdims=True)).all(axis=0).any():
         return modes
     return modes[:, sorted(kept)]
+
+
+def are_relabelled(first: Chains, second: Chains) -> bool:
+    """Whether warm NUTS chains cover copies of one mode, as far as their heights and centres show."""
+    from scipy import optimize  # Slow to import.
+
+    levels = np.array([scouting.levels(each, each.state) for each in (first, second)])
+    noise = (first.sampler.size / first.count) ** 0.5
+    if not _sums_over_data(first) or np.ptp(levels.mean(axis=1)) > 4 * noise:
+        return False
+    widths = np.maximum(scouting.scales_of(first), scouting.scales_of(second))
+    moved = abs(first.settings["centre"] - second.settings["centre"]) > 2 * widths
+    old, new, widths = first.settings["centre"][moved], second.settings["centre"][moved], widths[moved]
+    if (abs(old + new) < widths).all():  # A change of sign.
+        return False
+    misses = abs(new[:, None] - old) > widths / 2
+    kept = np.count_nonzero(~misses[optimize.linear_sum_assignment(misses)])
+    return bool(kept >= max(2, _TRADED_SHARE * len(old) - 2))
+
+
+def _sums_over_data(chains: Chains) -> bool:
+    assert isinstance(chains.sampler, Whitened)
+    tier, cost = chains.model.effort([chains.sampler.density.value])
+    return tier != "lanes" or cost >= _COST_OF_A_LIKELIHOOD + _COST_OF_AN_ENTRY * chains.sampler.size
 
 
 def _summits(chains: Chains, modes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ergode.engine.runner import Runner
 from ergode.errors import ModelError, warn
-from ergode.mcmc import jumping, labels, metropolis, scouting, stopping, warmup
+from ergode.mcmc import hopping, jumping, labels, metropolis, scouting, shaping, stopping, warmup
 from ergode.mcmc.curvature import stretching
 from ergode.mcmc.driver import Chains, Trouble
 from ergode.mcmc.jumping import JumpingSampler
@@ -32,18 +32,18 @@ DEFAULT_CHAINS = {"lanes": 16, "scalar": 8, "interpreter": 8, "noisy": 4}
 _MOST_FOR_METROPOLIS = 50
 # Fitting a frame costs the fourth power of the size. Up to this, jumps are worth having in any case.
 _MOST_FOR_CHEAP_JUMPS = 6
-# Beyond this, they take minutes to tune.
-_MOST_FOR_JUMPS = 100
+# Beyond this, they take minutes to tune, and each of a few modes gets a plain warm-up instead.
+_MOST_FOR_JUMPS, _MOST_WARM_UPS = 100, 8
 # A shorter warm-up does not even find the scales on which scouts set out.
 _FEWEST_SWEEPS_TO_SCOUT = 30
 _RATE, _NUTS_RATE = 0.15, 0.6
 _TOO_MANY_MODES = (
-    f"The target has over {scouting.MOST_MODES} separate modes, and the draws cover only {{}}. "
+    "The target has over {} separate modes, and the draws cover only {}. "
     "If they are copies, as an angle's are, keep one with bounds. Otherwise try method='tempering' or 'smc'."
 )
 _ANOTHER_MODE = (
-    "The target has another mode that may matter, at {}, and too many unknowns for jumps between modes. The "
-    "draws do not weigh the two. To sample either alone, start in it with method='nuts'."
+    "The target has another mode that may matter, at {}, and so unlike this one that chains cannot jump "
+    "between them. The draws do not weigh the two. To sample either alone, start in it with method={!r}."
 )
 
 
@@ -163,7 +163,7 @@ class Warm(NamedTuple):
 def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
     """A sweep is as many steps as there are unknowns, or one step of NUTS or on a noisy density."""
     size, allowed = chains.sampler.size, math.inf if plan.warmup is None else plan.warmup
-    scouts, rival = may_change and _may_scout(chains, allowed), None
+    scouts, rivals = may_change and _may_scout(chains, allowed), None
     # Finding each scale in turn costs the square of the size. NUTS finds them together, if it can start.
     if size > MOST_CORRELATED and (may_change or method == "nuts") and _suits_nuts(chains):
         method, spent = "nuts", 0
@@ -172,23 +172,26 @@ def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
         spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
     # Gradients make far cheaper scouts, so the others are sent only if these find something.
     if scouts and not chains.in_python and (method == "nuts" or _suits_nuts(chains)):
-        settled, rival = _in_the_heaviest_mode(chains, plan, spent)
-        if rival is None:
-            return settled
-        if size > _MOST_FOR_JUMPS:
-            warn(_ANOTHER_MODE.format(shown(chains.sampler.layout, rival[:, 0])))
-            return settled
-    needs_scouts = scouts and method == "metropolis" and size <= _MOST_FOR_JUMPS
-    if method == "jumping" or needs_scouts or rival is not None:
-        modes, method = scouting.find_modes(chains, rival), "metropolis" if method == "jumping" else method
+        found = _in_each_mode(chains, plan, spent)
+        if len(found) == 1 or size > _MOST_FOR_JUMPS:
+            return _hopping(found)
+        rivals = np.hstack([each.chains.state[:size, :1] for each in found])
+    if method == "jumping" or (scouts and method == "metropolis") or rivals is not None:
+        modes, method = scouting.find_modes(chains, rivals), "metropolis" if method == "jumping" else method
+        if rivals is not None and (modes is None or modes.shape[1] < 2):
+            return _hopping(found)
+        most = scouting.MOST_MODES if size <= _MOST_FOR_JUMPS else _MOST_WARM_UPS
         if modes is not None and may_change:
             modes = labels.one_labelling(chains, modes)
             if warm := _without_jumps(chains, modes, plan, spent):
                 return warm
-            if modes.shape[1] > scouting.MOST_MODES:  # One of an angle's copies tells more than a chance few.
-                warn(_TOO_MANY_MODES.format("one"))
-                modes = scouting.best_for_staying(chains, modes)
+        if modes is not None and modes.shape[1] > most:
+            warn(_TOO_MANY_MODES.format(most, "one" if may_change else "that many"))
+            # One of an angle's copies tells more than a chance few.
+            modes = scouting.best_for_staying(chains, modes) if may_change else modes[:, :most]
         if modes is not None and modes.shape[1] > 1:
+            if size > _MOST_FOR_JUMPS:
+                return _hopping([_in_one_frame(_at(chains, mode), method, plan, spent) for mode in modes.T])
             return _among_modes(chains, modes, plan, spent)
         if modes is not None and not scouting.holds_all(chains, modes):
             warmup.place_chains(chains, modes[:size].repeat(chains.count, axis=1))
@@ -200,20 +203,63 @@ def _copy(chains: Chains) -> Chains:
     return replace(chains, state=chains.state.copy(), settings=dict(chains.settings))
 
 
-def _in_the_heaviest_mode(chains: Chains, plan: Plan, spent: int) -> tuple[Warm, np.ndarray | None]:
-    """NUTS chains and, if another mode is not negligible beside theirs, a point in it and one in theirs."""
-    warm, moved = _in_one_frame(_copy(chains), "nuts", plan, spent), _copy(chains)
-    if (stray := scouting.stray_from(warm.chains)) is None:
-        return warm, None
-    warmup.place_chains(moved, stray.repeat(chains.count, axis=1))
-    if spent:
-        warmup.find_scales(moved, spent)
-    other = _in_one_frame(moved, "nuts", plan, spent)
-    if (ratio := scouting.log_ratio(warm.chains, other.chains)) is None:
-        return warm, None
-    if abs(ratio) > scouting.NEGLIGIBLE:
-        return other if ratio > 0 else warm, None
-    return warm, np.hstack([stray, warm.chains.state[: len(stray), :1]])
+def _at(chains: Chains, scout: np.ndarray) -> Chains:
+    """Metropolis chains in a scout's place, on the scales of its steps."""
+    size, moved = chains.sampler.size, _copy(chains)
+    moved.state[: 2 * size + 2] = scout[: 2 * size + 2, None]
+    shaping.rescale(moved, scout[size : 2 * size], scouting.step_lengths(chains, scout) / 2.4)
+    return moved
+
+
+def _in_each_mode(chains: Chains, plan: Plan, spent: int) -> list[Warm]:
+    """NUTS chains in the start's mode and in those that scouts find, leaving out the negligible ones."""
+    size, first = chains.sampler.size, _in_one_frame(_copy(chains), "nuts", plan, spent)
+
+    def warm_at(point: np.ndarray) -> Warm:
+        state = scouting.placed(chains, chains.state.copy(), point[:, None].repeat(chains.count, axis=1))
+        return _in_one_frame(replace(_copy(chains), state=state), "nuts", plan, spent)
+
+    tops, is_split = scouting.summits_from(first.chains)
+    if is_split:  # Finding the scales may fling chains across.
+        first = warm_at(tops[:, 0])
+    found, visited, queue = [first], [(first.chains, tops[:, 0])], [*tops.T[1:]]
+    while queue and len(visited) <= _MOST_WARM_UPS:
+        top = queue.pop(0)
+        if not all(scouting.lie_apart(*each, top) for each in visited):
+            continue
+        other = warm_at(top)
+        middle = other.chains.state[:size].mean(axis=1)
+        if not all(scouting.lie_apart(each, each.state[:size].mean(axis=1), middle) for each, _ in visited):
+            break  # The scout had only stopped far along a funnel or a ridge.
+        visited.append((other.chains, top))
+        if size <= _MOST_FOR_JUMPS or not any(
+            labels.are_relabelled(each, other.chains) for each, *_ in found
+        ):
+            found = _weighty([*found, other])
+            if size <= _MOST_FOR_JUMPS and found[1:]:  # Metropolis's scouts will find the rest.
+                break
+            queue += [*scouting.summits_from(other.chains)[0].T[1:]]
+    return found
+
+
+def _weighty(found: list[Warm]) -> list[Warm]:
+    masses = [scouting.levels(each, each.state).mean() + scouting.log_volume(each) for each, *_ in found]
+    return [
+        each for each, mass in zip(found, masses, strict=True) if mass > max(masses) - scouting.NEGLIGIBLE
+    ]
+
+
+def _hopping(found: list[Warm]) -> Warm:
+    """Chains that jump between the modes of these, or else the first."""
+    first, needed = found[0], max(each.needed for each in found)
+    if len(found) > _MOST_WARM_UPS:
+        warn(_TOO_MANY_MODES.format(_MOST_WARM_UPS, "one"))
+    elif found[1:]:
+        if chains := hopping.among([each.chains for each in found], needed):
+            return first._replace(chains=chains, needed=needed)
+        other = found[1].chains
+        warn(_ANOTHER_MODE.format(shown(other.sampler.layout, other.state[:, 0]), first.method))
+    return first
 
 
 def _without_jumps(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) -> Warm | None:
@@ -232,10 +278,8 @@ def _longest_draw(size: int) -> int:
 
 def _among_modes(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) -> Warm:
     size = chains.sampler.size
-    if modes.shape[1] > scouting.MOST_MODES:
-        warn(_TOO_MANY_MODES.format("that many"))
     most = stopping.budget(chains) / 8 if plan.warmup is None else (plan.warmup - spent) * size
-    chains, steps = jumping.warmed_up(chains, modes[:, : scouting.MOST_MODES], most / 2)
+    chains, steps = jumping.warmed_up(chains, modes, most / 2)
     last = 100 + 20 * size if plan.warmup is None else int(most - steps) // 2
     needed = min(max(round(warmup.polish(chains, last, 2000, _RATE)), 1), _longest_draw(size))
     return Warm(chains, "jumping", spent + (steps + 2 * last) // size, needed)

@@ -1,6 +1,7 @@
 """Break off a user's Python function that takes far longer than usual, as a solver may at a wild point.
 
-Work is counted in calls and not in seconds, so that a seed always gives the same draws.
+Work is counted in calls and not in seconds, so that a seed always gives the same draws. They are counted
+through the hook for profilers, which leaves debuggers and coverage alone.
 """
 
 import math
@@ -22,6 +23,8 @@ class _TooLong(BaseException):
 
 def patiently(usual: Callable[[], object], work: Callable[[], Result]) -> Result | None:
     """The result of `work`, or None if code outside Ergode runs on much longer than it does in `usual`."""
+    if sys.getprofile() is not None:  # A profiler could not be given its hook back.
+        return work()
     calls, longest, limit = 0, 0, math.inf
 
     def count(frame: FrameType, event: str, _argument: Any) -> None:
@@ -33,11 +36,7 @@ def patiently(usual: Callable[[], object], work: Callable[[], Result]) -> Result
         elif (calls := calls + 1) > limit:
             raise _TooLong
 
-    # Debuggers and coverage hold one hook, and profilers the other. Both report calls, so take a free one.
-    is_traced = sys.gettrace() is not None and sys.getprofile() is None
-    install: Callable[[Any], None] = sys.setprofile if is_traced else sys.settrace
-    earlier = None if is_traced else sys.gettrace()
-    install(count)
+    sys.setprofile(count)
     try:
         usual()
         limit = _TIMES_THE_USUAL * longest + _SPARE_CALLS
@@ -45,4 +44,4 @@ def patiently(usual: Callable[[], object], work: Callable[[], Result]) -> Result
     except _TooLong:
         return None
     finally:
-        install(earlier)
+        sys.setprofile(None)

@@ -8,7 +8,7 @@ from ergode.engine.runner import Runner
 from ergode.mcmc import convergence, stopping
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import SINGLE_SCALES
-from ergode.mcmc.nuts import FIRST_DEPTH, STEP_SIZE, NoUTurnSampler
+from ergode.mcmc.nuts import STEP_SIZE, NoUTurnSampler
 from ergode.mcmc.patience import patiently
 from ergode.mcmc.shaping import coordinates_of, whitened
 from ergode.mcmc.target import factor_of
@@ -16,7 +16,9 @@ from ergode.mcmc.target import factor_of
 MOST_MODES = 32
 _FEWEST_SCOUTS, _MOST_SCOUTS, _MOST_PARTIES = 16, 256, 24
 _SWEEPS, _FIRST_ROUNDS, _MOST_ROUNDS = 15, 2, 20
-_NUTS_STEPS, _FEWEST_LANES = 12, 8
+FEWEST_LANES = 8
+_GRADIENT_SCOUTS, _MOST_ASCENTS, _STALLS = 48, 60, 3
+_UNKNOWNS_A_CHILL, _LEAST_CHILL = 3, 4
 _VISITS, _SWEEPS_A_VISIT = 16, 30
 # How far scouts start, in standard deviations; and on the real line that bounds are mapped to.
 _NEAREST, _FARTHEST, _FARTHEST_BOUNDED = 3.0, 1000.0, 4.0
@@ -37,18 +39,20 @@ def find_modes(chains: Chains, known: np.ndarray | None = None) -> np.ndarray | 
     if not chains.in_python:
         return _search(chains, known)
     alone = replace(chains, runner=Runner(progress=False))  # Only this thread is watched.
-    return patiently(lambda: _evaluated(alone, alone.state.copy()), lambda: _search(alone, known))
+    return patiently(lambda: evaluated(alone, alone.state.copy()), lambda: _search(alone, known))
 
 
 def _search(chains: Chains, points: np.ndarray | None) -> np.ndarray | None:
-    chains = replace(chains, fewest_lanes=_FEWEST_LANES)
+    chains = replace(chains, fewest_lanes=FEWEST_LANES)
     generator = np.random.default_rng([chains.seed, chains.drawn])
-    home = chains.state[:, [levels(chains, chains.state).argmax()]]
-    step_lengths(chains, home)[:] = 2.4  # As a scout's would be there, since they measure a mode's volume.
+    own = chains.state.copy()
+    step_lengths(chains, own)[:] = 2.4  # As a scout's would be there, since they measure a mode's volume.
+    home = own[:, [levels(chains, own).argmax()]]
     count = _party_size(chains)
-    scouts = np.hstack([chains.state, _party(chains, _bases(chains, home), count, generator)])
+    scouts = np.hstack([home, own, _party(chains, _bases(chains, home), count, generator)])
     if points is not None:
-        scouts = np.hstack([scouts, _placed(chains, home.repeat(points.shape[1], axis=1), points)])
+        scouts = np.hstack([scouts, placed(chains, home.repeat(points.shape[1], axis=1), points)])
+    home, scouts = np.hsplit(_chilled(chains, scouts), [1])
     if not (strays := are_parted(chains, scouts, home)).any():
         return None
     modes = _distinct(chains, np.hstack([home, _settled(chains, scouts[:, strays])]))
@@ -65,43 +69,58 @@ def _search(chains: Chains, points: np.ndarray | None) -> np.ndarray | None:
     return np.hstack([modes, home]) if is_crowded else modes
 
 
-def stray_from(warm: Chains) -> np.ndarray | None:
-    """A point `(entry, 1)` in another mode than that of the first of some warm NUTS chains, or None."""
-    warm, size = replace(warm, fewest_lanes=_FEWEST_LANES), warm.sampler.size
-    if (apart := _second_camp(warm, warm.state)).any():  # Warm-up itself may fling chains across.
-        return warm.state[:size, [apart.argmax()]]
-    home, generator = warm.state[:, :1], np.random.default_rng([warm.seed, warm.drawn])
-    scouts = _climbed(warm, _party(warm, _bases(warm, home), _FEWEST_SCOUTS, generator), _FIRST_ROUNDS)
-    # A mode that is wider in every direction makes up for much height.
-    scouts = scouts[:, levels(warm, scouts) > levels(warm, home) - NEGLIGIBLE - size]
-    if not scouts.size or not (strays := scouts[:, are_parted(warm, scouts, home)]).size:
-        return None
-    return strays[:size, [levels(warm, strays).argmax()]]
+def summits_from(warm: Chains) -> tuple[np.ndarray, bool]:
+    """The tops `(entry, mode)` that warm NUTS chains and their scouts climb, and whether the chains' differ.
 
-
-def log_ratio(warm: Chains, other: Chains) -> float | None:
-    """Roughly, of the mass that other NUTS chains cover to that of these. None if no valley parts them."""
-    visitors = _placed(warm, warm.state.copy(), other.state[: warm.sampler.size])
-    strayed, stayed = np.split(_second_camp(warm, np.hstack([warm.state, visitors])), 2)
-    if not stayed.any() and not (stayed := are_parted(warm, visitors, warm.state)).all():
-        return None
-
-    def log_mass(chains: Chains, inside: np.ndarray) -> float:
-        factor, stretches = factor_of(chains.settings), chains.settings["stretches"]
-        widths = np.append(factor.diagonal() if factor.ndim == 2 else factor, stretches[stretches > 0])
-        return float(levels(chains, chains.state)[inside].mean() + np.log(widths).sum())
-
-    return log_mass(other, stayed) - log_mass(warm, ~strayed)
-
-
-def _second_camp(chains: Chains, state: np.ndarray) -> np.ndarray:
-    """The columns that a valley parts from the first, or none unless all fall neatly into two camps.
-
-    Along a funnel, far places are parted too, but those in between belong to both.
+    The first chain's comes first.
     """
-    apart = are_parted(chains, state, state[:, :1])
-    others = (are_parted(chains, state, state[:, [at]]) == (apart != side) for at, side in enumerate(apart))
-    return apart if apart.any() and all(map(np.all, others)) else np.zeros_like(apart)
+    warm, size = replace(warm, fewest_lanes=FEWEST_LANES), warm.sampler.size
+    bases, generator = _bases(warm, warm.state[:, :1]), np.random.default_rng([warm.seed, warm.drawn])
+    # Among many unknowns, the least of the spreads is enough to miss a narrow mode at a base.
+    scouts = np.hstack([warm.state, bases[:, :2], _spread(warm, bases, _GRADIENT_SCOUTS - 2, generator)])
+    tops = _ascended(warm, evaluated(warm, scouts))
+    apart = are_parted(warm, tops, tops[:, :1]) & (
+        levels(warm, tops) > levels(warm, tops)[0] - NEGLIGIBLE - size
+    )
+    return np.hstack([tops[:, :1], _heads(warm, tops[:, apart])])[:size], bool(apart[: warm.count].any())
+
+
+def _ascended(warm: Chains, state: np.ndarray) -> np.ndarray:
+    """Up the gradient, by Barzilai and Borwein's steps."""
+    size, slopes = warm.sampler.size, slice(warm.sampler.watched.start + warm.sampler.size, None)
+    rates, stalls = np.ones(state.shape[1]), np.where(np.isfinite(levels(warm, state)), 0, _STALLS)
+    for _ in range(_MOST_ASCENTS):
+        if not len(active := np.flatnonzero(stalls < _STALLS)):
+            break
+        old, new = state[:, active], state[:, active]
+        with np.errstate(all="ignore"):
+            new[size : 2 * size] += (moves := rates[active] * old[slopes])
+            new = evaluated(warm, new)
+            gains, bends = (
+                levels(warm, new) - levels(warm, old),
+                (moves * (old[slopes] - new[slopes])).sum(axis=0),
+            )
+            best = np.where(bends > 0, (moves * moves).sum(axis=0) / bends, np.inf)
+            rates[active] = np.where(
+                gains >= 0, np.fmin(best, 8 * rates[active]), np.fmin(best, rates[active] / 4)
+            )
+        state[:, active[gains >= 0]] = new[:, gains >= 0]
+        stalls[active] = np.where(abs(gains) < 0.1, stalls[active] + 1, 0)
+    return state
+
+
+def lie_apart(warm: Chains, first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether a valley parts two points."""
+    warm = replace(warm, fewest_lanes=FEWEST_LANES)
+    ends = placed(warm, warm.state[:, [0, 0]], np.column_stack([first, second]))
+    return bool(are_parted(warm, ends[:, :1], ends[:, 1:])[0])
+
+
+def log_volume(chains: Chains) -> float:
+    """Of the unit cube of their coordinates."""
+    factor, stretches = factor_of(chains.settings), chains.settings.get("stretches", np.empty(0))
+    widths = np.append(factor.diagonal() if factor.ndim == 2 else factor, stretches[stretches > 0])
+    return float(np.log(widths).sum())
 
 
 def holds_all(chains: Chains, mode: np.ndarray) -> bool:
@@ -139,15 +158,18 @@ def _is_bounded(chains: Chains) -> np.ndarray:
     return np.isfinite(chains.model.buffers["low"]) | np.isfinite(chains.model.buffers["high"])
 
 
-def _scales(chains: Chains) -> np.ndarray:
+def scales_of(chains: Chains) -> np.ndarray:
     factor = factor_of(chains.settings)
     return np.hypot.reduce(factor, axis=1) if factor.ndim == 2 else factor
 
 
 def _reach(chains: Chains) -> np.ndarray:
     """How far scouts start along each coordinate."""
-    scales = _scales(chains)
-    reach = np.maximum(_FARTHEST, 3 * abs(chains.settings["centre"]) / scales)
+    scales = scales_of(chains)
+    # A mode that differs in every entry lies the further off, the more there are.
+    reach = np.maximum(
+        _FARTHEST * max(1, len(scales) / 10) ** 0.5, 3 * abs(chains.settings["centre"]) / scales
+    )
     return np.where(_is_bounded(chains), np.maximum(_FARTHEST_BOUNDED / scales, _NEAREST), reach)[:, None]
 
 
@@ -159,7 +181,7 @@ def _bases(chains: Chains, home: np.ndarray) -> np.ndarray:
     return bases
 
 
-def _evaluated(chains: Chains, state: np.ndarray) -> np.ndarray:
+def evaluated(chains: Chains, state: np.ndarray) -> np.ndarray:
     probe, own = replace(chains, state=state), 2 * chains.sampler.size + 2
     if not isinstance(chains.sampler, NoUTurnSampler):
         probe.advance(1, warming=True, single=1, still=1, strict=0)
@@ -171,32 +193,36 @@ def _evaluated(chains: Chains, state: np.ndarray) -> np.ndarray:
     return probe.state
 
 
-def _placed(chains: Chains, state: np.ndarray, points: np.ndarray) -> np.ndarray:
+def placed(chains: Chains, state: np.ndarray, points: np.ndarray) -> np.ndarray:
     state[len(points) : 2 * len(points)] = coordinates_of(chains, points)
-    return _evaluated(chains, state)
+    return evaluated(chains, state)
 
 
 def _party(chains: Chains, bases: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
-    """Scouts from around the bases, after a first climb. They leave in opposite pairs."""
+    """Scouts from around the bases, after a first climb."""
+    return _climbed(chains, evaluated(chains, _spread(chains, bases, count, generator)), _FIRST_ROUNDS)
+
+
+def _spread(chains: Chains, bases: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
+    """They leave in opposite pairs."""
     size, state = chains.sampler.size, bases[:, np.arange(count) // 2 % bases.shape[1]]
     spreads = _NEAREST * (_reach(chains) / _NEAREST) ** np.linspace(0, 1, count)
     directions = generator.normal(size=(size, count // 2, 1)) * [1, -1]
-    moves = _scales(chains)[:, None] * spreads * directions.reshape(size, count)
+    moves = scales_of(chains)[:, None] * spreads * directions.reshape(size, count)
     state[size : 2 * size] += whitened(chains, moves)
     if not isinstance(chains.sampler, NoUTurnSampler):
         step_lengths(chains, state)[:] = spreads
-    return _climbed(chains, _evaluated(chains, state), _FIRST_ROUNDS)
+    return state
 
 
 def _climbed(chains: Chains, state: np.ndarray, rounds: int) -> np.ndarray:
     """Until each scout stops rising. Those that run away, or find nothing possible, are left out."""
     size, limit = chains.sampler.size, _RUNAWAY * _reach(chains)
     active = np.arange(state.shape[1])
-    steps = _NUTS_STEPS if isinstance(chains.sampler, NoUTurnSampler) else _SWEEPS * size
     for _ in range(rounds if len(active) else 0):
         scouts = replace(chains, state=state[:, active])
         before = levels(chains, scouts.state)
-        scouts.advance(1, steps, warming=True, single=1, deepest=FIRST_DEPTH, rate=1.5, strict=0)
+        scouts.advance(1, _SWEEPS * size, warming=True, single=1, rate=1.5, strict=0)
         state[:, active], chains.drawn = scouts.state, scouts.drawn
         rising = levels(chains, scouts.state) > before + 2 + size**0.5
         if not len(active := active[rising & (abs(scouts.state[size : 2 * size]) < limit).all(axis=0)]):
@@ -209,14 +235,25 @@ def _climbed(chains: Chains, state: np.ndarray, rounds: int) -> np.ndarray:
 
 def _settled(chains: Chains, state: np.ndarray) -> np.ndarray:
     """Among hundreds of scouts on an endless slope, one may pause by chance, but hardly twice."""
-    return _climbed(chains, _climbed(chains, state, _MOST_ROUNDS), _MOST_ROUNDS)
+    return _chilled(chains, _climbed(chains, _climbed(chains, state, _MOST_ROUNDS), _MOST_ROUNDS))
+
+
+def _chilled(chains: Chains, state: np.ndarray) -> np.ndarray:
+    """Nearer their summits. Between typical points of many unknowns lie higher ones, which hide a valley."""
+    if (beta := chains.sampler.size / _UNKNOWNS_A_CHILL) < _LEAST_CHILL or not state.size:
+        return state
+    cold = replace(chains, state=state.copy())
+    step_lengths(chains, cold.state)[:] /= beta**0.5
+    cold.advance(1, _SWEEPS * chains.sampler.size, warming=True, single=1, beta=beta, strict=0)
+    step_lengths(chains, cold.state)[:] = step_lengths(chains, state)
+    return cold.state
 
 
 def are_left_quickly(warm: Chains, points: np.ndarray, thin: int) -> bool:
     """Whether warm chains that are put at the points `(entry, mode)` soon mingle with the others."""
     size, state = warm.sampler.size, warm.state[:, np.arange(_COMPANIONS + points.shape[1]) % warm.count]
     state[size : 2 * size, _COMPANIONS:] = coordinates_of(warm, points)
-    trace = replace(warm, state=_evaluated(warm, state)).advance(2 * _TRIAL_DRAWS, thin, strict=0)
+    trace = replace(warm, state=evaluated(warm, state)).advance(2 * _TRIAL_DRAWS, thin, strict=0)
     draws = trace[_TRIAL_DRAWS:, :size].transpose(1, 2, 0)
     groups = (draws[:, [*range(_COMPANIONS), own]] for own in range(_COMPANIONS, state.shape[1]))
     return all((convergence.diagnose(each).r_hat < _MINGLED).all() for each in groups)
@@ -238,17 +275,21 @@ def are_parted(chains: Chains, state: np.ndarray, other: np.ndarray) -> np.ndarr
     size, way = chains.sampler.size, state.repeat(len(_FRACTIONS), axis=1)
     ways = other[size : 2 * size] - state[size : 2 * size]
     way[size : 2 * size] += (ways[..., None] * _FRACTIONS).reshape(size, -1)
-    floors = levels(chains, _evaluated(chains, way)).reshape(-1, len(_FRACTIONS)).min(axis=1)
+    floors = levels(chains, evaluated(chains, way)).reshape(-1, len(_FRACTIONS)).min(axis=1)
     return floors < np.minimum(levels(chains, state), levels(chains, other)) - _VALLEY
 
 
 def _distinct(chains: Chains, state: np.ndarray) -> np.ndarray:
-    """The highest scout of each group that valleys part from the rest, leaving out the light ones."""
+    """A scout in each mode, heaviest first, leaving out the light ones."""
     masses = _log_masses(chains, state)
-    state = state[:, masses > masses.max() - NEGLIGIBLE - 3 * chains.sampler.size**0.5]
-    state, heads = state[:, np.argsort(-levels(chains, state))], list[np.ndarray]()
-    while state.shape[1] and len(heads) <= MOST_MODES:
+    modes = _heads(chains, state[:, masses > masses.max() - NEGLIGIBLE - 3 * chains.sampler.size**0.5])
+    return modes[:, np.argsort(-_log_masses(chains, modes))]
+
+
+def _heads(chains: Chains, state: np.ndarray) -> np.ndarray:
+    """The highest column of each group that valleys part from the rest."""
+    state, heads = state[:, np.argsort(-levels(chains, state))], [state[:, :0]]
+    while state.shape[1] and len(heads) <= MOST_MODES + 1:
         heads.append(state[:, :1])
         state = state[:, are_parted(chains, state, heads[-1])]
-    modes = np.hstack(heads)
-    return modes[:, np.argsort(-_log_masses(chains, modes))]
+    return np.hstack(heads)
