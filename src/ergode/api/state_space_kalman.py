@@ -1,7 +1,7 @@
 """Answer a state-space model's questions exactly, where it is linear and Gaussian."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from ergode.api.state_space_solvers import Answer, Options, Solver, Variables, a
 from ergode.filtering import kalman
 from ergode.filtering.linear import LinearModel, Matrices
 from ergode.filtering.observations import Rows
+from ergode.formulas.parameters import Parameters
 
 if TYPE_CHECKING:
     from ergode.api.state_space import StateSpace
@@ -22,18 +23,31 @@ class KalmanSolver(Solver):
         super().__init__(space, options, "kalman")
         self._model = model
 
-    def _run(self, rows: Rows, start: Any = None, keep: bool = False) -> tuple[Matrices, kalman.Beliefs]:
-        space = self.space
+    def _beliefs(
+        self, parameters: Parameters, rows: Rows, start: Any = None, keep: bool = False
+    ) -> tuple[Matrices, kalman.Beliefs]:
         with np.errstate(all="ignore"):
-            matrices = self._model.matrices(space._parameters, rows)
-            mean, covariance = start or self._model.start(space._parameters)
-        observed = np.column_stack([rows.columns[name] for name in space.observed])
-        beliefs = kalman.run_filter(matrices, observed, mean, covariance, keep)
-        if math.isnan(beliefs.terms[row := int(np.isfinite(beliefs.terms).argmin())]):
-            raise space._observations.error(
-                space._parameters, rows, row, dict.fromkeys(space.hidden.variables, 0.0)
-            )
+            matrices = self._model.matrices(parameters, rows)
+            start = start or self._model.start(parameters)
+        observed = np.column_stack([rows.columns[name] for name in self.space.observed])
+        return matrices, kalman.run_filter(matrices, observed, *start, keep)
+
+    def _run(self, rows: Rows, start: Any = None, keep: bool = False) -> tuple[Matrices, kalman.Beliefs]:
+        space, (matrices, beliefs) = self.space, self._beliefs(self.space._parameters, rows, start, keep)
+        if not np.isfinite(beliefs.means[-1] + beliefs.variances[-1]).all():
+            with np.errstate(all="ignore"):
+                self._model.require_finite(space._parameters, rows)
+            if math.isnan(beliefs.terms[row := int(np.isfinite(beliefs.terms).argmin())]):
+                state = dict.fromkeys(space.hidden.variables, 0.0)
+                raise space._observations.error(space._parameters, rows, row, state)
         return matrices, beliefs
+
+    def log_likelihood(self, values: Mapping[str, Any], rows: Rows, **changes: Any) -> float:
+        """Without a model for the values, or the reason for a NaN. Either costs more than a short filter."""
+        beliefs = self._beliefs(self.space._parameters.updated(values), rows)[1]
+        if math.isfinite(total := float(beliefs.terms.sum())):
+            return total if math.isfinite(beliefs.variances[-1].sum()) else math.nan
+        return float(beliefs.terms[np.isfinite(beliefs.terms).argmin()])
 
     def terms(self, rows: Rows) -> np.ndarray:
         return self._run(rows)[1].terms

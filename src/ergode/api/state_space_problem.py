@@ -1,5 +1,6 @@
 """What every fit of a state-space model starts from: its likelihood, and the bounds that it implies."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ergode.api.state_space import StateSpace
-from ergode.api.state_space_solvers import Options, solver_for
+from ergode.api.state_space_solvers import Options, Solver, solver_for
 from ergode.engine import graph
 from ergode.engine.expression import symbol
 from ergode.engine.runner import Runner
-from ergode.filtering.observations import Rows, total_of
+from ergode.filtering.observations import Rows
 from ergode.filtering.structure import linear_forms
 
 # Invalid values show in any stretch of data, and with a few particles.
@@ -49,18 +50,15 @@ class Problem:
         """Whether the hidden model is a `Process`."""
         return not (self.space._is_chain or self.space._in_steps)
 
+    @functools.cached_property
+    def _solver(self) -> Solver:
+        return solver_for(self.space, self.options)
+
     def log_likelihood(self, values: Mapping[str, Any], **changes: Any) -> float:
-        if self.options.particles:
-            space, options = self.space.with_params(**values), replace(self.options, **changes)
-        else:  # An exact solver reads only these, and a whole model would cost more than a short filter.
-            space, options = (
-                self.space._with(_parameters=self.space._parameters.updated(values)),
-                self.options,
-            )
-        return total_of(solver_for(space, options).terms(self.rows))
+        return self._solver.log_likelihood(values, self.rows, **changes)
 
     def require_possible(self) -> None:
-        terms = solver_for(self.space, self.options).terms(self.rows)
+        terms = self._solver.terms(self.rows)
         self.space._observations.require_possible(terms, self.rows, bool(self.options.particles))
 
     def attempt(self, values: Mapping[str, Any], **changes: Any) -> float:

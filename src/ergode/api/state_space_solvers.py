@@ -14,7 +14,7 @@ from ergode.engine.generator import Seed
 from ergode.engine.runner import Runner
 from ergode.errors import choices
 from ergode.filtering.linear import LinearModel, NotLinearError
-from ergode.filtering.observations import Rows
+from ergode.filtering.observations import Rows, total_of
 from ergode.paths.kernels import cached
 
 if TYPE_CHECKING:
@@ -98,6 +98,11 @@ class Solver(abc.ABC):
 
     @abc.abstractmethod
     def forecast(self, rows: Rows, future: Rows, wanted: np.ndarray, levels: np.ndarray) -> Answer: ...
+
+    def log_likelihood(self, values: Mapping[str, Any], rows: Rows, **changes: Any) -> float:
+        """With other values for some parameters, and for some options."""
+        options = dataclasses.replace(self.options, **changes)
+        return total_of(solver_for(self.space.with_params(**values), options).terms(rows))
 
     def coordinates(self, levels: np.ndarray) -> dict[str, Any]:
         states = {"state": self.space.hidden.states} if self.space._is_chain else {}

@@ -5,6 +5,7 @@ Joseph's form, which stays accurate under a very wide start. Once they have sett
 are alike, only the means are updated.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,6 +25,8 @@ _SINGULAR = 1e-14
 # So is a change this small in a covariance, beside the variances.
 _SETTLED = 1e-14
 _BLAS_SIZE = 12
+# Lags, seasons and trends leave a move with under this share of entries.
+_SPARSE, _DENSE = 0.15, np.empty((0, 2), np.int64)
 
 _reordered = native_with(_nrt=False, fastmath={"reassoc", "contract"})
 
@@ -37,6 +40,7 @@ class _Blas(NamedTuple):
     one: np.ndarray
 
 
+@functools.cache
 def _blas(size: int) -> _Blas:
     address = get_cython_function_address("scipy.linalg.cython_blas", "dgemm") if size >= _BLAS_SIZE else 0
     return _Blas(address, np.array([size], np.int32), np.array([*b"TN"], np.uint8), np.ones(1))
@@ -66,18 +70,23 @@ def run_filter(
     """`observed` is `(row, series)`, and the moments hold before the first move."""
     rows, size = len(observed), len(mean)
     require_memory(8.0 * rows * size * (2 + size * keep), "Use fewer rows.")
-    found = Beliefs(
-        *(
-            np.full(shape, np.nan)
-            for shape in (rows, (rows, size), (rows, size), (rows if keep else 1, size, size))
-        )
-    )
+    moments = np.empty((2, rows, size))
+    found = Beliefs(np.empty(rows), moments[0], moments[1], np.empty((rows if keep else 1, size, size)))
     work, gains = np.empty((4, size + 1, size)), np.empty((observed.shape[1], size + 2))
-    work[0, :size], work[0, size] = covariance, mean
+    work[0, :size], work[0, size], entries = covariance, mean, _entries(matrices.moves)
     for first, last in stretches(rows, 2 * size**3 + 4 * observed.shape[1] * (size**2 + 10)):
-        if not _filter(matrices, observed, first, last, work, gains, found, _blas(size)):
+        done = _filter(matrices, found, _blas(size), entries, observed, first, last, work, gains)
+        if done < last:
+            found.terms[done + 1 :] = moments[:, done:] = found.covariances[done * keep :] = np.nan
             break
     return found
+
+
+def _entries(moves: np.ndarray) -> np.ndarray:
+    """The rows and columns in which any move has an entry, if so few that it pays to skip the rest."""
+    if moves.shape[1] >= _BLAS_SIZE and (used := (moves != 0).any(axis=0)).mean() < _SPARSE:
+        return np.ascontiguousarray(np.argwhere(used))
+    return _DENSE
 
 
 def smooth(matrices: Matrices, beliefs: Beliefs) -> None:
@@ -90,6 +99,12 @@ def smooth(matrices: Matrices, beliefs: Beliefs) -> None:
 
 
 # A matrix of `work` has one row more than columns, for the mean that goes with it.
+
+
+@without_allocation
+def _at(table: np.ndarray, number: int) -> int:
+    """In a table that may have one entry for all."""
+    return min(number, len(table) - 1)
 
 
 @_reordered
@@ -123,6 +138,35 @@ def _transform(
     _add_product(half, matrix, result, blas)
 
 
+@_reordered
+def _add_rows(matrix: np.ndarray, entries: np.ndarray, right: np.ndarray, result: np.ndarray) -> None:
+    """`result += matrix @ right`, by the listed entries."""
+    for at in range(len(entries)):
+        factor, source, target = (
+            matrix[entries[at, 0], entries[at, 1]],
+            right[entries[at, 1]],
+            result[entries[at, 0]],
+        )
+        for j in range(len(target)):
+            target[j] += factor * source[j]
+
+
+@_reordered
+def _transform_sparsely(
+    matrix: np.ndarray, entries: np.ndarray, covariance: np.ndarray, work: np.ndarray, result: np.ndarray
+) -> None:
+    """As `_transform`, along rows, and with two matrices of `work` for the first product."""
+    size, half, turned = len(matrix), work[0], work[1]
+    for i in range(size):
+        for j in range(size):
+            half[i, j] = 0.0
+    _add_rows(matrix, entries, covariance, half)
+    for i in range(size):
+        for j in range(size):
+            turned[i, j] = half[j, i]
+    _add_rows(matrix, entries, turned, result)
+
+
 @without_allocation
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
     for i in range(source.shape[1]):
@@ -144,11 +188,12 @@ def _store(source: np.ndarray, target: np.ndarray) -> bool:
 
 @_reordered
 def _move_mean(model: Matrices, move: int, mean: np.ndarray, result: np.ndarray) -> None:
+    matrix, shift = model.moves[_at(model.moves, move)], model.shifts[_at(model.shifts, move)]
     for i in range(len(mean)):
         total = 0.0
         for j in range(len(mean)):
-            total += model.moves[move, i, j] * mean[j]
-        result[i] = total + model.shifts[move, i]
+            total += matrix[i, j] * mean[j]
+        result[i] = total + shift[i]
 
 
 @_reordered
@@ -191,14 +236,16 @@ def _correct(mean: np.ndarray, slopes: np.ndarray, surprise: float, gain: np.nda
 @without_allocation
 def _filter(
     model: Matrices,
+    found: Beliefs,
+    blas: _Blas,
+    entries: np.ndarray,
     observed: np.ndarray,
     first: int,
     last: int,
     work: np.ndarray,
     gains: np.ndarray,
-    found: Beliefs,
-    blas: _Blas,
-) -> bool:
+) -> int:
+    """The number of the first row whose term is not finite, or else `last`."""
     size, before, state, settled = work.shape[2], work[0], work[1], False
     for row in range(first, last):
         move, term = model.which[row], 0.0
@@ -206,28 +253,37 @@ def _filter(
             settled = move == model.which[row - 1] and len(model.slopes) == len(model.noises) == 1
             for series in range(len(gains)):
                 settled &= math.isnan(observed[row, series]) == math.isnan(observed[row - 1, series])
-        _move_mean(model, move, before[size], state[size])
-        if not settled:
-            _copy(model.spreads[move], state)
-            _transform(model.moves[move], before, work[2], state, blas)
+        if move < 0:
+            _copy(before, state)
+            for i in range(size):
+                state[size, i] = before[size, i]
+        else:
+            _move_mean(model, move, before[size], state[size])
+        if move >= 0 and not settled:
+            _copy(model.spreads[_at(model.spreads, move)], state)
+            matrix = model.moves[_at(model.moves, move)]
+            if len(entries):
+                _transform_sparsely(matrix, entries, before, work[2:], state)
+            else:
+                _transform(matrix, before, work[2], state, blas)
         for series in range(len(gains)):
             if not math.isnan(observed[row, series]):
-                slopes = model.slopes[min(row, len(model.slopes) - 1), series]
+                slopes = model.slopes[_at(model.slopes, row), series]
                 if not settled:
-                    noise = model.noises[min(row, len(model.noises) - 1), series]
+                    noise = model.noises[_at(model.noises, row), series]
                     _condition(state, slopes, noise, gains[series], work[3, 0])
-                surprise = observed[row, series] - model.offsets[min(row, len(model.offsets) - 1), series]
+                surprise = observed[row, series] - model.offsets[_at(model.offsets, row), series]
                 term += _correct(state[size], slopes, surprise, gains[series])
         found.terms[row] = term
         if not math.isfinite(term):
-            return False
+            return row
         settled = settled or _store(state, before)
         for i in range(size):
             before[size, i] = found.means[row, i] = state[size, i]
             found.variances[row, i] = before[i, i]
         if len(found.covariances) > 1 or row == len(observed) - 1:
-            _copy(before, found.covariances[min(row, len(found.covariances) - 1)])
-    return True
+            _copy(before, found.covariances[_at(found.covariances, row)])
+    return last
 
 
 @without_allocation
@@ -253,16 +309,17 @@ def _solve(matrix: np.ndarray, sides: np.ndarray, diagonal: np.ndarray) -> None:
 def _smoothing_gain(model: Matrices, move: int, filtered: np.ndarray, work: np.ndarray, blas: _Blas) -> None:
     """Leave the gain in `work[0]`, and in `work[1]` the smoothed covariance if the next state were known."""
     size, gain, known, half, ahead, rest = work.shape[2], work[0], work[1], work[2], work[3], work[4]
-    _copy(model.spreads[move], ahead)
-    _transform(model.moves[move], filtered, half, ahead, blas)
+    matrix, spread = model.moves[_at(model.moves, move)], model.spreads[_at(model.spreads, move)]
+    _copy(spread, ahead)
+    _transform(matrix, filtered, half, ahead, blas)
     _solve(ahead, half, ahead[size])
     for i in range(size):
         for j in range(size):
-            gain[i, j], ahead[i, j] = half[j, i], -model.moves[move, j, i]
+            gain[i, j], ahead[i, j] = half[j, i], -matrix[j, i]
             rest[i, j], known[i, j] = 1.0 if i == j else 0.0, 0.0
     _add_product(gain, ahead, rest, blas)
     _transform(rest, filtered, half, known, blas)
-    _transform(gain, model.spreads[move], half, known, blas)
+    _transform(gain, spread, half, known, blas)
 
 
 @without_allocation

@@ -17,14 +17,13 @@ from ergode.filtering.structure import Linear, Prepared, linear_forms
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.equations import Equations
 from ergode.formulas.parameters import Parameters
-from ergode.formulas.scope import Term
 
 # With steps this short against the fastest rate, so many terms of a Taylor series reach rounding.
 _SHORT_STEP, _TAYLOR_TERMS = 0.125, 14
 
 
 class Matrices(NamedTuple):
-    """Row r follows the move `which[r]`. Each of the last three has an entry for each row, or one for all."""
+    """Row r follows the move `which[r]`, or none if that is -1. Any table may have one entry for all."""
 
     which: np.ndarray
     moves: np.ndarray
@@ -106,8 +105,8 @@ class _Table:
 
     def evaluate(self, values: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Slopes, offsets and loadings. The first axis of each runs over the rows, unless all are alike."""
-        slopes, offsets, loadings = (part.evaluate(values) for part in self._parts)
-        return slopes, offsets[..., 0], loadings
+        slopes, offsets, loadings = self._parts
+        return slopes.evaluate(values), offsets.evaluate(values)[..., 0], loadings.evaluate(values)
 
 
 class LinearModel:
@@ -117,7 +116,7 @@ class LinearModel:
         if equations.jumps or equations.events or equations.walls:
             raise NotLinearError("it has jumps, events or a domain")
         self._equations, self._observations, names = equations, observations, equations.names
-        self._kept = np.array([name not in reset for name in names])
+        self._kept = np.array([name not in reset for name in names]) if reset else None
         self._start = _Table([equations.start[name].expression for name in names], [], "the start")
         self._seen = _Table(
             [term.expression for term in observations.terms.values()], names, "an observation"
@@ -139,54 +138,57 @@ class LinearModel:
     def start(self, parameters: Parameters) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the covariance at time 0."""
         _, mean, loadings = self._start.evaluate(parameters.at(0.0))
-        self._require_finite([mean, loadings], list(self._equations.start.values()), parameters, np.zeros(1))
-        return mean[0], loadings[0] @ loadings[0].T
+        return mean[0], loadings[0].dot(loadings[0].T)
 
     def matrices(self, parameters: Parameters, rows: Rows) -> Matrices:
-        which, *moves = (self._steps if self._discrete else self._flows)(parameters, rows)
-        # The last move is for the first row of all, before which nothing is reset.
-        moves[0][:-1] *= self._kept
+        """They hold NaN where a formula fails, which `require_finite` explains."""
+        moves = (self._steps if self._discrete else self._flows)(parameters, rows)
         slopes, offsets, loadings = self._seen.evaluate(self._observations.values(parameters, rows))
-        seen = (slopes, offsets, (loadings**2).sum(axis=-1))
-        return Matrices(which, *(np.ascontiguousarray(each) for each in (*moves, *seen)))
+        return Matrices(*map(np.ascontiguousarray, (*moves, slopes, offsets, np.vecdot(loadings, loadings))))
 
     def _steps(self, parameters: Parameters, rows: Rows) -> list[np.ndarray]:
-        before = np.maximum(rows.times - 1, 0.0)
-        slopes, offsets, loadings = self._move.evaluate(parameters.at(before))
-        terms = [term for _, term in self._equations.updates]
-        self._require_finite([slopes, offsets, loadings], terms, parameters, before)
-        count, size = max(map(len, (slopes, offsets, loadings))), slopes.shape[1]
-        require_memory(32.0 * count * size**2, "Filter the rows in parts, with after=.")
-        which = np.arange(len(rows)) if count > 1 else np.zeros(len(rows), np.int64)
-        which[0] = which[0] if rows.earlier else count
-        moves = [np.zeros((count + 1, *shape)) for shape in ((size, size), (size,), (size, size))]
-        moves[0][:-1], moves[1][:-1], moves[2][:-1] = slopes, offsets, loadings @ loadings.mT
-        moves[0][-1] = np.eye(size)
-        return [which, *moves]
+        is_timed = "t" in self._move.symbols
+        slopes, offsets, loadings = self._move.evaluate(parameters.at(self._times(rows) if is_timed else 0.0))
+        if is_timed:
+            require_memory(32.0 * len(rows) * slopes[0].size, "Filter the rows in parts, with after=.")
+        which = np.arange(len(rows)) if is_timed else np.zeros(len(rows), np.int64)
+        which[0] -= not rows.earlier
+        return [which, slopes if self._kept is None else slopes * self._kept, offsets, loadings @ loadings.mT]
 
-    def _flows(self, parameters: Parameters, rows: Rows) -> list[np.ndarray]:
+    def _times(self, rows: Rows) -> np.ndarray:
+        """At which the formulas of the moves are read."""
+        return np.maximum(rows.times - 1, 0.0) if self._discrete else np.zeros(1)
+
+    def _rates(self, parameters: Parameters) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         values = parameters.at(0.0) | self._equations.noise.buffers(parameters.at(0.0))
         slopes, offsets, _ = self._move.evaluate(values)
-        diffusion = np.reshape(self._diffusion(values), slopes.shape)
-        self._require_finite(
-            [slopes, offsets, diffusion], self._equations.flow_terms, parameters, np.zeros(1)
-        )
+        return slopes, offsets, np.reshape(self._diffusion(values), slopes.shape)
+
+    def _flows(self, parameters: Parameters, rows: Rows) -> list[np.ndarray]:
+        (slopes,), (offsets,), (diffusion,) = self._rates(parameters)
         gaps, which = rows.gaps[0], rows.gaps[1].copy()
-        require_memory(
-            48.0 * len(gaps) * (slopes.shape[1] + 1) ** 2, "Filter the rows in parts, with after=."
-        )
+        require_memory(48.0 * len(gaps) * (len(slopes) + 1) ** 2, "Filter the rows in parts, with after=.")
+        # The last move is for the first row of all, before which nothing is reset.
         gaps = np.append(gaps, gaps[which[0]])
         which[0] = which[0] if rows.earlier else len(gaps) - 1
-        return [which, *integrated(slopes[0], offsets[0], diffusion[0], gaps)]
+        moves, shifts, spreads = integrated(slopes, offsets, diffusion, gaps)
+        if self._kept is not None:
+            moves[:-1] *= self._kept
+        return [which, moves, shifts, spreads]
 
-    def _require_finite(
-        self, tables: list[np.ndarray], terms: list[Term], parameters: Parameters, times: np.ndarray
-    ) -> None:
-        for table in tables:
-            if np.count_nonzero(np.isfinite(table)) < table.size:
-                time = times[np.argwhere(~np.isfinite(table))[0, 0]]
-                values = {**dict.fromkeys(self._equations.names, 1.0), **parameters.at(time)}
-                cause = next(filter(None, (term.complaint(values) for term in terms)), "a formula overflows")
+    def require_finite(self, parameters: Parameters, rows: Rows) -> None:
+        """Raise what is wrong with the start or the dynamics, if anything is."""
+        equations, times = self._equations, self._times(rows)
+        moves = self._move.evaluate(parameters.at(times)) if self._discrete else self._rates(parameters)
+        terms = [term for _, term in equations.updates] if self._discrete else equations.flow_terms
+        starts = self._start.evaluate(parameters.at(0.0)), equations.start.values(), np.zeros(1)
+        for tables, sources, when in (starts, (moves, terms, times)):
+            for table in (each for each in tables if not np.isfinite(each).all()):
+                time = when[np.argwhere(~np.isfinite(table))[0, 0]]
+                values = {**dict.fromkeys(equations.names, 1.0), **parameters.at(time)}
+                cause = next(
+                    filter(None, (term.complaint(values) for term in sources)), "a formula overflows"
+                )
                 raise ModelError(f"At t = {time:g}: {cause}. Check the formula and the parameters.")
 
 

@@ -156,9 +156,8 @@ class Observations:
         return point | {seen(name).payload: element(f"column {name}", row) for name in self.names}
 
     def values(self, parameters: Parameters, rows: Rows, at: Any = slice(None)) -> dict[str, Any]:
-        """The same for `graph.evaluate`, at some rows."""
+        """The same but for the series, for `graph.evaluate` at some rows."""
         point = {name: rows.columns[name][at] for name in self.covariates}
-        point |= {seen(name).payload: rows.columns[name][at] for name in self.names}
         return parameters.at(rows.times[at]) | point
 
     def impossible(self, terms: np.ndarray, rows: Rows, by_particles: bool = False) -> str | None:

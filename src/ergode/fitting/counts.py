@@ -6,6 +6,7 @@ its precision.
 """
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, cast, element, symbol, where
 from ergode.engine.functions import exp, log, maximum, minimum, multiply_add, total
 from ergode.engine.kernel import Kernel
-from ergode.engine.lanes import Buffer, Variable, across, argument, masked, repeat, span
+from ergode.engine.lanes import Buffer, Variable, across, argument, masked, repeat, span, when
 from ergode.engine.runner import Runner
 from ergode.fitting.guess import Moments
 from ergode.fitting.transitions import Leap, Moves, NoDensityError, Part, Route, Setting
@@ -75,8 +76,10 @@ def _describe_piece(move: Expression, piece: Expression, size: Expression) -> No
             # Far smaller numbers would be denormal, and slow.
             laws[state + sink] = where(chance.value > 1e-290, chance.value, 0.0)
         count.value += 1
-        log_weight.value += log(jumps / count.value)
-        here.value, there.value, weight.value = sink, source, exp(log_weight.value)
+        here.value, there.value, weight.value = sink, source, weight.value * (jumps / count.value)
+        with when((weight.value < 1e-280) & (count.value < jumps), rare=True):  # It has underflowed.
+            log_weight.value += log(jumps / count.value)
+            weight.value = exp(log_weight.value)
         with _padded(where(is_last, lowest & -_LANES, 0), where(is_last, highest + 1, size)) as state:
             mixed[state + base] = multiply_add(weight.value, laws[state + sink], mixed[state + base])
 
@@ -157,13 +160,13 @@ def _middles(pieces: int) -> np.ndarray:
 
 
 class Counts(Route):
-    """`level` widens the boxes, and shortens the pieces of time over which varying rates are held still."""
+    """Each refinement widens the boxes, and shortens the pieces of time over which varying rates are held still."""
 
     name = "master equation"
     is_final = False
 
-    def __init__(self, part: Part, moves: Moves, setting: Setting, level: int = 0) -> None:
-        self.rows, self._part, self._moves, self._level = moves.rows, part, moves, level
+    def __init__(self, part: Part, moves: Moves, setting: Setting) -> None:
+        self.rows, self._part, self._moves, self._level = moves.rows, part, moves, 0
         widest = abs(moves.end - moves.start).max(initial=0)
         outcomes = [each for leap in part.jumps for each in _outcomes(leap, part, setting, widest)]
         self._rates = [_within_walls(rate, change, part) for rate, change in outcomes]
@@ -173,17 +176,22 @@ class Counts(Route):
             self._rates if len(outcomes) == len(part.jumps) else (leap.rate for leap in part.jumps)
         )
         self._is_timed = "t" in graph.symbols_in(*self._rates)
-        self._pieces = 2 ** (level + 1) if self._is_timed else 1
         keys = np.vstack([moves.start, np.round(np.log(moves.length), 9), moves.time * self._is_timed])
         self._order, self._boxes = np.lexsort(keys), np.empty(len(moves.rows), np.int64)
         is_new = np.diff(keys[:, self._order], prepend=np.nan).any(axis=0)
         self._firsts, self._boxes[self._order] = np.flatnonzero(is_new), is_new.cumsum() - 1
         self._distinct = moves.among(self._order[self._firsts])
+        self.sketch = (
+            Moments(part, moves, halfway=True) if self._prepare(setting) > _WORK_WORTH_A_SKETCH else None
+        )
+
+    def _prepare(self, setting: Setting) -> float:
+        """Gives the work of one likelihood."""
+        self._pieces = 2 ** (self._level + 1) if self._is_timed else 1
         self._lay_out(setting)
-        work = np.nansum(self._costs(self._tabulated(setting))[1])
-        if work > _MOST_WORK:
+        if (work := np.nansum(self._costs(self._tabulated(setting))[1])) > _MOST_WORK:
             raise NoDensityError("too many jumps come between two rows to follow every way through them")
-        self.sketch = Moments(part, moves, halfway=True) if work > _WORK_WORTH_A_SKETCH else None
+        return work
 
     def _evaluated(
         self, setting: Setting, states: np.ndarray, owners: np.ndarray, shares: np.ndarray
@@ -244,11 +252,12 @@ class Counts(Route):
         ways, reached = np.zeros_like(inside), np.zeros(len(self._owners), bool)
         for share in _middles(16 if self._is_timed else 1)[:, None]:
             ways |= inside & (self._evaluated(setting, self._states, self._owners, share)[0, :-1] > 0)
-        cells = self._edges[:-1] + self._ends[:, 0]
+        cells, places = self._edges[:-1] + self._ends[:, 0], np.empty(len(reached), np.int64)
         while len(cells):
             reached[cells] = True
             cells = (cells + ways[:, cells] * self._offsets[self._owners[cells]].T).ravel()
-            cells = np.unique(cells[~reached[cells]])
+            places[cells] = order = np.arange(len(cells))  # One place survives for each cell, with no sort.
+            cells = cells[(places[cells] == order) & ~reached[cells]]
         self._open = np.vstack([inside & reached, reached])
         misses = abs(self._states[:, self._targets] - self._moves.end)
         self._arrives = self._open[-1, self._targets] & (misses < 1e-9).all(axis=0)
@@ -292,7 +301,10 @@ class Counts(Route):
         return np.where(self._arrives, np.log(mixed[self._targets]), -np.inf)
 
     def refined(self, setting: Setting) -> Self | None:
+        finer = copy.copy(self)
+        finer._level += 1
         try:
-            return type(self)(self._part, self._moves, setting, self._level + 1)
+            finer._prepare(setting)
         except NoDensityError:
             return None
+        return finer

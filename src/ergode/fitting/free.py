@@ -36,7 +36,11 @@ class Free:
         self.start = np.concatenate([np.ravel(values[name]) for name in self.names]).astype(float)
         self.low, self.high = np.array([_ends(name, bounds.get(name)) for name, _ in entries]).T
         self._has_low, self._has_high = np.isfinite(self.low), np.isfinite(self.high)
-        self.bounded = self._has_low | self._has_high
+        self.bounded, self._has_both = self._has_low | self._has_high, self._has_low & self._has_high
+        self._end, self._sides = (
+            np.where(self._has_low, self.low, self.high),
+            np.where(self._has_low, 1.0, -1.0),
+        )
         self.scale = np.where(self.start == 0, 1.0, np.abs(self.start))
         self._move_start_inside()
 
@@ -77,23 +81,23 @@ class Free:
     def natural(self, point: np.ndarray) -> np.ndarray:
         """The inverse of `unbounded`. The last axis runs over the parameters."""
         with np.errstate(all="ignore"):
-            between = self.low + (self.high - self.low) / (1 + np.exp(-point))
-            beside = np.where(self._has_low, self.low + np.exp(point), self.high - np.exp(-point))
-            inside = np.where(self._has_low & self._has_high, between, beside)
+            grown = np.exp(self._sides * point)
+            inside = self._end + self._sides * grown
+            if self._has_both.any():
+                inside = np.where(self._has_both, self.low + (self.high - self.low) / (1 + 1 / grown), inside)
             return np.where(self.bounded, inside, self.scale * np.sinh(point))
 
     def slopes(self, point: np.ndarray) -> np.ndarray:
         """The derivative of `natural`."""
         with np.errstate(all="ignore"):
             between = (self.high - self.low) / (2 + 2 * np.cosh(point))
-            beside = np.exp(np.where(self._has_low, point, -point))
-            inside = np.where(self._has_low & self._has_high, between, beside)
+            inside = np.where(self._has_both, between, np.exp(self._sides * point))
             return np.where(self.bounded, inside, self.scale * np.cosh(point))
 
     def natural_covariance(self, point: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         """A covariance in unbounded coordinates, to first order in natural ones."""
         with np.errstate(all="ignore"):
-            return covariance * np.outer(self.slopes(point), self.slopes(point))
+            return covariance * np.outer(slopes := self.slopes(point), slopes)
 
 
 def _ends(name: str, pair: Any) -> tuple[float, float]:

@@ -6,6 +6,7 @@ give up and report success.
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -30,7 +31,7 @@ _CREEPING = 0.01
 _FLAT = 1e-6
 _NO_CURVATURE, _ROUNDING = 1e-7, 1e-15
 _MOST_FOR_NEWTON, _MOST_FOR_PROFILES = 6, 24
-_FINE = Search(reach=5e-3, near=1e-3, longest=_LONGEST_STEP)
+_FINE = Search(reach=5e-3, near=1e-2, longest=_LONGEST_STEP)
 # A peak is plain if no standard error is wider, in unbounded coordinates, and no correlation is nearer to 1.
 _WIDEST_PLAIN, _FLATTEST_PLAIN = 1.0, 1e-3
 
@@ -73,8 +74,14 @@ class Optimum:
         return estimates_table(free.labels, self.estimate, stderr, low, high)
 
 
+@functools.lru_cache(maxsize=16)
+def _index(*labels: str) -> pd.Index:
+    """An index of strings takes longer to make than a small likelihood takes to maximise."""
+    return pd.Index(labels, name="parameter")
+
+
 def estimates_table(labels: list[str], *columns: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(np.column_stack(columns), pd.Index(labels, name="parameter"), _COLUMNS.view())
+    return pd.DataFrame(np.column_stack(columns), _index(*labels).view(), _COLUMNS.view(), copy=False)
 
 
 def checked_level(level: float) -> float:

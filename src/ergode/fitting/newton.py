@@ -13,6 +13,8 @@ _LEAST_CURVATURE = 0.25
 _MOST_CURVATURE = 16.0
 # Of the reach: the fall that a step may bring, since an approximate likelihood has ripples.
 _RIPPLE = 0.2
+# In standard errors: the longest last step.
+_LONGEST_LAST = 0.1
 
 
 class Search(NamedTuple):
@@ -59,6 +61,7 @@ def newton(
 ) -> Peak | None:
     """`at_each` gives the function at rows of points, and `axes` are a guess. None if the search fails."""
     stencil, slopes, bends = _stencil(len(axes))
+    travelled = 0.0
     for _ in range(search.most_steps):
         steps = search.reach * np.minimum(1.0, 0.075 * search.longest / abs(axes).max(axis=1, initial=0))
         rises = np.array(at_each(point + stencil * steps @ axes)) - value
@@ -67,14 +70,21 @@ def newton(
         sizes, directions = np.linalg.eigh(bends @ rises / (steps * steps[:, None]))
         whitening = (directions / np.sqrt(np.maximum(abs(sizes), _LEAST_CURVATURE))).T
         axes, step = whitening @ axes, whitening @ (slopes @ rises / steps)
-        move = step @ axes
-        if step @ step < search.near**2 and ((sizes > _LEAST_CURVATURE) & (sizes < _MOST_CURVATURE)).all():
-            return Peak(point + move, axes, value + step @ step / 2)
-        move /= max(abs(move).max() / search.longest, 1.0)
+        move, length, least, most = (
+            step @ axes,
+            math.sqrt(step @ step),
+            sizes.min(initial=1),
+            sizes.max(initial=1),
+        )
+        # If the curvature hardly changed on the way here, it holds for a longer last step too.
+        trusted = min(search.near * travelled / (5 * max(1 - least, most - 1, 1e-9)), _LONGEST_LAST)
+        if length < max(trusted, search.near) and least > _LEAST_CURVATURE and most < _MOST_CURVATURE:
+            return Peak(point + move, axes, value + length**2 / 2)
+        move /= (excess := max(abs(move).max() / search.longest, 1.0))
         for share in (1, 0.3, 0.1, 0.02):
             if (reached := at_each(point + share * move[None])[0]) > value - _RIPPLE * search.reach:
                 break
         else:
             return None
-        point, value = point + share * move, reached
+        point, value, travelled = point + share * move, reached, share * length / excess
     return None

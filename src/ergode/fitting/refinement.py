@@ -44,9 +44,10 @@ def with_implied_bounds(routes: Sequence[Route], setting: Setting, free: Free) -
     for label, start, bounded in zip(free.labels, free.start, free.bounded, strict=True):
         if bounded or label not in free.names:
             continue
-        mirrored, low = at(label, -start), None
-        if start > 0 and (np.isnan([mirrored, at(label, -1e-6 * start)]).all() or mirrored == reference):
-            low = 0.0 if at(label, 2 * start) != reference else None
+        mirrored, low = at(label, -start) if start > 0 else np.inf, None
+        is_even = mirrored == reference and at(label, 2 * start) != reference
+        if is_even or (np.isnan(mirrored) and np.isnan(at(label, -1e-6 * start))):
+            low = 0.0
         ends = [
             end
             if abs(start) < 1

@@ -14,9 +14,8 @@ import numpy as np
 
 from ergode.distributions import Bernoulli, Normal, distribution_of
 from ergode.engine import graph
-from ergode.engine.calculus import derivative
 from ergode.engine.expression import BOOL, Expression, cast, symbol, where
-from ergode.engine.functions import exp, expm1, isnan, log, log1p, rint
+from ergode.engine.functions import exp, expm1, isnan, log, log1p, rint, total
 from ergode.filtering.structure import linear_forms
 from ergode.fitting.recursion import Recursion
 from ergode.fitting.transitions import Formula, Moves, NoDensityError, Route, Setting
@@ -31,13 +30,14 @@ Density = Callable[[Mapping[str, Any]], tuple[Any, Any]]
 _ROUNDING = 1e-9
 _MOST_TERMS = 3e7
 _MOST_DEPTH = 8
-_INVERSES: dict[str, Callable[[Expression], Expression]] = {
-    "exp": log,
-    "log": exp,
-    "expm1": log1p,
-    "log1p": expm1,
-    "negative": lambda y: -y,
-    "sqrt": lambda y: y * y,
+# For each function: its inverse, and the log of that one's slope.
+_INVERSES: dict[str, Callable[[Expression], tuple[Any, Any]]] = {
+    "exp": lambda y: (log(y), -log(y)),
+    "log": lambda y: (exp(y), y),
+    "expm1": lambda y: (log1p(y), -log1p(y)),
+    "log1p": lambda y: (expm1(y), y),
+    "negative": lambda y: (-y, 0.0),
+    "sqrt": lambda y: (y * y, log(abs(2 * y))),
 }
 
 
@@ -50,28 +50,35 @@ def _replaced(equations: Sequence[Equation], old: Expression, new: Any) -> list[
     return [(formula, value) for formula, (_, value) in zip(formulas, equations, strict=True)]
 
 
-def _inverse(formula: Expression, value: Expression) -> Expression | None:
-    """The value of the formula's one draw."""
+def _inverse(formula: Expression, value: Expression) -> tuple[Expression, Expression] | None:
+    """The value of the formula's one draw, and the log of its slope.
+
+    That is a sum, most of whose terms depend only on the data or only on the parameters.
+    """
+    logs = []
     while formula.operation != "draw":
         random = [bool(_draws(each)) for each in formula.arguments]
         if sum(random) > 1:
             return None
-        first, other = random[0], formula.arguments[-random[0]]
+        first, other, slope = random[0], formula.arguments[-random[0]], cast(0.0)
         match formula.operation:
             case "add":
                 value = value - other
             case "subtract":
                 value = value + other if first else other - value
             case "multiply":
-                value = value / other
+                value, slope = value * (1 / other), -log(abs(other))
+            case "divide" if first:
+                value, slope = value * other, log(abs(other))
             case "divide":
-                value = value * other if first else other / value
+                value, slope = other / value, log(abs(other)) - 2 * log(abs(value))
             case operation if operation in _INVERSES:
-                value = _INVERSES[operation](value)
+                value, slope = _INVERSES[operation](value)
             case _:
                 return None
         formula = formula.arguments[random.index(True)]
-    return value
+        logs.append(slope)
+    return value, total(logs)
 
 
 def _as_coins(equations: list[Equation]) -> list[Equation]:
@@ -139,8 +146,8 @@ def _group(equations: list[Equation], depth: int) -> Density:
         matches = abs(formula - value) <= _ROUNDING * (abs(value) + 1e-3)
         return _Plain(where(matches, 0.0, where(isnan(formula), math.nan, -math.inf)))
     for position, (formula, value) in enumerate(equations):
-        if len(own := _draws(formula)) == 1 and (drawn := _inverse(formula, symbol("value"))) is not None:
-            return _solved(own[0], drawn, value, equations[:position] + equations[position + 1 :], depth)
+        if len(own := _draws(formula)) == 1 and (found := _inverse(formula, value)) is not None:
+            return _solved(own[0], *found, equations[:position] + equations[position + 1 :], depth)
     if (joint := _gaussian(equations, draws)) is not None:
         return joint
     choices = (each for each in graph.walk(formulas) if each.operation == "where" and _draws(each))
@@ -155,13 +162,12 @@ def _group(equations: list[Equation], depth: int) -> Density:
 
 
 def _solved(
-    draw: Expression, drawn: Expression, value: Expression, rest: list[Equation], depth: int
+    draw: Expression, drawn: Expression, log_slope: Expression, rest: list[Equation], depth: int
 ) -> Density:
     law = distribution_of(draw)
-    drawn, slope = graph.substitute([drawn, derivative(drawn, "value")], {"value": value})
     if law.is_whole:
         drawn = where(abs(drawn - rint(drawn)) <= 1e-6, rint(drawn), drawn)
-    log_density = law.logpdf(drawn) + (0.0 if law.is_whole else log(abs(slope)))
+    log_density = law.logpdf(drawn) + (0.0 if law.is_whole else log_slope)
     own = _Plain(where(isnan(drawn), -math.inf, log_density), 1 - law.is_whole)
     return _product([own, _density(_replaced(rest, draw, drawn), depth)]) if rest else own
 

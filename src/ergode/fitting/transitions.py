@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ergode.engine import graph
-from ergode.engine.expression import INT, Expression
+from ergode.engine.expression import FLOAT, INT, Expression, symbol
 from ergode.engine.kernel import Kernel
 from ergode.engine.lanes import Buffer, across, argument
 from ergode.filtering.structure import hoist
@@ -58,6 +58,13 @@ class Record:
 
     def moves(self, longest: float = np.inf) -> Moves:
         before, after = self.complete[:-1], self.complete[1:]
+        if (
+            self.counted is None
+            and len(self.complete) == len(self.times)
+            and self.series[-1] == self.series[0]
+        ):
+            start, end = np.ascontiguousarray(self.values[:, :-1]), np.ascontiguousarray(self.values[:, 1:])
+            return Moves(after, self.times[:-1], np.diff(self.times), start, end)
         kept = (self.series[before] == self.series[after]) & (after - before <= longest)
         kept &= self.counted is None or self.counted[after]
         before, after = before[kept], after[kept]
@@ -187,15 +194,35 @@ class Route:
         return []
 
 
-def _kernel(density: Expression, names: Sequence[str], parameters: Parameters) -> Kernel:
+def _of_data_alone(density: Expression, data: Collection[str]) -> list[Expression]:
+    """The largest parts of a formula that no parameter changes, and that are worth working out just once."""
+    fixed: set[Expression] = set()
+    for each in graph.walk([density]):
+        is_plain = each.operation not in ("element", "call", "output") and fixed.issuperset(each.arguments)
+        if each.payload in data if each.operation == "symbol" else is_plain:
+            fixed.add(each)
+    used = {part for each in graph.walk([density]) if each not in fixed for part in each.arguments} & fixed
+    return [each for each in graph.walk([density]) if each in used and each.arguments and each.kind is FLOAT]
+
+
+def _kernel(
+    density: Expression, data: Sequence[str], extras: Sequence[str], parameters: Parameters
+) -> tuple[Kernel, dict[str, Expression]]:
+    """With the formulas of further buffers that it needs."""
+    known = {f"known {number}": each for number, each in enumerate(_of_data_alone(density, data))}
+    # Parts come after their own parts, and a rewrite works from the leaves up.
+    for name, part in reversed(known.items()):
+        (density,) = graph.rewrite([density], {part: symbol(name)}.get)
+
     def describe() -> None:
         (formula,) = graph.substitute([density], parameters.loads())
         hoist(formula)
         with across(0, argument("count", INT)) as move:
-            point = {name: Buffer(f"value {name}")[move] for name in names}
+            used = graph.symbols_in(formula) | {"t"}
+            point = {name: Buffer(f"value {name}")[move] for name in (*data, *extras, *known) if name in used}
             Buffer("logs")[move] = graph.substitute([formula], point | parameters.load_pieces(point["t"]))[0]
 
-    return Kernel(describe)
+    return Kernel(describe), known
 
 
 class Formula(Route):
@@ -210,15 +237,18 @@ class Formula(Route):
         extras: Callable[[Setting], Mapping[str, np.ndarray]] = lambda _: {},
     ) -> None:
         self.rows, self._extras = moves.rows, extras
-        values = {"the length": moves.length, "t": moves.time, **extras(setting)}
+        values = {"the length": moves.length, "t": moves.time}
         for name, start, end in zip(names, moves.start, moves.end, strict=True):
             values |= {name: start, f"next {name}": end}
-        self._arguments = {f"value {name}": np.ascontiguousarray(each) for name, each in values.items()}
-        self._kernel = cached(
+        given = density, tuple(values), tuple(extras(setting))
+        # Expressions cannot be compared as keys are, and the entry keeps this one's address in use.
+        (self._kernel, known), _ = cached(
             setting.equations.cache,
-            (Formula, id(density), *values),
-            lambda: (_kernel(density, list(values), setting.parameters), density),
-        )[0]
+            (Formula, id(density), *given[1:]),
+            lambda: (_kernel(*given, setting.parameters), density),
+        )
+        values |= dict(zip(known, graph.evaluate(known.values(), values), strict=True))
+        self._arguments = {f"value {name}": np.ascontiguousarray(each) for name, each in values.items()}
 
     def log_densities(self, setting: Setting) -> np.ndarray:
         logs = np.empty(len(self.rows))
