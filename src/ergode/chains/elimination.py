@@ -54,7 +54,7 @@ class Factors:
         self._pivots = np.empty(len(leak))
         self._assemble(rates, plan)
         state = (self._onward, self._inward, leak[plan.order], self._pivots)
-        scratch = np.empty(self._widest, np.int64), np.empty(self._widest * tallest)
+        scratch = np.empty(self._widest, np.int64), np.empty(self._widest * max(tallest, fronts.FEW_LATER))
         start = 0
         while start < len(plan.progress):
             stop = int(plan.progress.searchsorted(plan.progress[start] + _WORK_BETWEEN_INTERRUPTS))

@@ -20,7 +20,7 @@ from ergode.engine.native import native, native_with
 # Below this a pivot is too near underflow to divide by, and its state counts as never left.
 SMALLEST_PIVOT = 1e-280
 _STRIP = 8
-_SMALLEST_BLAS_CALL = 200
+FEW_LATER = 64
 
 # A named symbol, unlike a function pointer, can go into Numba's cache; np.dot would copy strided panels.
 binding.add_symbol("ergode_dgemm", get_cython_function_address("scipy.linalg.cython_blas", "dgemm"))
@@ -56,12 +56,12 @@ def _address(array: np.ndarray, place: int) -> int:
 @native
 def _locate(members: np.ndarray, low: int, high: int, state: int) -> int:
     """The place of `state` in the sorted members[low:high]; it is usually the first."""
-    while members[low] != state:
-        middle = (low + high) // 2
-        if members[middle] <= state:
-            low = middle
-        else:
-            high = middle
+    if members[_unsigned(low)] == state:
+        return low
+    count = high - low
+    while count > 1:  # Without branches, which would be guessed wrongly half of the time.
+        half = count >> 1
+        low, count = low + half * (members[_unsigned(low + half)] <= state), count - half
     return low
 
 
@@ -73,6 +73,8 @@ def assemble(matrix: tuple, rank: np.ndarray, layout: tuple, onward: np.ndarray,
     for row in range(len(rank)):
         for link in range(pointers[row], pointers[row + 1]):
             early, late, panels = rank[row], rank[columns[link]], onward
+            if early == late:
+                continue
             if early > late:
                 early, late, panels = late, early, inward
             block = owner[early]
@@ -144,7 +146,11 @@ def eliminate(
         front, base = members[spans[block] : spans[block + 1]], offsets[block]
         height, width = first[block + 1] - first[block], len(front)
         _factor_panels(onward, inward, base, height, front, leak, pivots, blas)
-        top = height
+        # Among a few later states, one product holds the traffic both ways, and spares many small ones.
+        rest, top = width - height, height
+        if 1 < rest <= FEW_LATER:
+            factor, other = _address(inward, base + top), _address(onward, base + top)
+            _product(factor, other, width, (rest, rest, height), _address(scratch, 0), rest, False, blas)
         while top < width - 1:
             later = owner[front[top]]
             low, high = spans[later], spans[later + 1]
@@ -155,35 +161,25 @@ def eliminate(
                 rows += front[top + column] < first[later + 1]
             stride, shape = high - low, (rows, columns, height)
             in_one_piece = places[columns - 1] - places[0] == columns - 1
-            for left, right in ((inward, onward), (onward, inward)):
-                if rows * columns * height < _SMALLEST_BLAS_CALL:
-                    for row in range(rows):
-                        for column in range(row + 1, columns):
-                            total = 0.0
-                            for term in range(base + top, base + height * width, width):
-                                total += left[term + row] * right[term + column]
-                            right[offsets[later] + places[row] * stride + places[column]] += total
-                    continue
-                corner = _address(right, offsets[later] + places[0] * (stride + 1))
-                result = corner if in_one_piece else _signed(scratch.ctypes.data)
-                factor, other = _address(left, base + top), _address(right, base + top)
-                _product(
-                    factor,
-                    other,
-                    width,
-                    shape,
-                    result,
-                    stride if in_one_piece else columns,
-                    in_one_piece,
-                    blas,
-                )
-                for row in range(0 if in_one_piece else rows):
+            for left, right, down, across in ((inward, onward, rest, 1), (onward, inward, 1, rest)):
+                origin = (top - height) * (rest + 1)
+                if rest > FEW_LATER:
+                    corner = _address(right, offsets[later] + places[0] * (stride + 1))
+                    result, step = (corner, stride) if in_one_piece else (_address(scratch, 0), columns)
+                    factor, other = _address(left, base + top), _address(right, base + top)
+                    _product(factor, other, width, shape, result, step, in_one_piece, blas)
+                    if in_one_piece:
+                        continue
+                    origin, down, across = 0, columns, 1
+                for row in range(rows):
                     target, source = (
                         _unsigned(offsets[later] + places[row] * stride),
-                        _unsigned(row * columns),
+                        _unsigned(origin + row * down),
                     )
                     for column in range(_unsigned(row + 1), _unsigned(columns)):
-                        right[target + _unsigned(places[column])] += scratch[source + column]
+                        right[target + _unsigned(places[column])] += scratch[
+                            source + column * _unsigned(across)
+                        ]
             top += rows
 
 
