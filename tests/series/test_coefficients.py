@@ -139,3 +139,23 @@ def test_each_bin_extrapolates_its_own_steps(edges):
         for start, change in ((values[:-1], once), (values[:-2], twice / 2))
     )
     np.testing.assert_allclose(found["drift"], 2 * short - long, atol=1e-9)
+
+
+def test_errors_of_measurement_do_not_read_as_diffusion():
+    """They would raise it from 0.49 to 1.24."""
+    paths = simulate(RELAXING, 200, 5 + np.arange(2000) / 100, 11)
+    assert statistics.coefficients(paths)["measurement_sd"] == 0
+    result = statistics.coefficients(paths + np.random.default_rng(0).normal(0, 0.05, paths.shape))
+    assert_recovered(result, drift=-result["x"], diffusion=0.49)
+    assert result["measurement_sd"].item() == pytest.approx(0.05, rel=0.1)
+
+
+def test_several_jumps_in_one_step_are_counted():
+    counts = np.random.default_rng(0).poisson(0.6, 20_000).cumsum()
+    assert_recovered(statistics.coefficients(counts, bins=1), jump_rate=0.6)
+
+
+def test_sampling_as_slow_as_the_relaxation_warns():
+    with pytest.warns(eg.AccuracyWarning, match="too seldom"):
+        result = statistics.coefficients(simulate(RELAXING, 20, np.arange(1000.0), 12))
+    assert result["measurement_sd"] == 0

@@ -37,6 +37,7 @@ _FEWEST_EFFECTIVE = 10
 _RELIABLE_EFFECTIVE = 50
 _FEWEST_TIMES_A_PATH = 5
 _MOST_HIDDEN_SHARE = 0.4
+_MOST_UNDONE_SHARE = 0.11  # A linear drift then biases the diffusion by about a tenth.
 
 
 def mean(data: Any) -> xr.Dataset:
@@ -168,7 +169,8 @@ def coefficients(
     each of the `bins`, a number or a list of edges. `jump_from` and `jump_size` list the jumps seen.
 
     A step is a jump if the local noise cannot account for it, or else if it is larger than `threshold`;
-    `threshold=np.inf` declares that there are no jumps. Times need not be evenly spaced.
+    `threshold=np.inf` declares that there are no jumps. Times need not be evenly spaced. Errors of
+    measurement are allowed for if they show, and `measurement_sd` is then their size.
     """
     if threshold is not None and not (isinstance(threshold, numbers.Real) and threshold >= 0):
         raise ValueError(
@@ -187,6 +189,7 @@ def coefficients(
         for name in ("drift", "diffusion", "jump_rate"):
             fields[name], fields[f"{name}_stderr"] = ((state, each) for each in getattr(found, name))
         fields |= {"jump_from": ("jump", found.jump_from), "jump_size": ("jump", found.jump_size)}
+        fields["measurement_sd"] = (), np.array(found.measurement_sd)
         return dataset(fields, {state: found.state}, {})
 
     return analyse(data, compute, dt, until_stopped=True)
@@ -217,6 +220,11 @@ def _estimate(series: Series, bins: Any, threshold: float | None) -> "Coefficien
         warn(
             f"{series.name} has jumps that are hard to tell from its noise, so its jump rate and diffusion "
             "are rough. Sample it more often, or give a threshold (np.inf if it has no jumps)."
+        )
+    if found.undone_share > _MOST_UNDONE_SHARE:
+        warn(
+            f"{series.name} undoes much of each step in the next, so it is sampled too seldom or too roughly "
+            "to show its drift and diffusion. Sample it more often, or fit a model to it."
         )
     return found
 

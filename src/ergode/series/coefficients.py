@@ -21,6 +21,8 @@ FEWEST_STEPS = 20
 _SCALE_GROUP = 400
 _PIECE = 1 << 16
 _MOST_PIECES = 32
+_FIRST_COMPARED = 30_000
+_SURE = 0.99
 _MOST_BINS = 40
 _MOST_WHOLE_STATES = 100
 _QUARTILE_RANGE = 1.349  # Of the standard normal law.
@@ -37,6 +39,8 @@ class Coefficients:
     jump_rate: Estimate
     jump_from: np.ndarray
     jump_size: np.ndarray
+    measurement_sd: float
+    undone_share: float
     hidden_share: float
 
 
@@ -72,17 +76,17 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     doubt = _add_hidden_jumps(jumps, jumped) if threshold is None else np.zeros(len(jumped))
     # The last edge is inside. One more bin at each end takes the steps outside.
     bins, count = _places(np.append(edges[:-1], np.nextafter(edges[-1], np.inf)), steps.start)
-    known = np.zeros((len(count), 3, 5))
+    known, (undone, measurement_sd) = np.zeros((len(count), 3, 5)), _reversals(steps, jumps)
 
     def add_up(stage: int) -> np.ndarray:
         return _in_pieces(functools.partial(binning.add_up, steps, jumps, bins, stage, known), len(bins))
 
     sums = add_up(0)
     kept, totals = np.flatnonzero(count[1:-1] >= FEWEST_STEPS) + 1, sums[:, 1, 0].copy()
-    known[:] = _limits(sums)
+    known[:] = _limits(sums, measurement_sd > 0)
     sums[:, 1] = sums[:, 0]  # The diffusion is measured over the same times as the drift.
     sums[:, 1, ::3] = add_up(1)[:, 1, ::3]
-    known[:] = _limits(sums)
+    known[:] = _limits(sums, measurement_sd > 0)
     squares, times = add_up(2)[kept], np.maximum(sums[kept, :, 1], np.finfo(float).tiny)
     limit = known[kept, :, 0].T
     error = np.maximum(np.sqrt(squares[..., 0].clip(0)), np.sqrt(squares[..., 1]) / times).T
@@ -97,18 +101,51 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
         jump_rate=(np.maximum(limit[2], 0), rate_error),
         jump_from=steps.start[jumped],
         jump_size=jumps.size[jumped],
+        measurement_sd=measurement_sd,
+        undone_share=undone,
         hidden_share=1 - len(jumped) / jumps.weight[jumped].sum() if len(jumped) else 0.0,
     )
 
 
-def _limits(sums: np.ndarray) -> np.ndarray:
-    """Extrapolate the amounts per unit time over one step and over two to no time at all."""
+def _limits(sums: np.ndarray, is_noisy: bool) -> np.ndarray:
+    """Extrapolate the amounts per unit time over one step and over two to no time at all.
+
+    Errors of measurement add as much to one step as to two, so with them the difference is taken instead.
+    """
     shares = np.divide(1, sums[..., 1::3], out=np.zeros((len(sums), 3, 2)), where=sums[..., 1::3] > 0)
-    (short, long), (short_span, long_span) = (sums[..., ::3] * shares).T, (sums[..., 2::3] * shares).T
-    gap = long_span - short_span
-    lever = np.divide(short_span, gap, out=np.zeros(gap.shape), where=gap > short_span / 4)
-    weights = (1 + lever) * shares.T[0], lever * shares.T[1]
-    return np.transpose([short + lever * (short - long), short, weights[0], long, weights[1]])
+    rates, spans, shares = (sums[..., ::3] * shares).T, (sums[..., 2::3] * shares).T, shares.T
+    gap, reach = spans[1] - spans[0], spans[0].copy()
+    if is_noisy:
+        reach[:2] = -spans[1, :2]
+    lever = np.divide(reach, gap, out=np.zeros(gap.shape), where=gap > spans[0] / 4)
+    # A step shows at most one jump, so their rate follows from the chance of none.
+    chances, values = np.minimum(rates[:, 2] * spans[:, 2], _SURE), rates.copy()
+    values[:, 2] = -np.log1p(-chances) / np.where(chances, spans[:, 2], 1)
+    shares[:, 2] /= 1 - chances
+    limit = values[0] + lever * (values[0] - values[1])
+    return np.transpose([limit, rates[0], (1 + lever) * shares[0], rates[1], lever * shares[1]])
+
+
+def _reversals(steps: Steps, jumps: Jumps, count: int = _FIRST_COMPARED) -> tuple[float, float]:
+    """Why a step undoes part of the last: the share due to a drift, or the size of errors of measurement.
+
+    One of the two is 0. Unlike such errors, a restoring drift undoes part of earlier steps too.
+    """
+    part = slice(count)
+    moves, chained = np.where(jumps.weight[part], 0, steps.change[part]), steps.chained[part]
+    moves -= moves.mean()
+    moves /= (unit := max(moves.max(), -moves.min()) or 1.0)
+    near = moves[1:] * moves[:-1] * chained[:-1]
+    far = moves[2:] * moves[:-2] * (chained[1:-1] & chained[:-2])
+    total = np.einsum("i,i", moves, moves) * chained.mean() or np.inf
+    first, second = -near.sum() / total, -far.sum() / total
+    doubt = 5 * np.sqrt(np.einsum("i,i", near, near)) / total
+    linear = first * (1 - 2 * first)  # What `second` would be under a linear drift.
+    if first > doubt and second < min(linear / 3 + doubt / 2, linear - doubt):
+        return 0.0, unit * np.sqrt(-near.sum() / chained.sum())
+    if first > 2 * second + doubt and count < len(steps.change):
+        return _reversals(steps, jumps, 10 * count)
+    return first - doubt, 0.0
 
 
 def _in_pieces(work: Callable[[int, int], Any], count: int) -> Any:
