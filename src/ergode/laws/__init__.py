@@ -10,7 +10,8 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 | Choose the sites | `sites`, `exploration`, `spreading` |
 | Choose the cells | `axes`, `meshes`, `landmarks`, `spans`, `domain` |
 | Build the generator | `space`, `flow`, `repeats`, `generator`, `windows` |
-| Solve on those states | `operator`, `runs`, `exponential`, `stepping`, `marching`, `balance`, `arrival` |
+| Apply and invert it | `operator`, `factoring`, `runs` |
+| Solve on those states | `exponential`, `stepping`, `marching`, `balance`, `arrival` |
 | Short cuts for special forms | `sums`, `travel`, `periods` |
 | Refine and answer | `law`, `refinement`, `request`, `evolution`, `stationary`, `passage` |
 | Discrete time | `discrete`, `discrete_steps`, `discrete_passage` |

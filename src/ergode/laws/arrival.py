@@ -41,12 +41,7 @@ def solved_arrival(generator: Generator, start: Held) -> Arrival:
     if operator.is_positive:
         solve, caught = _occupation(operator, start.masses)
     else:
-        # On a line, fixed jumps give far links but little fill, and iteration would stall.
-        is_thin = (
-            len(model.spatial) == 1 and not model.counted and not any(each.is_random for each in model.jumps)
-        )
-        solve = _signed_occupation(operator, iterates=not is_thin and operator.is_hard_to_factor)
-        caught = np.zeros(operator.size, bool)
+        solve, caught = _signed_occupation(operator), np.zeros(operator.size, bool)
     try:
         times = solve(start.masses)
     except ValueError:
@@ -108,8 +103,10 @@ def _without_returns(rates: sparse.csr_array, exits: np.ndarray) -> Callable | N
     )
 
 
-def _signed_occupation(operator: Operator, iterates: bool) -> Callable:
-    solve = operator.inverse(1e-15 * np.abs(operator.exits).min(), iterate_to=1e-9 if iterates else None)
+def _signed_occupation(operator: Operator) -> Callable:
+    solve = operator.inverse(
+        1e-15 * np.abs(operator.exits).min(), iterate_to=1e-9 if operator.pattern.is_hard else None
+    )
 
     def checked(source: np.ndarray) -> np.ndarray:
         times = solve(source)

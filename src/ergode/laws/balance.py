@@ -155,7 +155,7 @@ def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np
 
 def _inverted(operator: Operator, initial: np.ndarray, alive: np.ndarray) -> np.ndarray:
     """By inverse iteration from two starts, which must agree, or by correcting the law of a coarser grid."""
-    if operator.is_hard_to_factor and np.count_nonzero(initial) > operator.size / 4:
+    if operator.pattern.is_hard and np.count_nonzero(initial) > operator.size / 4:
         masses = initial + operator.inverse(1e-14 * operator.fastest, iterate_to=1e-8)(
             operator.forward @ initial
         )

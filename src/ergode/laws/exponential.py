@@ -15,7 +15,8 @@ import numpy as np
 from scipy import linalg, special
 from scipy.linalg import blas, lapack
 
-from ergode.laws.operator import Operator, Product, Solver
+from ergode.laws.factoring import Solver
+from ergode.laws.operator import Operator, Product
 
 _IMPLICIT_SIZES = (14, 22, 32, 48)
 _WIDEST_WINDOW = 40  # The ratio of the last to the first wait that one implicit basis serves.
@@ -66,7 +67,7 @@ def propagate(
     if operator.is_positive and (is_small or is_too_stiff(operator, duration, tolerance)):
         return _exact(operator, law, now, times)
     law = law + _ABOVE_UNDERFLOW
-    if operator.factoring_cost < _TRIFLING_COST:
+    if operator.pattern.cost < _TRIFLING_COST:
         return _implicit(operator, law, now, times, tolerance, np.inf, 0.0)
     return _raced(operator, law, now, times, tolerance)
 
@@ -75,7 +76,7 @@ def _raced(
     operator: Operator, law: np.ndarray, now: float, times: np.ndarray, tolerance: float
 ) -> Iterator[Stretch]:
     """Use products until they have cost as much as factoring would, then whichever proves the quicker."""
-    window = operator.factoring_cost * 2 + 40 * operator.product_cost + _PER_ORTHOGONALISED * operator.size
+    window = operator.pattern.cost * 2 + 40 * operator.product_cost + _PER_ORTHOGONALISED * operator.size
     began, spent = now, 0.0
     for stretch in _explicit(operator, law, now, times, tolerance):
         yield stretch

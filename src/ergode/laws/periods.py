@@ -130,7 +130,7 @@ def _with_phases(operators: list[Operator], period: float) -> Operator:
     whole = Operator(size, first.sinks, (sources, targets, rates), np.repeat(first.fates, count))
     can_leave = structure.reachable(whole.closed().chain, whole.rates_into() > 0, backward=True)
     if (
-        whole.is_hard_to_factor
+        whole.pattern.is_hard
         or not can_leave.all()
         or any((each.fates != first.fates).any() for each in operators)
     ):

@@ -52,13 +52,13 @@ def step_through(
         end = times[-1] if length >= room else max(now + length, np.nextafter(now, np.inf))
         goals, first = np.append(times[(times > now) & (times < end)], end), rates.at(now + length / 2)
         products = _PRODUCTS_TO_JUMP * first.fastest * length
-        is_brief = products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.factoring_cost
-        if first.is_banded or is_brief:
+        is_brief = products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.pattern.cost
+        if first.pattern.is_narrow or is_brief:
             # Where the sites may prove too few, short legs waste little beyond that moment.
             legs = now + (end - now) * _LEGS if len(generator.rim) else np.empty(0)
             for leg in np.append(legs[(legs > now) & (legs < end)], end):
                 stops = np.append(goals[(goals > now) & (goals < leg)], leg)
-                for stretch in (_banded if first.is_banded else _explicit)(
+                for stretch in (_banded if first.pattern.is_narrow else _explicit)(
                     rates, law, now, stops, tolerance, longest
                 ):
                     yield stretch
@@ -76,7 +76,7 @@ def _banded(
     from scipy.integrate import odeint  # Slow to import.
 
     last, first = np.nextafter(goals[-1], 0), rates.at(now)
-    band = len(first.bands(1.0, first.exits)) // 3
+    band = first.pattern.band
 
     def rise(law: np.ndarray, wait: float) -> np.ndarray:
         return rates.rise(now + wait if now + wait < last else last, law)
@@ -85,7 +85,10 @@ def _banded(
         """Nothing depends on the sinks, so Newton's method settles without their rows."""
         operator = rates.at(min(now + wait, last))
         return np.hstack(
-            [operator.bands(1.0, -operator.exits)[band:], np.zeros((2 * band + 1, operator.sinks))]
+            [
+                operator.pattern.bands(operator.rates, -operator.exits)[band:],
+                np.zeros((2 * band + 1, operator.sinks)),
+            ]
         )
 
     for part in np.array_split(goals, 1 + len(goals) // _MOST_GOALS):
@@ -167,7 +170,7 @@ def _step(
     rises = np.empty((len(_STAGES), len(law)))
     for stage, (row, moment) in enumerate(zip(_ROWS, moments.tolist(), strict=True)):
         operator, shift = at(moment), _DIAGONAL * length
-        budget = operator.factoring_cost / (2 * operator.product_cost)
+        budget = operator.pattern.cost / (2 * operator.product_cost)
         iterates = budget > 30 and budget > 30 + 10 * np.sqrt(operator.fastest * shift)
         solve = operator.resolvent(shift, tolerance / 300 if iterates else None)
         known = law + row @ rises[:stage]
