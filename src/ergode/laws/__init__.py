@@ -8,7 +8,7 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 | Read the process | `model`, `triggers`, `frames`, `lattices` |
 | Follow its moves | `landing`, `outcomes`, `pieces`, `borders`, `starts` |
 | Choose the sites | `sites`, `exploration`, `spreading` |
-| Choose the cells | `axes`, `meshes`, `landmarks`, `spans`, `domain` |
+| Choose the cells | `axes`, `meshes`, `landmarks`, `atoms`, `spans`, `domain` |
 | Build the generator | `space`, `flow`, `repeats`, `generator`, `windows` |
 | Apply and invert it | `operator`, `factoring`, `runs` |
 | Solve on those states | `exponential`, `stepping`, `marching`, `balance`, `arrival` |

@@ -3,12 +3,13 @@
 import enum
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+ROUNDING = 1e-12
 _SECTIONS = np.linspace(0, 1, 65)
 _REBINNING_POINTS = 6
 _LATER = np.triu(np.ones((_REBINNING_POINTS,) * 2), 1)
@@ -29,12 +30,15 @@ class Axis:
 
     If the law `is_smooth`, the signed scheme is of fourth order. A node then holds the density there times
     the width, which differs from the probability of its cell by a term of second order.
+
+    `atoms` are points that hold probability of their own. As states, they come after the cells.
     """
 
     edges: np.ndarray
     centres: np.ndarray
     ends: tuple[End, End]
     is_smooth: bool = False
+    atoms: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     @classmethod
     def between(cls, edges: np.ndarray, ends: tuple[End, End]) -> "Axis":
@@ -68,7 +72,7 @@ class Axis:
         return (rises[1:] - rises[:-1]).swapaxes(0, axis)
 
     def __len__(self) -> int:
-        return len(self.edges) - 1
+        return len(self.centres) + len(self.atoms)
 
     @property
     def wraps(self) -> bool:
@@ -81,6 +85,21 @@ class Axis:
             if self.ends[side] is End.STILL:
                 nodes[side] = self.edges[side]
         return nodes
+
+    @functools.cached_property
+    def places(self) -> np.ndarray:
+        """Of the cells and then the atoms."""
+        return np.append(self.nodes, self.atoms)
+
+    def atom_at(self, points: np.ndarray) -> np.ndarray:
+        """The number of the state, or -1 for a point that is no atom."""
+        if not len(self.atoms):
+            return np.full(len(points), -1)
+        after = np.minimum(self.atoms.searchsorted(points), len(self.atoms) - 1)
+        before = np.maximum(after - 1, 0)
+        nearest = np.where(points - self.atoms[before] < self.atoms[after] - points, before, after)
+        is_near = np.abs(self.atoms[nearest] - points) <= ROUNDING * np.ptp(self.edges)
+        return np.where(is_near, len(self.centres) + nearest, -1)
 
     @functools.cached_property
     def padded_nodes(self) -> np.ndarray:
@@ -98,11 +117,21 @@ class Axis:
         """
         nodes = self.padded_nodes if self.wraps else self.nodes
         width = min(4 if signed else 2, len(nodes))
-        points = np.minimum(np.maximum(points, nodes[0]), nodes[-1])
-        first = nodes[width // 2 : len(nodes) - (width + 1) // 2].searchsorted(points)
-        cells = first + np.arange(width)[:, None]
-        weights = _lagrange(nodes, first, width, points)
-        return ((cells - 2) % len(self) if self.wraps else cells), weights
+        inside = np.minimum(np.maximum(points, nodes[0]), nodes[-1])
+        first = nodes[width // 2 : len(nodes) - (width + 1) // 2].searchsorted(inside)
+        cells, weights = first + np.arange(width)[:, None], _lagrange(nodes, first, width, inside)
+        cells = (cells - 2) % len(self.centres) if self.wraps else cells
+        if len(self.atoms):
+            exact = np.flatnonzero((atoms := self.atom_at(points)) >= 0)
+            cells[:, exact], weights[:, exact] = atoms[exact], 1 / width
+        return cells, weights
+
+    def binned(self, points: np.ndarray, masses: np.ndarray) -> np.ndarray:
+        """Probabilities at points, along the second axis, shared among the cells so that the mean is kept."""
+        cells, weights = self.shares(points, signed=False)
+        found = np.zeros((len(self.centres), len(masses), masses.shape[2]))
+        np.add.at(found, cells, weights[..., None, None] * masses.swapaxes(0, 1))
+        return found.swapaxes(0, 1)
 
 
 def narrowed(

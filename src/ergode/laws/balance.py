@@ -21,8 +21,10 @@ class SlowMixingError(ValueError):
     """A signed scheme cannot tell how probability divides between regions that hardly communicate."""
 
 
-def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[Space, np.ndarray, np.ndarray]:
-    """The states, their probabilities, and for each sink how much of that lies in states that lead to it."""
+def balance(
+    start: Held, scheme: Scheme, limits: Limits, loss: float
+) -> tuple[Generator, np.ndarray, np.ndarray]:
+    """The generator, the law, and for each sink how much of that lies in states that lead to it."""
     space, model = start.space, start.space.model
     explorer, centre = Explorer(model, space.axes, [0.0], limits, is_thrifty=True), space.sites.centre
     sites = explorer.around(space.sites, 8 if space.axes else _FIRST_SITES)
@@ -41,7 +43,7 @@ def balance(start: Held, scheme: Scheme, limits: Limits, loss: float) -> tuple[S
             _refuse_escape(explorer, generator, centre, rim[:, beyond.argmax()], beyond.sum())
             is_open = beyond > 0.01 * loss / len(beyond)
         elif not (is_open.any() and _well_ahead(explorer, space, masses)):
-            return space, masses, spilt
+            return generator, masses, spilt
         is_few = not space.axes and space.size < 2 * _FIRST_SITES  # Each solution then costs about the same.
         sites = explorer.grow(sites, rim[:, is_open], len(sites) * (3 if explorer.is_line or is_few else 1))
 

@@ -1,4 +1,4 @@
-"""Steps that land beside an exit or an open end, where the usual sharing among nodes would be wrong."""
+"""Steps that land beside an exit, an event or an open end, where sharing among nodes would be wrong."""
 
 from collections.abc import Callable
 
@@ -31,39 +31,39 @@ def spilling(found: Outcomes, row: int, sources: np.ndarray, axis: Axis) -> Outc
 
 
 def parts_of_cells(
-    edges: np.ndarray,
     nodes: np.ndarray,
-    may_cut: np.ndarray,
-    exits: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    rows: np.ndarray,
+    edges: np.ndarray,
+    switches: Callable[[np.ndarray, np.ndarray], np.ndarray],
 ) -> Outcomes:
-    """The points to jump from: the nodes, but two for a cell from only part of which the jump `exits`.
+    """The points to jump from: the nodes, but two for a cell within which the jump's fate changes.
 
-    Otherwise the error would leap from grid to grid, and two might agree by luck. `edges` has a row for each
-    node, and `exits` takes some of their numbers and a row of points for each.
+    Otherwise the error would leap from grid to grid, and two might agree by luck. Only the nodes in `rows`
+    may be cut, and `edges` has a pair for each. `switches` takes some rows and a row of points for each, and
+    gives conditions along a new first axis.
     """
-    every = np.arange(len(nodes))
-    ended = exits(every, edges)
-    chosen = np.flatnonzero((ended[:, 0] != ended[:, 1]) & may_cut)
-    low, high = edges[chosen].T
-    cut, _ = narrowed(lambda probes: exits(chosen, probes) == ended[chosen, 1:], low, high)
-    whole = Outcomes(every, np.ones(len(nodes)), [nodes])
+    states = switches(rows, edges)
+    is_cut = (states[..., 0] != states[..., 1]).any(axis=0)
+    chosen, (low, high), below = rows[is_cut], edges[is_cut].T, states[:, is_cut, :1]
+    cut, _ = narrowed(lambda probes: (switches(chosen, probes) != below).any(axis=0), low, high)
+    whole = Outcomes(np.arange(len(nodes)), np.ones(len(nodes)), [nodes])
     return _split(whole, 0, chosen, (low + cut) / 2, (cut + high) / 2, (high - cut) / (high - low))
 
 
-def short_of_exits(
-    found: Outcomes, row: int, axis: Axis, ends: Callable[[np.ndarray], np.ndarray], signed: bool
+def short_of_borders(
+    found: Outcomes, row: int, axis: Axis, crosses: Callable[[np.ndarray], np.ndarray], signed: bool
 ) -> Outcomes:
-    """Put what lands just short of an exit on the two nearest nodes that are short of it too.
+    """Put what lands just short of an exit or an event on the two nearest nodes that are short of it too.
 
-    `ends` says whether an exit holds, for rows of values with a column for each outcome. The two weights keep
-    the mean, except that one may be negative only if `signed`.
+    `crosses` says which values lie beyond one, given rows of them with a column for each outcome. The two
+    weights keep the mean, except that one may be negative only if `signed`.
     """
     landed, nodes = found.values[row], axis.nodes
-    near = nodes[np.clip(np.searchsorted(nodes, landed) + np.arange(-2, 2)[:, None], 0, len(nodes) - 1)]
-    ended = ends(np.vstack([landed, near]))
-    is_close = ~ended[0] & ended[1:].any(axis=0) & ~ended[1:].all(axis=0)
+    near = nodes.take(np.searchsorted(nodes, landed) + np.arange(-2, 2)[:, None], mode="clip")
+    beyond = crosses(near)
+    is_close = beyond.any(axis=0) & ~beyond.all(axis=0) & (axis.atom_at(landed) < 0)
     chosen = np.flatnonzero(is_close & (axis.edges[0] <= landed) & (landed <= axis.edges[-1]))
-    distances = np.where(ended[1:, chosen], np.inf, np.abs(near[:, chosen] - landed[chosen]))
+    distances = np.where(beyond[:, chosen], np.inf, np.abs(near[:, chosen] - landed[chosen]))
     ranked = np.argsort(distances, axis=0)[:2]
     first, second = np.take_along_axis(near[:, chosen], ranked, axis=0)
     has_two = np.isfinite(np.take_along_axis(distances, ranked, axis=0)[1]) & (second != first)

@@ -7,15 +7,17 @@ which probability is then seen to leave is moved out.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from scipy import special
 
 from ergode.engine import graph
+from ergode.laws.atoms import atoms_on
 from ergode.laws.axes import Axis, End
 from ergode.laws.landmarks import landmarks_of
 from ergode.laws.law import Law
-from ergode.laws.meshes import SCORES, quantiles_of, score_quantiles
+from ergode.laws.meshes import SCORES, coarsened, quantiles_of, score_quantiles
 from ergode.laws.model import Model
 from ergode.laws.request import Request
 from ergode.laws.spans import Span
@@ -75,6 +77,7 @@ class Domain:
         self.free = [span for span in self.spans if span.given is None]
         self.rough = rough_variables(self.model)
         self.levels = _LEVELS[self.dimensions]
+        self._found_atoms: dict[tuple[float, ...], np.ndarray] = {}
         self._tightenings, self._is_partly_smooth = 0, False
         self.closes_in = self.dimensions == 1 and bool(self.free)
 
@@ -242,7 +245,16 @@ class Domain:
             # Cells as fine as a rough variable's would only make the equation stiff.
             level, smooth = round(level * _LEVELS[self.dimensions][0] / self.levels[0]), True
         axis = span.axis(level, self._given_cells(span, level))
+        if self.dimensions == 1 and not (
+            self.model.is_flowing or self.model.is_stepwise or self.request.start
+        ):
+            return replace(axis, atoms=self._atoms(span, axis))
         return axis.smooth() if smooth else axis
+
+    def _atoms(self, span: Span, axis: Axis) -> np.ndarray:
+        if (reach := tuple(span.reach)) not in self._found_atoms:
+            self._found_atoms[reach] = atoms_on(axis, self.landmarks, span.anchors)
+        return self._found_atoms[reach]
 
     def _given_cells(self, span: Span, level: int) -> int:
         """A user's grid is the second rung of the ladder, unless it is very coarse, or needlessly fine."""
@@ -259,9 +271,9 @@ class Domain:
 
     def affords(self, level: int, sites: int) -> bool:
         cells = [len(axis) for axis in self.axes(level)]
-        is_dense = self.model.is_flowing and any(jump.is_random for jump in self.model.jumps)
         return math.prod(cells) * sites <= _MOST_REFINED[self.dimensions] and not (
-            self.levels != _LEVELS[self.dimensions] and max(cells) > _MOST_ROUGH_CELLS // (1 + is_dense)
+            self.levels != _LEVELS[self.dimensions]
+            and max(cells) > _MOST_ROUGH_CELLS // (1 + self.model.is_dense)
         )
 
     def result_edges(self, rows: int) -> dict[str, np.ndarray]:
@@ -274,9 +286,9 @@ class Domain:
             if span.given is not None:
                 edges[span.name] = np.linspace(*span.given[:2], span.given[2] + 1)
             elif span.name in self.rough and not span.is_even:
-                edges[span.name] = span.axis(
-                    80 * density // len(span.axis(1, 0)) if len(kept) == 1 else density // 2, 0
-                ).edges
+                cells = 80 * density // len(span.axis(1, 0)) if len(kept) == 1 else density // 2
+                # Towards a point of infinite density, cells finer than the solver's own would hold guesses.
+                edges[span.name] = coarsened(span.axis(cells, 0).edges, span.bulk_length / (80 * density))
             elif span.name in self.rough or span.length / most < widest:
                 wanted = density * (80 if span.name in self.rough else span.length / max(span.finest, 1e-300))
                 edges[span.name] = np.linspace(

@@ -92,7 +92,10 @@ def law_on(space: Space, masses: np.ndarray) -> Law:
         for side in (each for each in (0, -1) if axis.ends[each] is End.STILL and not noisy):
             edges[name][1 + 3 * side] = (axis.nodes[side] + axis.nodes[1 + 3 * side]) / 2
             atoms.append((name, side))
-    return Law(edges, model.counted, space.sites, masses, atoms=atoms)
+    law = Law(edges, model.counted, space.sites, masses, atoms=atoms)
+    if not (space.axes and len(places := space.axes[0].atoms)):
+        return law
+    return replace(law, masses=masses[:, : -len(places)]).with_points(places, masses[:, -len(places) :])
 
 
 def _solve(

@@ -277,7 +277,7 @@ class Landmarks:
                 is_inward = (
                     sign * (centre - point) >= 0 and (sign * self._beside(number, point)[0] >= 0).all()
                 )
-                if is_inward and sign * point > sign * walls[side]:
+                if is_inward and sign * point > sign * walls[side] and self._holds(number, point, sign):
                     walls[side] = point
         for side, sign in enumerate((1, -1)):
             if np.isfinite(walls[side]) and not self._holds(number, walls[side], sign):
@@ -285,7 +285,7 @@ class Landmarks:
         return walls if walls[0] < walls[1] else [walls[0], np.inf]
 
     def _rests(self, number: int) -> list[float]:
-        """Where a variable without noise may end: at 0, or where the rate of a jump turns negative."""
+        """Where a variable without noise may end: at 0, at an exit, or where a jump's rate turns negative."""
         name, rates = (
             self.model.spatial[number],
             [each.rate for each in self.model.jumps if not each.is_instant],
@@ -293,7 +293,10 @@ class Landmarks:
         if graph.symbols_in(self.model.drift[number]) & {*self.model.equations.variables, "t"} - {name}:
             return []
         signs = [rate >= 0 for rate in rates if name in graph.symbols_in(rate)]
-        return [0.0, *(point for sign in signs for point in self.switches(name, sign)[0].tolist())]
+        goals = [
+            each for each in self.thresholds(name, self.model.exits).tolist() if each != self.centre[name]
+        ]
+        return [0.0, *goals, *(point for sign in signs for point in self.switches(name, sign)[0].tolist())]
 
     def _holds(self, number: int, point: float, inward: int) -> bool:
         """Whether no jump or event is seen to cross a point."""
@@ -329,6 +332,9 @@ class Landmarks:
     def repels(self, number: int, point: float, inward: int) -> bool:
         """Feller's test: whether the drift beside a point outweighs the noise so that it is never reached."""
         step = self._step_from(number, point, inward)
+        if not self.model.noisy[number]:
+            is_rest = point in self._rests(number) and self._holds(number, point, inward)
+            return is_rest and bool((inward * self._beside(number, point + step)[0] >= 0).all())
         drift, variance = self._beside(number, point + step)
         return bool(((2.00001 * drift * step >= variance) & (variance > 0)).all())
 
@@ -369,6 +375,13 @@ class Landmarks:
         distinct = np.unique(np.round(points / radii.min(axis=0), 4), axis=0, return_index=True)[1]
         points = points[distinct]
         return points[np.argsort(np.abs(points - centre).sum(axis=1))[:_MOST_POINTS]]
+
+    def layers(self, points: np.ndarray) -> np.ndarray:
+        """In one dimension, the distance within which noise outweighs the drift; 0 where either is absent."""
+        formulas = [self.model.drift[0], self.model.covariance[0, 0]]
+        drift, variance = self.evaluate(formulas, {self.model.spatial[0]: points})
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(variance / (2 * np.abs(drift)) + 0 * points, posinf=0.0)
 
     def well_widths(self, points: np.ndarray) -> np.ndarray:
         """In one dimension, the standard deviation in each well; 0 where there is no noise."""

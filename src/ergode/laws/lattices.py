@@ -21,8 +21,7 @@ def keeps_to_points(system: System, name: str) -> bool:
     others = graph.symbols_in(*updates) & {*equations.names, "t"} - system.discrete - {name}
     if name in equations.flowing or name not in system.start or others:
         return False
-    pieces = (Pieces({name: each}, [], [name]) for each in updates)
-    return all(len(each.flat) == len(each.continuous) for each in pieces)
+    return not any(Pieces({name: each}, [], [name]).has_continuum for each in updates)
 
 
 class Lattice:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
-from ergode.laws.axes import Rebinning
+from ergode.laws.axes import Axis, End, Rebinning
 from ergode.laws.outcomes import TooLargeError
 from ergode.laws.sites import Sites
 
@@ -19,7 +19,8 @@ class Law:
     """`masses` has the shape (times, *cells, sites): probabilities, not densities.
 
     `edges` holds the cells of each continuous variable, and `counted` names the rows of the sites. `atoms`
-    lists each variable and side (0 or -1) whose last cell also holds an atom, against a wall.
+    lists each variable and side (0 or -1) whose last cell also holds an atom, against a wall. `points` are
+    the places and the probabilities of any other atoms that the cells of a single variable hold.
     """
 
     edges: Mapping[str, np.ndarray]
@@ -29,9 +30,20 @@ class Law:
     lost: float = 0.0
     error: float = 0.0
     atoms: Sequence[tuple[str, int]] = ()
+    points: tuple[np.ndarray, np.ndarray] | None = None
+
+    def with_points(self, places: np.ndarray, masses: np.ndarray) -> "Law":
+        (edges,) = self.edges.values()
+        binned = Axis.between(edges, (End.OPEN, End.OPEN)).binned(places, masses)
+        return replace(self, masses=self.masses + binned, points=(places, masses))
 
     def reduced(self, edges: Mapping[str, np.ndarray], counted: Sequence[str], smooth: bool = True) -> "Law":
         """On other cells, and summed over the variables that are not named."""
+        if self.points is not None and edges:  # Interpolation would only spread them, and ring.
+            places, masses = self.points
+            smooth_part = replace(self.with_points(places, -masses), points=None)
+            law = smooth_part.reduced(edges, self.counted, smooth).with_points(places, masses)
+            return replace(law, points=None).reduced(edges, counted)
         dropped = tuple(1 + number for number, name in enumerate(self.edges) if name not in edges)
         masses, sites = self.masses.sum(axis=dropped) if dropped else self.masses, self.sites
         if list(counted) != list(self.counted):
@@ -41,7 +53,7 @@ class Law:
             masses = (masses.reshape(-1, count) @ merge).reshape(*masses.shape[:-1], -1)
         for number, name in enumerate(edges):
             masses = self._rebinned(masses, 1 + number, name, edges[name], smooth)
-        return replace(self, edges=edges, counted=counted, sites=sites, masses=masses, atoms=())
+        return replace(self, edges=edges, counted=counted, sites=sites, masses=masses, atoms=(), points=None)
 
     def redrawn(self, edges: Mapping[str, np.ndarray]) -> "Law":
         """A finished law on other cells. A point start would ring if it were interpolated."""

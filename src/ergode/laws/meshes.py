@@ -69,7 +69,7 @@ def score_quantiles(edges: np.ndarray, masses: np.ndarray) -> np.ndarray:
 
 def blocks(low: float, high: float, sizes: Sizes, anchors: np.ndarray) -> list[np.ndarray]:
     """The edges of blocks that follow the sizes, for each stretch into which the anchors cut low to high."""
-    margin, places = 1e-9 * sizes.at(anchors), sizes.places
+    margin, places = 1e-9 * np.minimum(sizes.at(anchors), high - low), sizes.places
     # One threshold may be found in two ways, which differ by rounding.
     is_apart = (anchors > np.maximum(np.concatenate([[low], anchors[:-1]]), low) + margin) & (
         anchors < high - margin
@@ -113,6 +113,12 @@ def covering(grids: list[np.ndarray], most: int) -> np.ndarray:
         return np.linspace(cuts[0], cuts[-1], min(round(np.ptp(cuts) / finest.min()), most) + 1)
     counts = np.append(0, np.cumsum(np.diff(cuts) / finest))
     return np.interp(np.linspace(0, counts[-1], min(round(counts[-1]), most) + 1), counts, cuts)
+
+
+def coarsened(edges: np.ndarray, least: float) -> np.ndarray:
+    """With no cell much narrower than this."""
+    counts = np.append(0, (np.diff(edges) / np.maximum(np.diff(edges), least)).cumsum())
+    return np.interp(np.linspace(0, counts[-1], round(counts[-1]) + 1), counts, edges)
 
 
 @functools.lru_cache

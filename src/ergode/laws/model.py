@@ -22,6 +22,7 @@ from ergode.formulas.system import System
 from ergode.laws import triggers
 from ergode.laws.lattices import Lattice, keeps_to_points
 from ergode.laws.outcomes import draws_in, outcomes
+from ergode.laws.pieces import Pieces, has_density
 
 MOST_DIMENSIONS = 3
 ARITHMETIC = frozenset({"symbol", "add", "subtract", "negative", "multiply", "divide"})
@@ -136,7 +137,8 @@ class Model:
             is_first = move.rate & ~any_of([*(each.rate for each in crossed[:position]), *self.exits])
             crossed[position] = replace(move, results=results, rate=is_first)
         jumps = [self._move(jump.label, jump.change, added=True, rate=jump.rate) for jump in self.rules]
-        self.jumps = [self._triggering(move) for move in [*jumps, *crossed]]
+        crossed = [self._triggering(move) for move in crossed]
+        self.jumps = [*(self._setting_off(self._triggering(move), crossed) for move in jumps), *crossed]
         self.events = {number: self._triggering(move) for number, move in self.events.items()}
 
     def _region(self, event: EventRule, condition: Expression) -> Expression:
@@ -157,9 +159,23 @@ class Model:
             return move
         return replace(move, results=triggers.followed_by(move.results, self._triggers, self.exits, is_start))
 
+    def _setting_off(self, jump: Move, crossed: Sequence[Move]) -> Move:
+        """With the event that is due where it lands, so that no cells are needed far beyond the boundary."""
+        # Noise makes the law vanish at the boundary, so that the instant move is accurate. It also spares
+        # multiplying the draws of a jump by those of the event.
+        events = [(each.rate, each.results) for each in crossed if not (each.is_random or any(self.noisy))]
+        is_relevant = jump.results.keys() & graph.symbols_in(self.crossing)
+        return replace(jump, results=triggers.ending_with(jump.results, events)) if is_relevant else jump
+
     @property
     def is_triggered(self) -> bool:
         return bool(self._triggers) or any(jump.is_instant for jump in self.jumps)
+
+    @property
+    def borders(self) -> list[Expression]:
+        """The conditions that end a path or set off an event."""
+        crossed = [jump.rate for jump in self.jumps if jump.is_instant]
+        return [*self.exits, *crossed, *(each.condition for each in self._triggers)]
 
     @property
     def opening(self) -> list[Move]:
@@ -182,8 +198,9 @@ class Model:
     def with_exits(self, exits: Sequence[Expression]) -> "Model":
         """A copy, which has yet to work out anything that follows from its formulas."""
         changed = copy.copy(self)
-        for name in ("is_steady", "is_autonomous", "is_flowing", "is_smooth", "last_change"):
-            vars(changed).pop(name, None)
+        for name, member in vars(Model).items():
+            if isinstance(member, functools.cached_property):
+                vars(changed).pop(name, None)
         changed.exits, changed.landmarks = list(exits), None
         return changed
 
@@ -239,7 +256,7 @@ class Model:
         if walls is None:
             return value
         if walls.wraps or (walls.confines and mirrored):
-            return walls.confine(value, sticky=name in self.counted)
+            return walls.confine(value, sticky=name in self.system.discrete)
         barred = walls.excludes(value)
         return where(barred | (floor(value) != value) if walls.kind is Discrete else barred, np.nan, value)
 
@@ -305,6 +322,24 @@ class Model:
         used = {each.operation for each in graph.walk(self.coefficients) if graph.symbols_in(each) & names}
         is_moved = any(event.results.keys() & names for event in [*self.events.values(), *self.opening])
         return used <= SMOOTH and not is_moved
+
+    @property
+    def has_leaps(self) -> bool:
+        """Whether a continuous variable jumps, in continuous time."""
+        moved = (jump.results.keys() for jump in self.jumps if not jump.is_instant)
+        return not self.is_stepwise and any(names & {*self.spatial} for names in moved)
+
+    @functools.cached_property
+    def has_smooth_fates(self) -> bool:
+        """Whether a path's future changes gradually with its place: no rate or jump has a sharp edge."""
+        sizes = (jump.results[name] for jump in self.jumps for name in self.spatial if name in jump.results)
+        return self.is_smooth and all(map(has_density, sizes))
+
+    @functools.cached_property
+    def is_dense(self) -> bool:
+        """Whether jumps of continuous size link each cell of a flow to many others."""
+        drawn = (Pieces(jump.results, [], self.spatial) for jump in self.jumps if jump.is_random)
+        return self.is_flowing and any(each.has_continuum for each in drawn)
 
     @property
     def coefficients(self) -> list[Expression]:

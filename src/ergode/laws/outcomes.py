@@ -36,14 +36,24 @@ class Outcomes:
     values: list[np.ndarray]
 
 
+@dataclass(frozen=True)
+class Draws:
+    """The origins and weights of outcomes, and at each the draws and variables that the formulas read."""
+
+    origins: np.ndarray
+    weights: np.ndarray
+    known: dict[Any, np.ndarray]
+
+    def outcomes(self, expressions: Sequence[Expression], constants: Mapping[str, Any]) -> Outcomes:
+        count = len(self.origins)
+        if not count:
+            return Outcomes(self.origins, self.weights, [np.empty(0)] * len(expressions))
+        results = graph.evaluate(expressions, {**constants, **self.known})
+        return Outcomes(self.origins, self.weights, [np.broadcast_to(each, count) for each in results])
+
+
 def draws_in(expressions: Sequence[Expression]) -> list[Expression]:
     return [each for each in graph.walk(expressions) if each.operation == "draw"]
-
-
-def certain(expressions: Sequence[Expression], values: Mapping[str, Any], count: int) -> Outcomes:
-    """The one outcome at each point, for formulas without draws."""
-    results = graph.evaluate(expressions, values) if count else [np.empty(0)] * len(expressions)
-    return Outcomes(np.arange(count), np.ones(count), [np.broadcast_to(each, count) for each in results])
 
 
 def outcomes(
@@ -52,19 +62,9 @@ def outcomes(
     points: Mapping[str, np.ndarray],
     count: int,
     resolution: float = 1.0,
-    rules: Mapping[Expression, Rule] | None = None,
-    order: Sequence[Expression] | None = None,
 ) -> Outcomes:
-    """Evaluate at each of `count` points, for every value of each draw. Invalid parameters give NaN.
-
-    Whole draws are listed in full. Others become a quadrature rule with `resolution` nodes to a standard
-    deviation, which several draws share, unless `rules` has one for them. `order` lists the draws.
-    """
-    if not count:
-        return certain(expressions, constants, 0)
-    origins, weights, known = listed_draws(expressions, constants, points, count, resolution, rules, order)
-    results = graph.evaluate(expressions, {**constants, **known})
-    return Outcomes(origins, weights, [np.broadcast_to(each, origins.shape) for each in results])
+    """Evaluate at each of `count` points, for every value of each draw. Invalid parameters give NaN."""
+    return listed_draws(expressions, constants, points, count, resolution).outcomes(expressions, constants)
 
 
 def listed_draws(
@@ -75,13 +75,17 @@ def listed_draws(
     resolution: float = 1.0,
     rules: Mapping[Expression, Rule] | None = None,
     order: Sequence[Expression] | None = None,
-) -> tuple[np.ndarray, np.ndarray, dict[Any, np.ndarray]]:
-    """The origins and weights of `outcomes`, and at each the draws and variables that the formulas read."""
-    draws, rules = order or draws_in(expressions), rules or {}
-    smooth = {draw for draw in draws if not distribution_of(draw).is_whole} - rules.keys()
-    spacing = min(resolution ** (-1 / max(_most_at_once(expressions, smooth), 1)), _WIDEST_SPACING)
+) -> Draws:
+    """Whole draws are listed in full. Others become a quadrature rule with `resolution` nodes to a standard
+    deviation, which several draws share, unless `rules` has one for them. `order` lists the draws.
+    """
     known: dict[Any, np.ndarray] = {name: points[name] for name in graph.symbols_in(*expressions) & {*points}}
     origins, weights = np.arange(count), np.ones(count)
+    draws, rules = order or draws_in(expressions), rules or {}
+    if not (count and draws):
+        return Draws(origins, weights, known)
+    smooth = {draw for draw in draws if not distribution_of(draw).is_whole} - rules.keys()
+    spacing = min(resolution ** (-1 / max(_most_at_once(expressions, smooth), 1)), _WIDEST_SPACING)
     for position, draw in enumerate(draws):
         valid, used, *given = graph.evaluate(
             [_validity(draw), _use(expressions, draw, draws[position:]), *draw.arguments],
@@ -96,7 +100,7 @@ def listed_draws(
         parents = parents[kept]
         known = {name: each[parents] for name, each in known.items()} | {draw.payload: values[kept]}
         origins, weights = origins[parents], np.nan_to_num(chances[kept], nan=1.0)
-    return origins, weights, known
+    return Draws(origins, weights, known)
 
 
 @functools.lru_cache(maxsize=32)

@@ -20,7 +20,7 @@ from ergode.laws.landmarks import landmarks_of
 from ergode.laws.marching import March
 from ergode.laws.meshes import score_quantiles
 from ergode.laws.model import Model
-from ergode.laws.outcomes import TooLargeError, draws_in
+from ergode.laws.outcomes import TooLargeError
 from ergode.laws.periods import Cycle, period_of
 from ergode.laws.refinement import refine
 from ergode.laws.request import Request
@@ -84,8 +84,9 @@ def _solved(request: Request, times: np.ndarray) -> Passage:
         with contextlib.suppress(SlowMixingError):
             return Problem(request, times, False, Cycle(period, request.tolerance)).answer()
     # Without noise the positive scheme is only of first order, so it is kept for where nothing else will do.
-    is_smoothed = len(model.spatial) > 1 or any(draws_in([*jump.results.values()]) for jump in model.jumps)
-    if is_smoothed and not all(model.noisy):
+    is_smoothed = len(model.spatial) > 1 or any(jump.is_random for jump in model.jumps)
+    # It also lengthens the short jumps of a diffusion.
+    if (is_smoothed and not all(model.noisy)) or (model.noisy == [True] and model.is_dense):
         try:
             return Problem(request, times, signed=True).answer()
         except SlowMixingError:
@@ -118,12 +119,16 @@ class Problem:
         return self._passage(figures, error)
 
     def _is_delicate(self, figures: np.ndarray) -> bool:
-        """Across a high barrier, or where forcing outweighs noise, errors of two orders may cancel."""
-        chances, means, _ = self._unpacked(figures)
+        """Errors of two orders may cancel across a high barrier, or where forcing outweighs noise.
+
+        So they may where jumps land on a sharp edge, or in the thin layer that noise makes beside an exit.
+        """
+        model, (chances, means, _) = self._model, self._unpacked(figures)
         if self._domain.dimensions > 1 or chances.sum() < 1e10 * _LEAST:
             return False
         is_slow = self._verdict.converges and means.max() > _RARE * self._domain.landmarks.timescale()
-        return bool(not self._model.is_autonomous or is_slow or chances.sum() < 1 / _RARE)
+        is_edged = model.has_leaps and (any(model.noisy) or not model.has_smooth_fates)
+        return bool(not model.is_autonomous or is_edged or is_slow or chances.sum() < 1 / _RARE)
 
     def _lost(self, arrival: Arrival) -> float:
         return float(

@@ -22,6 +22,7 @@ from ergode.laws.sites import keys_of
 
 _FARTHEST_SCORE = 7.75
 _HELD_SCORES = np.array([-_FARTHEST_SCORE, -5.5, *range(-4, 5), 5.5, _FARTHEST_SCORE])
+_BESIDE = np.array([-0.01, 0.01])
 _SECTIONS, _ROUNDS, _ROUNDS_AMONG_CELLS = 16, 11, 5
 _SCAN_SPACING, _MANY_SCORES = 0.125, 2000
 _FINEST_SPACING, _FINE = 0.125, 32
@@ -77,7 +78,8 @@ class Pieces:
         self, values: Mapping[str, Expression], conditions: Sequence[Expression], spatial: Sequence[str]
     ) -> None:
         self._placed = values.get(spatial[0]) if spatial else None
-        results = [*values.values(), *conditions]
+        self._values = [*values.values()]
+        results = [*self._values, *conditions]
         draws = draws_in(results)
         self.order = draws_in([*(each for each in draws if distribution_of(each).is_whole), *draws])
         # A function that could not be traced hides its thresholds, but they show in the count that it gives.
@@ -100,6 +102,10 @@ class Pieces:
         return [draw for draw in self.order if not distribution_of(draw).is_whole]
 
     @property
+    def has_continuum(self) -> bool:
+        return len(self.flat) < len(self.continuous)
+
+    @property
     def flat(self) -> list[Expression]:
         """The continuous draws that matter only through the side of a threshold on which they fall."""
         return [draw for draw in self.continuous if self._is_flat[draw]]
@@ -118,16 +124,18 @@ class Pieces:
         rounds = _ROUNDS if self._placed is None else _ROUNDS_AMONG_CELLS
         view = _View(constants, known, draw, given, self._later[draw], rounds)
         # The chance that a later draw crosses a shared threshold is smooth between the cuts for these scores.
-        is_shared = not {*draws_in(self._signs[draw])}.isdisjoint(view.later) and nodes is None
-        held = _HELD_SCORES if is_shared else np.zeros(1)
+        shared = [sign for sign in self._signs[draw] if not {*draws_in([sign])}.isdisjoint(view.later)]
+        held = _HELD_SCORES if shared and nodes is None else np.zeros(1)
+        watched = [*self._values, *(part for each in [*shared, *view.later] for part in each.arguments)]
         cuts = [_evenly(count, 2 * _FARTHEST_SCORE), _thresholds(view, self._signs[draw], count, held)]
         if self._is_flat[draw]:
             return _quadrature(view, cuts, 1)
         if nodes is None or self._placed is None:
             is_coarse = self._placed is not None and resolution < _FINE
-            return _quadrature(view, [*cuts, _evenly(count, 1.0 if is_coarse else 0.5)], 4)
+            even = _where_it_matters(view, watched, _evenly(count, 1.0 if is_coarse else 0.5))
+            return _quadrature(view, [*cuts, even], 4)
         spacing = float(np.clip((4 / resolution) ** (0.5 if view.later else 1), _FINEST_SPACING, 1.0))
-        cuts.append(_evenly(count, spacing))
+        cuts.append(_where_it_matters(view, watched, _evenly(count, spacing)))
         return _quadrature(view, [*cuts, _at_nodes(view, self._placed, nodes, cuts)], 2)
 
 
@@ -180,6 +188,20 @@ def _knots(spacing: float, count: int) -> np.ndarray:
 def _evenly(count: int, spacing: float) -> Cuts:
     knots = _knots(spacing, count)
     return np.tile(knots, count), np.repeat(np.arange(count), len(knots))
+
+
+def _where_it_matters(view: _View, results: Sequence[Expression], cuts: Cuts) -> Cuts:
+    """Without the cuts at which the draw changes nothing, each of which the later draws would multiply.
+
+    That is so where a jump sets off a random reset.
+    """
+    if not view.later:
+        return cuts
+    scores, points = cuts
+    drawn = view.drawn(points[:, None], scores[:, None] + _BESIDE)
+    found = view.at(results, points[:, None, None], drawn[..., None], _HELD_SCORES[::3] + _BESIDE[1])
+    matters = _differ(found[:, :, 0], found[:, :, 1]).any(axis=1)
+    return scores[matters], points[matters]
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ def refine(
 
     `solve` gives the answer at a level and its number of sites, and `beyond(fine, coarse, weight)` is
     fine + weight * (fine - coarse). The error is expected to shrink with this `order`. For an answer that
-    `is_delicate`, two solutions that agree are not taken as proof.
+    `is_delicate`, two solutions are no proof, nor is an agreement that comes sooner than the order allows.
     """
     levels, tolerance = domain.levels, domain.request.tolerance
     coarse, sites = solve(levels[0])
@@ -50,7 +50,8 @@ def refine(
         ratio, earlier, change = level / levels[rung], change, distance(fine, coarse)
         seen = _order_seen(order, change, earlier, ratio, levels[rung] / levels[rung - 1]) if rung else order
         latest = beyond(fine, coarse, 1 / (ratio ** (seen or min(order, 2)) - 1))
-        error = change / (ratio ** ((seen or 1) if rung else min(order, 2)) - 1)
+        expected = max(change, earlier / ratio**seen) if rung and seen and is_delicate(best) else change
+        error = expected / (ratio ** ((seen or 1) if rung else min(order, 2)) - 1)
         if rung and seen:
             error = min(error, distance(latest, best))
         best, coarse = latest, fine

@@ -58,14 +58,14 @@ class Space:
     @functools.cached_property
     def coordinates(self) -> dict[str, np.ndarray]:
         """Each variable's values, shaped to broadcast over the states."""
-        nodes = (self.along(axis.nodes, number) for number, axis in enumerate(self.axes))
+        nodes = (self.along(axis.places, number) for number, axis in enumerate(self.axes))
         return dict(
             zip([*self.model.spatial, *self.model.counted], [*nodes, *self.sites.values], strict=True)
         )
 
     def points(self, states: Any) -> dict[str, np.ndarray]:
         *cells, sites = np.unravel_index(states, self.shape)
-        nodes = (axis.nodes[cell] for axis, cell in zip(self.axes, cells, strict=True))
+        nodes = (axis.places[cell] for axis, cell in zip(self.axes, cells, strict=True))
         return dict(zip(self.coordinates, [*nodes, *self.sites.values[:, sites]], strict=True))
 
     def evaluate(self, expressions: Sequence[Expression], time: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from ergode.laws.meshes import SCORES, Sizes
 _MIDDLE = len(SCORES) // 2
 _TWELFTHS = np.linspace(0, 1, 12)
 _LONG_TAILS = 8
-_PINCH = 1e-4
+_PINCH, _LAYERS = 1e-4, 4
 _EARLY_SHARE = 0.7
 _NOWHERE = Sizes.of([], [])
 
@@ -29,8 +29,10 @@ class Span:
         self.goals = landmarks.thresholds(self.name, [*model.exits, model.crossing])
         self._open_walls_at_goals()
         self._is_rippled = len(model.spatial) == 1 and landmarks.has_ripples(number)
-        self._anchors = np.union1d(self.goals, landmarks.thresholds(self.name, model.equations.dynamics))
-        self._breaks = [each for each in self._anchors if model.noisy[number] and each not in self.goals]
+        self.anchors = np.union1d(
+            self.goals, landmarks.thresholds(self.name, [*model.equations.dynamics, *model.borders])
+        )
+        self._breaks = [each for each in self.anchors if each not in self.goals]
         self.sizes, self._fixed, self.needed = _NOWHERE, _NOWHERE, np.empty(0)
         self.reach = [max(given[0], self.walls[0]), min(given[1], self.walls[1])] if given else [0.0, 0.0]
         # The narrowest and the widest standard deviation that the law shows, for choosing the result's cells.
@@ -94,6 +96,10 @@ class Span:
     @property
     def length(self) -> float:
         return self.reach[1] - self.reach[0]
+
+    @property
+    def bulk_length(self) -> float:
+        return min(self._bulk[1] - self._bulk[0], self.length)
 
     def cover(self, low: float, high: float) -> None:
         """Span these ends, or run on to a wall that is near them."""
@@ -166,6 +172,12 @@ class Span:
         distances = np.abs(goals - self.centre)
         self.require(goals, distances / 6, margin=1.0)
         self._fixed |= Sizes.of(self.centre, distances / 4)
+        if self._landmarks.model.has_leaps and len(self._landmarks.model.spatial) == 1:
+            # Of the jumps that land short of an exit, weak noise carries over only those in a thin layer.
+            layers = self._landmarks.layers(goals)
+            self._fixed |= Sizes.of(
+                goals[layers > 0], np.maximum(_LAYERS * layers, distances / 300)[layers > 0]
+            )
         singular = np.isin(goals, self._singular)
         self._fixed |= Sizes.of(goals[singular], distances[singular] * 1e-7)
 
@@ -261,8 +273,8 @@ class Span:
             if self._is_rippled:
                 ripples = self._landmarks.ripples(self._number, *self.reach)
                 steps = self._landmarks.steps(self._number, *self.reach)
-                below, above = self._anchors.searchsorted(steps + np.array([[-1e-10], [1e-10]]) * self.length)
-                self._anchors = np.union1d(self._anchors, new := steps[below == above])
+                below, above = self.anchors.searchsorted(steps + np.array([[-1e-10], [1e-10]]) * self.length)
+                self.anchors = np.union1d(self.anchors, new := steps[below == above])
                 self._breaks += list(new)
             self._blocks = plan, self._planned(self.sizes | self._fixed | ripples)
         if not self._blocks[1]:
@@ -274,7 +286,7 @@ class Span:
         """The blocks. A given grid has eight, and more where it is too coarse; none if even cells will do."""
         low, high = self.reach
         if self.given is None:
-            return meshes.blocks(low, high, sizes, self._anchors)
+            return meshes.blocks(low, high, sizes, self.anchors)
         lengths = sizes.lengths * max(self.given[2] / 128, 1)  # Its blocks hold more cells.
         is_finer, breaks = lengths < self.length / 40, [each for each in self._breaks if low < each < high]
         if not (len(self.goals) or breaks or is_finer.any()):

@@ -67,7 +67,7 @@ def starting(model: Model, axes: Sequence[Axis], scheme: Scheme, given: Law | No
 
 def _cell_masses(model: Model, name: str, axis: Axis, scheme: Scheme) -> np.ndarray | None:
     """The chance of each cell and of each side beyond, for a start that is one broad draw of its own."""
-    if model.exits or (law := model.lone_starts.get(name)) is None:
+    if model.exits or len(axis.atoms) or (law := model.lone_starts.get(name)) is None:
         return None
     if not axis.is_smooth:
         masses = np.diff(law.cdf(axis.edges), prepend=0.0, append=1.0)
@@ -102,6 +102,7 @@ def after_event(held: Held, event: Move, time: float, scheme: Scheme) -> Held:
         scheme.signed
         and np.count_nonzero(masses) > masses.size / 4
         and not draws_in([*event.results.values()])
+        and not any(len(axis.atoms) for axis in space.axes)
     )
     axes, changed = list(space.axes), len(event.results.keys() & {*space.model.spatial})
     parts = int(np.clip((_EVENT_POINTS / space.size) ** (1 / max(changed, 1)), 1, _MOST_PARTS))
@@ -120,6 +121,9 @@ def after_event(held: Held, event: Move, time: float, scheme: Scheme) -> Held:
 def _moved(held: Held, move: Move, time: float, scheme: Scheme, axes: Sequence[Axis]) -> Held:
     """After a move that is certain to happen, on these axes."""
     old, model = held.space, held.space.model
+    if not held.masses.any():
+        space = Space(model, axes, old.sites)
+        return Held(space, np.zeros(space.size), held.sunk)
     landings = old.landings(move, np.flatnonzero(held.masses), time, scheme.resolution)
     faulty = (landings.sinks >= model.faults.start) & (landings.sinks < model.faults.stop)
     harm = np.abs(held.masses[landings.sources]) * landings.weights * faulty

@@ -9,6 +9,7 @@ from ergode.laws.axes import Axis, End
 from ergode.laws.balance import NO_LAW, SlowMixingError, balance
 from ergode.laws.domain import Domain
 from ergode.laws.evolution import law_on
+from ergode.laws.generator import Generator
 from ergode.laws.law import Law
 from ergode.laws.refinement import OutgrownError, refine_law
 from ergode.laws.request import Request
@@ -30,14 +31,15 @@ def stationary(request: Request) -> Law:
     domain.survey(None)
     if domain.closes_in:
         _close_in(domain)
-    signed = domain.dimensions > 1
+    # Without noise the positive scheme is of first order, and random jumps make its many cells costly.
+    signed = domain.dimensions > 1 or (domain.model.is_dense and bool(domain.rough))
     while True:
         try:
             return _refined(domain, signed)
         except OutgrownError:
             _require_bounded(domain, 1e15 if domain.dimensions == 1 else 1e3)
         except SlowMixingError:
-            if not signed or not all(domain.model.noisy):
+            if not signed or (domain.dimensions > 1 and not all(domain.model.noisy)):
                 raise
             signed = False
 
@@ -47,10 +49,25 @@ def _solve(domain: Domain, axes: list[Axis], scheme: Scheme, guess: Law | None) 
     request = domain.request
     start = starting(request.model, axes, replace(scheme, signed=False), guess)
     loss = request.accuracy.loss / (1 if request.model.spatial else 20)
-    space, masses, spilt = balance(start, scheme, request.limits, loss)
-    law = replace(law_on(space, masses), lost=float(spilt[request.model.sinks :].sum()))
+    generator, masses, spilt = balance(start, scheme, request.limits, loss)
+    law = replace(law_on(generator.space, masses), lost=float(spilt[request.model.sinks :].sum()))
+    if not axes:
+        return law, np.empty(0)
     is_open = [end is End.OPEN for axis in axes for end in axis.ends]
-    return law, np.where(is_open, domain.edge_masses(law), spilt[: 2 * len(axes)])
+    cut_off = np.maximum(
+        domain.edge_masses(law), _leaps_out(generator, masses) * domain.landmarks.timescale()
+    )
+    return law, np.where(is_open, cut_off, spilt[: 2 * len(axes)])
+
+
+def _leaps_out(generator: Generator, masses: np.ndarray) -> np.ndarray:
+    """The rate of jumps over each end from well inside, which need leave no trace in the density there."""
+    space, operator, rates = generator.space, generator.at(0.0), []
+    for number, axis in enumerate(space.axes):
+        is_inner = (axis.nodes[:3][-1] < axis.places) & (axis.places < axis.nodes[-3:][0])
+        inner = np.abs(masses) * space.flat(space.along(is_inner, number))
+        rates += list(operator.outflow(inner)[2 * number : 2 * number + 2])
+    return np.abs(rates)
 
 
 def _require_bounded(domain: Domain, spread: float) -> None:
@@ -107,7 +124,11 @@ def _refined(domain: Domain, signed: bool) -> Law:
             )
         return _trimmed(replace(law, lost=cut_off).reduced(edges, request.counted))
 
-    return refine_law(domain, solve, order)
+    # Beside the steps that a reset leaves in a density, cubics and quintics ring at any width.
+    is_stepped = (
+        domain.dimensions == 1 and domain.model.is_triggered and (signed or not domain.model.is_flowing)
+    )
+    return refine_law(domain, solve, order, domain.rough * is_stepped)
 
 
 def _trimmed(law: Law) -> Law:

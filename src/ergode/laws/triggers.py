@@ -1,7 +1,7 @@
 """Events that the state sets off.
 
 If only moves can turn the condition true, the event becomes part of each move. If a flow can, the states just
-beyond the boundary are left at once, by a move of their own.
+beyond the boundary are also left at once, by a move of their own.
 """
 
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol, where
-from ergode.engine.functions import any_of
+from ergode.engine.functions import any_of, isnan
 from ergode.laws.axes import Axis, narrowed
 
 Results = Mapping[str, Expression]
@@ -46,6 +46,16 @@ def followed_by(
             }
         held = holds
     return {name: where(any_of(due), np.nan, value) for name, value in results.items()}
+
+
+def ending_with(results: Results, events: Sequence[tuple[Expression, Results]]) -> Results:
+    """The values after a move and the one event that is due there. A faulty one is left to report itself."""
+    ended = dict(results)
+    for is_due, values in events:
+        values = {name: after(results, value) for name, value in values.items()}
+        fires = after(results, is_due) & ~any_of(map(isnan, values.values()))
+        ended |= {name: where(fires, value, ended.get(name, symbol(name))) for name, value in values.items()}
+    return ended
 
 
 def on_boundary(
