@@ -14,8 +14,8 @@ from ergode.api import chain_paths
 from ergode.api.chain_states import label_at, labelled, mask_of, start_law, values_by_state
 from ergode.api.expectation import ChainExpectations
 from ergode.api.store import Store
-from ergode.chains import evolution, gap, linear, mixing, passage, spectrum, stationary, structure
-from ergode.chains.matrices import Matrix, as_dense, exit_rates, scaled, transposed
+from ergode.chains import evolution, gap, linear, mixing, passage, rewards, stationary, structure
+from ergode.chains.matrices import MOST_DENSE, Matrix, as_dense, exit_rates, scaled, transposed
 from ergode.chains.sampling import Moves, Simulation, moves_of
 from ergode.checks import increasing_times, positive_number, whole_number
 from ergode.engine.generator import Seed, resolve_seed
@@ -222,7 +222,7 @@ class Chain(ChainExpectations):
 
     def is_reversible(self) -> bool:
         """Whether a law that is positive on every state satisfies detailed balance."""
-        return spectrum.is_balanced(self._matrix, self._class_laws)
+        return stationary.is_balanced(self._matrix, self._class_laws)
 
     def reversed(self) -> Self:
         """The stationary chain run backward in time."""
@@ -252,12 +252,10 @@ class Chain(ChainExpectations):
         """
         given = [reward(label) for label in self.states] if callable(reward) else reward
         values, matrix = values_by_state(self.states, given, "reward"), self._matrix
-        is_plain = (
-            not sparse.issparse(matrix) and 1 < len(matrix) <= spectrum.MOST_DENSE and self.is_irreducible()
-        )
-        found = spectrum.law_and_solver(matrix) if is_plain else None
-        law, solve = found or (self._stationary, spectrum.poisson_solver(matrix, self._stationary))
-        variance = spectrum.asymptotic_variance(law, solve, values, self.is_discrete)
+        is_plain = not sparse.issparse(matrix) and 1 < len(matrix) <= MOST_DENSE and self.is_irreducible()
+        found = rewards.law_and_solver(matrix) if is_plain else None
+        law, solve = found or (self._stationary, rewards.poisson_solver(matrix, self._stationary))
+        variance = rewards.asymptotic_variance(law, solve, values, self.is_discrete)
         return labelled({"mean": ((), law @ values), "variance": ((), variance)})
 
     def spectral_gap(self) -> float:

@@ -12,6 +12,6 @@ A sparse matrix must store no zeros off the diagonal.
 | Passage from one start law | `passage.first_passage`, `passage.passage_curves` |
 | Passage from every state | `passage.arrival_probability`, `passage.mean_times` |
 | The law over time | `evolution.evolve_continuous`, `evolution.evolve_discrete` |
-| The spectral gap | `gap.spectral_gap` |
+| How fast it forgets | `gap.spectral_gap`, `mixing.mixing_time` |
 | Linear systems of a chain that leaks | `linear.LeakySystem` |
 """

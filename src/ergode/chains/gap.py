@@ -8,6 +8,7 @@ import numpy as np
 from ergode.chains import modes, similar
 from ergode.chains.linear import LeakySystem
 from ergode.chains.matrices import (
+    MOST_DENSE,
     Matrix,
     as_dense,
     as_sparse,
@@ -19,8 +20,7 @@ from ergode.chains.matrices import (
     row_sums,
     scaled,
 )
-from ergode.chains.spectrum import MOST_DENSE, is_balanced
-from ergode.chains.stationary import quick_law, stationary_law
+from ergode.chains.stationary import is_balanced, quick_law, stationary_law
 from ergode.chains.structure import Classes, find_classes, period
 from ergode.engine.interrupts import interruptibly
 from ergode.errors import warn
@@ -114,7 +114,8 @@ def _common_period(factors: np.ndarray, size: int) -> int:
     turns = np.angle(factors) / (2 * np.pi)
     fractions = [Fraction(turn).limit_denominator(size) for turn in turns]
     is_near = np.allclose(turns, np.array(fractions, float), 0, 1e-4 / size)
-    return math.lcm(*(each.denominator for each in fractions)) if is_near else 1
+    steps = math.lcm(*(each.denominator for each in fractions))
+    return steps if is_near and steps * _RESOLVED < 1 else 1
 
 
 def _warn_if_sensitive(negated: np.ndarray, decay: complex, gap: float) -> None:

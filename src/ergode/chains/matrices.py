@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.linalg import blas
 
 Matrix = Any  # A float64 NumPy array or SciPy CSR matrix.
+MOST_DENSE = 2000  # States, for work that grows as their cube.
 
 
 def entries(matrix: Matrix) -> int:
@@ -20,7 +21,14 @@ def as_dense(matrix: Matrix) -> np.ndarray:
 
 
 def as_sparse(matrix: Matrix) -> Matrix:
-    return matrix if sparse.issparse(matrix) else sparse.csr_array(matrix)
+    if sparse.issparse(matrix):
+        return matrix
+    # SciPy's own conversion goes through another format, and takes twice as long.
+    is_link = matrix != 0
+    places = np.flatnonzero(is_link)
+    pointers = places.searchsorted(np.arange(len(matrix) + 1) * matrix.shape[1])
+    arrays = 1.0 * matrix[is_link], (places % matrix.shape[1]).astype(np.int32), pointers.astype(np.int32)
+    return sparse.csr_array(arrays, shape=matrix.shape)
 
 
 def row_numbers(matrix: Matrix) -> np.ndarray:

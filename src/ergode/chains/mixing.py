@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ergode.chains.evolution import evolve_continuous, evolve_discrete, product, squared, transition_matrix
-from ergode.chains.matrices import Matrix, as_dense, exit_rates, row_sums
-from ergode.chains.spectrum import MOST_DENSE
+from ergode.chains.matrices import MOST_DENSE, Matrix, as_dense, exit_rates, row_sums
 from ergode.chains.structure import Classes, cycles
 
 _TIE = 1e-13  # A periodic chain can stay at the very distance that was asked for.

@@ -24,7 +24,7 @@ from ergode.chains.matrices import (
     scaled,
     transposed,
 )
-from ergode.chains.spectrum import MOST_DENSE, poisson_solver
+from ergode.chains.rewards import poisson_solver
 from ergode.engine.interrupts import interruptibly
 from ergode.errors import warn
 
@@ -140,7 +140,7 @@ def _outermost(apply: Operator, size: int, clock: float, shift: float) -> comple
 def slow_gap(matrix: Matrix, law: np.ndarray, discrete: bool, reversible: bool) -> float:
     """From the greatest eigenvalues of the inverse, which elimination applies to full relative accuracy."""
     # Two steps at a time bring an eigenvalue near -1 next to 1 as well.
-    doubled = discrete and matrix.diagonal().min() < 0.01 and (reversible or len(law) <= MOST_DENSE)
+    doubled = discrete and matrix.diagonal().min() < 0.01 and reversible
     solve = poisson_solver(matrix @ matrix if doubled else matrix, law)
     weights = np.sqrt(law) if law.all() else np.ones(len(law))
     times = greatest_eigenvalues(

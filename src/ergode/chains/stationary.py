@@ -5,7 +5,7 @@ from scipy import sparse
 
 from ergode.chains.elimination import Factors, eliminated_law, plan_for
 from ergode.chains.iteration import iterated_law
-from ergode.chains.matrices import Matrix, entries, restricted, usual_reach
+from ergode.chains.matrices import Matrix, entries, off_diagonal, restricted, scaled, usual_reach
 from ergode.chains.multilevel import aggregated_law
 from ergode.chains.ordering import Plan
 from ergode.chains.structure import Classes, find_classes
@@ -74,6 +74,13 @@ def _birth_death_law(rates: Matrix) -> np.ndarray | None:
     powers[1:] += np.cumsum(high - low, dtype=np.int64)
     law = np.ldexp(values, (powers - powers.max()).clip(-2000).astype(np.int32))
     return law / law.sum()
+
+
+def is_balanced(rates: Matrix, law: np.ndarray) -> bool:
+    """Whether every transition has a reverse, and carries the same stationary flow as it."""
+    flows = scaled(off_diagonal(rates), law)
+    one_way = (rates > 0) != (rates > 0).T
+    return bool(not one_way.sum() and (abs(flows - flows.T) - 1e-9 * (flows + flows.T)).max() <= 1e-280)
 
 
 def is_local(rates: Matrix) -> bool:

@@ -38,7 +38,7 @@ def find_classes(rates: Matrix) -> Classes:
     if rates[0, 1:].all() and rates[1:, 0].all():
         return Classes(np.zeros(len(rates), int), np.ones(1, bool))
     links, places = _contracted(rates > 0)
-    classes = _small_classes(links) if len(links) <= _SMALL else _sparse_classes(sparse.csr_array(links))
+    classes = _small_classes(links) if len(links) <= _SMALL else _sparse_classes(as_sparse(links))
     return Classes(classes.labels[places], classes.closed)
 
 

@@ -1,4 +1,4 @@
-"""Reversibility, and the variance of a chain's averages over time."""
+"""A reward's total excess over its long-run mean (Poisson's equation), and the variance of its averages."""
 
 import functools
 from collections.abc import Callable
@@ -6,16 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ergode.chains.linear import LeakySystem
-from ergode.chains.matrices import Matrix, off_diagonal, row_sums, scaled
-
-MOST_DENSE = 2000
-
-
-def is_balanced(rates: Matrix, law: np.ndarray) -> bool:
-    """Whether every transition has a reverse, and carries the same stationary flow as it."""
-    flows = scaled(off_diagonal(rates), law)
-    one_way = (rates > 0) != (rates > 0).T
-    return bool(not one_way.sum() and (abs(flows - flows.T) - 1e-9 * (flows + flows.T)).max() <= 1e-280)
+from ergode.chains.matrices import Matrix, row_sums
 
 
 def poisson_solver(rates: Matrix, law: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
