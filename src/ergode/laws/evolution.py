@@ -206,6 +206,7 @@ def _refined(domain: Domain, times: np.ndarray, coarsest: Law | None = None) -> 
         )
         if domain.widen(sunk, threshold) or domain.tighten(law, threshold):
             raise OutgrownError
-        return stacked([*opening, law])
+        return replace(stacked([*opening, law]), rough=domain.rough)
 
-    return refine_law(domain, solve, order, domain.rough)
+    # Beside an atom that moves, extrapolation would only add ripples.
+    return refine_law(domain, solve, order, extrapolates=not domain.rough)

@@ -15,7 +15,8 @@ from ergode.laws.repeats import Repeat, RepeatingOperator, thinned
 from ergode.laws.sites import Sites
 from ergode.laws.space import Landings, Links, Scheme, Space
 
-_HASTE, _FINER, _SCANNED_TIMES = 2.0, 4, 4096
+_HASTE, _GREAT_HASTE = 2.0, 100.0
+_FINER, _SCANNED_TIMES = 4, 4096
 _FIRST_SOURCES, _OUTCOMES_AT_ONCE = 200, 100_000
 _NO_LINKS = (np.empty(0, int), np.empty(0, int), np.empty(0))
 
@@ -39,14 +40,25 @@ def _merged(links: Links, columns: int) -> Links:
     return merged.row + low, merged.col, merged.data
 
 
-def _instant_rates(is_due: np.ndarray, flow: Links) -> np.ndarray:
-    """The rates of an instant move, which replace those of the flow where it is due.
+def _with_instants(space: Space, rates: list[np.ndarray], flow: Links) -> list[np.ndarray]:
+    """The rates of the jumps, where an instant move replaces the others and those of the flow.
 
-    The wait that they leave shrinks with the cells, as fast as the flow's own error.
+    The wait that it leaves shrinks with the cells. With noise that is as fast as the flow's own error.
+    Without, the move must be far quicker, which only the implicit steps of one variable can afford.
     """
-    sources, _, rates = flow
-    rates[is_due[sources]] = 0.0
-    return is_due * _HASTE * np.max(rates, where=np.isfinite(rates), initial=0.0)
+    model, (sources, _, speeds) = space.model, flow
+    is_due = np.any([rate for jump, rate in zip(model.jumps, rates, strict=True) if jump.is_instant], axis=0)
+    speeds[is_due[sources]] = 0.0
+    every = np.concatenate(
+        [speeds, *(rate for jump, rate in zip(model.jumps, rates, strict=True) if not jump.is_instant)]
+    )
+    haste = np.max(every, where=np.isfinite(every), initial=0.0) * (
+        _GREAT_HASTE if model.noisy == [False] else _HASTE
+    )
+    return [
+        rate * haste if jump.is_instant else np.where(is_due, 0.0, rate)
+        for jump, rate in zip(model.jumps, rates, strict=True)
+    ]
 
 
 def _landings(space: Space, jump: Move, time: float, resolution: float) -> Iterator[Landings]:
@@ -134,9 +146,12 @@ class Generator:
             links, broken = self._flow.links(time, ended)
             fates[broken & (fates < 0)] = model.faults.start
             parts.append(links)
-        rates = space.evaluate([jump.rate for jump in model.jumps], time) if model.jumps else []
-        for number, (jump, rate) in enumerate(zip(model.jumps, map(space.flat, rates), strict=True)):
-            rate = _instant_rates(rate, parts[0]) if jump.is_instant else rate
+        rates = [
+            *map(space.flat, space.evaluate([jump.rate for jump in model.jumps], time) if model.jumps else [])
+        ]
+        if any(jump.is_instant for jump in model.jumps):
+            rates = _with_instants(space, rates, parts[0])
+        for number, (jump, rate) in enumerate(zip(model.jumps, rates, strict=True)):
             fates[~((rate >= 0) & (rate < np.inf)) & (fates < 0)] = model.faults.start + 1 + number
             sources, targets, weights = self._kernels.get(jump) or self._kernel(jump, time)
             if jump in self._repeats and self._repeats[jump].is_small:

@@ -20,7 +20,8 @@ class Law:
 
     `edges` holds the cells of each continuous variable, and `counted` names the rows of the sites. `atoms`
     lists each variable and side (0 or -1) whose last cell also holds an atom, against a wall. `points` are
-    the places and the probabilities of any other atoms that the cells of a single variable hold.
+    the places and the probabilities of any other atoms that the cells of a single variable hold. Along
+    `rough` variables it converges only when blurred.
     """
 
     edges: Mapping[str, np.ndarray]
@@ -31,6 +32,7 @@ class Law:
     error: float = 0.0
     atoms: Sequence[tuple[str, int]] = ()
     points: tuple[np.ndarray, np.ndarray] | None = None
+    rough: Sequence[str] = ()
 
     def with_points(self, places: np.ndarray, masses: np.ndarray) -> "Law":
         (edges,) = self.edges.values()

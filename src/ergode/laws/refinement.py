@@ -1,7 +1,6 @@
 """Solving on finer and finer grids, and extrapolating to cells of no width, until the answer holds still."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -67,24 +66,14 @@ def _order_seen(order: int, change: float, earlier: float, ratio: float, earlier
     return 0
 
 
-def refine_law(domain: Domain, solve: Callable[[int], Law], order: int, rough: Sequence[str] = ()) -> Law:
-    """Along `rough` variables the law may have atoms, so that it converges only when blurred, and
-    extrapolation would only add ripples.
-    """
-
+def refine_law(domain: Domain, solve: Callable[[int], Law], order: int, extrapolates: bool = True) -> Law:
     def counted(level: int) -> tuple[Law, int]:
         law = solve(level)
         return law, len(law.sites)
 
-    law, error = refine(
-        domain, counted, _finer if rough else _beyond, functools.partial(_distance, rough=rough), order
-    )
-    masses, removed = _non_negative(law, rough)
+    law, error = refine(domain, counted, _beyond if extrapolates else lambda fine, *_: fine, _distance, order)
+    masses, removed = _non_negative(law)
     return replace(law, masses=masses, error=error + law.error + removed + law.lost)
-
-
-def _finer(fine: Law, coarse: Law, weight: float) -> Law:
-    return fine
 
 
 def _beyond(fine: Law, coarse: Law, weight: float) -> Law:
@@ -92,24 +81,24 @@ def _beyond(fine: Law, coarse: Law, weight: float) -> Law:
     return replace(fine, sites=sites, masses=near + weight * (near - far))
 
 
-def _distance(first: Law, second: Law, rough: Sequence[str]) -> float:
+def _distance(first: Law, second: Law) -> float:
     """The L1 distance at the worst time, after blurring each rough variable over a hundredth of its range."""
     difference = np.subtract(*aligned([first, second])[1])
     for number, name in enumerate(first.edges, 1):
-        if name in rough:
+        if name in first.rough:
             places = np.linspace(0, _BLURS, difference.shape[number])
             blur = np.exp(-((places[:, None] - np.arange(-3, _BLURS + 4)) ** 2) / 2) / np.sqrt(2 * np.pi)
             difference = np.moveaxis(np.moveaxis(difference, number, -1) @ blur, -1, number)
     return float(np.abs(difference, out=difference).reshape(len(difference), -1).sum(axis=1).max())
 
 
-def _non_negative(law: Law, rough: Sequence[str]) -> tuple[np.ndarray, float]:
+def _non_negative(law: Law) -> tuple[np.ndarray, float]:
     """Remove the negative part of the error, keeping the total, and say how much that was."""
     masses = law.masses
     if masses.min() >= 0:
         return masses, 0.0
     for number, name in enumerate(law.edges, 1):
-        if name in rough:  # Ripples beside an atom cancel their neighbours; clipping them would add mass.
+        if name in law.rough:  # Ripples beside an atom cancel their neighbours; clipping would add mass.
             totals = np.cumsum(masses, axis=number)
             falling = np.flip(np.minimum.accumulate(np.flip(totals, number), number), number)
             middle = (np.maximum.accumulate(totals, number) + falling) / 2

@@ -32,7 +32,9 @@ class Span:
         self.anchors = np.union1d(
             self.goals, landmarks.thresholds(self.name, [*model.equations.dynamics, *model.borders])
         )
-        self._breaks = [each for each in self.anchors if each not in self.goals]
+        # Without noise to damp them, ripples spread from wherever the width of a flow's cells jumps.
+        self._is_carried = model.is_flowing and not model.noisy[number]
+        self._breaks = [each for each in self.anchors if not self._is_carried and each not in self.goals]
         self.sizes, self._fixed, self.needed = _NOWHERE, _NOWHERE, np.empty(0)
         self.reach = [max(given[0], self.walls[0]), min(given[1], self.walls[1])] if given else [0.0, 0.0]
         # The narrowest and the widest standard deviation that the law shows, for choosing the result's cells.
@@ -286,7 +288,9 @@ class Span:
         """The blocks. A given grid has eight, and more where it is too coarse; none if even cells will do."""
         low, high = self.reach
         if self.given is None:
-            return meshes.blocks(low, high, sizes, self.anchors)
+            return meshes.blocks(
+                low, high, sizes, self.goals if self._is_carried and self.is_even else self.anchors
+            )
         lengths = sizes.lengths * max(self.given[2] / 128, 1)  # Its blocks hold more cells.
         is_finer, breaks = lengths < self.length / 40, [each for each in self._breaks if low < each < high]
         if not (len(self.goals) or breaks or is_finer.any()):

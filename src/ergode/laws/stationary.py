@@ -20,6 +20,7 @@ from ergode.laws.starts import starting
 _EDGE_MASS = 1e-5
 _TAIL_TO_EDGE_MASS = 0.1  # Of a normal law cut off at three standard deviations.
 _UNLISTED = 1e-30
+_MANY_LINKS, _MANY_STATES = 200_000, 3000
 
 
 def stationary(request: Request) -> Law:
@@ -32,7 +33,8 @@ def stationary(request: Request) -> Law:
     if domain.closes_in:
         _close_in(domain)
     # Without noise the positive scheme is of first order, and random jumps make its many cells costly.
-    signed = domain.dimensions > 1 or (domain.model.is_dense and bool(domain.rough))
+    is_seamless = all(len(span.anchors) == len(span.goals) for span in domain.spans)
+    signed = domain.dimensions > 1 or (domain.model.is_dense and bool(domain.rough) and is_seamless)
     while True:
         try:
             return _refined(domain, signed)
@@ -50,7 +52,10 @@ def _solve(domain: Domain, axes: list[Axis], scheme: Scheme, guess: Law | None) 
     start = starting(request.model, axes, replace(scheme, signed=False), guess)
     loss = request.accuracy.loss / (1 if request.model.spatial else 20)
     generator, masses, spilt = balance(start, scheme, request.limits, loss)
-    law = replace(law_on(generator.space, masses), lost=float(spilt[request.model.sinks :].sum()))
+    # Steps and spikes in a density sharpen slowly, so they are followed only while that is cheap.
+    is_costly = len(axes) == 1 and (generator.links > _MANY_LINKS or generator.space.size > _MANY_STATES)
+    lost, rough = float(spilt[request.model.sinks :].sum()), domain.rough if is_costly else ()
+    law = replace(law_on(generator.space, masses), lost=lost, rough=rough)
     if not axes:
         return law, np.empty(0)
     is_open = [end is End.OPEN for axis in axes for end in axis.ends]
@@ -124,11 +129,7 @@ def _refined(domain: Domain, signed: bool) -> Law:
             )
         return _trimmed(replace(law, lost=cut_off).reduced(edges, request.counted))
 
-    # Beside the steps that a reset leaves in a density, cubics and quintics ring at any width.
-    is_stepped = (
-        domain.dimensions == 1 and domain.model.is_triggered and (signed or not domain.model.is_flowing)
-    )
-    return refine_law(domain, solve, order, domain.rough * is_stepped)
+    return refine_law(domain, solve, order)
 
 
 def _trimmed(law: Law) -> Law:

@@ -44,6 +44,8 @@ def followed_by(
                 name: where(fires, after(results, value), results.get(name, symbol(name)))
                 for name, value in trigger.results.items()
             }
+        if len(triggers) == 1:  # It cannot set itself off.
+            return results
         held = holds
     return {name: where(any_of(due), np.nan, value) for name, value in results.items()}
 
