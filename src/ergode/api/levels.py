@@ -23,8 +23,8 @@ _MIRRORED = (1.0, -1.0)
 # may be a rare event, which the few paths that then seem enough would never meet.
 _SAFE_TO_MIRROR, _WORTH_MIRRORING = 0.1, 0.8
 _PATHS_FOR_COST, _LONG_RUN = 256, 512
-# The halves of a pair only guide the choice of a base, for which this many are enough.
-_PAIRS_LOOKED_INTO = 2**15
+# The halves of this many pairs are enough to choose a base. Those of dear pairs are all worth their moments.
+_PAIRS_LOOKED_INTO, _DEAR = 2**15, 200
 # Each term has this many paths to itself, so that all terms are independent.
 _PATHS_PER_TERM = 2**48
 _VALUES_PER_CHUNK, _STEPS_PER_CHUNK, _SMALLEST_CHUNK = 2**18, 2**24, 256
@@ -168,7 +168,7 @@ class PathLevels(Levels):
             # Mirrored paths may cancel exactly, which must not pass for a formula that is always 0.
             return (replace(moments, size=abs(mirrored[0]).mean(axis=1)) if mirrored[1:] else moments,)
         coarse = _mean(values(term.level - 1, True))
-        if first - self._origin(term) >= _PAIRS_LOOKED_INTO:
+        if first - self._origin(term) >= _PAIRS_LOOKED_INTO and self.cost(term) < _DEAR:
             return (Moments.of(fine - coarse),)
         return Moments.of(fine - coarse), Moments.of(fine), Moments.of(coarse)
 

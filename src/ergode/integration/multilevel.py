@@ -24,7 +24,7 @@ _PATHS_TO_JUDGE_A_TAIL = 2**21
 _PATHS_TO_SEARCH = 2**25
 # Beyond this factor either way, squares leave the range of floating point.
 _MOST_EXTREME = 1e120
-_BIAS_SHARE = 0.5
+_BIAS_SHARE = 0.6
 _MOST_GROWTH, _WAITING = 16, 16
 _TINY = np.finfo(float).tiny
 # An error this many times the tolerance leaves enough work to pay for a trial of antithetic paths.
@@ -209,14 +209,26 @@ class Expectation:
             size = np.maximum(size, certain / 2 ** (self._levels.order + 1))
         return np.hypot(size, noise) / (ratio - 1), noise / (ratio - 1)
 
+    @property
+    def _lent(self) -> int:
+        """The number of the lowest pairs, if their coarse halves are all known, and so add to the base."""
+        if self._base == self._top:
+            return 0
+        change, _, coarse = self._found[self._terms[1]]
+        return coarse.count if coarse.count == change.count else 0
+
     def _reading(self) -> tuple[np.ndarray, np.ndarray]:
         """The value and the variance that sampling gives it."""
-        found = [self._found[term][0] for term in self._terms]
+        found, covariance = [self._found[term][0] for term in self._terms], 0.0
+        if self._lent:
+            change, fine, coarse = self._found[self._terms[1]]
+            found[0], covariance = found[0] + coarse, (fine.variance - coarse.variance - change.variance) / 2
         value = functools.reduce(np.add, (each.mean for each in found))
         variances = [self._variance(term) / self._count(term) for term in self._terms[1:]]
-        variance = sum(
-            variances, found[0].variance / found[0].count * (1 + 1.5 * max(found[0].tail - 0.25, 0)) ** 2
+        own = (
+            np.maximum(found[0].variance + 2 * covariance, 0) * (1 + 1.5 * max(found[0].tail - 0.25, 0)) ** 2
         )
+        variance = sum(variances, own / found[0].count)
         if self._levels.is_random:  # No spread so far shows only that any other outcome is rare.
             unseen = 1.5 * (self._levels.reach or found[0].size) / found[0].count
             variance = np.where(found[0].squares > 0, variance, variance + unseen**2)
@@ -289,17 +301,22 @@ class Expectation:
         """The numbers of samples that bring the variance to the target at the least cost."""
         terms = self._terms
         counts = np.array([self._count(term) for term in terms], float)
+        counts[0] += self._lent
         costs = np.array([self._levels.cost(term) for term in terms])[:, None]
         variances = np.array([self._variance(term) for term in terms])
         variances[0] = np.maximum(variance - (variances[1:] / counts[1:, None]).sum(axis=0), 0) * counts[0]
-        with np.errstate(over="ignore", invalid="ignore"):
-            best = np.sqrt(variances / costs) * np.sqrt(variances * costs).sum(axis=0) / target
-        best = 1.02 * np.nan_to_num(best).max(axis=1) + 1
+        best, short = np.full(len(terms), np.inf), np.ones(len(terms), bool)
+        for _ in range(2):  # A term that has more than its share leaves room for the others.
+            room = np.maximum(target - (variances / counts[:, None])[~short].sum(axis=0), _TINY)
+            with np.errstate(over="ignore", invalid="ignore"):
+                ideal = np.sqrt(variances / costs) * np.sqrt(variances * costs)[short].sum(axis=0) / room
+            best = np.minimum(best, 1.02 * np.nan_to_num(ideal).max(axis=1) + 1)
+            short = best > counts
         # Come near first, since the levels and the variances may yet change.
         best = np.minimum(np.where(best > 3 * counts, best / 2, best), _MOST_GROWTH * counts)
-        return dict(
-            zip(terms, np.where(best > counts, np.maximum(best, 1.03 * counts), counts).tolist(), strict=True)
-        )
+        best = np.where(best > counts, np.maximum(best, 1.03 * counts), counts)
+        best[0] -= self._lent
+        return dict(zip(terms, best.tolist(), strict=True))
 
     def _share_affordable(self, more: dict[Term, float]) -> float:
         paths = sum(count * self._paths_in(term) for term, count in more.items())
