@@ -192,7 +192,10 @@ class Integration:
         """Take more points, until done or the run has `most`."""
         while not self._is_done():
             count, independent = self.run.count, self._method in ("plain", "importance")
-            factor = min(self._shortfall, 1e3) ** self._least_growth if self._goal.has_tolerance else 2
+            if self._goal.has_tolerance:
+                factor = min(self._shortfall, 1e3) ** self._least_growth
+            else:  # Rounds then serve only the history, and workers stand idle at the end of each.
+                factor = 8 if count * self._integrand.cost > _COST_OF_TRAINING / 2 else 2
             wanted = min(count * floor_to_power_of_two(min(max(factor, 2), 16)), most)
             if self._method == "stratified":  # A finer grid cannot reuse the points of a coarser one.
                 wanted = floor_to_power_of_two(min(2 * wanted, self._left))
