@@ -156,6 +156,18 @@ def test_a_debugger_keeps_its_hook_while_calls_are_counted():
     assert "endless" in seen and sys.getprofile() is None
 
 
+@pytest.mark.parametrize(
+    ("density", "start"),
+    [
+        ("logaddexp(log(0.3) + logpdf(Poisson(5), k), log(0.7) + logpdf(Poisson(500), k))", {"k": 5}),
+        ("where(k < 100, log(0.3/100) - (x - 30)^2, log(0.7/900) - (x + 30)^2)", {"k": 5, "x": 30}),
+    ],
+)
+def test_modes_of_a_discrete_unknown(density, start):
+    result = eg.sample(density, start, discrete="k", bounds={"k": (0, 999)}, rng=1)
+    assert_mean(result["posterior"]["k"] < 100, 0.3)
+
+
 def test_a_short_warm_up_finds_the_far_mode():
     assert_mean(sample_twins(warmup=60)["posterior"]["x"][..., 0] < 0, 0.3)
 

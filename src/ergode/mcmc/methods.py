@@ -36,6 +36,7 @@ _MOST_FOR_CHEAP_JUMPS = 6
 _MOST_FOR_JUMPS, _MOST_WARM_UPS = 100, 8
 # A shorter warm-up does not even find the scales on which scouts set out.
 _FEWEST_SWEEPS_TO_SCOUT = 30
+_FEW_WHOLE = 4
 _RATE, _NUTS_RATE = 0.15, 0.6
 _TOO_MANY_MODES = (
     "The target has over {} separate modes, and the draws cover only {}. "
@@ -146,8 +147,8 @@ def _suits_nuts(chains: Chains) -> bool:
 
 
 def _may_scout(chains: Chains, sweeps: float) -> bool:
-    """Among whole numbers, or under noise, valleys are everywhere and mean nothing."""
-    is_smooth = chains.tier != "noisy" and not wholeness(chains.sampler.layout).any()
+    """Among many whole numbers, or under noise, valleys are everywhere and mean nothing."""
+    is_smooth = chains.tier != "noisy" and wholeness(chains.sampler.layout).sum() <= _FEW_WHOLE
     return is_smooth and sweeps >= _FEWEST_SWEEPS_TO_SCOUT
 
 
@@ -263,9 +264,10 @@ def _hopping(found: list[Warm]) -> Warm:
 
 
 def _without_jumps(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) -> Warm | None:
-    """Plain chains, if no mode can hold them, as the arms of a curved ridge may not."""
+    """Plain chains, if no mode can hold them, as the arms of a curved ridge or every other number may not."""
     size = chains.sampler.size
-    if modes.shape[1] < 2 or not _MOST_FOR_CHEAP_JUMPS < size <= _MOST_FOR_METROPOLIS or chains.in_python:
+    cheap = 0 if wholeness(chains.sampler.layout).any() else _MOST_FOR_CHEAP_JUMPS
+    if modes.shape[1] < 2 or not cheap < size <= _MOST_FOR_METROPOLIS or chains.in_python:
         return None
     plain = _copy(chains)
     warm = _in_one_frame(plain, "metropolis", plan, spent)
