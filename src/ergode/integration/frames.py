@@ -104,12 +104,13 @@ def stacked(integrand: Integrand, found: list[Peak]) -> Integrand:
         offsets = ((x - entry(row, axis)) * entry(row, 2 * axes + axis) for axis, x in enumerate(old))
         return entry(row, 3 * axes) / math.prod(1 + each * each for each in offsets)
 
-    own = cast(minimum(floor(symbol("_ergode_peak")), len(found)), INT)
-    old = [entry(own, axis) + symbol(x) * entry(own, axes + axis) for axis, x in enumerate(box.names)]
+    names = ("the number of the peak", *(f"widths from its centre along {x}" for x in box.names))
+    own = cast(minimum(floor(symbol(names[0])), len(found)), INT)
+    old = [entry(own, axis) + symbol(x) * entry(own, axes + axis) for axis, x in enumerate(names[1:])]
     share = curve(own) / (total(map(curve, range(len(rows)))) + 1e-300) / where(own < len(found), 1, spare)
     volume = entry(own, 3 * axes + 1)
     whole = Box(
-        ("_ergode_peak", *box.names),
+        names,
         np.array([0, *[-np.inf] * axes]),
         np.array([len(found) + spare, *[np.inf] * axes]),
     )

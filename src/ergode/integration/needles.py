@@ -41,7 +41,7 @@ def cut_out(integrand: Integrand, hints: list[Peak]) -> tuple[Integrand, list[Pe
         slopes = np.where(slopes < np.inf, slopes, -np.inf)
     queues = [points[_outliers(each)] for each in (heights, heights + slopes, slopes)]
     queues.append(np.reshape([peak.centre for peak in hints], (-1, len(box))))
-    radii = _search(integrand, queues, is_alone=np.count_nonzero(heights > -np.inf) < _FEWEST_HITS)
+    radii = _search(integrand, queues, is_alone=len(heights[heights > -np.inf]) < _FEWEST_HITS)
     found = [_widened(integrand, peak) for peak in radii]
     name, nothing = "_ergode_holes", -np.inf if integrand.log else 0.0
     rows = [[peak.centre, 1 / (r * peak.widths)] for peak, r in zip(found, radii.values(), strict=True)]
@@ -65,8 +65,8 @@ def _outliers(scores: np.ndarray) -> np.ndarray:
 
 def _search(integrand: Integrand, queues: list[np.ndarray], is_alone: bool) -> dict[Peak, float]:
     """The spikes that parties of climbers reach, each with the radius of its foot."""
-    party, found, radii = int(np.clip(_CLIMBED_AXES / len(integrand.box), 2, 16)), [], dict[Peak, float]()
-    first = 0
+    found, radii = list[Peak](), dict[Peak, float]()
+    first, party = 0, int(np.clip(_CLIMBED_AXES / len(integrand.box), 2, 16))
     # The probes on a spike that is known may well stand before the only one on the next.
     while first <= 4 * party * len(radii) and len(radii) <= peaks.MOST_PEAKS:
         if not len(starts := np.unique(np.vstack([each[first : first + party] for each in queues]), axis=0)):

@@ -1,4 +1,4 @@
-"""Give each spike, and each of several narrow peaks, an integration of its own, and add them up."""
+"""Give spikes and narrow peaks integrations of their own, and add them up."""
 
 import functools
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from ergode.integration.goal import Goal, shortfall
 from ergode.integration.integrand import Box, Integrand
 from ergode.integration.maps import CONTROLS
 from ergode.integration.peaks import Peak
+from ergode.integration.sobol import MOST_DIMENSIONS
 from ergode.integration.solve import Integration
 from ergode.integration.tally import FEWEST_HITS
 from ergode.results import Estimate, shaped
@@ -70,13 +71,15 @@ def _over_peaks(
         hits = peaks.chance(whole.map, box, peak) * whole.run.count
         share = np.exp(peak.log_mass - found[0].log_mass)
         if hits < FEWEST_HITS and may_split and share > 0.1 * whole.run.tally.merit:
-            parts = _parts_around(integrand, found, runner)
-            return _by_parts(integrand, parts, goal, seed, estimate.evaluations)
+            return _by_parts(
+                integrand, _parts_around(integrand, found, runner), goal, seed, estimate.evaluations
+            )
         if hits < 1 and share > _SHARE_WORTH_A_WARNING and estimate.converged:
             has_room = goal.budget - estimate.evaluations >= _FEWEST_EVALUATIONS_A_PART
             if has_room and len(found := peaks.find(integrand, peaks.MOST_PEAKS)) <= peaks.MOST_PEAKS:
-                parts = [functools.partial(_all_at_once, integrand, found, runner)]
-                return _by_parts(integrand, parts, goal, seed, estimate.evaluations)
+                return _by_parts(
+                    integrand, _parts_around(integrand, found, runner), goal, seed, estimate.evaluations
+                )
             return _in_doubt(estimate, _TOO_MANY.format(place=box.show(peak.centre)))
     return estimate
 
@@ -89,7 +92,7 @@ def _parts_around(integrand: Integrand, found: list[Peak], runner: Runner) -> li
         ).solve()
         return replace(estimate, details={**estimate.details, "peaks": 1})
 
-    if len(found) > peaks.FEW_PEAKS:
+    if len(found) > peaks.FEW_PEAKS and len(integrand.box) < MOST_DIMENSIONS:
         return [functools.partial(_all_at_once, integrand, found, runner)]
     return [functools.partial(solve, peak) for peak in found]
 

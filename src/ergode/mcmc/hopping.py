@@ -77,7 +77,7 @@ def among(frames: list[Chains], thin: int) -> Chains | None:
         settings |= {f"frame {mode} {name}": value for name, value in own.items()}
     state = np.column_stack([frames[mode].state[:, chain] for chain, mode in enumerate(modes)])
     drawn = max(each.drawn for each in frames)
-    chains = HoppingChains(**vars(first) | {"state": state, "settings": settings, "drawn": drawn})
+    chains = HoppingChains(**vars(replace(first, state=state, settings=settings, drawn=drawn)))
     moved = np.zeros(first.count, bool)
     for _ in range(_TRIAL_DRAWS * len(frames)):
         chains.advance(1, thin)

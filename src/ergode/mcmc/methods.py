@@ -181,23 +181,30 @@ def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
         modes, method = scouting.find_modes(chains, rivals), "metropolis" if method == "jumping" else method
         if rivals is not None and (modes is None or modes.shape[1] < 2):
             return _hopping(found)
-        most = scouting.MOST_MODES if size <= _MOST_FOR_JUMPS else _MOST_WARM_UPS
-        if modes is not None and may_change:
-            modes = labels.one_labelling(chains, modes)
-            if warm := _without_jumps(chains, modes, plan, spent):
-                return warm
-        if modes is not None and modes.shape[1] > most:
-            warn(_TOO_MANY_MODES.format(most, "one" if may_change else "that many"))
-            # One of an angle's copies tells more than a chance few.
-            modes = scouting.best_for_staying(chains, modes) if may_change else modes[:, :most]
-        if modes is not None and modes.shape[1] > 1:
-            if size > _MOST_FOR_JUMPS:
-                return _hopping([_in_one_frame(_at(chains, mode), method, plan, spent) for mode in modes.T])
-            return _among_modes(chains, modes, plan, spent)
-        if modes is not None and not scouting.holds_all(chains, modes):
-            warmup.place_chains(chains, modes[:size].repeat(chains.count, axis=1))
-            spent += warmup.find_scales(chains, allowed / 3)
+        if modes is not None:
+            return _given_modes(chains, modes, plan, spent, may_change)
     return _in_one_frame(chains, "nuts" if may_change and _suits_nuts(chains) else method, plan, spent)
+
+
+def _given_modes(chains: Chains, modes: np.ndarray, plan: Plan, spent: int, may_change: bool) -> Warm:
+    """From Metropolis chains, and a scout's state in each mode."""
+    size, allowed = chains.sampler.size, math.inf if plan.warmup is None else plan.warmup
+    if may_change:
+        modes = labels.one_labelling(chains, modes)
+        if warm := _without_jumps(chains, modes, plan, spent):
+            return warm
+    if modes.shape[1] > (most := scouting.MOST_MODES if size <= _MOST_FOR_JUMPS else _MOST_WARM_UPS):
+        warn(_TOO_MANY_MODES.format(most, "one" if may_change else "that many"))
+        # One of an angle's copies tells more than a chance few.
+        modes = scouting.best_for_staying(chains, modes) if may_change else modes[:, :most]
+    if modes.shape[1] > 1 and size > _MOST_FOR_JUMPS:
+        return _hopping([_in_one_frame(_at(chains, mode), "metropolis", plan, spent) for mode in modes.T])
+    if modes.shape[1] > 1:
+        return _among_modes(chains, modes, plan, spent)
+    if not scouting.holds_all(chains, modes):
+        warmup.place_chains(chains, modes[:size].repeat(chains.count, axis=1))
+        spent += warmup.find_scales(chains, allowed / 3)
+    return _in_one_frame(chains, "nuts" if may_change and _suits_nuts(chains) else "metropolis", plan, spent)
 
 
 def _copy(chains: Chains) -> Chains:
@@ -233,13 +240,12 @@ def _in_each_mode(chains: Chains, plan: Plan, spent: int) -> list[Warm]:
         if not all(scouting.lie_apart(each, each.state[:size].mean(axis=1), middle) for each, _ in visited):
             break  # The scout had only stopped far along a funnel or a ridge.
         visited.append((other.chains, top))
-        if size <= _MOST_FOR_JUMPS or not any(
-            labels.are_relabelled(each, other.chains) for each, *_ in found
-        ):
-            found = _weighty([*found, other])
-            if size <= _MOST_FOR_JUMPS and found[1:]:  # Metropolis's scouts will find the rest.
-                break
-            queue += [*scouting.summits_from(other.chains)[0].T[1:]]
+        if size > _MOST_FOR_JUMPS and any(labels.are_relabelled(each, other.chains) for each, *_ in found):
+            continue
+        found = _weighty([*found, other])
+        if size <= _MOST_FOR_JUMPS and found[1:]:  # Metropolis's scouts will find the rest.
+            break
+        queue += [*scouting.summits_from(other.chains)[0].T[1:]]
     return found
 
 

@@ -207,8 +207,9 @@ def _spread(chains: Chains, bases: np.ndarray, count: int, generator: np.random.
     """They leave in opposite pairs."""
     size, state = chains.sampler.size, bases[:, np.arange(count) // 2 % bases.shape[1]]
     spreads = _NEAREST * (_reach(chains) / _NEAREST) ** np.linspace(0, 1, count)
-    directions = generator.normal(size=(size, count // 2, 1)) * [1, -1]
-    moves = scales_of(chains)[:, None] * spreads * directions.reshape(size, count)
+    directions = generator.normal(size=(size, count // 2, 1))
+    directions[:, 2::3] = directions[:1, 2::3]  # By chance, many entries would never all shift together.
+    moves = scales_of(chains)[:, None] * spreads * (directions * [1, -1]).reshape(size, count)
     state[size : 2 * size] += whitened(chains, moves)
     if not isinstance(chains.sampler, NoUTurnSampler):
         step_lengths(chains, state)[:] = spreads
