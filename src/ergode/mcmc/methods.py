@@ -275,7 +275,7 @@ def _without_jumps(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) ->
     cheap = 0 if wholeness(chains.sampler.layout).any() else _MOST_FOR_CHEAP_JUMPS
     if modes.shape[1] < 2 or not cheap < size <= _MOST_FOR_METROPOLIS or chains.in_python:
         return None
-    plain = _copy(chains)
+    plain = _at(chains, modes[:, 0])  # Chains that began in several modes might never settle.
     warm = _in_one_frame(plain, "metropolis", plan, spent)
     return warm if scouting.are_left_quickly(plain, modes[:size], warm.needed) else None
 

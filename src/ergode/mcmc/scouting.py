@@ -76,9 +76,10 @@ def summits_from(warm: Chains) -> tuple[np.ndarray, bool]:
     """
     warm, size = replace(warm, fewest_lanes=FEWEST_LANES), warm.sampler.size
     bases, generator = _bases(warm, warm.state[:, :1]), np.random.default_rng([warm.seed, warm.drawn])
-    # Among many unknowns, the least of the spreads is enough to miss a narrow mode at a base.
-    scouts = np.hstack([warm.state, bases[:, :2], _spread(warm, bases, _GRADIENT_SCOUTS - 2, generator)])
-    tops = _ascended(warm, evaluated(warm, scouts))
+    scouts = np.hstack(
+        [evaluated(warm, warm.state.copy()), _spread(warm, bases, _GRADIENT_SCOUTS, generator)]
+    )
+    tops = _ascended(warm, scouts)
     apart = are_parted(warm, tops, tops[:, :1]) & (
         levels(warm, tops) > levels(warm, tops)[0] - NEGLIGIBLE - size
     )
@@ -199,8 +200,9 @@ def placed(chains: Chains, state: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def _party(chains: Chains, bases: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
-    """Scouts from around the bases, after a first climb."""
-    return _climbed(chains, evaluated(chains, _spread(chains, bases, count, generator)), _FIRST_ROUNDS)
+    """Scouts from around the bases, after a first climb. Among many entries, the slowest holds them back."""
+    rounds = _FIRST_ROUNDS + (0 if chains.in_python else min(chains.sampler.size // 4, _MOST_ROUNDS // 2))
+    return _climbed(chains, _spread(chains, bases, count, generator), rounds)
 
 
 def _spread(chains: Chains, bases: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
@@ -210,10 +212,11 @@ def _spread(chains: Chains, bases: np.ndarray, count: int, generator: np.random.
     directions = generator.normal(size=(size, count // 2, 1))
     directions[:, 2::3] = directions[:1, 2::3]  # By chance, many entries would never all shift together.
     moves = scales_of(chains)[:, None] * spreads * (directions * [1, -1]).reshape(size, count)
+    moves[:, [0, 2]] = 0.0  # Among many, the least of the spreads is enough to miss a narrow mode at a base.
     state[size : 2 * size] += whitened(chains, moves)
     if not isinstance(chains.sampler, NoUTurnSampler):
         step_lengths(chains, state)[:] = spreads
-    return state
+    return evaluated(chains, state)
 
 
 def _climbed(chains: Chains, state: np.ndarray, rounds: int) -> np.ndarray:
