@@ -10,11 +10,13 @@ from concurrent.futures import CancelledError, ProcessPoolExecutor, ThreadPoolEx
 
 import numpy as np
 import pytest
+from numba.extending import overload
 
 from ergode.engine.expression import INT
 from ergode.engine.interrupts import generating_code
 from ergode.engine.kernel import Fault, Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, fail, repeat
+from ergode.engine.native import native
 from ergode.engine.opaque import Opaque
 from ergode.engine.runner import Runner, cancel_flag, require_memory
 from ergode.engine.streams import Stream, keys
@@ -190,6 +192,33 @@ def test_a_result_too_large_for_memory_is_refused():
     require_memory(1e6, "Ask for less.")
     with pytest.raises(ValueError, match=r"GB of memory.*Ask for less"):
         require_memory(1e18, "Ask for less.")
+
+
+def test_ctrl_c_waits_for_a_native_function_to_compile():
+    def slow_to_compile():
+        pass
+
+    @overload(slow_to_compile)
+    def _interrupt():
+        if not pressed:
+            pressed.append(True)
+            signal.raise_signal(signal.SIGINT)
+        return lambda: 1
+
+    pressed, namespace = [], {"slow_to_compile": slow_to_compile}
+    compiled = native(eval("lambda: slow_to_compile()", namespace))  # Without a file, it is never cached.
+    with pytest.raises(KeyboardInterrupt):
+        compiled()
+    assert compiled.signatures and compiled() == 1
+
+
+def test_a_second_ctrl_c_gets_through_nested_compilations():
+    presses = 0
+    with pytest.raises(KeyboardInterrupt), generating_code(), generating_code():
+        while presses < 5:
+            presses += 1
+            signal.raise_signal(signal.SIGINT)
+    assert presses == 2
 
 
 def test_ctrl_c_in_a_finaliser_is_not_lost_while_code_is_generated():

@@ -9,12 +9,15 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
+# Compilations nest, and a second Ctrl-C must get through all of them.
+_holding = threading.Lock()
+
 
 @contextlib.contextmanager
 def generating_code() -> Iterator[None]:
     """A first Ctrl-C waits for the end. Within Numba or LLVM it may be lost, or have memory freed twice."""
     usual, pressed = signal.getsignal(signal.SIGINT), []
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+    if threading.current_thread() is not threading.main_thread() or not callable(usual) or _holding.locked():
         yield
         return
 
@@ -23,8 +26,9 @@ def generating_code() -> Iterator[None]:
         signal.signal(number, usual)
 
     try:
-        signal.signal(signal.SIGINT, note)
-        yield
+        with _holding:
+            signal.signal(signal.SIGINT, note)
+            yield
     finally:
         signal.signal(signal.SIGINT, usual)
         if pressed:

@@ -18,6 +18,7 @@ from numba.extending import register_jitable
 import ergode
 from ergode.engine import generator
 from ergode.engine.generator import State
+from ergode.engine.interrupts import generating_code
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -102,6 +103,7 @@ def native_with(**options: Any) -> Callable[[Function], Function]:
 
     def compile_lazily(function: Function) -> Function:
         compiled: Any = numba.njit(**options)(function)
+        compiled.compile = generating_code()(compiled.compile)
         with contextlib.suppress(RuntimeError, OSError):  # There is no folder to write to, or no source file.
             compiled._cache = _Cache(function)
         return compiled
