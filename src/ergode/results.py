@@ -33,6 +33,10 @@ def with_error(value: float, error: float) -> str:
     return f"({value / unit:z.{digits}f} ± {error / unit:.{digits}f})e{max(leading, -307):+03d}"
 
 
+# Dimensions and values.
+Labelled = tuple[Any, np.ndarray]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
     """A number, or an array of them, with its standard error.
@@ -111,30 +115,54 @@ class Estimate:
 
 
 def dataset(
-    variables: Mapping[str, tuple[tuple[str, ...], np.ndarray]],
-    coordinates: Mapping[str, Any],
-    attrs: dict[str, Any],
+    variables: Mapping[str, Labelled], coordinates: Mapping[str, Any], attrs: dict[str, Any]
 ) -> "xr.Dataset":
     """`xr.Dataset` of these. The caller gives up its arrays, which are not copied.
 
-    The public constructor takes longer than a small simulation, so plain numbers go through an internal one.
+    The public constructor takes longer than a small simulation, so plain labels go through an internal one.
     A test compares the two.
     """
-    import pandas as pd  # Slow to import.
+    import xarray as xr  # Slow to import.
+
+    if (labels := _labels(coordinates)) is None:
+        return xr.Dataset(variables, coordinates, attrs)
+    parts: dict[Any, Any] = {name: xr.Variable(*each, fastpath=True) for name, each in variables.items()}
+    return xr.Dataset._construct_direct(parts | labels[0], set(labels[0]), attrs=attrs, indexes=labels[1])
+
+
+def data_array(
+    name: str, variable: Labelled, coordinates: Mapping[str, Any], attrs: dict[str, Any]
+) -> "xr.DataArray":
+    """Likewise for one variable."""
+    import xarray as xr
+
+    if (labels := _labels(coordinates)) is None:
+        return xr.DataArray(variable[1], coordinates, variable[0], name, attrs)
+    own = xr.Variable(*variable, attrs, fastpath=True)
+    return xr.DataArray(own, labels[0], name=name, indexes=labels[1], fastpath=True)
+
+
+def _labels(coordinates: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, Any]] | None:
+    """The coordinates and indexes as xarray holds them, or None if that takes its own conversions."""
+    import pandas as pd
     import xarray as xr
     from xarray.indexes import PandasIndex
 
-    plain = all(isinstance(each, np.ndarray) and each.dtype.kind in "if" for each in coordinates.values())
+    arrays = (each[1] if isinstance(each, tuple) else each for each in coordinates.values())
+    plain = all(isinstance(each, np.ndarray) and each.dtype.kind in "ifU" for each in arrays)
     if not (plain and hasattr(xr.Dataset, "_construct_direct")):
-        return xr.Dataset(variables, coordinates, attrs)
-    parts: dict[Any, Any] = {name: xr.Variable(*each, fastpath=True) for name, each in variables.items()}
-    indexes: dict[Any, Any] = {}
-    for name, values in coordinates.items():
-        indexes[name] = PandasIndex(
-            pd.Index(values, name=name, copy=False), name, values.dtype, fastpath=True
-        )
-        parts |= indexes[name].create_variables()
-    return xr.Dataset._construct_direct(parts, set(indexes), attrs=attrs, indexes=indexes)
+        return None
+    parts: dict[Any, Any] = {}
+    indexes = {}
+    for name, each in coordinates.items():
+        if isinstance(each, tuple):
+            parts[name] = xr.Variable(*each, fastpath=True)
+        else:
+            indexes[name] = PandasIndex(
+                pd.Index(each, name=name, copy=False), name, each.dtype, fastpath=True
+            )
+            parts |= indexes[name].create_variables()
+    return parts, indexes
 
 
 def component_dimensions(count: int) -> list[str]:

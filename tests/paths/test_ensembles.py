@@ -16,7 +16,7 @@ from scipy import special
 
 import ergode as eg
 from ergode.engine.kernel import Kernel, compilations
-from ergode.results import dataset
+from ergode.results import data_array, dataset
 
 TIMES = np.linspace(0, 2, 9)
 WELL = eg.Process({"x": -1.0}, {"sigma": 0.7}, {"x": lambda x: x - x**3}, {"x": "sigma"})
@@ -180,10 +180,13 @@ def test_ctrl_c_ends_even_one_endless_path_and_frees_the_threads():
     assert WELL.simulate(1, dt=0.1, threads=1).x.size == 1
 
 
-@pytest.mark.parametrize("times", [np.array([0.5, 1.0]), np.array([0, 3])])
+@pytest.mark.parametrize("times", [np.array([0.5, 1.0]), np.array([0, 3]), np.array(["a", "bc"])])
 def test_quick_labels_match_the_public_constructor(times):
     variables = {"x": (("path", "time"), np.ones((3, 2))), "stop_time": (("path",), np.zeros(3))}
-    quick, public = (make(variables, {"time": times}, {"seed": 1}) for make in (dataset, xr.Dataset))
+    coordinates = {"time": times, "width": ("time", np.ones(2))}
+    quick, public = (make(variables, coordinates, {"seed": 1}) for make in (dataset, xr.Dataset))
+    xr.testing.assert_identical(data_array("x", variables["x"], coordinates, {}), public["x"])
+    assert quick.indexes["time"].dtype == public.indexes["time"].dtype
     xr.testing.assert_identical(quick, public)
     xr.testing.assert_identical(quick.sel(time=times[1]), public.sel(time=times[1]))
     assert repr(quick) == repr(public)

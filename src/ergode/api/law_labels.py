@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
-from xarray.indexes import PandasIndex
 
 import ergode
 from ergode.api.law_summary import width_name
@@ -15,6 +13,7 @@ from ergode.laws.law import MOST_ENTRIES, Law
 from ergode.laws.passage import Passage
 from ergode.laws.request import Request
 from ergode.laws.sites import Sites
+from ergode.results import data_array, dataset
 
 _ROOMY_ENTRIES = 100_000_000
 _MOST_GAPS_FILLED = 10_000
@@ -43,26 +42,18 @@ def law_array(
         data[(..., *places)] = law.masses
     indexed, others = ({} if times is None else {"time": times}) | {name: axes[name] for name in free}, {}
     for name in implied:
-        others[name] = xr.Variable(free, np.zeros(shape, np.int64))
-        others[name].values[places] = values[name]
+        others[name] = free, np.zeros(shape, np.int64)
+        others[name][1][places] = values[name]
     for number, (name, edges) in enumerate(law.edges.items(), 1):
         widths = edges[1:] - edges[:-1]
         data = data / widths.reshape(-1, *[1] * (data.ndim - number - 1))
         indexed[name] = edges[:-1] + widths / 2
-        others[width_name(name, names)] = xr.Variable(name, widths, fastpath=True)
+        others[width_name(name, names)] = [name], widths
     dims, order = ["time", *law.edges, *free], ["time", *(name for name in names if name not in implied)]
     data = data.transpose([dims.index(name) for name in order])
     order, data = (order[1:], data[0]) if times is None else (order, data)
-    variable = xr.Variable(order, data, {**attrs, "version": ergode.__version__}, fastpath=True)
-    # The public constructor adds over a tenth to a small solution. `fastpath` and `indexes` are internal to
-    # xarray, so a test compares this with what the public one builds.
-    indexes: dict[Any, Any] = {
-        name: PandasIndex(pd.Index(each, name=name), name, each.dtype, fastpath=True)
-        for name, each in indexed.items()
-    }
-    coordinates = {name: index.create_variables()[name] for name, index in indexes.items()} | others
     kind = "density" if law.edges else "probability"
-    return xr.DataArray(variable, coordinates, name=kind, indexes=indexes, fastpath=True)
+    return data_array(kind, (order, data), indexed | others, {**attrs, "version": ergode.__version__})
 
 
 def _count_axis(values: np.ndarray, limits: tuple[float, float] | None) -> np.ndarray:
@@ -97,13 +88,13 @@ def labelled_passage(
     found: Passage, exits: list[str], times: np.ndarray | None, request: Request
 ) -> xr.Dataset:
     fields: dict[str, Any] = {
-        "probability": found.probability,
-        "mean": found.mean,
-        "conditional_mean": found.conditional_mean,
+        "probability": ((), np.array(found.probability)),
+        "mean": ((), np.array(found.mean)),
+        "conditional_mean": ((), np.array(found.conditional_mean)),
         "exit_probability": ("exit", found.chances),
         "exit_mean": ("exit", found.means),
     }
-    coordinates: dict[str, Any] = {"exit": exits}
+    coordinates: dict[str, Any] = {"exit": np.array(exits)}
     if times is not None:
         coordinates["time"] = times
         fields |= {
@@ -112,4 +103,4 @@ def labelled_passage(
             "exit_density": (("time", "exit"), found.densities),
         }
     attrs = {"error": found.error, "lost_mass": found.lost, "tolerance": request.tolerance}
-    return xr.Dataset(fields, coordinates, {**attrs, "version": ergode.__version__})
+    return dataset(fields, coordinates, {**attrs, "version": ergode.__version__})
