@@ -259,7 +259,7 @@ def _coordinates(
     if table is not None:
         coordinates["set"] = np.asarray(table.index) if table.index.nlevels == 1 else np.arange(len(table))
         plain = (name for name in table.columns if name not in taken and table[name].dtype != object)
-        coordinates |= {name: ("set", table[name].to_numpy()) for name in plain}
+        coordinates |= {name: ("set", table[name].to_numpy(copy=True)) for name in plain}
     return coordinates
 
 
