@@ -269,6 +269,14 @@ def test_chaos_beside_noise_is_followed_while_it_can_be():
     assert abs(late.x.diff("time")).min() > 1e-3 and late.attrs["steps"] < 10**6
 
 
+@pytest.mark.filterwarnings("error")
+def test_kicks_at_random_times_are_not_taken_for_chaos():
+    spike = eg.Event({"v": 0, "w": "w + 0.3"}, when="v >= 1")
+    drift = {"v": "1.5 - v - w", "w": "-2*w"}
+    neuron = eg.Process({"v": 0.0, "w": 0.0}, drift=drift, noise={"v": 0.5}, events=[spike])
+    assert neuron.simulate(np.linspace(0, 3000, 50), rng=1).attrs["steps"] > 200_000
+
+
 def test_ringing_in_a_variable_without_spread_counts_as_bias():
     start, drift = {"a": 2.0, "b": 0.0}, {"a": "-1e5*(a - b)", "b": "a - 2*b + 1"}
     exact = 1 + linalg.expm(10 * np.array([[-1e5, 1e5], [1, -2]]))[0] @ [1, -1]

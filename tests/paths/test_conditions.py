@@ -144,3 +144,45 @@ def test_absorption_where_the_noise_vanishes(near):
         20, 10_000, rng=1, until="x <= 0 or x >= 1"
     )
     assert near(result.stop_time, -2 * (0.3 * math.log(0.3) + 0.7 * math.log(0.7))) and near(result.x, 0.3)
+
+
+def _stepper(step, rate=1, **parts):
+    return eg.Process({"x": 0.0}, jumps=[eg.Jump(rate, {"x": step})], params={"h": 0.1}, **parts)
+
+
+@pytest.mark.parametrize(
+    ("step", "until", "jumps"),
+    [
+        (0.1, "x >= 1", 10),
+        (0.1, "x > 0.3", 4),
+        (0.01, "x == 25", 2500),
+        ("h", "x >= 3*h", 3),
+        (0.1, "abs(x - 100) <= 0.1", 999),
+        (-0.1, "x + 0.8 <= 0", 8),
+        (1 / 3, "x >= 2", 6),
+        (math.pi, "x >= 4*pi", 4),
+        (1e-12, "x > 2.5e-12", 3),
+    ],
+)
+def test_decimal_steps_meet_a_threshold_exactly(step, until, jumps):
+    assert _stepper(step).simulate(1e4, rng=1, until=until, keep="events").sizes["event"] == jumps
+
+
+def test_rates_events_and_walls_see_decimal_steps_exactly():
+    def end(model, **options):
+        return np.unique(model.simulate(500, 20, rng=1, **options).x).tolist()
+
+    assert end(_stepper(0.1, "x < 1")) == [1.0]
+    assert end(_stepper("h", "x < 3*h")) == [0.3]
+    assert end(_stepper(0.1, "x < 1", events=[eg.Event({"x": 7}, when="x > 0.3 and x < 0.4")])) == [1.0]
+    assert end(_stepper(0.1, domain={"x": eg.Periodic(0, 0.7)}), until="x == 0.1 and t > 50") == [0.1]
+    falling = eg.Process({"x": 0.3}, jumps=[eg.Jump("x", {"x": -0.1})], domain={"x": eg.NonNegative()})
+    assert end(falling) == [0.0]
+    ticks = eg.Process({"x": 0.0}, events=[eg.Event({"x": "x + 0.1"}, at=list(range(1, 20)))])
+    assert ticks.simulate(30, until="x >= 1").stop_time == 10
+
+
+def test_a_large_network_takes_decimal_steps_exactly():
+    names = [f"x{number}" for number in range(200)]
+    jumps = [eg.Jump(f"{name} < 1", {name: 0.1}) for name in names]
+    assert (eg.Process(dict.fromkeys(names, 0.0), jumps=jumps).simulate(100, rng=1).to_array() == 1).all()

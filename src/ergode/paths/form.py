@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression, rebuild, symbol
+from ergode.formulas.decimals import decimal_variables, with_snapped_thresholds
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import NonNegative
@@ -116,10 +117,27 @@ class Form:
         """In a model with noise or jumps, the drifting variables that neither ever reaches."""
         equations = self.equations
         reached = {*equations.noise.factors, *(name for jump in equations.jumps for name in jump.change)}
-        uses = {name: graph.symbols_in(each) for name, each in equations.drift.items() if name not in reached}
+        causes = {name: [each] for name, each in equations.drift.items()}
+        for event in equations.events:  # They pass on the chance in their times and values.
+            timing = [] if event.condition is None else [event.condition.value]
+            for name, term in event.values.items():
+                causes.setdefault(name, []).extend([term.expression, *timing])
+        uses = {name: graph.symbols_in(*each) for name, each in causes.items() if name not in reached}
         while spoilt := {name for name, used in uses.items() if not reached.isdisjoint(used)} - reached:
             reached |= spoilt
-        return [name for name in uses if reached and name not in reached]
+        return [name for name in equations.drift if reached and name not in reached]
+
+    @functools.cached_property
+    def decimals(self) -> frozenset[str]:
+        """The variables that are snapped at every change, as `formulas.decimals` describes."""
+        return decimal_variables(self.equations, self.discrete, (term.value for term in self.conditions))
+
+    def comparable(self, formulas: Iterable[Expression]) -> list[Expression]:
+        return with_snapped_thresholds(formulas, self.decimals, self.equations)
+
+    @functools.cached_property
+    def rates(self) -> list[Expression]:
+        return self.comparable(jump.rate.expression for jump in self.equations.jumps)
 
     @property
     def harmless_change(self) -> float:
@@ -179,7 +197,7 @@ class Form:
 
     @functools.cached_property
     def watched(self) -> list[Expression]:
-        found = graph.rewrite((term.value for term in self.conditions), _two_sided)
+        found = graph.rewrite(self.comparable(term.value for term in self.conditions), _two_sided)
         return [_unwrapped(condition, self.equations) for condition in found]
 
     @functools.cached_property

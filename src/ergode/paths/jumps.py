@@ -52,7 +52,7 @@ class Jumps:
     def __init__(self, path: Path, numbers: Sequence[int]) -> None:
         self._path, self._numbers, self._safe = path, numbers, safe_counts(path.form)
         rules = [path.equations.jumps[number] for number in numbers]
-        self.rates = [rule.rate.expression for rule in rules]
+        self.rates = [path.form.rates[number] for number in numbers]
         self._changes = [{name: term.expression for name, term in rule.change.items()} for rule in rules]
 
     def number(self, totals: Sequence[Expression], target: Expression) -> Expression:
@@ -83,7 +83,7 @@ class Jumps:
         self, change: Mapping[str, Expression], sources: Mapping[str, list[Expression]], number: Any
     ) -> None:
         path = self._path
-        amounts, state = path.bind(change.values()), path.visible(path.read(change))
+        amounts, state = path.bind(path.form.comparable(change.values())), path.visible(path.read(change))
         after = {name: state[name] + amount for name, amount in zip(change, amounts, strict=True)}
         path.write({name: after.pop(name) for name in change if name in self._safe})
         path.assign(after, sources, "jump", number)

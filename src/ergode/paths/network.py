@@ -16,6 +16,7 @@ from ergode.engine.expression import FLOAT, INT, Expression, cast, element, rebu
 from ergode.engine.functions import pick
 from ergode.engine.lanes import Scratch, Variable, span, when
 from ergode.errors import ModelError, capitalised
+from ergode.formulas.decimals import snapped
 from ergode.formulas.equations import JumpRule
 from ergode.formulas.system import System
 from ergode.paths.form import FIRST_INEXACT_COUNT, Form
@@ -84,7 +85,7 @@ class Network:
     def __init__(self, form: Form) -> None:
         self._form, jumps = form, form.equations.jumps
         rates = {
-            n: _abstracted(jump.rate.expression, form.cells)
+            n: _abstracted(form.rates[n], form.cells)
             for n, jump in enumerate(jumps)
             if _fits_tables(jump, form)
         }
@@ -223,7 +224,8 @@ class RateTree:
         number = cast(element("members", leaf, INT), FLOAT)
         with _row("changed", leaf) as entry:
             cell = element("changed", entry, INT)
-            path.cells[cell] = value = path.cells[cell] + element("amounts", entry)
+            value = path.cells[cell] + element("amounts", entry)
+            path.cells[cell] = value = snapped(value) if path.form.decimals else value
             path.fail(
                 (value < element("limits", 2 * cell)) | (value > element("limits", 2 * cell + 1)),
                 "outside after jump",

@@ -11,6 +11,7 @@ from ergode.engine.expression import BOOL, Expression, cast
 from ergode.engine.functions import all_of, any_of, floor, isfinite
 from ergode.engine.lanes import Variable, fail, when
 from ergode.engine.streams import Stream
+from ergode.formulas.decimals import snapped
 from ergode.formulas.parameters import Parameters
 from ergode.formulas.parts import Discrete
 from ergode.formulas.wholeness import is_whole
@@ -100,6 +101,9 @@ class Path:
                 result[name] = walls.bound(self.constant).confine(state[name], sticky)
         return result
 
+    def snapped(self, state: State) -> dict[str, Expression]:
+        return {name: snapped(each) if name in self.form.decimals else each for name, each in state.items()}
+
     def _check_sizes(
         self, state: State, sources: Mapping[str, list[Expression]], kind: str, detail: Any
     ) -> None:
@@ -127,6 +131,7 @@ class Path:
             if name in self.equations.walls
         }
         self._check_sizes(state, sources, kind, detail)
+        raw, state = state, self.snapped(state)
         for name, each in walls.items():
             if each.kind is Discrete and not all(
                 is_whole(source, self.form.discrete) for source in sources[name]
@@ -142,6 +147,7 @@ class Path:
         outside = any_of(each.excludes(state[name]) for name, each in strict.items())
         self.fail(outside, f"outside after {kind}", detail, {name: state[name] for name in strict})
         folded = self.confined({name: state[name] for name in walls if name not in strict}, by_jump=True)
+        folded |= {name: snapped(folded[name], raw[name]) for name in folded if name in self.form.decimals}
         self.write({**state, **folded})
 
     def fail(self, condition: Any, kind: str, detail: Any = 0.0, shown: State | None = None) -> None:

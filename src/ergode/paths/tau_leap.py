@@ -226,7 +226,7 @@ class _Leap:
         early = self._counts({number: rate * (length / 2) for number, rate in self._first.items()})
         middle = self._leapt(self._rates_after(early, length / 2))
         late = self._counts({number: middle[number] * length + rests[number] for number in rests})
-        state = self._moved({number: early[number] + late[number] for number in early})
+        state = path.snapped(self._moved({number: early[number] + late[number] for number in early}))
         walls = {
             name: each.bound(path.constant) for name, each in path.equations.walls.items() if name in state
         }

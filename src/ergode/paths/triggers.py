@@ -31,16 +31,14 @@ class Triggers:
 
     def _fire(self, number: int) -> None:
         terms = self._path.equations.events[number].values
-        values = self._path.bind(term.expression for term in terms.values())
+        values = self._path.bind(self._path.form.comparable(term.expression for term in terms.values()))
         sources = {name: [term.expression] for name, term in terms.items()}
         self._path.assign(dict(zip(terms, values, strict=True)), sources, "event", number)
 
     def _holds(self, position: int) -> Expression:
         term = self._path.form.conditions[position]
-        undefined = term.failed
-        holds, undefined = graph.substitute(
-            [term.value, undefined], self._path.point(sorted(graph.symbols_in(term.value, undefined)))
-        )
+        formulas = self._path.form.comparable([term.value, term.failed])
+        holds, undefined = graph.substitute(formulas, self._path.point(sorted(graph.symbols_in(*formulas))))
         self._path.fail(undefined, "condition", position)
         return holds
 
