@@ -209,3 +209,14 @@ def test_impossible_rows_and_bad_models_are_named():
     with pytest.raises(eg.ModelError, match="'z'"):
         eg.StateSpace(chain, {"y": "Normal(z, 1)"})
     assert pickle.loads(pickle.dumps(model)).log_likelihood([2]) == pytest.approx(np.log(3 / 8))
+
+
+def test_a_sparse_move_gives_what_a_dense_one_does():
+    move, y = np.eye(20, k=-1), np.random.default_rng(0).normal(size=30)
+    move[0], y[[3, 11]] = 0.04, np.nan
+    sparse, dense = (
+        eg.models.linear_gaussian(each, np.eye(1, 20), np.eye(20), 1).filter(y)
+        for each in (move, move + 1e-30)
+    )
+    np.testing.assert_allclose(sparse["covariance"], dense["covariance"], atol=1e-12)
+    np.testing.assert_allclose(sparse["row_log_likelihood"], dense["row_log_likelihood"])

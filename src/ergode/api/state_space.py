@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 import ergode
@@ -55,8 +56,9 @@ class StateSpace:
     `filter`, `smooth`, `forecast`, `log_likelihood` and `fit` share these keywords.
 
     particles, method
-        A hidden chain or a linear Gaussian model is solved exactly, and anything else by 10,000 particles.
-        `method` is "exact", "bootstrap" or "guided". For a linear model, `particles` alone asks for them.
+        A hidden chain or a linear Gaussian model is solved exactly, and anything else by 10,000 particles, or
+        more if needed. `method` is "exact", "bootstrap" or "guided". For a linear model, `particles` alone
+        asks for them.
     origin, time_unit
         In continuous time: the index value at time 0 and, for dates, the length of a unit of model time.
     resampling, threshold
@@ -361,8 +363,5 @@ def _total(terms: np.ndarray, rows: Rows, solver: Solver, earlier: float = 0.0) 
 
 
 def _dataset(variables: Variables, times: Any, attrs: Mapping[str, Any], others: Any = None) -> xr.Dataset:
-    return xr.Dataset(
-        variables,
-        {"time": reading.coordinate(times), **(others or {})},
-        {**attrs, "version": ergode.__version__},
-    )
+    times = times.to_flat_index().rename("time") if isinstance(times, pd.Index) else times
+    return xr.Dataset(variables, {"time": times, **(others or {})}, {**attrs, "version": ergode.__version__})

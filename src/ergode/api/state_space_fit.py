@@ -42,7 +42,7 @@ class PosteriorFit(Fit):
 
 
 def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit:
-    method = {"mle": None, "kalman": "exact", "bootstrap": "if2"}.get(request.method or "", request.method)
+    method = request.method
     if method is not None and method not in _METHODS:
         raise ValueError(f"There is no method {method!r}. {choices(method, _METHODS)}")
     if (method == "pmmh") != bool(request.priors) and method is not None:

@@ -28,9 +28,9 @@ class KalmanSolver(Solver):
     ) -> tuple[Matrices, kalman.Beliefs]:
         with np.errstate(all="ignore"):
             matrices = self._model.matrices(parameters, rows)
-            start = start or self._model.start(parameters)
+            mean, covariance = start or self._model.start(parameters)
         observed = np.column_stack([rows.columns[name] for name in self.space.observed])
-        return matrices, kalman.run_filter(matrices, observed, *start, keep)
+        return matrices, kalman.run_filter(matrices, observed, mean, covariance, keep)
 
     def _run(self, rows: Rows, start: Any = None, keep: bool = False) -> tuple[Matrices, kalman.Beliefs]:
         space, (matrices, beliefs) = self.space, self._beliefs(self.space._parameters, rows, start, keep)

@@ -18,7 +18,7 @@ from ergode.filtering import summaries
 from ergode.filtering.aiming import aimed_filter, can_aim
 from ergode.filtering.observations import Hidden, Rows, seen
 from ergode.filtering.particles import ParticleFilter, Settings
-from ergode.filtering.renewal import is_renewable, noisy, unreached
+from ergode.filtering.renewal import noisy, unreached
 from ergode.filtering.resampling import SCHEMES
 from ergode.formulas.parts import Jump, named
 from ergode.formulas.scope import Scope
@@ -94,7 +94,7 @@ class ParticleSolver(Solver):
 
     def start(self, rows: Rows, *given: Any, **changes: Any) -> ParticleFilter:
         settings = replace(self.settings, **changes)
-        if (self._aims or not is_renewable(self.hidden)) and can_aim(self.hidden, rows, settings):
+        if self._aims and can_aim(self.hidden, rows, settings):
             self._run = run = aimed_filter(self.hidden, rows, settings)
             self.attrs["threshold"] = settings.threshold * bool(noisy(self.hidden.system.equations))
         else:
@@ -104,7 +104,7 @@ class ParticleSolver(Solver):
         return run
 
     def _enough(self, rows: Rows, answer: Callable[[], Found], work: float = _MOST_WORK) -> Found:
-        """The answer from the first number of particles that leaves no doubt, unless that was given."""
+        """Unless the particles were given: aim their starts, and then add more, until no doubt is left."""
         if self.options.particles is not None or rows.earlier:
             return answer()
         wanted = _PARTICLES_A_ROW * len(rows) * bool(unreached(self.hidden))
@@ -112,11 +112,15 @@ class ParticleSolver(Solver):
         while True:
             self.settings, self.attrs["particles"] = replace(self.settings, particles=count), count
             found = answer()
+            if (
+                not self._aims
+                and can_aim(self.hidden, rows, self.settings)
+                and summaries.needs_aim(self._run)
+            ):
+                self._aims = True
+                continue
             if not self.doubt(self._run.terms, rows):
                 return found
-            if not self._aims and is_renewable(self.hidden) and summaries.collapsed(self._run).any():
-                self._aims = True  # No renewal can bring back what a precise row has left out.
-                continue
             most = min(work / max(self.attrs.get("steps", 0), len(rows)), _MOST_BY_DEFAULT)
             if most < 3 * count:
                 return found
@@ -150,7 +154,6 @@ class ParticleSolver(Solver):
         return run.terms, variables | {name: ("particle", values) for name, values in last.items()}
 
     def smooth(self, rows: Rows, levels: np.ndarray) -> Answer:
-        self._aims |= not all(unreached(self.hidden).values())  # The smoother renews only constants.
         self.attrs["smoother"], summary = self._enough(
             rows, lambda: summaries.smoothed(self.start(rows, moments=False), levels), _MOST_KEPT
         )

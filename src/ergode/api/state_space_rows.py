@@ -59,12 +59,6 @@ def at_given_rows(result: xr.Dataset, data: Any) -> xr.Dataset:
     return result.sel(time=data["time"].values) if is_longer else result
 
 
-def coordinate(times: Any) -> Any:
-    if not isinstance(times, pd.Index):
-        return times
-    return times.to_flat_index().rename("time")
-
-
 def unseen_rows(
     observations: Observations,
     times: np.ndarray,

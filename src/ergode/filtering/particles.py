@@ -241,8 +241,12 @@ class ParticleFilter:
             self._advance(record, first, 1 if starting else last, reset=not starting)
 
     @property
+    def is_renewed(self) -> bool:
+        return self.settings.renews and is_renewable(self.hidden)
+
+    @property
     def _most_thinning(self) -> float:
-        return MOST_THINNING if self.settings.renews and is_renewable(self.hidden) else np.inf
+        return MOST_THINNING if self.is_renewed else np.inf
 
     def _renew(self) -> None:
         swarm, control = self.swarm, self._room.control

@@ -63,7 +63,7 @@ def sharpened(plan: Plan, form: Form, hidden: Hidden, rows: Rows, runner: Runner
     names = noiseless(hidden) & {*hidden.observations.inputs}
     if not (names and plan.automatic):
         return plan
-    tried, shifts = plan, []
+    tried, shifts = plan, list[float]()
     # A path may fail in a trial, at a row or a state that the filter never weighs.
     with contextlib.suppress(SimulationError), np.errstate(all="ignore"):
         coarse = _trial(plan, form, hidden, rows, runner)

@@ -9,7 +9,6 @@ from ergode.filtering import smoothing
 from ergode.filtering.observations import Rows
 from ergode.filtering.particles import ParticleFilter
 from ergode.filtering.quantiles import weighted_quantiles
-from ergode.filtering.renewal import is_renewable
 
 # Weights have collapsed if fewer than this many particles count, and they are under a tenth of all.
 _FEWEST_EFFECTIVE = 10
@@ -92,7 +91,13 @@ def collapsed(run: ParticleFilter) -> np.ndarray:
     return run.ess < min(_FEWEST_EFFECTIVE, run.settings.particles / 10)
 
 
-def doubt(run: ParticleFilter) -> str | None:
+def needs_aim(run: ParticleFilter) -> bool:
+    """Whether a finished run's starts were spread too thinly, in a way that no renewal has made up for."""
+    is_lost = not np.isfinite(run.terms[-1]) or collapsed(run).any()
+    return bool(is_lost or (not run.is_renewed and doubt(run, _MOST_ERROR / 3)))
+
+
+def doubt(run: ParticleFilter, most_error: float = _MOST_ERROR) -> str | None:
     """What the user must be told of a run that has reached its last row."""
     count = run.settings.particles
     if (few := collapsed(run)).any():
@@ -104,9 +109,8 @@ def doubt(run: ParticleFilter) -> str | None:
         )
     if not run.renewal.names or count < _FEWEST_EFFECTIVE**2:
         return None
-    renewed = run.settings.renews and is_renewable(run.hidden)
-    errors = run.renewal.errors(np.array(list(run.particles.values())), run.weights, renewed)
-    if errors.max() > _MOST_ERROR:
+    errors = run.renewal.errors(np.array(list(run.particles.values())), run.weights, run.is_renewed)
+    if errors.max() > most_error:
         name = run.renewal.names[errors.argmax()]
         return (
             f"No noise reaches {name!r}, so {count:,} particles leave its mean in error by about "

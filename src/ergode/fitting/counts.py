@@ -160,7 +160,7 @@ def _middles(pieces: int) -> np.ndarray:
 
 
 class Counts(Route):
-    """Each refinement widens the boxes, and shortens the pieces of time over which varying rates are held still."""
+    """Refining widens the boxes, and shortens the pieces of time over which varying rates are held."""
 
     name = "master equation"
     is_final = False

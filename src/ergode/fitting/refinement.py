@@ -15,6 +15,8 @@ from ergode.fitting.transitions import Route, Setting
 _SETTLED, _NEAR, _SMOOTH_REACH = 0.15, 0.6, 0.03
 # In units of log-likelihood.
 _SAME = 1e-3
+# A Monte Carlo variance of the average log density at which refinements could agree by chance.
+_NOISIEST_MOVE = 0.01
 
 
 def likelihood_of(routes: Sequence[Route], setting: Setting, free: Free) -> Function:
@@ -88,6 +90,12 @@ def estimate(routes: Sequence[Route], setting: Setting, free: Free) -> tuple[Opt
     values, variances = np.transpose([route.measured(near) for route in routes])
     errors = {"last_shift": float(shift), "log_likelihood_stderr": float(np.sqrt(variances.sum()))}
     doubts = optimum.doubts + (unsettled if shift > 2 * _SETTLED else ())
+    if variances.sum() > 1 + _NOISIEST_MOVE * sum(len(route.rows) for route in routes):
+        doubts += (
+            "The weights of the bridges are too uneven, so the estimates and their errors are unreliable: "
+            f"the log-likelihood has an sd of {variances.sum() ** 0.5:.2g}. Use rows closer in time, or fit "
+            "a StateSpace.",
+        )
     doubts += tuple(doubt for route in routes for doubt in route.doubts(near))
     return replace(optimum, log_likelihood=values.sum(), doubts=doubts), errors
 

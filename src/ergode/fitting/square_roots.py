@@ -9,7 +9,7 @@ import copy
 import functools
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
@@ -24,6 +24,7 @@ from ergode.fitting.bridges import Bridges, Term
 from ergode.fitting.coordinates import flattened, placed
 from ergode.fitting.transitions import Moves, Part, Setting, Span
 from ergode.fitting.triangles import Vector, cholesky, determinant, dot
+from ergode.fitting.unresolved import Edge
 from ergode.fitting.vanishing import zeros_around
 from ergode.formulas.parameters import Parameters
 
@@ -150,16 +151,9 @@ def passenger_of(part: Part, moves: Moves, setting: Setting) -> int | None:
     return None
 
 
-class _Edge(NamedTuple):
-    """Where a coordinate ends at a zero of a square root, and on which `side` of that it lies."""
-
-    axis: int
-    place: float
-    side: float
-
-    def squares(self, points: np.ndarray) -> np.ndarray:
-        """The variable of the Cox-Ingersoll-Ross process."""
-        return (points[self.axis] - self.place) ** 2 / 4
+def _squares(edge: Edge, points: np.ndarray) -> np.ndarray:
+    """The variable of the Cox-Ingersoll-Ross process, from coordinates."""
+    return (points[edge.axis] - edge.place) ** 2 / 4
 
 
 class CorrectedBridges(Bridges):
@@ -174,11 +168,11 @@ class CorrectedBridges(Bridges):
         values = setting.values(moves.time + moves.length * (1 - 1e-9))
         return values | dict(zip(self._part.names, moves.end, strict=True))
 
-    def _held(self, edge: _Edge, moves: Moves, setting: Setting) -> np.ndarray:
+    def _held(self, edge: Edge, moves: Moves, setting: Setting) -> np.ndarray:
         """The coefficients of `_HeldKernel`, for each of these placed moves."""
         part, axis, values = self._part, edge.axis, self._at_ends(moves, setting)
         variance, *row = graph.evaluate(_noise_of(part, axis), values)
-        far = np.maximum(edge.squares(moves.start), edge.squares(moves.end)) + variance * moves.length / 4
+        far = np.maximum(_squares(edge, moves.start), _squares(edge, moves.end)) + variance * moves.length / 4
         points = edge.place + 2 * edge.side * np.sqrt([1e-7 * far, far])
         pull = graph.evaluate([part.drift[axis]], values | {part.names[axis]: points})[0]
         level, drift = (points - edge.place) * pull / 2 + variance / 4
@@ -194,25 +188,25 @@ class CorrectedBridges(Bridges):
             held[5] = held[5].clip(0)
         return np.array(np.broadcast_arrays(*held, *mix))
 
-    def _near_moves(self, setting: Setting) -> dict[_Edge, np.ndarray]:
+    def _near_moves(self, setting: Setting) -> dict[Edge, np.ndarray]:
         found, part, moves = {}, self._part, placed(self._part, self._moves, setting)[0]
         for name in (name for name, power in part.powers.items() if power.equals(0.5)):
             low, high = setting.numbers([part.walls[name].low, part.walls[name].high])
             axis = part.names.index(name)
             is_low = moves.start[axis] + moves.end[axis] < low + high
-            for edge, is_own in ((_Edge(axis, low, 1), is_low), (_Edge(axis, high, -1), ~is_low)):
+            for edge, is_own in ((Edge(axis, low, 1), is_low), (Edge(axis, high, -1), ~is_low)):
                 level, _, variance, *_ = self._held(edge, moves, setting)
-                nearest = np.minimum(edge.squares(moves.start), edge.squares(moves.end))
+                nearest = np.minimum(_squares(edge, moves.start), _squares(edge, moves.end))
                 is_near = is_own & (nearest < _NEAR * variance * moves.length)
                 if len(among := np.flatnonzero(is_near & (abs(2 * level / variance - 1) < _HIGHEST_ORDER))):
                     found[edge] = among
         return found
 
-    def _errors(self, edge: _Edge, given: Moves, setting: Setting, batch: int) -> np.ndarray:
+    def _errors(self, edge: Edge, given: Moves, setting: Setting, batch: int) -> np.ndarray:
         """Of the log densities of some moves, by whole and by half steps."""
         moves = placed(self._part, given, setting)[0]
         held, width = self._held(edge, moves, setting), len(self._part.steered.names)
-        start, end = edge.squares(moves.start), edge.squares(moves.end)
+        start, end = _squares(edge, moves.start), _squares(edge, moves.end)
         # A density follows a power down to 0, far below what the coordinate can resolve.
         origin, side, _ = self._part.spans.get(self._part.names[edge.axis], Span())
         values = side * (np.array([given.start[edge.axis], given.end[edge.axis]]) - origin)
@@ -238,7 +232,10 @@ class CorrectedBridges(Bridges):
         weighed = super()._weighed_terms(setting, batch)
         moves = placed(self._part, self._moves, setting)[0] if self._near else self._moves
         for edge, among in self._near.items():
-            errors, nears = np.zeros((2, len(self.rows))), edge.squares(moves.end) < edge.squares(moves.start)
+            errors, nears = (
+                np.zeros((2, len(self.rows))),
+                _squares(edge, moves.end) < _squares(edge, moves.start),
+            )
             errors[:, among] = self._errors(edge, self._moves.among(among), setting, batch)
             for term, logs in zip(self._terms, weighed, strict=True):
                 pairs = zip(term.counts, self._part.jumps, strict=True)

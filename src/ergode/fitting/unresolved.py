@@ -21,7 +21,7 @@ _DEPTH, _LEAST_LIMIT = 1e-12, 1e-280
 
 
 class Edge(NamedTuple):
-    """The data on `axis` lie on the `side` of `place`."""
+    """The noise along `axis` vanishes at `place`, and the data lie on one `side` of that."""
 
     axis: int
     place: float

@@ -23,6 +23,8 @@ _CELLS_A_MOVE, _POINTS_A_CELL, _MOST_LEVELS, _MOST_MOVES_WIDE = 3, 4, 6, 60
 # In the logarithm of the distance from an end.
 _DEPTH, _DEPTH_BESIDE_A_NUMBER, _PROBE_STEP = 34.0, 22.0, 0.02
 _PROBES = 20_000
+# How much a finer grid may change the average log density, if it is to replace bridges.
+_SOUND = 0.02
 # For each of a cubic's four nodes, the other three.
 _OTHERS = np.array([[0, 1, 2], [-1, 1, 2], [-1, 0, 2], [-1, 0, 1]])
 
@@ -279,12 +281,16 @@ class _Gridded(Route):
         # Which moves are near was judged at the start, which may have been far off.
         finer = (self if self._level or self._line.is_endless else type(self)(*given))._finer(setting)
         if not self._everywhere and (finer is None or finer._bridges.is_dear):
-            whole = type(self)(*given, everywhere=True)._finer(setting)
-            if whole is not None and whole._groups and np.isfinite(whole._near(setting)).all():
+            coarse = type(self)(*given, everywhere=True)
+            whole = coarse._finer(setting) if coarse._groups else None
+            # Grids fail where the data span very many moves, or the drift far outweighs the noise.
+            if whole is not None and abs(whole._near(setting) - coarse._near(setting)).mean() < _SOUND:
                 return whole
         return finer
 
     def _finer(self, setting: Setting) -> Self | None:
+        if self._everywhere and self._level == _MOST_LEVELS:
+            return None
         finer = copy.copy(self)
         finer._level = min(self._level + 1, _MOST_LEVELS)
         if self._groups:
