@@ -138,7 +138,7 @@ def data_array(
 
     if (labels := _labels(coordinates)) is None:
         return xr.DataArray(variable[1], coordinates, variable[0], name, attrs)
-    own = xr.Variable(*variable, attrs, fastpath=True)
+    own = xr.Variable(variable[0], variable[1], attrs, fastpath=True)
     return xr.DataArray(own, labels[0], name=name, indexes=labels[1], fastpath=True)
 
 
