@@ -11,7 +11,7 @@ from ergode.engine.graph import evaluate
 from ergode.engine.opaque import Opaque
 
 X, Y = symbol("x"), symbol("y")
-NOT_SMOOTH = {*operations.BITWISE, *operations.COMPARISONS, "to_bits", "from_bits"}
+NOT_SMOOTH = {*operations.BITWISE, *operations.COMPARISONS, "to_bits", "from_bits", "snap"}
 
 
 class Exponential(Opaque):

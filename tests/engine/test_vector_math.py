@@ -20,7 +20,7 @@ from ergode.engine.lanes import Buffer, across, argument
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 EXACT = ["fmod", "remainder", "floor_divide"]
-ELEMENTARY = sorted(set(vector_math.ROUTINES) - operations.SPECIAL - set(EXACT))
+ELEMENTARY = sorted(set(vector_math.ROUTINES) - operations.SPECIAL - {*EXACT, "snap"})
 EDGES = [
     0,
     5e-324,
@@ -71,7 +71,7 @@ def sample(rng, each):
 
 def inputs_for(name, each=10_000):
     rng = np.random.default_rng(1)
-    if operations.numpy_function(name).nin == 1:
+    if getattr(operations.numpy_function(name), "nin", 2) == 1:
         return [np.concatenate([SIGNED_EDGES, sample(rng, each)])]
     first, second = (grid.ravel() for grid in np.meshgrid(SIGNED_EDGES, SIGNED_EDGES))
     return [

@@ -186,3 +186,34 @@ def test_a_large_network_takes_decimal_steps_exactly():
     names = [f"x{number}" for number in range(200)]
     jumps = [eg.Jump(f"{name} < 1", {name: 0.1}) for name in names]
     assert (eg.Process(dict.fromkeys(names, 0.0), jumps=jumps).simulate(100, rng=1).to_array() == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("model", "until", "mean"),
+    [
+        (_stepper(0.1, "1 if x < 0.8 else 0.1"), "x >= 1", 28),
+        (_stepper(0.1, "1 if x <= 0.3 else 0.1"), "x >= 5*h", 14),
+        (_stepper(0.1, events=[eg.Event({"x": 5}, when="x > 0.3")]), "x >= 1", 4),
+        (_stepper(-0.1, "3 + 10*x", domain={"x": eg.Reflecting(-0.3, None)}), "x <= -0.3", 11 / 6),
+        (_stepper("h", domain={"x": eg.Periodic("-h", "3*h")}), "x < 0", 3),
+    ],
+)
+def test_a_passage_by_decimal_steps_is_the_same_from_paths_and_the_equation(near, model, until, mean):
+    assert float(model.first_passage(until)["mean"]) == pytest.approx(mean, rel=1e-6)
+    assert near(model.simulate(1000, 2000, rng=1, until=until).stop_time, mean)
+
+
+def test_laws_see_decimal_steps_exactly():
+    model = _stepper(0.1, events=[eg.Event({"x": 0}, when="x >= 0.8")])
+    assert float(model.stationary().ergode.mean()) == pytest.approx(0.35, abs=1e-3)
+    assert model.check([5, 40], rng=1).agree
+
+
+def test_a_step_in_discrete_time_is_what_python_computes():
+    def tent(x):
+        return 2 * x if x < 0.5 else 2 - 2 * x
+
+    expected = [0.1]
+    while len(expected) < 50:
+        expected.append(tent(expected[-1]))
+    assert eg.DiscreteProcess({"x": 0.1}, {"x": tent}).simulate(range(50)).x[0].values.tolist() == expected

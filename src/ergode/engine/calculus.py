@@ -22,6 +22,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "divide": lambda y, a, b: (1 / b, -y / b),
     "multiply_add": lambda _, a, b, c: (b, a, 1),
     "fused_multiply_add": lambda _, a, b, c: (b, a, 1),
+    "snap": lambda _, a, size: (1, None),
     "remainder": lambda _, a, b: (1, -(a // b)),
     "fmod": lambda _, a, b: (1, -functions.trunc(a / b)),
     "absolute": lambda _, a: (functions.sign(a),),

@@ -17,6 +17,17 @@ _ELEMENTARY = (
     "sinh cosh tanh arcsinh arccosh arctanh"
 )
 
+
+def snap(value: Any, size: Any, where: Any = np.where, rint: Any = np.rint) -> Any:
+    """The short decimal from which a value differs only by the rounding of terms of this size, or the value.
+
+    Large values keep fewer places, so that the candidates stay far more than a rounding error apart.
+    """
+    scale = where(size < 1e3, 1e9, 1e4)
+    nearest = rint(value * scale) / scale + 0.0 * size  # The sum turns -0 into 0.
+    return where((abs(nearest - value) <= 2.0**-51 * size) & (size < 1e10), nearest, value)
+
+
 NUMPY: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(np, name)
@@ -30,6 +41,7 @@ NUMPY: dict[str, Callable[..., Any]] = {
     "shift_right": lambda word, places: (np.uint64(word) >> np.uint64(places)).astype(np.int64),
     "to_bits": lambda number: np.float64(number).view(np.int64),
     "from_bits": lambda word: np.int64(word).view(np.float64),
+    "snap": lambda value, size: snap(value, size)[()],
     "multiply_add": lambda a, b, c: a * b + c,
     "fused_multiply_add": lambda a, b, c: np.float64(np.longdouble(a) * b + c),
 }

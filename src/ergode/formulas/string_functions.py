@@ -93,7 +93,7 @@ def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 _INTERNAL = {*operations.COMPARISONS, *operations.BITWISE, *operations.ARITHMETIC, "divide"}
-_INTERNAL |= {"to_bits", "from_bits", "multiply_add", "fused_multiply_add"}
+_INTERNAL |= {"to_bits", "from_bits", "multiply_add", "fused_multiply_add", "snap"}
 _SAME_NAME = {*operations.NUMPY, *operations.SPECIAL, "sign", "expit", "logit", "heaviside", "logaddexp"}
 _OTHER_NAMES = {"abs": "absolute", "ln": "log", "pow": "power", "round": "rint", "lgamma": "gammaln"}
 _OTHER_NAMES |= {name.replace("arc", "a"): name for name in operations.NUMPY if name.startswith("arc")}

@@ -49,5 +49,11 @@ class Lattice:
         distinct[finite] = self._points[np.searchsorted(self._points, found + slack, "right") - 1]
         return distinct[places]
 
+    def guessed(self, values: np.ndarray) -> np.ndarray:
+        """Likewise for sums of many steps, which are further from the decimals that single steps reach."""
+        short = values.round(9)
+        is_short = np.abs(short - values) <= _ROUNDING / 100 * (np.abs(values) + self._step)
+        return self.snapped(np.where(is_short, short + 0.0, values))
+
     def _at_least(self, values: np.ndarray) -> np.ndarray:
         return self._points.take(np.searchsorted(self._points, values), mode="clip")

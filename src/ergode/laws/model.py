@@ -15,6 +15,7 @@ from ergode.engine.expression import Expression, cast, symbol, where
 from ergode.engine.functions import any_of, floor
 from ergode.errors import ModelError, SimulationError
 from ergode.formulas import timing
+from ergode.formulas.decimals import Decimals
 from ergode.formulas.equations import Equations, EventRule
 from ergode.formulas.parts import Discrete
 from ergode.formulas.scope import Term
@@ -83,7 +84,8 @@ class Model:
     is_stepwise = False
 
     def __init__(self, system: System, wanted: Collection[str], exits: Sequence[Expression] = ()) -> None:
-        self.system, self.equations, self.exits = system, system.equations, list(exits)
+        self._decimals = Decimals(system.equations, system.discrete, exits)
+        self.system, self.equations, self.exits = system, system.equations, self._decimals.comparable(exits)
         equations, noise = system.equations, system.equations.noise
         self.kept = _influencing(equations, {*wanted, *graph.symbols_in(*exits)})
         continuous = [name for name in equations.names if name in self.kept and name not in system.discrete]
@@ -124,12 +126,12 @@ class Model:
             move = self._move(f"event {number}", event.values)
             if event.condition is None or not self.involves_state(event.condition.value):
                 self.events[number] = move
-            elif move.results and graph.symbols_in(event.condition.value).isdisjoint(self.equations.flowing):
-                self._triggers.append(triggers.Trigger(event.condition.value, move.results, event.at_start))
+                continue
+            (condition,) = self._decimals.comparable([event.condition.value])
+            if move.results and graph.symbols_in(condition).isdisjoint(self.equations.flowing):
+                self._triggers.append(triggers.Trigger(condition, move.results, event.at_start))
             elif move.results:
-                crossed.append(
-                    replace(move, rate=self._region(event, event.condition.value), is_instant=True)
-                )
+                crossed.append(replace(move, rate=self._region(event, condition), is_instant=True))
         self.crossing = any_of([move.rate for move in crossed])
         for position, move in enumerate(crossed):
             is_stuck = triggers.after(move.results, self.crossing)
@@ -152,7 +154,9 @@ class Model:
         is_moved = not values.keys().isdisjoint({*self.spatial}.union(*others))
         if is_moved or self.involves_state(*values.values()) or draws_in([*values.values()]):
             return condition
-        return condition & any_of([symbol(name) != value for name, value in values.items()])
+        return condition & any_of(
+            symbol(name) != self._decimals.snapped(name, values[name]) for name in values
+        )
 
     def _triggering(self, move: Move, is_start: bool = False) -> Move:
         if not self._triggers:
@@ -245,18 +249,19 @@ class Model:
         for name, term in terms.items():
             if name not in self.kept:
                 continue
-            value = symbol(name) + term.expression if added else term.expression
+            (given,) = self._decimals.comparable([term.expression])
+            value = self._decimals.snapped(name, symbol(name) + given if added else given)
             results[name] = self._admitted(name, value, mirrored=True)
         if rate is None:
             return Move(label, results, list(terms.values()), cast(1.0))
-        return Move(label, results, [rate, *terms.values()], rate.expression)
+        return Move(label, results, [rate, *terms.values()], self._decimals.comparable([rate.expression])[0])
 
     def _admitted(self, name: str, value: Expression, mirrored: bool) -> Expression:
-        walls = self.equations.walls.get(name)
+        walls = self._decimals.walls.get(name)
         if walls is None:
             return value
         if walls.wraps or (walls.confines and mirrored):
-            return walls.confine(value, sticky=name in self.system.discrete)
+            return self._decimals.snapped(name, walls.confine(value, name in self.system.discrete), value)
         barred = walls.excludes(value)
         return where(barred | (floor(value) != value) if walls.kind is Discrete else barred, np.nan, value)
 
@@ -294,7 +299,7 @@ class Model:
         """Sites without the rounding that arithmetic leaves."""
         for name, lattice in self.lattices.items():
             row = self.counted.index(name)
-            sites[row] = lattice.snapped(sites[row])
+            sites[row] = lattice.guessed(sites[row])
         return sites
 
     def varies(self, *expressions: Expression) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression, rebuild, symbol
-from ergode.formulas.decimals import decimal_variables, with_snapped_thresholds
+from ergode.formulas.decimals import Decimals
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import NonNegative
@@ -128,16 +128,12 @@ class Form:
         return [name for name in equations.drift if reached and name not in reached]
 
     @functools.cached_property
-    def decimals(self) -> frozenset[str]:
-        """The variables that are snapped at every change, as `formulas.decimals` describes."""
-        return decimal_variables(self.equations, self.discrete, (term.value for term in self.conditions))
-
-    def comparable(self, formulas: Iterable[Expression]) -> list[Expression]:
-        return with_snapped_thresholds(formulas, self.decimals, self.equations)
+    def decimals(self) -> Decimals:
+        return Decimals(self.equations, self.discrete, [] if self.until is None else [self.until.value])
 
     @functools.cached_property
     def rates(self) -> list[Expression]:
-        return self.comparable(jump.rate.expression for jump in self.equations.jumps)
+        return self.decimals.comparable(jump.rate.expression for jump in self.equations.jumps)
 
     @property
     def harmless_change(self) -> float:
@@ -197,7 +193,7 @@ class Form:
 
     @functools.cached_property
     def watched(self) -> list[Expression]:
-        found = graph.rewrite(self.comparable(term.value for term in self.conditions), _two_sided)
+        found = graph.rewrite(self.decimals.comparable(term.value for term in self.conditions), _two_sided)
         return [_unwrapped(condition, self.equations) for condition in found]
 
     @functools.cached_property

@@ -83,7 +83,10 @@ class Jumps:
         self, change: Mapping[str, Expression], sources: Mapping[str, list[Expression]], number: Any
     ) -> None:
         path = self._path
-        amounts, state = path.bind(path.form.comparable(change.values())), path.visible(path.read(change))
+        amounts, state = (
+            path.bind(path.form.decimals.comparable(change.values())),
+            path.visible(path.read(change)),
+        )
         after = {name: state[name] + amount for name, amount in zip(change, amounts, strict=True)}
         path.write({name: after.pop(name) for name in change if name in self._safe})
         path.assign(after, sources, "jump", number)

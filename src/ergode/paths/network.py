@@ -225,7 +225,7 @@ class RateTree:
         with _row("changed", leaf) as entry:
             cell = element("changed", entry, INT)
             value = path.cells[cell] + element("amounts", entry)
-            path.cells[cell] = value = snapped(value) if path.form.decimals else value
+            path.cells[cell] = value = snapped(value) if path.form.decimals.names else value
             path.fail(
                 (value < element("limits", 2 * cell)) | (value > element("limits", 2 * cell + 1)),
                 "outside after jump",

@@ -11,7 +11,6 @@ from ergode.engine.expression import BOOL, Expression, cast
 from ergode.engine.functions import all_of, any_of, floor, isfinite
 from ergode.engine.lanes import Variable, fail, when
 from ergode.engine.streams import Stream
-from ergode.formulas.decimals import snapped
 from ergode.formulas.parameters import Parameters
 from ergode.formulas.parts import Discrete
 from ergode.formulas.wholeness import is_whole
@@ -94,7 +93,7 @@ class Path:
     def confined(self, state: State, by_jump: bool = False) -> dict[str, Expression]:
         """The point of the domain that a state stands for."""
         result = dict(state)
-        for name, walls in self.equations.walls.items():
+        for name, walls in self.form.decimals.walls.items():
             if name in state:
                 sticky = name in self.form.discrete if by_jump else name not in self.equations.noise.factors
                 sticky |= not by_jump and name in self.form.clipped
@@ -102,7 +101,7 @@ class Path:
         return result
 
     def snapped(self, state: State) -> dict[str, Expression]:
-        return {name: snapped(each) if name in self.form.decimals else each for name, each in state.items()}
+        return {name: self.form.decimals.snapped(name, each) for name, each in state.items()}
 
     def _check_sizes(
         self, state: State, sources: Mapping[str, list[Expression]], kind: str, detail: Any
@@ -125,13 +124,10 @@ class Path:
 
     def assign(self, state: State, sources: Mapping[str, list[Expression]], kind: str, detail: Any) -> None:
         """Take the state that a start, jump or event gives. `sources` are the formulas behind each value."""
-        walls = {
-            name: self.equations.walls[name].bound(self.constant)
-            for name in state
-            if name in self.equations.walls
-        }
+        decimals = self.form.decimals
+        walls = {name: decimals.walls[name].bound(self.constant) for name in state if name in decimals.walls}
         self._check_sizes(state, sources, kind, detail)
-        raw, state = state, self.snapped(state)
+        state = self.snapped(state)
         for name, each in walls.items():
             if each.kind is Discrete and not all(
                 is_whole(source, self.form.discrete) for source in sources[name]
@@ -147,8 +143,7 @@ class Path:
         outside = any_of(each.excludes(state[name]) for name, each in strict.items())
         self.fail(outside, f"outside after {kind}", detail, {name: state[name] for name in strict})
         folded = self.confined({name: state[name] for name in walls if name not in strict}, by_jump=True)
-        folded |= {name: snapped(folded[name], raw[name]) for name in folded if name in self.form.decimals}
-        self.write({**state, **folded})
+        self.write(state | {name: decimals.snapped(name, each, state[name]) for name, each in folded.items()})
 
     def fail(self, condition: Any, kind: str, detail: Any = 0.0, shown: State | None = None) -> None:
         """Stop with the time, a detail, the values in `shown` and the state; `paths.faults` reads them."""

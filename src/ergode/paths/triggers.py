@@ -31,13 +31,15 @@ class Triggers:
 
     def _fire(self, number: int) -> None:
         terms = self._path.equations.events[number].values
-        values = self._path.bind(self._path.form.comparable(term.expression for term in terms.values()))
+        values = self._path.bind(
+            self._path.form.decimals.comparable(term.expression for term in terms.values())
+        )
         sources = {name: [term.expression] for name, term in terms.items()}
         self._path.assign(dict(zip(terms, values, strict=True)), sources, "event", number)
 
     def _holds(self, position: int) -> Expression:
         term = self._path.form.conditions[position]
-        formulas = self._path.form.comparable([term.value, term.failed])
+        formulas = self._path.form.decimals.comparable([term.value, term.failed])
         holds, undefined = graph.substitute(formulas, self._path.point(sorted(graph.symbols_in(*formulas))))
         self._path.fail(undefined, "condition", position)
         return holds

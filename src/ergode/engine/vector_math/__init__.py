@@ -10,7 +10,9 @@ On a processor without fused multiply-add, the functions that rely on it come fr
 import functools
 from collections.abc import Callable
 
-from ergode.engine.expression import FLOAT, Expression, node
+from ergode.engine.expression import FLOAT, Expression, node, where
+from ergode.engine.functions import rint
+from ergode.engine.operations import snap
 from ergode.engine.program import Program, record, recorder
 from ergode.engine.vector_math import circular, exponentials, logarithms, powers, remainders, special
 from ergode.engine.vector_math.parts import library
@@ -25,7 +27,7 @@ _FAMILIES = {
 }
 ROUTINES: dict[str, Callable[..., Expression]] = {
     name: getattr(family, name) for family, names in _FAMILIES.items() for name in names.split()
-}
+} | {"snap": functools.partial(snap, where=where, rint=rint)}
 _C_NAMES = {"power": "pow", "gamma": "tgamma", "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh"}
 
 
