@@ -159,3 +159,31 @@ def test_sampling_as_slow_as_the_relaxation_warns():
     with pytest.warns(eg.AccuracyWarning, match="too seldom"):
         result = statistics.coefficients(simulate(RELAXING, 20, np.arange(1000.0), 12))
     assert result["measurement_sd"] == 0
+
+
+@pytest.mark.parametrize(("births", "deaths"), [(0.6, 0.6), (1.2, 0.3)])
+def test_jumps_that_cancel_within_a_step_are_counted(births, deaths):
+    generator = np.random.default_rng(1)
+    counts = (generator.poisson(births, 100_000) - generator.poisson(deaths, 100_000)).cumsum()
+    result = statistics.coefficients(counts, bins=1)
+    assert_recovered(result, jump_rate=births + deaths)
+    assert result["jump_rate_stderr"] < 0.02
+
+
+@pytest.mark.parametrize("wall", ["reflecting", "periodic", "absorbing"])
+def test_a_wall_is_not_taken_for_drift(wall):
+    generator = np.random.default_rng(2)
+    free = generator.random((1000, 1)) + generator.normal(0, 0.03, (1000, 300)).cumsum(axis=1)
+    paths = {
+        "reflecting": abs((free + 1) % 2 - 1),
+        "periodic": free % 1,
+        "absorbing": np.where(np.minimum.accumulate(free, axis=1) > 0, free, np.nan),
+    }
+    result = statistics.coefficients(paths[wall], np.linspace(0, 1, 31))
+    assert_recovered(result, drift=0, diffusion=0.03**2, jump_rate=0)
+    assert result.sizes["x"] > 20
+
+
+def test_walls_within_reach_of_every_step_are_refused():
+    with pytest.raises(ValueError, match="out of reach of its walls"):
+        statistics.coefficients(abs(np.random.default_rng(3).normal(0, 0.3, 20_000).cumsum() % 2 - 1))

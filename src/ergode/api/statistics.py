@@ -211,6 +211,11 @@ def _estimate(series: Series, bins: Any, threshold: float | None) -> "Coefficien
         if edges.ndim != 1 or len(edges) < 2 or not (edges[1:] > edges[:-1]).all():
             raise ValueError("bins must be a number of bins, or two or more increasing edges.")
     found = limits.estimate(steps, edges, threshold)
+    if found.has_wall and not len(found.state):
+        raise ValueError(
+            f"{series.name} has no bin with {limits.FEWEST_STEPS} steps out of reach of its walls. "
+            "Sample it more often, use bins further from the walls, or fit a model with a domain."
+        )
     if not len(found.state):
         raise ValueError(
             f"{series.name} is too short for these bins: none holds {limits.FEWEST_STEPS} steps. Use fewer "

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ergode.engine.runner import Runner
-from ergode.series import binning
+from ergode.series import binning, cancelling, walls
 from ergode.series.binning import Jumps, Steps
 
 FEWEST_STEPS = 20
@@ -42,6 +42,7 @@ class Coefficients:
     measurement_sd: float
     undone_share: float
     hidden_share: float
+    has_wall: bool
 
 
 def steps_of(values: np.ndarray, times: np.ndarray) -> Steps:
@@ -71,12 +72,18 @@ def default_edges(start: np.ndarray, bins: int | None) -> np.ndarray:
 
 def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coefficients:
     """The coefficients in each bin that holds enough steps."""
-    jumps = _find_jumps(steps, threshold)
-    jumped = np.flatnonzero(jumps.weight != 0)
-    doubt = _add_hidden_jumps(jumps, jumped) if threshold is None else np.zeros(len(jumped))
-    # The last edge is inside. One more bin at each end takes the steps outside.
+    only_jumps = threshold == 0 or (threshold is None and _stands_still(steps.change))
+    jumps = _find_jumps(steps, 0.0 if only_jumps else threshold)
+    # The last edge is inside. One more bin at each end takes the steps outside, and those beside a wall.
     bins, count = _places(np.append(edges[:-1], np.nextafter(edges[-1], np.inf)), steps.start)
-    known, (undone, measurement_sd) = np.zeros((len(count), 3, 5)), _reversals(steps, jumps)
+    is_jump, is_clear = jumps.weight != 0, np.ones(len(bins), bool)
+    if not only_jumps and len(beside := walls.beside_a_wall(steps)):
+        bins[beside], is_clear[beside] = 0, False
+        count = np.bincount(bins, minlength=len(count))
+    jumped = np.flatnonzero(is_jump & is_clear)
+    doubt = _add_hidden_jumps(jumps, jumped) if threshold is None else np.zeros(len(jumped))
+    known = np.zeros((len(count), 3, 5))
+    undone, measurement_sd = _reversals(steps.change, is_clear & ~is_jump, steps.chained & is_clear)
 
     def add_up(stage: int) -> np.ndarray:
         return _in_pieces(functools.partial(binning.add_up, steps, jumps, bins, stage, known), len(bins))
@@ -93,6 +100,8 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     doubt = np.bincount(bins[jumped], doubt, len(count))[kept]
     # Seeing no jump at all still leaves room for a rate of about one in the time observed.
     rate_error = np.hypot(np.maximum(error[2], 1 / times[:, 2]), doubt / times[:, 2])
+    if only_jumps:
+        limit[2], rate_error = cancelling.corrected(limit[2], rate_error, steps, bins, kept)
     return Coefficients(
         state=totals[kept] / count[kept],
         count=count[kept],
@@ -104,6 +113,7 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
         measurement_sd=measurement_sd,
         undone_share=undone,
         hidden_share=1 - len(jumped) / jumps.weight[jumped].sum() if len(jumped) else 0.0,
+        has_wall=not is_clear.all(),
     )
 
 
@@ -126,13 +136,14 @@ def _limits(sums: np.ndarray, is_noisy: bool) -> np.ndarray:
     return np.transpose([limit, rates[0], (1 + lever) * shares[0], rates[1], lever * shares[1]])
 
 
-def _reversals(steps: Steps, jumps: Jumps, count: int = _FIRST_COMPARED) -> tuple[float, float]:
+def _reversals(
+    change: np.ndarray, is_calm: np.ndarray, is_chained: np.ndarray, count: int = _FIRST_COMPARED
+) -> tuple[float, float]:
     """Why a step undoes part of the last: the share due to a drift, or the size of errors of measurement.
 
     One of the two is 0. Unlike such errors, a restoring drift undoes part of earlier steps too.
     """
-    part = slice(count)
-    moves, chained = np.where(jumps.weight[part], 0, steps.change[part]), steps.chained[part]
+    moves, chained = change[:count] * is_calm[:count], is_chained[:count]
     moves -= moves.mean()
     moves /= (unit := max(moves.max(), -moves.min()) or 1.0)
     near = moves[1:] * moves[:-1] * chained[:-1]
@@ -143,8 +154,8 @@ def _reversals(steps: Steps, jumps: Jumps, count: int = _FIRST_COMPARED) -> tupl
     linear = first * (1 - 2 * first)  # What `second` would be under a linear drift.
     if first > doubt and second < min(linear / 3 + doubt / 2, linear - doubt):
         return 0.0, unit * np.sqrt(-near.sum() / chained.sum())
-    if first > 2 * second + doubt and count < len(steps.change):
-        return _reversals(steps, jumps, 10 * count)
+    if first > 2 * second + doubt and count < len(change):
+        return _reversals(change, is_calm, is_chained, 10 * count)
     return first - doubt, 0.0
 
 
@@ -166,11 +177,14 @@ def _places(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return places, _in_pieces(find, len(values))
 
 
+def _stands_still(change: np.ndarray) -> bool:
+    """Often enough that every change must be a jump."""
+    share = np.count_nonzero(change != 0) / len(change)
+    return bool(share < 0.5 or (share < 0.8 and (change % 1 == 0).all()))
+
+
 def _find_jumps(steps: Steps, threshold: float | None) -> Jumps:
     count = len(steps.change)
-    moves = np.count_nonzero(steps.change != 0) if threshold is None else count
-    if moves < count / 2 or (moves < 0.8 * count and (steps.change % 1 == 0).all()):
-        threshold = 0.0
     if threshold is not None:
         jumped = abs(steps.change) > threshold
         return Jumps(steps.change * jumped, jumped.astype(float), np.full(count, float(threshold)))

@@ -1,0 +1,41 @@
+"""Find where a series meets a wall. Steps that start beside one show the wall, and not the coefficients."""
+
+import numpy as np
+
+from ergode.series.binning import Steps
+
+_NEAREST, _FEWEST_AT_A_WALL = 24, 8
+
+
+def beside_a_wall(steps: Steps) -> np.ndarray:
+    """The indices of the steps that could reach a wall, alone or with the next.
+
+    They are chosen by where they start, so leaving them out does not bias the others.
+    """
+    start, change = steps.start, steps.change[:: len(steps.start) // 2000 + 1]
+    low, high, longest = start.min(), start.max(), 2 * abs(change).max()
+    if low == high or (change % 1 == 0).all():  # The rates of a count at its least value are as real as any.
+        return np.empty(0, int)
+    lower, upper = np.flatnonzero(start < low + longest), np.flatnonzero(start > high - longest)
+    sides = (lower, start[lower] - low), (upper, high - start[upper])
+    return np.concatenate([_layer(steps, *side, high - low) for side in sides])
+
+
+def _layer(steps: Steps, near: np.ndarray, distances: np.ndarray, span: float) -> np.ndarray:
+    """Those of `near` that feel the extreme, if points crowd up to it and do not thin out as a tail does."""
+    roots, reach = np.sqrt(steps.duration[near]), np.inf
+    stays = abs(steps.change[near]) < span / 2  # The others may have gone round a circle.
+    for _ in range(2):  # The noise may differ at the wall, so it is measured again within its own reach.
+        if len(own := np.flatnonzero(stays & (distances < reach))) < _NEAREST:
+            return near[:0]
+        own = own[:: len(own) // 500 + 1]
+        # Beside a wall, the quartiles of the steps are about one standard deviation of the noise apart.
+        ordered = np.sort(steps.change[near[own]] / roots[own])
+        noise = ordered[3 * len(own) // 4] - ordered[len(own) // 4]
+        reach = noise * roots[own].mean()
+    touching, within = np.count_nonzero(distances < reach / 4), np.count_nonzero(distances < reach)
+    # Long steps take in more of a tail. Before a wall that absorbs, a sixteenth of the points are so near.
+    if touching < max(_FEWEST_AT_A_WALL + 100 * reach / span, within / 24):
+        return near[:0]
+    # Over two steps. The more points there are, the smaller is the bias that would show.
+    return near[distances < noise * roots * np.sqrt(1.6 * np.log(within))]
