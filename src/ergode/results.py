@@ -149,7 +149,10 @@ def _labels(coordinates: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, A
     from xarray.indexes import PandasIndex
 
     arrays = (each[1] if isinstance(each, tuple) else each for each in coordinates.values())
-    plain = all(isinstance(each, np.ndarray) and each.dtype.kind in "ifU" for each in arrays)
+    plain = all(
+        type(each) in (pd.Index, pd.RangeIndex) or (isinstance(each, np.ndarray) and each.dtype.kind in "ifU")
+        for each in arrays
+    )
     if not (plain and hasattr(xr.Dataset, "_construct_direct")):
         return None
     parts: dict[Any, Any] = {}
@@ -158,9 +161,9 @@ def _labels(coordinates: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, A
         if isinstance(each, tuple):
             parts[name] = xr.Variable(*each, fastpath=True)
         else:
-            indexes[name] = PandasIndex(
-                pd.Index(each, name=name, copy=False), name, each.dtype, fastpath=True
-            )
+            is_index = isinstance(each, pd.Index)
+            index = each.rename(name) if is_index else pd.Index(each, name=name, copy=False)
+            indexes[name] = PandasIndex(index, name, None if is_index else each.dtype, fastpath=True)
             parts |= indexes[name].create_variables()
     return parts, indexes
 

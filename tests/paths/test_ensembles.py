@@ -180,7 +180,10 @@ def test_ctrl_c_ends_even_one_endless_path_and_frees_the_threads():
     assert WELL.simulate(1, dt=0.1, threads=1).x.size == 1
 
 
-@pytest.mark.parametrize("times", [np.array([0.5, 1.0]), np.array([0, 3]), np.array(["a", "bc"])])
+@pytest.mark.parametrize(
+    "times",
+    [np.array([0.5, 1.0]), np.array([0, 3]), np.array(["a", "bc"]), pd.Index(["a", 1]), pd.RangeIndex(2)],
+)
 def test_quick_labels_match_the_public_constructor(times):
     variables = {"x": (("path", "time"), np.ones((3, 2))), "stop_time": (("path",), np.zeros(3))}
     coordinates = {"time": times, "width": ("time", np.ones(2))}

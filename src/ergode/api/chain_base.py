@@ -11,7 +11,7 @@ import xarray as xr
 from scipy import sparse
 
 from ergode.api import chain_paths
-from ergode.api.chain_states import label_at, labelled, mask_of, start_law, values_by_state
+from ergode.api.chain_states import label_at, mask_of, start_law, values_by_state
 from ergode.api.expectation import ChainExpectations
 from ergode.api.store import Store
 from ergode.chains import evolution, gap, linear, mixing, passage, rewards, stationary, structure
@@ -21,6 +21,7 @@ from ergode.checks import increasing_times, positive_number, whole_number
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.engine.runner import Runner, require_memory
 from ergode.errors import ModelError
+from ergode.results import data_array, dataset
 
 _MOST_STATES_SHOWN = 12
 _TO_VARY = (
@@ -147,11 +148,10 @@ class Chain(ChainExpectations):
         errors: list[float] = []
         evolve = evolution.evolve_discrete if self.is_discrete else evolution.evolve_continuous
         laws = evolve(self._matrix, first_law(self, start), times, errors=errors)
-        result = labelled({"probability": (("time", "state"), laws)}, time=times, state=self.states)[
-            "probability"
-        ]
-        result.attrs.update(lost_mass=0.0, error=float(sum(errors)))
-        return result
+        attrs = {"lost_mass": 0.0, "error": float(sum(errors))}
+        return data_array(
+            "probability", (("time", "state"), laws), {"time": times, "state": self.states}, attrs
+        )
 
     def stationary(self) -> xr.DataArray:
         """The stationary law. If there are several, an error says so: see `stationary_laws`."""
@@ -164,15 +164,14 @@ class Chain(ChainExpectations):
         `times` adds `survival(time)` and `density(time)`, in discrete time the chance of arriving just then.
         """
         target, law = mask_of(self.states, until, "until"), first_law(self, start)
-        fields = {
-            name: ((), value)
-            for name, value in vars(passage.first_passage(self._matrix, law, target)).items()
-        }
+        found = passage.first_passage(self._matrix, law, target)
+        fields: dict[str, Any] = {name: ((), np.array(value)) for name, value in vars(found).items()}
         if times is None:
-            return labelled(fields)
+            return dataset(fields, {}, {})
         times = chain_paths.as_array(self._times(times))
         survival, density = passage.passage_curves(self._matrix, law, target, times, self.is_discrete)
-        return labelled({**fields, "survival": ("time", survival), "density": ("time", density)}, time=times)
+        fields |= {"survival": ("time", survival), "density": ("time", density)}
+        return dataset(fields, {"time": times}, {})
 
     def passage_times(self, until: Any) -> xr.DataArray:
         """From every state, the mean time to arrive in `until`: infinite where it might never."""
@@ -197,7 +196,7 @@ class Chain(ChainExpectations):
         )
         chances, times = passage.absorption(self._matrix, self._classes)
         fields = {"probability": (("state", "end"), chances), "mean_time": ("state", times)}
-        return labelled(fields, state=self.states, end=self._closed_names())
+        return dataset(fields, {"state": self.states, "end": self._closed_names()}, {})
 
     def classes(self) -> list[list]:
         """The communicating classes, in order of their first states."""
@@ -256,7 +255,7 @@ class Chain(ChainExpectations):
         found = rewards.law_and_solver(matrix) if is_plain else None
         law, solve = found or (self._stationary, rewards.poisson_solver(matrix, self._stationary))
         variance = rewards.asymptotic_variance(law, solve, values, self.is_discrete)
-        return labelled({"mean": ((), law @ values), "variance": ((), variance)})
+        return dataset({"mean": ((), np.array(law @ values)), "variance": ((), np.array(variance))}, {}, {})
 
     def spectral_gap(self) -> float:
         """1 - |second eigenvalue| or, in continuous time, the slowest rate of relaxation."""
@@ -276,7 +275,7 @@ class Chain(ChainExpectations):
         return chain_paths.whole_steps(times) if self.is_discrete else increasing_times(times)
 
     def _by_state(self, values: np.ndarray, name: str) -> xr.DataArray:
-        return labelled({name: ("state", values)}, state=self.states)[name]
+        return data_array(name, ("state", values), {"state": self.states}, {})
 
     def _closed_names(self) -> pd.Index:
         return self.states[self._classes.leaders[self._classes.closed]]

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ergode.api.chain_states import labelled
 from ergode.api.store import Source
 from ergode.chains.sampling import Simulation, tally
 from ergode.checks import increasing_times
 from ergode.engine.runner import Arrays, Runner, require_memory
+from ergode.results import dataset
 
 Times = np.ndarray | range
 
@@ -80,9 +80,7 @@ def all_paths(
     positions = positions[:, : len(times)]
     state = states.to_numpy()[positions] if labels else positions
     attrs = {} if labels or states.equals(pd.RangeIndex(len(states))) else {"states": states.tolist()}
-    result = labelled({"state": (("path", "time"), state), **extra}, time=_time_index(times))
-    result.attrs.update(attrs)
-    return result
+    return dataset({"state": (("path", "time"), state), **extra}, {"time": _time_index(times)}, attrs)
 
 
 def source(
@@ -108,7 +106,7 @@ def time_spent(
     require_memory(8 * paths * len(states), "Ask for fewer paths, or for keep='summary'.")
     spent = np.empty((paths, len(states)))
     extra = _run(simulation, runner, {"time_spent": spent}, moves)
-    return labelled({"time_spent": (("path", "state"), spent), **extra}, state=states)
+    return dataset({"time_spent": (("path", "state"), spent), **extra}, {"state": states}, {})
 
 
 def summary(
@@ -127,4 +125,4 @@ def summary(
     fields = {"state_mean": mean, "state_sd": sd, "state_stderr": sd / np.sqrt(paths)}
     variables: dict[str, Any] = {name: ("time", values) for name, values in fields.items()}
     variables["occupancy"] = (("time", "state"), occupancy)
-    return labelled(variables, time=_time_index(times), state=states)
+    return dataset(variables, {"time": _time_index(times), "state": states}, {})

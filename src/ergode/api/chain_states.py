@@ -8,7 +8,6 @@ import pandas as pd
 import xarray as xr
 
 from ergode.errors import ModelError, choices
-from ergode.results import dataset
 
 # Wide enough for float32 and for figures printed to seven places, and too narrow to hide a misprint.
 SUM_TOLERANCE = 1e-6
@@ -119,13 +118,3 @@ def start_law(states: pd.Index, start: Any) -> np.ndarray:
     if abs(law.sum() - 1) > SUM_TOLERANCE:
         raise ModelError(f"start sums to {law.sum():.8g}. Give one state, or probabilities that sum to 1.")
     return law / law.sum()
-
-
-def labelled(fields: Mapping[str, tuple], **coordinates: Any) -> xr.Dataset:
-    """A Dataset of (dimensions, values). Labels that are numbers go as arrays, which is quicker."""
-    for name, labels in coordinates.items():
-        if isinstance(labels, pd.Index) and labels.dtype in (np.int64, np.float64) and len(labels) < 10_000:
-            coordinates[name] = labels.to_numpy()
-    return dataset(
-        {name: (dims, np.asarray(values)) for name, (dims, values) in fields.items()}, coordinates, {}
-    )
