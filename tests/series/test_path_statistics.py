@@ -287,3 +287,13 @@ def test_the_error_of_a_mean_with_long_memory(hurst, paths):
     noise = eg.gaussian_process(times=np.arange(20_000), hurst=hurst, paths=30 * paths, rng=1)["x"].values
     errors = [statistics.mean(each)["stderr"].item() for each in noise.reshape(30, paths, -1)]
     assert np.median(errors) * paths**0.5 / 20_000 ** (hurst - 1) == pytest.approx(1, abs=0.2)
+
+
+def test_a_slow_decay_beneath_a_fast_one_is_not_taken_for_long_memory():
+    def covariance(lag):
+        return 0.5**lag + 0.09 * 0.99**lag
+
+    series = eg.gaussian_process(covariance, np.arange(20_000), paths=30, rng=1)["x"].values
+    exact = ((1.5 / 0.5 + 0.09 * 1.99 / 0.01) / 20_000) ** 0.5
+    errors = [statistics.mean(each)["stderr"].item() for each in series]
+    assert np.median(errors) == pytest.approx(exact, rel=0.15)

@@ -5,6 +5,7 @@ rises too, but levels off. Whittle's likelihood tells the two apart, and the pow
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from scipy import fft
@@ -13,6 +14,7 @@ _FEWEST_POINTS, _MOST_POINTS = 100, 12_000
 _RISE = 2.0  # Standard errors of d among the lowest frequencies, below which no fit is tried.
 _POWERS = np.append(np.arange(0, 0.46, 0.015), [0.6, 0.8, 1.0])  # d. The last is an exponential decay.
 _OVER_FLAT, _OVER_EXPONENTIAL, _UNDER_BEST = 6.0, 3.0, 3.0  # What a power law needs, in log-likelihood.
+_UNDER_TWO_DECAYS = 1.5  # Where the data cannot tell, the power law and its wider error stand.
 
 
 def steps_by_power_law(scores: np.ndarray, steps: float) -> tuple[float, float]:
@@ -40,13 +42,14 @@ def steps_by_power_law(scores: np.ndarray, steps: float) -> tuple[float, float]:
 
 
 def _power_law(periodogram: np.ndarray, paths: int) -> tuple[float, float] | None:
-    likelihoods, levels = _fits(periodogram)
-    likelihoods *= paths
+    likelihoods, levels = _fits(periodogram, paths, _power_laws)
     plain = likelihoods[:-3, 0, 0]
     best = int(plain.argmax())
     exponential = likelihoods[-1]
     rivals = plain[0] + _OVER_FLAT, exponential[:, 0].max() + _OVER_EXPONENTIAL, exponential.max()
     if plain[best] <= max(*rivals, likelihoods.max() - _UNDER_BEST):
+        return None
+    if plain[best] <= _fits(periodogram, paths, _two_decays)[0].max() - _UNDER_TWO_DECAYS:
         return None
     power = _POWERS[best]
     # The integral of the spectrum against Fejér's kernel, over its value at the lowest frequency.
@@ -55,12 +58,24 @@ def _power_law(periodogram: np.ndarray, paths: int) -> tuple[float, float] | Non
     return factor * levels[best, 0, 0], slope / math.sqrt(paths * len(periodogram))
 
 
-def _fits(periodogram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The log-likelihood and best level of (frequency² + corner²)^-d + floor, by d, corner and floor."""
-    edges = np.unique(np.geomspace(1, len(periodogram) + 1, 30).round().astype(int)) - 1
-    counts, sums = np.diff(edges), np.add.reduceat(periodogram, edges[:-1])
-    squares, corners = (edges[:-1] + 1) * edges[1:], np.append(0, np.geomspace(1, len(periodogram), 16))
+def _fits(periodogram: np.ndarray, paths: int, family: Callable) -> tuple[np.ndarray, np.ndarray]:
+    """The log-likelihood and best level of each shape that `family` gives for the squared frequencies."""
+    count = len(periodogram)
+    edges = np.unique(np.geomspace(1, count + 1, 30).round().astype(int)) - 1
+    shapes = family((edges[:-1] + 1) * edges[1:], count)
+    levels = (1 / shapes) @ np.add.reduceat(periodogram, edges[:-1]) / count
+    return -paths * (np.log(shapes) @ np.diff(edges) + count * np.log(levels)), levels
+
+
+def _power_laws(squares: np.ndarray, count: int) -> np.ndarray:
+    """(frequency² + corner²)^-d + floor, by d, corner and floor."""
+    corners = np.append(0, np.geomspace(1, count, 16))
     shapes = (squares + corners[:, None, None] ** 2) ** -_POWERS[:, None, None, None]
-    shapes = shapes + np.append(0, np.geomspace(0.003, 1, 12))[:, None] * shapes[..., :1]
-    levels = (1 / shapes) @ sums / len(periodogram)
-    return -np.log(shapes) @ counts - len(periodogram) * np.log(levels), levels
+    return shapes + np.append(0, np.geomspace(0.003, 1, 12))[:, None] * shapes[..., :1]
+
+
+def _two_decays(squares: np.ndarray, count: int) -> np.ndarray:
+    """A slow exponential decay beneath a fast one, which passes for a power law over a decade or two."""
+    decays = 1 / (1 + squares / np.geomspace(2, 2 * count, 28)[:, None] ** 2)
+    slow, fast = np.triu_indices(len(decays), 4)
+    return decays[slow] + np.geomspace(0.003, 1, 20)[:, None, None] * decays[fast]
