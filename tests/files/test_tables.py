@@ -109,21 +109,10 @@ def test_another_script_is_read_once_its_code_page_is_named(read, encoding, word
     complaint.match("data.csv.*code page with encoding=")
 
 
-@pytest.mark.parametrize("word", ["Ääne", "þýðing", "“ação”", "€€€€", "°C", "«\xa0été…\xa0»"])
+@pytest.mark.parametrize("word", ["Ääne", "þýðing", "“ação”", "€€€€", "Århus", "España", "°C", "«\xa0été…\xa0»"])
 def test_western_text_is_read_and_announced(read, word):
-    with pytest.warns(UnicodeWarning, match="read as cp1252, which gives .*encoding="):
+    with pytest.warns(UnicodeWarning, match="Western European.*encoding="):
         assert read(f"n,s\n1,{word}\n".encode("cp1252"))["s"] == [word.replace("\xa0", " ")]
-
-
-@pytest.mark.parametrize(
-    ("encoding", "words"),
-    [("cp932", "天気 晴れ 曇り 雨"), ("gbk", "天气 晴 多云 小雨")],
-)
-def test_east_asian_text_is_read_and_announced(read, encoding, words):
-    name, *labels = words.split()
-    text = f"n,{name}\n" + "".join(f"{row},{label}\n" for row, label in enumerate(labels * 3))
-    with pytest.warns(UnicodeWarning, match=name):
-        assert read(text.encode(encoding)) == read(text)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The text of a file. Kept apart from tables, whose libraries are slow to import."""
 
-import re
+import functools
 import sys
 from pathlib import Path
 
@@ -9,10 +9,8 @@ import chardet
 from ergode.engine.runner import require_memory
 from ergode.errors import warn
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# Further code pages of one byte a letter are too alike: with cp1251 allowed, one short Western table in 20 is
-# taken for Russian, and with cp1250 one in five for Polish or Czech.
-_ENCODINGS = (*_UNICODE, "cp1252", "cp932", "gb18030", "cp949")
+# With more allowed, a few accents in a table of numbers are often taken for Thai, Chinese or Cyrillic.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _REMEDY = "Save it as UTF-8, or name its code page with encoding=, such as cp1250, cp1251, cp932 or gbk."
 
@@ -21,23 +19,15 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     """The text of a file, which may be compressed, or of standard input for "-"."""
     data = _read_bytes(path)
     require_memory(5 * len(data), "Split the file, or save it as Parquet.")
-    name = (
-        encoding
-        or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)[
-            "encoding"
-        ]
-    )
+    detect = functools.partial(chardet.detect, include_encodings=_ENCODINGS, compat_names=False)
+    name = encoding or detect(data, max_bytes=len(data) + 1)["encoding"]
     try:
         text = data.decode(name or "utf-8").removeprefix("\ufeff")
     except (LookupError, UnicodeError) as error:
         raise ValueError(f"It cannot be read as text: {error}. {_REMEDY}") from None
-    if (
-        not encoding
-        and name not in _UNICODE
-        and (word := re.search(r"[^\0-@]{0,20}[^\0-~][^\0-@]{0,20}", text))
-    ):
-        guess = f"{path.name} is not in Unicode, and was read as {name}, which gives {word[0]!r}"
-        warn(f"{guess}. If that is wrong, name its code page with encoding=.", UnicodeWarning)
+    if name == "cp1252" and not encoding and not text.isascii():
+        doubt = f"{path.name} is not in Unicode, and was read as Western European (cp1252)"
+        warn(f"{doubt}. If its letters come out wrong, name its code page with encoding=.", UnicodeWarning)
     return text
 
 
