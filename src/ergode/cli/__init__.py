@@ -1,13 +1,10 @@
 """The command line. Commands import the library inside their functions, so that help appears at once."""
 
-import atexit
-import contextlib
 import gc
 import io
 import os
 import re
 import sys
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -56,8 +53,8 @@ _PHRASES = {
     r"\bstationary_laws\(\) gives them all.*": "`ergode chain` gives them all.",
     r"use MarkovChain\(\.\.\., normalize=True\)[^ ]*": "use `ergode chain --normalize`.",
 }
-# The collector finds nothing among the objects that a command's start makes, and looks at each many times.
-_SECONDS_WITHOUT_COLLECTION, _COLLECTION_THRESHOLDS = 2.0, (20_000, 100)
+# The collector finds nothing among the objects that imports make, and by default looks at each many times.
+_COLLECTION_THRESHOLDS = (20_000, 100)
 
 
 @click.group(commands=_COMMANDS, context_settings=_HELP)
@@ -119,27 +116,9 @@ def run(arguments: Sequence[str]) -> int:
     return common.FAILED
 
 
-def _defer_collection() -> None:
-    gc.disable()
-    gc.set_threshold(*_COLLECTION_THRESHOLDS)
-    timer = threading.Timer(_SECONDS_WITHOUT_COLLECTION, gc.enable)
-    timer.daemon = True
-    timer.start()
-
-
-def _leave(status: int) -> None:
-    """Without taking every module apart, which is slow."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
-    os._exit(status)
-
-
 def main() -> None:
     """The whole process, which may therefore change settings that `run` must leave to its caller."""
-    status = common.FAILED
-    atexit.register(lambda: _leave(status))  # Now, so that it comes after the handlers of every library.
-    _defer_collection()
+    gc.set_threshold(*_COLLECTION_THRESHOLDS)
     if not any(each.startswith(("--scheduler", "--executor")) for each in sys.argv):
         # As if it were absent: xarray would spend a quarter of a second on asking whether arrays are Dask's.
         sys.modules.update(dask=None, distributed=None)  # type: ignore[call-overload]
@@ -149,4 +128,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every label.
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    gc.freeze()  # Spares the last collections, which would take a fifth of a short command's time.
     sys.exit(status)
