@@ -18,9 +18,11 @@ from ergode.paths.ensemble import Ensemble
 from ergode.paths.form import Form
 from ergode.paths.planning import Plan
 
-_MOST_PATHS, _MOST_VALUES, _HALVINGS = 32, 2**20, 8
-# Beyond so many halvings, they go on while each cuts the shift by this factor, up to so many steps.
-_STEADY_GAIN, _MOST_STEPS = 1.5, 2**16
+_MOST_PATHS, _MOST_VALUES = 32, 2**20
+# Halving ends once the steps exceed both of these.
+_MOST_STEPS, _MOST_STEPS_A_ROW = 2**20, 256
+# Beyond so many halvings, each must cut the shift by this factor.
+_HALVINGS, _STEADY_GAIN = 8, 1.5
 # In sds of the observations, over all rows together: how far halving may move this share of the paths.
 _MOST_SHIFT, _SHARE_OF_PATHS = 0.1, 0.9
 # Halving that falls short of that aim is still kept if it helps. In chaos it only costs.
@@ -55,8 +57,9 @@ def _shift(hidden: Hidden, rows: Rows, runner: Runner, *states: dict[str, np.nda
     return float(np.quantile(np.linalg.norm(changes, axis=0), _SHARE_OF_PATHS))
 
 
-def _converges(shifts: list[float], plan: Plan) -> bool:
-    return _STEADY_GAIN * shifts[-1] < shifts[-2] and plan.settings.get("steps", 0) < _MOST_STEPS
+def _goes_on(shifts: list[float], steps: int, rows: int) -> bool:
+    is_gaining = len(shifts) < _HALVINGS or _STEADY_GAIN * shifts[-1] < shifts[-2]
+    return not shifts or (is_gaining and steps < max(_MOST_STEPS, _MOST_STEPS_A_ROW * rows))
 
 
 def sharpened(plan: Plan, form: Form, hidden: Hidden, rows: Rows, runner: Runner) -> Plan:
@@ -67,7 +70,7 @@ def sharpened(plan: Plan, form: Form, hidden: Hidden, rows: Rows, runner: Runner
     # A path may fail in a trial, at a row or a state that the filter never weighs.
     with contextlib.suppress(SimulationError), np.errstate(all="ignore"):
         coarse = _trial(plan, form, hidden, rows, runner)
-        while len(shifts) < _HALVINGS or _converges(shifts, tried):
+        while _goes_on(shifts, tried.settings.get("steps", 0), len(rows)):
             fine = _trial(_halved(tried), form, hidden, rows, runner)
             shifts.append(_shift(hidden, rows, runner, fine, fine | {name: coarse[name] for name in names}))
             if shifts[-1] < _MOST_SHIFT:
