@@ -184,7 +184,8 @@ class Bridges(Route):
             min(finer._samples * each / finer._work(), _MOST_SAMPLES) for each in (_USUAL_WORK, _MOST_WORK)
         )
         finer._samples = math.ceil(min(max(wanted, 4), max(usual, wanted / 8, 2), most))
-        finer.is_dear = wanted > usual or finer._steps > _USUAL_STEPS or self._is_abrupt
+        # Dearer than a grid, where one can serve.
+        finer.is_dear = 4 * wanted > usual or finer._steps > _USUAL_STEPS or self._is_abrupt
         # Steps that are too long scatter the weights, so the first few must not end the search.
         return finer if most >= 2 and (most >= wanted / 8 or finer._steps <= _USUAL_STEPS) else None
 
