@@ -53,6 +53,19 @@ def test_what_renewal_cannot_mend_is_flagged():
         TREND.filter(TREND.simulate(range(1000), rng=1), 3000, 1)
 
 
+@pytest.mark.parametrize(("sd", "step"), [(1.0, "level + slope/50"), (1e-6, "level")])
+def test_aimed_starts_against_the_kalman_smoother(sd, step):
+    steps = {"x": f"Normal(0.8*x, {sd})", "level": step}
+    hidden = eg.DiscreteProcess(START | {"x": eg.Normal(0, sd)}, steps)
+    model = eg.StateSpace(hidden, {"y": f"Normal(x + level + slope*t/50, {sd})"})
+    data = model.simulate(range(40), rng=1)
+    found, exact = model.smooth(data, method="bootstrap", rng=1), model.smooth(data)
+    for name in START:  # It would warn of a standard error above 0.3 sd.
+        assert (abs(found[f"{name}_mean"] - exact[f"{name}_mean"]) < 0.75 * exact[f"{name}_sd"]).all()
+    np.testing.assert_allclose(found["slope_sd"], exact["slope_sd"], rtol=0.3)
+    assert float(found["log_likelihood"]) == pytest.approx(float(exact["log_likelihood"]), abs=1)
+
+
 @pytest.mark.parametrize("sd", [1e-2, 1e-6])
 def test_precise_data_on_nonlinear_dynamics_beside_a_noise(sd):
     state = {"n": 0.05, "r": eg.Uniform(0, 0.3), "x": eg.Normal(0, sd)}
@@ -81,6 +94,20 @@ def test_the_default_particles_grow_until_the_weights_hold():
     for call in (model.filter, model.smooth):
         with pytest.warns(eg.AccuracyWarning, match="collapsed"):
             call(y, 10_000, rng=1)
+
+
+def test_the_default_particles_grow_for_a_rare_row_but_not_for_a_hopeless_one():
+    model = eg.StateSpace(eg.DiscreteProcess({"x": "Bernoulli(p)"}, {"x": "x"}, {"p": 4e-5}), {"y": "x"})
+    # 40 of a million particles are expected to count.
+    assert model.smooth([1], rng=1)["log_likelihood"] == pytest.approx(np.log(4e-5), abs=4.5 / 40**0.5)
+    with pytest.warns(eg.AccuracyWarning, match="impossible"):
+        assert model.filter([2], rng=1).attrs["particles"] == 100_000
+
+
+def test_an_exact_forecast_needs_its_table_too():
+    walk = eg.DiscreteProcess({"x": 0.0}, {"x": "Normal(x + u, 1)"}, {"u": eg.Table([0, 5], [0, 1])})
+    with pytest.raises(eg.ModelError, match="The table 'u' covers t = 0 to 5"):
+        eg.StateSpace(walk, {"y": "Normal(x, 1)"}).forecast([0.1, 0.2], [20])
 
 
 def test_a_forgotten_start_is_not_flagged():
@@ -327,4 +354,4 @@ def test_steps_follow_a_noiseless_variable_as_closely_as_the_data_do(rate):
         with pytest.warns(eg.AccuracyWarning, match="collapsed"):
             assert model.log_likelihood(y, 500, rng=1, dt=0.1, scheme="euler") < exact - 5
         with pytest.warns(eg.AccuracyWarning, match="No step that was tried follows 'n'"):
-            assert model.log_likelihood(y, 500, rng=1, scheme="euler") == pytest.approx(exact, abs=1)
+            assert model.filter(y, 8, rng=1, scheme="euler").attrs["steps"] < 2**21

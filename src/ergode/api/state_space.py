@@ -24,7 +24,7 @@ from ergode.formulas.examples import Examples
 from ergode.formulas.parameters import Parameters, check_name
 from ergode.formulas.parts import named
 from ergode.formulas.scope import Scope
-from ergode.results import Estimate
+from ergode.results import Estimate, dataset
 
 if TYPE_CHECKING:
     from ergode.api.chain_base import Chain
@@ -214,7 +214,7 @@ class StateSpace:
         levels = levels_of(quantiles)
         terms, variables = solver.filter(rows, levels, after)
         total = _total(terms, rows, solver, 0.0 if after is None else float(after["log_likelihood"]))
-        variables |= {"log_likelihood": ((), total), "row_log_likelihood": ("time", terms)}
+        variables |= {"log_likelihood": ((), np.array(total)), "row_log_likelihood": ("time", terms)}
         attrs = solver.attrs | reading.progress(labels, rows)
         return reading.at_given_rows(
             _dataset(variables, labels.index, attrs, solver.coordinates(levels)), data
@@ -233,7 +233,7 @@ class StateSpace:
         solver, rows, labels = self._prepare(data, Options.of(particles, rng, options))
         levels = levels_of(quantiles)
         terms, variables = solver.smooth(rows, levels)
-        variables["log_likelihood"] = ((), _total(terms, rows, solver))
+        variables["log_likelihood"] = (), np.array(_total(terms, rows, solver))
         result = _dataset(variables, labels.index, solver.attrs, solver.coordinates(levels))
         return reading.at_given_rows(result, data)
 
@@ -257,8 +257,9 @@ class StateSpace:
         solver, rows, labels = self._prepare(data, Options.of(particles, rng, options))
         levels, tail = levels_of(quantiles), (1 - checked_level(level)) / 2
         future, wanted, index = reading.future_rows(self._observations, labels, times, covariates)
+        self._parameters.knots(future.origin, float(future.times[-1]))
         terms, found = solver.forecast(rows, future, wanted, np.append([tail, 1 - tail], levels))
-        variables: Variables = {"log_likelihood": ((), _total(terms, rows, solver))}
+        variables: Variables = {"log_likelihood": ((), np.array(_total(terms, rows, solver)))}
         for name, (dims, values) in found.items():
             if "quantile" in dims:
                 stem = name.removesuffix("quantile")
@@ -294,7 +295,7 @@ class StateSpace:
             `(low, high)` by name. Left out, a bound at 0, 1 or -1 is assumed if the model fails beyond it.
         method
             "exact" maximises an exact likelihood and "em" does so by EM alone, for a hidden chain. "if2" is
-            iterated filtering. "pmmh" samples the posterior, and is the default given `priors`.
+            iterated filtering, as is "bootstrap". "pmmh" samples the posterior, the default given `priors`.
         priors, draws, warmup, chains
             A law for each free parameter, and the settings of `sample`. The fit's `posterior` has the draws.
         iterations
@@ -362,6 +363,7 @@ def _total(terms: np.ndarray, rows: Rows, solver: Solver, earlier: float = 0.0) 
     return earlier + total_of(terms)
 
 
-def _dataset(variables: Variables, times: Any, attrs: Mapping[str, Any], others: Any = None) -> xr.Dataset:
-    times = times.to_flat_index().rename("time") if isinstance(times, pd.Index) else times
-    return xr.Dataset(variables, {"time": times, **(others or {})}, {**attrs, "version": ergode.__version__})
+def _dataset(variables: Variables, times: pd.Index, attrs: Mapping[str, Any], others: Any) -> xr.Dataset:
+    is_plain = isinstance(times.dtype, np.dtype) and times.dtype.kind in "if"
+    coordinates = {"time": times.to_numpy() if is_plain else times.to_flat_index().rename("time"), **others}
+    return dataset(variables, coordinates, {**attrs, "version": ergode.__version__})

@@ -65,7 +65,7 @@ class KalmanSolver(Solver):
             start = np.array([after[f"{name}_mean"].values[-1] for name in names]), after["covariance"].values
         beliefs = self._run(rows, start)[1]
         variables = self._described(names, beliefs.means, beliefs.variances, levels) | endless_size(len(rows))
-        variables |= {axis: (axis, list(names)) for axis in ("variable", "other")}
+        self.axes = dict.fromkeys(("variable", "other"), np.array(names))
         return beliefs.terms, variables | {"covariance": (("variable", "other"), beliefs.covariances[-1])}
 
     def smooth(self, rows: Rows, levels: np.ndarray) -> Answer:

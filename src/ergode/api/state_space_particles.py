@@ -29,6 +29,8 @@ _MOST_CHAIN_STATES = 200
 _PARTICLES_A_ROW, _MOST_AT_FIRST = 100, 100_000
 # A doubtful answer is found again with more: at most so many, and so many times the steps, or the rows kept.
 _MOST_BY_DEFAULT, _MOST_WORK, _MOST_KEPT = 1_000_000, 2e8, 1e7
+# If more particles still leave effectively one in some row, the model cannot explain that row.
+_HOPELESS = 1.5
 
 Found = TypeVar("Found")
 
@@ -108,21 +110,19 @@ class ParticleSolver(Solver):
         if self.options.particles is not None or rows.earlier:
             return answer()
         wanted = _PARTICLES_A_ROW * len(rows) * bool(unreached(self.hidden))
-        count = min(max(wanted, _PARTICLES), _MOST_AT_FIRST)
+        count = first = min(max(wanted, _PARTICLES), _MOST_AT_FIRST)
         while True:
             self.settings, self.attrs["particles"] = replace(self.settings, particles=count), count
-            found = answer()
-            if (
-                not self._aims
-                and can_aim(self.hidden, rows, self.settings)
-                and summaries.needs_aim(self._run)
-            ):
+            found, run = answer(), self._run
+            if not self._aims and can_aim(self.hidden, rows, self.settings) and summaries.needs_aim(run):
                 self._aims = True
                 continue
-            if not self.doubt(self._run.terms, rows):
-                return found
-            most = min(work / max(self.attrs.get("steps", 0), len(rows)), _MOST_BY_DEFAULT)
-            if most < 3 * count:
+            steps = self.attrs.get("steps", 0)
+            # Nothing counts the jumps of exact paths, which may be thousands to a row.
+            is_uncounted = self.hidden.system.equations.jumps and not steps
+            most = min(work / max(steps, len(rows)), _MOST_AT_FIRST if is_uncounted else _MOST_BY_DEFAULT)
+            is_hopeless = count > first and summaries.fewest(run) < _HOPELESS
+            if is_hopeless or most < 3 * count or not self.doubt(run.terms, rows):
                 return found
             count = int(min(10 * count, most))
 
@@ -154,9 +154,12 @@ class ParticleSolver(Solver):
         return run.terms, variables | {name: ("particle", values) for name, values in last.items()}
 
     def smooth(self, rows: Rows, levels: np.ndarray) -> Answer:
-        self.attrs["smoother"], summary = self._enough(
+        found = self._enough(
             rows, lambda: summaries.smoothed(self.start(rows, moments=False), levels), _MOST_KEPT
         )
+        if found is None:
+            raise ValueError(self.doubt(self._run.terms, rows))
+        self.attrs["smoother"], summary = found
         return self._run.terms, self._labelled(summary) | {"ess": ("time", self._run.ess)}
 
     def forecast(self, rows: Rows, future: Rows, wanted: np.ndarray, levels: np.ndarray) -> Answer:
@@ -188,9 +191,7 @@ class ChainParticleSolver(ParticleSolver):
                 start, params | {"_exits": -chain.entries.diagonal()}, jumps=jumps, let=let
             )
         super().__init__(StateSpace(process, *space.__reduce__()[1][1:]), options, after)
-
-    def coordinates(self, levels: np.ndarray) -> dict[str, Any]:
-        return super().coordinates(levels) | {"state": self._states}
+        self.axes["state"] = self._states
 
     def _gathered(self, terms: np.ndarray, variables: Variables) -> Answer:
         chances = np.column_stack([variables[f"_in_{at}_mean"][1] for at in range(len(self._states))])

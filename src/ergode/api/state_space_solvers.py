@@ -86,6 +86,8 @@ class Solver(abc.ABC):
     def __init__(self, space: "StateSpace", options: Options, method: str) -> None:
         self.space, self.options, self.runner = space, options, Runner(options.threads, progress=False)
         self.attrs: dict[str, Any] = {"method": method}
+        # The labels of the latest answer's dimensions, apart from time and quantile.
+        self.axes: dict[str, Any] = {"state": space.hidden.states} if space._is_chain else {}
 
     @abc.abstractmethod
     def terms(self, rows: Rows) -> np.ndarray: ...
@@ -105,8 +107,7 @@ class Solver(abc.ABC):
         return total_of(solver_for(self.space.with_params(**values), options).terms(rows))
 
     def coordinates(self, levels: np.ndarray) -> dict[str, Any]:
-        states = {"state": self.space.hidden.states} if self.space._is_chain else {}
-        return states | ({"quantile": levels} if len(levels) else {})
+        return self.axes | ({"quantile": levels} if len(levels) else {})
 
     def doubt(self, terms: np.ndarray, rows: Rows) -> str | None:
         """What the user must be told of the latest answer."""

@@ -4,6 +4,7 @@ There a path is a function of its start, and resampling only copies it. So start
 own law and of Student's laws, which pilots fit to the rows where fewest count. Weights make up for it.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,9 +15,10 @@ from ergode.distributions import Distribution, distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import Expression
 from ergode.filtering import loop
+from ergode.filtering.ends import closed, log_slope, opened
 from ergode.filtering.observations import RENEW, RESAMPLE, Hidden, Rows, all_keys, key_for
 from ergode.filtering.particles import ParticleFilter, Settings
-from ergode.filtering.renewal import closed, noisy, opened, unreached
+from ergode.filtering.renewal import noisy, unreached
 from ergode.filtering.resampling import SCHEMES, resample
 from ergode.filtering.structure import draws_in
 
@@ -25,7 +27,7 @@ _PILOT, _FEWEST_PARTICLES, _MOST_ROUNDS = 4000, 500, 12
 _THIN = 0.03
 # In log density under the usual: a start that no number of plain draws would reach.
 _IDLE = 100.0
-_FREEDOM, _FITTED_TO_EACH = 4, 10
+_FREEDOM, _FITTED_TO_EACH, _TRACE = 4, 10, 1e-200
 
 
 def _random_starts(hidden: Hidden) -> dict[str, Expression]:
@@ -71,8 +73,6 @@ class _Mixture:
 
     def draw(self, count: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Starts and their log weights."""
-        from scipy import special  # Slow to import, and most filters never aim.
-
         laws, parts = self._laws.values(), len(self._others) + 1
         plain = [law.sample(count, self._generator, threads=1) for law in laws]
         self._latest = points = np.array(
@@ -84,11 +84,11 @@ class _Mixture:
             points[:, number::parts] = mean + np.einsum("ij,jp->ip", root, normals * scales)
         drawn = np.array([closed(each, *ends) for each, ends in zip(points, self._ends, strict=True)])
         own = np.sum([law.logpdf(each) for law, each in zip(laws, drawn, strict=True)], axis=0)
-        own += sum(map(_log_slope, points, self._ends))
+        own += sum(log_slope(each, *ends) for each, ends in zip(points, self._ends, strict=True))
         logs = [own, *(_log_student(points - mean, root) for mean, root in self._others)]
         with np.errstate(all="ignore"):
             shares = np.bincount(np.arange(count) % parts)[:, None] / count
-            log_weights = own - special.logsumexp(logs, axis=0, b=shares)
+            log_weights = own - np.logaddexp.reduce(logs + np.log(shares))
         # Heavy tails reach starts that count for nothing, and at which the dynamics might overflow.
         is_idle = ~(own > np.nanmedian(own[::parts]) - _IDLE) | np.isnan(log_weights)
         draws = dict(zip(self._laws, np.where(is_idle, plain, drawn), strict=True))
@@ -96,21 +96,11 @@ class _Mixture:
         return dict(zip(self.starts, starts, strict=True)), np.where(is_idle, -np.inf, log_weights)
 
 
-def _log_slope(points: np.ndarray, ends: list[float]) -> np.ndarray:
-    """Of `closed`."""
-    from scipy import special
-
-    low, high = ends
-    if np.isfinite(ends).all():
-        return np.log(high - low) + special.log_expit(points) + special.log_expit(-points)
-    return points * (int(low > -np.inf) - int(high < np.inf))
-
-
 def _log_student(offsets: np.ndarray, root: np.ndarray) -> np.ndarray:
-    from scipy import special
-
     size, squares = len(root), np.square(np.einsum("ij,jp->ip", np.linalg.inv(root), offsets)).sum(axis=0)
-    scale = np.log(special.poch(_FREEDOM / 2, size / 2)) - size / 2 * np.log(_FREEDOM * np.pi)
+    scale = (
+        math.lgamma((_FREEDOM + size) / 2) - math.lgamma(_FREEDOM / 2) - size / 2 * np.log(_FREEDOM * np.pi)
+    )
     return scale - np.log(root.diagonal()).sum() - (_FREEDOM + size) / 2 * np.log1p(squares / _FREEDOM)
 
 
@@ -153,7 +143,9 @@ class _AimedFilter(ParticleFilter):
             self._filter(record, row, row + 1)
             if not np.isfinite(self.terms[row]):
                 return
-            yield np.bincount(self.origins, self.weights, len(self.origins))
+            # Weights that would underflow keep their order, which is all that shows the way to precise data.
+            floor = _TRACE * (1 + self.swarm.log_weights.max() - self.swarm.log_weights) ** -4
+            yield np.bincount(self.origins, np.maximum(self.weights, floor), len(self.origins))
 
 
 def aimed_filter(hidden: Hidden, rows: Rows, settings: Settings) -> ParticleFilter:
@@ -166,7 +158,7 @@ def aimed_filter(hidden: Hidden, rows: Rows, settings: Settings) -> ParticleFilt
         for weights in run.weights_of_starts():
             size = 1 / np.square(weights).sum()
             # Once nearly all weights have underflowed, a row has too little to show the way.
-            if size < fewest and (thinnest is None or np.count_nonzero(weights) > _FITTED_TO_EACH**2):
+            if size < fewest and (thinnest is None or (weights > _TRACE).sum() > _FITTED_TO_EACH**2):
                 fewest, thinnest = size, weights
         if thinnest is None:
             break

@@ -96,7 +96,6 @@ class ParticleFilter:
 
     def _plan(self) -> planning.Plan | None:
         settings, rows = self.settings, self.rows
-        self.hidden.parameters.knots(rows.origin, float(rows.times[-1]))
         if self.stages.is_discrete:
             if settings.dt is not None or settings.scheme is not None:
                 raise ValueError("A process in discrete time is simulated exactly. Leave dt and scheme out.")

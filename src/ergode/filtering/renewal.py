@@ -12,6 +12,7 @@ import numpy as np
 from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol
+from ergode.filtering.ends import closed, opened
 from ergode.filtering.observations import Hidden
 from ergode.filtering.stages import starts_given
 from ergode.filtering.structure import draws_in, linear_forms
@@ -180,23 +181,6 @@ class Renewal:
         return np.sqrt(self._errors * variances + 1 / _effective_values(own, weights)) * ~settled
 
 
-def opened(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """On a scale without ends."""
-    if np.isinf([low, high]).all():
-        return values
-    above, below = (np.log(np.maximum(gap, 1e-300)) for gap in (values - low, high - values))
-    return np.where(np.isfinite(low), above, 0.0) - np.where(np.isfinite(high), below, 0.0)
-
-
-def closed(points: np.ndarray, low: float, high: float) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        if np.isfinite([low, high]).all():
-            return low + (high - low) / (1 + np.exp(-points))
-        return (
-            low + np.exp(points) if np.isfinite(low) else high - np.exp(-points) if high < np.inf else points
-        )
-
-
 def _clusters(cloud: np.ndarray, members: np.ndarray) -> Iterator[np.ndarray]:
     for values in cloud[:, members] if len(members) >= _FEWEST_TO_SPLIT else ():
         ordered = np.sort(values[:: len(values) // _LOOKED_AT + 1])
@@ -213,11 +197,16 @@ def _clusters(cloud: np.ndarray, members: np.ndarray) -> Iterator[np.ndarray]:
     yield members
 
 
-def _stirred(cloud: np.ndarray, size: int, width: float, generator: np.random.Generator) -> np.ndarray:
-    """New values for the first `size` rows: what the others do not explain of them is partly drawn afresh."""
+def _standardised(cloud: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's scores and its sd, which may be 0."""
     offsets = cloud - cloud.mean(axis=1, keepdims=True)
     sds = offsets.std(axis=1, keepdims=True)
-    scores = offsets / np.where(sds > 0, sds, 1.0)
+    return offsets / np.where(sds > 0, sds, np.inf), sds
+
+
+def _stirred(cloud: np.ndarray, size: int, width: float, generator: np.random.Generator) -> np.ndarray:
+    """New values for the first `size` rows: what the others do not explain of them is partly drawn afresh."""
+    scores, sds = _standardised(cloud)
     # einsum keeps to one thread, so its sums do not depend on how many there are.
     products = np.einsum("ip,jp->ij", scores, scores) / cloud.shape[1]
     slopes = products[:size, size:] @ np.linalg.pinv(products[size:, size:], 1e-10, hermitian=True)
@@ -233,8 +222,7 @@ def representatives(cloud: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A few of these equally weighted particles, with shares that keep the means, covariances and octiles."""
     from scipy.optimize import nnls
 
-    offsets = cloud - cloud.mean(axis=1, keepdims=True)
-    scores = offsets / np.maximum(offsets.std(axis=1, keepdims=True), 1e-300)
+    scores = _standardised(cloud)[0]
     rows, columns = np.triu_indices(len(cloud))
     edges = np.quantile(scores, np.arange(1, _STRATA + 1) / _STRATA, axis=1)
     features = np.vstack([scores, scores[rows] * scores[columns], *(scores <= edges[..., None])])

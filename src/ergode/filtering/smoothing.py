@@ -1,6 +1,6 @@
 """Reweight a particle filter's history by later data, without collapsing onto one ancestor."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,13 +35,16 @@ class History(NamedTuple):
     weights: np.ndarray
 
 
-def smooth(run: ParticleFilter, record: Record) -> History:
-    """By the best method for the model. Each yields the weights of one row, from the last back."""
+def smooth(run: ParticleFilter, record: Record, shared: Collection[str] = ()) -> History:
+    """By the best method for the model. Each yields the weights of one row, from the last back.
+
+    The `shared` variables have one value in all particles.
+    """
     equations, weights = run.hidden.system.equations, np.empty_like(record.weights)
     if run.settings.threshold == 0 and not noisy(equations):  # Each particle is a whole path.
         return History("adaptive lag", record.values, np.broadcast_to(record.weights[-1], weights.shape))
     walled = any(walls.confines for walls in equations.walls.values())
-    names = [name for name in equations.names if name not in run.settings.known]
+    names = [name for name in equations.names if name not in shared]
     density = (
         transition_density(steps_of(equations), names) if run.stages.is_discrete and not walled else None
     )
@@ -72,7 +75,7 @@ def smooth_given_constants(finished: ParticleFilter) -> History:
         run = ParticleFilter(finished.hidden, finished.rows, own, dict(zip(names, point, strict=True)))
         record = run.run(keep=True)
         if np.isfinite(run.terms[-1]):
-            parts.append(smooth(run, record))
+            parts.append(smooth(run, record, names))
             parts[-1].weights[:] *= share
     if not parts:
         raise ValueError(f"Given {', '.join(names)}, no particle explains all the data. Use more particles.")

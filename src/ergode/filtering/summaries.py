@@ -9,6 +9,7 @@ from ergode.filtering import smoothing
 from ergode.filtering.observations import Rows
 from ergode.filtering.particles import ParticleFilter
 from ergode.filtering.quantiles import weighted_quantiles
+from ergode.filtering.renewal import unreached
 
 # Weights have collapsed if fewer than this many particles count, and they are under a tenth of all.
 _FEWEST_EFFECTIVE = 10
@@ -32,8 +33,7 @@ def filtered(run: ParticleFilter, levels: np.ndarray) -> Summary:
     quantiles = np.full((*run.moments.shape[1:], len(levels)), np.nan)
     if not len(levels):
         run.run()
-        return Summary(run.moments[0], run.moments[1], quantiles)
-    for first, values, weights in run.batches():
+    for first, values, weights in run.batches() if len(levels) else ():
         quantiles[:, first : first + len(values)] = weighted_quantiles(
             values, weights, levels, run.settings.runner
         )
@@ -53,16 +53,21 @@ def _summary(run: ParticleFilter, values: np.ndarray, weights: np.ndarray, level
     )
 
 
-def smoothed(run: ParticleFilter, levels: np.ndarray) -> tuple[str, Summary]:
-    """The method and its findings. The run's `ess` becomes the smoother's, unless it had collapsed."""
+def smoothed(run: ParticleFilter, levels: np.ndarray) -> tuple[str, Summary] | None:
+    """The method and its findings, or None after an impossible row.
+
+    The run's `ess` becomes the smoother's, unless it had collapsed.
+    """
     given = run.renewal.can_be_given and run.settings.threshold > 0
     run.settings = replace(run.settings, renews=given)
     record = run.run(keep=not given)
-    run.hidden.observations.require_possible(run.terms, run.rows, by_particles=True)
+    if not np.isfinite(run.terms[-1]):
+        return None
     history = smoothing.smooth_given_constants(run) if given else smoothing.smooth(run, record)
     np.copyto(run.ess, 1 / np.einsum("rp,rp->r", history.weights, history.weights), where=~collapsed(run))
     summary = _summary(run, history.values, history.weights, levels)
-    for name in run.renewal.names if given else ():
+    # A constant has its last filtered law at every row.
+    for name in (name for name, is_constant in unreached(run.hidden).items() if is_constant):
         last = _summary(run, np.array([[run.particles[name]]]), run.weights[None], levels)
         for whole, own in zip(summary, last, strict=True):
             whole[run.stages.quantities.index(name)] = own[0]
@@ -91,10 +96,14 @@ def collapsed(run: ParticleFilter) -> np.ndarray:
     return run.ess < min(_FEWEST_EFFECTIVE, run.settings.particles / 10)
 
 
+def fewest(run: ParticleFilter) -> float:
+    """The effective particles in a finished run's thinnest row, which are none in an impossible one."""
+    return float(np.nan_to_num(run.ess).min())
+
+
 def needs_aim(run: ParticleFilter) -> bool:
     """Whether a finished run's starts were spread too thinly, in a way that no renewal has made up for."""
-    is_lost = not np.isfinite(run.terms[-1]) or collapsed(run).any()
-    return bool(is_lost or (not run.is_renewed and doubt(run, _MOST_ERROR / 3)))
+    return fewest(run) < _FEWEST_EFFECTIVE or bool(not run.is_renewed and doubt(run, _MOST_ERROR / 3))
 
 
 def doubt(run: ParticleFilter, most_error: float = _MOST_ERROR) -> str | None:

@@ -14,8 +14,10 @@ import numpy as np
 from scipy import linalg, special
 
 from ergode.engine import graph
+from ergode.filtering.ends import closed, log_slope, opened
 from ergode.fitting.bridges import Bridges
 from ergode.fitting.transitions import Moves, Part, Route, Setting
+from ergode.laws.threads import one_blas_thread
 
 # In typical moves: what counts as near, the longest move that the eigenvectors resolve, and the margin.
 _NEAR, _LONGEST, _MARGIN = 4.0, 5.5, 5.0
@@ -40,22 +42,13 @@ class _Line(NamedTuple):
     def is_endless(self) -> bool:
         return self.low == -math.inf and self.high == math.inf
 
-    def opened(self, values: np.ndarray) -> np.ndarray:
-        """The logit, the logarithm of the distance from the one end, or the variable itself."""
-        if self.is_endless:
-            return values
-        above = np.log(values - self.low) if self.low > -math.inf else np.zeros(values.shape)
-        return above - (np.log(self.high - values) if self.high < math.inf else 0.0)
+    @property
+    def ends(self) -> tuple[float, float]:
+        return self.low, self.high
 
     def closed(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The variable, and its slope."""
-        if self.is_endless:
-            return points, np.ones(points.shape)
-        if self.high - self.low < math.inf:
-            above = (self.high - self.low) * special.expit(points)
-            return self.low + above, above * special.expit(-points)
-        slope = np.exp(points if self.high == math.inf else -points)
-        return self.low + slope if self.high == math.inf else self.high - slope, slope
+        """The variable at `opened` points, and its slope."""
+        return closed(points, *self.ends), np.exp(log_slope(points, *self.ends))
 
     def coefficients(self, values: np.ndarray, setting: Setting) -> list[np.ndarray]:
         """The drift and the variance."""
@@ -64,11 +57,11 @@ class _Line(NamedTuple):
 
     def even_coordinate(self, data: np.ndarray, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
         """Points of `opened` from end to end, or to far beyond the data, and the integral of 1/noise."""
-        top = self.opened(np.array([data.min(), data.max()]))
+        top = opened(np.array([data.min(), data.max()]), *self.ends)
         centre = 0.0 if self.high - self.low < math.inf else top[int(self.high == math.inf)]
         below, above = (
             _DEPTH if end == 0 else _DEPTH_BESIDE_A_NUMBER if abs(end) < math.inf else 5.0
-            for end in (self.low, self.high)
+            for end in self.ends
         )
         points = centre + np.arange(-below, above, _PROBE_STEP)
         if self.is_endless:
@@ -110,9 +103,9 @@ class _Grid:
         self, line: _Line, moves: Moves, even: tuple[np.ndarray, np.ndarray], reach: np.ndarray, cells: int
     ) -> None:
         self._line, self._lengths = line, moves.length
-        self._data = line.opened(np.array([moves.start[0], moves.end[0]]))
+        self._data = opened(np.array([moves.start[0], moves.end[0]]), *line.ends)
         self._places: np.ndarray = (np.interp(self._data, *even) - reach[0]) / (reach[1] - reach[0])
-        self._log_slopes = np.log(line.closed(self._data[1])[1])
+        self._log_slopes = log_slope(self._data[1], *line.ends)
         self._touches = (
             reach[0] == 0 and line.low > -math.inf,
             reach[1] == even[1][-1] and line.high < math.inf,
@@ -124,6 +117,7 @@ class _Grid:
         rates = np.interp(self._points[self._edges], even[0], np.gradient(even[1], even[0]))
         self._log_nearness = np.log(rates * 2 * cells / (reach[1] - reach[0]))
 
+    @one_blas_thread()
     def log_densities(self, setting: Setting) -> np.ndarray:
         values, slopes = self._line.closed(self._points)
         drift, variance = self._line.coefficients(values, setting)
@@ -143,7 +137,7 @@ class _Grid:
         self, scale: np.ndarray, speed: np.ndarray, setting: Setting
     ) -> tuple[np.ndarray, np.ndarray]:
         """The log of a function that is 0 at the ends that absorb, and the rate of killing that it leaves."""
-        inward = self._line.coefficients(np.array(self._line[1:]), setting)[0] * [1, -1]
+        inward = self._line.coefficients(np.array(self._line.ends), setting)[0] * [1, -1]
         absorbs = self._touches[0] and inward[0] <= 0, self._touches[1] and inward[1] <= 0
         harmonic = np.zeros(len(scale))
         if any(absorbs):
@@ -206,7 +200,7 @@ class _Survey:
     def __init__(self, line: _Line, moves: Moves, setting: Setting) -> None:
         self._line, self._moves, data = line, moves, np.array([moves.start[0], moves.end[0]])
         self._even = line.even_coordinate(data, setting)
-        places, self.whole = np.interp(line.opened(data), *self._even), self._even[1][-1]
+        places, self.whole = np.interp(opened(data, *line.ends), *self._even), self._even[1][-1]
         self._distances, self._changes = (places, self.whole - places), abs(places[1] - places[0])
         self._pace, self._spread = np.sqrt(np.mean(self._changes**2 / moves.length)), places.std()
 
@@ -218,7 +212,7 @@ class _Survey:
         """Moves of about one length near one end, or anywhere, and the number of that end."""
         classes = np.rint(np.log(self._moves.length / np.median(self._moves.length)) / math.log(4))
         ends = (
-            [int(self._line.low == -math.inf)] if everywhere else np.flatnonzero(np.isfinite(self._line[1:]))
+            [int(self._line.low == -math.inf)] if everywhere else np.flatnonzero(np.isfinite(self._line.ends))
         )
         for members in (classes == each for each in np.unique(classes)):
             size = self._size(members)
