@@ -159,7 +159,7 @@ def _labels(coordinates: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, A
     indexes = {}
     for name, each in coordinates.items():
         if isinstance(each, tuple):
-            parts[name] = xr.Variable(*each, fastpath=True)
+            parts[name] = xr.Variable(each[0], each[1], fastpath=True)
         else:
             is_index = isinstance(each, pd.Index)
             index = each.rename(name) if is_index else pd.Index(each, name=name, copy=False)

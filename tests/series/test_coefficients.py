@@ -187,3 +187,8 @@ def test_a_wall_is_not_taken_for_drift(wall):
 def test_walls_within_reach_of_every_step_are_refused():
     with pytest.raises(ValueError, match="out of reach of its walls"):
         statistics.coefficients(abs(np.random.default_rng(3).normal(0, 0.3, 20_000).cumsum() % 2 - 1))
+
+
+def test_noise_that_dies_away_is_no_wall():
+    prices = np.exp(np.random.default_rng(4).normal(0, 0.1, (200, 2000)).cumsum(axis=1))
+    assert statistics.coefficients(prices, bins=1, threshold=np.inf)["count"] == 200 * 1999

@@ -24,7 +24,8 @@ def beside_a_wall(steps: Steps) -> np.ndarray:
 def _layer(steps: Steps, near: np.ndarray, distances: np.ndarray, span: float) -> np.ndarray:
     """Those of `near` that feel the extreme, if points crowd up to it and do not thin out as a tail does."""
     roots, reach = np.sqrt(steps.duration[near]), np.inf
-    stays = abs(steps.change[near]) < span / 2  # The others may have gone round a circle.
+    sizes = abs(steps.change[near])
+    stays = sizes < span / 2  # The others may have gone round a circle.
     for _ in range(2):  # The noise may differ at the wall, so it is measured again within its own reach.
         if len(own := np.flatnonzero(stays & (distances < reach))) < _NEAREST:
             return near[:0]
@@ -36,6 +37,10 @@ def _layer(steps: Steps, near: np.ndarray, distances: np.ndarray, span: float) -
     touching, within = np.count_nonzero(distances < reach / 4), np.count_nonzero(distances < reach)
     # Long steps take in more of a tail. Before a wall that absorbs, a sixteenth of the points are so near.
     if touching < max(_FEWEST_AT_A_WALL + 100 * reach / span, within / 24):
+        return near[:0]
+    # Points also crowd where the noise dies away, as a price's does at 0, but nothing turns them back there.
+    inner, outer = (sizes[stays & (distances < each)] for each in (reach / 4, reach))
+    if touching > within / 8 and inner.sum() * len(outer) < 0.75 * outer.sum() * len(inner):
         return near[:0]
     # Over two steps. The more points there are, the smaller is the bias that would show.
     return near[distances < noise * roots * np.sqrt(1.6 * np.log(within))]
