@@ -109,7 +109,9 @@ def test_another_script_is_read_once_its_code_page_is_named(read, encoding, word
     complaint.match("data.csv.*code page with encoding=")
 
 
-@pytest.mark.parametrize("word", ["Ääne", "þýðing", "“ação”", "€€€€", "Århus", "España", "°C", "«\xa0été…\xa0»"])
+@pytest.mark.parametrize(
+    "word", ["Ääne", "þýðing", "“ação”", "€€€€", "Århus", "España", "°C", "«\xa0été…\xa0»"]
+)
 def test_western_text_is_read_and_announced(read, word):
     with pytest.warns(UnicodeWarning, match="Western European.*encoding="):
         assert read(f"n,s\n1,{word}\n".encode("cp1252"))["s"] == [word.replace("\xa0", " ")]

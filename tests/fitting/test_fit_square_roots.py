@@ -190,6 +190,14 @@ def test_heston_fits_its_own_paths_whose_variance_is_0():
     assert found.attrs["unused"] == 0
 
 
+def test_a_variance_that_is_nearly_always_0_says_nothing_of_the_price():
+    model = eg.models.heston(kappa=0.5, sigma=1.5)
+    data = model.simulate(np.arange(300) / 52, rng=2, dt=1e-3)
+    with pytest.warns(eg.AccuracyWarning, match="do not determine 'mu', 'rho'"):
+        found = model.fit(data, ["mu", "sigma", "rho"], rng=1).params.loc["sigma"]
+    assert abs(found.estimate - 1.5) < 4 * found.stderr
+
+
 def test_frequencies_that_round_to_both_ends():
     params, noise = {"a": 0.05, "s": 1.0}, {"x": "s*sqrt(x*(1 - x))"}
     model = eg.Process({"x": 0.5}, params, {"x": "a*(1 - 2*x)"}, noise, domain={"x": eg.Reflecting(0, 1)})
@@ -197,3 +205,12 @@ def test_frequencies_that_round_to_both_ends():
     assert (x.min(), x.max()) == (0, 1)
     found = model.fit(x, rng=1).params
     assert (abs(found.estimate - [0.05, 1.0]) < 4 * found.stderr).all()
+
+
+def test_bridges_that_cannot_follow_a_switching_drift_say_so():
+    drift = {"x": "-k if x + y > 0 else k", "y": "-y"}
+    model = eg.Process({"x": 0.0, "y": 0.0}, {"k": 5.0}, drift, {"x": 0.3, "y": 0.3})
+    data = model.simulate(np.arange(15) / 2, rng=1, dt=1e-4)
+    with pytest.warns(eg.AccuracyWarning) as doubts:
+        model.fit(data, rng=1)
+    assert any("too uneven" in str(each.message) for each in doubts)
