@@ -79,8 +79,8 @@ def test_numba_draws_the_same_stream():
         state = start_of(path)
         assert native.next_uniform(state)[0] == uniform
         for _ in range(3):
-            bits, state = native.next_bits(tuple(map(np.uint64, state)))
-        assert bits == third_word
+            third, state = native.next_uniform(tuple(map(np.uint64, state)))
+        assert int(third * 2**52) == int(third_word) >> 12
 
 
 def test_a_stream_waits_while_its_lane_sits_out():

@@ -118,11 +118,15 @@ def test_western_text_is_read_and_announced(read, word):
 
 
 @pytest.mark.parametrize(
-    "values", [[1.5, None, 2.5], [None, 1.5, None, None, 2.5, None], ["a", None, "b", "a"]]
+    "values", [[1.5, None, 2.5], [None, 1.5, None, None, 2.5, None], ["a\nb", None, "b", "a"]]
 )
 def test_the_gaps_that_pandas_writes_in_one_column_keep_their_rows(tmp_path, values):
     (table := pd.DataFrame({"y": values})).to_csv(tmp_path / "data.csv", index=False)
     pd.testing.assert_frame_equal(eg.read_table(tmp_path / "data.csv"), table, check_dtype=False)
+
+
+def test_a_note_below_one_column_is_left_out(read):
+    assert read("y\n1\n2\n\nSource: the gauge\n") == {"y": [1, 2]}
 
 
 @pytest.mark.parametrize("form", FORMS)

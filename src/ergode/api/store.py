@@ -170,7 +170,8 @@ class Store:
                 error.filename = str(self._partial)
                 raise
             self._partial.rename(self._path)
-        return xr.open_zarr(self._path, consolidated=False)
+        stored = xr.open_zarr(self._path, consolidated=False)
+        return stored[[*source.dtypes, *["stop_time"] * source.stops]]  # A folder lists them in any order.
 
     @property
     def _version(self) -> str:

@@ -126,11 +126,6 @@ def open_stream(key: np.ndarray, index: int) -> State:
 
 
 @native
-def next_bits(state: State) -> tuple[np.uint64, State]:
-    return generator.advance(state)
-
-
-@native
 def next_uniform(state: State) -> tuple[float, State]:
     """A uniform number strictly between 0 and 1."""
     bits, state = generator.advance(state)

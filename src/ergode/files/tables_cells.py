@@ -106,14 +106,13 @@ def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
         )
         width = max(widths, key=lambda width: (widths[width], width), default=1)
         pieces = on_threads(lambda part: _cells(text[part], separator, width), _pieces(text))
+        records = csv.reader(io.StringIO(text, newline="")) if width == 1 and '""' in text else ()
+        gaps = [number for number, record in enumerate(records, 1) if record == [""]]
     except (csv.Error, pa.ArrowInvalid) as error:
         raise ValueError(f"It cannot be split into cells: {error}. Look for a quote left open.") from None
     table = pa.concat_tables(pieces, promote_options="default")  # A piece may have a row with more cells.
     grid = _grid([each.fill_null("") if each.null_count else each for each in table.columns], separator)
-    if len(grid.columns) > 1 or '""' not in text:
-        return grid
-    numbered = enumerate(_LINE.finditer(text), 1)
-    return replace(grid, gaps=[number for number, line in numbered if line[0].strip() == '""'])
+    return replace(grid, gaps=gaps) if len(grid.columns) == 1 else grid
 
 
 def _records(lines: Iterable[str], separator: str) -> Any:

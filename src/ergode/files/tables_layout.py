@@ -216,7 +216,8 @@ def _start_of_notes(body: Grid) -> int:
     for place in reversed(range(max(count - HEAD_ROWS, 1), count)):
         (row,) = body.cells(place, place + 1)
         first = next(filter(None, row))
-        is_lone_word = _filled(row) == 1 < len(row) and is_word(row[0])
+        stands_out = len(row) > 1 or (": " in first and _NOTE.match(first))
+        is_lone_word = stands_out and _filled(row) == 1 and is_word(row[0])
         if first.startswith("```") or (first.startswith("# ") and not has_hashes):
             count, openings = place, []
         elif not is_lone_word or _recurs(body.part(0, place), [first], -1):
