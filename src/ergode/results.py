@@ -3,6 +3,7 @@
 import functools
 import html
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -112,6 +113,11 @@ class Estimate:
         rows = [("Estimate", str(self)), ("Work", self.account), *(("Note", note) for note in self.notes)]
         cells = "".join(f"<tr><th>{name}</th><td>{html.escape(text)}</td></tr>" for name, text in rows)
         return f"<table>{cells}</table>"
+
+
+def is_xarray(value: Any, kind: str = "DataArray") -> bool:
+    """Asks without importing xarray, which is slow."""
+    return isinstance(value, getattr(sys.modules.get("xarray"), kind, ()))
 
 
 def dataset(

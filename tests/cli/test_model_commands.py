@@ -35,12 +35,14 @@ def test_help_imports_nothing_heavy():
     ("line", "unwanted"),
     [
         ("integrate x --over x=0:1 --json", {"pandas", "xarray"}),
+        ("rank links.csv --json", {"xarray"}),
         ("text story.txt --json", {"pandas", "pyarrow", "psutil"}),
         ("simulate m.toml --to 1 --paths 5 --store paths.zarr --out paths.nc", {"dask"}),
     ],
 )
 def test_a_command_imports_only_what_it_needs(tmp_path, line, unwanted):
     (tmp_path / "story.txt").write_text("to be or not to be")
+    (tmp_path / "links.csv").write_text("source,target\na,b\n")
     (tmp_path / "m.toml").write_text("state = { x = 0.0 }\nnoise = { x = 1 }")
     command = [sys.executable, "-X", "importtime", "-m", "ergode", *line.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from scipy import sparse
 
 from ergode.api.chain_states import SUM_TOLERANCE, as_index, distinct_labels, label_at, positions_of
 from ergode.chains.matrices import Matrix, off_diagonal, plus_diagonal, row_sums, scaled
 from ergode.chains.screening import copy_if_stochastic
 from ergode.errors import ModelError, choices, warn
+from ergode.results import is_xarray
 
 _REMEDIES = (
     "normalize=True rescales rows of counts, percentages or rounded figures, and absorbing=[...] supplies "
@@ -115,7 +115,7 @@ def _read(given: Any, states: Any, name: str) -> tuple[Matrix, pd.Index, np.ndar
     labels = None if states is None else distinct_labels(states, "states")
     if isinstance(given, Mapping):
         given = _nested_table(given, name)
-    if isinstance(given, xr.DataArray) and given.ndim == 2:
+    if is_xarray(given) and given.ndim == 2:
         given = given.to_pandas()
     if isinstance(given, pd.DataFrame):
         return _read_table(given, labels, name)

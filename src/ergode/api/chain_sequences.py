@@ -6,24 +6,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from ergode.api.chain_states import as_index, distinct_labels, label_at, positions_of
 from ergode.chains.counting import MOST_DENSE_STATES, in_pieces, number_pairs
 from ergode.errors import choices
+from ergode.results import is_xarray
 
 _FEWEST_WORDS, _FEWEST_LETTERS = 3, 8
 _SUBJECT_NAMES = ("subject", "path")
-_SEQUENCE = (
-    list,
-    tuple,
-    range,
-    np.ndarray,
-    pd.Series,
-    pd.Index,
-    pd.api.extensions.ExtensionArray,
-    xr.DataArray,
-)
+_SEQUENCE = (list, tuple, range, np.ndarray, pd.Series, pd.Index, pd.api.extensions.ExtensionArray)
 
 
 @dataclass(frozen=True)
@@ -55,7 +46,7 @@ def read_sequences(given: Any, states: Any, subject: Any, time: Any, state: Any)
     elif subject is not None or time is not None or state is not None:
         raise ValueError("subject=, time= and state= name the columns of a DataFrame, but this is none.")
     else:
-        if isinstance(given, xr.Dataset) and "state" in given.data_vars:
+        if is_xarray(given, "Dataset") and "state" in given.data_vars:
             given = _simulated(given)
         values, starts = _concatenated(given)
         breaks = starts
@@ -67,7 +58,11 @@ def read_sequences(given: Any, states: Any, subject: Any, time: Any, state: Any)
     return Sequences(codes, labels, starts + np.searchsorted(breaks, starts), has_unseen)
 
 
-def _simulated(paths: xr.Dataset) -> np.ndarray:
+def _is_sequence(given: Any) -> bool:
+    return isinstance(given, _SEQUENCE) or is_xarray(given)
+
+
+def _simulated(paths: Any) -> np.ndarray:
     if np.diff(paths["time"].values, 2).round(9).any():
         raise ValueError("These paths were saved at uneven times, so their steps do not share one matrix.")
     rows = np.atleast_2d(paths["state"].transpose(..., "time").values)
@@ -84,11 +79,11 @@ def _concatenated(given: Any) -> tuple[Any, np.ndarray]:
         given = list(given.values())
     elif isinstance(given, Iterator):
         given = list(given)
-    elif isinstance(given, xr.DataArray):
+    elif is_xarray(given):
         given = given.transpose(..., "time", missing_dims="ignore").values
     elif isinstance(given, np.ma.MaskedArray):
         given = np.array(given.tolist(), object)
-    if not isinstance(given, _SEQUENCE) or getattr(given, "ndim", 1) not in (1, 2):
+    if not _is_sequence(given) or getattr(given, "ndim", 1) not in (1, 2):
         raise ValueError("sequences must be one sequence of states, a list of sequences or a DataFrame.")
     if isinstance(given, np.ndarray) and given.ndim == 2:
         rows = given.T if given.shape[1] == 1 else given
@@ -121,14 +116,10 @@ def _spelled_out(given: list | tuple) -> list | None:
 
 def _joined(given: Any) -> tuple[Any, np.ndarray]:
     first = next(iter(given), None)
-    if isinstance(first, _SEQUENCE) and not (
-        isinstance(first, tuple) and not isinstance(given, list | tuple)
-    ):
-        if not all(isinstance(each, _SEQUENCE) for each in given):
+    if _is_sequence(first) and not (isinstance(first, tuple) and not isinstance(given, list | tuple)):
+        if not all(_is_sequence(each) for each in given):
             raise ValueError("sequences mixes sequences with single states. Put each state in a sequence.")
-        parts: list[Any] = [
-            each.values if isinstance(each, xr.DataArray) else each for each in given if len(each)
-        ]
+        parts: list[Any] = [each.values if is_xarray(each) else each for each in given if len(each)]
         starts = np.cumsum([0, *map(len, parts)])[:-1]
         if all(isinstance(each, np.ndarray) and each.dtype == parts[0].dtype for each in parts) and parts:
             return np.concatenate(parts), starts

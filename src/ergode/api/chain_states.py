@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from ergode.errors import ModelError, choices
+from ergode.results import is_xarray
 
 # Wide enough for float32 and for figures printed to seven places, and too narrow to hide a misprint.
 SUM_TOLERANCE = 1e-6
@@ -19,9 +19,7 @@ def as_index(labels: Any) -> pd.Index:
         return labels.rename(None)
     if isinstance(labels, range):
         return pd.RangeIndex(labels)
-    return pd.Index(
-        np.asarray(labels) if isinstance(labels, xr.DataArray) else list(labels), tupleize_cols=False
-    )
+    return pd.Index(np.asarray(labels) if is_xarray(labels) else list(labels), tupleize_cols=False)
 
 
 def distinct_labels(labels: Any, name: str) -> pd.Index:
@@ -51,7 +49,7 @@ def is_label(states: pd.Index, value: Any) -> bool:
 
 def positions_of(states: pd.Index, labels: Any, name: str) -> np.ndarray:
     """The positions of one state or of a list of them."""
-    if isinstance(labels, np.ndarray | xr.DataArray) and labels.ndim == 0:
+    if (isinstance(labels, np.ndarray) or is_xarray(labels)) and labels.ndim == 0:
         labels = labels.item()
     if is_label(states, labels) and isinstance(place := states.get_loc(labels), int | np.integer):
         return np.array([place])
@@ -75,7 +73,7 @@ def mask_of(states: pd.Index, labels: Any, name: str) -> np.ndarray:
 
 def values_by_state(states: pd.Index, given: Any, name: str) -> np.ndarray:
     """From a sequence in the order of the states, or by label, with 0 for the states left out."""
-    if isinstance(given, xr.DataArray):
+    if is_xarray(given):
         given = given.squeeze([dim for dim in given.dims if dim != "state" and given.sizes[dim] == 1])
         given = given.to_series() if given.ndim == 1 and given.dims[0] in given.coords else given.values
     places: Any = slice(None)
