@@ -59,6 +59,7 @@ CASES = {
     "events": (eg.models.birth_death(), 1, {"keep": "events"}),
     "network": (RING, [0.1], {}),
     "table of changes": (LOOP, [0.5], {}),
+    "decimal steps": (eg.Process({"x": 0.0}, jumps=[eg.Jump("5*(x < 0.8)", {"x": 0.1})]), TIMES, {}),
     "thinning": (eg.models.inhomogeneous_poisson("1 + t"), TIMES, {}),
     "tau-leap": (SIR, TIMES, {"method": "tau-leap"}),
     "iteration": (AUTOREGRESSION, range(11), {}),

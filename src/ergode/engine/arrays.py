@@ -83,7 +83,7 @@ def _times_log(logarithm: Callable[[Expression], Expression]) -> Callable[..., E
     return lambda x, y: where((x == 0) & ~functions.isnan(y), 0.0, x * logarithm(y))
 
 
-_OPERATIONS = {*operations.NUMPY, *operations.SPECIAL} - operations.BITWISE
+_OPERATIONS = {*operations.NUMPY, *operations.SPECIAL} - {*operations.BITWISE, "snap"}
 
 # By the name of the ufunc, in NumPy or in scipy.special.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
