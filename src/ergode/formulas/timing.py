@@ -97,16 +97,15 @@ def break_times(system: System, start: float, end: float, also: Sequence[Express
     return np.unique(np.concatenate(found))
 
 
-def resolving_step(system: System, breaks: np.ndarray, end: float) -> float:
-    """A step short enough not to miss any feature in time of the drift, the noise or the rates."""
-    equations = system.equations
-    timed = set(clock_only(equations.dynamics, equations.variables))
-    users = [each for each in graph.walk(equations.dynamics) if each not in timed]
-    signals = {part for each in users for part in each.arguments if part in timed} | (
-        timed & {*equations.dynamics}
-    )
+def resolving_step(system: System, breaks: np.ndarray, end: float, also: Sequence[Expression] = ()) -> float:
+    """A step short enough not to miss any feature in time of the drift, the noise, the rates or `also`."""
+    equations, roots = system.equations, [*system.equations.dynamics, *also]
+    timed = set(clock_only(roots, equations.variables))
+    users = [each for each in graph.walk(roots) if each not in timed]
+    signals = {part for each in users for part in each.arguments if part in timed} | (timed & {*roots})
     # An opaque function of both time and state can be scanned only at a few states.
-    signals |= {each for each in users if each.operation == "output" and "t" in graph.symbols_in(each)}
+    outputs = (each for each in graph.walk(equations.dynamics) if each.operation == "output")
+    signals |= {each for each in outputs if each not in timed and "t" in graph.symbols_in(each)}
     signals = {each for each in signals if each.operation not in ("symbol", "call")}
     if not signals or end <= 0:
         return np.inf

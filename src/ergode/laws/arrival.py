@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
-from ergode.formulas import timing
 from ergode.laws.balance import SlowMixingError
 from ergode.laws.generator import Generator
 from ergode.laws.marching import March
@@ -120,20 +119,23 @@ def _signed_occupation(operator: Operator) -> Callable:
     return checked
 
 
-def marched_arrival(march: March, scheme: Scheme, unit: float, certain: float, last: float) -> Arrival:
+def marched_arrival(
+    march: March, scheme: Scheme, soonest: float, unit: float, certain: float, last: float
+) -> Arrival:
     """For a generator that changes: follow the law over doubling spans, past `certain`, at most to `last`.
 
-    Once nothing can change it again, the rest is solved for at once, by this `scheme`.
+    Arrivals may begin within a time `soonest`, and take some `unit`s. Once nothing can change the generator
+    again, the rest is solved for at once, by this `scheme`.
     """
     model = march.held.space.model
     exits = slice(model.faults.stop, model.sinks)
-    integral, end, arrived, quiet = np.zeros(model.sinks), min(unit / 8, last), 0.0, 0
+    integral, end, arrived, quiet = np.zeros(model.sinks), min(4 * unit, last), 0.0, 0
     while True:
         breaks = model.breaks(march.now, end)
-        step = np.inf if model.is_steady else timing.resolving_step(model.system, breaks, end)
-        cuts = np.union1d(
-            np.linspace(march.now, end, 3 + int((end - march.now) / step / _STEPS_TO_RULE)), breaks
-        )
+        step = model.resolving_step(breaks, end)
+        even = np.linspace(march.now, end, 3 + int((end - march.now) / step / _STEPS_TO_RULE))
+        early = end / 2 ** np.arange(0 if march.now else 4 + np.log2(end / soonest))
+        cuts = np.unique(np.concatenate([even, early, breaks]))
         nodes = (cuts[:-1, None] + np.diff(cuts)[:, None] * (_GAUSS_NODES + 1) / 2).ravel()
         weights = (np.diff(cuts)[:, None] * _GAUSS_WEIGHTS / 2).ravel()
         times, places = np.unique(np.append(nodes, end), return_inverse=True)

@@ -98,7 +98,7 @@ class Domain:
             places = wells[:, 0] if self.closes_in else np.empty(0)
             widths = self.landmarks.well_widths(places)
             if len(places):
-                span.require(places[widths > 0], widths[widths > 0], margin=6.0)
+                span.require_wells(places[widths > 0], widths[widths > 0])
             span.guess(np.inf if times is None else times[-1] - since)
             if len(places) and not self.model.exits:
                 span.pinch(places[widths == 0])

@@ -67,7 +67,13 @@ def _in_frame(model: Model, name: str, bounds: dict, levels: list[Expression]) -
     def moved(move: Move) -> Move:
         results = {each: seen(value) for each, value in move.results.items()}
         if name in results:
-            results[name] = first + (results[name] - origin) / stretch
+            result = move.results[name]
+            # A change that is added does not feel where the frame is, and mostly stays free of the time.
+            if result.operation == "add" and symbol(name) in {*result.arguments}:
+                change = result.arguments[result.arguments[0] is symbol(name)]
+                results[name] = symbol(name) + seen(change) / stretch
+            else:
+                results[name] = first + (results[name] - origin) / stretch
         return replace(move, results=results, rate=seen(move.rate))
 
     # Comparisons that are held still use a stand-in, so that the substitution passes them by.

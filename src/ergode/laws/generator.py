@@ -1,6 +1,6 @@
 """All the rates among a space's states and into its sinks, at any time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -104,10 +104,11 @@ class Generator:
             for jump in fixed
             if jump not in self._repeats
         }
-        self.keeps_its_links = len(fixed) == len(model.jumps) and not model.varies(
-            *model.exits, model.crossing
-        )
+        self.keeps_its_exits = not model.varies(*model.exits, model.crossing)
+        self.moving = [each for each in model.jumps if each not in fixed]
         self._time, self._operator = times[0], self.assembled(times[0])
+        # From when and until when a quicker way to the operator holds, and that way.
+        self.interpolated: tuple[float, float, Callable[[float], Operator]] | None = None
 
     def _kernel(self, jump: Move, time: float, landed: list[Landings] | None = None) -> Links:
         batches = landed or _landings(self.space, jump, time, self._scheme.resolution)
@@ -132,6 +133,8 @@ class Generator:
         return len(self._operator.rates)
 
     def at(self, time: float) -> Operator:
+        if self.interpolated and self.interpolated[0] <= time < self.interpolated[1]:
+            return self.interpolated[2](time)
         if time != self._time and not self.space.model.is_steady:
             self._time, self._operator = time, self.assembled(time)
         return self._operator

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -180,13 +180,14 @@ class Landmarks:
             found = np.abs(rises[..., 1:]) / variance, np.abs(np.diff(rises)) / variance
         return [np.where(each < np.inf, each, 0.0) for each in found]
 
-    def timescale(self) -> float:
-        """Some time in which something happens."""
+    def timescale(self, among: Callable[[np.ndarray], float] = np.min) -> float:
+        """Some time in which something happens, such as reaching the nearest of an exit's thresholds."""
         rates = [1 / self.relaxation, *self.evaluate([total(jump.rate for jump in self.model.jumps)], {})]
         for number, name in enumerate(self.model.spatial):
-            distance = np.abs(self.thresholds(name, self.model.exits) - self.centre[name])
-            drift, variance = self.motion(number)
-            rates += [(abs(drift) + variance / each) / each for each in distance[distance > 0]]
+            distances = np.abs(self.thresholds(name, self.model.exits) - self.centre[name])
+            if distances.any():
+                (drift, variance), distance = self.motion(number), among(distances[distances > 0])
+                rates.append((abs(drift) + variance / distance) / distance)
         return 1 / (max(each for each in rates if np.isfinite(each)) or 1.0)
 
     def switches(self, name: str, condition: Expression, beside: Any = ()) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ergode.errors import SimulationError
-from ergode.formulas import timing
 from ergode.laws.exploration import Explorer, Limits
 from ergode.laws.exponential import Stretch, is_too_stiff, propagate
 from ergode.laws.generator import Generator
@@ -44,8 +43,7 @@ class March:
         """The laws at these times, none earlier than now, over the generator's states and then its sinks."""
         model = self._model
         breaks = model.breaks(self.now, times[-1])
-        if not model.is_steady:
-            self._longest = timing.resolving_step(model.system, breaks, times[-1])
+        self._longest = model.resolving_step(breaks, times[-1])
         for end in sorted({self.now, *breaks[breaks > self.now], times[-1]}):
             is_break = end in breaks and (end > self.now or not self._began)
             if end > self.now:

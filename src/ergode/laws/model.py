@@ -86,7 +86,7 @@ class Model:
     def __init__(self, system: System, wanted: Collection[str], exits: Sequence[Expression] = ()) -> None:
         self._decimals = Decimals(system.equations, system.discrete, exits)
         self.system, self.equations, self.exits = system, system.equations, self._decimals.comparable(exits)
-        equations, noise = system.equations, system.equations.noise
+        equations, noise, self._given_exits = system.equations, system.equations.noise, exits
         self.kept = _influencing(equations, {*wanted, *graph.symbols_in(*exits)})
         continuous = [name for name in equations.names if name in self.kept and name not in system.discrete]
         self.lattices = {
@@ -379,6 +379,13 @@ class Model:
         return (
             np.empty(0) if self.is_autonomous else timing.break_times(self.system, start, end, self.formulas)
         )
+
+    def resolving_step(self, breaks: np.ndarray, end: float) -> float:
+        """One that misses no feature in time, also of a jump's size or a threshold."""
+        if self.is_steady or self.is_stepwise:
+            return np.inf
+        sizes = [term.expression for _, term in self.equations.updates]
+        return timing.resolving_step(self.system, breaks, end, [*sizes, *self._given_exits])
 
     def due(self, time: float) -> list[Move]:
         """The events that fire at a break, in order."""

@@ -29,7 +29,7 @@ from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held, starting
 
 _NEGLIGIBLE, _SMALL = 1e-14, 1e-8
-_FIRST_SITES = 1000
+_FIRST_SITES, _INSTANT = 1000, 1e-9
 _LEAST, _RARE = 1e-300, 1e3
 _FAR_IF_RIPPLED = 20  # Further out, cells would be too coarse for the ripples, and make false wells.
 
@@ -114,6 +114,8 @@ class Problem:
         domain.survey(None)
         if domain.free and not (domain.closes_in and domain.spans[0].is_enclosed):
             self._find_ends()
+        if self._is_marched and domain.closes_in and self._model.has_leaps:
+            domain.levels = (domain.levels[0] // 2, *domain.levels)  # Each step must factor a full matrix.
         order = 2 if self._signed or all(self._model.noisy) else 1
         figures, error = refine(domain, self._figures, _beyond, self._distance, order, self._is_delicate)
         return self._passage(figures, error)
@@ -201,7 +203,9 @@ class Problem:
         start = self._start(axes, scheme)
         if self._is_marched:
             march = self._march(start, replace(scheme, signed=bool(axes)))
-            return start, marched_arrival(march, scheme, *self._horizons())
+            return start, marched_arrival(
+                march, scheme, self._domain.landmarks.timescale(), *self._horizons()
+            )
         probes, is_rough = (
             self._cycle.probes if self._cycle else [0.0],
             level == PILOT_LEVEL or not self._verdict.converges,
@@ -239,8 +243,8 @@ class Problem:
             sites, before = explorer.grow(sites, seeds, len(sites) * (3 if explorer.is_line else 2)), arrival
 
     def _horizons(self) -> tuple[float, float, float]:
-        """A short time, the time before which a lull proves nothing, and the time at which to give up."""
-        system, unit = self._model.system, self._domain.landmarks.timescale()
+        """A typical time, the time before which a lull proves nothing, and the time at which to give up."""
+        system, unit = self._model.system, self._domain.landmarks.timescale(np.max)
         tables = system.parameters.tables.values()
         known = np.concatenate(
             [[unit], self._times, *system.event_times, *(each.times for each in tables)]
@@ -259,16 +263,21 @@ class Problem:
 
     def _curves(self, start: Held, scheme: Scheme) -> np.ndarray:
         """At each time, the chance of having arrived and the density at each exit."""
-        model, rows = self._model, []
+        model, rows, times = self._model, [], self._times
         start = start if start.space.axes else self._start([], scheme)
-        for generator, stretch in self._march(start, scheme).through(self._times):
+        # Where an exit leaps onto the law, the density is infinite at first. So give that of just before.
+        is_break = np.isin(times, model.breaks(0.0, times[-1])) & (times > 0) & bool(model.spatial)
+        before = np.where(is_break, times * (1 - _INSTANT), times)
+        every = np.union1d(times, before)
+        for generator, stretch in self._march(start, scheme).through(every):
             operator, size = generator.at(stretch.times[0]), generator.space.size
             rates = [operator.rates_into(sink) for sink in range(model.faults.stop, model.sinks)]
             arrived = stretch.basis[:, size:][:, self._exits].sum(axis=1)
             rows.append(
                 stretch.weights @ np.column_stack([arrived, stretch.basis[:, :size] @ np.transpose(rates)])
             )
-        return np.concatenate(rows)
+        table = np.concatenate(rows)
+        return np.hstack([table[every.searchsorted(times), :1], table[every.searchsorted(before), 1:]])
 
     def _unpacked(self, figures: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         count = len(self._model.exits)

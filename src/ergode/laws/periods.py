@@ -90,10 +90,8 @@ class Cycle:
         return _PHASES[np.searchsorted(_PHASES[1:], 2 * highest) :]
 
     def _on(self, count: int, generator: Generator, start: Held) -> Arrival:
-        if (
-            not generator.keeps_its_links
-            or count * (generator.links + count * start.space.size) > _MOST_LINKS
-        ):
+        is_fixed = generator.keeps_its_exits and not generator.moving
+        if not is_fixed or count * (generator.links + count * start.space.size) > _MOST_LINKS:
             raise SlowMixingError
         operator = _with_phases(
             [generator.at(self.period * each / count) for each in range(count)], self.period

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ergode.engine import graph
 from ergode.engine.functions import any_of
 from ergode.laws import meshes
 from ergode.laws.axes import Axis, End
@@ -26,7 +27,9 @@ class Span:
         self.name, self.given, self._landmarks, self._number = model.spatial[number], given, landmarks, number
         self.centre = landmarks.centre[self.name]
         self.walls, self._kinds = self._find_walls()
-        self.goals = landmarks.thresholds(self.name, [*model.exits, model.crossing])
+        self._ending = any_of([*model.exits, model.crossing])
+        self._ends_alone = graph.symbols_in(self._ending) & {"t", *model.equations.variables} == {self.name}
+        self.goals = self._find_goals()
         self._open_walls_at_goals()
         self._is_rippled = len(model.spatial) == 1 and landmarks.has_ripples(number)
         self.anchors = np.union1d(
@@ -49,6 +52,23 @@ class Span:
         ]
         self._first_extent = 0.0
         self._blocks: tuple[tuple, list[np.ndarray]] = (), []
+
+    def _find_goals(self) -> np.ndarray:
+        """The thresholds of exits and resets. A mere kink, such as that of `abs(x) >= 1` at 0, is none."""
+        model = self._landmarks.model
+        goals = self._landmarks.thresholds(self.name, [*model.exits, model.crossing])
+        if len(goals) < 2 or not self._ends_alone:
+            return goals
+        middles = goals[:-1] + np.diff(goals) / 2
+        between = self._is_barred(
+            np.concatenate([[2 * goals[0] - middles[0]], middles, [2 * goals[-1] - middles[-1]]])
+        )
+        return goals[(between[:-1] != between[1:]) | (between[1:] != self._is_barred(goals))]
+
+    def _is_barred(self, places: np.ndarray) -> np.ndarray:
+        """Whether no path can stay there, whatever the time and the other variables."""
+        ends = self._ends_alone and self._landmarks.evaluate([self._ending], {self.name: places})[0]
+        return np.broadcast_to(ends, places.shape)
 
     def _find_walls(self) -> tuple[list[float], list[End]]:
         landmarks, system = self._landmarks, self._landmarks.model.system
@@ -151,7 +171,14 @@ class Span:
             return np.inf
         return self._extent / self._first_extent if self._first_extent else 1.0
 
-    def require(self, places: np.ndarray, lengths: np.ndarray, margin: float) -> None:
+    def require_wells(self, places: np.ndarray, widths: np.ndarray) -> None:
+        """Apart from what lies where no path can stay, beyond an exit or the threshold of a reset."""
+        needed, is_open = self.needed, ~self._is_barred(places)
+        self._require(places[is_open], widths[is_open], margin=6.0)
+        added = self.needed[len(needed) :]
+        self.needed = np.append(needed, added[~self._is_barred(added)])
+
+    def _require(self, places: np.ndarray, lengths: np.ndarray, margin: float) -> None:
         """Always resolve these places, and cover `margin` lengths on each side of them."""
         inside = (places >= self.walls[0]) & (places <= self.walls[1])
         places, lengths = places[inside], lengths[inside]
@@ -172,7 +199,7 @@ class Span:
             return
         goals = np.append(self.goals[self.goals < self.centre][-1:], self.goals[self.goals > self.centre][:1])
         distances = np.abs(goals - self.centre)
-        self.require(goals, distances / 6, margin=1.0)
+        self._require(goals, distances / 6, margin=1.0)
         self._fixed |= Sizes.of(self.centre, distances / 4)
         if self._landmarks.model.has_leaps and len(self._landmarks.model.spatial) == 1:
             # Of the jumps that land short of an exit, weak noise carries over only those in a thin layer.

@@ -53,12 +53,13 @@ def step_through(
         goals, first = np.append(times[(times > now) & (times < end)], end), rates.at(now + length / 2)
         products = _PRODUCTS_TO_JUMP * first.fastest * length
         is_brief = products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.pattern.cost
-        if first.pattern.is_narrow or is_brief:
+        is_narrow = first.pattern.is_narrow and (rates.at != generator.at or not generator.moving)
+        if is_narrow or is_brief:
             # Where the sites may prove too few, short legs waste little beyond that moment.
             legs = now + (end - now) * _LEGS if len(generator.rim) else np.empty(0)
             for leg in np.append(legs[(legs > now) & (legs < end)], end):
                 stops = np.append(goals[(goals > now) & (goals < leg)], leg)
-                for stretch in (_banded if first.pattern.is_narrow else _explicit)(
+                for stretch in (_banded if is_narrow else _explicit)(
                     rates, law, now, stops, tolerance, longest
                 ):
                     yield stretch
@@ -84,6 +85,7 @@ def _banded(
     def slopes(_: np.ndarray, wait: float) -> np.ndarray:
         """Nothing depends on the sinks, so Newton's method settles without their rows."""
         operator = rates.at(min(now + wait, last))
+        operator = operator if operator.pattern.band == band else first  # A rough Jacobian will do.
         return np.hstack(
             [
                 operator.pattern.bands(operator.rates, -operator.exits)[band:],

@@ -12,6 +12,7 @@ from numpy.polynomial import chebyshev
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression
+from ergode.formulas import timing
 from ergode.laws.generator import Generator
 from ergode.laws.operator import MANY_LINKS, Operator
 from ergode.laws.space import Space
@@ -40,16 +41,30 @@ def window(
     """
     shortest, longest = lengths
     length = min(longest, _MOST_PROBES * resolving)
-    while length >= shortest and generator.keeps_its_links and generator.links < _MOST_LINKS:
+    while length >= shortest and _is_gradual(generator) and generator.links < _MOST_LINKS:
         times = now + length * (_NODES + 1) / 2
         series = _TO_SERIES @ _formulas(generator, times, _MOST_SAMPLED)
         if np.abs(series[-2:]).max() < tolerance and _fits(generator, now, length, resolving, tolerance):
-            if found := _interpolated(generator, times, series, now, length):
-                return found, length, length / 2
-            break
+            operators = [generator.assembled(time, keeps_zeros=True) for time in times]
+            if generator.moving:
+                operators = _on_common_links(operators)
+            if not all(np.array_equal(operators[0].targets, each.targets) for each in operators):
+                break
+            found = _interpolated(
+                operators, None if generator.space.model.is_flowing else series, now, length
+            )
+            generator.interpolated = now, now + length, found.at
+            return found, length, length / 2
         length /= 2
     direct = Window(generator.at, lambda time, law: generator.at(time).rise(law))
     return direct, min(4 * shortest, longest), resolving
+
+
+def _is_gradual(generator: Generator) -> bool:
+    """Whether the links' effect on a law is smooth in time. Shares of cells keep a moving jump's moments."""
+    model = generator.space.model
+    is_shared = (jump.results.keys() <= {*model.spatial} and not jump.is_instant for jump in generator.moving)
+    return generator.keeps_its_exits and all(is_shared) and (not generator.moving or all(model.noisy))
 
 
 def _fits(generator: Generator, now: float, length: float, resolving: float, tolerance: float) -> bool:
@@ -61,7 +76,22 @@ def _fits(generator: Generator, now: float, length: float, resolving: float, tol
 
 
 def _formulas(generator: Generator, times: np.ndarray, states: int) -> np.ndarray:
-    return courses(generator.space, generator.space.model.coefficients, times, states)
+    model = generator.space.model
+    sizes = [each for jump in generator.moving for each in jump.results.values()]
+    signals = timing.clock_only(sizes, model.equations.variables)
+    return courses(generator.space, [*model.coefficients, *signals], times, states)
+
+
+def _on_common_links(operators: list[Operator]) -> list[Operator]:
+    first, width = operators[0], operators[0].size + operators[0].sinks
+    sources, targets = sum(abs(each.chain) for each in operators).nonzero()
+    keys, changed = sources.astype(int) * width + targets, []
+    for each in operators:
+        kept = each.rates != 0
+        places = keys.searchsorted(each.sources[kept].astype(int) * width + each.targets[kept])
+        rates = np.bincount(places.clip(0, len(keys) - 1), each.rates[kept], len(keys))
+        changed.append(Operator(first.size, first.sinks, (sources, targets, rates), first.fates))
+    return changed
 
 
 def courses(space: Space, formulas: list[Expression], times: np.ndarray, states: int) -> np.ndarray:
@@ -73,16 +103,11 @@ def courses(space: Space, formulas: list[Expression], times: np.ndarray, states:
     return table / np.maximum(np.abs(table).max(axis=0), 1e-300)
 
 
-def _interpolated(
-    generator: Generator, times: np.ndarray, series: np.ndarray, now: float, length: float
-) -> Window | None:
-    """None if the links prove to differ between the times."""
-    first, *others = (generator.assembled(time, keeps_zeros=True) for time in times)
-    if not all(np.array_equal(first.targets, each.targets) for each in others):
-        return None
-    table = _TO_SERIES @ np.array([np.append(each.rates, -each.exits) for each in (first, *others)])
-    shapes = np.eye(len(_DEGREES))
-    if not generator.space.model.is_flowing:  # Rates of jumps mostly share one or two courses in time.
+def _interpolated(operators: list[Operator], series: np.ndarray | None, now: float, length: float) -> Window:
+    """`series` are those of the formulas, if the rates are linear in them."""
+    table = _TO_SERIES @ np.array([np.append(each.rates, -each.exits) for each in operators])
+    first, shapes = operators[0], np.eye(len(_DEGREES))
+    if series is not None:  # Rates of jumps mostly share one or two courses in time.
         shapes, sizes, _ = np.linalg.svd(series, full_matrices=False)
         shapes = shapes[:, sizes > _ROUNDING * sizes[0]]
         if np.abs(shapes @ (shapes.T @ table) - table).max() > 100 * _ROUNDING * np.abs(table).max():

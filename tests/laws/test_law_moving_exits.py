@@ -1,0 +1,45 @@
+"""Passages whose thresholds, jumps or noise change with time."""
+
+import numpy as np
+import pytest
+from scipy import integrate
+
+import ergode as eg
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.mark.parametrize("start", [0.01, 0.99])
+def test_a_start_beside_a_kink_or_an_exit_is_followed_to_the_end(start):
+    odd = np.arange(1, 4001, 2) * np.pi / 2
+
+    def survival(time):  # Of Brownian motion on a clock that speeds up.
+        return np.sum(2 / odd * np.sin(odd * (start + 1)) * np.exp(-(odd**2) * (time + time**2 / 2) / 2))
+
+    exact = integrate.quad(survival, 0, 10, points=[1e-4, 1e-2, 1])[0]
+    passage = eg.Process({"x": start}, noise={"x": "sqrt(1 + t)"}).first_passage("abs(x) >= 1")
+    assert passage["mean"].item() == pytest.approx(exact, rel=1e-3)
+
+
+def test_an_exit_that_leaps_onto_the_law():
+    model, times = eg.Process({"x": 0.0}, drift={"x": 1}, noise={"x": 1}), [0.5, 1, 2]
+    leaping = model.first_passage("abs(x) >= (1.5 if t < 1 else 0.7)", times)
+    still = model.first_passage("abs(x) >= 1.5", times)
+    assert leaping["density"][:2].values == pytest.approx(still["density"][:2].values, rel=2e-3)
+    assert leaping["survival"][1] < still["survival"][1] - 0.1
+
+
+@pytest.mark.parametrize(
+    ("size", "until"),
+    [("Normal(0, 0.6)", "abs(x) >= 1.2*exp(-t/3)"), (0.6, "abs(x) >= 1.3 - t/2"), ("t/2", "abs(x) >= 1")],
+)
+def test_jumps_beside_moving_thresholds_against_paths(size, until, near):
+    model = eg.Process({"x": 0.2}, drift={"x": "-x"}, noise={"x": 0.7}, jumps=[eg.Jump(1, {"x": size})])
+    mean, times = model.first_passage(until)["mean"].item(), model.simulate(40, 50_000, rng=1, until=until)
+    assert near(times["stop_time"], mean) and not near(times["stop_time"], 1.03 * mean)
+
+
+def test_a_pulse_in_the_size_of_a_jump_is_not_stepped_over():
+    pulse = eg.Jump(20, {"x": "exp(-((t - 3.1)/0.02)^2)"})
+    law = eg.Process({"x": 0.0}, noise={"x": 0.5}, jumps=[pulse]).evolve(5)
+    assert law.ergode.mean().item() == pytest.approx(20 * 0.02 * np.pi**0.5, abs=2e-3)
