@@ -190,6 +190,14 @@ def test_heston_fits_its_own_paths_whose_variance_is_0():
     assert found.attrs["unused"] == 0
 
 
+def test_coarse_steps_beside_a_variance_of_0_do_not_pin_the_price():
+    model = eg.models.heston(kappa=0.01)
+    data = model.simulate(np.arange(300) / 52, rng=7)
+    assert (data["v"] == 0).sum() > 150
+    found = model.fit(data, rng=1).params.loc[["mu", "rho"]]
+    assert (abs(found.estimate - [0.05, -0.7]) < 4 * found.stderr).all()
+
+
 def test_a_variance_that_is_nearly_always_0_says_nothing_of_the_price():
     model = eg.models.heston(kappa=0.5, sigma=1.5)
     data = model.simulate(np.arange(300) / 52, rng=2, dt=1e-3)

@@ -20,6 +20,8 @@ _POWER_LAW = 0.02
 _DEPTH, _LEAST_LIMIT = 1e-12, 1e-280
 # A drift and a correlation can match fewer moves almost exactly, and then the likelihood has no peak.
 _FEWEST_AVOIDING = 20
+# In limits: how far from the edge the steps or the rounding that hid those values still distort a move.
+_BLURRED = 10
 
 
 class Edge(NamedTuple):
@@ -65,7 +67,7 @@ def _limit(start: np.ndarray, end: np.ndarray) -> float:
 class Unresolved(Route):
     """For moves that end under the limit: what turns their density in `record` into a probability.
 
-    `touches` marks the rows that end a move from or to there, and `avoids` those that end the others,
+    `touches` marks the rows that end a move from or to near there, and `avoids` those that end the others,
     unless these are a mere handful.
     """
 
@@ -81,7 +83,7 @@ class Unresolved(Route):
             replace(record, values=values),
             moves.among(np.flatnonzero(end < self._limit)),
         )
-        self.rows, is_under = self._moves.rows, np.minimum(start, end) < self._limit
+        self.rows, is_under = self._moves.rows, np.minimum(start, end) < _BLURRED * self._limit
         is_under |= (~is_under).sum() < min(_FEWEST_AVOIDING, is_under.sum())
         self.touches, self.avoids = (
             np.isin(np.arange(len(distances)), moves.rows[each]) for each in (is_under, ~is_under)
