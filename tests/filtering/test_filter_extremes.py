@@ -66,6 +66,48 @@ def test_aimed_starts_against_the_kalman_smoother(sd, step):
     assert float(found["log_likelihood"]) == pytest.approx(float(exact["log_likelihood"]), abs=1)
 
 
+def test_a_very_diffuse_start_of_a_noisy_variable_against_a_grid():
+    walk = eg.DiscreteProcess({"x": eg.Normal(0, 1e4)}, {"x": "Normal(x, 0.01)"})
+    model, grid = eg.StateSpace(walk, {"y": "Normal(arcsinh(x), 0.003)"}), np.linspace(2.7, 3.3, 601)
+    y = np.arcsinh(3 + 0.01 * np.sin(np.arange(20)))
+    found, masses = model.filter(y, rng=1), stats.norm.pdf(grid, 0, 1e4) / 1000
+    moves = stats.norm.pdf(grid, grid[:, None], 0.01) / 1000
+    for row, value in enumerate(y):
+        masses = (masses @ moves if row else masses) * stats.norm.pdf(value, np.arcsinh(grid), 0.003)
+        mean = np.average(grid, weights=masses)
+        sd, error = np.average((grid - mean) ** 2, weights=masses) ** 0.5, float(found["ess"][row]) ** -0.5
+        assert float(found["x_mean"][row]) == pytest.approx(mean, abs=4.5 * error * sd)
+        assert float(found["x_sd"][row]) == pytest.approx(sd, rel=4.5 * error)
+    assert float(found["log_likelihood"]) == pytest.approx(np.log(masses.sum()), abs=0.5)
+
+
+def test_data_beyond_the_reach_of_aiming_are_flagged():
+    model = eg.StateSpace(eg.DiscreteProcess({"x": eg.Normal(0, 1)}, {"x": "x"}), {"y": "Normal(x, 1)"})
+    assert model.log_likelihood([16], method="bootstrap", rng=1) == pytest.approx(
+        model.log_likelihood([16]), abs=0.2
+    )
+    with pytest.warns(eg.AccuracyWarning, match="collapsed in row 0"):
+        model.log_likelihood([60], method="bootstrap", rng=1)
+
+
+def test_a_position_is_not_tied_to_its_velocity_by_one_step():
+    hidden = eg.Process({"x": eg.Normal(0, 1), "v": eg.Normal(0, 1)}, drift={"x": "v"}, noise={"v": 1.0})
+    model, y = eg.StateSpace(hidden, {"y": "Normal(x, 0.2)"}), pd.Series(np.sin(np.arange(40.0)))
+    found, exact = model.filter(y, 10_000, 1), model.filter(y)
+    assert float((found["v_sd"] / exact["v_sd"]).mean()) == pytest.approx(1, abs=0.03)
+
+
+def test_data_count_for_a_slow_variable_long_after_its_ancestors_have_died_out():
+    steps = {"x": "Normal(0.4*x + 0.6*slow, 0.4) + Normal(0, 0.5)", "slow": "Normal(slow, 0.03)"}
+    hidden = eg.DiscreteProcess({"x": eg.Normal(0, 1), "slow": eg.Normal(0, 0.5)}, steps)
+    model = eg.StateSpace(hidden, {"y": "Normal(x, 0.3)"})
+    y = np.sin(np.arange(300)) / 2 + np.sin(np.arange(300) / 30) / 2
+    found, exact = model.smooth(y, 10_000, 1), model.smooth(y)
+    assert found.attrs["smoother"] == "adaptive lag"
+    assert float((found["slow_sd"] / exact["slow_sd"]).mean()) == pytest.approx(1, abs=0.08)
+    assert (((found["slow_mean"] - exact["slow_mean"]) / exact["slow_sd"]) ** 2).mean() < 0.25**2
+
+
 @pytest.mark.parametrize("sd", [1e-2, 1e-6])
 def test_precise_data_on_nonlinear_dynamics_beside_a_noise(sd):
     state = {"n": 0.05, "r": eg.Uniform(0, 0.3), "x": eg.Normal(0, sd)}

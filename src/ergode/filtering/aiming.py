@@ -18,7 +18,7 @@ from ergode.filtering import loop
 from ergode.filtering.ends import closed, log_slope, opened
 from ergode.filtering.observations import RENEW, RESAMPLE, Hidden, Rows, all_keys, key_for
 from ergode.filtering.particles import ParticleFilter, Settings
-from ergode.filtering.renewal import noisy, unreached
+from ergode.filtering.renewal import noisy
 from ergode.filtering.resampling import SCHEMES, resample
 from ergode.filtering.structure import draws_in
 
@@ -27,6 +27,8 @@ _PILOT, _FEWEST_PARTICLES, _MOST_ROUNDS = 4000, 500, 12
 _THIN = 0.03
 # In log density under the usual: a start that no number of plain draws would reach.
 _IDLE = 100.0
+# Data that pull the starts this far would pile them up against that limit.
+_STRAINED = 0.8 * _IDLE
 _FREEDOM, _FITTED_TO_EACH, _TRACE = 4, 10, 1e-200
 
 
@@ -36,8 +38,8 @@ def _random_starts(hidden: Hidden) -> dict[str, Expression]:
 
 
 def can_aim(hidden: Hidden, rows: Rows, settings: Settings) -> bool:
-    """Whether the start is all that is random or has unreached variables, and its draws are plain."""
-    if (noisy(hidden.system.equations) and not unreached(hidden)) or rows.earlier or any(settings.guide):
+    """Whether the start is drawn here, from plain laws."""
+    if rows.earlier or any(settings.guide):
         return False
     draws = draws_in(*_random_starts(hidden).values())
     is_plain = not any(distribution_of(each).is_whole or draws_in(*each.arguments) for each in draws)
@@ -56,13 +58,15 @@ class _Mixture:
         }
         self._ends = [[float(end) for end in law.support()] for law in self._laws.values()]
         self._others: list[tuple[np.ndarray, np.ndarray]] = []
-        self._latest = np.empty(0)
+        self._latest = self._depths = np.empty(0)
+        self.is_strained = False
 
     def add(self, weights: np.ndarray) -> None:
         """Fit a law to the latest points. The heaviest count alike, lest it shrink onto one of them."""
         points, possible = self._latest, np.sort(weights[weights > 0])
         least = possible[-min(_FITTED_TO_EACH * len(points), len(possible))]
         weights = np.minimum(weights, least) / least
+        self.is_strained = bool(np.average(self._depths, weights=weights) > _STRAINED)
         mean = np.einsum("ip,p->i", points, weights)[:, None] / weights.sum()
         covariance = np.einsum("ip,jp,p->ij", points - mean, points - mean, weights) / weights.sum()
         # If hardly any are possible, the gap between the points is the only scale to go by.
@@ -90,7 +94,8 @@ class _Mixture:
             shares = np.bincount(np.arange(count) % parts)[:, None] / count
             log_weights = own - np.logaddexp.reduce(logs + np.log(shares))
         # Heavy tails reach starts that count for nothing, and at which the dynamics might overflow.
-        is_idle = ~(own > np.nanmedian(own[::parts]) - _IDLE) | np.isnan(log_weights)
+        self._depths = np.fmin(np.nanmedian(own[::parts]) - own, _IDLE).clip(0)
+        is_idle = (self._depths == _IDLE) | np.isnan(log_weights)
         draws = dict(zip(self._laws, np.where(is_idle, plain, drawn), strict=True))
         starts = graph.evaluate(self.starts.values(), self._values | draws)
         return dict(zip(self.starts, starts, strict=True)), np.where(is_idle, -np.inf, log_weights)
@@ -158,10 +163,14 @@ def aimed_filter(hidden: Hidden, rows: Rows, settings: Settings) -> ParticleFilt
         for weights in run.weights_of_starts():
             size = 1 / np.square(weights).sum()
             # Once nearly all weights have underflowed, a row has too little to show the way.
-            if size < fewest and (thinnest is None or (weights > _TRACE).sum() > _FITTED_TO_EACH**2):
+            if thinnest is not None and (weights > _TRACE).sum() <= _FITTED_TO_EACH**2:
+                break
+            if size < fewest:
                 fewest, thinnest = size, weights
         if thinnest is None:
             break
         mixture.add(thinnest)
         plan = run.plan
+    if mixture.is_strained:  # The plain filter then collapses, and says so.
+        return ParticleFilter(hidden, rows, settings)
     return _AimedFilter(hidden, rows, settings, mixture)

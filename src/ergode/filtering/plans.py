@@ -13,7 +13,7 @@ from ergode.engine import graph
 from ergode.engine.runner import Runner
 from ergode.errors import SimulationError, warn
 from ergode.filtering.observations import Hidden, Rows, seen
-from ergode.filtering.renewal import noiseless
+from ergode.filtering.renewal import noiseless, noisy
 from ergode.paths.ensemble import Ensemble
 from ergode.paths.form import Form
 from ergode.paths.planning import Plan
@@ -27,11 +27,25 @@ _HALVINGS, _STEADY_GAIN = 8, 1.5
 _MOST_SHIFT, _SHARE_OF_PATHS = 0.1, 0.9
 # Halving that falls short of that aim is still kept if it helps. In chaos it only costs.
 _GAIN_WORTH_THE_STEPS = 10
+# With n steps, the integral of a noise lacks 1/n^2 of the variance that it has given that noise's ends.
+_STEPS_OF_AN_INTEGRAL = 4
 
 
 def _halved(plan: Plan) -> Plan:
     runs = [replace(run, steps=None if run.steps is None else 2 * run.steps) for run in plan.runs]
     return replace(plan, runs=runs, dt=plan.dt and plan.dt / 2, extra_steps=2 * plan.extra_steps)
+
+
+def _with_integrals_resolved(plan: Plan, hidden: Hidden) -> Plan:
+    """One step ties a position to its velocity, which no single path shows, but data on the position do."""
+    equations, run = hidden.system.equations, plan.runs[0]
+    smooth = {name for name, drift in equations.drift.items() if not drift.equals(0)}
+    smooth -= {*noisy(equations), *noiseless(hidden)}
+    if run.steps is None or not (equations.noise.factors and smooth & {*hidden.observations.inputs}):
+        return plan
+    steps = np.maximum(run.steps, _STEPS_OF_AN_INTEGRAL * (run.steps > 0))
+    longest = float(run.schedule.lengths.max()) / _STEPS_OF_AN_INTEGRAL
+    return replace(plan, runs=[replace(run, steps=steps)], dt=plan.dt and min(plan.dt, longest or plan.dt))
 
 
 def _trial(plan: Plan, form: Form, hidden: Hidden, rows: Rows, runner: Runner) -> dict[str, np.ndarray]:
@@ -63,6 +77,7 @@ def _goes_on(shifts: list[float], steps: int, rows: int) -> bool:
 
 
 def sharpened(plan: Plan, form: Form, hidden: Hidden, rows: Rows, runner: Runner) -> Plan:
+    plan = _with_integrals_resolved(plan, hidden) if plan.automatic else plan
     names = noiseless(hidden) & {*hidden.observations.inputs}
     if not (names and plan.automatic):
         return plan

@@ -24,6 +24,8 @@ from ergode.paths.kernels import cached
 MOST_THINNING, _ENOUGH_VALUES = 6.0, 100
 # Of Silverman's width. Each step makes the law a little more normal, and that adds up.
 _NARROWING = 0.6
+# In standard errors: how far skewness and kurtosis may stray in a law that counts as normal.
+_NORMAL = 2.5
 # A cluster is cut in two if that leaves under this share of a variable's variance. A flat law leaves 0.25.
 _SPLIT_VARIANCE, _FEWEST_TO_SPLIT, _LOOKED_AT = 0.15, 40, 1000
 _STRATA = 8
@@ -158,9 +160,7 @@ class Renewal:
         )
         generator, size = np.random.default_rng([*self._key, row]), len(own)
         for members in _clusters(cloud[:size], np.arange(cloud.shape[1])):
-            width = _NARROWING * (4 / (size + 2) / max(distinct * len(members) / cloud.shape[1], 2)) ** (
-                1 / (size + 4)
-            )
+            width = _width(cloud[:size, members], max(distinct * len(members) / cloud.shape[1], 2))
             cloud[:size, members] = _stirred(cloud[:, members], size, width, generator)
         for name, each, before, pair in zip(self.names, cloud, own, ends, strict=False):
             values[self._cells[name]] = closed(each, *pair) if np.ptp(before) else before
@@ -202,6 +202,30 @@ def _standardised(cloud: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     offsets = cloud - cloud.mean(axis=1, keepdims=True)
     sds = offsets.std(axis=1, keepdims=True)
     return offsets / np.where(sds > 0, sds, np.inf), sds
+
+
+def whitened(cloud: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Uncorrelated scores of variance 1, for as many directions as the particles differ in."""
+    offsets = cloud - cloud[:, [weights.argmax()]]  # Exactly 0 for a variable in which all particles agree.
+    offsets -= np.einsum("ip,p->i", offsets, weights)[:, None]
+    products = np.einsum("ip,jp->ij", offsets * weights, offsets)
+    sds = np.where(products.diagonal() > 1e-200, np.sqrt(products.diagonal()), np.inf)
+    variances, axes = np.linalg.eigh(products / sds / sds[:, None])
+    kept = variances > 1e-10
+    return np.einsum("ij,ip->jp", axes[:, kept] / np.sqrt(variances[kept]) / sds[:, None], offsets)
+
+
+def _width(cloud: np.ndarray, distinct: float) -> float:
+    """A short step leaves clumps, so a law that is normal by Mardia's two tests is drawn wholly afresh."""
+    scores = whitened(cloud, np.full(cloud.shape[1], 1 / cloud.shape[1]))
+    size, count = scores.shape
+    skewness = np.square(np.einsum("ip,jp,kp->ijk", scores, scores, scores) / count).sum() * distinct / 6
+    kurtosis = np.square(np.square(scores).sum(axis=0)).mean() - size * (size + 2)
+    freedom = size * (size + 1) * (size + 2) / 6
+    is_even = skewness < freedom + _NORMAL * np.sqrt(2 * freedom)
+    if is_even and kurtosis**2 * distinct < _NORMAL**2 * 8 * size * (size + 2):
+        return 1.0
+    return _NARROWING * (4 / (len(cloud) + 2) / distinct) ** (1 / (len(cloud) + 4))
 
 
 def _stirred(cloud: np.ndarray, size: int, width: float, generator: np.random.Generator) -> np.ndarray:

@@ -14,7 +14,7 @@ from ergode.engine.streams import Stream
 from ergode.filtering.loop import Record
 from ergode.filtering.observations import BACKWARD, key_for
 from ergode.filtering.particles import ParticleFilter
-from ergode.filtering.renewal import noisy, representatives
+from ergode.filtering.renewal import noisy, representatives, whitened
 from ergode.filtering.resampling import resample
 from ergode.filtering.stages import steps_of, transition_density
 from ergode.paths.kernels import cached
@@ -24,7 +24,7 @@ _TRIES = 4
 _THINNING = 3
 # A shorter lag is refused if it moves a mean by more than this many standard errors.
 _SIGNIFICANT = 3.5
-_FEWEST_IN_A_PART = 500
+_FEWEST_IN_A_PART, _MOST_NEWTON_STEPS = 500, 30
 
 
 class History(NamedTuple):
@@ -49,7 +49,7 @@ def smooth(run: ParticleFilter, record: Record, shared: Collection[str] = ()) ->
         transition_density(steps_of(equations), names) if run.stages.is_discrete and not walled else None
     )
     method, weightings = (
-        ("adaptive lag", _follow_ancestors(record))
+        ("adaptive lag", _follow_ancestors(record, len(run.stages.form.cells), weights))
         if density is None
         else ("backward sampling", _sample_backward(run, record, density))
     )
@@ -133,10 +133,12 @@ def _sample_backward(run: ParticleFilter, record: Record, density: Expression) -
         yield np.bincount(chosen, minlength=count) / count
 
 
-def _follow_ancestors(record: Record) -> Iterator[np.ndarray]:
+def _follow_ancestors(record: Record, carried: int, found: np.ndarray) -> Iterator[np.ndarray]:
     """Weigh particles by their descendants at a later row, the anchor, which moves nearer as they die out.
 
-    It moves only if that changes no mean beyond the noise, so data count for as long as they matter.
+    The data beyond a new anchor still count, by what they did to the moments of its `carried` variables.
+    That is exact for a Gaussian law. For others, the anchor stays if a mean would change beyond the noise.
+    `found` holds the weights that were yielded so far, by row.
     """
     rows, count = record.weights.shape
 
@@ -147,14 +149,39 @@ def _follow_ancestors(record: Record) -> Iterator[np.ndarray]:
 
     anchor, weights, next_try = rows - 1, record.weights[-1], rows
     for row in range(rows - 1, -1, -1):
-        if row < next_try and _size(weights) < count ** (2 / 3):
+        if row < min(next_try, anchor) and _size(weights) < count ** (2 / 3):
             nearer = (row + anchor + 1) // 2
-            other = passed_back(record.weights[nearer], nearer, row)
+            tilted = _tilted(record.values[nearer, :carried], record.weights[nearer], found[nearer])
+            other = passed_back(tilted, nearer, row)
             if _size(other) < record.ess[row] / _THINNING and _agree(record.values[row], weights, other):
                 anchor, weights = nearer, other
             next_try = row - (anchor - row) // 8
         yield weights
         weights = passed_back(weights, row, row - 1)
+
+
+def _tilted(values: np.ndarray, weights: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The weights of least relative entropy from these that give the means and variances of the `wanted`."""
+    scores = whitened(values, weights)
+    scores -= np.einsum("ip,p->i", scores, wanted)[:, None]
+    # Along these axes both covariances are diagonal.
+    scores = np.einsum(
+        "ij,ip->jp", np.linalg.eigh(np.einsum("ip,jp->ij", scores * wanted, scores))[1], scores
+    )
+    features = np.vstack([scores, scores**2 - np.einsum("ip,p->i", scores**2, wanted)[:, None]])
+    for _ in range(_MOST_NEWTON_STEPS):
+        gaps, products = (
+            np.einsum("ip,p->i", features, weights),
+            np.einsum("ip,jp->ij", features * weights, features),
+        )
+        step = np.linalg.lstsq(products - np.outer(gaps, gaps), gaps, 1e-10)[0]
+        if not gaps @ step > 0.1 / _size(wanted):
+            break
+        with np.errstate(over="ignore", invalid="ignore"):
+            logs = -np.einsum("i,ip->p", step, features)
+            trials = (weights * np.exp(logs / 2**halvings) for halvings in range(20))
+            weights = next((each / each.sum() for each in trials if each.sum() < 1), weights)
+    return weights
 
 
 def _size(weights: np.ndarray) -> float:

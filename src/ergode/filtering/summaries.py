@@ -103,6 +103,11 @@ def fewest(run: ParticleFilter) -> float:
 
 def needs_aim(run: ParticleFilter) -> bool:
     """Whether a finished run's starts were spread too thinly, in a way that no renewal has made up for."""
+    if not run.renewal.names:  # Noise reaches all, so only the first rows that tell are the start's fault.
+        ess = np.nan_to_num(run.ess)
+        return (
+            ess[: (ess < run.settings.particles / 2).argmax() + len(run.particles)].min() < _FEWEST_EFFECTIVE
+        )
     return fewest(run) < _FEWEST_EFFECTIVE or bool(not run.is_renewed and doubt(run, _MOST_ERROR / 3))
 
 
