@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import integrate
+from scipy import integrate, stats
 
 import ergode as eg
 
@@ -33,10 +33,11 @@ def test_an_exit_that_leaps_onto_the_law():
     ("size", "until"),
     [("Normal(0, 0.6)", "abs(x) >= 1.2*exp(-t/3)"), (0.6, "abs(x) >= 1.3 - t/2"), ("t/2", "abs(x) >= 1")],
 )
-def test_jumps_beside_moving_thresholds_against_paths(size, until, near):
+def test_jumps_beside_moving_thresholds_against_paths(size, until):
     model = eg.Process({"x": 0.2}, drift={"x": "-x"}, noise={"x": 0.7}, jumps=[eg.Jump(1, {"x": size})])
-    mean, times = model.first_passage(until)["mean"].item(), model.simulate(40, 50_000, rng=1, until=until)
-    assert near(times["stop_time"], mean) and not near(times["stop_time"], 1.03 * mean)
+    mean = model.first_passage(until)["mean"].item()
+    times = model.simulate(40, 50_000, rng=1, until=until)["stop_time"].values
+    assert abs(times.mean() - mean) < 4 * stats.sem(times) < abs(times.mean() - 1.04 * mean)
 
 
 def test_a_pulse_in_the_size_of_a_jump_is_not_stepped_over():

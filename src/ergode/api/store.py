@@ -171,7 +171,8 @@ class Store:
                 raise
             self._partial.rename(self._path)
         stored = xr.open_zarr(self._path, consolidated=False)
-        return stored[[*source.dtypes, *["stop_time"] * source.stops]]  # A folder lists them in any order.
+        names = [*source.dtypes, *["stop_time"] * source.stops, *source.labels.data_vars]
+        return stored[names]  # A folder lists them in any order.
 
     @property
     def _version(self) -> str:
