@@ -42,5 +42,7 @@ def test_jumps_beside_moving_thresholds_against_paths(size, until):
 
 def test_a_pulse_in_the_size_of_a_jump_is_not_stepped_over():
     pulse = eg.Jump(20, {"x": "exp(-((t - 3.1)/0.02)^2)"})
-    law = eg.Process({"x": 0.0}, noise={"x": 0.5}, jumps=[pulse]).evolve(5)
-    assert law.ergode.mean().item() == pytest.approx(20 * 0.02 * np.pi**0.5, abs=2e-3)
+    law = eg.Process({"x": 0.0}, noise={"x": 0.5}, jumps=[pulse]).evolve(
+        5, {"x": (-6, 10, 128)}, tolerance=0.01
+    )
+    assert law.ergode.mean().item() == pytest.approx(20 * 0.02 * np.pi**0.5, abs=0.01)

@@ -106,3 +106,10 @@ def test_a_marginal_ignores_what_cannot_affect_it():
     )
     assert_matches(model.stationary(variables="n"), stats.poisson(4))
     assert float(model.first_passage("abs(z) >= 2")["mean"]) == pytest.approx(4, rel=1e-4)
+
+
+def test_bursts_do_not_carry_the_sites_far_beyond_the_law():
+    jumps = [eg.Jump(2, {"x": "Geometric(0.5)"}), eg.Jump("x", {"x": -1, "y": 1}), eg.Jump("y", {"y": -1})]
+    law = eg.Process({"x": 0, "y": 0}, jumps=jumps).evolve(2)
+    assert law.ergode.mean("y").item() == pytest.approx(4 * (1 - 3 * np.exp(-2)), abs=1e-6)
+    assert law.sizes["x"] < 200

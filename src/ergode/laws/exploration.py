@@ -19,6 +19,7 @@ _SEARCHED_ON_LINE, _SEARCHED = 10_000, 100_000
 _NARROW_FRONT, _LONGEST_LEAP, _LAYERS_BEFORE_LEAP = 24, 2048, 32
 _MOST_DECADES = 40
 _FEWEST_GUESSES, _MANY_SITES, _FASTER = 64, 2000, 1.15
+_LIKELY = 0.2
 _FAR = np.array([1e1, 1e3, 1e6])
 
 Limits = Mapping[str, tuple[float, float]]
@@ -144,8 +145,11 @@ class Explorer:
                 np.maximum(row, rate, out=row)
         return found.reshape(len(rates), space.size)
 
-    def _links(self, sites: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each jump that can happen, the position of its source and the site where it lands."""
+    def _links(self, sites: np.ndarray, least: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+        """For each jump that can happen, the position of its source and the site where it lands.
+
+        Sizes are left out whose chance is under the share `least` of the likeliest's from that source.
+        """
         space, sources, found = (
             Space(self._model, self._axes, Sites(sites)),
             [np.empty(0, int)],
@@ -153,12 +157,18 @@ class Explorer:
         )
         for jump, rates in zip(self._jumps, self._rates(space), strict=True):
             landings = space.landings(jump, np.flatnonzero(rates > 0), self._times[0], 1.0)
-            sources.append(landings.sources[landings.sinks < 0])
-            found.append(space.sites_of(landings)[:, landings.sinks < 0])
+            kept = landings.sinks < 0
+            if least and jump.is_random:
+                np.maximum.at(likeliest := np.zeros(space.size), landings.sources, landings.weights)
+                kept &= landings.weights >= least * likeliest[landings.sources]
+            sources.append(landings.sources[kept])
+            found.append(space.sites_of(landings)[:, kept])
         return np.concatenate(sources), np.concatenate(found, axis=1)
 
     def _successors(self, front: np.ndarray) -> np.ndarray:
-        reached = self._links(front)[1]
+        # The far tail of a burst would outrun the other counts, into sites that are fast and never visited.
+        is_choosy = self.is_thrifty and len(front) > 1 and not self._model.is_stepwise
+        reached = self._links(front, _LIKELY * is_choosy)[1]
         if not self._axes and not self._limits:
             reached = np.concatenate([reached, *self._leaps(front, reached)], axis=1)
         return reached[:, self.allows(reached)]

@@ -145,8 +145,8 @@ class Problem:
         """Whether the ends are far enough, judging by how the answer changed when they were last moved."""
         lost, is_costly = self._lost(after), self._domain.dimensions > 1 or self._is_marched
         # The paths that leave by the ends may be few, and yet so long that they would dominate the mean.
-        times = np.abs(after.moments)
-        is_brief = times.sum() - times[self._exits].sum() <= 1e-4 * times[self._exits].sum()
+        times, share = np.abs(after.moments), min(1e-4, self._request.tolerance / 10)
+        is_brief = times.sum() - times[self._exits].sum() <= share * times[self._exits].sum()
         if lost < (1e-5 if is_costly else _SMALL) and is_brief:
             return True
         if before is None:

@@ -163,7 +163,8 @@ class _View:
 
     def drawn(self, points: np.ndarray, scores: np.ndarray) -> np.ndarray:
         law = self.law(points)
-        if law.shape or scores.size < _MANY_SCORES:
+        some = scores.ravel()[: 4 * _MANY_SCORES]
+        if law.shape or scores.size < _MANY_SCORES or 2 * len(np.unique(some)) > len(some):
             return law.ppf(special.ndtr(scores))
         distinct = np.unique(scores)  # Most pieces are the same at every point, and a quantile can be slow.
         return law.ppf(special.ndtr(distinct))[distinct.searchsorted(scores)]
