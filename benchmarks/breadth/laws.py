@@ -1,7 +1,7 @@
 """Laws and passage times from the equation.
 
-Each rival is SciPy on a generator that is built by hand, on a box or a grid chosen with hindsight to be
-just large and fine enough. Ergode's time includes finding its states and estimating its error.
+Each rival but PyDDM is SciPy on a generator that is built by hand. Its box or grid is chosen with hindsight
+to be just large and fine enough. Ergode's time includes finding its states and estimating its error.
 """
 
 import functools
@@ -246,6 +246,22 @@ def ruin(reserve):
         return agree("chance", passage["probability"].item() / chance, 1, 5e-3)
 
     return Job(lambda: model.first_passage("x < 0"), rival, check)
+
+
+@case("`first_passage`, a decision with collapsing bounds", tiny=10, usual=100, unit="times", rival="PyDDM")
+def collapse(count):
+    model = eg.Process({"x": 0.0}, drift={"x": 1}, noise={"x": 1})
+    times = np.linspace(0, 3, count + 1)
+
+    def rival():
+        import pyddm
+
+        bound = pyddm.BoundCollapsingExponential(B=1.2, tau=1 / 3)
+        parts = {"drift": pyddm.DriftConstant(drift=1), "bound": bound, "overlay": pyddm.OverlayNone()}
+        solved = pyddm.Model(**parts, dx=0.01, dt=0.0008, T_dur=4).solve()
+        return (solved.pdf("correct") + solved.pdf("error")) @ solved.t_domain * 0.0008
+
+    return Job(lambda: model.first_passage("abs(x) >= 1.2*exp(-t/3)", times), rival, mean_time(1e-3))
 
 
 @case("`DiscreteProcess.evolve`, genetic drift", tiny=10, usual=100, unit="genes", rival="NumPy")

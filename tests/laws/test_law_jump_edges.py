@@ -108,3 +108,14 @@ def test_a_rare_long_jump_is_not_cut_off():
 def test_jumps_that_shrink_everything_to_a_point():
     with pytest.raises(ValueError, match="all its probability ends at x = 0"):
         jumping((2, "-x/2"), start=0.2, events=RESET).stationary()
+
+
+def test_the_far_tail_of_a_normal_reset_is_no_fault():
+    def neuron(reset):
+        spike = eg.Event({"x": reset}, when="x >= 0.55")
+        return eg.Process({"x": 0.0}, drift={"x": "0.4 - x"}, noise={"x": 0.4}, events=[spike])
+
+    law, sample = neuron("Normal(0, 0.1)").stationary(), neuron("Normal(0, 0.1)").simulate(8, 20_000, rng=1).x
+    assert abs(law.ergode.mean() - sample.mean()) < 4 * sample.std() / sample.size**0.5
+    with pytest.raises(eg.SimulationError, match="leaves its own condition"):
+        neuron("Normal(0, 0.3)").stationary()

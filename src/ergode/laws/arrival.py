@@ -13,7 +13,7 @@ from ergode.laws.operator import Operator
 from ergode.laws.space import Scheme
 from ergode.laws.starts import Held, settled
 
-_NOTICED_FAULT = 1e-7
+_NOTICED_FAULT, _HARMLESS_SHARE = 1e-7, 2e-5
 _GAUSS_NODES, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(10)
 _STEPS_TO_RULE = 24  # One Gauss rule then spans less than a wave of the forcing.
 _SPENT = 1e-7
@@ -51,7 +51,9 @@ def solved_arrival(generator: Generator, start: Held) -> Arrival:
             np.zeros(operator.sinks), np.zeros(operator.sinks), np.zeros(operator.size), trapped=1.0
         )
     chances = operator.outflow(times) + np.pad(start.sunk, (0, operator.sinks - model.sinks))
-    if chances[model.faults].max() > _NOTICED_FAULT:
+    # The tail of a draw, such as a normal reset, may stray by less than the cells' own error.
+    allowed = _HARMLESS_SHARE * chances[model.faults.stop : model.sinks].sum() * bool(model.spatial)
+    if chances[model.faults].max() > max(_NOTICED_FAULT, allowed):
         raise generator.fault(chances, times, np.inf)
     scale = np.abs(times).sum() or 1.0  # The square of a very long time would overflow.
     moments = operator.outflow(solve(times / scale)) * scale

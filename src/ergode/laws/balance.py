@@ -13,7 +13,7 @@ from ergode.laws.starts import Held
 _FIRST_SITES = 600
 _MOST_EXPLORED_FOR_WELLS = 300_000
 _AHEAD = np.geomspace(0.02, 100, 60)
-_LONG_STRIP = 300
+_LONG_STRIP, _FAR_TAIL = 300, 1e-7
 NO_LAW = "This process has no stationary law"
 
 
@@ -35,7 +35,7 @@ def balance(
         initial = start.space.sites.spread(start.masses.reshape(start.space.shape), sites).ravel()
         is_covered = initial[operator.fates < 0].any()  # The law may live far from the start.
         masses, spilt = _solve(operator, initial if is_covered else initial + 1 / space.size, scheme.signed)
-        if spilt[model.faults].max() > 100 * loss:
+        if _reaches_fault(operator, masses, spilt, 100 * loss)[model.faults].any():
             raise generator.fault(spilt, masses, np.inf)
         is_open = explorer.allows(rim)
         beyond = spilt[model.sinks :] * is_open
@@ -46,6 +46,12 @@ def balance(
             return generator, masses, spilt
         is_few = not space.axes and space.size < 2 * _FIRST_SITES  # Each solution then costs about the same.
         sites = explorer.grow(sites, rim[:, is_open], len(sites) * (3 if explorer.is_line or is_few else 1))
+
+
+def _reaches_fault(operator: Operator, masses: np.ndarray, spilt: np.ndarray, least: float) -> np.ndarray:
+    """For each sink, whether enough probability leads to it, and not only by the far tail of a draw."""
+    taken = operator.outflow(np.abs(masses) / np.maximum(np.abs(operator.exits), 1e-300))
+    return (spilt > least) & ~(np.abs(taken) < _FAR_TAIL * spilt)
 
 
 def _refuse_escape(

@@ -30,7 +30,7 @@ from ergode.laws.starts import Held, starting
 
 _NEGLIGIBLE, _SMALL = 1e-14, 1e-8
 _FIRST_SITES, _INSTANT = 1000, 1e-9
-_LEAST, _RARE = 1e-300, 1e3
+_LEAST, _RARE, _FINE_CURVE = 1e-300, 1e3, 0.1
 _FAR_IF_RIPPLED = 20  # Further out, cells would be too coarse for the ripples, and make false wells.
 
 
@@ -125,12 +125,16 @@ class Problem:
 
         So they may where jumps land on a sharp edge, or in the thin layer that noise makes beside an exit.
         """
-        model, (chances, means, _) = self._model, self._unpacked(figures)
+        model, (chances, means, curves) = self._model, self._unpacked(figures)
         if self._domain.dimensions > 1 or chances.sum() < 1e10 * _LEAST:
             return False
         is_slow = self._verdict.converges and means.max() > _RARE * self._domain.landmarks.timescale()
         is_edged = model.has_leaps and (any(model.noisy) or not model.has_smooth_fates)
-        return bool(not model.is_autonomous or is_edged or is_slow or chances.sum() < 1 / _RARE)
+        # They cannot cancel all along a curve that shows most of the arrivals.
+        is_shown = (
+            np.diff(curves[:, 0], prepend=0.0, append=chances.sum()).max() < _FINE_CURVE * chances.sum()
+        )
+        return bool(not (model.is_autonomous or is_shown) or is_edged or is_slow or chances.sum() < 1 / _RARE)
 
     def _lost(self, arrival: Arrival) -> float:
         return float(
