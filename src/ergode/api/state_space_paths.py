@@ -36,8 +36,7 @@ class Observer:
         if self._space.reset:
             vars(hidden := copy.copy(hidden))["_reset"] = self._space.reset
         if store is not None:
-            stored = hidden.simulate(self._times, paths, rng, store=Extended(store, self._source), **options)
-            return stored.assign(self._covariates())
+            return hidden.simulate(self._times, paths, rng, store=Extended(store, self._source), **options)
         values = whole_number(paths, "paths") * len(self._rows) * (len(self._dtypes) + 1)
         require_memory(8.0 * values, "Use store=, fewer paths or fewer times.")
         found = hidden.simulate(self._times, paths, rng, **options)

@@ -84,7 +84,7 @@ def _formulas(generator: Generator, times: np.ndarray, states: int) -> np.ndarra
 
 def _on_common_links(operators: list[Operator]) -> list[Operator]:
     first, width = operators[0], operators[0].size + operators[0].sinks
-    sources, targets = sum(abs(each.chain) for each in operators).nonzero()
+    sources, targets = sum((abs(each.chain) for each in operators[1:]), abs(first.chain)).nonzero()
     keys, changed = sources.astype(int) * width + targets, []
     for each in operators:
         kept = each.rates != 0
