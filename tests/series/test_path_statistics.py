@@ -297,3 +297,27 @@ def test_a_slow_decay_beneath_a_fast_one_is_not_taken_for_long_memory():
     exact = ((1.5 / 0.5 + 0.09 * 1.99 / 0.01) / 20_000) ** 0.5
     errors = [statistics.mean(each)["stderr"].item() for each in series]
     assert np.median(errors) == pytest.approx(exact, rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore::ergode.AccuracyWarning")
+def test_two_decays_in_a_short_series_seldom_double_the_error():
+    series = autoregression(0.5, (300, 4000), 1) + 0.5 * autoregression(0.95, (300, 4000), 2)
+    exact = ((1.5 / 0.5 + 0.25 * 1.95 / 0.05) / 4000) ** 0.5
+    assert (statistics.mean(cases(series))["stderr"] > 2 * exact).mean() < 0.04
+
+
+@pytest.mark.parametrize("gaps", [0, 1001])
+def test_a_fitted_exponent_warns_and_does_not_refuse_a_mean(gaps):
+    """With H = 0.9 these are worth about six points each, though a sum of correlations says far more."""
+    noise = eg.gaussian_process(times=np.arange(20_003), hurst=0.9, paths=10, rng=1)["x"].values.copy()
+    noise[:, 5000 : 5000 + gaps] = np.nan
+    with pytest.warns(eg.AccuracyWarning, match="about 10 independent points"):
+        sizes = statistics.mean(cases(noise))["effective_size"]
+    assert sizes.median() == pytest.approx(10, rel=0.01)
+
+
+@pytest.mark.parametrize(("paths", "size"), [(1, 10), (4, 20)])
+def test_a_fitted_exponent_warns_and_does_not_refuse_an_autocorrelation_time(paths, size):
+    noise = eg.gaussian_process(times=np.arange(20_003), hurst=0.95, paths=paths, rng=1)["x"]
+    with pytest.warns(eg.AccuracyWarning, match="independent points"):
+        assert statistics.autocorrelation_time(noise)["effective_size"] == pytest.approx(size, rel=0.01)

@@ -14,7 +14,9 @@ _FEWEST_POINTS, _MOST_POINTS = 100, 12_000
 _RISE = 2.0  # Standard errors of d among the lowest frequencies, below which no fit is tried.
 _POWERS = np.append(np.arange(0, 0.46, 0.015), [0.6, 0.8, 1.0])  # d. The last is an exponential decay.
 _OVER_FLAT, _OVER_EXPONENTIAL, _UNDER_BEST = 6.0, 3.0, 3.0  # What a power law needs, in log-likelihood.
-_UNDER_TWO_DECAYS = 1.5  # Where the data cannot tell, the power law and its wider error stand.
+# The leads in log-likelihood over two decays at which a power law starts to count, and counts in full.
+# The narrow band is a second try, and leaves out the frequencies that would expose two decays.
+_WIDE_LEADS, _NARROW_LEADS = (-2.0, 2.0), (0.0, 4.0)
 
 
 def steps_by_power_law(scores: np.ndarray, steps: float) -> tuple[float, float]:
@@ -38,10 +40,17 @@ def steps_by_power_law(scores: np.ndarray, steps: float) -> tuple[float, float]:
         return 0.0, 0.0
     # A power law that begins only beyond some faster decay shows in the lower frequencies alone.
     narrow = periodogram[: int(max(1.5 * independent, 40))]
-    return _power_law(periodogram, paths) or _power_law(narrow, paths) or (0.0, 0.0)
+    return (
+        _power_law(periodogram, paths, steps, _WIDE_LEADS)
+        or _power_law(narrow, paths, steps, _NARROW_LEADS)
+        or (0.0, 0.0)
+    )
 
 
-def _power_law(periodogram: np.ndarray, paths: int) -> tuple[float, float] | None:
+def _power_law(
+    periodogram: np.ndarray, paths: int, steps: float, leads: tuple[float, float]
+) -> tuple[float, float] | None:
+    """`steps` moved towards a power law's figure as far as the evidence goes, and the relative error."""
     likelihoods, levels = _fits(periodogram, paths, _power_laws)
     plain = likelihoods[:-3, 0, 0]
     best = int(plain.argmax())
@@ -49,13 +58,17 @@ def _power_law(periodogram: np.ndarray, paths: int) -> tuple[float, float] | Non
     rivals = plain[0] + _OVER_FLAT, exponential[:, 0].max() + _OVER_EXPONENTIAL, exponential.max()
     if plain[best] <= max(*rivals, likelihoods.max() - _UNDER_BEST):
         return None
-    if plain[best] <= _fits(periodogram, paths, _two_decays)[0].max() - _UNDER_TWO_DECAYS:
+    # Near a tie, all or nothing would make the error several times too large or too small.
+    lead = plain[best] - _fits(periodogram, paths, _two_decays)[0].max()
+    weight = np.interp(lead, leads, (0, 1))
+    if not weight:
         return None
     power = _POWERS[best]
     # The integral of the spectrum against Fejér's kernel, over its value at the lowest frequency.
     factor = (2 * np.pi) ** (2 * power) * math.gamma(1 - 2 * power) * np.sinc(power) / (1 + 2 * power)
     slope = math.log(len(periodogram)) + 1 / (1 - 2 * power)  # Half that of the answer's logarithm in d.
-    return factor * levels[best, 0, 0], slope / math.sqrt(paths * len(periodogram))
+    weighted = steps * (factor * levels[best, 0, 0] / steps) ** weight
+    return weighted, slope / math.sqrt(paths * len(periodogram))
 
 
 def _fits(periodogram: np.ndarray, paths: int, family: Callable) -> tuple[np.ndarray, np.ndarray]:

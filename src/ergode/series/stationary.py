@@ -10,6 +10,9 @@ from ergode.series import memory
 
 FEWEST_POINTS = 8
 ENOUGH_PATHS = 32
+# A series worth less is refused. A fitted exponent is too uncertain for that, so it lowers the worth only
+# this far, in all and in each path.
+_FEWEST_EFFECTIVE, _FEWEST_TIMES_A_PATH = 10, 5
 _SEGMENTS = 32
 _BLOCK, _LAGS, _FEWEST_BLOCKS = 3, 32, 40
 _CONSISTENT = 2.5  # Standard errors of the coarser estimate, which shares much of its error with the finer.
@@ -34,7 +37,11 @@ def standardised(values: np.ndarray) -> tuple[np.ndarray, float, float]:
 def autocorrelation_steps(scores: np.ndarray) -> tuple[float, float]:
     """How many standardised points are worth one independent, and the relative error. NaN if constant."""
     steps, error = _summed_correlations(scores)
-    return max((steps, error), memory.steps_by_power_law(scores, steps)) if steps > 0 else (steps, error)
+    if np.isnan(steps):
+        return steps, error
+    extrapolated, its_error = memory.steps_by_power_law(scores, steps)
+    most = min(scores.size // _FEWEST_EFFECTIVE, scores.shape[1] // _FEWEST_TIMES_A_PATH)
+    return max((steps, error), (min(extrapolated, most), its_error))
 
 
 def _summed_correlations(scores: np.ndarray) -> tuple[float, float]:
@@ -104,7 +111,8 @@ def effective_size(scores: np.ndarray) -> float:
         # Paths laid end to end, without their gaps, make one stationary series with the same mean.
         steps, share = _summed_correlations(joined[None])[0], count / scores.size
         filled = scores if count == scores.size else np.nan_to_num(scores)
-        return count / max(steps, memory.steps_by_power_law(filled, steps / share)[0] / share)
+        extrapolated = memory.steps_by_power_law(filled, steps / share)[0] / share
+        return count / max(steps, min(extrapolated, count // _FEWEST_EFFECTIVE))
     # Many independent paths show the error of their mean directly, however short they are.
     squared_error = (scores.sum(axis=1, where=seen) ** 2).sum() * paths / (paths - 1) / count**2
     return 1 / squared_error if squared_error else np.inf
