@@ -112,7 +112,7 @@ def effective_size(scores: np.ndarray) -> float:
         steps, share = _summed_correlations(joined[None])[0], count / scores.size
         filled = scores if count == scores.size else np.nan_to_num(scores)
         extrapolated = memory.steps_by_power_law(filled, steps / share)[0] / share
-        return count / max(steps, min(extrapolated, count // _FEWEST_EFFECTIVE))
+        return count / max(steps, min(extrapolated, int(count) // _FEWEST_EFFECTIVE))
     # Many independent paths show the error of their mean directly, however short they are.
     squared_error = (scores.sum(axis=1, where=seen) ** 2).sum() * paths / (paths - 1) / count**2
     return 1 / squared_error if squared_error else np.inf
