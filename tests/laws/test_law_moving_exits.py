@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 import ergode as eg
 
@@ -46,3 +46,51 @@ def test_a_pulse_in_the_size_of_a_jump_is_not_stepped_over():
         5, {"x": (-6, 10, 128)}, tolerance=0.01
     )
     assert law.ergode.mean().item() == pytest.approx(20 * 0.02 * np.pi**0.5, abs=0.01)
+
+
+def counting(rate):
+    return eg.Process({"x": 0}, jumps=[eg.Jump(rate, {"x": 1})])
+
+
+@pytest.mark.parametrize(("rate", "level", "speed"), [(1, 5.5, 1), (0.01, 2.5, 1), (100, 400, 20)])
+def test_a_threshold_that_falls_onto_a_count_takes_it_at_once(rate, level, speed):
+    counts = np.arange(np.ceil(level))
+    falls = (level - counts) / speed
+    # The mean is the time spent at each count before the threshold reaches it.
+    exact = stats.gamma.cdf(falls, counts + 1, scale=1 / rate).sum() / rate
+    passage = counting(rate).first_passage(f"x >= {level} - {speed}*t", falls[:3][::-1])
+    assert passage["mean"].item() == pytest.approx(exact, rel=1e-6)
+    survival = stats.poisson.cdf(counts[:3] - 1, rate * falls[:3])[::-1]
+    assert passage["survival"].values == pytest.approx(survival, abs=1e-7)
+
+
+@pytest.mark.parametrize("until", ["x >= 5 + 2*sin(t)", "x >= 5 + 2.01*sin(t)", "x >= 3 + min(t, 4)"])
+def test_a_queue_under_a_threshold_that_rises_or_only_touches_a_count(until):
+    queue = eg.Process({"x": 0}, jumps=[eg.Jump(3, {"x": 1}), eg.Jump("x/2", {"x": -1})])
+    mean = queue.first_passage(until)["mean"].item()
+    times = queue.simulate(300, 100_000, rng=1, until=until)["stop_time"].values
+    assert abs(times.mean() - mean) < 4 * stats.sem(times) < abs(times.mean() - 1.03 * mean)
+
+
+@pytest.mark.parametrize(("first", "growth"), [(0.01, 0.1), (1e-4, 0.1), (1e-9, 1)])
+def test_the_mean_life_under_a_gompertz_hazard(first, growth):
+    passage = counting(f"{first}*exp({growth}*t)").first_passage("x >= 1")
+    exact = np.exp(first / growth) * special.exp1(first / growth) / growth
+    assert passage["mean"].item() == pytest.approx(exact, rel=1e-6)
+
+
+@pytest.mark.parametrize("noise", [0.2, 0.05])
+def test_arrivals_that_bunch_in_time_keep_their_mean(noise):
+    times = np.linspace(0, 3, 601)
+    passage = eg.Process({"x": 0.0}, drift={"x": "t"}, noise={"x": noise}).first_passage("x >= 1", times)
+    assert passage["mean"].item() == pytest.approx(integrate.trapezoid(passage["survival"], times), rel=1e-4)
+    # x - t²/2 is a martingale, so the mean of the squared time is 2.
+    assert integrate.trapezoid(2 * times * passage["survival"], times) == pytest.approx(2, rel=1e-3)
+
+
+@pytest.mark.parametrize("far", [-15, -40])
+def test_an_exit_that_is_never_reached_changes_nothing(far):
+    model = eg.Process({"x": 0.0}, drift={"x": "1 + t"}, noise={"x": 1})
+    both, near = model.first_passage(f"x >= 1 or x <= {far}"), model.first_passage("x >= 1")
+    assert both["mean"].item() == pytest.approx(near["mean"].item(), rel=1e-3)
+    assert sorted(both["exit_probability"].values) == pytest.approx([0, 1], abs=1e-9)

@@ -64,7 +64,13 @@ class Questions:
         solve = discrete_passage.first_passage if self.is_stepwise else passage.first_passage
         with one_blas_thread():
             found = solve(request, np.empty(0) if times is None else times.astype(float))
-        _warn_of(found.error, found.lost if self.grid else 0.0, request)
+        if np.isnan(found.mean):
+            warn(
+                "The passage lasts too long to follow to its end, so the mean is NaN, and the estimated "
+                f"error of the probability is {found.error:.2g}. Use simulate with until."
+            )
+        else:
+            _warn_of(found.error, found.lost if self.grid else 0.0, request)
         return law_labels.labelled_passage(found, list(exits), times, request)
 
     def check(self, times: np.ndarray, sample: Callable[[], xr.Dataset]) -> xr.Dataset:

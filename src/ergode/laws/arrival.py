@@ -1,22 +1,17 @@
 """Where and when probability leaves a fixed set of cells, over all time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
 from ergode.laws.balance import SlowMixingError
 from ergode.laws.generator import Generator
-from ergode.laws.marching import March
 from ergode.laws.operator import Operator
-from ergode.laws.space import Scheme
 from ergode.laws.starts import Held, settled
 
 _NOTICED_FAULT, _HARMLESS_SHARE = 1e-7, 2e-5
-_GAUSS_NODES, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(10)
-_STEPS_TO_RULE = 24  # One Gauss rule then spans less than a wave of the forcing.
-_SPENT = 1e-7
 
 
 @dataclass(frozen=True)
@@ -119,41 +114,3 @@ def _signed_occupation(operator: Operator) -> Callable:
         return times
 
     return checked
-
-
-def marched_arrival(
-    march: March, scheme: Scheme, soonest: float, unit: float, certain: float, last: float
-) -> Arrival:
-    """For a generator that changes: follow the law over doubling spans, past `certain`, at most to `last`.
-
-    Arrivals may begin within a time `soonest`, and take some `unit`s. Once nothing can change the generator
-    again, the rest is solved for at once, by this `scheme`.
-    """
-    model = march.held.space.model
-    exits = slice(model.faults.stop, model.sinks)
-    integral, end, arrived, quiet = np.zeros(model.sinks), min(4 * unit, last), 0.0, 0
-    while True:
-        breaks = model.breaks(march.now, end)
-        step = model.resolving_step(breaks, end)
-        even = np.linspace(march.now, end, 3 + int((end - march.now) / step / _STEPS_TO_RULE))
-        early = end / 2 ** np.arange(0 if march.now else 4 + np.log2(end / soonest))
-        cuts = np.unique(np.concatenate([even, early, breaks]))
-        nodes = (cuts[:-1, None] + np.diff(cuts)[:, None] * (_GAUSS_NODES + 1) / 2).ravel()
-        weights = (np.diff(cuts)[:, None] * _GAUSS_WEIGHTS / 2).ravel()
-        times, places = np.unique(np.append(nodes, end), return_inverse=True)
-        sunk = [
-            stretch.weights @ stretch.basis[:, generator.space.size :][:, : model.sinks]
-            for generator, stretch in march.through(times)
-        ]
-        integral += weights @ np.concatenate(sunk)[places[:-1]]
-        chances, remaining = march.held.sunk, abs(float(march.held.masses.sum()))
-        if end > model.last_change and not len((generator := Generator(march.held.space, scheme, [end])).rim):
-            rest = solved_arrival(generator, march.held)
-            return replace(rest, moments=rest.moments + end * rest.chances - integral)
-        quiet = quiet + 1 if chances[exits].sum() - arrived < _SPENT * arrived and end >= certain else 0
-        arrived = chances[exits].sum()
-        if remaining < _SPENT or quiet == 3 or end >= last:
-            is_open = remaining >= _SPENT and not quiet
-            trapped = remaining * (remaining >= _SPENT and not is_open)
-            return Arrival(chances, end * chances - integral, march.held.masses, trapped, remaining * is_open)
-        end = min(2 * end, last)

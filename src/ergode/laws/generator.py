@@ -61,7 +61,7 @@ def _with_instants(space: Space, rates: list[np.ndarray], flow: Links) -> list[n
     ]
 
 
-def _landings(space: Space, jump: Move, time: float, resolution: float) -> Iterator[Landings]:
+def landings_of(space: Space, jump: Move, time: float, resolution: float) -> Iterator[Landings]:
     """For a few sources at a time if there are draws, whose outcomes could fill the memory."""
     sources = np.arange(space.size)
     if "t" not in graph.symbols_in(jump.rate):
@@ -86,11 +86,11 @@ class Generator:
         fixed = [
             each
             for each in model.jumps
-            if model.is_steady or not model.varies(*each.results.values(), *model.exits)
+            if model.is_steady or not model.varies(*each.results.values(), *model.sliding_exits)
         ]
         for jump in (each for each in model.jumps if each.results.keys() & {*model.counted}):
             for time in times[:1] if jump in fixed else times:
-                landed[jump] = list(_landings(space, jump, time, scheme.resolution))
+                landed[jump] = list(landings_of(space, jump, time, scheme.resolution))
                 for landings in landed[jump]:
                     counts = space.sites_of(landings)
                     beyond.append(counts[:, (landings.sinks < 0) & (space.sites.find(counts) < 0)])
@@ -104,14 +104,14 @@ class Generator:
             for jump in fixed
             if jump not in self._repeats
         }
-        self.keeps_its_exits = not model.varies(*model.exits, model.crossing)
+        self.keeps_its_exits = not model.varies(*model.sliding_exits, model.crossing)
         self.moving = [each for each in model.jumps if each not in fixed]
         self._time, self._operator = times[0], self.assembled(times[0])
         # From when and until when a quicker way to the operator holds, and that way.
         self.interpolated: tuple[float, float, Callable[[float], Operator]] | None = None
 
     def _kernel(self, jump: Move, time: float, landed: list[Landings] | None = None) -> Links:
-        batches = landed or _landings(self.space, jump, time, self._scheme.resolution)
+        batches = landed or landings_of(self.space, jump, time, self._scheme.resolution)
         return self._placed(self.space, jump, batches)
 
     def _placed(self, space: Space, jump: Move, batches: Iterable[Landings]) -> Links:
@@ -125,7 +125,7 @@ class Generator:
     def _repeat(self, jump: Move, thin: Space, time: float) -> Repeat:
         resolution = _FINER * self._scheme.resolution  # The repeats do not fill each other's gaps.
         return Repeat(
-            self.space, thin, self._placed(thin, jump, _landings(thin, jump, time, resolution)), self.sinks
+            self.space, thin, self._placed(thin, jump, landings_of(thin, jump, time, resolution)), self.sinks
         )
 
     @property
@@ -141,8 +141,7 @@ class Generator:
 
     def assembled(self, time: float, keeps_zeros: bool = False) -> Operator:
         space, model = self.space, self.space.model
-        fates = space.flat(space.exit_at(space.coordinates, time) if model.exits else -1)
-        parts, repeats = [], {}
+        fates, parts, repeats = space.fates(time), [], {}
         if model.is_flowing:
             has_bounds = model.exits or model.is_triggered
             ended = space.ends_flow(space.coordinates, time) if has_bounds else None

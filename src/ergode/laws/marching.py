@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ergode.errors import SimulationError
+from ergode.laws.crossings import crossings
 from ergode.laws.exploration import Explorer, Limits
 from ergode.laws.exponential import Stretch, is_too_stiff, propagate
 from ergode.laws.generator import Generator
@@ -16,6 +17,7 @@ from ergode.laws.starts import Held, after_event, settled
 from ergode.laws.stepping import step_through
 
 _PROBES = (np.arange(8) + 0.5) / 8
+_STEADY_PROBES = np.array([0.382])  # Halfway between two crossings, a wave may just touch the next count.
 _FIRST_STATES = 40
 _MANY_SITES, _MANY_STEPPED = 20_000, 200
 _LONG_LINE, _LONGEST_WAY = 2000, 10_000_000
@@ -31,11 +33,15 @@ class Accuracy:
 
 
 class March:
-    """`held` is the law at `now`, after any event then. `error` adds up the tolerances of the steps."""
+    """`held` is the law at `now`, after any event then. `error` adds up the tolerances of the steps.
+
+    `crossed` are the times at which the exits have changed among the counts.
+    """
 
     def __init__(self, held: Held, now: float, scheme: Scheme, accuracy: Accuracy, limits: Limits) -> None:
         self.held, self.now, self.error = held, now, 0.0
         self._scheme, self._accuracy, self._limits, self._model = scheme, accuracy, limits, held.space.model
+        self.crossed: tuple[float, ...] = ()
         self._latest: Generator | None = None
         self._began, self._longest, self._centre = False, np.inf, held.space.sites.centre
 
@@ -48,7 +54,7 @@ class March:
             is_break = end in breaks and (end > self.now or not self._began)
             if end > self.now:
                 inside = times[(times > self.now) & ((times < end) if is_break else (times <= end))]
-                yield from self._advance(end, inside)
+                yield from (self._cross if model.has_crossings else self._advance)(end, inside)
                 if not is_break:
                     continue
             for event in model.due(end) if is_break else ():
@@ -72,15 +78,34 @@ class March:
         if self.held.sunk[self._model.faults].max() > 20 * self._accuracy.loss:
             raise generator.fault(self.held.sunk, masses, self.now)
 
+    def _cross(self, end: float, asked: np.ndarray) -> Iterator[tuple[Generator, Stretch]]:
+        """Advance from one crossing to the next. New sites bring crossings of their own."""
+        sites, ahead = None, np.empty(0)
+        while self.now < end:
+            if self.held.space.sites is not sites:
+                sites = self.held.space.sites
+                ahead = np.append(crossings(self.held.space, self.now, end, self._scheme.resolution), np.inf)
+            crossing = ahead[ahead.searchsorted(self.now, "right")]
+            stop = min(end, np.nextafter(crossing, 0))
+            if self.now < stop:
+                yield from self._advance(stop, asked[(asked > self.now) & (asked <= stop)])
+            elif crossing <= end:
+                self.now, self.crossed = crossing, (*self.crossed, crossing)
+                self.held = settled(self.held, self.held.space.fates(crossing))
+                if crossing in asked:
+                    generator = self._generator([crossing])
+                    yield generator, Stretch.of(crossing, self._vector(generator, crossing))
+
     def _advance(self, end: float, asked: np.ndarray) -> Iterator[tuple[Generator, Stretch]]:
-        model, began = self._model, self.now
-        probes = [(began + end) / 2] if model.is_steady else list(began + (end - began) * _PROBES)
+        """If the model has crossings, this stops short of the end as soon as the sites change."""
+        model, began, sites = self._model, self.now, self.held.space.sites
+        probes = list(began + (end - began) * (_STEADY_PROBES if model.is_steady else _PROBES))
         explorer = Explorer(model, self.held.space.axes, probes, self._limits, is_thrifty=True)
         if model.counted and not self.held.space.axes and self.held.space.size < _FIRST_STATES:
             is_plain = len(model.counted) == 1 and not model.is_stepwise
             self._regrow(explorer.around(self.held.space.sites, _FIRST_STATES * (1 if is_plain else 3)))
         goals, listed = np.concatenate([asked[asked < end], [end]]), np.concatenate([asked, [np.inf]])
-        while self.now < end:
+        while self.now < end and (self.held.space.sites is sites or not model.has_crossings):
             generator, since = self._generator(probes), self.now
             space, open_rim = generator.space, explorer.allows(generator.rim.values)
             for stretch in self._stretches(generator, probes[0], goals[goals > self.now]):
@@ -180,6 +205,8 @@ class March:
 
     def _regrow(self, sites: Sites) -> None:
         old, sunk = self.held.space, self.held.sunk.copy()
+        if np.array_equal(sites.values, old.sites.values):
+            return
         masses = old.sites.spread(self.held.masses.reshape(old.shape), sites).ravel()
         sunk[self._model.stray] += self.held.masses.sum() - masses.sum()
         self.held = Held(Space(self._model, old.axes, sites), masses, sunk)

@@ -359,9 +359,20 @@ class Model:
         ]
 
     @functools.cached_property
+    def has_crossings(self) -> bool:
+        """Whether the exits move, but only over counts, so that they change at separate moments."""
+        is_counted = graph.symbols_in(*self.exits).isdisjoint(self.spatial)
+        return is_counted and bool(self.counted) and not self.is_stepwise and self.varies(*self.exits)
+
+    @property
+    def sliding_exits(self) -> list[Expression]:
+        return [] if self.has_crossings else self.exits
+
+    @functools.cached_property
     def is_steady(self) -> bool:
-        """Whether the generator is constant between the breaks."""
-        return not self.varies(*self.formulas)
+        """Whether the generator is constant between the breaks and the crossings."""
+        results = (each for jump in self.jumps for each in jump.results.values())
+        return not self.varies(*self.coefficients, *results, *self.sliding_exits)
 
     @functools.cached_property
     def is_autonomous(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ergode.laws.arrival import Arrival, marched_arrival, solved_arrival
+from ergode.laws.arrival import Arrival, solved_arrival
 from ergode.laws.axes import Axis
 from ergode.laws.balance import SlowMixingError
 from ergode.laws.domain import PILOT_LEVEL, Domain
@@ -17,6 +17,7 @@ from ergode.laws.evolution import law_on
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
 from ergode.laws.landmarks import landmarks_of
+from ergode.laws.marched_arrival import marched_arrival
 from ergode.laws.marching import March
 from ergode.laws.meshes import score_quantiles
 from ergode.laws.model import Model
@@ -31,6 +32,7 @@ from ergode.laws.starts import Held, starting
 _NEGLIGIBLE, _SMALL = 1e-14, 1e-8
 _FIRST_SITES, _INSTANT = 1000, 1e-9
 _LEAST, _RARE, _FINE_CURVE = 1e-300, 1e3, 0.1
+_STEPPING_NOISE = 1e-12  # Steps in time cannot tell a smaller share of the arrivals from none.
 _FAR_IF_RIPPLED = 20  # Further out, cells would be too coarse for the ripples, and make false wells.
 
 
@@ -207,9 +209,8 @@ class Problem:
         start = self._start(axes, scheme)
         if self._is_marched:
             march = self._march(start, replace(scheme, signed=bool(axes)))
-            return start, marched_arrival(
-                march, scheme, self._domain.landmarks.timescale(), *self._horizons()
-            )
+            soonest = self._domain.landmarks.timescale()
+            return start, marched_arrival(march, scheme, request.tolerance, soonest, *self._horizons())
         probes, is_rough = (
             self._cycle.probes if self._cycle else [0.0],
             level == PILOT_LEVEL or not self._verdict.converges,
@@ -254,14 +255,17 @@ class Problem:
             [[unit], self._times, *system.event_times, *(each.times for each in tables)]
         ).max()
         covered = min((each.times[-1] for each in tables if each.kind == "linear"), default=np.inf)
-        return unit, known, min(covered, known * (1e6 if self._model.is_steady else 300))
+        patience = (1e4 if self._model.has_crossings else 1e6) if self._model.is_steady else 300
+        return unit, known, min(covered, known * patience)
 
     def _figures(self, level: int) -> tuple[np.ndarray, int]:
         """Logarithms of the chances and mean times by exit, for relative accuracy, and then the curves."""
         axes = self._domain.axes(level)
         start, self._latest = self._arrive(axes, level)
-        chances = np.maximum(self._latest.chances[self._exits], _LEAST)
-        means = np.maximum(self._latest.moments[self._exits] / chances, _LEAST)
+        chances = self._latest.chances[self._exits]
+        is_seen = chances > max(_LEAST, _STEPPING_NOISE * chances.sum() * self._is_marched)
+        chances = np.where(is_seen, chances, _LEAST)
+        means = np.maximum(self._latest.moments[self._exits] * is_seen / chances, _LEAST)
         curves = self._curves(start, Scheme(bool(axes), level)) if len(self._times) else np.empty(0)
         return np.concatenate([np.log(chances), np.log(means), curves.ravel()]), len(start.space.sites)
 
@@ -325,4 +329,5 @@ class Problem:
 
 
 def _beyond(fine: np.ndarray, coarse: np.ndarray, weight: float) -> np.ndarray:
-    return fine + weight * (fine - coarse)
+    """The logarithm that stands for 0 is no point to extrapolate from."""
+    return fine + weight * (fine - coarse) * (np.minimum(fine, coarse) > np.log(10 * _LEAST))

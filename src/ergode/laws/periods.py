@@ -29,7 +29,7 @@ _MOST_HARMONICS, _MOST_LINKS = 8, 3_000_000
 
 def period_of(model: Model) -> float | None:
     """If time enters only through sines and cosines that share a period, and nothing switches."""
-    if model.events or model.system.parameters.tables:
+    if model.events or model.system.parameters.tables or model.has_crossings:
         return None
     values, speeds = model.system.values(), []
 

@@ -85,6 +85,9 @@ class Space:
             sinks = np.where(holds, model.faults.stop + number, sinks)
         return sinks
 
+    def fates(self, time: float) -> np.ndarray:
+        return self.flat(self.exit_at(self.coordinates, time) if self.model.exits else -1)
+
     def ends_flow(self, points: Mapping[str, np.ndarray], time: float) -> np.ndarray:
         """Whether an exit holds at each point, or an event is due."""
         (ends,) = graph.evaluate(
