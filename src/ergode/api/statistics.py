@@ -33,9 +33,7 @@ __all__ = [
     "running_mean",
 ]
 
-_FEWEST_EFFECTIVE = 10
 _RELIABLE_EFFECTIVE = 50
-_FEWEST_TIMES_A_PATH = 5
 _MOST_HIDDEN_SHARE = 0.4
 _MOST_UNDONE_SHARE = 0.11  # A linear drift then biases the diffusion by about a tenth.
 
@@ -58,7 +56,7 @@ def running_mean(data: Any) -> xr.Dataset:
         scores, centres, deviations, sizes = _standardised(series)
         # A running mean is the way to look at a series that has not settled, so that is no error here.
         _warn_if_doubtful(series, sizes, "an error bar")
-        sizes[sizes < _FEWEST_EFFECTIVE] = np.nan
+        sizes[sizes < stationary.FEWEST_EFFECTIVE] = np.nan
         means, errors = np.empty((2, *series.values.shape))
         for case, (mean, error) in enumerate(map(stationary.running_mean, scores, sizes)):
             np.add(centres[case], deviations[case] * mean, out=means[case])
@@ -82,7 +80,7 @@ def autocorrelation_time(data: Any, *, dt: float | None = None) -> xr.Dataset:
         sizes = series.values[0].size / steps
         _judge(series, sizes, "an autocorrelation time")
         points = series.values.shape[-1]
-        if (points < _FEWEST_TIMES_A_PATH * steps).any():
+        if (points < stationary.FEWEST_TIMES_A_PATH * steps).any():
             raise ValueError(
                 f"{series.name} is too short for an autocorrelation time: each path has {points} points, and "
                 f"stays correlated for {np.nanmax(steps):.0f} or more. Record longer paths."
@@ -248,11 +246,11 @@ def _standardised(series: Series) -> tuple[tuple, np.ndarray, np.ndarray, np.nda
 def _judge(series: Series, sizes: np.ndarray, purpose: str) -> None:
     """Refuse, or warn about, effective sizes too small to be estimated themselves."""
     least = np.fmin.reduce(sizes)
-    if least < _FEWEST_EFFECTIVE:
+    if least < stationary.FEWEST_EFFECTIVE:
         raise ValueError(
             f"{series.name} is too short for {purpose}: it is worth about {least:.1f} independent points, "
-            f"and needs {_FEWEST_EFFECTIVE}. Record a longer series; if it has a trend, drop its start or "
-            "take differences."
+            f"and needs {stationary.FEWEST_EFFECTIVE}. Record a longer series; if it has a trend, "
+            "drop its start or take differences."
         )
     _warn_if_doubtful(series, sizes, purpose)
 

@@ -12,7 +12,7 @@ FEWEST_POINTS = 8
 ENOUGH_PATHS = 32
 # A series worth less is refused. A fitted exponent is too uncertain for that, so it lowers the worth only
 # this far, in all and in each path.
-_FEWEST_EFFECTIVE, _FEWEST_TIMES_A_PATH = 10, 5
+FEWEST_EFFECTIVE, FEWEST_TIMES_A_PATH = 10, 5
 _SEGMENTS = 32
 _BLOCK, _LAGS, _FEWEST_BLOCKS = 3, 32, 40
 _CONSISTENT = 2.5  # Standard errors of the coarser estimate, which shares much of its error with the finer.
@@ -40,7 +40,7 @@ def autocorrelation_steps(scores: np.ndarray) -> tuple[float, float]:
     if np.isnan(steps):
         return steps, error
     extrapolated, its_error = memory.steps_by_power_law(scores, steps)
-    most = min(scores.size // _FEWEST_EFFECTIVE, scores.shape[1] // _FEWEST_TIMES_A_PATH)
+    most = min(scores.size // FEWEST_EFFECTIVE, scores.shape[1] // FEWEST_TIMES_A_PATH)
     return max((steps, error), (min(extrapolated, most), its_error))
 
 
@@ -112,7 +112,7 @@ def effective_size(scores: np.ndarray) -> float:
         steps, share = _summed_correlations(joined[None])[0], count / scores.size
         filled = scores if count == scores.size else np.nan_to_num(scores)
         extrapolated = memory.steps_by_power_law(filled, steps / share)[0] / share
-        return count / max(steps, min(extrapolated, int(count) // _FEWEST_EFFECTIVE))
+        return count / max(steps, min(extrapolated, int(count) // FEWEST_EFFECTIVE))
     # Many independent paths show the error of their mean directly, however short they are.
     squared_error = (scores.sum(axis=1, where=seen) ** 2).sum() * paths / (paths - 1) / count**2
     return 1 / squared_error if squared_error else np.inf
