@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import sparse
 
+from ergode.laws.basins import Basins
 from ergode.laws.exploration import Explorer, Limits
 from ergode.laws.generator import Generator
 from ergode.laws.operator import Operator
@@ -15,6 +16,10 @@ _MOST_EXPLORED_FOR_WELLS = 300_000
 _AHEAD = np.geomspace(0.02, 100, 60)
 _LONG_STRIP, _FAR_TAIL = 300, 1e-7
 NO_LAW = "This process has no stationary law"
+_TOO_SLOW = (
+    "This process has several stationary laws, or barriers too high to weigh with noise that is "
+    "correlated or missing in some variables. Use evolve for the law at given times."
+)
 
 
 class SlowMixingError(ValueError):
@@ -22,7 +27,7 @@ class SlowMixingError(ValueError):
 
 
 def balance(
-    start: Held, scheme: Scheme, limits: Limits, loss: float
+    start: Held, scheme: Scheme, limits: Limits, loss: float, basins: Basins
 ) -> tuple[Generator, np.ndarray, np.ndarray]:
     """The generator, the law, and for each sink how much of that lies in states that lead to it."""
     space, model = start.space, start.space.model
@@ -34,7 +39,9 @@ def balance(
         operator, rim = generator.at(0.0), generator.rim.values
         initial = start.space.sites.spread(start.masses.reshape(start.space.shape), sites).ravel()
         is_covered = initial[operator.fates < 0].any()  # The law may live far from the start.
-        masses, spilt = _solve(operator, initial if is_covered else initial + 1 / space.size, scheme.signed)
+        initial = initial if is_covered else initial + 1 / space.size
+        labels = space.flat(basins.of(space.along(space.axes[0].places, 0))) if len(basins.wells) else None
+        masses, spilt = _solve(operator, initial, scheme.signed, labels)
         if _reaches_fault(operator, masses, spilt, 100 * loss)[model.faults].any():
             raise generator.fault(spilt, masses, np.inf)
         is_open = explorer.allows(rim)
@@ -112,7 +119,9 @@ def _well_ahead(explorer: Explorer, space: Space, masses: np.ndarray) -> bool:
     return any((explorer.outlook(peak, end, _AHEAD) > 0).any() for end in ends)
 
 
-def _solve(operator: Operator, initial: np.ndarray, signed: bool) -> tuple[np.ndarray, np.ndarray]:
+def _solve(
+    operator: Operator, initial: np.ndarray, signed: bool, basins: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
     """The law, and for each sink the probability of the states that lead into it."""
     alive = operator.fates < 0
     if operator.is_positive and not signed:
@@ -120,7 +129,7 @@ def _solve(operator: Operator, initial: np.ndarray, signed: bool) -> tuple[np.nd
         if escaped is not None:
             return masses, escaped
     else:
-        masses = _inverted(operator.closed(), initial * alive, alive)
+        masses = _inverted(operator.closed(), initial * alive, alive, basins)
     leaving = operator.targets >= operator.size
     shares = np.abs(masses[operator.sources[leaving]])
     return masses, np.bincount(operator.targets[leaving] - operator.size, shares, operator.sinks)
@@ -161,7 +170,9 @@ def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np
     return masses, operator.outflow(times)
 
 
-def _inverted(operator: Operator, initial: np.ndarray, alive: np.ndarray) -> np.ndarray:
+def _inverted(
+    operator: Operator, initial: np.ndarray, alive: np.ndarray, basins: np.ndarray | None
+) -> np.ndarray:
     """By inverse iteration from two starts, which must agree, or by correcting the law of a coarser grid."""
     if operator.pattern.is_hard and np.count_nonzero(initial) > operator.size / 4:
         masses = initial + operator.inverse(1e-14 * operator.fastest, iterate_to=1e-8)(
@@ -174,9 +185,27 @@ def _inverted(operator: Operator, initial: np.ndarray, alive: np.ndarray) -> np.
             masses = solve(masses)
             masses /= masses.sum()
         laws.append(masses)
-    if not np.abs(laws[0] - laws[1]).sum() < 1e-5:
-        raise SlowMixingError(
-            "This process has several stationary laws, or barriers too high to weigh with noise that is "
-            "correlated or missing in some variables. Use evolve for the law at given times."
-        )
-    return laws[0]
+    if np.abs(laws[0] - laws[1]).sum() < 1e-5:
+        return laws[0]
+    if basins is None:
+        raise SlowMixingError(_TOO_SLOW)
+    peaks = [np.where(basins == each, laws[1], -np.inf).argmax() for each in np.unique(basins)]
+    return _by_excursions(operator, np.array(peaks))
+
+
+def _by_excursions(operator: Operator, peaks: np.ndarray) -> np.ndarray:
+    """From the paths between visits to one state in each well, which are short however rare a crossing is."""
+    from ergode.chains import stationary, structure  # They bring in Numba.
+
+    leads_to, starts = np.arange(operator.size), np.arange(operator.size) == peaks[:, None]
+    leads_to[peaks] = operator.size + np.arange(len(peaks))
+    links = operator.sources, leads_to[operator.targets], operator.rates
+    stopped = Operator(operator.size, len(peaks), links, operator.fates)
+    solve = stopped.inverse(0.0)
+    times = np.array([solve(start) for start in starts.astype(float)])
+    crossings = np.array([stopped.outflow(each) for each in times]) * (1 - np.eye(len(peaks)))
+    chain = sparse.csr_array(np.fmax(crossings, 0.0))
+    if len(structure.find_classes(chain).closed) > 1:
+        raise SlowMixingError(_TOO_SLOW)
+    masses = stationary.stationary_law(chain) @ times
+    return masses / masses.sum()

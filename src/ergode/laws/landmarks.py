@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ergode.laws.axes import End, narrowed
 from ergode.laws.law import Law
 from ergode.laws.meshes import SCORES, Sizes, score_quantiles
 from ergode.laws.model import SMOOTH, Model
-from ergode.laws.outcomes import draws_in, outcomes
+from ergode.laws.outcomes import Outcomes, draws_in, outcomes
 
 _OFFSETS = np.geomspace(1e-9, 1e12, 500)
 _DECADES = np.geomspace(10, 1e16, 16)
@@ -31,6 +31,7 @@ _SCANNED, _SCAN_GROUP, _BEND, _MOST_BLOCKS = 256, 32, 2.5, 1500
 _MOST_STEPS = 6000
 _ABRUPT, _HARMLESS_SHIFT = 0.15, 4e-4
 _SHORTENINGS, _MUCH = 0.25 ** np.arange(30), 8
+_POWERS = np.geomspace(1e-4, 4, 60)
 _NEWTON_STARTS, _NEWTON_STEPS = 256, 40
 
 
@@ -310,6 +311,44 @@ class Landmarks:
             if (inward * (found.values[0] - point) < 0).any():
                 return False
         return True
+
+    def leaps(self, name: str, places: np.ndarray) -> Iterator[Outcomes]:
+        """For each jump of a variable, where it lands from these places, weighted by its rate."""
+        for jump in (each for each in self.model.jumps if name in each.results):
+            found = outcomes([jump.results[name], jump.rate], self._constants, {name: places}, len(places))
+            landed, rates = found.values
+            # Another variable may yet turn on a jump that is off at the centre.
+            others = graph.symbols_in(jump.rate) & {*self.model.equations.variables} - {name}
+            kept = (rates > 0) | bool(others)
+            yield Outcomes(found.origins[kept], (found.weights * rates)[kept], [landed[kept]])
+
+    def escape_power(self, number: int, point: float, inward: int) -> float:
+        """Near a rest point, the chance of lying within a distance goes as this power of it in the long run.
+
+        It is 0 unless paths without noise grow away from the point.
+        Beside the point the drift and the jumps multiply the distance. Its logarithm must rise on average,
+        and the power is that for which the mean of `distance ** -power` holds still.
+        """
+        name, step = self.model.spatial[number], self._step_from(number, point, inward)
+        is_inside = (inward * (self.spread[name] - point) > 0).all()
+        if not (is_inside and self._moves_alone(number)) or self._beside(number, point)[0].any():
+            return 0.0
+        rise = -_POWERS * self._beside(number, point + step)[0].min() / step
+        for leaps in self.leaps(name, np.array([point, point + step])):
+            factors, is_beside = (leaps.values[0] - point) / step, leaps.origins == 1
+            if factors[~is_beside].any():
+                return 0.0
+            with np.errstate(all="ignore"):
+                rise += leaps.weights[is_beside] @ (factors[is_beside, None] ** -_POWERS - 1)
+        return float(_POWERS[rise < 0].max(initial=0.0))
+
+    def _moves_alone(self, number: int) -> bool:
+        """Whether neither noise nor any other variable bears on this one."""
+        model, name = self.model, self.model.spatial[number]
+        jumps = [each for each in model.jumps if name in each.results]
+        parts = (part for each in jumps for part in (each.rate, each.results[name]))
+        others = {*model.equations.variables} - {name}
+        return not (model.noisy[number] or others & graph.symbols_in(model.drift[number], *parts))
 
     def _beside(self, number: int, point: float) -> list[np.ndarray]:
         """The drift and the variance at one value of a variable, for a few values of the others."""

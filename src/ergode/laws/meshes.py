@@ -16,6 +16,7 @@ _SHARES = special.ndtr(SCORES)
 _LENGTHENINGS = np.exp((SCORES[1:] + SCORES[:-1]) ** 2 / 40) / np.diff(SCORES)
 _GRADING = 0.5  # How fast the size of a block may grow with distance.
 _FEWEST_BLOCKS, _FAR = 6, 8
+FINEST = 1e-11  # Of a place. In a shorter block there, rounding would merge the cells.
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +84,7 @@ def blocks(low: float, high: float, sizes: Sizes, anchors: np.ndarray) -> list[n
     lengths, before, after = np.minimum(sizes.at(points), 1e300), points[:-1], points[1:]
     peaks = (before + after) / 2 + (lengths[1:] - lengths[:-1]) / (2 * _GRADING)
     points = np.union1d(points, peaks[(peaks > before) & (peaks < after)])
-    finest = 1e-11 * np.abs(points)  # Below this, rounding would merge the cells.
+    finest = FINEST * np.abs(points)
     lengths = np.minimum(np.maximum(sizes.at(points), finest), (high - low) / _FEWEST_BLOCKS)
     # With a length that is linear between the points, the count of blocks is a logarithm.
     growth, counts = np.log(lengths[1:] / lengths[:-1]), np.zeros(len(points))

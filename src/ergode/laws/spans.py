@@ -16,6 +16,8 @@ _TWELFTHS = np.linspace(0, 1, 12)
 _LONG_TAILS = 8
 _PINCH, _LAYERS = 1e-4, 4
 _EARLY_SHARE = 0.7
+_BLOCKS_ACROSS_WELLS = 24
+_AT_WALL, _THINNEST = 1e-4, 1e-50
 _NOWHERE = Sizes.of([], [])
 
 
@@ -50,7 +52,8 @@ class Span:
         self._fading = [
             bool(model.exits) and kind is End.WALL and landmarks.fades(number, wall) for wall, kind in sides
         ]
-        self._first_extent = 0.0
+        self._first_extent, self._divides = 0.0, np.empty(0)
+        self.unresolved = 0.0  # The probability that lies nearer to a wall than any cells can follow.
         self._blocks: tuple[tuple, list[np.ndarray]] = (), []
 
     def _find_goals(self) -> np.ndarray:
@@ -193,6 +196,26 @@ class Span:
         inside = places[(places > self.reach[0]) & (places < self.reach[1])]
         self._fixed |= Sizes.of(inside, self.length * _PINCH)
 
+    def require_basins(self, wells: np.ndarray, divides: np.ndarray) -> None:
+        """Cover wells that only jumps join, on cells that are alike all the way, so as to favour none."""
+        places = np.linspace(wells[0], wells[-1], 2 * _BLOCKS_ACROSS_WELLS + 1)
+        self.needed = np.append(self.needed, wells + np.ptp(wells) / 20 * np.array([[-1], [1]]))
+        self._fixed |= Sizes.of(places, np.ptp(wells) / _BLOCKS_ACROSS_WELLS)
+        # A cell that lay across a divide would send all that lands in it to one side.
+        self._divides = divides
+
+    def release_walls(self) -> None:
+        """Take the node off a wall that paths grow away from: in the long run it would trap them all."""
+        for side, wall in enumerate(self.walls):
+            is_still = self._kinds[side] is End.STILL
+            if is_still and (power := self._landmarks.escape_power(self._number, wall, 1 - 2 * side)):
+                self._kinds[side] = End.WALL
+                # The block at the wall cannot follow a power law, so it must hold little probability.
+                distance = abs(self.centre - wall)
+                length = max(distance * _AT_WALL ** (1 / power), _THINNEST, meshes.FINEST * abs(wall))
+                self._fixed |= Sizes.of(wall, length)
+                self.unresolved += max(min(length / distance, 1.0) ** power - _AT_WALL, 0.0)
+
     def require_goals(self) -> None:
         """The nearest threshold of an exit on each side."""
         if not len(self.goals):
@@ -315,9 +338,8 @@ class Span:
         """The blocks. A given grid has eight, and more where it is too coarse; none if even cells will do."""
         low, high = self.reach
         if self.given is None:
-            return meshes.blocks(
-                low, high, sizes, self.goals if self._is_carried and self.is_even else self.anchors
-            )
+            anchors = self.goals if self._is_carried and self.is_even else self.anchors
+            return meshes.blocks(low, high, sizes, np.union1d(anchors, self._divides))
         lengths = sizes.lengths * max(self.given[2] / 128, 1)  # Its blocks hold more cells.
         is_finer, breaks = lengths < self.length / 40, [each for each in self._breaks if low < each < high]
         if not (len(self.goals) or breaks or is_finer.any()):

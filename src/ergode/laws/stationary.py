@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy import special
 
 from ergode.errors import ModelError
 from ergode.laws.axes import Axis, End
 from ergode.laws.balance import NO_LAW, SlowMixingError, balance
+from ergode.laws.basins import NO_BASINS, Basins, basins_of
 from ergode.laws.domain import Domain
 from ergode.laws.evolution import law_on
 from ergode.laws.generator import Generator
@@ -19,6 +21,7 @@ from ergode.laws.starts import starting
 
 _EDGE_MASS = 1e-5
 _TAIL_TO_EDGE_MASS = 0.1  # Of a normal law cut off at three standard deviations.
+_MOST_DOUBT = 0.1
 _UNLISTED = 1e-30
 _MANY_LINKS, _MANY_STATES = 200_000, 3000
 
@@ -29,6 +32,11 @@ def stationary(request: Request) -> Law:
             f"{NO_LAW}: it depends on time, or has events. Use evolve for the law at given times."
         )
     domain = Domain(request)
+    basins = basins_of(domain.landmarks)
+    for span in domain.spans:
+        span.release_walls()
+        if len(basins.wells) and span.given is None:
+            span.require_basins(basins.wells, basins.divides)
     domain.survey(None)
     if domain.closes_in:
         _close_in(domain)
@@ -37,7 +45,7 @@ def stationary(request: Request) -> Law:
     signed = domain.dimensions > 1 or (domain.model.is_dense and bool(domain.rough) and is_seamless)
     while True:
         try:
-            return _refined(domain, signed)
+            return _refined(domain, signed, basins)
         except OutgrownError:
             _require_bounded(domain, 1e15 if domain.dimensions == 1 else 1e3)
         except SlowMixingError:
@@ -46,12 +54,14 @@ def stationary(request: Request) -> Law:
             signed = False
 
 
-def _solve(domain: Domain, axes: list[Axis], scheme: Scheme, guess: Law | None) -> tuple[Law, np.ndarray]:
+def _solve(
+    domain: Domain, axes: list[Axis], scheme: Scheme, guess: Law | None, basins: Basins = NO_BASINS
+) -> tuple[Law, np.ndarray]:
     """The law, and a measure of what each end cuts off. At a wall, that is what can jump across it."""
     request = domain.request
     start = starting(request.model, axes, replace(scheme, signed=False), guess)
     loss = request.accuracy.loss / (1 if request.model.spatial else 20)
-    generator, masses, spilt = balance(start, scheme, request.limits, loss)
+    generator, masses, spilt = balance(start, scheme, request.limits, loss, basins)
     # Steps and spikes in a density sharpen slowly, so they are followed only while that is cheap.
     is_costly = len(axes) == 1 and (generator.links > _MANY_LINKS or generator.space.size > _MANY_STATES)
     lost, rough = float(spilt[request.model.sinks :].sum()), domain.rough if is_costly else ()
@@ -109,18 +119,22 @@ def _close_in(domain: Domain) -> None:
         )
 
 
-def _refined(domain: Domain, signed: bool) -> Law:
+def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
     request, edges = domain.request, domain.result_edges(1)
     coarser: list[Law] = []
+    weights: list[np.ndarray] = []
     order = 2 if signed or all(domain.model.noisy) or not domain.model.is_flowing else 1
     order = 4 if signed and domain.is_smooth else order
 
     def solve(level: int) -> Law:
         guess = coarser.pop() if coarser else None
-        law, at_edges = _solve(domain, domain.axes(level, smooth=order > 2), Scheme(signed, level), guess)
+        axes = domain.axes(level, smooth=order > 2)
+        law, at_edges = _solve(domain, axes, Scheme(signed, level), guess, basins)
         if domain.widen(at_edges, request.tolerance / (10 if domain.dimensions == 1 else 2)):
             raise OutgrownError
         coarser.extend([law] if signed else [])
+        if len(basins.wells):
+            weights.append(np.bincount(basins.of(axes[0].places), law.marginal(basins.name)[0]))
         cut_off = law.lost + _TAIL_TO_EDGE_MASS * at_edges.sum()
         if cut_off > 0.02:
             raise ValueError(
@@ -129,7 +143,26 @@ def _refined(domain: Domain, signed: bool) -> Law:
             )
         return _trimmed(replace(law, lost=cut_off).reduced(edges, request.counted))
 
-    return refine_law(domain, solve, order)
+    law = refine_law(domain, solve, order)
+    law = replace(law, error=law.error + sum(span.unresolved for span in domain.spans))
+    return _weighed(law, basins, *weights[-2:]) if weights else law
+
+
+def _weighed(law: Law, basins: Basins, coarse: np.ndarray, fine: np.ndarray) -> Law:
+    """With the doubt about the wells' probabilities, given those on the last two grids, in its error.
+
+    Their logarithms are what converges, so a well that is all but empty on both grids may still fill.
+    """
+    before, after = np.log(np.maximum([coarse, fine], 1e-300))
+    doubt = np.abs(special.softmax(after + 2 * (after - before)) - fine).sum()
+    if doubt > _MOST_DOUBT:
+        raise SlowMixingError(
+            f"The jumps carry {basins.name!r} between its wells, at "
+            f"{', '.join(f'{each:.3g}' for each in basins.wells)}, too rarely for the solver to weigh them. "
+            "Use evolve for the law at given times, or give a grid around one well for the law within it."
+        )
+    seen = 2 * np.abs(fine - coarse).sum()  # Refinement has allowed for this part.
+    return replace(law, error=law.error + max(doubt - seen, 0.0))
 
 
 def _trimmed(law: Law) -> Law:

@@ -1,0 +1,89 @@
+"""Stationary laws without noise that rest on rare events: crossings between wells, and near extinction."""
+
+import numpy as np
+import pytest
+
+import ergode as eg
+
+
+def jumping(drift, change, rate, start, **options):
+    return eg.Process({"x": start}, drift={"x": drift}, jumps=[eg.Jump(rate, {"x": change})], **options)
+
+
+def right_of(law, divide):
+    return law.ergode.expect(lambda x: x > divide).item()
+
+
+@pytest.mark.parametrize("change", ["Normal(0, 0.08)", "Normal(0, 0.05)", "Uniform(-0.1, 0.1)"])
+def test_runs_of_short_jumps_fill_both_wells(change):
+    law = jumping("x - x^3", change, 2, -1.0).stationary()
+    assert right_of(law, 0) == pytest.approx(0.5, abs=1e-3)
+
+
+def test_wells_weigh_the_same_in_a_variable_that_hides_their_symmetry():
+    law = jumping("x * (log(x) - 4*log(x)^3)", "x * (exp(Normal(0, 0.035)) - 1)", 2, 0.6).stationary()
+    assert right_of(law, 1) == pytest.approx(0.5, abs=1e-3)
+
+
+def test_rare_long_jumps_land_on_the_right_side_of_a_divide():
+    law = jumping("x - x^3", "Normal(0, 0.5)", 0.01, -1.0).stationary()
+    assert right_of(law, 0) == pytest.approx(0.5, abs=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "rate", "share"),
+    [("-Uniform(0, 0.1)", 2, 0), ("Uniform(0, 0.1)", 2, 1), ("Uniform(-0.1, 0.1)", "2 * (x < -0.5)", 0)],
+)
+def test_a_well_that_is_never_left_holds_everything(change, rate, share):
+    law = jumping("x - x^3", change, rate, -1.0).stationary()
+    assert right_of(law, 0) == pytest.approx(share, abs=1e-6)
+
+
+def test_a_well_that_the_jumps_make():
+    """A gene that activates itself, whose protein comes in exponential bursts."""
+    burst, places = 0.02, np.linspace(1e-4, 6, 60_000)
+    law = jumping("-x", f"{burst} * Exponential(1)", f"(0.1 + 2.4*x^4/(1 + x^4)) / {burst}", 0.1).stationary()
+    density = np.exp((0.1 * np.log(places) + 0.6 * np.log1p(places**4) - places) / burst) / places
+    assert law.ergode.mean().item() == pytest.approx(np.average(places, weights=density), rel=1e-3)
+
+
+def test_wells_that_cannot_be_weighed():
+    model = eg.Process(
+        {"x": 0.6},
+        drift={"x": "x * (log(x) - 4*log(x)^3)"},
+        jumps=[eg.Jump(1, {"x": f"x * (exp({step}) - 1)"}) for step in (-0.005, 0.005)],
+    )
+    with pytest.raises(ValueError, match=r"between its wells, at 0.607, 1.65, too rarely.*Use evolve"):
+        model.stationary()
+
+
+@pytest.mark.parametrize(
+    ("change", "rate", "mean_log_fraction"),
+    [
+        ("-0.3*x", 1, np.log(0.7)),
+        ("-0.6*x", 1, np.log(0.4)),
+        ("-Uniform(0, 1)*x", 0.5, -1),
+        ("-Beta(1, 3)*x", 1, -1 / 3),
+    ],
+)
+def test_logistic_growth_outlasts_catastrophes(change, rate, mean_log_fraction):
+    law = jumping("x * (1 - x)", change, rate, 0.5).stationary()
+    assert law.ergode.mean().item() == pytest.approx(1 + rate * mean_log_fraction, abs=2e-4)
+
+
+def test_catastrophes_toward_an_upper_wall():
+    law = jumping("x * (1 + x)", "-0.3*x", 1, -0.5).stationary()
+    assert law.ergode.mean().item() == pytest.approx(-1 - np.log(0.7), abs=2e-4)
+
+
+def test_a_law_on_the_brink_of_extinction_warns():
+    with pytest.warns(eg.AccuracyWarning, match="estimated error"):
+        jumping("x * (1 - x)", "-0.63*x", 1, 0.5).stationary()
+
+
+@pytest.mark.parametrize(
+    ("change", "start"), [("-0.64*x", 0.5), ("-x*Bernoulli(0.01)", 0.5), ("-0.3*x", 0.0)]
+)
+def test_real_extinction(change, start):
+    with pytest.raises(ValueError, match="all its probability ends at x = 0"):
+        jumping("x * (1 - x)", change, 1, start).stationary()
