@@ -204,7 +204,7 @@ class Domain:
         widened = False
         for span, pair in zip(self.spans, np.abs(losses[: 2 * self.dimensions]).reshape(-1, 2), strict=True):
             for side in np.flatnonzero(pair > threshold) if span.given is None else ():
-                is_bold = self.dimensions == 1 and not self.landmarks.has_far_ripples(0)
+                is_bold = self.dimensions == 1 and not self.spans[0].ripples.reach_far()
                 span.widen(int(side), boldness=1.0 if is_bold else 0.25)
                 widened = True
         return widened

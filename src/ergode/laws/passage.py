@@ -181,7 +181,7 @@ class Problem:
         domain, before = self._domain, None
         level, far = (PILOT_LEVEL, 1e60) if domain.dimensions == 1 else (domain.levels[0], 1000)
         far = far if self._model.last_change < np.inf else min(far, 1e6 if self._is_marched else 1e4)
-        far = _FAR_IF_RIPPLED if any(map(domain.landmarks.has_far_ripples, range(domain.dimensions))) else far
+        far = _FAR_IF_RIPPLED if any(span.ripples.reach_far() for span in domain.spans) else far
         while True:
             start, arrival = self._arrive(domain.axes(level), level)
             if before is None and domain.closes_in and not self._is_marched and arrival.occupancy.any():

@@ -10,6 +10,8 @@ from ergode.laws import meshes
 from ergode.laws.axes import Axis, End
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.meshes import SCORES, Sizes
+from ergode.laws.ripples import Ripples
+from ergode.laws.walls import WallTests
 
 _MIDDLE = len(SCORES) // 2
 _TWELFTHS = np.linspace(0, 1, 12)
@@ -28,12 +30,13 @@ class Span:
         model = landmarks.model
         self.name, self.given, self._landmarks, self._number = model.spatial[number], given, landmarks, number
         self.centre = landmarks.centre[self.name]
+        self.ripples, self._wall_tests = Ripples(landmarks, number), WallTests(landmarks, number)
         self.walls, self._kinds = self._find_walls()
         self._ending = any_of([*model.exits, model.crossing])
         self._ends_alone = graph.symbols_in(self._ending) & {"t", *model.equations.variables} == {self.name}
         self.goals = self._find_goals()
-        self._open_walls_at_goals()
-        self._is_rippled = len(model.spatial) == 1 and landmarks.has_ripples(number)
+        self._open_wall_tests_goals()
+        self._is_rippled = len(model.spatial) == 1 and self.ripples.exist()
         self.anchors = np.union1d(
             self.goals, landmarks.thresholds(self.name, [*model.equations.dynamics, *model.borders])
         )
@@ -50,7 +53,7 @@ class Span:
         # A passage may fail by drifting for ever toward a wall where the noise fades: that is a far end.
         sides = zip(self.walls, self._kinds, strict=True)
         self._fading = [
-            bool(model.exits) and kind is End.WALL and landmarks.fades(number, wall) for wall, kind in sides
+            bool(model.exits) and kind is End.WALL and self._wall_tests.fades(wall) for wall, kind in sides
         ]
         self._first_extent, self._divides = 0.0, np.empty(0)
         self.unresolved = 0.0  # The probability that lies nearer to a wall than any cells can follow.
@@ -74,19 +77,19 @@ class Span:
         return np.broadcast_to(ends, places.shape)
 
     def _find_walls(self) -> tuple[list[float], list[End]]:
-        landmarks, system = self._landmarks, self._landmarks.model.system
+        system = self._landmarks.model.system
         self._declared = system.ends.get(self.name, (-np.inf, np.inf))
         if self.name in system.ends and system.equations.walls[self.name].wraps:
             return list(self._declared), [End.WRAP, End.WRAP]
-        natural = landmarks.natural_walls(self._number)
+        natural = self._wall_tests.natural()
         walls = [max(self._declared[0], natural[0]), min(self._declared[1], natural[1])]
         kinds = [
-            landmarks.wall_kind(self._number, wall, inward) if np.isfinite(wall) else End.OPEN
+            self._wall_tests.kind(wall, inward) if np.isfinite(wall) else End.OPEN
             for wall, inward in zip(walls, (1, -1), strict=True)
         ]
         return walls, kinds
 
-    def _open_walls_at_goals(self) -> None:
+    def _open_wall_tests_goals(self) -> None:
         """An exit needs cells beyond it, even at a wall, unless paths can never get there."""
         self._singular = np.array(
             [wall for wall, kind in zip(self.walls, self._kinds, strict=True) if kind is End.STILL]
@@ -95,8 +98,8 @@ class Span:
             kind = self._kinds[side]
             if wall not in self.goals or kind is End.WRAP:
                 continue
-            fades = kind is not End.STILL and self._landmarks.fades(self._number, wall)
-            if fades or self._landmarks.repels(self._number, wall, 1 - 2 * side):
+            fades = kind is not End.STILL and self._wall_tests.fades(wall)
+            if fades or self._wall_tests.repels(wall, 1 - 2 * side):
                 self._kinds[side] = End.WALL
             else:
                 self.walls[side], self._kinds[side] = (np.inf if side else -np.inf), End.OPEN
@@ -208,7 +211,7 @@ class Span:
         """Take the node off a wall that paths grow away from: in the long run it would trap them all."""
         for side, wall in enumerate(self.walls):
             is_still = self._kinds[side] is End.STILL
-            if is_still and (power := self._landmarks.escape_power(self._number, wall, 1 - 2 * side)):
+            if is_still and (power := self._wall_tests.escape_power(wall, 1 - 2 * side)):
                 self._kinds[side] = End.WALL
                 # The block at the wall cannot follow a power law, so it must hold little probability.
                 distance = abs(self.centre - wall)
@@ -323,8 +326,8 @@ class Span:
         if plan != self._blocks[0]:
             ripples = _NOWHERE
             if self._is_rippled:
-                ripples = self._landmarks.ripples(self._number, *self.reach)
-                steps = self._landmarks.steps(self._number, *self.reach)
+                ripples = self.ripples.sizes(*self.reach)
+                steps = self.ripples.steps(*self.reach)
                 below, above = self.anchors.searchsorted(steps + np.array([[-1e-10], [1e-10]]) * self.length)
                 self.anchors = np.union1d(self.anchors, new := steps[below == above])
                 self._breaks += list(new)

@@ -110,7 +110,7 @@ def _close_in(domain: Domain) -> None:
     span = domain.spans[0]
     masses = laws[-1].marginal(span.name)[0]
     if masses.max() > 0.999 or (not is_found and np.sort(masses)[-6:].sum() > 0.9):
-        if domain.landmarks.has_far_ripples(0):  # Cells that are too wide for them make false wells.
+        if domain.spans[0].ripples.reach_far():  # Cells that are too wide for them make false wells.
             _require_bounded(domain, 10)
         point = round(laws[-1].edges[span.name][masses.argmax()], 9) + 0.0
         raise ValueError(
