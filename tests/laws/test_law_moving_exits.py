@@ -37,15 +37,13 @@ def test_jumps_beside_moving_thresholds_against_paths(size, until):
     model = eg.Process({"x": 0.2}, drift={"x": "-x"}, noise={"x": 0.7}, jumps=[eg.Jump(1, {"x": size})])
     mean = model.first_passage(until)["mean"].item()
     times = model.simulate(40, 50_000, rng=1, until=until)["stop_time"].values
-    assert abs(times.mean() - mean) < 4 * stats.sem(times) < abs(times.mean() - 1.04 * mean)
+    assert abs(times.mean() - mean) < 4 * stats.sem(times) < abs(times.mean() - 1.03 * mean)
 
 
 def test_a_pulse_in_the_size_of_a_jump_is_not_stepped_over():
     pulse = eg.Jump(20, {"x": "exp(-((t - 3.1)/0.02)^2)"})
-    law = eg.Process({"x": 0.0}, noise={"x": 0.5}, jumps=[pulse]).evolve(
-        5, {"x": (-6, 10, 128)}, tolerance=0.01
-    )
-    assert law.ergode.mean().item() == pytest.approx(20 * 0.02 * np.pi**0.5, abs=0.01)
+    law = eg.Process({"x": 0.0}, noise={"x": 0.5}, jumps=[pulse]).evolve(5)
+    assert law.ergode.mean().item() == pytest.approx(20 * 0.02 * np.pi**0.5, abs=2e-3)
 
 
 def counting(rate):
