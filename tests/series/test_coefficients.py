@@ -170,6 +170,61 @@ def test_jumps_that_cancel_within_a_step_are_counted(births, deaths):
     assert result["jump_rate_stderr"] < 0.02
 
 
+@pytest.mark.parametrize("uneven", [False, True])
+@pytest.mark.parametrize(
+    ("rate", "sum_of"),
+    [
+        (5, lambda generator, count: count),
+        (4, lambda generator, count: 2 * generator.binomial(count, 0.5) - count),
+        (3, lambda generator, count: 0.01 * (2 * generator.binomial(count, 0.8) - count)),
+        (2, lambda generator, count: generator.normal(0, np.sqrt(count))),
+        (4, lambda generator, count: generator.gamma(count)),
+    ],
+    ids=["arrivals", "births and deaths", "ticks", "normal sizes", "exponential sizes"],
+)
+def test_many_jumps_in_a_step_are_counted(rate, sum_of, uneven):
+    generator = np.random.default_rng(5)
+    spacings = generator.uniform(0.5, 1.5, 100_000) if uneven else np.ones(100_000)
+    path = sum_of(generator, generator.poisson(rate * spacings)).cumsum()
+    result = statistics.coefficients(xr.DataArray(path, {"time": spacings.cumsum()}), bins=1)
+    assert_recovered(result, jump_rate=rate)
+
+
+def test_a_count_that_relaxes_while_it_makes_five_jumps_a_step():
+    generator, counts = np.random.default_rng(6), [np.full(1000, 20)]
+    for _ in range(300):
+        counts.append(generator.binomial(counts[-1], np.exp(-0.125)) + generator.poisson(2.35, 1000))
+    result = statistics.coefficients(np.transpose(counts), dt=0.125).sel(x=slice(12, 28))
+    assert_recovered(result, jump_rate=2.35 / -np.expm1(-0.125) + result["x"])
+
+
+def test_a_switch_that_forgets_its_state_within_a_step_has_no_highest_rate():
+    def seen(rate):
+        flips = np.random.default_rng(7).poisson(rate, 100_000)
+        return statistics.coefficients(flips.cumsum() % 2)
+
+    assert np.isinf(seen(5)["jump_rate_stderr"]).all()
+    slower = seen(1)
+    assert (slower["jump_rate_stderr"] < 0.5).all()
+    assert abs(scores(slower, "jump_rate", 1)).max() < 2
+
+
+@pytest.mark.filterwarnings("ignore:.*hard to tell from its noise")
+@pytest.mark.parametrize("kind", ["rounded", "paused", "absorbed"])
+def test_a_diffusion_that_often_stands_still_keeps_its_noise(kind):
+    noise = np.random.default_rng(8).normal(0, 3, (200, 700))
+    free = 40 + noise.cumsum(axis=1)
+    paths, diffusion = {
+        "rounded": (free.round(), 9 + 1 / 12),
+        "paused": ((noise * (np.arange(700) % 14 < 12)).cumsum(axis=1), 9 * 6 / 7),
+        "absorbed": (np.where(np.minimum.accumulate(free, axis=1) > 0, free, 0), 9),
+    }[kind]
+    result = statistics.coefficients(paths, [30, 60])
+    assert_recovered(result, diffusion=diffusion, jump_rate=0)
+    # Small jumps could have made the first two.
+    assert (result["jump_rate_stderr"].item() > 1) == (kind != "absorbed")
+
+
 @pytest.mark.parametrize("wall", ["reflecting", "periodic", "absorbing"])
 def test_a_wall_is_not_taken_for_drift(wall):
     generator = np.random.default_rng(2)

@@ -7,19 +7,17 @@ is minus the mean logarithm of its characteristic function.
 import numpy as np
 from scipy import fft
 
-from ergode.series.binning import Steps
-
 _SIZES = 64  # Changes wrap around beyond this many units, in both of the rates that are compared.
 
 
 def corrected(
-    rate: np.ndarray, error: np.ndarray, steps: Steps, bins: np.ndarray, kept: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rate and its error in the `kept` bins, from those that standing still gives."""
-    spacing, units = steps.duration[0], _units(steps.change)
-    if units is None or np.ptp(steps.duration) > 1e-6 * spacing:
-        return rate, error
-    table = np.bincount(bins * _SIZES + units % _SIZES, minlength=(bins.max() + 1) * _SIZES)
+    rate: np.ndarray, error: np.ndarray, units: np.ndarray, spacing: float, bins: np.ndarray, kept: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The rate, its error and its possible bias in the `kept` bins, from what standing still gives.
+
+    If a wave is too faint for so few steps, the rate is only a lower bound, and its bias has no limit.
+    """
+    table = np.bincount(bins * _SIZES + units.astype(int) % _SIZES, minlength=(bins.max() + 1) * _SIZES)
     table = table.reshape(-1, _SIZES)[kept]
     count = table.sum(axis=1, keepdims=True)
     waves = fft.fft(chances := table / count)
@@ -32,17 +30,5 @@ def corrected(
         (chances * fft.ifft(each).real ** 2).sum(axis=1) / count[:, 0]
         for each in (waves / power, 2 / once - waves.conj() / twice)
     )
-    # Two biases remain: one of second order, and one from waves that are too faint for so few steps.
-    doubt = number * np.hypot(0.7 * varying, (power < 4 / count).mean(axis=1) / 2)
-    return (number + varying) / spacing, np.sqrt(error**2 + ((new - old).clip(0) + doubt**2) / spacing**2)
-
-
-def _units(change: np.ndarray) -> np.ndarray | None:
-    """The changes as whole multiples of the least. None if they are not, or are all of one sign."""
-    if not change.min() < 0 < change.max():
-        return None
-    sizes = abs(change)
-    if sizes.max() > 1e9 * (least := sizes.min(where=sizes > 0, initial=np.inf)):
-        return None
-    whole = np.rint(units := change / least)
-    return whole.astype(int) if abs(units - whole).max() < 1e-6 else None
+    doubt = np.where((power < 4 / count).any(axis=1), np.inf, 0.7 * number * varying)  # Of second order.
+    return (number + varying) / spacing, np.sqrt(error**2 + (new - old).clip(0) / spacing**2), doubt / spacing

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ergode.engine.runner import Runner
-from ergode.series import binning, cancelling, walls
+from ergode.series import binning, standing, walls
 from ergode.series.binning import Jumps, Steps
 
 FEWEST_STEPS = 20
@@ -72,10 +72,11 @@ def default_edges(start: np.ndarray, bins: int | None) -> np.ndarray:
 
 def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coefficients:
     """The coefficients in each bin that holds enough steps."""
-    only_jumps = threshold == 0 or (threshold is None and _stands_still(steps.change))
-    jumps = _find_jumps(steps, 0.0 if only_jumps else threshold)
     # The last edge is inside. One more bin at each end takes the steps outside, and those beside a wall.
     bins, count = _places(np.append(edges[:-1], np.nextafter(edges[-1], np.inf)), steps.start)
+    is_often_still = threshold is None and standing.is_often(steps.change)
+    only_jumps = threshold == 0 or (is_often_still and standing.only_jumps(steps, bins))
+    jumps = _find_jumps(steps, 0.0 if only_jumps else threshold)
     is_jump, is_clear = jumps.weight != 0, np.ones(len(bins), bool)
     if not only_jumps and len(beside := walls.beside_a_wall(steps)):
         bins[beside], is_clear[beside] = 0, False
@@ -101,7 +102,10 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     # Seeing no jump at all still leaves room for a rate of about one in the time observed.
     rate_error = np.hypot(np.maximum(error[2], 1 / times[:, 2]), doubt / times[:, 2])
     if only_jumps:
-        limit[2], rate_error = cancelling.corrected(limit[2], rate_error, steps, bins, kept)
+        limit[2], rate_error = standing.jump_rate(steps, bins, kept)
+    elif is_often_still:  # What is read as noise may be many small jumps.
+        possible = np.hypot(*standing.jump_rate(steps, bins, kept))
+        rate_error = np.hypot(rate_error, np.where(standing.shares(steps.change, bins)[kept], possible, 0))
     return Coefficients(
         state=totals[kept] / count[kept],
         count=count[kept],
@@ -175,12 +179,6 @@ def _places(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarr
         return binning.find_places(index, values[first:last], places[first:last])
 
     return places, _in_pieces(find, len(values))
-
-
-def _stands_still(change: np.ndarray) -> bool:
-    """Often enough that every change must be a jump."""
-    share = np.count_nonzero(change != 0) / len(change)
-    return bool(share < 0.5 or (share < 0.8 and (change % 1 == 0).all()))
 
 
 def _find_jumps(steps: Steps, threshold: float | None) -> Jumps:
