@@ -77,7 +77,7 @@ class Sheet:
         together = tables_values.labels(
             pa.chunked_array([part for name in names for part in self.texts(name).chunks])
         )
-        self._announce_twins(together.categories)
+        self._announce_twins(pa.array(together.categories))
         return [together[start : start + len(self.rows)] for start in range(0, len(together), len(self.rows))]
 
     def numbers(self, name: str, gaps: bool = True) -> np.ndarray:
@@ -139,12 +139,16 @@ class Sheet:
                 if is_ambiguous:
                     raise
                 warn(f"{error} The column is read as text.")
-        texts = tables_values.as_text(texts)
-        if len(texts[:_ROWS_FOR_EVIDENCE].unique()) <= _MOST_LABELS:
-            self._announce_twins(pd.Index(texts.unique().drop_null().sort().to_pandas()))
-        return texts.to_pandas().array
+        return self._as_text(texts).to_pandas().array
 
-    def _announce_twins(self, labels: pd.Index) -> None:
+    def _as_text(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
+        if len(tables_values.as_text(texts[:_ROWS_FOR_EVIDENCE]).unique()) > _MOST_LABELS:
+            return tables_values.as_text(texts)
+        typed = tables_values.as_text(distinct := texts.unique())
+        self._announce_twins(typed.unique().drop_null().sort())
+        return texts if typed.equals(distinct) else typed.take(compute.index_in(texts, distinct))
+
+    def _announce_twins(self, labels: pa.Array) -> None:
         if twins := tables_values.near_twins(labels):
             warn(f"{self.source} has both {twins[0]!r} and {twins[1]!r}. They are kept apart.")
 

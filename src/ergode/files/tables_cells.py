@@ -59,6 +59,13 @@ def on_threads(function: Callable[[Any], Any], parts: Sequence[Any]) -> list[Any
     return list(Runner(progress=False).map(lambda place, _: function(parts[place]), len(parts), 1))
 
 
+def bytes_of(cells: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
+    """The cells end to end, and the bounds of each. NumPy scans them far faster than Arrow does, by cell."""
+    _, offsets, data = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    return np.frombuffer(data, np.int8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
 def _separator(text: str, spaces: bool) -> str:
     lines = [line.rstrip("\r\n") for line in itertools.islice(_head(text), HEAD_ROWS)]
     if lines and lines[0].lower().startswith("sep=") and len(lines[0]) == 5:  # Excel's own notation.
@@ -161,15 +168,22 @@ def _split(text: str, separator: str, width: int) -> list[pa.ChunkedArray]:
     rows: list[list[str]] = [
         next(_records(io.StringIO(each, newline=""), separator), []) for each in others.values()
     ]
-    order = np.insert(
-        np.arange(count), np.array(list(others)) - np.arange(len(rows)), count + np.arange(len(rows))
-    )
+    places = np.array(list(others)) - np.arange(len(rows))
     extras = itertools.zip_longest([""] * len(names), *rows, fillvalue="")
-    blank = pa.chunked_array([pa.repeat("", count)])
     return [
-        pa.chunked_array([*(blank if column is None else column).chunks, pa.array(extra[1:])]).take(order)
+        _inserted(pa.chunked_array([pa.repeat("", count)]) if column is None else column, places, extra[1:])
         for column, extra in itertools.zip_longest(table.columns, extras)
     ]
+
+
+def _inserted(column: pa.ChunkedArray, places: np.ndarray, cells: Sequence[str]) -> pa.ChunkedArray:
+    """Only the rows between the first place and the last are picked one by one. The rest are copied whole."""
+    first, count = places[0], places[-1] - places[0]
+    order = np.insert(np.arange(count), places - first, count + np.arange(len(cells)))
+    middle = pa.concat_arrays([*column[first : first + count].chunks, pa.array(cells)]).take(order)
+    return pa.chunked_array(
+        [pa.concat_arrays([*column[:first].chunks, middle, *column[first + count :].chunks])]
+    )
 
 
 def sheet_grids(path: Path) -> dict[str, Grid]:
@@ -215,7 +229,15 @@ def _grid(columns: list[pa.ChunkedArray], separator: str | None = None) -> Grid:
     return Grid(columns, np.flatnonzero(kept) + 1, separator)
 
 
+def _may_be_padded(cells: pa.StringArray) -> bool:
+    """Whether any begins or ends with a space, a control character or one beyond ASCII, which is negative."""
+    data, bounds = bytes_of(cells)
+    return len(data) > 0 and any(data.take(bounds - back, mode="clip").min() <= ord(" ") for back in (0, 1))
+
+
 def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if not any(map(_may_be_padded, column.chunks)):
+        return column
     if compute.any(compute.starts_with(column, ' "')).as_py():  # After a space, Arrow leaves quotes on.
         column = compute.replace_substring_regex(column, r'^ "(.*)"\s*$', r"\1")
     return compute.utf8_trim(column, " \t\r\n\0\xa0\u2009\u200b\u202f\u3000\ufeff")

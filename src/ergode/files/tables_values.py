@@ -13,7 +13,7 @@ import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 from pyarrow import compute
 
-from ergode.files.tables_cells import on_threads
+from ergode.files.tables_cells import bytes_of, on_threads
 
 # Among numbers and dates. Among labels, only an empty cell is a gap.
 GAPS = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-", "\N{EN DASH}", "\N{EM DASH}", ".", "?")
@@ -132,13 +132,15 @@ def labels(texts: pa.ChunkedArray) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, pd.Index(distinct.to_pandas()), validate=False)
 
 
-def near_twins(names: pd.Index) -> list[str]:
+def near_twins(names: pa.Array) -> list[str]:
     """Two labels that differ only as a slip in typing would make them, if there are such."""
-    if names.dtype.kind == "i" or len(names) < 2:
+    if pa.types.is_integer(names.type) or len(names) < 2:
         return []
-    keys = compute.utf8_rtrim(compute.utf8_lower(pa.array(names)), ".,;").to_pandas()
-    repeats = keys[keys.duplicated()]
-    return names[keys == repeats.iloc[0]][:2].tolist() if len(repeats) else []
+    keys = compute.utf8_rtrim(compute.utf8_lower(names), ".,;")
+    if len(keys.unique()) == len(keys):
+        return []
+    repeat = keys[pd.Index(keys.to_pandas()).duplicated().argmax()]
+    return names.filter(compute.equal(keys, repeat))[:2].to_pylist()
 
 
 def _pattern(decimal: str) -> str:
@@ -200,12 +202,23 @@ def _without_typography(texts: pa.ChunkedArray, is_point: bool, is_comma: bool) 
     """The quick way, for numbers as programs write them."""
 
     def floats(part: Any) -> Any:
-        if not is_point and compute.any(compute.match_substring(part, ".")).as_py():
-            raise pa.ArrowInvalid
-        return (compute.replace_substring(part, ",", ".") if is_comma else part).cast(pa.float64())
+        if is_comma or not is_point:
+            cells = part.combine_chunks() if isinstance(part, pa.ChunkedArray) else part
+            part = _with_points(cells, is_point, is_comma)
+        return part.cast(pa.float64())
 
     whole = _converted(lambda part: part.cast(pa.int64()), texts) if _begins_whole(texts) else None
     return _converted(floats, texts) if whole is None else whole
+
+
+def _with_points(cells: pa.StringArray, is_point: bool, is_comma: bool) -> pa.StringArray:
+    """Decimal commas become points, and points that are no decimal marks are refused."""
+    data, bounds = bytes_of(cells.fill_null("") if cells.null_count else cells)
+    if not is_point and (data == ord(".")).any():
+        raise pa.ArrowInvalid
+    data = data + (data == ord(",")) * np.int8(is_comma * (ord(".") - ord(",")))
+    changed = pa.StringArray.from_buffers(len(cells), pa.py_buffer(bounds), pa.py_buffer(data))
+    return compute.if_else(cells.is_valid(), changed, None) if cells.null_count else changed
 
 
 def _begins_whole(texts: pa.ChunkedArray) -> bool:
