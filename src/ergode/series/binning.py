@@ -20,7 +20,10 @@ class Steps(NamedTuple):
 
 
 class Jumps(NamedTuple):
-    """For each step: its `size` and `weight` as a jump, 0 if it is none, and the `limit` of the noise."""
+    """Each step's `weight` as a jump, 0 if it is none. Only jumps have a `size`, and a `limit` of the noise.
+
+    Memory that is never touched costs no time.
+    """
 
     size: np.ndarray
     weight: np.ndarray
@@ -93,9 +96,9 @@ def find_jumps(steps: Steps, index: tuple, lines: np.ndarray, jumps: Jumps, firs
         reach = lines[near, 3] + lines[near, 4] * (here - lines[near, 0])
         reach += lines[far, 3] + lines[far, 4] * (there - lines[far, 0])
         # A path without noise needs the second term.
-        limit[step] = max(reach * np.sqrt(duration[step]), abs(carried)) / 2
-        if abs(change[step] - carried) > limit[step]:
-            size[step], weight[step] = change[step] - carried, 1.0
+        most = max(reach * np.sqrt(duration[step]), abs(carried)) / 2
+        if abs(change[step] - carried) > most:
+            size[step], weight[step], limit[step] = change[step] - carried, 1.0, most
             found += 1
     return found
 
@@ -117,14 +120,15 @@ def add_up(
     for step in range(np.uintp(first - (stage == 2 and first > 0)), np.uintp(last)):
         at, linked = np.uintp(bins[step]), chained[step]
         after = step + one if linked else step
-        time, move, jump = duration[step], change[step], weight[step]
+        time, move, jump = duration[step], change[step], np.float64(weight[step])
         times, moves = (time + duration[after], move + change[after]) if linked else (0.0, 0.0)
         calm, calms, either = time, times, 0.0
         if jump or weight[after]:
             calm, move = (0.0, 0.0) if jump else (calm, move)
             calms = moves = 0.0
             # Two jumps in one step look like one jump or none, and must look so over two steps as well.
-            if linked and abs(size[step] + size[after]) > min(limit[step], limit[after]):
+            is_alone = jump == 0 or weight[after] == 0
+            if linked and (is_alone or abs(size[step] + size[after]) > min(limit[step], limit[after])):
                 either = jump if jump else weight[after]
         if stage == 0:
             for column, term in enumerate((move, calm, calm * time, moves, calms, calms * times)):

@@ -116,7 +116,7 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
         jump_size=jumps.size[jumped],
         measurement_sd=measurement_sd,
         undone_share=undone,
-        hidden_share=1 - len(jumped) / jumps.weight[jumped].sum() if len(jumped) else 0.0,
+        hidden_share=1 - len(jumped) / jumps.weight[jumped].sum(dtype=float) if len(jumped) else 0.0,
         has_wall=not is_clear.all(),
     )
 
@@ -185,13 +185,13 @@ def _find_jumps(steps: Steps, threshold: float | None) -> Jumps:
     count = len(steps.change)
     if threshold is not None:
         jumped = abs(steps.change) > threshold
-        return Jumps(steps.change * jumped, jumped.astype(float), np.full(count, float(threshold)))
+        return Jumps(steps.change, jumped.astype(np.float32), np.full(count, float(threshold)))
     centres, speeds, scales = _local_noise(steps)
     # The largest of n normal draws is about sqrt(2 log n).
     lines, widths = [np.append(centres[0], centres)], np.diff(centres)
     for values in (speeds, max(5.0, np.sqrt(2 * np.log(count))) * scales):
         lines += [np.append(values[0], values), np.r_[0, np.diff(values) / np.where(widths, widths, 1), 0]]
-    jumps = Jumps(np.zeros(count), np.zeros(count), np.empty(count))
+    jumps = Jumps(np.empty(count), np.zeros(count, np.float32), np.empty(count))
     arguments = steps, binning.index_of(centres), np.column_stack(lines), jumps
     _in_pieces(functools.partial(binning.find_jumps, *arguments), count)
     return jumps

@@ -23,24 +23,25 @@ def beside_a_wall(steps: Steps) -> np.ndarray:
 
 def _layer(steps: Steps, near: np.ndarray, distances: np.ndarray, span: float) -> np.ndarray:
     """Those of `near` that feel the extreme, if points crowd up to it and do not thin out as a tail does."""
-    roots, reach = np.sqrt(steps.duration[near]), np.inf
-    sizes = abs(steps.change[near])
-    stays = sizes < span / 2  # The others may have gone round a circle.
+    close = np.arange(0, len(near), len(near) // 2000 + 1)
     for _ in range(2):  # The noise may differ at the wall, so it is measured again within its own reach.
-        if len(own := np.flatnonzero(stays & (distances < reach))) < _NEAREST:
+        own = near[close]
+        own = own[abs(steps.change[own]) < span / 2]  # The others may have gone round a circle.
+        if len(own) < _NEAREST:
             return near[:0]
         own = own[:: len(own) // 500 + 1]
         # Beside a wall, the quartiles of the steps are about one standard deviation of the noise apart.
-        ordered = np.sort(steps.change[near[own]] / roots[own])
+        ordered = np.sort(steps.change[own] / (roots := np.sqrt(steps.duration[own])))
         noise = ordered[3 * len(own) // 4] - ordered[len(own) // 4]
-        reach = noise * roots[own].mean()
-    touching, within = np.count_nonzero(distances < reach / 4), np.count_nonzero(distances < reach)
+        close = np.flatnonzero(distances < (reach := noise * roots.mean()))
+    touching, within = np.count_nonzero(distances[close] < reach / 4), len(close)
     # Long steps take in more of a tail. Before a wall that absorbs, a sixteenth of the points are so near.
     if touching < max(_FEWEST_AT_A_WALL + 100 * reach / span, within / 24):
         return near[:0]
     # Points also crowd where the noise dies away, as a price's does at 0, but nothing turns them back there.
-    inner, outer = (sizes[stays & (distances < each)] for each in (reach / 4, reach))
+    sizes = abs(steps.change[near[close]])
+    inner, outer = (sizes[(sizes < span / 2) & (distances[close] < each)] for each in (reach / 4, reach))
     if touching > within / 8 and inner.sum() * len(outer) < 0.75 * outer.sum() * len(inner):
         return near[:0]
     # Over two steps. The more points there are, the smaller is the bias that would show.
-    return near[distances < noise * roots * np.sqrt(1.6 * np.log(within))]
+    return near[distances < noise * np.sqrt(steps.duration[near] * 1.6 * np.log(within))]
