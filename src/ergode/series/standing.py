@@ -5,7 +5,8 @@ changes are multiples of one unit, `cancelling` and the cumulants of a step then
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -13,12 +14,14 @@ from ergode.series import cancelling
 from ergode.series.binning import Steps
 
 _OFTEN, _OFTEN_ONE_WAY, _FEWEST_STILL = 0.05, 0.001, 5
+_CROWDED = 0.3  # Jumps in a step, below which the cumulants add nothing.
 _TINY = 1e-300
 
 Estimate = tuple[np.ndarray, np.ndarray]
 
 
-class _Span(NamedTuple):
+@dataclass(frozen=True)
+class _Span:
     """One step from each start, or two. Those that the data cut short are in bin 0, which is never kept."""
 
     bins: np.ndarray
@@ -26,14 +29,31 @@ class _Span(NamedTuple):
     duration: np.ndarray
     length: int
 
-    def total(self, amounts: np.ndarray | None = None) -> np.ndarray:
+    @cached_property
+    def count(self) -> np.ndarray:
+        return self.total(None)
+
+    @cached_property
+    def time(self) -> np.ndarray:
+        return self.total(self.duration)
+
+    @cached_property
+    def typical(self) -> np.ndarray:
+        """The duration, averaged over time."""
+        return self.total(self.duration**2) / self.time
+
+    @cached_property
+    def squares(self) -> np.ndarray:
+        """Of the changes about their mean."""
+        return (self.change - (self.total(self.change) / self.time)[self.bins] * self.duration) ** 2
+
+    def total(self, amounts: np.ndarray | None) -> np.ndarray:
         return np.bincount(self.bins, amounts, self.length) + _TINY
 
     def per_time(self, amounts: np.ndarray) -> Estimate:
         """In each bin, and each step's part in the error of that."""
-        time = self.total(self.duration)
-        rate = self.total(amounts) / time
-        return rate, (amounts - rate[self.bins] * self.duration) / time[self.bins]
+        rate = self.total(amounts) / self.time
+        return rate, (amounts - rate[self.bins] * self.duration) / self.time[self.bins]
 
 
 def is_often(change: np.ndarray) -> bool:
@@ -72,13 +92,13 @@ def only_jumps(steps: Steps, bins: np.ndarray) -> bool:
 
 def jump_rate(steps: Steps, bins: np.ndarray, kept: np.ndarray) -> Estimate:
     """The rate and its error in the `kept` bins."""
-    units = _units(steps.change)
+    units, bins = _units(steps.change), bins.astype(np.intp)
     one = _Span(bins, steps.change if units is None else units, steps.duration, bins.max() + 1)
     change, duration = (each + np.roll(each, -1) for each in (one.change, one.duration))
     two = _Span(bins * steps.chained, change, duration, one.length)
     rate, error, bias = (each[kept] for each in _by_standing(one, two))
-    time, factor, share, warp = one.total(one.duration)[kept], 1.0, 0.0, np.zeros(len(kept))
-    spacing = time / one.total()[kept]
+    time, factor, share, warp = one.time[kept], 1.0, 0.0, np.zeros(len(kept))
+    spacing = time / one.count[kept]
     returns = (steps.chained & (two.change == 0) & (one.change != 0)).any()
     if len(kept) and (returns or (units is not None and not _is_one_way(units))):  # Jumps can cancel.
         (factor, share), warp = _relaxation(one, steps.chained), _warp(one, two, kept)
@@ -87,7 +107,7 @@ def jump_rate(steps: Steps, bins: np.ndarray, kept: np.ndarray) -> Estimate:
         else:  # Extrapolation restores them to first order only.
             bias = np.hypot(bias, rate * (rate * spacing) ** 2 / 8)
     error = np.hypot(error, bias)
-    if units is not None:
+    if units is not None and (rate * spacing > _CROWDED).any():
         rate, error = _better(rate, error, *_by_cumulants(one, two, kept, rate, factor))
     error = np.hypot(error, (rate + _TINY) * np.hypot(share, warp * np.minimum(rate * spacing, 2)))
     # Counting every jump would do no better. Seeing none leaves room for about one in the time observed.
@@ -117,9 +137,9 @@ def _units(change: np.ndarray) -> np.ndarray | None:
 def _extrapolated(measure: Callable[[_Span], Estimate], one: _Span, two: _Span) -> tuple[np.ndarray, ...]:
     """The limit of a measure at a step of zero, its error, and how far it is from the measure of one step."""
     (short, short_parts), (long, long_parts) = measure(one), measure(two)
-    near, far = (each.total(each.duration**2) / each.total(each.duration) for each in (one, two))
+    near, far = one.typical, two.typical
     lever = np.divide(
-        near, far - near, out=np.zeros(one.length), where=(far > 1.25 * near) & (two.total() >= 1)
+        near, far - near, out=np.zeros(one.length), where=(far > 1.25 * near) & (two.count >= 1)
     )
     parts = (1 + lever[one.bins]) * short_parts - lever[two.bins] * long_parts * (two.bins > 0)
     overlap = 2 * np.roll(parts, -1) * (two.bins == np.roll(one.bins, -1))
@@ -140,8 +160,9 @@ def _by_standing(one: _Span, two: _Span) -> tuple[np.ndarray, ...]:
 
 def _rate_of_leaving(span: _Span) -> Estimate:
     """The rate at which as many steps would stand still as do, by Newton's method."""
-    still, count, rate = span.change == 0, span.total(), np.zeros(span.length)
+    still, count = span.change == 0, span.count
     wanted = (span.total(still) + 0.5) * count / (count + 0.5)  # The half offsets the bias of a logarithm.
+    rate = np.log(count / wanted) * count / span.time
     for _ in range(50):
         chances = np.exp(-rate[span.bins] * span.duration)
         expected, slope = span.total(chances), span.total(chances * span.duration)
@@ -185,7 +206,7 @@ def _by_cumulants(one: _Span, two: _Span, kept: np.ndarray, least: np.ndarray, f
         (each[kept] for each in _extrapolated(measure, one, two)[:2]) for measure in measures
     )
     # A bin alone has too few steps for the higher cumulant.
-    weights = one.total()[kept] / max(one.total()[kept] @ most.clip(0), _TINY)
+    weights = one.count[kept] / max(one.count[kept] @ most.clip(0), _TINY)
     doubt = np.linalg.norm(weights * its_error)
     share = np.clip(weights @ excess, 0, 1) * (weights @ excess > 2 * doubt)
     most, error = factor * most.clip(_TINY), factor * error
@@ -194,23 +215,19 @@ def _by_cumulants(one: _Span, two: _Span, kept: np.ndarray, least: np.ndarray, f
     return rate, np.hypot(gap, error * (rate / most))
 
 
-def _squares(span: _Span) -> np.ndarray:
-    return (span.change - span.per_time(span.change)[0][span.bins] * span.duration) ** 2
-
-
 def _first(span: _Span) -> Estimate:
     return span.per_time(abs(span.change))
 
 
 def _second_less_first(span: _Span) -> Estimate:
-    return span.per_time((_squares(span) - abs(span.change)) / 2)
+    return span.per_time((span.squares - abs(span.change)) / 2)
 
 
 def _second(span: _Span) -> Estimate:
-    return span.per_time(_squares(span))
+    return span.per_time(span.squares)
 
 
 def _fourth_less_second(span: _Span) -> Estimate:
-    squares = _squares(span)
-    variances = span.per_time(squares)[0][span.bins] * span.duration
+    squares = span.squares
+    variances = (span.total(squares) / span.time)[span.bins] * span.duration
     return span.per_time((squares * (squares - 6 * variances - 1) + 3 * variances**2) / 4)
