@@ -69,8 +69,7 @@ class Questions:
                 "The passage lasts too long to follow to its end, so the mean is NaN, and the estimated "
                 f"error of the probability is {found.error:.2g}. Use simulate with until."
             )
-        else:
-            _warn_of(found.error, found.lost if self.grid else 0.0, request)
+        _warn_of(0.0 if np.isnan(found.mean) else found.error, found.lost if self.grid else 0.0, request)
         return law_labels.labelled_passage(found, list(exits), times, request)
 
     def check(self, times: np.ndarray, sample: Callable[[], xr.Dataset]) -> xr.Dataset:

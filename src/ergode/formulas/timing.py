@@ -97,7 +97,9 @@ def break_times(system: System, start: float, end: float, also: Sequence[Express
     return np.unique(np.concatenate(found))
 
 
-def resolving_step(system: System, breaks: np.ndarray, end: float, also: Sequence[Expression] = ()) -> float:
+def resolving_step(
+    system: System, breaks: np.ndarray, end: float, also: Sequence[Expression] = (), since: float = 0.0
+) -> float:
     """A step short enough not to miss any feature in time of the drift, the noise, the rates or `also`."""
     equations, roots = system.equations, [*system.equations.dynamics, *also]
     timed = set(clock_only(roots, equations.variables))
@@ -107,16 +109,16 @@ def resolving_step(system: System, breaks: np.ndarray, end: float, also: Sequenc
     outputs = (each for each in graph.walk(equations.dynamics) if each.operation == "output")
     signals |= {each for each in outputs if each not in timed and "t" in graph.symbols_in(each)}
     signals = {each for each in signals if each.operation not in ("symbol", "call")}
-    if not signals or end <= 0:
+    if not signals or end <= since:
         return np.inf
-    grid = (np.arange(_SCAN_INTERVALS + 1) + 0.5) * (end / (_SCAN_INTERVALS + 1))
+    grid = since + (np.arange(_SCAN_INTERVALS + 1) + 0.5) * ((end - since) / (_SCAN_INTERVALS + 1))
     scans = []
     for shift in (0, 1):  # A start at 0 would hide whatever it multiplies.
         state = {name: equations.scope.examples.values[name] + shift for name in equations.variables}
         found = graph.evaluate(signals, {**system.values(grid), **state})
         scans += [np.broadcast_to(each, grid.shape).astype(float) for each in found]
     beside_breaks = np.clip(np.searchsorted(grid, breaks)[:, None] + [-1, 0], 0, _SCAN_INTERVALS).ravel()
-    return end / max(_intervals_needed(scan, beside_breaks) for scan in scans)
+    return (end - since) / max(_intervals_needed(scan, beside_breaks) for scan in scans)
 
 
 def _intervals_needed(scan: np.ndarray, anchors: np.ndarray) -> int:

@@ -18,7 +18,8 @@ _NOTICED_FAULT, _HARMLESS_SHARE = 1e-7, 2e-5
 class Arrival:
     """For each sink, the chance of ending there and the mean of the time on those paths times that chance.
 
-    `trapped` can never leave, and `undecided` had not left when the solver gave up.
+    `trapped` can never leave, and `undecided` had not left when the solver gave up. `doubt` is the error of
+    extrapolating to late times, and a tail that `is_heavy` makes the mean infinite.
     """
 
     chances: np.ndarray
@@ -26,6 +27,8 @@ class Arrival:
     occupancy: np.ndarray
     trapped: float = 0.0
     undecided: float = 0.0
+    doubt: float = 0.0
+    is_heavy: bool = False
 
 
 def solved_arrival(generator: Generator, start: Held) -> Arrival:

@@ -8,13 +8,13 @@ from ergode.laws.discrete import DiscreteModel
 from ergode.laws.discrete_steps import Steps
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
+from ergode.laws.marched_arrival import marched_arrival
 from ergode.laws.passage import Passage, Problem, Verdict
 from ergode.laws.request import Request
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held
 
 _SPENT, _NEGLIGIBLE = 1e-9, 1e-14
-_MOST_FURTHER_STEPS = 4096
 _FIRST_SITES = 200
 _MANY_LINKS = 150_000
 # Much further out, a step would be lost in the rounding of the state.
@@ -39,9 +39,10 @@ class _StepwiseProblem(Problem):
             return super()._arrive(axes, level)
         scheme = Scheme(bool(axes), level)
         start = self._start(axes, scheme)
-        return start, self._solved(start, scheme) if self._model.is_autonomous else self._marched(
-            start, scheme
-        )
+        if self._model.is_autonomous:
+            return start, self._solved(start, scheme)
+        march = self._march(start, scheme)
+        return start, marched_arrival(march, scheme, self._request.tolerance, self._horizons())
 
     def _solved(self, start: Held, scheme: Scheme) -> Arrival:
         """On ever more sites. One step can reach thousands, so it is the links that limit them."""
@@ -71,19 +72,6 @@ class _StepwiseProblem(Problem):
         is_settled = returns or gained <= _SPENT * after.chances[self._exits].sum()
         converges = self._mean(after) <= 1.02 * self._mean(before)
         self._verdict = Verdict(returns, converges, doubt=0.0 if is_settled else lost)
-
-    def _marched(self, start: Held, scheme: Scheme) -> Arrival:
-        march, (_, known, last) = self._march(start, scheme), self._horizons()
-        moments, remaining = np.zeros(self._model.sinks), 1.0
-        for step in range(1, int(min(last, known + _MOST_FURTHER_STEPS)) + 1):
-            before = march.held.sunk
-            march.take(step)
-            moments += step * (march.held.sunk - before)
-            if (remaining := abs(float(march.held.masses.sum()))) < _SPENT:
-                break
-        return Arrival(
-            march.held.sunk, moments, march.held.masses, undecided=remaining * (remaining >= _SPENT)
-        )
 
     def _curves(self, start: Held, scheme: Scheme) -> np.ndarray:
         """At each time, the chance of having arrived, and that of arriving just then at each exit."""

@@ -17,9 +17,10 @@ from ergode.laws.starts import after_event
 _LAWS_AT_ONCE = 32
 _FIRST_LEG = 64
 _ROUNDING = 1e-14
-_NEGLIGIBLE_MASS = 1e-20
+_NEGLIGIBLE_MASS, _SPENT = 1e-20, 1e-11
 _FEW_PRODUCTS = 1e8
 _LARGEST_SQUARED = 4000
+_EFFORT_OF_STEP, _EFFORT_OF_AXIS = 1000, 10_000
 
 
 class _Unassembled(Generator):
@@ -39,7 +40,7 @@ class Steps(March):
             return
         for goal in np.union1d(asked, [end]):
             for step in range(math.ceil(self.now) + 1, math.ceil(goal) + 1):
-                self.take(step)
+                self._take(step)
             self.now = goal
             if goal in asked:
                 yield (
@@ -47,12 +48,13 @@ class Steps(March):
                     Stretch.of(goal, np.append(self.held.masses, self.held.sunk)),
                 )
 
-    def take(self, step: int) -> None:
+    def _take(self, step: int) -> None:
         """The one step that leads into this time, for formulas that change with it."""
-        if not self.held.masses.any():
+        if np.abs(self.held.masses).sum() < _SPENT:
             return
         self.held = after_event(self.held, self._model.jumps[0], step, self._scheme)
         sites = self.held.space.sites
+        self.effort += _EFFORT_OF_STEP + len(sites) * _EFFORT_OF_AXIS ** len(self.held.space.axes)
         weights = np.abs(self.held.masses).reshape(-1, len(sites)).sum(axis=0)
         kept = weights > _NEGLIGIBLE_MASS
         for name, (low, high) in self._limits.items():

@@ -44,8 +44,8 @@ class Stretch:
         return self.weights[-1] @ self.basis
 
     @classmethod
-    def of(cls, time: float, law: np.ndarray) -> "Stretch":
-        return cls(np.array([time]), np.ones((1, 1)), law[None])
+    def of(cls, time: float, law: np.ndarray, products: int = 0) -> "Stretch":
+        return cls(np.array([time]), np.ones((1, 1)), law[None], products)
 
 
 def is_too_stiff(operator: Operator, duration: float, tolerance: float) -> bool:

@@ -1,7 +1,9 @@
 """Where and when probability leaves under a generator that changes, by following the law to its end."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import legendre
@@ -10,6 +12,8 @@ from ergode.laws.arrival import Arrival, solved_arrival
 from ergode.laws.generator import Generator
 from ergode.laws.marching import March
 from ergode.laws.space import Scheme
+from ergode.laws.starts import Held
+from ergode.laws.tails import with_tail
 from ergode.laws.windows import courses
 
 _NODES, _WEIGHTS = legendre.leggauss(10)
@@ -17,35 +21,84 @@ _ENDS = np.array([-1, 1]) * (1 - 1e-6)  # Just inside, since the law may leap at
 _TO_ENDS = legendre.legvander(_ENDS, 9) @ np.linalg.inv(legendre.legvander(_NODES, 9))
 _STEPS_TO_RULE = 24  # One Gauss rule then spans less than a wave of the forcing.
 _SPLITS, _MOST_SPLITTINGS = np.arange(1, 8) / 8, 6
-_SPENT, _FINEST = 1e-7, 1e-6
+_SPENT, _LEAST_FOLLOWED, _FINEST = 1e-7, 1e-10, 1e-6
+_SLOW_FALL, _MOST_DOUBT = 1 / 16, 0.01
 _STEEP, _SAMPLED_STATES = 30, 32
 _MANY_CROSSINGS = 2000
+_EFFORT_IN_LULL, _MOST_EFFORT, _MOST_TIME_SCALES = 5e5, 5e6, 1e9
 
 
-def marched_arrival(
-    march: March, scheme: Scheme, tolerance: float, soonest: float, unit: float, certain: float, last: float
-) -> Arrival:
-    """Follow the law over doubling spans, past `certain`, at most to `last`.
+class Horizons(NamedTuple):
+    """Arrivals may begin by `soonest`, and take some `unit`s. A lull proves nothing before `certain`.
 
-    Arrivals may begin within a time `soonest`, and take some `unit`s. Once nothing can change the generator
-    again, the rest is solved for at once, by this `scheme`.
+    The law is followed to `patient` at any cost, and further while that is cheap, but never past `last`.
+    """
+
+    soonest: float
+    unit: float
+    certain: float
+    patient: float
+    last: float
+
+
+def marched_arrival(march: March, scheme: Scheme, tolerance: float, horizons: Horizons) -> Arrival:
+    """Follow the law over doubling spans.
+
+    Once nothing can change the generator again, the rest is solved for at once, by this `scheme`.
     """
     model = march.held.space.model
-    exits = slice(model.faults.stop, model.sinks)
-    integral, end, arrived, quiet = np.zeros(model.sinks), _first_end(march, min(4 * unit, last)), 0.0, 0
+    exits, tolerance = slice(model.faults.stop, model.sinks), max(tolerance, _FINEST)
+    nothing = np.zeros(model.sinks)
+    readings, quiet = [Arrival(nothing, nothing, march.held.masses, undecided=1.0)] * 2, 0
+    for latest, reading in _readings(march, scheme, tolerance, horizons, readings[0]):
+        end, remaining, arrived = latest.now, reading.undecided, readings[-1].chances[exits].sum()
+        if remaining < _SPENT and remaining * end <= tolerance / 10 * np.abs(reading.moments).sum():
+            break
+        is_quiet = abs(reading.chances[exits].sum() - arrived) < _SPENT * arrived and end >= horizons.certain
+        quiet, readings = quiet + 1 if is_quiet else 0, [*readings[-2:], reading]
+        whole, gives_up = with_tail(readings, exits), _gives_up(latest, horizons, quiet)
+        is_enough = remaining < _SPENT or latest.effort > _EFFORT_IN_LULL
+        if whole.doubt < (_MOST_DOUBT if gives_up else tolerance * is_enough):
+            return whole
+        if gives_up or remaining < _LEAST_FOLLOWED:
+            break
+    if remaining < _SPENT:
+        return replace(reading, undecided=0.0)
+    return replace(reading, trapped=remaining, undecided=0.0) if quiet else reading
+
+
+def _readings(
+    march: March, scheme: Scheme, tolerance: float, horizons: Horizons, reading: Arrival
+) -> Iterator[tuple[March, Arrival]]:
+    """The arrivals by the end of each span, added to the first `reading`. The others are `undecided`."""
+    model, first, scale = march.held.space.model, min(4 * horizons.unit, horizons.last), 1.0
+    end = np.ceil(first) if model.is_stepwise else _first_end(march, first)
     while True:
-        march, integral = _integrated(march, _cuts(march, soonest, end), integral, max(tolerance, _FINEST))
-        chances, remaining = march.held.sunk, abs(float(march.held.masses.sum()))
-        if end > model.last_change and not len((generator := Generator(march.held.space, scheme, [end])).rim):
-            rest = solved_arrival(generator, march.held)
-            return replace(rest, moments=rest.moments + end * rest.chances - integral)
-        quiet = quiet + 1 if abs(chances[exits].sum() - arrived) < _SPENT * arrived and end >= certain else 0
-        arrived = chances[exits].sum()
-        if remaining < _SPENT or quiet == 3 or end >= last or len(march.crossed) > _MANY_CROSSINGS:
-            is_open = remaining >= _SPENT and not quiet
-            trapped = remaining * (remaining >= _SPENT and not is_open)
-            return Arrival(chances, end * chances - integral, march.held.masses, trapped, remaining * is_open)
-        end = min(2 * end, last)
+        if model.is_stepwise:
+            integral = _sunk(march, np.arange(march.now, end), end).sum(axis=0)
+        else:
+            cuts = _cuts(march, horizons.soonest, end)
+            march, integral = _integrated(march, cuts, reading.moments / scale, tolerance)
+        held, before = march.held, reading.undecided
+        span = Arrival(held.sunk, 0 * held.sunk, held.masses, undecided=abs(float(held.masses.sum())))
+        if end > model.last_change and not len((generator := Generator(held.space, scheme, [end])).rim):
+            span = solved_arrival(generator, held)
+        moments = span.moments + end * span.chances - integral
+        totals = reading.chances + scale * span.chances, reading.moments + scale * moments
+        reading = Arrival(*totals, span.occupancy, scale * span.trapped, scale * span.undecided)
+        yield march, reading
+        # Errors of stepping are absolute, so a survival that falls slowly is followed as if it were 1.
+        share = span.undecided if reading.undecided > _SLOW_FALL * before else 1.0
+        march.held, scale = Held(held.space, held.masses / share, 0 * held.sunk), scale * share
+        end = min(2 * end, horizons.last)
+
+
+def _gives_up(march: March, horizons: Horizons, quiet: int) -> bool:
+    """Arrivals may resume after any number of `quiet` spans, as when old age follows infancy."""
+    is_over = quiet >= 3 and march.effort > _EFFORT_IN_LULL
+    is_costly = march.now >= horizons.patient and march.effort > _MOST_EFFORT
+    is_late = march.now >= min(horizons.last, _MOST_TIME_SCALES * horizons.certain)
+    return is_over or is_costly or is_late or len(march.crossed) > _MANY_CROSSINGS
 
 
 def _first_end(march: March, latest: float) -> float:
@@ -59,7 +112,7 @@ def _first_end(march: March, latest: float) -> float:
 def _cuts(march: March, soonest: float, end: float) -> np.ndarray:
     model = march.held.space.model
     breaks = model.breaks(march.now, end)
-    step = model.resolving_step(breaks, end)
+    step = model.resolving_step(breaks, march.now, end)
     even = np.linspace(march.now, end, 3 + int((end - march.now) / step / _STEPS_TO_RULE))
     early = end / 2 ** np.arange(0 if march.now else 4 + np.log2(end / soonest))
     return np.unique(np.concatenate([even, early, breaks]))
@@ -68,9 +121,10 @@ def _cuts(march: March, soonest: float, end: float) -> np.ndarray:
 def _integrated(
     march: March, cuts: np.ndarray, before: np.ndarray, tolerance: float
 ) -> tuple[March, np.ndarray]:
-    """The march at the last cut, and the integral over time of what each sink holds, added to `before`.
+    """The march at the last cut, and the integral over time of what each sink holds.
 
     Where arrivals bunch within a panel, its nodes fail to predict its ends, and the span is marched again.
+    The tolerance is relative to their moments, with those from `before`.
     """
     model = march.held.space.model
     exits = slice(model.faults.stop, model.sinks)
@@ -78,9 +132,9 @@ def _integrated(
         trial, widths = copy.copy(march), np.diff(cuts)
         sunk = _sunk(trial, cuts[:-1, None] + widths[:, None] * (np.append(_NODES, _ENDS) + 1) / 2, cuts[-1])
         inner, outer = np.split(sunk, [len(_NODES)], axis=1)
-        integral = before + widths @ (_WEIGHTS @ inner) / 2
+        integral = widths @ (_WEIGHTS @ inner) / 2
         misses = widths * np.abs(_TO_ENDS @ inner - outer)[..., exits].sum(axis=(1, 2))
-        moment = (cuts[-1] * trial.held.sunk - integral)[exits].sum()
+        moment = (before + cuts[-1] * trial.held.sunk - integral)[exits].sum()
         allowed = tolerance * (abs(moment) + 1e-3 * cuts[-1] * abs(trial.held.masses.sum()))
         if not misses.sum() > allowed:
             break

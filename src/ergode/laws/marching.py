@@ -21,6 +21,7 @@ _STEADY_PROBES = np.array([0.382])  # Halfway between two crossings, a wave may 
 _FIRST_STATES = 40
 _MANY_SITES, _MANY_STEPPED = 20_000, 200
 _LONG_LINE, _LONGEST_WAY = 2000, 10_000_000
+_EFFORT_OF_STEP, _EFFORT_OF_AXIS, _PRODUCTS_TO_STEP = 200, 200, 20
 _PESSIMISM = 8  # A Runge-Kutta step estimates the error of a method one order lower than its own.
 
 
@@ -35,11 +36,12 @@ class Accuracy:
 class March:
     """`held` is the law at `now`, after any event then. `error` adds up the tolerances of the steps.
 
-    `crossed` are the times at which the exits have changed among the counts.
+    `crossed` are the times at which the exits have changed among the counts. `effort` grows with the work
+    done, but alike on all grids.
     """
 
     def __init__(self, held: Held, now: float, scheme: Scheme, accuracy: Accuracy, limits: Limits) -> None:
-        self.held, self.now, self.error = held, now, 0.0
+        self.held, self.now, self.error, self.effort = held, now, 0.0, 0
         self._scheme, self._accuracy, self._limits, self._model = scheme, accuracy, limits, held.space.model
         self.crossed: tuple[float, ...] = ()
         self._latest: Generator | None = None
@@ -49,7 +51,7 @@ class March:
         """The laws at these times, none earlier than now, over the generator's states and then its sinks."""
         model = self._model
         breaks = model.breaks(self.now, times[-1])
-        self._longest = model.resolving_step(breaks, times[-1])
+        self._longest = model.resolving_step(breaks, self.now, times[-1])
         for end in sorted({self.now, *breaks[breaks > self.now], times[-1]}):
             is_break = end in breaks and (end > self.now or not self._began)
             if end > self.now:
@@ -108,7 +110,9 @@ class March:
         while self.now < end and (self.held.space.sites is sites or not model.has_crossings):
             generator, since = self._generator(probes), self.now
             space, open_rim = generator.space, explorer.allows(generator.rim.values)
+            effort = _EFFORT_OF_STEP + len(space.sites) * _EFFORT_OF_AXIS ** len(space.axes)
             for stretch in self._stretches(generator, probes[0], goals[goals > self.now]):
+                self.effort += effort * (1 + stretch.products // _PRODUCTS_TO_STEP)
                 rim = stretch.basis[:, space.size + model.sinks :] * open_rim
                 spilling = np.abs(stretch.weights @ rim.sum(axis=1)) > self._accuracy.loss
                 good = int(spilling.argmax()) if spilling.any() else len(spilling)

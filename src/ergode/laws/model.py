@@ -391,12 +391,12 @@ class Model:
             np.empty(0) if self.is_autonomous else timing.break_times(self.system, start, end, self.formulas)
         )
 
-    def resolving_step(self, breaks: np.ndarray, end: float) -> float:
+    def resolving_step(self, breaks: np.ndarray, since: float, end: float) -> float:
         """One that misses no feature in time, also of a jump's size or a threshold."""
         if self.is_steady or self.is_stepwise:
             return np.inf
         sizes = [term.expression for _, term in self.equations.updates]
-        return timing.resolving_step(self.system, breaks, end, [*sizes, *self._given_exits])
+        return timing.resolving_step(self.system, breaks, end, [*sizes, *self._given_exits], since)
 
     def due(self, time: float) -> list[Move]:
         """The events that fire at a break, in order."""

@@ -17,7 +17,7 @@ from ergode.laws.evolution import law_on
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
 from ergode.laws.landmarks import landmarks_of
-from ergode.laws.marched_arrival import marched_arrival
+from ergode.laws.marched_arrival import Horizons, marched_arrival
 from ergode.laws.marching import March
 from ergode.laws.meshes import score_quantiles
 from ergode.laws.model import Model
@@ -209,8 +209,7 @@ class Problem:
         start = self._start(axes, scheme)
         if self._is_marched:
             march = self._march(start, replace(scheme, signed=bool(axes)))
-            soonest = self._domain.landmarks.timescale()
-            return start, marched_arrival(march, scheme, request.tolerance, soonest, *self._horizons())
+            return start, marched_arrival(march, scheme, request.tolerance, self._horizons())
         probes, is_rough = (
             self._cycle.probes if self._cycle else [0.0],
             level == PILOT_LEVEL or not self._verdict.converges,
@@ -247,21 +246,23 @@ class Problem:
             seeds = rim[:, spilt > 1e-6 * min(spilt.max(), _SMALL)]
             sites, before = explorer.grow(sites, seeds, len(sites) * (3 if explorer.is_line else 2)), arrival
 
-    def _horizons(self) -> tuple[float, float, float]:
-        """A typical time, the time before which a lull proves nothing, and the time at which to give up."""
-        system, unit = self._model.system, self._domain.landmarks.timescale(np.max)
+    def _horizons(self) -> Horizons:
+        system, landmarks = self._model.system, self._domain.landmarks
+        unit = landmarks.timescale(np.max)
         tables = system.parameters.tables.values()
         known = np.concatenate(
             [[unit], self._times, *system.event_times, *(each.times for each in tables)]
         ).max()
         covered = min((each.times[-1] for each in tables if each.kind == "linear"), default=np.inf)
         patience = (1e4 if self._model.has_crossings else 1e6) if self._model.is_steady else 300
-        return unit, known, min(covered, known * patience)
+        return Horizons(landmarks.timescale(), unit, known, known * patience, covered)
 
     def _figures(self, level: int) -> tuple[np.ndarray, int]:
         """Logarithms of the chances and mean times by exit, for relative accuracy, and then the curves."""
         axes = self._domain.axes(level)
         start, self._latest = self._arrive(axes, level)
+        if self._latest.is_heavy:
+            self._verdict = replace(self._verdict, converges=False)
         chances = self._latest.chances[self._exits]
         is_seen = chances > max(_LEAST, _STEPPING_NOISE * chances.sum() * self._is_marched)
         chances = np.where(is_seen, chances, _LEAST)
@@ -316,7 +317,8 @@ class Problem:
         is_certain = verdict.returns and not arrival.trapped and not arrival.undecided and is_possible.any()
         bounded = self._request.grid or self._request.limits
         chances /= chances.sum() if is_certain else max(chances.sum(), 1.0)
-        error += verdict.doubt + arrival.undecided + (lost if bounded and verdict.returns else 0.0)
+        error += verdict.doubt + arrival.doubt + arrival.undecided
+        error += lost if bounded and verdict.returns else 0.0
         shares = chances[is_possible] / chances.sum()
         conditional = (
             float(shares @ means[is_possible]) if is_possible.any() and not arrival.undecided else np.nan

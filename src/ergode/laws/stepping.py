@@ -2,7 +2,7 @@
 
 | Where | Method |
 |---|---|
-| The links lie in a narrow band, as in one variable | LSODA |
+| The links lie in a narrow band, as in one variable, and the law is on the move | LSODA |
 | Factoring costs more than the short steps that stiffness asks for | Dormand and Prince's, of order 8 |
 | Elsewhere | Hairer and Wanner's L-stable SDIRK method, of order 4 |
 """
@@ -32,7 +32,7 @@ _FRACTIONS = np.array([sum(row) + _DIAGONAL for row in _STAGES])
 _LEGS = np.array([1 / 8, 1 / 2])
 _STEPS_TO_WINDOW, _MOST_GOALS = 3, 256
 _ONE_AT_A_TIME = threading.Lock()
-_PRODUCTS_TO_JUMP, _USUAL_STEPS = 4, 30
+_PRODUCTS_TO_JUMP, _USUAL_STEPS, _VERY_STIFF = 4, 30, 1e5
 _ABRUPT = "The law changes too abruptly to follow at t = {:g}. Use simulate instead."
 
 Operators = Callable[[float], Operator]
@@ -54,7 +54,9 @@ def step_through(
         products = _PRODUCTS_TO_JUMP * first.fastest * length
         is_brief = products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.pattern.cost
         is_narrow = first.pattern.is_narrow and (rates.at != generator.at or not generator.moving)
-        if is_narrow or is_brief:
+        # LSODA may never notice that an equation is stiff if the law starts all but at rest.
+        is_resting = products > _VERY_STIFF and np.abs(rates.rise(now, law)).sum() * length < 1
+        if (is_narrow and not is_resting) or is_brief:
             # Where the sites may prove too few, short legs waste little beyond that moment.
             legs = now + (end - now) * _LEGS if len(generator.rim) else np.empty(0)
             for leg in np.append(legs[(legs > now) & (legs < end)], end):
@@ -114,7 +116,7 @@ def _banded(
             )
         if "successful" not in report["message"]:
             raise ValueError(_ABRUPT.format(now))
-        yield from map(Stretch.of, stops, laws[1:])
+        yield from map(Stretch.of, stops, laws[1:], np.diff(report["nfe"], prepend=0).tolist())
         law, now = laws[-1], part[-1]
 
 
@@ -133,11 +135,13 @@ def _explicit(
             rise, now, law, goal, longest, rtol=tolerance / 100, atol=tolerance / (100 * len(law))
         )
         while solver.status == "running":
-            for _ in range(_USUAL_STEPS):
-                if solver.status == "running" and solver.step():
+            steps = 0
+            while solver.status == "running" and steps < _USUAL_STEPS:
+                steps += 1
+                if solver.step():
                     raise ValueError(_ABRUPT.format(solver.t))
             law, now = solver.y, solver.t
-            yield Stretch.of(now, law)
+            yield Stretch.of(now, law, solver.n_stages * steps)
 
 
 def _implicit(

@@ -1,0 +1,71 @@
+"""Passages that depend on time, and go on for far longer than anything at the start suggests."""
+
+import numpy as np
+import pytest
+from scipy import integrate, stats
+
+import ergode as eg
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def counting(rate):
+    return eg.Process({"x": 0}, jumps=[eg.Jump(rate, {"x": 1})])
+
+
+def trying(chance):
+    return eg.DiscreteProcess({"x": 0}, {"x": f"x + Bernoulli({chance})"})
+
+
+def test_a_long_count_under_a_rate_that_grows():
+    exact = integrate.quad(lambda t: stats.poisson.cdf(999, 100 * t + 5 * t**2), 0, 10, points=[7])[0]
+    assert counting("100 + 10*t").first_passage("x >= 1000")["mean"].item() == pytest.approx(exact, rel=1e-6)
+
+
+def test_old_age_follows_the_lull_after_infancy():
+    exact = integrate.quad(lambda t: np.exp(np.expm1(-t) - (t / 1e5) ** 8 * t / 9), 0, 1e5, points=[30, 3e4])
+    passage = counting("exp(-t) + (t/1e5)^8").first_passage("x >= 1")
+    assert passage["mean"].item() == pytest.approx(exact[0], rel=1e-5)
+
+
+def test_a_slow_ramp_brings_back_the_paths_that_fell_away():
+    model = eg.Process({"x": 0.9}, drift={"x": "t/300 - x"}, noise={"x": 0.15})
+    mean = model.first_passage("x >= 1")["mean"].item()
+    times = model.simulate(400, 4000, rng=1, until="x >= 1", dt=0.01)["stop_time"].values
+    assert abs(times.mean() - mean) < 4 * stats.sem(times) < abs(times.mean() - 1.02 * mean)
+
+
+@pytest.mark.parametrize(("power", "mean"), [(2, 1), (1.3, 1 / 0.3), (0.8, np.inf)])
+def test_survival_that_falls_as_a_power_of_time(power, mean):
+    passage = counting(f"{power}/(1 + t)").first_passage("x >= 1")
+    assert passage["probability"] == 1
+    assert passage["mean"].item() == pytest.approx(mean, rel=5e-5)
+
+
+def test_brownian_motion_within_a_parabola():
+    passage = eg.Process({"x": 0.0}, noise={"x": 1}).first_passage("abs(x) >= 0.9*sqrt(1 + t)")
+    assert passage["mean"].item() == pytest.approx(0.81 / 0.19, rel=1e-3)  # x² - t is a martingale.
+
+
+@pytest.mark.parametrize(
+    ("model", "escape"),
+    [(counting("exp(-t)"), np.exp(-1)), (trying("0.5^(t + 1)"), np.prod(1 - 0.5 ** np.arange(1, 60)))],
+)
+def test_a_hazard_that_dies_out_spares_some(model, escape):
+    passage = model.first_passage("x >= 1")
+    assert passage["probability"].item() == pytest.approx(1 - escape, abs=1e-7)
+    assert passage["mean"] == np.inf
+
+
+def test_a_long_wait_in_discrete_time():
+    exact = 1 + np.cumprod(1 - 0.001 - 1e-4 * np.arange(2000)).sum()
+    assert trying("0.001 + 1e-4*t").first_passage("x >= 1")["mean"].item() == pytest.approx(exact, rel=1e-7)
+
+
+def test_a_passage_that_outlasts_its_table_warns_of_that_and_of_a_narrow_grid():
+    rate = eg.Table([0, 2], [1, 2], kind="linear")
+    model = eg.Process({"x": 0.0}, params={"sigma": rate}, noise={"x": "sigma"})
+    with pytest.warns(eg.AccuracyWarning) as caught:
+        passage = model.first_passage("x >= 1", grid={"x": (-3, 1, 64)})
+    assert np.isnan(passage["mean"])
+    assert "the mean is NaN" in str(caught[0].message) and "leaves the given grid" in str(caught[1].message)
