@@ -36,7 +36,10 @@ _LEAST_RESOLVED = 1e-20
 # The coefficients of the held process, and then the level and the slope of a passenger's drift and variance.
 _HELD = [f"held {name}" for name in ("level", "slope", "variance", "trend", "tilt", "floor", "spread")]
 # A hyperbola for Fourier's inversion, along which the integrand dies away instead of oscillating.
-_CONTOUR_STEP, _CONTOUR_NODES, _CONTOUR_ANGLE = 0.125, 64, math.pi / 8
+_CONTOUR_STEP = 0.125
+_NODES = (np.arange(64)[:, None] + 0.5) * _CONTOUR_STEP - 1j * math.pi / 8
+_CONTOUR = np.array([np.sinh(_NODES), np.cosh(_NODES)])
+_MOST_BESSEL_TERMS = 500
 
 
 def _held_symbols(width: int, rides: bool) -> list[str]:
@@ -83,6 +86,21 @@ def _exact(ends: np.ndarray, length: np.ndarray, *coefficients: np.ndarray) -> n
     return np.log(scale * reached * bessel) - scale * (kept - reached) ** 2 + order * np.log(reached / kept)
 
 
+def _bessel_series(order: np.ndarray, square: np.ndarray) -> np.ndarray:
+    """I(order, 2 sqrt(square)) over its first term. Most need few terms, which is far faster than SciPy."""
+    sums, orders = np.ones(square.shape, complex), np.broadcast_to(order, square.shape).ravel()
+    going, squares, terms = np.arange(sums.size), square.ravel(), sums.flatten()
+    for count in range(1, _MOST_BESSEL_TERMS):
+        terms *= squares * (1 / (count * (count + orders)))
+        sums.ravel()[going] += terms
+        if count % 4 == 1:
+            kept = abs(terms) > 1e-15
+            going, squares, terms, orders = going[kept], squares[kept], terms[kept], orders[kept]
+            if not len(going):
+                break
+    return sums
+
+
 def _exact_ride(ride: np.ndarray, start: np.ndarray, end: np.ndarray, *others: np.ndarray) -> np.ndarray:
     """The log density of a passenger's change given the ends of x, or NaN where it is too small to resolve.
 
@@ -91,23 +109,21 @@ def _exact_ride(ride: np.ndarray, start: np.ndarray, end: np.ndarray, *others: n
     length, level, slope, variance, trend, tilt, floor, spread = others
     order = np.where(level > 0, 1, -1) * (2 * level / variance - 1)
 
-    def log_kernel(cost: Any) -> np.ndarray:
+    def kernel(cost: Any) -> tuple[np.ndarray, np.ndarray]:
+        """An exponent and a factor."""
         rate = np.sqrt(slope * slope + 2 * variance * cost + 1e-10 / length**2)
-        rest = -np.expm1(-rate * length)
-        log_scale = np.log(rate / rest) - rate * length / 2
-        argument = 4 / variance * np.sqrt(start * end) * np.exp(log_scale)
-        # Over the power, Bessel's function has no branches.
-        bessel = np.log(special.ive(order, argument)) + abs(argument.real) - order * np.log(argument)
-        return (order + 1) * log_scale + bessel - (start + end) * rate * (2 / rest - 1) / variance
+        ratio = rate / (fall := -np.expm1(-rate * length))
+        log_scale = np.log(abs(ratio)) + 1j * np.angle(ratio) - rate * length / 2
+        bessel = _bessel_series(order, 4 * start * end / variance**2 * ratio * ratio * (1 - fall))
+        return (order + 1) * log_scale - (start + end) * (2 * ratio - rate) / variance, bessel
 
     area, miss = length * (start + end + variance * length * (order + 2) / 4) / 2, ride - trend * length
     sd = np.sqrt(floor * length + area * (spread + (tilt * length) ** 2 * variance / 4))
-    nodes = (np.arange(_CONTOUR_NODES)[:, None] + 0.5) * _CONTOUR_STEP - 1j * _CONTOUR_ANGLE * np.sign(miss)
-    waves = np.sinh(nodes) / sd
-    logs = log_kernel(waves * (spread * waves / 2 - 1j * tilt)) - log_kernel(0.0)
-    terms = np.exp(logs - waves * (1j * miss + floor * length * waves / 2)) * np.cosh(nodes)
-    # Far out, the argument underflows along with the term.
-    terms = np.where(np.isnan(terms), 0.0, terms)
+    waves, widths = np.where(miss < 0, _CONTOUR.conj(), _CONTOUR)
+    waves /= sd
+    (logs, factors), (log_whole, whole) = kernel(waves * (spread * waves / 2 - 1j * tilt)), kernel(0.0)
+    logs -= log_whole + waves * (1j * miss + floor * length * waves / 2)
+    terms = np.exp(logs) * factors * widths / whole
     density = terms.real.sum(axis=0) * _CONTOUR_STEP / math.pi
     return np.log(np.where(density > 1e-7 + 1e3 * abs(terms[-1]), density / sd, np.nan))
 
