@@ -13,7 +13,7 @@ from ergode.api.fit import Fit
 from ergode.api.model import Model
 from ergode.engine import graph
 from ergode.engine.generator import Seed, resolve_seed
-from ergode.errors import choices, warn
+from ergode.errors import ModelError, choices, warn
 from ergode.fitting.free import Free
 from ergode.fitting.guess import Moments, guess
 from ergode.fitting.likelihood import checked_level
@@ -152,8 +152,16 @@ def _unused_values(routes: list[Route], record: Record) -> int:
     return int(counts.sum())
 
 
+def _accepts(model: Model, values: Mapping[str, Any]) -> bool:
+    try:
+        model.with_params(**values)
+    except ModelError:  # As for a negative mean that is also the start of a positive variable.
+        return False
+    return True
+
+
 def _starts(
-    parts: list[list[str]], records: list[Record], setting: Setting, free: Free, bounds: Any
+    model: Model, parts: list[list[str]], records: list[Record], setting: Setting, free: Free, bounds: Any
 ) -> list[Free]:
     """The model's own values and, if they are far from the data, a guess."""
     if isinstance(setting.equations, DiscreteEquations) or setting.equations.events:
@@ -162,7 +170,7 @@ def _starts(
     vector = guess(
         [Moments(part_of(setting.equations, names), each.moves()) for names, each in pairs], setting, free
     )
-    if vector is None or not np.isfinite(vector).all():
+    if vector is None or not np.isfinite(vector).all() or not _accepts(model, free.values(vector)):
         return [free]
     return [free, Free({**setting.parameters.values, **free.values(vector)}, free.names, bounds)]
 
@@ -213,15 +221,18 @@ def fit_process(
         ]
 
     with np.errstate(all="ignore"):
-        chosen, by_part = _best_start(_starts(parts, records, setting, chosen, bounds), routes_near, setting)
+        starts = _starts(model, parts, records, setting, chosen, bounds)
+        chosen, by_part = _best_start(starts, routes_near, setting)
         for own, names in zip(by_part, parts, strict=True):
             _check_start(own, names, observed, setting.updated(chosen.values(chosen.start)), chosen)
         routes = [*chain(*by_part)]
-        optimum, errors = estimate(routes, setting, with_implied_bounds(routes, setting, chosen))
+        optimum, table, errors = estimate(
+            routes, setting, with_implied_bounds(routes, setting, chosen), level
+        )
     unused = sum(map(_unused_values, by_part, records))
     if unused > _MOST_UNUSED * len(observed.times):
         warn(f"Gaps kept {unused:,} values out of the likelihood, which widens the intervals. {USE_A_FILTER}")
-    table = optimum.announced().table(level)
+    optimum.announced()
     methods = list(dict.fromkeys(route.name for route in routes))
     attrs = {
         "method": ", ".join(methods),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ergode.fitting.free import Free
 from ergode.fitting.likelihood import Function, Optimum, maximize, polish
@@ -63,11 +64,13 @@ def with_implied_bounds(routes: Sequence[Route], setting: Setting, free: Free) -
     return Free(free.values(free.start), free.names, found)
 
 
-def estimate(routes: Sequence[Route], setting: Setting, free: Free) -> tuple[Optimum, dict[str, float]]:
-    """The optimum and, if the density is approximate, measures of the error that is left."""
+def estimate(
+    routes: Sequence[Route], setting: Setting, free: Free, level: float
+) -> tuple[Optimum, pd.DataFrame, dict[str, float]]:
+    """The optimum, its table and, if the density is approximate, measures of the error that is left."""
     optimum, shift = _first_search(routes, setting, free), np.inf
     if all(route.is_final for route in routes):
-        return optimum, {}
+        return optimum, _table(optimum, routes, setting, level), {}
     while shift > _SETTLED:
         near, before = setting.updated(optimum.values), optimum
         finer = [refined for route in routes if (refined := route.refined(near)) is not None]
@@ -97,7 +100,13 @@ def estimate(routes: Sequence[Route], setting: Setting, free: Free) -> tuple[Opt
             "a StateSpace.",
         )
     doubts += tuple(doubt for route in routes for doubt in route.doubts(near))
-    return replace(optimum, log_likelihood=values.sum(), doubts=doubts), errors
+    table = _table(optimum, routes, setting, level)
+    return replace(optimum, log_likelihood=values.sum(), doubts=doubts), table, errors
+
+
+def _table(optimum: Optimum, routes: Sequence[Route], setting: Setting, level: float) -> pd.DataFrame:
+    function, reach = likelihood_of(routes, setting, optimum.free), max(route.ripple for route in routes)
+    return optimum.profiled_table(level, function, reach)
 
 
 def _first_search(routes: Sequence[Route], setting: Setting, free: Free) -> Optimum:

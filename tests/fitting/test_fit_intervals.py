@@ -1,0 +1,64 @@
+"""Intervals against closed forms, and their coverage where the curvature at the peak misleads."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, stats
+
+import ergode as eg
+
+DEPTH = stats.norm.ppf(0.975)
+
+
+@pytest.mark.parametrize("level", [0.5, 0.95, 0.999])
+def test_a_few_events_give_the_likelihood_ratio_interval(level):
+    model = eg.Process({"n": 0}, {"rate": 1.0}, jumps=[eg.Jump("rate", {"n": 1})])
+    found = model.fit(pd.Series([0, 2], [0, 1]), level=level).params.loc["rate"]
+    falls = stats.poisson.logpmf(2, 2) - stats.poisson.logpmf(2, [found.low, found.high])
+    assert found.low < 2 < found.high
+    np.testing.assert_allclose(np.sqrt(2 * falls), stats.norm.ppf((1 + level) / 2), atol=0.03)
+
+
+@pytest.mark.parametrize(("kappa", "is_endless"), [(0.2, False), (0.002, True)])
+def test_the_mean_of_a_slow_process_gets_fiellers_interval(kappa, is_endless):
+    model = eg.models.ornstein_uhlenbeck(kappa, 2.0, 0.5, start=2.0)
+    x = model.simulate(np.arange(60), rng=1)["x"].values[0]
+    found = model.fit({"x": x}).params.loc["theta"]
+    least = np.polyfit(x[:-1], x[1:], 1, full=True)[1][0]
+
+    def excess(theta):
+        held = np.linalg.lstsq(x[:-1, None] - theta, x[1:] - theta)[1][0]
+        return 59 * np.log(held / least) - DEPTH**2
+
+    assert (excess(1e6) < 0) == is_endless
+    for end, far in ((found.low, -1e6), (found.high, 1e6)):
+        exact = far * np.inf if is_endless else optimize.brentq(excess, found.estimate, far)
+        assert end == pytest.approx(exact, abs=0.1 * found.stderr)
+
+
+def test_the_mean_of_a_variance_that_lingers_near_0_is_covered():
+    model, count = eg.models.cir(kappa=2.0, theta=0.04, sigma=1.5), 60
+    generator, kept, x = np.random.default_rng(0), np.exp(-2 / 12), [np.full(count, 0.04)]
+    scale = 1.5**2 * (1 - kept) / 8
+    for _ in range(70):
+        x.append(scale * generator.noncentral_chisquare(0.32 / 1.5**2, x[-1] * kept / scale))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", eg.AccuracyWarning)  # A few series show no reversion at all.
+        fits = [model.fit(pd.Series(each, np.arange(71) / 12), ["kappa", "theta"]) for each in np.array(x).T]
+    found = pd.DataFrame([fit.params.loc["theta"] for fit in fits]).dropna()
+    least = 0.95 - 3 * np.sqrt(0.95 * 0.05 / len(found))
+    assert ((found.low < 0.04) & (found.high > 0.04)).mean() > least
+    assert (abs(np.log(found.estimate / 0.04)) < DEPTH * found.stderr / found.estimate).mean() < least
+
+
+def test_twins_do_not_narrow_the_intervals_of_the_others():
+    x = eg.models.ornstein_uhlenbeck(0.5, 4.0, 0.5, start=4.0).simulate(range(100), rng=1)
+    params, noise = {"a": 1.0, "b": 1.0, "k": 1.0, "s": 1.0}, {"x": "s"}
+    model = eg.Process({"x": 4.0}, params, {"x": "a + b - k*x"}, noise)
+    with pytest.warns(eg.AccuracyWarning, match="do not determine 'a', 'b'"):
+        found = model.fit(x).params
+    plain = model.fit(x, ["a", "k", "s"]).params.loc["k"]
+    assert found.loc[["a", "b"], ["low", "high"]].isna().all(axis=None)
+    np.testing.assert_allclose(found.loc["k"], plain, atol=0.05 * plain.stderr)
