@@ -76,6 +76,42 @@ def test_catastrophes_toward_an_upper_wall():
     assert law.ergode.mean().item() == pytest.approx(-1 - np.log(0.7), abs=2e-4)
 
 
+def switching(drift, start=0.5, jumps=()):
+    flips = [eg.Jump("1 - s", {"s": 1}), eg.Jump("s", {"s": -1})]
+    return eg.Process({"x": start, "s": 0}, drift={"x": drift}, jumps=[*flips, *jumps])
+
+
+def weathered(drift, noise):
+    return eg.Process({"x": 0.5, "y": 0.0}, drift={"x": drift, "y": "-y"}, noise={"y": noise})
+
+
+@pytest.mark.parametrize(
+    ("model", "mean"),
+    [
+        (switching("x * (1 - x)", jumps=[eg.Jump("2*s", {"x": "-0.55*x"})]), 1 + np.log(0.45)),
+        (switching("x * (2*s - 0.85 - x)"), 0.15),
+        (switching("x * (2*s - 0.85 - x)", start=1e6), 0.15),
+        (weathered("x * (0.2 + y - x)", 1), 0.2),
+        (weathered("x * (1 - x) * (y + 0.7 - x)", 0.7), 0.7),
+        (
+            eg.Process(
+                {"x": 0.5, "y": 0.5}, drift={"x": "x*(1 - x - y)", "y": "y*(2*x - 1)"}, noise={"x": "x/5"}
+            ),
+            0.5,
+        ),
+    ],
+)
+def test_a_population_outlasts_bad_times(model, mean):
+    """Its logarithm has no trend in the long run, which gives the mean."""
+    assert model.stationary().ergode.mean("x").item() == pytest.approx(mean, abs=5e-4)
+
+
+@pytest.mark.parametrize("model", [switching("x * (2*s - 1.2 - x)"), weathered("x * (y - 0.05 - x)", 1)])
+def test_a_population_that_shrinks_on_average_dies_out(model):
+    with pytest.raises(ValueError, match="all its probability ends at x = 0"):
+        model.stationary()
+
+
 def test_a_law_on_the_brink_of_extinction_warns():
     with pytest.warns(eg.AccuracyWarning, match="estimated error"):
         jumping("x * (1 - x)", "-0.63*x", 1, 0.5).stationary()

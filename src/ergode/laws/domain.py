@@ -35,7 +35,7 @@ _ROUGH_RUNG, _MOST_ROUGH_CELLS = {1: 3, 2: 2, 3: 1}, 7000
 _FEWEST_GIVEN, _MOST_GIVEN, _CHEAPLY_HALVED = {1: 128, 2: 36, 3: 21}, {2: 72, 3: 30}, 300
 # The result's cells to a standard deviation, and the least and the most of them along one variable.
 _RESULT_CELLS = {1: (40, 400, 20_000), 2: (10, 80, 400), 3: (5, 40, 100)}
-RESULT_ENTRIES = 1e7
+RESULT_ENTRIES, _FINER_AT_WALLS = 1e7, 100
 _NEGLECTED_TAIL = 1e-8
 _MOST_ZOOMS = 8
 _SCOUTED_SCORE, _COVERED_SCORE = 2.5, 5.2
@@ -285,10 +285,11 @@ class Domain:
             widest = min(span.broadest / 8, span.narrowest / 2) if len(kept) == 1 else span.broadest / 3
             if span.given is not None:
                 edges[span.name] = np.linspace(*span.given[:2], span.given[2] + 1)
-            elif span.name in self.rough and not span.is_even:
+            elif span.piles_up or (span.name in self.rough and not span.is_even):
                 cells = 80 * density // len(span.axis(1, 0)) if len(kept) == 1 else density // 2
                 # Towards a point of infinite density, cells finer than the solver's own would hold guesses.
-                edges[span.name] = coarsened(span.axis(cells, 0).edges, span.bulk_length / (80 * density))
+                finest = span.bulk_length / (80 * density * (_FINER_AT_WALLS if span.piles_up else 1))
+                edges[span.name] = coarsened(span.axis(cells, 0).edges, finest)
             elif span.name in self.rough or span.length / most < widest:
                 wanted = density * (80 if span.name in self.rough else span.length / max(span.finest, 1e-300))
                 edges[span.name] = np.linspace(

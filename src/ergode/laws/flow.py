@@ -21,7 +21,7 @@ from ergode.laws.space import Links, Space
 _STEPS = (-2, -1, 1, 2)
 # Among those, the nodes of the cubic that leans up and of that which leans down, in their three rotations.
 _CUBICS = np.array([np.roll([[1, 2, 3], [2, 1, 0]], -turn, axis=1) for turn in range(3)])
-_LEAN, _PHASES = 0.3, np.arange(64) / 64
+_LEAN, _LEAN_TO_GRADING, _PHASES = 0.3, 6, np.arange(64) / 64
 _STEEPEST = 200.0  # A rate against a steeper drift would come too near underflow for elimination.
 
 Offset = tuple[int, ...]
@@ -140,7 +140,9 @@ class Flow:
         rates = {-1: np.where(rising, against, onward), 1: np.where(rising, onward, against)}
         if not self._signed or not (len(self._reaches) > 1 or np.any(drift)):
             return rates
-        lean = _LEAN * speed * pull / (pull + variance + 1e-300)
+        # Where cells widen, the cubics themselves feed ripples, which only noise would otherwise damp.
+        share = np.minimum(_LEAN + _LEAN_TO_GRADING * np.abs(up / down - 1) * (variance == 0), 1.0)
+        lean = share * speed * pull / (pull + variance + 1e-300)
         signed = (drift + lean) / 2 * slopes[0] + (drift - lean) / 2 * slopes[1] + variance * curvature
         return {
             step: np.where(clear, each, rates.get(step, 0.0))

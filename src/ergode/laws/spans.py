@@ -19,7 +19,7 @@ _LONG_TAILS = 8
 _PINCH, _LAYERS = 1e-4, 4
 _EARLY_SHARE = 0.7
 _BLOCKS_ACROSS_WELLS = 24
-_AT_WALL, _THINNEST = 1e-4, 1e-50
+_AT_WALL, _THINNEST, _DIED_OUT = 1e-4, 1e-50, 0.98
 _NOWHERE = Sizes.of([], [])
 
 
@@ -56,7 +56,10 @@ class Span:
             bool(model.exits) and kind is End.WALL and self._wall_tests.fades(wall) for wall, kind in sides
         ]
         self._first_extent, self._divides = 0.0, np.empty(0)
-        self.unresolved = 0.0  # The probability that lies nearer to a wall than any cells can follow.
+        self.unresolved = [0.0, 0.0]  # The probability that lies nearer to each wall than cells can follow.
+        self._layers: dict[int, float] = {}  # By side, the block at a wall whose power law is not known.
+        self.piles_up = False  # Whether the density proves infinite at such a wall.
+        self.grave: float | None = None  # The wall, if all probability ends there.
         self._blocks: tuple[tuple, list[np.ndarray]] = (), []
 
     def _find_goals(self) -> np.ndarray:
@@ -209,15 +212,40 @@ class Span:
 
     def release_walls(self) -> None:
         """Take the node off a wall that paths grow away from: in the long run it would trap them all."""
-        for side, wall in enumerate(self.walls):
-            is_still = self._kinds[side] is End.STILL
-            if is_still and (power := self._wall_tests.escape_power(wall, 1 - 2 * side)):
-                self._kinds[side] = End.WALL
-                # The block at the wall cannot follow a power law, so it must hold little probability.
-                distance = abs(self.centre - wall)
-                length = max(distance * _AT_WALL ** (1 / power), _THINNEST, meshes.FINEST * abs(wall))
-                self._fixed |= Sizes.of(wall, length)
-                self.unresolved += max(min(length / distance, 1.0) ** power - _AT_WALL, 0.0)
+        for side, inward in enumerate((1, -1)):
+            is_hidden = self._kinds[side] is End.OPEN and not self.given
+            wall = self._wall_tests.nearest_rest(inward) if is_hidden else self.walls[side]
+            is_still = np.isfinite(wall) and (is_hidden or self._kinds[side] is End.STILL)
+            if is_still and (power := self._wall_tests.escape_power(wall, inward)):
+                self.walls[side], self._kinds[side] = wall, End.WALL
+                self._close_on(side, 1.0 if np.isnan(power) else power, is_guess=np.isnan(power))
+
+    def _close_on(self, side: int, power: float, is_guess: bool) -> None:
+        """The block at a wall cannot follow a power law, so it must hold little probability."""
+        wall = self.walls[side]
+        distance = abs(self.centre - wall)
+        length = max(distance * _AT_WALL ** (1 / power), _THINNEST, meshes.FINEST * abs(wall))
+        self._fixed |= Sizes.of(wall, length)
+        self.unresolved[side] = max(min(length / distance, 1.0) ** power - _AT_WALL, 0.0)
+        if is_guess:
+            self._layers[side] = length
+
+    def thin_layers(self, edges: np.ndarray, masses: np.ndarray) -> bool:
+        """Take unknown powers at the walls from this law. The result says whether that changed the cells."""
+        totals, before = np.append(0, masses.cumsum()), dict(self._layers)
+        for side, length in before.items():
+            wall, distance = self.walls[side], abs(self.centre - self.walls[side])
+            offsets = np.outer([length, math.sqrt(length * distance)], [-1, 1])
+            share, near = np.ptp(np.interp(wall + offsets, edges, totals), axis=1)
+            if share > 3 * _AT_WALL:
+                self.piles_up = True
+                # By stages, as a law that fills the block may only live far nearer the wall than the start.
+                self._close_on(
+                    side, np.log(min(share, math.sqrt(_AT_WALL))) / np.log(length / distance), True
+                )
+                if self._layers[side] == length:
+                    self.unresolved[side], self.grave = share, wall if near > _DIED_OUT else self.grave
+        return self._layers != before
 
     def require_goals(self) -> None:
         """The nearest threshold of an exit on each side."""
@@ -271,6 +299,7 @@ class Span:
         quantiles, least = quantiles[lengths > 0], least[lengths > 0, None]
         if End.STILL in self.ends:  # An atom at the wall would draw the cells in without end.
             least = np.maximum(least, 1e-6 * lengths.max())
+        least = np.maximum(least, min(self._layers.values(), default=0.0))
         before, self.sizes = self.sizes | self._fixed, Sizes.resolving(quantiles, least)
         self._bulk = (min(quantiles[:, 2].min(), self.centre), max(quantiles[:, -3].max(), self.centre))
         self._measure(quantiles)

@@ -112,11 +112,22 @@ def _close_in(domain: Domain) -> None:
     if masses.max() > 0.999 or (not is_found and np.sort(masses)[-6:].sum() > 0.9):
         if domain.spans[0].ripples.reach_far():  # Cells that are too wide for them make false wells.
             _require_bounded(domain, 10)
-        point = round(laws[-1].edges[span.name][masses.argmax()], 9) + 0.0
-        raise ValueError(
-            f"{NO_LAW} with a density: all its probability ends at {span.name} = {point:.6g}. "
-            "Use evolve for the law at given times, or first_passage."
-        )
+        raise _collapse(span.name, round(laws[-1].edges[span.name][masses.argmax()], 9) + 0.0)
+
+
+def _collapse(name: str, point: float) -> ValueError:
+    return ValueError(
+        f"{NO_LAW} with a density: all its probability ends at {name} = {point:.6g}. "
+        "Use evolve for the law at given times, or first_passage."
+    )
+
+
+def _follow_to_walls(domain: Domain, law: Law) -> None:
+    for span in domain.spans:
+        if span.thin_layers(law.edges[span.name], law.marginal(span.name)[0]):
+            raise OutgrownError
+        if span.grave is not None and span.name in domain.request.variables:
+            raise _collapse(span.name, span.grave)
 
 
 def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
@@ -132,6 +143,7 @@ def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
         law, at_edges = _solve(domain, axes, Scheme(signed, level), guess, basins)
         if domain.widen(at_edges, request.tolerance / (10 if domain.dimensions == 1 else 2)):
             raise OutgrownError
+        _follow_to_walls(domain, law)
         coarser.extend([law] if signed else [])
         if len(basins.wells):
             weights.append(np.bincount(basins.of(axes[0].places), law.marginal(basins.name)[0]))
@@ -144,7 +156,8 @@ def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
         return _trimmed(replace(law, lost=cut_off).reduced(edges, request.counted))
 
     law = refine_law(domain, solve, order)
-    law = replace(law, error=law.error + sum(span.unresolved for span in domain.spans))
+    unresolved = sum(sum(span.unresolved) for span in domain.spans if span.name in request.variables)
+    law = replace(law, error=law.error + unresolved)
     return _weighed(law, basins, *weights[-2:]) if weights else law
 
 

@@ -9,6 +9,7 @@ from ergode.laws.outcomes import outcomes
 
 _POLES = ("divide", "power", "tan")
 _POWERS = np.geomspace(1e-4, 4, 60)
+_FAR_AND_NEAR = np.outer([-1, 0, 1], 2.0 ** np.arange(-10, 15)).ravel()
 
 
 class WallTests:
@@ -91,30 +92,52 @@ class WallTests:
     def escape_power(self, point: float, inward: int) -> float:
         """Near a rest point, the chance of lying within a distance goes as this power of it in the long run.
 
-        It is 0 unless paths without noise grow away from the point.
+        It is 0 unless paths without noise grow away from the point, and NaN if other variables decide that.
         Beside the point the drift and the jumps multiply the distance. Its logarithm must rise on average,
         and the power is that for which the mean of `distance ** -power` holds still.
         """
         name, step = self._name, self._step_from(point, inward)
         is_inside = (inward * (self._landmarks.spread[name] - point) > 0).all()
-        if not (is_inside and self._moves_alone()) or self._beside(point)[0].any():
+        if self._is_noisy or not (is_inside and self._always_rests(point) and self._holds(point, inward)):
             return 0.0
         rise = -_POWERS * self._beside(point + step)[0].min() / step
         for leaps in self._landmarks.leaps(name, np.array([point, point + step])):
             factors, is_beside = (leaps.values[0] - point) / step, leaps.origins == 1
-            if factors[~is_beside].any():
+            if factors[~is_beside].any() or not factors[is_beside].all():
                 return 0.0
             with np.errstate(all="ignore"):
                 rise += leaps.weights[is_beside] @ (factors[is_beside, None] ** -_POWERS - 1)
-        return float(_POWERS[rise < 0].max(initial=0.0))
+        return float(_POWERS[rise < 0].max(initial=0.0)) if self._moves_alone() else np.nan
+
+    def nearest_rest(self, inward: int) -> float:
+        """Where a drift that involves other variables vanishes whatever they are, or else infinity."""
+        points = (
+            []
+            if self._is_noisy or self._moves_alone()
+            else [0.0, *self._landmarks.switches(self._name, self._drift > 0)[0]]
+        )
+        rests = [each for each in points if inward * (self._centre - each) > 0 and self._always_rests(each)]
+        return min(rests, key=lambda each: abs(each - self._centre), default=-inward * np.inf)
+
+    def _always_rests(self, point: float) -> bool:
+        """Whether the drift vanishes at a point, over a wide range of the other variables."""
+        random, others = (
+            np.random.default_rng(0),
+            graph.symbols_in(self._drift) & self._landmarks.centre.keys(),
+        )
+        values = {
+            name: self._landmarks.centre[name] + random.permutation(_FAR_AND_NEAR) for name in sorted(others)
+        }
+        drift = self._landmarks.evaluate([self._drift], {**values, self._name: point})[0]
+        return not (np.abs(drift) > 0).any() and not self._beside(point)[0].any()
 
     def _moves_alone(self) -> bool:
-        """Whether neither noise nor any other variable bears on this one."""
+        """Whether no other variable bears on this one."""
         model, name = self._model, self._name
         jumps = [each for each in model.jumps if name in each.results]
         parts = (part for each in jumps for part in (each.rate, each.results[name]))
         others = {*model.equations.variables} - {name}
-        return not (self._is_noisy or others & graph.symbols_in(self._drift, *parts))
+        return others.isdisjoint(graph.symbols_in(self._drift, *parts))
 
     def _beside(self, point: float) -> list[np.ndarray]:
         """The drift and the variance at one value of a variable, for a few values of the others."""
