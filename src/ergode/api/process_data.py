@@ -19,6 +19,7 @@ from ergode.fitting.guess import Moments, guess
 from ergode.fitting.likelihood import checked_level
 from ergode.fitting.refinement import estimate, likelihood_of, with_implied_bounds
 from ergode.fitting.routes import absent_inputs, formulas_of, independent_parts, part_of, routes_for
+from ergode.fitting.thresholds import places_in
 from ergode.fitting.transitions import USE_A_FILTER, NoDensityError, Record, Route, Setting
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.examples import has_draws
@@ -192,6 +193,16 @@ def _best_start(
     return found[int(np.isfinite(guessed) and not own >= guessed)]
 
 
+def _places(
+    parts: list[list[str]], records: list[Record], setting: Setting, free: Free
+) -> dict[int, np.ndarray]:
+    found: dict[int, np.ndarray] = {}
+    for names, record in zip(parts, records, strict=True):
+        formulas = [each for name in names for each in formulas_of(setting.equations, name)]
+        found |= places_in(formulas, names, record, setting, free)
+    return found
+
+
 def fit_process(
     model: Model,
     data: Any,
@@ -226,9 +237,9 @@ def fit_process(
         for own, names in zip(by_part, parts, strict=True):
             _check_start(own, names, observed, setting.updated(chosen.values(chosen.start)), chosen)
         routes = [*chain(*by_part)]
-        optimum, table, errors = estimate(
-            routes, setting, with_implied_bounds(routes, setting, chosen), level
-        )
+        chosen = with_implied_bounds(routes, setting, chosen)
+        places = _places(parts, records, setting, chosen)
+        optimum, table, errors = estimate(routes, setting, chosen, places, level)
     unused = sum(map(_unused_values, by_part, records))
     if unused > _MOST_UNUSED * len(observed.times):
         warn(f"Gaps kept {unused:,} values out of the likelihood, which widens the intervals. {USE_A_FILTER}")

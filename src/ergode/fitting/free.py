@@ -68,6 +68,12 @@ class Free:
             first += size
         return found
 
+    @property
+    def bounds(self) -> dict[str, Any]:
+        """As they were given, with infinite open ends."""
+        ends = zip(self.labels, self.low, self.high, strict=True)
+        return {label.partition("[")[0]: (low, high) for label, low, high in ends}
+
     def shown(self, vector: np.ndarray) -> str:
         return ", ".join(f"{label} = {value:.6g}" for label, value in zip(self.labels, vector, strict=True))
 

@@ -24,10 +24,8 @@ _CHANGED = 0.5
 _MOST_STEPS = 30
 _ROUNDING, _UNKNOWN_VARIANCE = 1e-13, 0.01
 
-AtEach = Callable[[np.ndarray], list[float]]
 
-
-class _Station(NamedTuple):
+class Station(NamedTuple):
     """The best point with one coordinate held. `depth` is the root of twice its fall from the peak.
 
     The rows of `axes` span the other coordinates, and are about a standard error long.
@@ -35,31 +33,66 @@ class _Station(NamedTuple):
 
     point: np.ndarray
     axes: np.ndarray
-    depth: float
+    value: float
+    depth: float = 0.0
 
 
-def _has_levelled(travelled: float, before: _Station, last: _Station, depth: float) -> bool:
+def _has_levelled(travelled: float, before: Station, last: Station, depth: float) -> bool:
     """Whether a profile will never reach this depth. One that is shallow but steepening still may."""
     rise = last.depth - before.depth
     return abs(travelled) > (_FAR if rise < min(before.depth, depth - last.depth) else _ENDLESS)
 
 
-class _Profile:
-    """`at_each` is the log-likelihood at rows of points. Differences span `reach` standard errors."""
+class Landscape:
+    """The log-likelihood `at` around its peak. Differences span `reach` standard errors.
 
-    def __init__(self, at_each: AtEach, peak: np.ndarray, covariance: np.ndarray, reach: float) -> None:
-        self._at_each, self._peak, self._covariance, self._reach = at_each, peak, covariance, reach
-        self._top = at_each(peak[None])[0]
+    Those that are `moving` are fitted afresh along a profile, even if they have no standard error.
+    """
 
-    def ends(self, axis: int, depth: float) -> list[float]:
-        """Where the profile along an axis has this depth, below and above the peak."""
-        order = [axis, *(each for each in range(len(self._peak)) if each != axis)]
-        rows = np.linalg.cholesky(self._covariance[order][:, order]).T[:, np.argsort(order)]
-        peak, heading = _Station(self._peak, rows[1:], 0.0), rows[0] * depth
-        heading *= min(1.0, _LONGEST_STEP / abs(heading).max())
-        return [self._end(axis, depth, peak, self._peak + side * heading) for side in (-1, 1)]
+    def __init__(
+        self,
+        at: Callable[[np.ndarray], float],
+        free: Free,
+        estimate: np.ndarray,
+        covariance: np.ndarray,
+        reach: float,
+        moving: np.ndarray,
+    ) -> None:
+        self._at, self._reach, self._moving = at, reach, np.flatnonzero(moving).tolist()
+        self.free, self._known = free, known = copy.copy(free), covariance.diagonal() > 0
+        # The scale of the start may be far off, and would bend a straight ridge.
+        free.scale = 10 * (abs(estimate) + np.where(known, np.sqrt(covariance.diagonal()), free.scale))
+        slopes = free.slopes(point := free.unbounded(estimate))
+        self._spread = np.where(np.outer(known, known), covariance / np.outer(slopes, slopes), 0.0)
+        self._spread += np.diag(np.where(known, _ROUNDING * self._spread.diagonal(), _UNKNOWN_VARIANCE))
+        self.peak = Station(point, self._axes(self._moving), at(estimate))
 
-    def _end(self, axis: int, depth: float, inside: _Station, aim: np.ndarray) -> float:
+    def _at_each(self, points: np.ndarray) -> list[float]:
+        return [self._at(each) for each in self.free.natural(points)]
+
+    def _axes(self, order: list[int]) -> np.ndarray:
+        """Each leaves the coordinates before it in this order alone."""
+        axes = np.zeros((len(order), len(self._spread)))
+        axes[:, order] = np.linalg.cholesky(self._spread[order][:, order]).T
+        return axes
+
+    def moved(self, near: Station, axis: int, place: float) -> Station:
+        """With a parameter that is not `moving` at another value."""
+        point = near.point.copy()
+        point[axis] = self.free.unbounded(np.full(len(point), place))[axis]
+        return self._climbed(point, near.axes)
+
+    def ends(self, depth: float) -> np.ndarray:
+        """The low and the high ends, which on a parabola are `depth` standard errors away."""
+        ends = np.full((2, len(self._known)), np.nan)
+        for axis in np.flatnonzero(self._known).tolist():
+            axes = self._axes([axis, *(each for each in self._moving if each != axis)])
+            peak = self.peak._replace(axes=axes[1:])
+            heading = axes[0] * min(depth, _LONGEST_STEP / abs(axes[0]).max())
+            ends[:, axis] = [self._end(axis, depth, peak, peak.point + side * heading) for side in (-1, 1)]
+        return np.sort(self.free.natural(ends), axis=0)
+
+    def _end(self, axis: int, depth: float, inside: Station, aim: np.ndarray) -> float:
         """By secants, which once the end is passed keep well within the bracket."""
         last, outside = inside, None
         for _ in range(_MOST_STEPS):
@@ -71,7 +104,7 @@ class _Profile:
                 return last.point[axis] + share * (other.point[axis] - last.point[axis])
             if outside is not None:
                 share = min(max(share, 0.1), 0.9) if math.isfinite(share) and share else 0.5
-            elif _has_levelled(travelled := last.point[axis] - self._peak[axis], before, last, depth):
+            elif _has_levelled(travelled := last.point[axis] - self.peak.point[axis], before, last, depth):
                 return travelled * math.inf
             else:
                 longest = min(_GROWTH, _LONGEST_STEP / abs(last.point[axis] - other.point[axis]))
@@ -79,7 +112,7 @@ class _Profile:
             aim = last.point + share * (other.point - last.point)
         return aim[axis]
 
-    def _climbed(self, point: np.ndarray, axes: np.ndarray) -> _Station:
+    def _climbed(self, point: np.ndarray, axes: np.ndarray) -> Station:
         """Newton's method. Unlike a search for a peak, it is content with a level ridge."""
         value = self._at_each(point[None])[0]
         for _ in range(_MOST_STEPS if len(axes) and value > -math.inf else 0):
@@ -94,7 +127,7 @@ class _Profile:
             else:
                 break
             point, value = point + share * move, reached
-        return _Station(point, axes, math.sqrt(2 * max(self._top - value, 0.0)))
+        return Station(point, axes, value, math.sqrt(2 * max(self.peak.value - value, 0.0)))
 
     def _surveyed(self, point: np.ndarray, value: float, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Better axes, and the slopes along them."""
@@ -113,26 +146,3 @@ class _Profile:
         sizes, directions = np.linalg.eigh(bends / (steps * steps[:, None]))
         whitening = (directions / np.sqrt(np.maximum(abs(sizes), _GROWTH**-2))).T
         return whitening @ axes, whitening @ slopes
-
-
-def profile_ends(
-    at: Callable[[np.ndarray], float],
-    free: Free,
-    estimate: np.ndarray,
-    covariance: np.ndarray,
-    depth: float,
-    reach: float,
-) -> np.ndarray:
-    """The low and the high ends, `depth` standard errors away if the log-likelihood `at` is a parabola.
-
-    A parameter without a standard error has none, but may move along the profiles of the others.
-    """
-    free, known = copy.copy(free), covariance.diagonal() > 0
-    # The scale of the start may be far off, and would bend a straight ridge.
-    free.scale = 10 * (abs(estimate) + np.where(known, np.sqrt(covariance.diagonal()), free.scale))
-    slopes = free.slopes(peak := free.unbounded(estimate))
-    spread = np.where(np.outer(known, known), covariance / np.outer(slopes, slopes), 0.0)
-    spread += np.diag(np.where(known, _ROUNDING * spread.diagonal(), _UNKNOWN_VARIANCE))
-    profile = _Profile(lambda points: [at(each) for each in free.natural(points)], peak, spread, reach)
-    ends = [profile.ends(axis, depth) if known[axis] else [math.nan] * 2 for axis in range(len(free))]
-    return np.sort(free.natural(np.transpose(ends)), axis=0)

@@ -17,7 +17,7 @@ import pandas as pd
 
 from ergode.errors import warn
 from ergode.fitting.free import Free
-from ergode.fitting.intervals import profile_ends
+from ergode.fitting.intervals import Landscape
 from ergode.fitting.newton import Search, newton
 from ergode.fitting.ridges import Profiles, firm_among
 
@@ -74,14 +74,9 @@ class Optimum:
         low, high = np.where(free.bounded, inside, self.estimate + reach)
         return estimates_table(free.labels, self.estimate, stderr, low, high)
 
-    def profiled_table(self, level: float, function: Function, reach: float) -> pd.DataFrame:
-        """With intervals from the profiles of the log-likelihood, where its peak was found."""
-        if not self.converged:
-            return self.table(level)
-        at, depth = _Surface(function, self.free).at, NormalDist().inv_cdf((1 + level) / 2)
-        with np.errstate(all="ignore"):
-            ends = profile_ends(at, self.free, self.estimate, self.covariance, depth, reach)
-        return estimates_table(self.free.labels, self.estimate, np.sqrt(self.covariance.diagonal()), *ends)
+    def landscape(self, function: Function, reach: float, moving: np.ndarray) -> Landscape:
+        at = _Surface(function, self.free).at
+        return Landscape(at, self.free, self.estimate, self.covariance, reach, moving)
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,14 +1,14 @@
 """Maximise a likelihood made of transition densities, refining approximate ones until it settles."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ergode.fitting.free import Free
 from ergode.fitting.likelihood import Function, Optimum, maximize, polish
+from ergode.fitting.thresholds import Thresholds
 from ergode.fitting.transitions import Route, Setting
 
 # In standard errors: how far a last refinement may move the estimates, and a last step of Newton's; the
@@ -35,9 +35,7 @@ def with_implied_bounds(routes: Sequence[Route], setting: Setting, free: Free) -
     """Add bounds of 0 and ±1 beyond which the model makes no sense, and of 0 where a sign is immaterial."""
     function = likelihood_of(routes, setting, free)
     reference = function(free.start)
-    found: dict[str, Any] = {
-        label.partition("[")[0]: ends for label, *ends in zip(free.labels, free.low, free.high, strict=True)
-    }
+    found = free.bounds
 
     def at(label: str, value: float) -> float:
         vector = free.start.copy()
@@ -65,30 +63,39 @@ def with_implied_bounds(routes: Sequence[Route], setting: Setting, free: Free) -
 
 
 def estimate(
-    routes: Sequence[Route], setting: Setting, free: Free, level: float
+    routes: Sequence[Route], setting: Setting, free: Free, places: Mapping[int, np.ndarray], level: float
 ) -> tuple[Optimum, pd.DataFrame, dict[str, float]]:
     """The optimum, its table and, if the density is approximate, measures of the error that is left."""
-    optimum, shift = _first_search(routes, setting, free), np.inf
+    thresholds, function = Thresholds(free, places), likelihood_of(routes, setting, free)
+    if places:
+        thresholds, optimum = thresholds.located(function, _reach(routes))
+    else:
+        optimum = _first_search(routes, setting, free)
     if all(route.is_final for route in routes):
-        return optimum, _table(optimum, routes, setting, level), {}
+        return *thresholds.measured(function, optimum, _SMOOTH_REACH, level), {}
+    shift = np.inf
     while shift > _SETTLED:
         near, before = setting.updated(optimum.values), optimum
         finer = [refined for route in routes if (refined := route.refined(near)) is not None]
         if len(finer) < len(routes):
             break
         change = sum(_change(*pair, near) for pair in zip(routes, finer, strict=True))
-        function, reach = likelihood_of(finer, setting, free), max(route.ripple for route in finer)
+        function, reach = likelihood_of(finer, setting, free), _reach(finer)
         if not change < _SAME:
             # A parameter that was stuck at first may come loose, but only once is that worth a whole search.
             polished = None if optimum.doubts and shift == np.inf else polish(function, optimum, reach, _NEAR)
-            optimum = polished or maximize(function, free, before.estimate)
+            optimum = polished or thresholds.held(function, before.estimate)
         routes, shift = finer, _distance(before, optimum)
         if change < _SETTLED < shift:  # The search is creeping along a ridge, which no finer density cures.
-            optimum, shift = optimum if optimum.doubts else maximize(function, free, optimum.estimate), change
+            optimum, shift = (
+                optimum if optimum.doubts else thresholds.held(function, optimum.estimate),
+                change,
+            )
     unsettled = (
         "The transition density did not settle within the limit on work: its last refinement moved the "
         f"estimates by {shift:.2g} standard errors. Use rows closer in time, or fit a StateSpace.",
     )
+    optimum, table = thresholds.measured(function, optimum, _reach(routes), level)
     near = setting.updated(optimum.values)
     values, variances = np.transpose([route.measured(near) for route in routes])
     errors = {"last_shift": float(shift), "log_likelihood_stderr": float(np.sqrt(variances.sum()))}
@@ -100,13 +107,11 @@ def estimate(
             "a StateSpace.",
         )
     doubts += tuple(doubt for route in routes for doubt in route.doubts(near))
-    table = _table(optimum, routes, setting, level)
     return replace(optimum, log_likelihood=values.sum(), doubts=doubts), table, errors
 
 
-def _table(optimum: Optimum, routes: Sequence[Route], setting: Setting, level: float) -> pd.DataFrame:
-    function, reach = likelihood_of(routes, setting, optimum.free), max(route.ripple for route in routes)
-    return optimum.profiled_table(level, function, reach)
+def _reach(routes: Sequence[Route]) -> float:
+    return max(route.ripple for route in routes)
 
 
 def _first_search(routes: Sequence[Route], setting: Setting, free: Free) -> Optimum:
