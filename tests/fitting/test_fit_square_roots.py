@@ -8,6 +8,8 @@ import pytest
 from scipy import linalg, special, stats
 
 import ergode as eg
+from ergode.fitting.coordinates import is_smooth
+from ergode.fitting.routes import part_of
 
 PARAMS, GAP = {"k": 1.0, "level": 0.15, "s": 1.0}, 0.25
 POSITIVE = {"x": eg.NonNegative()}
@@ -139,7 +141,11 @@ def test_a_zero_that_no_coordinate_removes_is_reported():
 
 @pytest.mark.parametrize(
     ("drift", "potential"),
-    [("-k if x > 0 else k", abs), ("2*k*(x - x^3)", lambda x: (x * x - 1) ** 2 / 2)],
+    [
+        ("-k if x > 0 else k", abs),
+        ("2*k*(x - x^3)", lambda x: (x * x - 1) ** 2 / 2),
+        ("-k*x/4 if x > 0 else -k*x/2", lambda x: x * x / np.where(x > 0, 8, 4)),
+    ],
 )
 def test_long_moves_of_a_lone_variable_against_fine_differences(drift, potential):
     model = eg.Process({"x": 0.0}, {"k": 2.0, "s": 1.0}, {"x": drift}, {"x": "s"})
@@ -222,3 +228,19 @@ def test_bridges_that_cannot_follow_a_switching_drift_say_so():
     with pytest.warns(eg.AccuracyWarning) as doubts:
         model.fit(data, rng=1)
     assert any("too uneven" in str(each.message) for each in doubts)
+
+
+@pytest.mark.parametrize(
+    ("drift", "is_continuous"),
+    [
+        ("-k*(x - c) if x > c else -2*k*(x - c)", True),
+        ("1 if x < -1 else -x if x <= 1 else -1", True),
+        ("-k*x if x > c else -2*k*x", False),
+        ("max(t - 50, 0) if x > 0 else 0", False),
+        ("-k*sign(x)", False),
+    ],
+)
+def test_branches_that_meet_are_told_from_a_jump(drift, is_continuous):
+    model = eg.Process({"x": 0.0}, {"k": 1.0, "c": 0.0}, {"x": drift}, {"x": 1})
+    part = part_of(model._system.equations, ["x"])
+    assert is_smooth(part.drift, part, compares_branches=True) == is_continuous

@@ -51,7 +51,7 @@ class Bridges(Route):
         self.rows, self._part, self._moves, self._kernel, self._seed = moves.rows, part, moves, kernel, seed
         self._steps, self._samples, self._is_rough = 1, 2, not is_smooth(part.drift, part)
         others = [*itertools.chain(*part.covariance), *(leap.rate for leap in part.jumps)]
-        self._is_abrupt = self._is_rough or not is_smooth(others, part)
+        self._is_abrupt = not is_smooth([*part.drift, *others], part, compares_branches=True)
         self.ripple = 1.5 if self._is_abrupt else 0.3
         self._terms = self._all_terms(setting)
         if len(self._terms) > _MOST_TERMS:

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import special
 
 from ergode.engine import graph
+from ergode.engine.calculus import derivative
 from ergode.engine.expression import Expression, cast, symbol, where
 from ergode.engine.functions import exp, expm1, log, log1p, maximum, minimum, sqrt
 from ergode.fitting.transitions import Leap, Moves, Part, Setting, Span
@@ -32,6 +33,7 @@ _ABRUPT = {
     "cast",
     "call",
 }
+_OPAQUE = {"element", "call", "sum", "captured", "draw"}
 
 
 def exponent_in(formula: Expression, name: str, moving: Collection[str]) -> Expression | None:
@@ -51,15 +53,38 @@ def exponent_in(formula: Expression, name: str, moving: Collection[str]) -> Expr
     return {"multiply": first + last, "divide": first - last, "sqrt": first / 2}.get(formula.operation, first)
 
 
-def is_smooth(formulas: Sequence[Expression], part: Part) -> bool:
-    """Whether the formulas are sure to be continuous in the variables."""
+def _branches_meet(choice: Expression, names: Sequence[str]) -> bool:
+    """Whether they agree where a linear condition switches, tried for symbols of all sizes and signs."""
+    test, *branches = choice.arguments
+    if (
+        test.operation not in ("less", "less_equal")
+        or {each.operation for each in graph.walk([choice])} & _OPAQUE
+    ):
+        return False
+    gap, symbols = test.arguments[0] - test.arguments[1], sorted(graph.symbols_in(choice))
+    name = min(graph.symbols_in(gap) & {*names})
+    if not (slope := derivative(gap, name)).is_constant or slope.equals(0):
+        return False
+    tried = np.sinh(np.random.default_rng(0).normal(0, 5, (len(symbols), 256)))
+    point = dict(zip(symbols, tried, strict=True)) | {name: 0.0}
+    point[name] = graph.evaluate([-gap / slope], point)[0]
+    first, second = graph.evaluate(branches, point)
+    return bool(np.isfinite(first).any()) and np.allclose(first, second, rtol=1e-9, atol=0, equal_nan=True)
+
+
+def is_smooth(formulas: Sequence[Expression], part: Part, compares_branches: bool = False) -> bool:
+    """Whether the formulas are sure to be continuous in the variables.
+
+    Of choices, only `max` and `min` count as such, unless it `compares_branches`.
+    """
     moving: set[Expression] = {symbol(name) for name in part.names}
     for each in graph.walk(formulas):
         if any(argument in moving for argument in each.arguments):
             moving.add(each)
             if each.operation == "where" and each.arguments[0] in moving:
                 _, chosen, otherwise = each.arguments
-                if not any(each is extreme(otherwise, chosen) for extreme in (maximum, minimum)):
+                is_extreme = any(each is extreme(otherwise, chosen) for extreme in (maximum, minimum))
+                if not (is_extreme or (compares_branches and _branches_meet(each, part.names))):
                     return False
             elif each.operation in _ABRUPT:
                 return False

@@ -24,7 +24,7 @@ _NEAR, _LONGEST, _MARGIN = 4.0, 5.5, 5.0
 _CELLS_A_MOVE, _POINTS_A_CELL, _MOST_LEVELS, _MOST_MOVES_WIDE = 3, 4, 6, 60
 # In the logarithm of the distance from an end.
 _DEPTH, _DEPTH_BESIDE_A_NUMBER, _PROBE_STEP = 34.0, 22.0, 0.02
-_PROBES = 20_000
+_PROBES, _MANY_CELLS = 20_000, 300
 # How much a finer grid may change the average log density, if it is to replace bridges.
 _SOUND = 0.02
 # For each of a cubic's four nodes, the other three.
@@ -96,6 +96,16 @@ def _extended(at: np.ndarray, points: np.ndarray, logs: np.ndarray) -> np.ndarra
     )
 
 
+def _slow_modes(diagonal: np.ndarray, beside: np.ndarray, lowest: float) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues above `lowest` and their vectors. Selecting first pays only in a large matrix."""
+    if len(diagonal) > _MANY_CELLS:
+        return linalg.eigh_tridiagonal(
+            diagonal, beside, False, "v", (lowest, math.inf), lapack_driver="stemr"
+        )
+    roots, modes = linalg.eigh_tridiagonal(diagonal, beside)
+    return roots[roots > lowest], modes[:, roots > lowest]
+
+
 class _Grid:
     """For moves of about one size near one end. `cells`, and twice as many, span `reach` evenly."""
 
@@ -155,8 +165,8 @@ class _Grid:
         links = flux[edges[1:-1]] + self._log_nearness[::stride][1:-1] - math.log(stride)
         exits = np.append(np.exp(links - masses[:-1]), 0) + np.append(0, np.exp(links - masses[1:]))
         exits += killing.reshape(-1, stride).mean(axis=1)
-        roots, modes = linalg.eigh_tridiagonal(-exits, np.exp(links - (masses[1:] + masses[:-1]) / 2))
-        alive = roots * self._lengths.min() > -36
+        couplings = np.exp(links - (masses[1:] + masses[:-1]) / 2)
+        roots, modes = _slow_modes(-exits, couplings, -36 / self._lengths.min())
         # Cubics through four centres, mirrored at the ends.
         place = self._places * len(masses) - 0.5
         share, cells = (place % 1)[..., None], np.floor(place).astype(int)[..., None] + np.arange(-1, 3)
@@ -164,9 +174,9 @@ class _Grid:
         weights = ((share[..., None] - _OTHERS) / (np.arange(-1, 3)[:, None] - _OTHERS)).prod(axis=-1)
         own = masses[cells[..., 1]]
         shapes = np.einsum(
-            "smc,smck->smk", weights * np.exp((own[..., None] - masses[cells]) / 2), modes[:, alive][cells]
+            "smc,smck->smk", weights * np.exp((own[..., None] - masses[cells]) / 2), modes[cells]
         )
-        sums = (shapes[0] * shapes[1] * np.exp(np.outer(self._lengths, roots[alive]))).sum(axis=1)
+        sums = (shapes[0] * shapes[1] * np.exp(np.outer(self._lengths, roots))).sum(axis=1)
         return np.log(np.maximum(sums, 1e-16)) - own.sum(axis=0) / 2
 
 
@@ -255,7 +265,7 @@ class _Gridded(Route):
         for among, _ in self._groups:
             self._far[among] = False
         self._bridged, self._bridges = bridged, bridged(moves.among(np.flatnonzero(self._far)))
-        self.ripple = self._bridges.ripple
+        self.ripple = self._bridges.ripple if self._far.any() else Route.ripple
 
     def _near(self, setting: Setting) -> np.ndarray:
         logs = np.zeros(len(self.rows))
