@@ -50,7 +50,9 @@ def test_a_constant_keeps_its_bounds_and_both_its_modes():
 
 def test_what_renewal_cannot_mend_is_flagged():
     with pytest.warns(eg.AccuracyWarning, match="No noise reaches '(level|slope)', so 3,000 particles"):
-        TREND.filter(TREND.simulate(range(1000), rng=1), 3000, 1)
+        TREND.filter(TREND.simulate(range(1000), rng=1), 3000, 1, method="bootstrap")
+    with pytest.warns(eg.AccuracyWarning, match="No noise reaches '(level|slope)', so 1,000 particles"):
+        TREND.filter(TREND.simulate(range(1000), rng=1), 1000, 1)
 
 
 @pytest.mark.parametrize(("sd", "step"), [(1.0, "level + slope/50"), (1e-6, "level")])
@@ -397,3 +399,57 @@ def test_steps_follow_a_noiseless_variable_as_closely_as_the_data_do(rate):
             assert model.log_likelihood(y, 500, rng=1, dt=0.1, scheme="euler") < exact - 5
         with pytest.warns(eg.AccuracyWarning, match="No step that was tried follows 'n'"):
             assert model.filter(y, 8, rng=1, scheme="euler").attrs["steps"] < 2**21
+
+
+def _coefficient_on_a_grid(y, sd):
+    """The log-likelihood, and the coefficient's mean and sd, by one Kalman filter for each value."""
+    grid, mean, variance, logs = np.linspace(-1, 1, 2001), 0.0, 1.0, 0.0
+    for value in y:
+        logs += stats.norm.logpdf(value, mean, np.sqrt(variance + sd**2))
+        gain = variance / (variance + sd**2)
+        mean, variance = grid * (mean + gain * (value - mean)), grid**2 * gain * sd**2 + 1
+    weights = np.exp(logs - logs.max())
+    centre = np.average(grid, weights=weights)
+    spread = np.average((grid - centre) ** 2, weights=weights) ** 0.5
+    return logs.max() + np.log(weights.mean()), centre, spread
+
+
+def test_an_unknown_coefficient_after_hundreds_of_precise_rows():
+    hidden = eg.DiscreteProcess({"x": eg.Normal(0, 1), "c": eg.Uniform(-1, 1)}, {"x": "Normal(c*x, 1)"})
+    model = eg.StateSpace(hidden, {"y": "Normal(x, 0.05)"})
+    y = eg.models.linear_gaussian(0.5, 1, 1, 0.05**2).simulate(range(300), rng=1)["y"].values.ravel()
+    total, mean, sd = _coefficient_on_a_grid(y, 0.05)
+
+    def errors(found):
+        last = found.isel(time=-1)
+        return [last["log_likelihood"] - total, (last["c_mean"] - mean) / sd, last["c_sd"] / sd - 1]
+
+    found = [model.filter(y, rng=seed) for seed in range(8)]
+    # Each row's luck adds 1/ess to the variance of these errors, at most until later rows dilute it.
+    limit = 2 * np.sqrt(float((1 / found[0]["ess"]).sum()))
+    assert found[0].attrs["method"] == "guided" and limit < 0.25
+    assert (np.square(list(map(errors, found))).mean(axis=0) < limit**2).all()
+    with pytest.warns(eg.AccuracyWarning):
+        blind = [model.filter(y, 30_000, seed, method="bootstrap") for seed in range(4)]
+    assert np.square(list(map(errors, blind))).mean() > limit**2
+
+
+def test_noises_drawn_given_several_series_with_gaps_against_the_kalman_filter():
+    state = {"x": eg.Normal(0, 0.1), "z": eg.Normal(0, 0.1), "level": eg.Normal(0, 0.2)}
+    steps = {"x": "Normal(x/2 + level + u, 1) + shock", "z": "Normal(0.8*z, 0.5) - shock"}
+    ramp = eg.Table([0, 50], [0, 25])
+    hidden = eg.DiscreteProcess(state, steps, {"u": ramp}, {"shock": "Normal(0, 0.7)"})
+    model = eg.StateSpace(hidden, {"a": "Normal(x + z + t + u, 0.1)", "b": "1 - 2*Normal(x, 0.1)"})
+    data = model.simulate(range(30), rng=1).isel(path=0)[["a", "b"]].to_dataframe()[["a", "b"]]
+    data.loc[[5, 9], "a"], data.loc[[9, 14], "b"] = np.nan, np.nan
+    luck = float((1 / model.filter(data, 20_000, 1)["ess"]).sum())
+    assert luck < 0.15**2
+    for question in (model.filter, model.smooth):
+        found, exact = question(data, 20_000, 1), question(data)
+        error = np.sqrt(luck + 1 / found["ess"])
+        assert found["log_likelihood"] == pytest.approx(float(exact["log_likelihood"]), abs=4.5 * luck**0.5)
+        for name in state:
+            assert (
+                abs(found[f"{name}_mean"] - exact[f"{name}_mean"]) < 4.5 * error * exact[f"{name}_sd"]
+            ).all()
+            assert (abs(found[f"{name}_sd"] / exact[f"{name}_sd"] - 1) < 4.5 * error).all()

@@ -16,12 +16,14 @@ from ergode.engine.generator import resolve_seed
 from ergode.errors import ModelError, choices
 from ergode.filtering import summaries
 from ergode.filtering.aiming import aimed_filter, can_aim
+from ergode.filtering.conditioning import conditioned
 from ergode.filtering.observations import Hidden, Rows, seen
 from ergode.filtering.particles import ParticleFilter, Settings
 from ergode.filtering.renewal import noisy, unreached
 from ergode.filtering.resampling import SCHEMES
 from ergode.formulas.parts import Jump, named
 from ergode.formulas.scope import Scope
+from ergode.paths.kernels import cached
 
 _PARTICLES, _MOST_PARTICLES = 10_000, 2**31 - 1
 _MOST_CHAIN_STATES = 200
@@ -56,6 +58,14 @@ def _guide(
     }
 
 
+def _can_condition(hidden: Hidden) -> bool:
+    """That costs more a particle, and pays where errors add up: in a variable that no noise reaches."""
+    equations, observations = hidden.system.equations, hidden.observations
+    return bool(unreached(hidden)) and cached(
+        observations.cache, conditioned, lambda: conditioned(equations, observations, {}) is not None
+    )
+
+
 class ParticleSolver(Solver):
     settings: Settings
     hidden: Hidden
@@ -68,7 +78,9 @@ class ParticleSolver(Solver):
             _guide(space, options.start_proposal, "start_proposal", starting=True),
             _guide(space, options.proposal, "proposal", starting=False),
         )
-        super().__init__(space, options, "guided" if any(guide) else "bootstrap")
+        self.hidden = Hidden(space.hidden._system, space._observations, space._parameters, space.reset)
+        conditions = space._in_steps and not (options.method or any(guide)) and _can_condition(self.hidden)
+        super().__init__(space, options, "guided" if conditions or any(guide) else "bootstrap")
         count = options.particles or (_PARTICLES if after is None else after.sizes["particle"])
         if after is not None and count != after.sizes["particle"]:
             raise ValueError(
@@ -87,9 +99,8 @@ class ParticleSolver(Solver):
         seed = resolve_seed(options.rng)
         rule = options.resampling, float(options.threshold)
         self.settings = Settings(
-            count, seed, self.runner, *rule, options.dt, options.scheme, guide, plan=options.plan
+            count, seed, self.runner, *rule, options.dt, options.scheme, guide, conditions, plan=options.plan
         )
-        self.hidden = Hidden(space.hidden._system, space._observations, space._parameters, space.reset)
         self.attrs |= {"particles": count, "seed": seed, "resampling": rule[0], "threshold": rule[1]}
         self._aims = not noisy(self.hidden.system.equations)
         self._names = [*space.hidden.variables, *self.hidden.system.equations.lets]

@@ -42,7 +42,8 @@ class Settings:
     """Particles are resampled when their effective size is under the share `threshold` of their number.
 
     The starts of the `known` variables are given, not drawn. Without `moments`, only the likelihood is found.
-    The `plan` of a filter with similar parameters spares this one its pilot.
+    The `plan` of a filter with similar parameters spares this one its pilot. If it `conditions`, the step's
+    noises are drawn given the row's data.
     """
 
     particles: int
@@ -53,6 +54,7 @@ class Settings:
     dt: float | None = None
     scheme: str | None = None
     guide: Guide = field(default_factory=lambda: ({}, {}))
+    conditions: bool = False
     jitter: Jitter = field(default_factory=Jitter)
     known: tuple[str, ...] = ()
     moments: bool = True
@@ -76,10 +78,11 @@ class ParticleFilter:
         self.hidden, self.rows, self.settings = hidden, rows, settings
         system, moving, guide = hidden.system, tuple(settings.jitter.ranges), settings.guide
         proposals = [(part, name, each) for part in (0, 1) for name, each in guide[part].items()]
+        variant = moving, settings.known, settings.conditions
         self.stages = stages = cached(
             hidden.observations.cache,
-            (system.discrete, moving, settings.known, *((*place, id(each)) for *place, each in proposals)),
-            lambda: Stages(system, hidden.observations, hidden.parameters, moving, settings.known, guide),
+            (system.discrete, *variant, *((*place, id(each)) for *place, each in proposals)),
+            lambda: Stages(system, hidden.observations, hidden.parameters, *variant, guide),
         )
         self.plan, self.keys = self._plan(), all_keys(settings.seed)
         self.renewal = Renewal(hidden, stages.form.cells, key_for(self.keys, RENEW))

@@ -118,8 +118,8 @@ class Renewal:
         self._hidden, self._cells, self._key = hidden, cells, key
         self._constant = unreached(hidden)
         self.names = list(self._constant)
-        # Summed over renewals: the variance of each mean's error, over the square of the variable's variance.
-        self._errors = np.zeros(len(self.names))
+        # At each renewal: the variables' variances, and how many different values they had in effect.
+        self._renewals: list[tuple[np.ndarray, float]] = []
 
     @property
     def can_be_given(self) -> bool:
@@ -153,7 +153,7 @@ class Renewal:
         if distinct > min(_ENOUGH_VALUES * len(own), own.shape[1] / 4) or not np.isfinite(own).all():
             return
         ends = list(map(self._ends, self.names, own))
-        self._errors += self._error_of(own.var(axis=1), distinct)
+        self._renewals.append((own.var(axis=1), distinct))
         others = [at for name, at in self._cells.items() if name not in {*self.names, *self._hidden.reset}]
         cloud = np.vstack(
             [*(opened(each, *pair) for each, pair in zip(own, ends, strict=True)), values[others]]
@@ -165,12 +165,18 @@ class Renewal:
         for name, each, before, pair in zip(self.names, cloud, own, ends, strict=False):
             values[self._cells[name]] = closed(each, *pair) if np.ptp(before) else before
 
-    def _error_of(self, variances: np.ndarray, distinct: float) -> np.ndarray:
-        lasting = (variances > 0) & [self._constant[name] for name in self.names]
-        return lasting / (distinct * np.where(lasting, variances, 1.0))
+    def _inherited(self, variances: np.ndarray, then: np.ndarray, distinct: float) -> np.ndarray:
+        """What one renewal adds to the square of each error.
+
+        Later data shrink its error in a mean as they do the variance. But they also move the means, by way of
+        covariances that were in error too.
+        """
+        lasting = (then > 0) & [self._constant[name] for name in self.names]
+        left = lasting * variances / np.where(lasting, then, 1.0)
+        return left * (1 + (len(then) + 1) * (1 - left).clip(0)) / distinct
 
     def errors(self, values: np.ndarray, weights: np.ndarray, renewed: bool) -> np.ndarray:
-        """The Monte Carlo error of each mean, in its sds. Later data shrink it as they do the variance."""
+        """The Monte Carlo error of each mean, in its sds."""
         own = self._rows(values)
         means = own @ weights
         variances = np.square(own - means[:, None]) @ weights
@@ -178,7 +184,8 @@ class Renewal:
         settled = (
             renewed & (variances <= (1e-12 * means) ** 2) & [not self._constant[name] for name in self.names]
         )
-        return np.sqrt(self._errors * variances + 1 / _effective_values(own, weights)) * ~settled
+        inherited = sum(self._inherited(variances, *each) for each in self._renewals)
+        return np.sqrt(inherited + 1 / _effective_values(own, weights)) * ~settled
 
 
 def _clusters(cloud: np.ndarray, members: np.ndarray) -> Iterator[np.ndarray]:

@@ -38,6 +38,7 @@ from ergode.engine.streams import EarlyNormals, Stream
 from ergode.engine.vector_math.parts import FRACTION_BITS
 from ergode.errors import ModelError
 from ergode.filtering import structure
+from ergode.filtering.conditioning import conditioned
 from ergode.filtering.loop import PADDING, SLOTS
 from ergode.filtering.observations import JITTER, START, STEP, Observations, seen
 from ergode.formulas.discrete import DiscreteEquations
@@ -159,7 +160,8 @@ def transition_density(formulas: Formulas, names: Sequence[str]) -> Expression |
 class Stages:
     """The kernels of one model. The `moving` parameters are carried by each particle, as variables are.
 
-    The `known` variables are given their starts, which other starts may depend on.
+    The `known` variables are given their starts, which other starts may depend on. If it `conditions`, the
+    step's noises are drawn given the row's data.
     """
 
     def __init__(
@@ -169,11 +171,12 @@ class Stages:
         parameters: Parameters,
         moving: Sequence[str],
         known: Sequence[str],
+        conditions: bool,
         guide: Guide,
     ) -> None:
         self._observations, self._parameters, self._guide = observations, parameters, guide
         self._equations = equations = system.equations
-        self.moving, self.known = list(moving), list(known)
+        self.moving, self.known, self._conditions = list(moving), list(known), conditions
         tiers = equations.tier, observations.tier, tier_of([*guide[0].values(), *guide[1].values()])
         self.is_interpreted = "interpreter" in tiers
         # The particles of a block share this many random streams.
@@ -228,7 +231,8 @@ class Stages:
             }
         stream = (time << 32) + argument("first", INT), purpose
         if not proposal:
-            self._sweep(formulas, None, point, stream, kind)
+            found = self._conditioned() if self._conditions and kind != "start" else None
+            self._sweep(*(found or (formulas, None)), point, stream, kind)
             return
         densities = transition_density(formulas, list(proposal)), transition_density(proposal, list(proposal))
         if (
@@ -251,6 +255,10 @@ class Stages:
             self._sweep(formulas, None, point, stream, kind)
         with when(~gap):
             self._sweep({**formulas, **proposal}, ratio, point, stream, kind)
+
+    def _conditioned(self) -> tuple[Formulas, Expression] | None:
+        row = self._observations.load(self._parameters, argument("row", INT))
+        return conditioned(self._equations, self._observations, _without(row, self.form.cells))
 
     def _sweep(
         self,
