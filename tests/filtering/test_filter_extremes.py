@@ -148,6 +148,14 @@ def test_the_default_particles_grow_for_a_rare_row_but_not_for_a_hopeless_one():
         assert model.filter([2], rng=1).attrs["particles"] == 100_000
 
 
+@pytest.mark.parametrize(("value", "count"), [(-1, 10_000), (2.5, 10_000), (10, 10_000), (9, 100_000)])
+def test_no_particles_are_added_for_a_value_that_no_state_can_give(value, count):
+    hidden = eg.DiscreteProcess({"x": "Bernoulli(1e-12)"}, {"x": "x"})
+    model = eg.StateSpace(hidden, {"y": "Binomial(tested, x/2)"}, covariates="tested")
+    with pytest.warns(eg.AccuracyWarning, match="row 1.* impossible"):
+        assert model.filter({"y": [0, value], "tested": [20, 9]}, rng=1).attrs["particles"] == count
+
+
 def test_an_exact_forecast_needs_its_table_too():
     walk = eg.DiscreteProcess({"x": 0.0}, {"x": "Normal(x + u, 1)"}, {"u": eg.Table([0, 5], [0, 1])})
     with pytest.raises(eg.ModelError, match="The table 'u' covers t = 0 to 5"):

@@ -125,6 +125,9 @@ class ParticleSolver(Solver):
         while True:
             self.settings, self.attrs["particles"] = replace(self.settings, particles=count), count
             found, run = answer(), self._run
+            lost = np.flatnonzero(run.terms == -np.inf)
+            if len(lost) and self.hidden.observations.rules_out(self.hidden.parameters, rows, lost[0]):
+                return found
             if not self._aims and can_aim(self.hidden, rows, self.settings) and summaries.needs_aim(run):
                 self._aims = True
                 continue

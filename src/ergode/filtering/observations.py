@@ -9,7 +9,7 @@ import numpy as np
 
 from ergode.distributions import distribution_of, realize
 from ergode.engine import graph
-from ergode.engine.expression import INT, Expression, element, symbol, where
+from ergode.engine.expression import INT, Expression, cast, element, symbol, where
 from ergode.engine.functions import isnan, total
 from ergode.engine.kernel import Kernel
 from ergode.engine.lanes import Buffer, across, argument
@@ -171,6 +171,24 @@ class Observations:
             "is only unlikely, use more particles."
             if by_particles
             else "under the model, so the log-likelihood is -inf. Check the row, or make it a gap with NaN."
+        )
+
+    def rules_out(self, parameters: Parameters, rows: Rows, row: int) -> bool:
+        """Whether a value in the row is one that its law gives in no state, as a count of -1 or 2.5."""
+        point = self.values(parameters, rows, row)
+
+        def excludes(case: structure.Case, value: float) -> bool:
+            if case.draw is None or not (case.offset.equals(0) and case.scale.equals(1)):
+                return False
+            law = distribution_of(case.draw)
+            low, high = (
+                np.nan if graph.symbols_in(end) & {*self._hidden} else graph.evaluate([end], point)[0]
+                for end in map(cast, law.support())
+            )
+            return bool(value < low or value > high or (law.is_whole and value % 1 > 0))
+
+        return any(
+            all(excludes(case, rows.columns[name][row]) for case in self.cases[name]) for name in self.names
         )
 
     def require_possible(self, terms: np.ndarray, rows: Rows, by_particles: bool = False) -> None:
