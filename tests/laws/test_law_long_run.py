@@ -1,7 +1,8 @@
-"""Stationary laws without noise that rest on rare events: crossings between wells, and near extinction."""
+"""Stationary laws that rest on rare events: crossings between wells, and near extinction."""
 
 import numpy as np
 import pytest
+from scipy import sparse, special
 
 import ergode as eg
 
@@ -39,12 +40,38 @@ def test_a_well_that_is_never_left_holds_everything(change, rate, share):
     assert right_of(law, 0) == pytest.approx(share, abs=1e-6)
 
 
-def test_a_well_that_the_jumps_make():
-    """A gene that activates itself, whose protein comes in exponential bursts."""
+FIRING = "(0.1 + 2.4*x^4/(1 + x^4)) / 0.02"
+
+
+@pytest.mark.parametrize("noise", [None, {"x": "0.001*sqrt(x)"}, {"x": 0.003}])
+def test_a_well_that_the_jumps_make(noise):
+    """A gene that activates itself, whose protein comes in exponential bursts. Such noise hardly shows."""
     burst, places = 0.02, np.linspace(1e-4, 6, 60_000)
-    law = jumping("-x", f"{burst} * Exponential(1)", f"(0.1 + 2.4*x^4/(1 + x^4)) / {burst}", 0.1).stationary()
+    law = jumping("-x", f"{burst} * Exponential(1)", FIRING, 0.1, noise=noise).stationary()
     density = np.exp((0.1 * np.log(places) + 0.6 * np.log1p(places**4) - places) / burst) / places
     assert law.ergode.mean().item() == pytest.approx(np.average(places, weights=density), rel=1e-3)
+
+
+def test_a_well_that_jumps_make_beside_noise_against_fine_lattices():
+    def mean_on_lattice(cells):
+        width = 0.02 / cells
+        places = np.arange(-0.2, 4, width)
+        slopes, hop = (places[:-1] + width / 2) * width / 2e-4, 2e-4 / width**2
+        firing = (0.1 + 2.4 * places**4 / (1 + places**4))[:-cells] / 0.02
+        links = [hop / special.exprel(slopes), hop / special.exprel(-slopes), firing]
+        rates = sparse.diags_array(links, offsets=[1, -1, cells]).tocsr()
+        return eg.ContinuousChain(rates).stationary().values @ places
+
+    mean = jumping("-x", 0.02, FIRING, 0.1, noise={"x": 0.02}).stationary().ergode.mean().item()
+    coarse, fine = mean_on_lattice(128), mean_on_lattice(256)
+    assert mean == pytest.approx(fine + (fine - coarse) / 3, abs=2e-3)
+
+
+def test_a_well_that_jumps_make_is_not_overlooked_beside_a_second_variable():
+    drift, noise = {"x": "-x", "y": "x - y"}, {"x": 0.02, "y": 0.2}
+    model = eg.Process({"x": 0.1, "y": 0.1}, drift=drift, noise=noise, jumps=[eg.Jump(FIRING, {"x": 0.02})])
+    with pytest.raises(ValueError, match=r"'x' between its wells, at 0.1, 2.43, too rarely"):
+        model.stationary()
 
 
 def test_wells_that_cannot_be_weighed():

@@ -40,7 +40,7 @@ def balance(
         initial = start.space.sites.spread(start.masses.reshape(start.space.shape), sites).ravel()
         is_covered = initial[operator.fates < 0].any()  # The law may live far from the start.
         initial = initial if is_covered else initial + 1 / space.size
-        labels = space.flat(basins.of(space.along(space.axes[0].places, 0))) if len(basins.wells) else None
+        labels = space.flat(basins.of(space.axes)[..., None]) if len(basins.wells) else None
         masses, spilt = _solve(operator, initial, scheme.signed, labels)
         if _reaches_fault(operator, masses, spilt, 100 * loss)[model.faults].any():
             raise generator.fault(spilt, masses, np.inf)

@@ -1,5 +1,6 @@
-"""The wells of a lone variable without noise, between which only runs of jumps carry probability."""
+"""Wells that jumps make, or between which only runs of jumps carry probability."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol
 from ergode.engine.functions import total
+from ergode.laws.axes import Axis
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.model import Model
 
@@ -16,38 +18,49 @@ _SCANNED = 601
 
 @dataclass(frozen=True)
 class Basins:
-    """One of the `divides` lies between each two `wells`. Both are empty unless there are several wells."""
+    """`wells` are rows, and there are several or none. Along a lone variable, `divides` lie between them."""
 
-    name: str
     wells: np.ndarray
     divides: np.ndarray
 
-    def of(self, places: np.ndarray) -> np.ndarray:
-        return self.divides.searchsorted(places)
+    def of(self, axes: Sequence[Axis]) -> np.ndarray:
+        """The number of the well for each cell."""
+        if len(axes) == 1:
+            return self.divides.searchsorted(axes[0].places)
+        cells = np.stack(np.meshgrid(*(axis.places for axis in axes), indexing="ij"), axis=-1)
+        offsets = (cells[..., None, :] - self.wells) / [np.ptp(axis.edges) for axis in axes]
+        return (offsets**2).sum(axis=-1).argmin(axis=-1)
 
 
-NO_BASINS = Basins("", np.empty(0), np.empty(0))
+NO_BASINS = Basins(np.empty((0, 0)), np.empty(0))
 
 
 def basins_of(landmarks: Landmarks) -> Basins:
     """Those that the start leads to, however rarely."""
     model = landmarks.model
-    if model.noisy != [False] or not model.jumps:
+    if not model.has_leaps and model.noisy != [False]:
         return NO_BASINS
     # Frequent jumps act as a drift too, and may make wells of their own.
-    drifts = dict.fromkeys([model.drift[0], _mean_drift(model)])
-    return max((_basins(landmarks, drift) for drift in drifts), key=lambda each: len(each.wells))
+    pushed = tuple(_mean_drift(model, number) for number in range(len(model.spatial)))
+    if model.noisy == [False]:
+        drifts = dict.fromkeys([model.drift[0], *pushed] if model.jumps else [])
+        return max(
+            (_basins(landmarks, each) for each in drifts), key=lambda each: len(each.wells), default=NO_BASINS
+        )
+    if {*pushed} <= {*model.drift} or len(wells := landmarks.wells(pushed)) <= max(len(landmarks.wells()), 1):
+        return NO_BASINS
+    return _basins(landmarks, pushed[0]) if len(pushed) == 1 else Basins(wells, np.empty(0))
 
 
-def _mean_drift(model: Model) -> Expression:
+def _mean_drift(model: Model, number: int) -> Expression:
     """With that of the jumps, if each draw took its mean."""
 
     def averaged(each: Expression) -> Expression | None:
         return cast(distribution_of(each).mean()) if each.operation == "draw" else None
 
-    name = model.spatial[0]
+    name = model.spatial[number]
     pushes = [jump.rate * (jump.results[name] - symbol(name)) for jump in model.jumps if name in jump.results]
-    return graph.rewrite([total([model.drift[0], *pushes])], averaged)[0]
+    return graph.rewrite([total([model.drift[number], *pushes])], averaged)[0]
 
 
 def _basins(landmarks: Landmarks, drift: Expression) -> Basins:
@@ -55,7 +68,7 @@ def _basins(landmarks: Landmarks, drift: Expression) -> Basins:
     turns, is_well = landmarks.switches(name, drift > 0)
     if is_well.sum() < 2:
         return NO_BASINS
-    low, high = _range_reached(landmarks, turns[is_well])
+    low, high = (-np.inf, np.inf) if landmarks.model.noisy[0] else _range_reached(landmarks, turns[is_well])
     wells = turns[is_well & (low <= turns) & (turns <= high)]
     divides = turns[turns.searchsorted(wells[:-1], "right")]
     # A wall that cuts a basin short of its well takes the place of that well.
@@ -63,7 +76,7 @@ def _basins(landmarks: Landmarks, drift: Expression) -> Basins:
     inside = np.flatnonzero((ends[0] < divides) & (divides < ends[1]))
     if not len(inside):
         return NO_BASINS
-    return Basins(name, np.clip(wells[inside[0] : inside[-1] + 2], *ends), divides[inside])
+    return Basins(np.clip(wells[inside[0] : inside[-1] + 2, None], *ends), divides[inside])
 
 
 def _range_reached(landmarks: Landmarks, wells: np.ndarray) -> tuple[float, float]:

@@ -181,21 +181,20 @@ class Landmarks:
             kept = (rates > 0) | bool(others)
             yield Outcomes(found.origins[kept], (found.weights * rates)[kept], [landed[kept]])
 
-    def wells(self) -> np.ndarray:
-        """Stable rest points of the drift, as rows. A law's tail can hide that another lies beyond it."""
-        model, count = self.model, len(self.model.spatial)
+    def wells(self, drift: tuple[Expression, ...] = ()) -> np.ndarray:
+        """Stable rest points of this drift or the model's, as rows. A law's tail can hide one beyond it."""
+        model, count, drift = self.model, len(self.model.spatial), drift or tuple(self.model.drift)
         if count == 1:
-            points, below = self.switches(model.spatial[0], model.drift[0] > 0)
+            points, below = self.switches(model.spatial[0], drift[0] > 0)
             return points[below][:, None]
         random, centre = np.random.default_rng(0), np.array([self.centre[name] for name in model.spatial])
         radii = np.exp(random.uniform(-3, 5, (_NEWTON_STARTS, 1))) * np.where(
             centre == 0, 1.0, np.abs(centre)
         )
         points = centre + radii * random.standard_normal((_NEWTON_STARTS, count))
+        jacobian = [derivative(each, name) for each in drift for name in model.spatial]
         for _ in range(_NEWTON_STEPS):
-            found = self.evaluate(
-                [*model.drift, *self._jacobian], dict(zip(model.spatial, points.T, strict=True))
-            )
+            found = self.evaluate([*drift, *jacobian], dict(zip(model.spatial, points.T, strict=True)))
             table = np.column_stack([np.broadcast_to(each, len(points)) for each in found])
             with np.errstate(all="ignore"):
                 matrices = table[:, count:].reshape(-1, count, count)

@@ -204,9 +204,13 @@ class Span:
 
     def require_basins(self, wells: np.ndarray, divides: np.ndarray) -> None:
         """Cover wells that only jumps join, on cells that are alike all the way, so as to favour none."""
-        places = np.linspace(wells[0], wells[-1], 2 * _BLOCKS_ACROSS_WELLS + 1)
+        if not np.ptp(wells) > 1e-6 * np.abs(wells).max():
+            return
+        places = np.linspace(wells.min(), wells.max(), 2 * _BLOCKS_ACROSS_WELLS + 1)
         self.needed = np.append(self.needed, wells + np.ptp(wells) / 20 * np.array([[-1], [1]]))
-        self._fixed |= Sizes.of(places, np.ptp(wells) / _BLOCKS_ACROSS_WELLS)
+        self._fixed |= Sizes.of(
+            places, np.ptp(wells) / _BLOCKS_ACROSS_WELLS * len(self._landmarks.model.spatial)
+        )
         # A cell that lay across a divide would send all that lands in it to one side.
         self._divides = divides
 

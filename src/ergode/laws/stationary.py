@@ -33,16 +33,18 @@ def stationary(request: Request) -> Law:
         )
     domain = Domain(request)
     basins = basins_of(domain.landmarks)
-    for span in domain.spans:
+    for number, span in enumerate(domain.spans):
         span.release_walls()
         if len(basins.wells) and span.given is None:
-            span.require_basins(basins.wells, basins.divides)
+            span.require_basins(basins.wells[:, number], basins.divides)
     domain.survey(None)
     if domain.closes_in:
         _close_in(domain)
     # Without noise the positive scheme is of first order, and random jumps make its many cells costly.
     is_seamless = all(len(span.anchors) == len(span.goals) for span in domain.spans)
-    signed = domain.dimensions > 1 or (domain.model.is_dense and bool(domain.rough) and is_seamless)
+    signed = domain.dimensions > 1 or (
+        domain.model.is_dense and bool(domain.rough or len(basins.wells)) and is_seamless
+    )
     while True:
         try:
             return _refined(domain, signed, basins)
@@ -146,7 +148,7 @@ def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
         _follow_to_walls(domain, law)
         coarser.extend([law] if signed else [])
         if len(basins.wells):
-            weights.append(np.bincount(basins.of(axes[0].places), law.marginal(basins.name)[0]))
+            weights.append(np.bincount(basins.of(axes).ravel(), law.masses[0].sum(axis=-1).ravel()))
         cut_off = law.lost + _TAIL_TO_EDGE_MASS * at_edges.sum()
         if cut_off > 0.02:
             raise ValueError(
@@ -158,10 +160,10 @@ def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
     law = refine_law(domain, solve, order)
     unresolved = sum(sum(span.unresolved) for span in domain.spans if span.name in request.variables)
     law = replace(law, error=law.error + unresolved)
-    return _weighed(law, basins, *weights[-2:]) if weights else law
+    return _weighed(law, domain.model.spatial, basins, *weights[-2:]) if weights else law
 
 
-def _weighed(law: Law, basins: Basins, coarse: np.ndarray, fine: np.ndarray) -> Law:
+def _weighed(law: Law, names: list[str], basins: Basins, coarse: np.ndarray, fine: np.ndarray) -> Law:
     """With the doubt about the wells' probabilities, given those on the last two grids, in its error.
 
     Their logarithms are what converges, so a well that is all but empty on both grids may still fill.
@@ -169,10 +171,12 @@ def _weighed(law: Law, basins: Basins, coarse: np.ndarray, fine: np.ndarray) -> 
     before, after = np.log(np.maximum([coarse, fine], 1e-300))
     doubt = np.abs(special.softmax(after + 2 * (after - before)) - fine).sum()
     if doubt > _MOST_DOUBT:
+        number = np.ptp(basins.wells, axis=0).argmax()
+        places = ", ".join(f"{each:.3g}" for each in basins.wells[:, number])
         raise SlowMixingError(
-            f"The jumps carry {basins.name!r} between its wells, at "
-            f"{', '.join(f'{each:.3g}' for each in basins.wells)}, too rarely for the solver to weigh them. "
-            "Use evolve for the law at given times, or give a grid around one well for the law within it."
+            f"The jumps carry {names[number]!r} between its wells, at {places}, too rarely for the solver to "
+            "weigh them. Use evolve for the law at given times, or give a grid around one well for the law "
+            "within it."
         )
     seen = 2 * np.abs(fine - coarse).sum()  # Refinement has allowed for this part.
     return replace(law, error=law.error + max(doubt - seen, 0.0))
