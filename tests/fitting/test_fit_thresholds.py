@@ -49,3 +49,11 @@ def test_a_corner_beyond_the_data_is_an_ordinary_parameter():
     x = model.simulate(range(210), rng=1)["x"].values[0, 10:]
     found, levels = model.with_params(c=10.0).fit({"x": x}).params.loc["c"], 2 * x[1:] + x[:-1]
     np.testing.assert_allclose([found.estimate, found.stderr], [levels.mean(), levels.std() / 199**0.5], 1e-3)
+
+
+def test_no_row_between_a_start_and_its_negative_does_not_make_its_sign_immaterial():
+    model = STEP.with_params(c=-0.5)
+    x = model.simulate(range(300), rng=1)["x"].values[0]
+    start = 0.75 * abs(x[1:-1]).min()
+    found = model.with_params(c=start).fit({"x": np.append(1.5 * start, x[1:])}).params.loc["c"]
+    assert abs(found.estimate + 0.5) < 4 * found.stderr < 0.5

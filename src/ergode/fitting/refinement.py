@@ -46,7 +46,7 @@ def with_implied_bounds(routes: Sequence[Route], setting: Setting, free: Free) -
         if bounded or label not in free.names:
             continue
         mirrored, low = at(label, -start) if start > 0 else np.inf, None
-        is_even = mirrored == reference and at(label, 2 * start) != reference
+        is_even = mirrored == reference and reference != at(label, 2 * start) == at(label, -2 * start)
         if is_even or (np.isnan(mirrored) and np.isnan(at(label, -1e-6 * start))):
             low = 0.0
         ends = [
