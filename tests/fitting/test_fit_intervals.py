@@ -62,3 +62,19 @@ def test_twins_do_not_narrow_the_intervals_of_the_others():
     plain = model.fit(x, ["a", "k", "s"]).params.loc["k"]
     assert found.loc[["a", "b"], ["low", "high"]].isna().all(axis=None)
     np.testing.assert_allclose(found.loc["k"], plain, atol=0.05 * plain.stderr)
+
+
+def test_a_state_space_has_a_fall_of_the_likelihood_at_each_end():
+    model = eg.models.ornstein_uhlenbeck(0.3, 2.0, 0.5, start=2.0)
+    x = model.simulate(range(60), rng=1)["x"].values[0]
+    space = eg.StateSpace(model, observe={"y": "Normal(x, 0.1)"})
+    data = {"y": x + np.random.default_rng(0).normal(0, 0.1, 60)}
+    fit = space.fit(data, ["kappa", "sigma"])
+    found = fit.params.loc["kappa"]
+
+    def depth(kappa):
+        held = fit.model.with_params(kappa=kappa).fit(data, "sigma")
+        return np.sqrt(2 * (fit.log_likelihood - held.log_likelihood))
+
+    np.testing.assert_allclose([depth(found.low), depth(found.high)], DEPTH, atol=0.03)
+    assert abs(depth(found.estimate + DEPTH * found.stderr) - DEPTH) > 0.03

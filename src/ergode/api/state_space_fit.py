@@ -76,9 +76,13 @@ def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit
             "EM is for a hidden chain. Leave method out, to maximise the exact likelihood directly."
         )
     free = _free(problem, request)
-    optimum = maximize(lambda vector: problem.log_likelihood(free.values(vector)), free).announced()
+
+    def log_likelihood(vector: np.ndarray) -> float:
+        return problem.log_likelihood(free.values(vector))
+
+    optimum = maximize(log_likelihood, free).announced()
     attrs = {"method": "exact", "converged": optimum.converged, "level": request.level}
-    model, table = space.with_params(**optimum.values), optimum.table(request.level)
+    model, table = space.with_params(**optimum.values), optimum.profiled_table(log_likelihood, request.level)
     return Fit(model, table, optimum.log_likelihood, len(free), problem.observations, attrs)
 
 

@@ -36,6 +36,9 @@ _FINE = Search(reach=5e-3, near=1e-2, longest=_LONGEST_STEP)
 # A peak is plain if no standard error is wider, in unbounded coordinates, and no correlation is nearer to 1.
 _WIDEST_PLAIN, _FLATTEST_PLAIN = 1.0, 1e-3
 
+# In standard errors: the differences on a likelihood without ripples.
+SMOOTH_REACH = 0.03
+
 _COLUMNS = pd.Index(["estimate", "stderr", "low", "high"])
 
 Function = Callable[[np.ndarray], float]
@@ -73,6 +76,15 @@ class Optimum:
             inside = free.natural(point + reach / free.slopes(point))
         low, high = np.where(free.bounded, inside, self.estimate + reach)
         return estimates_table(free.labels, self.estimate, stderr, low, high)
+
+    def profiled_table(self, function: Function, level: float) -> pd.DataFrame:
+        """With intervals from the profiles of this smooth log-likelihood, if its peak was found."""
+        if not self.converged:
+            return self.table(level)
+        depth, moving = NormalDist().inv_cdf((1 + checked_level(level)) / 2), np.ones(len(self.free), bool)
+        with np.errstate(all="ignore"):
+            ends = self.landscape(function, SMOOTH_REACH, moving).ends(depth)
+        return estimates_table(self.free.labels, self.estimate, np.sqrt(self.covariance.diagonal()), *ends)
 
     def landscape(self, function: Function, reach: float, moving: np.ndarray) -> Landscape:
         at = _Surface(function, self.free).at

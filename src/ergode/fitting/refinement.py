@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 
 from ergode.fitting.free import Free
-from ergode.fitting.likelihood import Function, Optimum, maximize, polish
+from ergode.fitting.likelihood import SMOOTH_REACH, Function, Optimum, maximize, polish
 from ergode.fitting.thresholds import Thresholds
 from ergode.fitting.transitions import Route, Setting
 
-# In standard errors: how far a last refinement may move the estimates, and a last step of Newton's; the
-# differences on a likelihood without ripples.
-_SETTLED, _NEAR, _SMOOTH_REACH = 0.15, 0.6, 0.03
+# In standard errors: how far a last refinement may move the estimates, and a last step of Newton's.
+_SETTLED, _NEAR = 0.15, 0.6
 # In units of log-likelihood.
 _SAME = 1e-3
 # A Monte Carlo variance of the average log density at which refinements could agree by chance.
@@ -72,7 +71,7 @@ def estimate(
     else:
         optimum = _first_search(routes, setting, free)
     if all(route.is_final for route in routes):
-        return *thresholds.measured(function, optimum, _SMOOTH_REACH, level), {}
+        return *thresholds.measured(function, optimum, SMOOTH_REACH, level), {}
     shift = np.inf
     while shift > _SETTLED:
         near, before = setting.updated(optimum.values), optimum
@@ -119,7 +118,7 @@ def _first_search(routes: Sequence[Route], setting: Setting, free: Free) -> Opti
     if any(route.sketch for route in routes):
         sketched = likelihood_of([route.sketch or route for route in routes], setting, free)
         rough = maximize(sketched, free) if np.isfinite(sketched(free.start)) else None
-        if rough and not rough.doubts and (polished := polish(function, rough, _SMOOTH_REACH, _NEAR / 2)):
+        if rough and not rough.doubts and (polished := polish(function, rough, SMOOTH_REACH, _NEAR / 2)):
             return polished
     return maximize(function, free)
 
