@@ -249,3 +249,17 @@ def test_a_periodic_chain_comes_as_near_as_its_phases_allow():
     distances = abs(entry.evolve(range(50)) - entry.stationary()).sum("state").values / 2
     assert entry.mixing_time(0.17, start=0) == np.argmax(distances <= 0.17) > 0
     assert entry.mixing_time(0.16, start=0) == np.inf
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [(-0.01, 0.03, "negative"), (np.nan, 0.01, "NaN"), (np.inf, 0.01, "inf"), (0.02, 0.01, "sums to 1.01")],
+)
+def test_a_large_dense_matrix_is_checked_to_its_last_entry(first, second, message):
+    matrix = np.full((100, 100), 0.01)
+    chain = eg.MarkovChain(matrix, absorbing=[3, 7])
+    matrix[-1, -2:] = first, second
+    with pytest.raises(eg.ModelError, match=message):
+        eg.MarkovChain(matrix)
+    assert chain.absorbing_states() == [3, 7]
+    np.testing.assert_allclose(chain.absorption()["mean_time"][-1], 50)

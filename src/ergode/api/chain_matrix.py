@@ -20,9 +20,15 @@ _REMEDIES = (
 
 
 def stochastic_matrix(given: Any, states: Any, absorbing: Any, normalize: bool) -> tuple[Matrix, pd.Index]:
-    if absorbing is None and (matrix := copy_if_stochastic(given)) is not None:
+    if (absorbing is None or not sparse.issparse(given)) and (
+        matrix := copy_if_stochastic(given)
+    ) is not None:
         labels = None if states is None else distinct_labels(states, "states")
-        return matrix, _named(pd.RangeIndex(matrix.shape[0]), labels, "matrix")
+        labels = _named(pd.RangeIndex(matrix.shape[0]), labels, "matrix")
+        if absorbing is not None:
+            places = positions_of(labels, absorbing, "absorbing")
+            matrix[places], matrix[places, places] = 0, 1
+        return matrix, labels
     matrix, labels, rows = _read(given, states, "matrix")
     closed = np.zeros(len(labels), bool)
     if absorbing is not None:

@@ -28,6 +28,7 @@ from ergode.chains.matrices import (
 )
 from ergode.chains.ordering import Plan
 from ergode.engine.interrupts import interruptibly
+from ergode.engine.native import native_with
 
 _ALWAYS_SQUARED = 100
 _LONG_PRODUCT, _MOST_SQUARED = 1500, 6000
@@ -194,14 +195,25 @@ def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 def squared(matrix: np.ndarray) -> np.ndarray:
     """The square of a stochastic matrix. Rounding in the row sums would double with each squaring."""
     square = product(matrix, matrix)
-    square *= (1 / row_sums(square))[:, None]
+    _normalise(square)
     return square
+
+
+@native_with(fastmath={"reassoc"})
+def _normalise(matrix: np.ndarray) -> None:
+    for row in range(len(matrix)):
+        total = 0.0
+        for column in range(len(matrix)):
+            total += matrix[row, column]
+        scale = 1 / total
+        for column in range(len(matrix)):
+            matrix[row, column] *= scale
 
 
 def _all_powers(start: np.ndarray, matrix: np.ndarray, count: int, observe: np.ndarray | None) -> np.ndarray:
     """The laws after 0, 1, 2, ... steps. While a squaring costs less, it halves the steps to be taken."""
     size = len(start)
-    if count * (size**2 + 50_000) > 0.8 * size**3 + 500_000:
+    if count * (size**2 + 15_000) > 0.8 * size**3 + 500_000:
         both = None if observe is None else np.hstack([observe, product(matrix, observe)])
         pairs = _all_powers(start, squared(matrix), (count + 1) // 2, both)
         pairs = np.hstack([pairs, product(pairs, matrix)]) if observe is None else pairs

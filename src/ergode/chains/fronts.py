@@ -32,7 +32,7 @@ _vectorised = native_with(fastmath={"reassoc", "contract"})
 
 def blas_arguments() -> tuple[np.ndarray, np.ndarray]:
     """Memory for the arguments that BLAS takes by reference."""
-    return np.array([0, 0, 0, 0, 0, *np.frombuffer(b"NNNNTTTT", np.int32)], np.int32), np.array([1.0, 0.0])
+    return np.frombuffer(bytearray(20) + b"NNNNTTTT", np.int32), np.array([1.0, 0.0])
 
 
 @native

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ergode.chains.evolution import evolve_continuous, evolve_discrete, product, squared, transition_matrix
-from ergode.chains.matrices import MOST_DENSE, Matrix, as_dense, exit_rates, row_sums
+from ergode.chains.matrices import MOST_DENSE, Matrix, as_dense, exit_rates
 from ergode.chains.structure import Classes, cycles
+from ergode.engine.native import native_with
 
 _TIE = 1e-13  # A periodic chain can stay at the very distance that was asked for.
 
@@ -41,10 +42,6 @@ def mixing_time(
 
 def _worst_time(matrix: Matrix, law: np.ndarray, distance: float, discrete: bool) -> float:
     """When every start is within `distance` of the law in total variation: square, then bisect."""
-
-    def unmixed(laws: np.ndarray) -> np.ndarray:
-        return row_sums(np.abs(laws - law)) > 2 * distance
-
     if 1 - law.min() <= distance:
         return 0.0
     step, transitions = 1.0, as_dense(matrix)
@@ -52,7 +49,7 @@ def _worst_time(matrix: Matrix, law: np.ndarray, distance: float, discrete: bool
         step = 2.0**-30 / -transitions.diagonal().min()
         transitions = transition_matrix(transitions, step)
     ladder = deque([(step, transitions)], maxlen=40 if discrete else 24)
-    while unmixed(transitions).any():
+    while len(_unmixed(transitions, law, distance)):
         step, transitions = 2 * step, squared(transitions)
         if step == np.inf:
             return step
@@ -60,9 +57,22 @@ def _worst_time(matrix: Matrix, law: np.ndarray, distance: float, discrete: bool
     reached, time = None, 0.0
     for step, transitions in reversed(ladder):
         further = transitions if reached is None else product(reached, transitions)
-        if (slow := unmixed(further)).any():  # A start that has mixed stays so, and is dropped.
-            reached, time = further[slow], time + step
+        if len(slow := _unmixed(further, law, distance)):  # A start that has mixed stays so, and is dropped.
+            reached, time = further.take(slow, axis=0), time + step
     return float(time + ladder[0][0])
+
+
+@native_with(fastmath={"reassoc"})
+def _unmixed(laws: np.ndarray, law: np.ndarray, distance: float) -> np.ndarray:
+    """The rows that are further than `distance` from the law."""
+    rows, count = np.empty(len(laws), np.intp), 0
+    for row in range(len(laws)):
+        total = 0.0
+        for state in range(len(law)):
+            total += abs(laws[row, state] - law[state])
+        rows[count] = row
+        count += total > 2 * distance
+    return rows[:count]
 
 
 def _time_from(

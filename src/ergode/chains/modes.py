@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import blas
+from scipy.linalg import lapack
 from scipy.sparse import linalg
 
 from ergode.chains.linear import LeakySystem
@@ -26,6 +26,7 @@ from ergode.chains.matrices import (
 )
 from ergode.chains.rewards import poisson_solver
 from ergode.engine.interrupts import interruptibly
+from ergode.engine.native import native_with
 from ergode.errors import warn
 
 Operator = Callable[[np.ndarray], np.ndarray]
@@ -96,10 +97,11 @@ def isolated_gap(matrix: Matrix, discrete: bool) -> float | None:
 
     Steps forward and backward must agree, since either alone can settle on a value that is due to rounding.
     """
-    clock, size = 1.0 if discrete else -2 * matrix.diagonal().min(), matrix.shape[0]
+    clock = 1.0 if discrete else -2 * matrix.diagonal().min()
+    start = np.random.default_rng(0).random(matrix.shape[0])
 
     def gap_by(steps: Matrix) -> float:
-        factor = _outermost(multiplier(steps), size, clock, 1 - discrete)
+        factor = _outermost(multiplier(steps), start, clock, 1 - discrete)
         # In continuous time, a mode that turns quickly could have a greater factor than a slower one.
         return (
             float(gaps_of(np.array(clock * (1 - factor)), discrete)) if discrete or not factor.imag else 0.0
@@ -109,32 +111,55 @@ def isolated_gap(matrix: Matrix, discrete: bool) -> float | None:
     return gap if gap > 1e-4 * clock and abs(gap_by(matrix.T) - gap) < 1e-7 * gap else None
 
 
-def _outermost(apply: Operator, size: int, clock: float, shift: float) -> complex:
+def _outermost(apply: Operator, start: np.ndarray, clock: float, shift: float) -> complex:
     """Apart from 1, the greatest eigenvalue of apply / clock + shift. It is 1 unless a few steps find it.
 
     ARPACK would go on to the end of its round, which doubles the cost where the eigenvalue stands apart.
     """
-    basis, reduced = np.empty((_BASIS + 2, size)), np.zeros((_BASIS + 2, _BASIS + 1))
+    basis, reduced = np.empty((_BASIS + 2, len(start))), np.zeros((_BASIS + 2, _BASIS + 1))
     # Whichever way the chain steps, keeping clear of a constant vector leaves out the eigenvalue 1.
-    basis[0], vector, look = size**-0.5, np.random.default_rng(0).random(size), _FIRST_LOOK
+    basis[0], vector, look = len(start) ** -0.5, start, _FIRST_LOOK
     for count in range(_BASIS + 1):
-        known = basis[: count + 1].T
-        for _ in range(2):
-            overlap = blas.dgemv(1.0, known, vector, trans=True)
-            vector = blas.dgemv(-1.0, known, overlap, 1.0, vector, overwrite_y=True)
-            reduced[: count + 1, count] += overlap
-        reduced[count + 1, count] = length = blas.dnrm2(vector)
-        if count == look or (count and length < 1e-13 * clock):
-            values, vectors = np.linalg.eig(reduced[1 : count + 1, 1 : count + 1] / clock)
-            best = np.abs(values + shift).argmax()
-            residual = abs(vectors[-1, best]) * length / clock
-            if residual < 3e-8 * (1 - abs(values[best] + shift)):
-                return complex(values[best] + shift)
-            if length < 1e-13 * clock:
+        length = _extend(basis, reduced, count, vector, 1 / clock)
+        if count == look or (count and length < 1e-13):
+            factor, last = _outermost_pair(reduced[1 : count + 1, 1 : count + 1], shift)
+            if (residual := last * length) < 3e-8 * (1 - abs(factor)):
+                return factor
+            if length < 1e-13:
                 break
             look += 2 if residual < 1e-5 else 6
-        vector = apply(np.multiply(vector, 1 / length, out=basis[count + 1]))
+        vector = apply(basis[count + 1])
     return 1.0
+
+
+@native_with(fastmath={"reassoc", "contract"})
+def _extend(basis: np.ndarray, reduced: np.ndarray, count: int, vector: np.ndarray, scale: float) -> float:
+    """Append the direction of what is new in the scaled vector, and return its length."""
+    new, square = basis[count + 1], 0.0
+    for state in range(len(new)):
+        new[state] = vector[state] * (scale if count else 1.0)
+    for _ in range(2):
+        for earlier in range(count + 1):
+            known, overlap = basis[earlier], 0.0
+            for state in range(len(new)):
+                overlap += known[state] * new[state]
+            for state in range(len(new)):
+                new[state] -= overlap * known[state]
+            reduced[earlier, count] += overlap
+    for state in range(len(new)):
+        square += new[state] * new[state]
+    reduced[count + 1, count] = length = np.sqrt(square)
+    new *= 1 / length if length else 0.0
+    return length
+
+
+def _outermost_pair(reduced: np.ndarray, shift: float) -> tuple[complex, float]:
+    """The greatest shifted eigenvalue, and the size of the last entry of its unit eigenvector."""
+    real, imaginary, _, vectors, failed = lapack.dgeev(reduced, compute_vl=False)
+    # Of a conjugate pair this is the first, whose vector's two parts are in its column and the next.
+    best = np.hypot(real + shift, imaginary).argmax()
+    last = np.hypot(vectors[-1, best], vectors[-1, best + 1] if imaginary[best] else 0.0)
+    return complex(real[best] + shift, imaginary[best]), np.inf if failed else last
 
 
 def slow_gap(matrix: Matrix, law: np.ndarray, discrete: bool, reversible: bool) -> float:
