@@ -74,6 +74,14 @@ def test_a_well_that_jumps_make_is_not_overlooked_beside_a_second_variable():
         model.stationary()
 
 
+def test_a_well_that_a_switch_opens():
+    drift, switch = {"x": "s*(x - x^3 + 0.1) - (1 - s)*(x + 1)"}, eg.Jump("1 - s", {"s": 1})
+    law = eg.Process({"x": -1.0, "s": 0}, drift=drift, noise={"x": 0.1}, jumps=[switch]).stationary()
+    places = np.linspace(-2, 2, 4001)
+    density = np.exp((places**2 / 2 - places**4 / 4 + places / 10) / 0.005)
+    assert law.ergode.mean("x").item() == pytest.approx(np.average(places, weights=density), abs=1e-3)
+
+
 def test_wells_that_cannot_be_weighed():
     model = eg.Process(
         {"x": 0.6},

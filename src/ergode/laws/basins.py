@@ -11,9 +11,11 @@ from ergode.engine.expression import Expression, cast, symbol
 from ergode.engine.functions import total
 from ergode.laws.axes import Axis
 from ergode.laws.landmarks import Landmarks
+from ergode.laws.law import Law
 from ergode.laws.model import Model
 
 _SCANNED = 601
+_SITES_TRIED, _UNLIKELY = 3, 1e-9
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,20 @@ def basins_of(landmarks: Landmarks) -> Basins:
     if {*pushed} <= {*model.drift} or len(wells := landmarks.wells(pushed)) <= max(len(landmarks.wells()), 1):
         return NO_BASINS
     return _basins(landmarks, pushed[0]) if len(pushed) == 1 else Basins(wells, np.empty(0))
+
+
+def with_more_wells(landmarks: Landmarks, law: Law) -> Landmarks | None:
+    """For the mean or likeliest counts of this law, if they make several wells, and more than the start."""
+    model = landmarks.model
+    pushed = tuple(_mean_drift(model, number) for number in range(len(model.spatial)))
+    if landmarks.counts or graph.symbols_in(*pushed).isdisjoint(model.counted):
+        return None
+    masses = law.masses.reshape(-1, len(law.sites)).sum(axis=0)
+    likeliest = np.argsort(-masses)[: min(_SITES_TRIED, (masses > _UNLIKELY).sum())]
+    sites = [law.sites.values @ masses / masses.sum(), *law.sites.values.T[likeliest]]
+    others = [Landmarks(model, None, dict(zip(model.counted, each, strict=True))) for each in sites]
+    best = max([landmarks, *others], key=lambda each: max(len(each.wells()), len(each.wells(pushed)), 1))
+    return None if best is landmarks else best
 
 
 def _mean_drift(model: Model, number: int) -> Expression:

@@ -15,7 +15,7 @@ from scipy import special
 from ergode.engine import graph
 from ergode.laws.atoms import atoms_on
 from ergode.laws.axes import Axis, End
-from ergode.laws.landmarks import landmarks_of
+from ergode.laws.landmarks import Landmarks, landmarks_of
 from ergode.laws.law import Law
 from ergode.laws.meshes import SCORES, coarsened, quantiles_of, score_quantiles
 from ergode.laws.model import Model
@@ -66,10 +66,10 @@ def most_result_cells(dimensions: int, rows: int) -> int:
 
 
 class Domain:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, landmarks: Landmarks | None = None) -> None:
         self.request, self.model = request, request.model
         self.dimensions = len(self.model.spatial)
-        self.landmarks = landmarks_of(self.model, request.start)
+        self.landmarks = landmarks or landmarks_of(self.model, request.start)
         self.spans = [
             Span(self.landmarks, number, request.grid.get(name))
             for number, name in enumerate(self.model.spatial)

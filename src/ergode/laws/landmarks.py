@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,17 +27,20 @@ _NEWTON_STARTS, _NEWTON_STEPS = 256, 40
 
 
 class Landmarks:
-    """`spread[name]` holds the quantiles of a variable at the start, and `centre` their medians."""
+    """`spread[name]` holds the quantiles of a variable at the start, and `centre` their medians.
 
-    def __init__(self, model: Model, start: Law | None) -> None:
-        self.model = model
+    Formulas are tried at the centre, apart from any `counts` given.
+    """
+
+    def __init__(self, model: Model, start: Law | None, counts: Mapping[str, float] | None = None) -> None:
+        self.model, self.counts = model, counts or {}
         self.spread = _model_spread(model) if start is None else _given_spread(start)
         self.centre = {name: float(each[len(SCORES) // 2]) for name, each in self.spread.items()}
         self._thresholds = model.system.cache.setdefault("thresholds", {})
         for name in ("motion", "wells"):  # They follow from the model alone.
             setattr(self, name, functools.cache(getattr(self, name)))
         self.natural_walls: dict[int, list[float]] = {}  # Kept by `WallTests`.
-        self.constants = {**model.system.values(), **self.centre}
+        self.constants = {**model.system.values(), **self.centre, **self.counts}
 
     def evaluate(self, expressions: Sequence[Expression], values: dict[str, Any]) -> list[Any]:
         """At the centre, apart from these values."""

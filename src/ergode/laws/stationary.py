@@ -8,7 +8,7 @@ from scipy import special
 from ergode.errors import ModelError
 from ergode.laws.axes import Axis, End
 from ergode.laws.balance import NO_LAW, SlowMixingError, balance
-from ergode.laws.basins import NO_BASINS, Basins, basins_of
+from ergode.laws.basins import NO_BASINS, Basins, basins_of, with_more_wells
 from ergode.laws.domain import Domain
 from ergode.laws.evolution import law_on
 from ergode.laws.generator import Generator
@@ -31,7 +31,17 @@ def stationary(request: Request) -> Law:
         raise ModelError(
             f"{NO_LAW}: it depends on time, or has events. Use evolve for the law at given times."
         )
-    domain = Domain(request)
+    try:
+        return _on(Domain(request))
+    except _MoreWellsError as found:
+        return _on(Domain(request, found.args[0]))
+
+
+class _MoreWellsError(Exception):
+    """Holds landmarks for values of the counts that are likelier than their start, and make more wells."""
+
+
+def _on(domain: Domain) -> Law:
     basins = basins_of(domain.landmarks)
     for number, span in enumerate(domain.spans):
         span.release_walls()
@@ -146,6 +156,12 @@ def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
         if domain.widen(at_edges, request.tolerance / (10 if domain.dimensions == 1 else 2)):
             raise OutgrownError
         _follow_to_walls(domain, law)
+        if (
+            level == domain.levels[0]
+            and domain.free
+            and (landmarks := with_more_wells(domain.landmarks, law))
+        ):
+            raise _MoreWellsError(landmarks)
         coarser.extend([law] if signed else [])
         if len(basins.wells):
             weights.append(np.bincount(basins.of(axes).ravel(), law.masses[0].sum(axis=-1).ravel()))
