@@ -95,3 +95,8 @@ def test_bad_arguments(options, message):
 def test_equality_of_a_continuous_variable():
     with pytest.raises(ValueError, match=">="):
         OU.first_passage("x == 1")
+
+
+def test_equality_on_a_lattice():
+    ticks = eg.Process({"x": 0.0}, jumps=[eg.Jump(1, {"x": 0.1}), eg.Jump(1, {"x": 0.2})])
+    assert ticks.first_passage("x == 0.3")["probability"].item() == pytest.approx(5 / 8)

@@ -15,7 +15,7 @@ from ergode.laws.law import Law
 from ergode.laws.model import Model
 
 
-def read(until: Any, condition: Callable[[Any], Term], model: Model) -> dict[str, Expression]:
+def read(until: Any, condition: Callable[[Any], Term]) -> dict[str, Expression]:
     """Conditions by name: as given, or the parts of an `or`."""
     if isinstance(until, Mapping):
         exits = {str(name): condition(each).value for name, each in until.items()}
@@ -25,14 +25,7 @@ def read(until: Any, condition: Callable[[Any], Term], model: Model) -> dict[str
         exits = {part: condition(part).value for part in parts} if len(parts) > 1 else {parts[0]: whole}
     if not exits:
         raise ModelError("until must hold at least one condition, such as 'x >= 1'.")
-    for each in graph.walk(exits.values()):
-        if each.operation == "equal" and len({*each.arguments}) > 1 and _is_of_continuous(each, model):
-            raise ModelError("until tests a continuous variable for equality. Use >= or <= instead.")
     return exits
-
-
-def _is_of_continuous(comparison: Expression, model: Model) -> bool:
-    return any(side.operation == "symbol" and side.payload in model.spatial for side in comparison.arguments)
 
 
 def _alternatives(text: str) -> list[str]:

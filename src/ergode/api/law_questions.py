@@ -57,7 +57,7 @@ class Questions:
     def first_passage(
         self, until: Any, condition: Callable[[Any], Term], times: np.ndarray | None, start: Any
     ) -> xr.Dataset:
-        exits = law_exits.read(until, condition, self._model(self.system.equations.names))
+        exits = law_exits.read(until, condition)
         request = self._request(None, start, list(exits.values()), until)
         if not isinstance(until, Mapping) and (halves := law_exits.sides(request.model, request.start)):
             exits, request = halves, replace(request, model=request.model.with_exits(list(halves.values())))

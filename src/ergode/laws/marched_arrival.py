@@ -112,7 +112,7 @@ def _first_end(march: March, latest: float) -> float:
 def _cuts(march: March, soonest: float, end: float) -> np.ndarray:
     model = march.held.space.model
     breaks = model.breaks(march.now, end)
-    step = model.resolving_step(breaks, march.now, end)
+    step = model.resolving_step(march.now, end)
     even = np.linspace(march.now, end, 3 + int((end - march.now) / step / _STEPS_TO_RULE))
     early = end / 2 ** np.arange(0 if march.now else 4 + np.log2(end / soonest))
     return np.unique(np.concatenate([even, early, breaks]))

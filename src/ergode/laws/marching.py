@@ -51,7 +51,7 @@ class March:
         """The laws at these times, none earlier than now, over the generator's states and then its sinks."""
         model = self._model
         breaks = model.breaks(self.now, times[-1])
-        self._longest = model.resolving_step(breaks, self.now, times[-1])
+        self._longest = model.resolving_step(self.now, times[-1])
         for end in sorted({self.now, *breaks[breaks > self.now], times[-1]}):
             is_break = end in breaks and (end > self.now or not self._began)
             if end > self.now:

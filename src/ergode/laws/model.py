@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -214,6 +214,9 @@ class Model:
                 f"The equation is solved in at most {MOST_DIMENSIONS} continuous dimensions, and this needs "
                 f"{len(self.spatial)} ({', '.join(self.spatial[:8])}): too many for a grid. Use simulate."
             )
+        for test in (each for each in graph.walk(self._given_exits) if each.operation == "equal"):
+            if len(sides := {*test.arguments}) > 1 and sides & {*map(symbol, self.spatial)}:
+                raise ModelError("until tests a continuous variable for equality. Use >= or <= instead.")
         for number, event in enumerate(self.equations.events):
             if event.condition is not None and number not in self.events and event.values.keys() & self.kept:
                 self._require_steady(number, event.condition.value, event.at_start)
@@ -387,16 +390,25 @@ class Model:
 
     def breaks(self, start: float, end: float) -> np.ndarray:
         """The times in [start, end] at which an event may fire or a formula switches."""
-        return (
-            np.empty(0) if self.is_autonomous else timing.break_times(self.system, start, end, self.formulas)
-        )
+        return np.empty(0) if self.is_autonomous else self._scanned(start, end)[0]
 
-    def resolving_step(self, breaks: np.ndarray, since: float, end: float) -> float:
+    def resolving_step(self, start: float, end: float) -> float:
         """One that misses no feature in time, also of a jump's size or a threshold."""
-        if self.is_steady or self.is_stepwise:
-            return np.inf
-        sizes = [term.expression for _, term in self.equations.updates]
-        return timing.resolving_step(self.system, breaks, end, [*sizes, *self._given_exits], since)
+        return np.inf if self.is_steady or self.is_stepwise else self._scanned(start, end)[1]
+
+    @functools.cached_property
+    def _scanned(self) -> Callable[[float, float], tuple[np.ndarray, float]]:
+        """The breaks and the resolving step of a stretch of time, which each finer grid asks for again."""
+        also = [*(term.expression for _, term in self.equations.updates), *self._given_exits]
+
+        @functools.lru_cache
+        def scan(start: float, end: float) -> tuple[np.ndarray, float]:
+            breaks = timing.break_times(self.system, start, end, self.formulas)
+            return breaks, np.inf if self.is_steady else timing.resolving_step(
+                self.system, breaks, end, also, start
+            )
+
+        return scan
 
     def due(self, time: float) -> list[Move]:
         """The events that fire at a break, in order."""

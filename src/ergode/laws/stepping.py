@@ -55,7 +55,8 @@ def step_through(
         is_brief = products * first.product_cost < len(_STAGES) * _USUAL_STEPS * first.pattern.cost
         is_narrow = first.pattern.is_narrow and (rates.at != generator.at or not generator.moving)
         # LSODA may never notice that an equation is stiff if the law starts all but at rest.
-        is_resting = products > _VERY_STIFF and np.abs(rates.rise(now, law)).sum() * length < 1
+        held = np.abs(law[: first.size]).sum()
+        is_resting = products > _VERY_STIFF and np.abs(rates.rise(now, law)).sum() * length < held
         if (is_narrow and not is_resting) or is_brief:
             # Where the sites may prove too few, short legs waste little beyond that moment.
             legs = now + (end - now) * _LEGS if len(generator.rim) else np.empty(0)

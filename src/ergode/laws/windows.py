@@ -3,6 +3,7 @@
 Building the rates costs far more than a step with them, so they are built at a few times only.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -116,6 +117,7 @@ def _interpolated(operators: list[Operator], series: np.ndarray | None, now: flo
 
     sources, targets = (np.append(each, np.arange(first.size)) for each in (first.sources, first.targets))
 
+    @functools.lru_cache(1)  # A step corrects its prediction at the same time.
     def blend(time: float) -> np.ndarray:
         place = 2 * (time - now) / length - 1
         angle = math.acos(place if -1 < place < 1 else math.copysign(1, place))
