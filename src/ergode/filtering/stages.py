@@ -232,7 +232,8 @@ class Stages:
         stream = (time << 32) + argument("first", INT), purpose
         if not proposal:
             found = self._conditioned() if self._conditions and kind != "start" else None
-            self._sweep(*(found or (formulas, None)), point, stream, kind)
+            formulas, ratio = found or (formulas, None)
+            self._sweep(formulas, ratio, point, stream, kind)
             return
         densities = transition_density(formulas, list(proposal)), transition_density(proposal, list(proposal))
         if (
