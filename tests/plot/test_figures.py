@@ -191,6 +191,14 @@ def test_a_fit_shows_each_interval():
     np.testing.assert_allclose(ends, fit.params[["low", "high"]])
 
 
+def test_an_endless_interval_runs_to_the_edge():
+    model = eg.Process({"x": 0.0}, {"kappa": 0.3, "theta": 0.0}, {"x": "kappa*(theta - x)"}, {"x": 0.2})
+    fit = model.fit(model.simulate(np.arange(100) / 20, rng=0))
+    ax = drawn(fit)[0]
+    assert fit.params.loc["theta", "high"] == np.inf
+    assert ax.collections[0].get_segments()[1][1, 0] == ax.get_xlim()[1]
+
+
 def test_a_long_label_does_not_hide_where_a_transition_leads():
     fit = eg.MarkovChain.fit(["long " * 10, "b", "b", "long " * 10, "long " * 10, "b"])
     assert len({each.get_text() for each in drawn(fit)[1].get_yticklabels()}) == 4

@@ -77,12 +77,22 @@ def fit(result: Fit, request: Request) -> Chart:
     return Chart(panels, 2, (5.4, 4.6 if len(result.model.states) > 2 else 2.6))
 
 
+def _bars(ax: Axes, ends: np.ndarray) -> None:
+    """One that has no end runs to the edge, where an arrow points on."""
+    ax.update_datalim([(each, 0) for each in ends[np.isfinite(ends)]], updatey=False)
+    ax.autoscale_view()
+    limits = ax.set_xlim(ax.get_xlim())
+    ax.hlines(range(len(ends)), *np.clip(ends, *limits).T, color=BAND, linewidth=2.5, zorder=1)
+    for limit, is_endless, marker in zip(limits, np.isinf(ends).T, "<>", strict=True):
+        if len(rows := np.flatnonzero(is_endless)):
+            ax.plot(np.full(len(rows), limit), rows, marker, color=BAND, clip_on=False)
+
+
 def _intervals(ax: Axes, table: pd.DataFrame, level: float) -> None:
     if len(table) > _MOST_INTERVALS:
         describe(ax, title=f"The first {_MOST_INTERVALS} of {len(table):,} estimates")
     table = table.iloc[:_MOST_INTERVALS]
     rows, is_transition = np.arange(len(table)), table.index.nlevels == 2
-    ax.hlines(rows, table["low"], table["high"], color=BAND, linewidth=2.5)
     ax.plot(table["estimate"], rows, "o", color=INK, markersize=5)
     for row, value, error in zip(rows, table["estimate"], table["stderr"], strict=True):
         text = with_error(value, error) if error > 0 else f"{value:.4g}"
@@ -93,6 +103,7 @@ def _intervals(ax: Axes, table: pd.DataFrame, level: float) -> None:
     smallest = table[["low", "estimate"]].min(axis=None)
     if smallest > 0 and table["estimate"].max() > 50 * table["estimate"].min():
         ax.set_xscale("log")
+    _bars(ax, table[["low", "high"]].to_numpy())
     ax.set_ylim(len(table) - 0.4, -0.6)
     ax.grid(axis="y", color="#e8eaee")
     ax.set_axisbelow(True)
