@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import integrate, linalg, stats
 
 import ergode as eg
 
@@ -60,6 +60,31 @@ def test_a_hazard_that_dies_out_spares_some(model, escape):
 def test_a_long_wait_in_discrete_time():
     exact = 1 + np.cumprod(1 - 0.001 - 1e-4 * np.arange(2000)).sum()
     assert trying("0.001 + 1e-4*t").first_passage("x >= 1")["mean"].item() == pytest.approx(exact, rel=1e-7)
+
+
+def test_a_rare_overflow_under_a_daily_schedule():
+    def over(hours, rate):
+        """The moves among the 15 counts in this time, and the time that each start spends among them."""
+        rates = np.diag([rate] * 14, 1) + np.diag(np.arange(1, 15), -1) - np.diag(rate + np.arange(15))
+        both = linalg.expm(hours * np.block([[rates, np.ones((15, 1))], [np.zeros(16)]]))
+        return both[:15, :15], both[:15, 15]
+
+    (day, by_day), (night, by_night) = over(8, 3), over(16, 1)
+    exact = np.linalg.solve(np.eye(15) - day @ night, by_day + day @ by_night)[0]
+    queue = eg.Process({"x": 0}, jumps=[eg.Jump("3 if t % 24 < 8 else 1", {"x": 1}), eg.Jump("x", {"x": -1})])
+    assert queue.first_passage("x >= 15")["mean"].item() == pytest.approx(exact, rel=1e-6)
+
+
+def test_a_rare_success_in_a_weekly_round():
+    survival = np.cumprod([1, *(1 - 1e-5 * np.array([3, 3, 1, 1, 1, 1, 1]))])
+    mean = trying("3e-5 if t % 7 < 2 else 1e-5").first_passage("x >= 1")["mean"].item()
+    assert mean == pytest.approx(survival[:-1].sum() / (1 - survival[-1]), rel=1e-7)
+
+
+def test_a_slow_escape_is_not_hidden_by_periods_that_look_alike():
+    jumps = [eg.Jump("2e-3 * (1 - s) * (t % 40 < 20)", {"x": 1}), eg.Jump("2e-3 * (1 - s)", {"s": 1})]
+    passage = eg.Process({"x": 0, "s": 0}, jumps=jumps).first_passage("x >= 1")
+    assert passage["probability"].item() == pytest.approx(np.expm1(-0.08) / np.expm1(-0.12) / 2, abs=1e-6)
 
 
 def test_a_passage_that_outlasts_its_table_warns_of_that_and_of_a_narrow_grid():

@@ -13,7 +13,7 @@ from ergode.laws.generator import Generator
 from ergode.laws.marching import March
 from ergode.laws.space import Scheme
 from ergode.laws.starts import Held
-from ergode.laws.tails import with_tail
+from ergode.laws.tails import with_repeats, with_tail
 from ergode.laws.windows import courses
 
 _NODES, _WEIGHTS = legendre.leggauss(10)
@@ -32,6 +32,7 @@ class Horizons(NamedTuple):
     """Arrivals may begin by `soonest`, and take some `unit`s. A lull proves nothing before `certain`.
 
     The law is followed to `patient` at any cost, and further while that is cheap, but never past `last`.
+    The model repeats itself after its `period`, if it has one.
     """
 
     soonest: float
@@ -39,6 +40,7 @@ class Horizons(NamedTuple):
     certain: float
     patient: float
     last: float
+    period: float | None
 
 
 def marched_arrival(march: March, scheme: Scheme, tolerance: float, horizons: Horizons) -> Arrival:
@@ -56,8 +58,10 @@ def marched_arrival(march: March, scheme: Scheme, tolerance: float, horizons: Ho
             break
         is_quiet = abs(reading.chances[exits].sum() - arrived) < _SPENT * arrived and end >= horizons.certain
         quiet, readings = quiet + 1 if is_quiet else 0, [*readings[-2:], reading]
-        whole, gives_up = with_tail(readings, exits), _gives_up(latest, horizons, quiet)
-        is_enough = remaining < _SPENT or latest.effort > _EFFORT_IN_LULL
+        repeats = horizons.period is not None and end >= 4 * horizons.period
+        whole = with_repeats(readings, exits, end) if repeats else with_tail(readings, exits)
+        gives_up = _gives_up(latest, horizons, quiet)
+        is_enough = repeats or remaining < _SPENT or latest.effort > _EFFORT_IN_LULL
         if whole.doubt < (_MOST_DOUBT if gives_up else tolerance * is_enough):
             return whole
         if gives_up or remaining < _LEAST_FOLLOWED:
@@ -71,8 +75,7 @@ def _readings(
     march: March, scheme: Scheme, tolerance: float, horizons: Horizons, reading: Arrival
 ) -> Iterator[tuple[March, Arrival]]:
     """The arrivals by the end of each span, added to the first `reading`. The others are `undecided`."""
-    model, first, scale = march.held.space.model, min(4 * horizons.unit, horizons.last), 1.0
-    end = np.ceil(first) if model.is_stepwise else _first_end(march, first)
+    model, end, scale = march.held.space.model, _first_end(march, horizons), 1.0
     while True:
         if model.is_stepwise:
             integral = _sunk(march, np.arange(march.now, end), end).sum(axis=0)
@@ -101,9 +104,14 @@ def _gives_up(march: March, horizons: Horizons, quiet: int) -> bool:
     return is_over or is_costly or is_late or len(march.crossed) > _MANY_CROSSINGS
 
 
-def _first_end(march: March, latest: float) -> float:
+def _first_end(march: March, horizons: Horizons) -> float:
     """Earlier if a formula starts to soar: the law may be spent long before its rates overflow."""
-    space, times = march.held.space, latest * 2.0 ** np.arange(-40, 1)
+    space, latest = march.held.space, min(4 * horizons.unit, horizons.last)
+    if space.model.is_stepwise:
+        return horizons.period or np.ceil(latest)
+    if horizons.period:  # Later spans then hold whole periods.
+        return horizons.period * 2.0 ** min(np.floor(np.log2(latest / horizons.period)), 0)
+    times = latest * 2.0 ** np.arange(-40, 1)
     sizes = np.maximum.accumulate(np.abs(courses(space, space.model.coefficients, times, _SAMPLED_STATES)))
     soars = ((sizes[1:] > _STEEP * sizes[:-1]) & (sizes[:-1] > 0)).any(axis=1)
     return float(times[1:][soars].min(initial=latest))

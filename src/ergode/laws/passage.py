@@ -22,7 +22,7 @@ from ergode.laws.marching import March
 from ergode.laws.meshes import score_quantiles
 from ergode.laws.model import Model
 from ergode.laws.outcomes import TooLargeError
-from ergode.laws.periods import Cycle, period_of
+from ergode.laws.periods import Cycle, period_of, smooth_period_of
 from ergode.laws.refinement import refine
 from ergode.laws.request import Request
 from ergode.laws.sites import Sites
@@ -82,7 +82,7 @@ def _on_lattices(request: Request, times: np.ndarray) -> Passage:
 
 def _solved(request: Request, times: np.ndarray) -> Passage:
     model = request.model
-    if not model.is_autonomous and model.noisy in ([], [True]) and (period := period_of(model)):
+    if not model.is_autonomous and model.noisy in ([], [True]) and (period := smooth_period_of(model)):
         with contextlib.suppress(SlowMixingError):
             return Problem(request, times, False, Cycle(period, request.tolerance)).answer()
     # Without noise the positive scheme is only of first order, so it is kept for where nothing else will do.
@@ -255,7 +255,7 @@ class Problem:
         ).max()
         covered = min((each.times[-1] for each in tables if each.kind == "linear"), default=np.inf)
         patience = (1e4 if self._model.has_crossings else 1e6) if self._model.is_steady else 300
-        return Horizons(landmarks.timescale(), unit, known, known * patience, covered)
+        return Horizons(landmarks.timescale(), unit, known, known * patience, covered, period_of(self._model))
 
     def _figures(self, level: int) -> tuple[np.ndarray, int]:
         """Logarithms of the chances and mean times by exit, for relative accuracy, and then the curves."""

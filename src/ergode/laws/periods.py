@@ -27,19 +27,27 @@ _SCANNED_TIMES, _SCANNED_STATES = 4096, 16
 _MOST_HARMONICS, _MOST_LINKS = 8, 3_000_000
 
 
-def period_of(model: Model) -> float | None:
-    """If time enters only through sines and cosines that share a period, and nothing switches."""
-    if model.events or model.system.parameters.tables or model.has_crossings:
+def smooth_period_of(model: Model) -> float | None:
+    """If time enters only through sines and cosines, and nothing switches."""
+    period = None if model.has_crossings else period_of(model, ("sin", "cos"))
+    return period if period and not len(model.breaks(0.0, period)) else None
+
+
+def period_of(model: Model, waves: tuple[str, ...] = ("sin", "cos", "remainder")) -> float | None:
+    """If time enters only through such waves, and they share a period."""
+    if model.events or model.system.parameters.tables:
         return None
     values, speeds = model.system.values(), []
 
     def hidden(each: Expression) -> Expression | None:
-        if each.operation not in ("sin", "cos") or "t" not in graph.symbols_in(each):
+        if each.operation not in waves or "t" not in graph.symbols_in(each):
             return None
         timed = {part.operation for part in graph.walk(each.arguments) if "t" in graph.symbols_in(part)}
         if not timed <= ARITHMETIC:
             return None
         speed = derivative(each.arguments[0], "t")
+        if each.operation == "remainder":
+            speed = speed * (2 * math.pi) / each.arguments[1]
         if model.involves_state(speed) or not graph.symbols_in(speed) <= values.keys() - {"t"}:
             return None
         speeds.append(abs(float(graph.evaluate([speed], values)[0])))
@@ -51,7 +59,9 @@ def period_of(model: Model) -> float | None:
     harmonics = math.lcm(*(Fraction(each).limit_denominator(_MOST_HARMONICS).denominator for each in shares))
     period, counts = 2 * math.pi * harmonics / max(speeds), shares * harmonics
     is_shared = harmonics <= _MOST_HARMONICS and np.allclose(counts, np.rint(counts), rtol=1e-12, atol=0)
-    return period if is_shared and not len(model.breaks(0.0, period)) else None
+    if model.is_stepwise:
+        return round(period) if is_shared and math.isclose(period, round(period), rel_tol=1e-12) else None
+    return period if is_shared else None
 
 
 class Cycle:

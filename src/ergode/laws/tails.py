@@ -1,10 +1,11 @@
-"""The arrivals that are still to come, where survival falls as a power of time.
+"""The arrivals that are still to come, from those by three times, each twice the last.
 
-They are few, but may be so late as to carry much of the mean, or make it infinite.
+The result's `doubt` is large, or infinite, if they do not fit the form assumed.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from ergode.laws.arrival import Arrival
 
 # Of the survival over a doubling of time: what leaves the mean infinite, and what hardly shows a fall.
 _HEAVY, _FLAT = 0.499, 0.9
+_LEAST_FALL = 1e-12
 
 
 def with_tail(readings: Sequence[Arrival], exits: slice) -> Arrival:
-    """From the arrivals by three times, each twice the last. `doubt` is infinite if they fit no power."""
+    """Where survival falls as a power of time. The late few may carry much of the mean, or all."""
     first, second, last = readings
     survivals = np.maximum([first.undecided, second.undecided, last.undecided], 1e-300)
     earlier, ratio = survivals[1:] / survivals[:-1]
@@ -34,6 +36,28 @@ def with_tail(readings: Sequence[Arrival], exits: slice) -> Arrival:
         moments[exits].sum(), 1e-300
     )
     return Arrival(chances, moments, last.occupancy, doubt=doubt)
+
+
+def with_repeats(readings: Sequence[Arrival], exits: slice, end: float) -> Arrival:
+    """Where the start is forgotten, so that each period takes the same share of the survivors."""
+    first, second, last = readings
+    falls = [
+        (after.chances - before.chances).sum() / before.undecided for before, after in pairwise(readings)
+    ]
+    if not min(falls) > _LEAST_FALL:
+        return replace(last, doubt=np.inf)
+    earlier, whole = _repeated(first, second, falls[0], end / 4), _repeated(second, last, falls[1], end / 2)
+    pairs = (earlier.chances, whole.chances), (earlier.moments, whole.moments)
+    change = sum(np.abs(old - new)[exits].sum() / max(new[exits].sum(), 1e-300) for old, new in pairs)
+    # A slow change would go on through all the spans that are left.
+    return replace(whole, doubt=change / min(falls[1], 1.0))
+
+
+def _repeated(before: Arrival, after: Arrival, fall: float, length: float) -> Arrival:
+    """With more spans of this length, in each of which the survivors `fall` by the same share."""
+    gained, rest = after.chances - before.chances, (1 - fall) / fall
+    moments = after.moments + (after.moments - before.moments + gained * length / fall) * rest
+    return Arrival(after.chances + gained * rest, moments, after.occupancy)
 
 
 def _rest(ratio: float) -> float:
