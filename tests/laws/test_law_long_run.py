@@ -147,6 +147,21 @@ def test_a_population_that_shrinks_on_average_dies_out(model):
         model.stationary()
 
 
+def test_a_population_that_bad_weather_pushes_under_its_threshold_has_no_lasting_law():
+    with pytest.raises(ValueError, match="Use evolve"):
+        weathered("x * (4*(x - 0.2)*(1 - x) + y)", 0.3).stationary()
+
+
+def test_immigrants_keep_up_a_population_that_shrinks():
+    law = switching("x * (2*s - 1.3 - x)", jumps=[eg.Jump(0.1, {"x": 0.1})]).stationary()
+    assert law.ergode.expect(lambda x, s: x * (2 * s - 1.3 - x)).item() == pytest.approx(-0.01, rel=0.01)
+
+
+def test_a_grid_may_end_where_a_population_rests():
+    law = switching("x * (2*s - 0.5 - x)").stationary(grid={"x": (0, 2, 100)})
+    assert law.ergode.mean("x").item() == pytest.approx(0.5, abs=5e-4)
+
+
 def test_a_law_on_the_brink_of_extinction_warns():
     with pytest.warns(eg.AccuracyWarning, match="estimated error"):
         jumping("x * (1 - x)", "-0.63*x", 1, 0.5).stationary()

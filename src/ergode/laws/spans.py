@@ -19,7 +19,7 @@ _LONG_TAILS = 8
 _PINCH, _LAYERS = 1e-4, 4
 _EARLY_SHARE = 0.7
 _BLOCKS_ACROSS_WELLS = 24
-_AT_WALL, _THINNEST, _DIED_OUT = 1e-4, 1e-50, 0.98
+_AT_WALL, _THINNEST, _DIED_OUT, _FIRST_POWER = 1e-4, 1e-50, 0.98, 4.0
 _NOWHERE = Sizes.of([], [])
 
 
@@ -138,9 +138,11 @@ class Span:
         pad = 1e-9 * max(abs(low), abs(high)) * (high - low < 1e-9 * abs(high))
         length, room = high - low + 2 * pad, self.walls[1] - self.walls[0]
         near = np.inf if room < 20 * length or self._kinds[0] is End.WRAP else length / 2
+        # The many cells at a wall with a power law are not worth having unless they are needed.
+        nears = [1e-9 * length if side in self._layers else near for side in (0, 1)]
         self.reach = [
-            self.walls[0] if low - self.walls[0] < near else low - pad,
-            self.walls[1] if self.walls[1] - high < near else high + pad,
+            self.walls[0] if low - self.walls[0] < nears[0] else low - pad,
+            self.walls[1] if self.walls[1] - high < nears[1] else high + pad,
         ]
         for side in (0, 1):
             if self._fading[side] and self.walls[side] != self.centre:
@@ -217,12 +219,23 @@ class Span:
     def release_walls(self) -> None:
         """Take the node off a wall that paths grow away from: in the long run it would trap them all."""
         for side, inward in enumerate((1, -1)):
-            is_hidden = self._kinds[side] is End.OPEN and not self.given
-            wall = self._wall_tests.nearest_rest(inward) if is_hidden else self.walls[side]
-            is_still = np.isfinite(wall) and (is_hidden or self._kinds[side] is End.STILL)
-            if is_still and (power := self._wall_tests.escape_power(wall, inward)):
-                self.walls[side], self._kinds[side] = wall, End.WALL
-                self._close_on(side, 1.0 if np.isnan(power) else power, is_guess=np.isnan(power))
+            wall, power = self.walls[side], 0.0
+            if self._kinds[side] is End.STILL:
+                power = self._wall_tests.escape_power(wall, inward)
+            elif self._kinds[side] is End.OPEN and np.isfinite(wall := self._wall_tests.hidden_wall(inward)):
+                power = np.nan
+            if power:
+                self._release(side, wall, power)
+
+    def _release(self, side: int, wall: float, power: float) -> None:
+        self.walls[side], self._kinds[side] = wall, End.WALL
+        self._close_on(side, _FIRST_POWER if np.isnan(power) else power, is_guess=np.isnan(power))
+        if self.given:
+            self.reach = [max(self.given[0], self.walls[0]), min(self.given[1], self.walls[1])]
+        # A well on the wall may take everything in the end, however far the law seems to stay from it.
+        gaps = np.abs(self._landmarks.wells()[:, self._number] - wall)
+        if len(self._landmarks.model.spatial) == 1 or (gaps < 1e-6 * abs(self.centre - wall)).any():
+            self.needed = np.append(self.needed, wall)
 
     def _close_on(self, side: int, power: float, is_guess: bool) -> None:
         """The block at a wall cannot follow a power law, so it must hold little probability."""
@@ -242,11 +255,11 @@ class Span:
             offsets = np.outer([length, math.sqrt(length * distance)], [-1, 1])
             share, near = np.ptp(np.interp(wall + offsets, edges, totals), axis=1)
             if share > 3 * _AT_WALL:
-                self.piles_up = True
                 # By stages, as a law that fills the block may only live far nearer the wall than the start.
                 self._close_on(
                     side, np.log(min(share, math.sqrt(_AT_WALL))) / np.log(length / distance), True
                 )
+                self.piles_up |= bool(self._layers[side] < _AT_WALL * distance / 2)
                 if self._layers[side] == length:
                     self.unresolved[side], self.grave = share, wall if near > _DIED_OUT else self.grave
         return self._layers != before

@@ -97,39 +97,39 @@ class WallTests:
         and the power is that for which the mean of `distance ** -power` holds still.
         """
         name, step = self._name, self._step_from(point, inward)
-        is_inside = (inward * (self._landmarks.spread[name] - point) > 0).all()
-        if self._is_noisy or not (is_inside and self._always_rests(point) and self._holds(point, inward)):
+        if self._is_noisy or self._drifts_at(point).any() or not self._is_never_reached(point, inward):
             return 0.0
         rise = -_POWERS * self._beside(point + step)[0].min() / step
         for leaps in self._landmarks.leaps(name, np.array([point, point + step])):
             factors, is_beside = (leaps.values[0] - point) / step, leaps.origins == 1
-            if factors[~is_beside].any() or not factors[is_beside].all():
+            if factors[~is_beside].any():
                 return 0.0
             with np.errstate(all="ignore"):
                 rise += leaps.weights[is_beside] @ (factors[is_beside, None] ** -_POWERS - 1)
         return float(_POWERS[rise < 0].max(initial=0.0)) if self._moves_alone() else np.nan
 
-    def nearest_rest(self, inward: int) -> float:
-        """Where a drift that involves other variables vanishes whatever they are, or else infinity."""
-        points = (
-            []
-            if self._is_noisy or self._moves_alone()
-            else [0.0, *self._landmarks.switches(self._name, self._drift > 0)[0]]
-        )
-        rests = [each for each in points if inward * (self._centre - each) > 0 and self._always_rests(each)]
-        return min(rests, key=lambda each: abs(each - self._centre), default=-inward * np.inf)
+    def hidden_wall(self, inward: int) -> float:
+        """The nearest point that paths never reach, whatever the other variables do, or else infinity."""
+        if self._is_noisy or self._moves_alone():
+            return -inward * np.inf
+        points = [0.0, *self._landmarks.switches(self._name, self._drift > 0)[0]]
+        walls = [each for each in points if self._is_never_reached(each, inward)]
+        return min(walls, key=lambda each: abs(each - self._centre), default=-inward * np.inf)
 
-    def _always_rests(self, point: float) -> bool:
-        """Whether the drift vanishes at a point, over a wide range of the other variables."""
-        random, others = (
-            np.random.default_rng(0),
-            graph.symbols_in(self._drift) & self._landmarks.centre.keys(),
-        )
-        values = {
-            name: self._landmarks.centre[name] + random.permutation(_FAR_AND_NEAR) for name in sorted(others)
-        }
-        drift = self._landmarks.evaluate([self._drift], {**values, self._name: point})[0]
-        return not (np.abs(drift) > 0).any() and not self._beside(point)[0].any()
+    def _is_never_reached(self, point: float, inward: int) -> bool:
+        name, beside = self._name, np.array([point + self._step_from(point, inward)])
+        is_inside = (inward * (self._landmarks.spread[name] - point) > 0).all()
+        if not is_inside or (inward * self._drifts_at(point) < 0).any() or not self._holds(point, inward):
+            return False
+        return all((each.values[0] != point).all() for each in self._landmarks.leaps(name, beside))
+
+    def _drifts_at(self, point: float) -> np.ndarray:
+        """Over a wide range of the other variables."""
+        random, centre = np.random.default_rng(0), self._landmarks.centre
+        others = sorted(graph.symbols_in(self._drift) & centre.keys())
+        values = {name: centre[name] + random.permutation(_FAR_AND_NEAR) for name in others}
+        drifts = self._landmarks.evaluate([self._drift], {**values, self._name: point})[0]
+        return np.append(np.nan_to_num(drifts), self._beside(point)[0])
 
     def _moves_alone(self) -> bool:
         """Whether no other variable bears on this one."""
