@@ -57,6 +57,33 @@ def test_a_hazard_that_dies_out_spares_some(model, escape):
     assert passage["mean"] == np.inf
 
 
+def test_a_lull_is_no_end_before_the_times_that_formulas_name():
+    passage = trying("0.3 if t < 3 or t > 1000 else 0").first_passage("x >= 1")
+    assert passage["mean"].item() == pytest.approx(1 + 0.7 + 0.7**2 + 0.7**3 * (998 + 1 / 0.3))
+    passage = counting("exp(-t) + exp(-(t - 5000)^2/100)/10").first_passage("x >= 1")
+    assert passage["probability"].item() == pytest.approx(-np.expm1(-1 - np.pi**0.5), abs=1e-7)
+
+
+def test_arrivals_that_fade_as_a_power_of_time():
+    assert counting("(1 + t)^-2").first_passage("x >= 1")["conditional_mean"] == np.inf
+    waiting = integrate.quad(lambda log: np.exp(log) * np.expm1(np.exp(-1.2 * log) / 1.2), 0, 200)[0]
+    with pytest.warns(eg.AccuracyWarning, match="estimated error"):  # An extrapolation cannot reach 1e-7.
+        passage = counting("(1 + t)^-2.2").first_passage("x >= 1")
+    assert passage["conditional_mean"].item() == pytest.approx(waiting / np.expm1(1 / 1.2), rel=1e-3)
+
+
+def test_formulas_may_overflow_long_after_the_last_arrival():
+    passage = counting("t * 2^t / 3^t / 5").first_passage("x >= 1")
+    assert passage["probability"].item() == pytest.approx(-np.expm1(-0.2 / np.log(1.5) ** 2), abs=1e-7)
+
+
+def test_noise_that_fades_away_in_a_double_well():
+    model = eg.Process({"x": -1.0}, drift={"x": "x - x^3"}, noise={"x": "exp(-t/10)"})
+    chance = model.first_passage("x >= 1")["probability"].item()
+    arrived = np.isfinite(model.simulate(40, 50_000, rng=1, until="x >= 1", dt=0.005)["stop_time"].values)
+    assert abs(arrived.mean() - chance) < 4 * stats.sem(arrived) < abs(arrived.mean() - 1.05 * chance)
+
+
 def test_a_long_wait_in_discrete_time():
     exact = 1 + np.cumprod(1 - 0.001 - 1e-4 * np.arange(2000)).sum()
     assert trying("0.001 + 1e-4*t").first_passage("x >= 1")["mean"].item() == pytest.approx(exact, rel=1e-7)

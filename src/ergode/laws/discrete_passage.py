@@ -42,7 +42,7 @@ class _StepwiseProblem(Problem):
         if self._model.is_autonomous:
             return start, self._solved(start, scheme)
         march = self._march(start, scheme)
-        return start, marched_arrival(march, scheme, self._request.tolerance, self._horizons())
+        return start, marched_arrival(march, scheme, self._request.tolerance, self._horizons)
 
     def _solved(self, start: Held, scheme: Scheme) -> Arrival:
         """On ever more sites. One step can reach thousands, so it is the links that limit them."""

@@ -3,17 +3,19 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import legendre
 
+from ergode.errors import SimulationError
 from ergode.laws.arrival import Arrival, solved_arrival
 from ergode.laws.generator import Generator
+from ergode.laws.horizons import BRIEF_EFFORT, Horizons
 from ergode.laws.marching import March
 from ergode.laws.space import Scheme
 from ergode.laws.starts import Held
-from ergode.laws.tails import with_repeats, with_tail
+from ergode.laws.stepping import ABRUPT
+from ergode.laws.tails import with_repeats, with_survivors, with_tail
 from ergode.laws.windows import courses
 
 _NODES, _WEIGHTS = legendre.leggauss(10)
@@ -24,23 +26,6 @@ _SPLITS, _MOST_SPLITTINGS = np.arange(1, 8) / 8, 6
 _SPENT, _LEAST_FOLLOWED, _FINEST = 1e-7, 1e-10, 1e-6
 _SLOW_FALL, _MOST_DOUBT = 1 / 16, 0.01
 _STEEP, _SAMPLED_STATES = 30, 32
-_MANY_CROSSINGS = 2000
-_EFFORT_IN_LULL, _MOST_EFFORT, _MOST_TIME_SCALES = 5e5, 5e6, 1e9
-
-
-class Horizons(NamedTuple):
-    """Arrivals may begin by `soonest`, and take some `unit`s. A lull proves nothing before `certain`.
-
-    The law is followed to `patient` at any cost, and further while that is cheap, but never past `last`.
-    The model repeats itself after its `period`, if it has one.
-    """
-
-    soonest: float
-    unit: float
-    certain: float
-    patient: float
-    last: float
-    period: float | None
 
 
 def marched_arrival(march: March, scheme: Scheme, tolerance: float, horizons: Horizons) -> Arrival:
@@ -51,24 +36,31 @@ def marched_arrival(march: March, scheme: Scheme, tolerance: float, horizons: Ho
     model = march.held.space.model
     exits, tolerance = slice(model.faults.stop, model.sinks), max(tolerance, _FINEST)
     nothing = np.zeros(model.sinks)
-    readings, quiet = [Arrival(nothing, nothing, march.held.masses, undecided=1.0)] * 2, 0
-    for latest, reading in _readings(march, scheme, tolerance, horizons, readings[0]):
-        end, remaining, arrived = latest.now, reading.undecided, readings[-1].chances[exits].sum()
-        if remaining < _SPENT and remaining * end <= tolerance / 10 * np.abs(reading.moments).sum():
-            break
-        is_quiet = abs(reading.chances[exits].sum() - arrived) < _SPENT * arrived and end >= horizons.certain
-        quiet, readings = quiet + 1 if is_quiet else 0, [*readings[-2:], reading]
-        repeats = horizons.period is not None and end >= 4 * horizons.period
-        whole = with_repeats(readings, exits, end) if repeats else with_tail(readings, exits)
-        gives_up = _gives_up(latest, horizons, quiet)
-        is_enough = repeats or remaining < _SPENT or latest.effort > _EFFORT_IN_LULL
-        if whole.doubt < (_MOST_DOUBT if gives_up else tolerance * is_enough):
-            return whole
-        if gives_up or remaining < _LEAST_FOLLOWED:
-            break
-    if remaining < _SPENT:
-        return replace(reading, undecided=0.0)
-    return replace(reading, trapped=remaining, undecided=0.0) if quiet else reading
+    readings, quiet, end = [Arrival(nothing, nothing, march.held.masses, undecided=1.0)] * 2, 0, 0.0
+    try:
+        for latest, reading in _readings(march, scheme, tolerance, horizons, readings[0]):
+            end, remaining, arrived = latest.now, reading.undecided, readings[-1].chances[exits].sum()
+            if remaining < _SPENT and remaining * end <= tolerance / 10 * np.abs(reading.moments).sum():
+                return replace(reading, undecided=0.0)
+            is_quiet = abs(reading.chances[exits].sum() - arrived) < _SPENT * arrived
+            quiet, readings = quiet + 1 if is_quiet and end >= horizons.certain else 0, [*readings, reading]
+            repeats = horizons.period is not None and end >= 4 * horizons.period
+            whole = with_repeats(readings[-3:], exits, end) if repeats else with_tail(readings[-3:], exits)
+            gives_up = horizons.are_passed(latest, quiet)
+            is_enough = (
+                repeats or remaining < _SPENT or (latest.effort > BRIEF_EFFORT and end >= horizons.certain)
+            )
+            if whole.doubt < (_MOST_DOUBT if gives_up else tolerance * is_enough):
+                return whole
+            if gives_up or remaining < _LEAST_FOLLOWED:
+                break
+    except (SimulationError, ValueError):
+        # Formulas may overflow at times that were tried only in case more should arrive.
+        if not (quiet or end >= horizons.patient):
+            raise
+    if readings[-1].undecided < _SPENT:
+        return replace(readings[-1], undecided=0.0)
+    return with_survivors(readings, exits, tolerance) if quiet else readings[-1]
 
 
 def _readings(
@@ -81,11 +73,15 @@ def _readings(
             integral = _sunk(march, np.arange(march.now, end), end).sum(axis=0)
         else:
             cuts = _cuts(march, horizons.soonest, end)
-            march, integral = _integrated(march, cuts, reading.moments / scale, tolerance)
+            earlier, (march, integral) = march, _integrated(march, cuts, reading.moments / scale, tolerance)
+            if earlier.now and march.is_rippled:
+                march, integral = _integrated(earlier.unsigned(), cuts, reading.moments / scale, tolerance)
         held, before = march.held, reading.undecided
         span = Arrival(held.sunk, 0 * held.sunk, held.masses, undecided=abs(float(held.masses.sum())))
         if end > model.last_change and not len((generator := Generator(held.space, scheme, [end])).rim):
             span = solved_arrival(generator, held)
+        if not np.isfinite(span.chances).all():
+            raise ValueError(ABRUPT.format(end))
         moments = span.moments + end * span.chances - integral
         totals = reading.chances + scale * span.chances, reading.moments + scale * moments
         reading = Arrival(*totals, span.occupancy, scale * span.trapped, scale * span.undecided)
@@ -94,14 +90,6 @@ def _readings(
         share = span.undecided if reading.undecided > _SLOW_FALL * before else 1.0
         march.held, scale = Held(held.space, held.masses / share, 0 * held.sunk), scale * share
         end = min(2 * end, horizons.last)
-
-
-def _gives_up(march: March, horizons: Horizons, quiet: int) -> bool:
-    """Arrivals may resume after any number of `quiet` spans, as when old age follows infancy."""
-    is_over = quiet >= 3 and march.effort > _EFFORT_IN_LULL
-    is_costly = march.now >= horizons.patient and march.effort > _MOST_EFFORT
-    is_late = march.now >= min(horizons.last, _MOST_TIME_SCALES * horizons.certain)
-    return is_over or is_costly or is_late or len(march.crossed) > _MANY_CROSSINGS
 
 
 def _first_end(march: March, horizons: Horizons) -> float:

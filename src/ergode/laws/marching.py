@@ -1,5 +1,6 @@
 """Carrying a law through time on fixed cells, past breaks and events, on a set of sites that follows it."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,7 @@ _FIRST_STATES = 40
 _MANY_SITES, _MANY_STEPPED = 20_000, 200
 _LONG_LINE, _LONGEST_WAY = 2000, 10_000_000
 _EFFORT_OF_STEP, _EFFORT_OF_AXIS, _PRODUCTS_TO_STEP = 200, 200, 20
+_RIPPLES = 0.05
 _PESSIMISM = 8  # A Runge-Kutta step estimates the error of a method one order lower than its own.
 
 
@@ -65,6 +67,17 @@ class March:
             if end in times:
                 generator = self._generator([end])
                 yield generator, Stretch.of(end, self._vector(generator, end))
+
+    @property
+    def is_rippled(self) -> bool:
+        """Whether signed rates fail, because noise has faded until the law is narrower than the cells."""
+        masses, is_signed = self.held.masses, self._scheme.signed and all(self._model.noisy)
+        return is_signed and masses[masses < 0].sum() < -_RIPPLES * abs(masses.sum()) - self._accuracy.step
+
+    def unsigned(self) -> "March":
+        changed = copy.copy(self)
+        changed._scheme = replace(self._scheme, signed=False)
+        return changed
 
     def _generator(self, times: list[float]) -> Generator:
         if not (self._latest and self._latest.space is self.held.space and self._model.is_autonomous):

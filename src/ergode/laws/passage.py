@@ -5,6 +5,7 @@ whether that share vanishes, so that arrival is certain, and whether the mean ti
 """
 
 import contextlib
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,13 +17,14 @@ from ergode.laws.domain import PILOT_LEVEL, Domain
 from ergode.laws.evolution import law_on
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
+from ergode.laws.horizons import Horizons, horizons_of
 from ergode.laws.landmarks import landmarks_of
-from ergode.laws.marched_arrival import Horizons, marched_arrival
+from ergode.laws.marched_arrival import marched_arrival
 from ergode.laws.marching import March
 from ergode.laws.meshes import score_quantiles
 from ergode.laws.model import Model
 from ergode.laws.outcomes import TooLargeError
-from ergode.laws.periods import Cycle, period_of, smooth_period_of
+from ergode.laws.periods import Cycle, smooth_period_of
 from ergode.laws.refinement import refine
 from ergode.laws.request import Request
 from ergode.laws.sites import Sites
@@ -209,7 +211,7 @@ class Problem:
         start = self._start(axes, scheme)
         if self._is_marched:
             march = self._march(start, replace(scheme, signed=bool(axes)))
-            return start, marched_arrival(march, scheme, request.tolerance, self._horizons())
+            return start, marched_arrival(march, scheme, request.tolerance, self._horizons)
         probes, is_rough = (
             self._cycle.probes if self._cycle else [0.0],
             level == PILOT_LEVEL or not self._verdict.converges,
@@ -246,16 +248,9 @@ class Problem:
             seeds = rim[:, spilt > 1e-6 * min(spilt.max(), _SMALL)]
             sites, before = explorer.grow(sites, seeds, len(sites) * (3 if explorer.is_line else 2)), arrival
 
+    @functools.cached_property
     def _horizons(self) -> Horizons:
-        system, landmarks = self._model.system, self._domain.landmarks
-        unit = landmarks.timescale(np.max)
-        tables = system.parameters.tables.values()
-        known = np.concatenate(
-            [[unit], self._times, *system.event_times, *(each.times for each in tables)]
-        ).max()
-        covered = min((each.times[-1] for each in tables if each.kind == "linear"), default=np.inf)
-        patience = (1e4 if self._model.has_crossings else 1e6) if self._model.is_steady else 300
-        return Horizons(landmarks.timescale(), unit, known, known * patience, covered, period_of(self._model))
+        return horizons_of(self._domain.landmarks, self._times)
 
     def _figures(self, level: int) -> tuple[np.ndarray, int]:
         """Logarithms of the chances and mean times by exit, for relative accuracy, and then the curves."""

@@ -8,6 +8,7 @@
 """
 
 import threading
+import warnings
 from collections import abc
 from collections.abc import Callable, Iterator
 
@@ -33,7 +34,7 @@ _LEGS = np.array([1 / 8, 1 / 2])
 _STEPS_TO_WINDOW, _MOST_GOALS = 3, 256
 _ONE_AT_A_TIME = threading.Lock()
 _PRODUCTS_TO_JUMP, _USUAL_STEPS, _VERY_STIFF = 4, 30, 1e5
-_ABRUPT = "The law changes too abruptly to follow at t = {:g}. Use simulate instead."
+ABRUPT = "The law changes too abruptly to follow at t = {:g}. Use simulate instead."
 
 Operators = Callable[[float], Operator]
 
@@ -77,7 +78,7 @@ def step_through(
 def _banded(
     rates: Window, law: np.ndarray, now: float, goals: np.ndarray, tolerance: float, longest: float
 ) -> Iterator[Stretch]:
-    from scipy.integrate import odeint  # Slow to import.
+    from scipy.integrate import ODEintWarning, odeint  # Slow to import.
 
     last, first = np.nextafter(goals[-1], 0), rates.at(now)
     band = first.pattern.band
@@ -104,7 +105,8 @@ def _banded(
             "hmax": min(longest, 1e300),
             "mxstep": 10**6,
         }
-        with _ONE_AT_A_TIME:  # In older versions of SciPy, LSODA keeps its state in one place.
+        # In older versions of SciPy, LSODA keeps its state in one place.
+        with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore", category=ODEintWarning):
             laws, report = odeint(
                 rise,
                 law,
@@ -116,7 +118,7 @@ def _banded(
                 **control,
             )
         if "successful" not in report["message"]:
-            raise ValueError(_ABRUPT.format(now))
+            raise ValueError(ABRUPT.format(now))
         yield from map(Stretch.of, stops, laws[1:], np.diff(report["nfe"], prepend=0).tolist())
         law, now = laws[-1], part[-1]
 
@@ -140,7 +142,7 @@ def _explicit(
             while solver.status == "running" and steps < _USUAL_STEPS:
                 steps += 1
                 if solver.step():
-                    raise ValueError(_ABRUPT.format(solver.t))
+                    raise ValueError(ABRUPT.format(solver.t))
             law, now = solver.y, solver.t
             yield Stretch.of(now, law, solver.n_stages * steps)
 
@@ -161,7 +163,7 @@ def _implicit(
             is_final = 1.05 * step >= goal - now
             length = goal - now if is_final else step
             if step < 1e-15 * now:
-                raise ValueError(_ABRUPT.format(now))
+                raise ValueError(ABRUPT.format(now))
             advanced, error = _step(at, law, np.minimum(now + length * _FRACTIONS, last), length, tolerance)
             factor = min(max(0.85 * (tolerance / (error + 1e-300)) ** 0.25, 0.1), 5.0)
             step = min(max(step, length * factor) if is_final and factor > 1 else length * factor, longest)

@@ -38,6 +38,28 @@ def with_tail(readings: Sequence[Arrival], exits: slice) -> Arrival:
     return Arrival(chances, moments, last.occupancy, doubt=doubt)
 
 
+def with_survivors(readings: Sequence[Arrival], exits: slice, tolerance: float) -> Arrival:
+    """Where arrivals have died away, and the rest never come. Any number of readings may be given.
+
+    If they did so as a power of time, the moments are extrapolated from the last spans that show it clearly.
+    """
+    last = replace(readings[-1], trapped=readings[-1].undecided, undecided=0.0)
+    gains = np.diff([each.chances[exits].sum() for each in readings])
+    clear = int(np.flatnonzero(gains > tolerance * gains.sum())[-1])
+    if not 3 <= clear < len(gains) - 1:
+        return last
+    earlier, ratio = gains[clear : clear + 2] / np.maximum(gains[clear - 1 : clear + 1], 1e-300)
+    if not 10 * abs(ratio - earlier) < ratio < _FLAT:
+        return last
+    if ratio + 2 * abs(ratio - earlier) > _HEAVY:
+        return replace(last, is_heavy=True)
+    before, after = (each.moments for each in readings[clear + 1 : clear + 3])
+    gained = after - before
+    moments = after + gained * _rest(2 * ratio)
+    doubt = abs(gained[exits].sum() * (_rest(2 * ratio) - _rest(2 * earlier))) / moments[exits].sum()
+    return replace(last, moments=moments, doubt=doubt)
+
+
 def with_repeats(readings: Sequence[Arrival], exits: slice, end: float) -> Arrival:
     """Where the start is forgotten, so that each period takes the same share of the survivors."""
     first, second, last = readings

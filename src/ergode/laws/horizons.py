@@ -1,0 +1,64 @@
+"""For how long a passage that depends on time is followed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ergode.engine import graph, operations
+from ergode.engine.expression import symbol
+from ergode.laws.landmarks import Landmarks
+from ergode.laws.marching import March
+from ergode.laws.model import Model
+from ergode.laws.outcomes import draws_in
+from ergode.laws.periods import period_of
+
+BRIEF_EFFORT, _MOST_EFFORT = 5e5, 5e6
+_LEAST_TIME_SCALES, _MOST_TIME_SCALES = 300, 1e9
+_MANY_CROSSINGS = 2000
+
+
+class Horizons(NamedTuple):
+    """Arrivals may begin by `soonest`, and take some `unit`s. A lull proves nothing before `certain`.
+
+    While they go on, the law is followed to `patient` at any cost, and further while that is cheap, but never
+    past `last`. The model repeats itself after its `period`, if it has one.
+    """
+
+    soonest: float
+    unit: float
+    certain: float
+    patient: float
+    last: float
+    period: float | None
+
+    def are_passed(self, march: March, quiet: int) -> bool:
+        """Arrivals may resume after any number of `quiet` spans, as when old age follows infancy."""
+        is_over = quiet >= 3 and march.effort > BRIEF_EFFORT and march.now >= _LEAST_TIME_SCALES * self.unit
+        is_costly = march.now >= self.patient and march.effort > _MOST_EFFORT
+        is_late = march.now >= min(self.last, _MOST_TIME_SCALES * self.certain)
+        return is_over or is_costly or is_late or len(march.crossed) > _MANY_CROSSINGS
+
+
+def horizons_of(landmarks: Landmarks, times: np.ndarray) -> Horizons:
+    model, unit = landmarks.model, landmarks.timescale(np.max)
+    tables = model.system.parameters.tables.values()
+    known = np.concatenate([[unit], times, *model.system.event_times, *(each.times for each in tables)]).max()
+    covered = min((each.times[-1] for each in tables if each.kind == "linear"), default=np.inf)
+    patience = (1e4 if model.has_crossings else 1e6) if model.is_steady else _LEAST_TIME_SCALES
+    certain = max(known, 2 * _latest_named(model))
+    return Horizons(landmarks.timescale(), unit, certain, known * patience, covered, period_of(model))
+
+
+def _latest_named(model: Model) -> float:
+    """Of the times that formulas single out, as `t > 1000` and `exp(-(t - 40)^2)` do."""
+    clock, values = symbol("t"), model.system.values()
+    pairs = (
+        each for each in graph.walk(model.formulas) if each.operation in {"subtract", *operations.COMPARISONS}
+    )
+    others = (side for each in pairs if clock in {*each.arguments} for side in each.arguments)
+    fixed = [
+        each
+        for each in others
+        if not model.involves_state(each) and "t" not in graph.symbols_in(each) and not draws_in([each])
+    ]
+    return max((float(each) for each in graph.evaluate(fixed, values) if np.isfinite(each)), default=0.0)
