@@ -225,6 +225,45 @@ def test_a_diffusion_that_often_stands_still_keeps_its_noise(kind):
     assert (result["jump_rate_stderr"].item() > 1) == (kind != "absorbed")
 
 
+def filled(path, is_missing):
+    return path[np.maximum.accumulate(np.arange(len(path)) * ~is_missing)]
+
+
+@pytest.mark.filterwarnings("ignore:.*hard to tell from its noise")
+@pytest.mark.parametrize("gaps", [0.06, 0.15, "holidays", "repeats"])
+def test_a_diffusion_with_filled_gaps_keeps_its_drift_and_noise(gaps):
+    path, rows = simulate(RELAXING, 1, np.arange(100_000) / 100, 1).values[0], np.arange(100_000)
+    if gaps == "repeats":
+        path, pace = np.repeat(path, 1 + (rows % 9 == 0)), 0.9
+    else:
+        is_missing = rows % 10 == 9 if gaps == "holidays" else np.random.default_rng(0).random(100_000) < gaps
+        path, pace = filled(path, is_missing), 1
+    result = statistics.coefficients(path, bins=5, dt=0.01)
+    assert abs(scores(result, "drift", -pace * result["x"])).max() < 4.5
+    assert_recovered(result, diffusion=pace * 0.49)
+
+
+@pytest.mark.filterwarnings("ignore:.*hard to tell from its noise")
+@pytest.mark.parametrize("kind", ["filled", "repeated"])
+def test_prices_with_heavy_tails_and_a_hidden_volatility_are_not_all_jumps(kind):
+    generator = np.random.default_rng(9)
+    volatility = 0.01 * np.exp(simulate(RELAXING, 10, np.arange(5000) / 50, 9).values)
+    for prices in np.exp((volatility * generator.standard_t(5, volatility.shape)).cumsum(axis=1)):
+        if kind == "filled":
+            seen = filled(prices, generator.random(5000) < 0.07)
+        else:
+            seen = np.repeat(prices, 1 + (np.arange(5000) % 12 == 0))
+        assert statistics.coefficients(seen, bins=1)["diffusion"] > 0
+
+
+@pytest.mark.parametrize("unit", [0.02, 0.03])
+def test_rounding_leaves_the_error_of_a_jump_rate_as_it_was(unit):
+    jumps = [eg.Jump(0.5, {"x": eg.Normal(0, 1)})]
+    model = eg.Process({"x": 0.0}, drift={"x": "-x"}, noise={"x": 1}, jumps=jumps)
+    path = simulate(model, 1, np.arange(100_000) / 100, 1)
+    assert_recovered(statistics.coefficients((path / unit).round() * unit, bins=1), jump_rate=0.5)
+
+
 @pytest.mark.parametrize("wall", ["reflecting", "periodic", "absorbing"])
 def test_a_wall_is_not_taken_for_drift(wall):
     generator = np.random.default_rng(2)

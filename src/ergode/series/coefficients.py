@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ergode.engine.runner import Runner
-from ergode.series import binning, standing, walls
+from ergode.series import binning, rests, standing, walls
 from ergode.series.binning import Jumps, Steps
 
 FEWEST_STEPS = 20
@@ -74,8 +74,8 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     """The coefficients in each bin that holds enough steps."""
     # The last edge is inside. One more bin at each end takes the steps outside, and those beside a wall.
     bins, count = _places(np.append(edges[:-1], np.nextafter(edges[-1], np.inf)), steps.start)
-    is_often_still = threshold is None and standing.is_often(steps.change)
-    only_jumps = threshold == 0 or (is_often_still and standing.only_jumps(steps, bins))
+    is_often_still = threshold is None and rests.is_often(steps.change)
+    only_jumps = threshold == 0 or (is_often_still and rests.only_jumps(steps, bins))
     jumps = _find_jumps(steps, 0.0 if only_jumps else threshold)
     is_jump, is_clear = jumps.weight != 0, np.ones(len(bins), bool)
     if not only_jumps and len(beside := walls.beside_a_wall(steps)):
@@ -103,9 +103,9 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     rate_error = np.hypot(np.maximum(error[2], 1 / times[:, 2]), doubt / times[:, 2])
     if only_jumps:
         limit[2], rate_error = standing.jump_rate(steps, bins, kept)
-    elif is_often_still:  # What is read as noise may be many small jumps.
+    elif is_often_still and not rests.are_explained(steps, ~is_jump):  # The noise may be many small jumps.
         possible = np.hypot(*standing.jump_rate(steps, bins, kept))
-        rate_error = np.hypot(rate_error, np.where(standing.shares(steps.change, bins)[kept], possible, 0))
+        rate_error = np.hypot(rate_error, np.where(rests.shares(steps.change, bins)[kept], possible, 0))
     return Coefficients(
         state=totals[kept] / count[kept],
         count=count[kept],

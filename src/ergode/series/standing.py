@@ -12,8 +12,9 @@ import numpy as np
 
 from ergode.series import cancelling
 from ergode.series.binning import Steps
+from ergode.series.rests import is_one_way, units_of
 
-_OFTEN, _OFTEN_ONE_WAY, _FEWEST_STILL = 0.05, 0.001, 5
+_FEWEST_STILL = 5
 _CROWDED = 0.3  # Jumps in a step, below which the cumulants add nothing.
 _TINY = 1e-300
 
@@ -56,43 +57,9 @@ class _Span:
         return rate, (amounts - rate[self.bins] * self.duration) / self.time[self.bins]
 
 
-def is_often(change: np.ndarray) -> bool:
-    """Whether a series stands still so often that it may do nothing but jump. Noise goes both ways."""
-    share = np.count_nonzero(change == 0) / len(change)
-    return bool(share > _OFTEN or (share > _OFTEN_ONE_WAY and _is_one_way(change)))
-
-
-def shares(change: np.ndarray, bins: np.ndarray) -> np.ndarray:
-    """Of the steps in each bin that stand still."""
-    return np.bincount(bins, change == 0) / np.bincount(bins).clip(1)
-
-
-def only_jumps(steps: Steps, bins: np.ndarray) -> bool:
-    """Whether one that often stands still is no diffusion that is rounded, pauses or is absorbed."""
-    change, still = steps.change, steps.change == 0
-    chances, rests = shares(change, bins)[bins], np.flatnonzero(still & steps.chained)
-    if (chances == 0).sum() > (~still).sum() / 2:  # Most moves start where it never rests.
-        return False
-    if still.mean() > 0.5 or (still.mean() > 0.2 and (change % 1 == 0).all()):
-        return True
-    # A jump process is as likely to move after a rest as at any time.
-    expected, variance = (1 - chances[rests]).sum(), (1 - chances[rests]) @ chances[rests]
-    fewest = min(0.85 * expected, expected - 3 * np.sqrt(variance))
-    if np.count_nonzero(change[rests + 1]) < fewest:
-        return False
-    if (units := _units(change)) is None:
-        return True
-    # These ratios of cumulants are at least 1 for jumps. Rounding adds next to nothing to them.
-    if _is_one_way(units):
-        return bool(units.var() > 0.5 * abs(units.mean()))
-    squares = (units - units.mean()) ** 2
-    kurtosis = np.mean(squares**2) / squares.mean() ** 2 - 3
-    return bool(kurtosis > 3 * np.sqrt(24 / len(units)) and 0.5 < kurtosis * squares.mean() < 4.5)
-
-
 def jump_rate(steps: Steps, bins: np.ndarray, kept: np.ndarray) -> Estimate:
     """The rate and its error in the `kept` bins."""
-    units, bins = _units(steps.change), bins.astype(np.intp)
+    units, bins = units_of(steps.change), bins.astype(np.intp)
     one = _Span(bins, steps.change if units is None else units, steps.duration, bins.max() + 1)
     change, duration = (each + np.roll(each, -1) for each in (one.change, one.duration))
     two = _Span(bins * steps.chained, change, duration, one.length)
@@ -100,7 +67,7 @@ def jump_rate(steps: Steps, bins: np.ndarray, kept: np.ndarray) -> Estimate:
     time, factor, share, warp = one.time[kept], 1.0, 0.0, np.zeros(len(kept))
     spacing = time / one.count[kept]
     returns = (steps.chained & (two.change == 0) & (one.change != 0)).any()
-    if len(kept) and (returns or (units is not None and not _is_one_way(units))):  # Jumps can cancel.
+    if len(kept) and (returns or (units is not None and not is_one_way(units))):  # Jumps can cancel.
         (factor, share), warp = _relaxation(one, steps.chained), _warp(one, two, kept)
         if units is not None and np.ptp(steps.duration) < 1e-6 * spacing[0]:
             rate, error, bias = cancelling.corrected(rate, error, units, spacing[0], bins, kept)
@@ -119,19 +86,6 @@ def _better(rate: np.ndarray, error: np.ndarray, other: np.ndarray, its_error: n
     is_other = (its_error < 0.7 * error) | (other - rate > 3 * np.hypot(error, its_error))
     error = np.maximum(error, other - rate - its_error)
     return np.where(is_other, other, rate), np.where(is_other, its_error, error)
-
-
-def _is_one_way(change: np.ndarray) -> bool:
-    return not change.min() < 0 < change.max()
-
-
-def _units(change: np.ndarray) -> np.ndarray | None:
-    """The changes as whole multiples of the least. None if they are not."""
-    sizes = abs(change)
-    if not 0 < sizes.max() < 1e9 * (least := sizes.min(where=sizes > 0, initial=np.inf)):
-        return None
-    whole = np.rint(units := change / least)
-    return whole if abs(units - whole).max() < 1e-6 else None
 
 
 def _extrapolated(measure: Callable[[_Span], Estimate], one: _Span, two: _Span) -> tuple[np.ndarray, ...]:
@@ -201,7 +155,7 @@ def _by_cumulants(one: _Span, two: _Span, kept: np.ndarray, least: np.ndarray, f
     bounds meet if every jump is one unit, and the lower is exact for one or two. If all jumps go one way, the
     first and second serve in the same manner, with a half.
     """
-    measures = (_first, _second_less_first) if _is_one_way(one.change) else (_second, _fourth_less_second)
+    measures = (_first, _second_less_first) if is_one_way(one.change) else (_second, _fourth_less_second)
     (most, error), (excess, its_error) = (
         (each[kept] for each in _extrapolated(measure, one, two)[:2]) for measure in measures
     )
