@@ -36,6 +36,20 @@ def test_intervals_cover_and_errors_match_the_scatter(model, free):
     assert (abs(found.estimate - 0.3) < found.stderr / 2).mean() < least
 
 
+@pytest.mark.parametrize(("condition", "ends"), [("t < c", [59, 60]), ("t <= c", [60, 61])])
+@pytest.mark.parametrize("start", [60.0, 41.3])
+def test_an_interval_reaches_the_rows_on_both_sides_of_a_flat_step(condition, ends, start):
+    model = stepping(f"a if {condition} else b", a=0.0, b=10.0, c=60.0)
+    found = model.with_params(c=start).fit(model.simulate(range(200), rng=1)).params.loc["c"]
+    assert [found.low, found.high] == ends
+
+
+def test_the_interval_of_a_sharp_corner_stays_between_the_rows():
+    model = stepping("b*max(t - c, 0)", b=5.0, c=60.5)
+    found = model.fit(model.simulate(range(200), rng=1)).params.loc["c"]
+    assert 60 < found.low < found.high < 61
+
+
 def test_the_time_at_which_a_rate_changes():
     jumps = [eg.Jump("a if t < c else b", {"n": 1})]
     model = eg.Process({"n": 0}, {"a": 2.0, "b": 8.0, "c": 20.0}, jumps=jumps)

@@ -23,6 +23,7 @@ from ergode.formulas.examples import has_draws
 # What a scan leaves on each side, since a regime can fit fewer almost perfectly.
 _FEWEST_MOVES = 10
 _FIRST_PLACES, _ROUGH_SPLITS, _SPLITS = 10, 10, 36
+_FLAT = 0.1  # A fall in the log-likelihood that is too small to tell two places apart.
 
 
 def _gaps(formulas: Sequence[Expression]) -> Iterator[Expression]:
@@ -37,7 +38,7 @@ def _gaps(formulas: Sequence[Expression]) -> Iterator[Expression]:
 def places_in(
     formulas: Sequence[Expression], names: Sequence[str], record: Record, setting: Setting, free: Free
 ) -> dict[int, np.ndarray]:
-    """For each threshold's axis, values that span the data."""
+    """For each threshold's axis, the values at which it meets a row."""
     found = {}
     for gap in _gaps(formulas):
         used = graph.symbols_in(gap)
@@ -45,9 +46,11 @@ def places_in(
             continue
         (name,), point = own, setting.at(names, moves := record.moves())
         if used <= point.keys() and (slope := derivative(gap, name)).is_constant and len(moves.rows):
-            axis, roots = free.labels.index(name), point[name] - graph.evaluate([gap / slope], point)[0]
-            if len(places := _spanning(np.ravel(roots), free.low[axis], free.high[axis])) > 2:
-                found[axis] = places
+            # Starting from 0 leaves no rounding error between a root and its row.
+            roots = np.sort(0.0 - graph.evaluate([gap / slope], {**point, name: 0.0})[0], axis=None)
+            axis = free.labels.index(name)
+            if len(_spanning(roots, free.low[axis], free.high[axis])) > 2:
+                found[axis] = roots
     return found
 
 
@@ -88,16 +91,29 @@ class _Scan(NamedTuple):
         ends = min(low, self.best[self.axis]), max(high, self.best[self.axis])
         return np.where(is_open, [free.low[self.axis], free.high[self.axis]], ends)
 
+    def rounded(self, function: Function, roots: np.ndarray, end: float, side: int) -> float:
+        """The lower (0) or upper (1) end, moved out to the next row if the likelihood is flat up to there."""
+        above = np.searchsorted(roots, end, "left" if side else "right")
+        if not 0 < above < len(roots):
+            return end
+        edge, vector = roots[above - 1 + side], self.vectors[abs(self.vectors[:, self.axis] - end).argmin()]
+        is_own = np.arange(len(vector)) == self.axis
+        near, far = (function(np.where(is_own, end + share * (edge - end), vector)) for share in (0.01, 0.99))
+        return edge if far > near - _FLAT else end
+
 
 class Thresholds:
     """Searches among `free`, of which some or none are thresholds. Differences span `reach` standard errors.
 
-    `places` are the first values to try, by axis.
+    `roots` are the values at which each meets a row, in order and by axis.
     """
 
-    def __init__(self, free: Free, places: Mapping[int, np.ndarray]) -> None:
-        self._free, self._places = free, places
-        self._moving = ~np.isin(np.arange(len(free)), list(places))
+    def __init__(self, free: Free, roots: Mapping[int, np.ndarray]) -> None:
+        self._free, self._roots = free, roots
+        self._places = {
+            axis: _spanning(each, free.low[axis], free.high[axis]) for axis, each in roots.items()
+        }
+        self._moving = ~np.isin(np.arange(len(free)), list(roots))
 
     def held(self, function: Function, vector: np.ndarray) -> Optimum:
         """The maximum over the other parameters. Thresholds stay, and have a covariance of NaN."""
@@ -138,7 +154,9 @@ class Thresholds:
         for axis in [*self._places] * min(len(self._places), 2):
             optimum = self.held(function, self._scan(function, optimum, axis, reach, _ROUGH_SPLITS).best)
         inside = {
-            axis: each for axis, each in self._places.items() if each[0] < optimum.estimate[axis] < each[-1]
+            axis: self._roots[axis]
+            for axis, each in self._places.items()
+            if each[0] < optimum.estimate[axis] < each[-1]
         }
         if len(inside) == len(self._places):
             return self, optimum
@@ -163,6 +181,10 @@ class Thresholds:
             free.low, free.high
         )
         for scan in scans:
-            ends[:, scan.axis] = scan.ends(level, free)
+            low, high = scan.ends(level, free)
+            rounded = [
+                scan.rounded(function, self._roots[scan.axis], *each) for each in ((low, 0), (high, 1))
+            ]
+            ends[:, scan.axis] = np.clip(rounded, free.low[scan.axis], free.high[scan.axis])
         table = estimates_table(free.labels, estimate, np.sqrt(covariance.diagonal()), *ends)
         return replace(optimum, covariance=covariance), table
