@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import sparse, special
+from scipy import sparse, special, stats
 
 import ergode as eg
 
@@ -155,6 +155,13 @@ def test_a_population_that_bad_weather_pushes_under_its_threshold_has_no_lasting
 def test_immigrants_keep_up_a_population_that_shrinks():
     law = switching("x * (2*s - 1.3 - x)", jumps=[eg.Jump(0.1, {"x": 0.1})]).stationary()
     assert law.ergode.expect(lambda x, s: x * (2 * s - 1.3 - x)).item() == pytest.approx(-0.01, rel=0.01)
+
+
+def test_rare_doses_are_not_taken_for_none():
+    jumps = [eg.Jump(3, {"n": 1}), eg.Jump("n", {"n": -1}), eg.Jump("1.0 * (n >= 6)", {"x": 1})]
+    law = eg.Process({"x": 0.5, "n": 0}, drift={"x": "-x * (1 + n/10)"}, jumps=jumps).stationary()
+    cleared = law.ergode.expect(lambda x, n: x * (1 + n / 10)).item()
+    assert cleared == pytest.approx(stats.poisson.sf(5, 3), abs=5e-4)
 
 
 def test_a_grid_may_end_where_a_population_rests():

@@ -247,6 +247,10 @@ class Span:
         if is_guess:
             self._layers[side] = length
 
+    def is_at_layer(self, place: float) -> bool:
+        """Whether it lies at a wall where only finer cells can tell a steep law from extinction."""
+        return any(abs(place - self.walls[side]) <= length for side, length in self._layers.items())
+
     def thin_layers(self, edges: np.ndarray, masses: np.ndarray) -> bool:
         """Take unknown powers at the walls from this law. The result says whether that changed the cells."""
         totals, before = np.append(0, masses.cumsum()), dict(self._layers)
@@ -261,7 +265,9 @@ class Span:
                 )
                 self.piles_up |= bool(self._layers[side] < _AT_WALL * distance / 2)
                 if self._layers[side] == length:
-                    self.unresolved[side], self.grave = share, wall if near > _DIED_OUT else self.grave
+                    # How near the wall a path lies matters only if it can grow back from there.
+                    self.unresolved[side] = share * self._wall_tests.may_grow(wall, 1 - 2 * side)
+                    self.grave = wall if near > _DIED_OUT else self.grave
         return self._layers != before
 
     def require_goals(self) -> None:

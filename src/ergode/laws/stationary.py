@@ -91,9 +91,9 @@ def _leaps_out(generator: Generator, masses: np.ndarray) -> np.ndarray:
     """The rate of jumps over each end from well inside, which need leave no trace in the density there."""
     space, operator, rates = generator.space, generator.at(0.0), []
     for number, axis in enumerate(space.axes):
-        is_inner = (axis.nodes[:3][-1] < axis.places) & (axis.places < axis.nodes[-3:][0])
-        inner = np.abs(masses) * space.flat(space.along(is_inner, number))
-        rates += list(operator.outflow(inner)[2 * number : 2 * number + 2])
+        for side, is_inner in enumerate((axis.nodes[:3][-1] < axis.places, axis.places < axis.nodes[-3:][0])):
+            inner = np.abs(masses) * space.flat(space.along(is_inner, number))
+            rates.append(operator.outflow(inner)[2 * number + side])
     return np.abs(rates)
 
 
@@ -121,7 +121,8 @@ def _close_in(domain: Domain) -> None:
     _require_bounded(domain, 1e15)
     span = domain.spans[0]
     masses = laws[-1].marginal(span.name)[0]
-    if masses.max() > 0.999 or (not is_found and np.sort(masses)[-6:].sum() > 0.9):
+    is_heaped = masses.max() > 0.999 or (not is_found and np.sort(masses)[-6:].sum() > 0.9)
+    if is_heaped and not span.is_at_layer(laws[-1].edges[span.name][masses.argmax()]):
         if domain.spans[0].ripples.reach_far():  # Cells that are too wide for them make false wells.
             _require_bounded(domain, 10)
         raise _collapse(span.name, round(laws[-1].edges[span.name][masses.argmax()], 9) + 0.0)

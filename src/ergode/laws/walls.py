@@ -116,6 +116,9 @@ class WallTests:
         walls = [each for each in points if self._is_never_reached(each, inward)]
         return min(walls, key=lambda each: abs(each - self._centre), default=-inward * np.inf)
 
+    def may_grow(self, point: float, inward: int) -> bool:
+        return bool((inward * self._beside(point + self._step_from(point, inward))[0] > 0).any())
+
     def _is_never_reached(self, point: float, inward: int) -> bool:
         name, beside = self._name, np.array([point + self._step_from(point, inward)])
         is_inside = (inward * (self._landmarks.spread[name] - point) > 0).all()
