@@ -283,12 +283,13 @@ class Domain:
         for span in kept:
             (density, least, _), most = _RESULT_CELLS[len(kept)], most_result_cells(len(kept), rows)
             widest = min(span.broadest / 8, span.narrowest / 2) if len(kept) == 1 else span.broadest / 3
+            is_steep = any(layer.is_steep for layer in span.layers.values())
             if span.given is not None:
                 edges[span.name] = np.linspace(*span.given[:2], span.given[2] + 1)
-            elif span.piles_up or (span.name in self.rough and not span.is_even):
+            elif is_steep or (span.name in self.rough and not span.is_even):
                 cells = 80 * density // len(span.axis(1, 0)) if len(kept) == 1 else density // 2
                 # Towards a point of infinite density, cells finer than the solver's own would hold guesses.
-                finest = span.bulk_length / (80 * density * (_FINER_AT_WALLS if span.piles_up else 1))
+                finest = span.bulk_length / (80 * density * (_FINER_AT_WALLS if is_steep else 1))
                 edges[span.name] = coarsened(span.axis(cells, 0).edges, finest)
             elif span.name in self.rough or span.length / most < widest:
                 wanted = density * (80 if span.name in self.rough else span.length / max(span.finest, 1e-300))

@@ -9,6 +9,7 @@ from ergode.engine.functions import any_of
 from ergode.laws import meshes
 from ergode.laws.axes import Axis, End
 from ergode.laws.landmarks import Landmarks
+from ergode.laws.layers import Layer
 from ergode.laws.meshes import SCORES, Sizes
 from ergode.laws.ripples import Ripples
 from ergode.laws.walls import WallTests
@@ -19,7 +20,6 @@ _LONG_TAILS = 8
 _PINCH, _LAYERS = 1e-4, 4
 _EARLY_SHARE = 0.7
 _BLOCKS_ACROSS_WELLS = 24
-_AT_WALL, _THINNEST, _DIED_OUT, _FIRST_POWER = 1e-4, 1e-50, 0.98, 4.0
 _NOWHERE = Sizes.of([], [])
 
 
@@ -56,10 +56,7 @@ class Span:
             bool(model.exits) and kind is End.WALL and self._wall_tests.fades(wall) for wall, kind in sides
         ]
         self._first_extent, self._divides = 0.0, np.empty(0)
-        self.unresolved = [0.0, 0.0]  # The probability that lies nearer to each wall than cells can follow.
-        self._layers: dict[int, float] = {}  # By side, the block at a wall whose power law is not known.
-        self.piles_up = False  # Whether the density proves infinite at such a wall.
-        self.grave: float | None = None  # The wall, if all probability ends there.
+        self.layers: dict[int, Layer] = {}  # By side.
         self._blocks: tuple[tuple, list[np.ndarray]] = (), []
 
     def _find_goals(self) -> np.ndarray:
@@ -139,7 +136,7 @@ class Span:
         length, room = high - low + 2 * pad, self.walls[1] - self.walls[0]
         near = np.inf if room < 20 * length or self._kinds[0] is End.WRAP else length / 2
         # The many cells at a wall with a power law are not worth having unless they are needed.
-        nears = [1e-9 * length if side in self._layers else near for side in (0, 1)]
+        nears = [1e-9 * length if side in self.learned_layers else near for side in (0, 1)]
         self.reach = [
             self.walls[0] if low - self.walls[0] < nears[0] else low - pad,
             self.walls[1] if self.walls[1] - high < nears[1] else high + pad,
@@ -229,7 +226,9 @@ class Span:
 
     def _release(self, side: int, wall: float, power: float) -> None:
         self.walls[side], self._kinds[side] = wall, End.WALL
-        self._close_on(side, _FIRST_POWER if np.isnan(power) else power, is_guess=np.isnan(power))
+        may_grow = self._wall_tests.may_grow(wall, 1 - 2 * side)
+        self.layers[side] = Layer(wall, abs(self.centre - wall), power, may_grow)
+        self._fixed |= Sizes.of(wall, self.layers[side].length)
         if self.given:
             self.reach = [max(self.given[0], self.walls[0]), min(self.given[1], self.walls[1])]
         # A well on the wall may take everything in the end, however far the law seems to stay from it.
@@ -237,38 +236,16 @@ class Span:
         if len(self._landmarks.model.spatial) == 1 or (gaps < 1e-6 * abs(self.centre - wall)).any():
             self.needed = np.append(self.needed, wall)
 
-    def _close_on(self, side: int, power: float, is_guess: bool) -> None:
-        """The block at a wall cannot follow a power law, so it must hold little probability."""
-        wall = self.walls[side]
-        distance = abs(self.centre - wall)
-        length = max(distance * _AT_WALL ** (1 / power), _THINNEST, meshes.FINEST * abs(wall))
-        self._fixed |= Sizes.of(wall, length)
-        self.unresolved[side] = max(min(length / distance, 1.0) ** power - _AT_WALL, 0.0)
-        if is_guess:
-            self._layers[side] = length
-
-    def is_at_layer(self, place: float) -> bool:
-        """Whether it lies at a wall where only finer cells can tell a steep law from extinction."""
-        return any(abs(place - self.walls[side]) <= length for side, length in self._layers.items())
-
     def thin_layers(self, edges: np.ndarray, masses: np.ndarray) -> bool:
-        """Take unknown powers at the walls from this law. The result says whether that changed the cells."""
-        totals, before = np.append(0, masses.cumsum()), dict(self._layers)
-        for side, length in before.items():
-            wall, distance = self.walls[side], abs(self.centre - self.walls[side])
-            offsets = np.outer([length, math.sqrt(length * distance)], [-1, 1])
-            share, near = np.ptp(np.interp(wall + offsets, edges, totals), axis=1)
-            if share > 3 * _AT_WALL:
-                # By stages, as a law that fills the block may only live far nearer the wall than the start.
-                self._close_on(
-                    side, np.log(min(share, math.sqrt(_AT_WALL))) / np.log(length / distance), True
-                )
-                self.piles_up |= bool(self._layers[side] < _AT_WALL * distance / 2)
-                if self._layers[side] == length:
-                    # How near the wall a path lies matters only if it can grow back from there.
-                    self.unresolved[side] = share * self._wall_tests.may_grow(wall, 1 - 2 * side)
-                    self.grave = wall if near > _DIED_OUT else self.grave
-        return self._layers != before
+        """Suit the blocks at the walls to this law. The result says whether that changed the cells."""
+        thinned = [each for each in self.layers.values() if each.learn(edges, masses)]
+        for layer in thinned:
+            self._fixed |= Sizes.of(layer.wall, layer.length)
+        return bool(thinned)
+
+    @property
+    def learned_layers(self) -> dict[int, Layer]:
+        return {side: each for side, each in self.layers.items() if each.is_learned}
 
     def require_goals(self) -> None:
         """The nearest threshold of an exit on each side."""
@@ -322,7 +299,7 @@ class Span:
         quantiles, least = quantiles[lengths > 0], least[lengths > 0, None]
         if End.STILL in self.ends:  # An atom at the wall would draw the cells in without end.
             least = np.maximum(least, 1e-6 * lengths.max())
-        least = np.maximum(least, min(self._layers.values(), default=0.0))
+        least = np.maximum(least, min((each.length for each in self.learned_layers.values()), default=0.0))
         before, self.sizes = self.sizes | self._fixed, Sizes.resolving(quantiles, least)
         self._bulk = (min(quantiles[:, 2].min(), self.centre), max(quantiles[:, -3].max(), self.centre))
         self._measure(quantiles)

@@ -122,10 +122,12 @@ def _close_in(domain: Domain) -> None:
     span = domain.spans[0]
     masses = laws[-1].marginal(span.name)[0]
     is_heaped = masses.max() > 0.999 or (not is_found and np.sort(masses)[-6:].sum() > 0.9)
-    if is_heaped and not span.is_at_layer(laws[-1].edges[span.name][masses.argmax()]):
+    point = laws[-1].edges[span.name][masses.argmax()]
+    # Beside some walls, only finer cells can tell a steep law from extinction.
+    if is_heaped and not any(abs(point - each.wall) <= each.length for each in span.learned_layers.values()):
         if domain.spans[0].ripples.reach_far():  # Cells that are too wide for them make false wells.
             _require_bounded(domain, 10)
-        raise _collapse(span.name, round(laws[-1].edges[span.name][masses.argmax()], 9) + 0.0)
+        raise _collapse(span.name, round(point, 9) + 0.0)
 
 
 def _collapse(name: str, point: float) -> ValueError:
@@ -139,8 +141,9 @@ def _follow_to_walls(domain: Domain, law: Law) -> None:
     for span in domain.spans:
         if span.thin_layers(law.edges[span.name], law.marginal(span.name)[0]):
             raise OutgrownError
-        if span.grave is not None and span.name in domain.request.variables:
-            raise _collapse(span.name, span.grave)
+        for layer in span.layers.values():
+            if layer.takes_all and span.name in domain.request.variables:
+                raise _collapse(span.name, layer.wall)
 
 
 def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
@@ -175,8 +178,10 @@ def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
         return _trimmed(replace(law, lost=cut_off).reduced(edges, request.counted))
 
     law = refine_law(domain, solve, order)
-    unresolved = sum(sum(span.unresolved) for span in domain.spans if span.name in request.variables)
-    law = replace(law, error=law.error + unresolved)
+    layers = (
+        each for span in domain.spans if span.name in request.variables for each in span.layers.values()
+    )
+    law = replace(law, error=law.error + sum(each.unresolved for each in layers))
     return _weighed(law, domain.model.spatial, basins, *weights[-2:]) if weights else law
 
 
