@@ -40,15 +40,14 @@ NO_BASINS = Basins(np.empty((0, 0)), np.empty(0))
 def basins_of(landmarks: Landmarks) -> Basins:
     """Those that the start leads to, however rarely."""
     model = landmarks.model
-    if not model.has_leaps and model.noisy != [False]:
+    is_noiseless_line = model.noisy == [False]
+    if not (model.jumps if is_noiseless_line else model.has_leaps):
         return NO_BASINS
     # Frequent jumps act as a drift too, and may make wells of their own.
-    pushed = tuple(_mean_drift(model, number) for number in range(len(model.spatial)))
-    if model.noisy == [False]:
-        drifts = dict.fromkeys([model.drift[0], *pushed] if model.jumps else [])
-        return max(
-            (_basins(landmarks, each) for each in drifts), key=lambda each: len(each.wells), default=NO_BASINS
-        )
+    pushed = _mean_drift(model)
+    if is_noiseless_line:
+        drifts = dict.fromkeys([*model.drift, *pushed])
+        return max((_basins(landmarks, drift) for drift in drifts), key=lambda each: len(each.wells))
     if {*pushed} <= {*model.drift} or len(wells := landmarks.wells(pushed)) <= max(len(landmarks.wells()), 1):
         return NO_BASINS
     return _basins(landmarks, pushed[0]) if len(pushed) == 1 else Basins(wells, np.empty(0))
@@ -57,8 +56,9 @@ def basins_of(landmarks: Landmarks) -> Basins:
 def with_more_wells(landmarks: Landmarks, law: Law) -> Landmarks | None:
     """For the mean or likeliest counts of this law, if they make several wells, and more than the start."""
     model = landmarks.model
-    pushed = tuple(_mean_drift(model, number) for number in range(len(model.spatial)))
-    if landmarks.counts or graph.symbols_in(*pushed).isdisjoint(model.counted):
+    if landmarks.counts or not model.counted:
+        return None
+    if graph.symbols_in(*(pushed := _mean_drift(model))).isdisjoint(model.counted):
         return None
     masses = law.masses.reshape(-1, len(law.sites)).sum(axis=0)
     likeliest = np.argsort(-masses)[: min(_SITES_TRIED, (masses > _UNLIKELY).sum())]
@@ -68,15 +68,17 @@ def with_more_wells(landmarks: Landmarks, law: Law) -> Landmarks | None:
     return None if best is landmarks else best
 
 
-def _mean_drift(model: Model, number: int) -> Expression:
-    """With that of the jumps, if each draw took its mean."""
+def _mean_drift(model: Model) -> tuple[Expression, ...]:
+    """Of each variable, with that of the jumps, if each draw took its mean."""
 
     def averaged(each: Expression) -> Expression | None:
         return cast(distribution_of(each).mean()) if each.operation == "draw" else None
 
-    name = model.spatial[number]
-    pushes = [jump.rate * (jump.results[name] - symbol(name)) for jump in model.jumps if name in jump.results]
-    return graph.rewrite([total([model.drift[number], *pushes])], averaged)[0]
+    def pushed(name: str, drift: Expression) -> Expression:
+        jumps = (jump for jump in model.jumps if name in jump.results)
+        return total([drift, *(jump.rate * (jump.results[name] - symbol(name)) for jump in jumps)])
+
+    return tuple(graph.rewrite(list(map(pushed, model.spatial, model.drift)), averaged))
 
 
 def _basins(landmarks: Landmarks, drift: Expression) -> Basins:

@@ -255,7 +255,7 @@ def _explicit(
             stop = _stops(times, now, _LEG_JUMPS / operator.fastest)[0]
             law, products = _uniformised(uniform_step(), law, operator.fastest * (stop - now), tolerance)
             now = stop
-            yield Stretch(np.array([now]), np.ones((1, 1)), law[None], products // 3)
+            yield Stretch.of(now, law, products // 3)
 
 
 def _uniformised(step: Product, law: np.ndarray, mean: float, tolerance: float) -> tuple[np.ndarray, int]:

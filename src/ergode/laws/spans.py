@@ -35,7 +35,7 @@ class Span:
         self._ending = any_of([*model.exits, model.crossing])
         self._ends_alone = graph.symbols_in(self._ending) & {"t", *model.equations.variables} == {self.name}
         self.goals = self._find_goals()
-        self._open_wall_tests_goals()
+        self._open_walls_at_goals()
         self._is_rippled = len(model.spatial) == 1 and self.ripples.exist()
         self.anchors = np.union1d(
             self.goals, landmarks.thresholds(self.name, [*model.equations.dynamics, *model.borders])
@@ -89,7 +89,7 @@ class Span:
         ]
         return walls, kinds
 
-    def _open_wall_tests_goals(self) -> None:
+    def _open_walls_at_goals(self) -> None:
         """An exit needs cells beyond it, even at a wall, unless paths can never get there."""
         self._singular = np.array(
             [wall for wall, kind in zip(self.walls, self._kinds, strict=True) if kind is End.STILL]

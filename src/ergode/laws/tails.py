@@ -30,12 +30,8 @@ def with_tail(readings: Sequence[Arrival], exits: slice) -> Arrival:
         return Arrival(
             chances, last.moments, last.occupancy, doubt=doubt if is_steady else np.inf, is_heavy=True
         )
-    gained = last.moments - second.moments
-    moments = last.moments + gained * _rest(2 * ratio)
-    doubt += abs(gained[exits].sum() * (_rest(2 * ratio) - _rest(2 * earlier))) / max(
-        moments[exits].sum(), 1e-300
-    )
-    return Arrival(chances, moments, last.occupancy, doubt=doubt)
+    moments, its_doubt = _late_moments(second, last, earlier, ratio, exits)
+    return Arrival(chances, moments, last.occupancy, doubt=doubt + its_doubt)
 
 
 def with_survivors(readings: Sequence[Arrival], exits: slice, tolerance: float) -> Arrival:
@@ -53,11 +49,18 @@ def with_survivors(readings: Sequence[Arrival], exits: slice, tolerance: float) 
         return last
     if ratio + 2 * abs(ratio - earlier) > _HEAVY:
         return replace(last, is_heavy=True)
-    before, after = (each.moments for each in readings[clear + 1 : clear + 3])
-    gained = after - before
-    moments = after + gained * _rest(2 * ratio)
-    doubt = abs(gained[exits].sum() * (_rest(2 * ratio) - _rest(2 * earlier))) / moments[exits].sum()
+    moments, doubt = _late_moments(readings[clear + 1], readings[clear + 2], earlier, ratio, exits)
     return replace(last, moments=moments, doubt=doubt)
+
+
+def _late_moments(
+    before: Arrival, after: Arrival, earlier: float, ratio: float, exits: slice
+) -> tuple[np.ndarray, float]:
+    """If arrivals keep shrinking by this `ratio` as times double, and the doubt from an `earlier` ratio."""
+    gained = after.moments - before.moments
+    moments = after.moments + gained * _rest(2 * ratio)
+    change = abs(gained[exits].sum() * (_rest(2 * ratio) - _rest(2 * earlier)))
+    return moments, change / max(moments[exits].sum(), 1e-300)
 
 
 def with_repeats(readings: Sequence[Arrival], exits: slice, end: float) -> Arrival:
