@@ -49,7 +49,7 @@ def _read(
     constants = Scope(parameters.symbols(), Examples(parameters.at()), parameters.integers)
     named = isinstance(bounds, Mapping)
     box, layout = _box(bounds if named else _with_names(bounds, [formula, where], parameters), constants)
-    middle = box.place(np.full(len(box), 0.43) + 0.1 * np.sin(np.arange(len(box))))[0]
+    middle = box.example
     examples = Examples(parameters.at() | dict(zip(box.names, middle.tolist(), strict=True)), box.names)
     symbols = arrays.plain([symbol(name) for name in box.names])
 
@@ -142,8 +142,7 @@ def _box(bounds: Mapping[str, Any], constants: Scope) -> tuple[Box, Layout]:
         raise ValueError(
             f"bounds has {len(ranges)} dimensions, and must have 1 to {MOST_DIMENSIONS}. {_BOUNDS_FORMS}"
         )
-    lows, highs = np.array(list(zip(*ranges.values(), strict=True)))
-    return Box(tuple(ranges), lows, highs), layout
+    return Box.shared(tuple(ranges), tuple(ranges.values())), layout
 
 
 def _range(pair: Any, name: str, constants: Scope) -> tuple[float, float]:

@@ -58,8 +58,19 @@ def _resolutions(box: Box, sides: np.ndarray) -> np.ndarray:
     return np.minimum(np.where(sides < 0, near, np.where(sides > 0, far, 0)).max(axis=1), 1e-6)
 
 
-def examine(integrand: Integrand) -> Ends:
-    box = integrand.box
+@dataclass(frozen=True)
+class _Probes:
+    """Points at each depth of each approach. `spans` is the logarithm of the ratio between depths."""
+
+    sides: np.ndarray
+    resolutions: np.ndarray
+    spans: np.ndarray
+    points: np.ndarray
+    stretches: np.ndarray
+
+
+@functools.lru_cache(maxsize=4)
+def _probes(box: Box) -> _Probes:
     sides, shares = _approaches(len(box))
     resolutions = _resolutions(box, sides)
     # Two fixed distances, which see a spike of any depth, and three close to the limit of resolution.
@@ -67,24 +78,30 @@ def examine(integrand: Integrand) -> Ends:
     ratio = np.minimum(1e3, np.sqrt(1e-2 / deepest))
     fixed = np.maximum(1e-7, deepest)
     distances = np.array([fixed * ratio, fixed, deepest * ratio**2, deepest * ratio, deepest])[..., None]
-    probes = np.where(sides < 0, distances, np.where(sides > 0, 1 - distances, shares))
-    points, stretches = box.place(probes.reshape(-1, len(box)))
+    places = np.where(sides < 0, distances, np.where(sides > 0, 1 - distances, shares))
+    spans = np.log(ratio) * np.count_nonzero(sides, axis=1)
+    return _Probes(sides, resolutions, spans, *box.place(places.reshape(-1, len(box))))
+
+
+def examine(integrand: Integrand) -> Ends:
+    box, probes = integrand.box, _probes(integrand.box)
+    sides, resolutions = probes.sides, probes.resolutions
     with np.errstate(invalid="ignore"):
-        sizes = (_envelope(integrand, points, np.tile(sides, (_DEPTHS, 1))) + stretches).reshape(_DEPTHS, -1)
-        growth = np.diff(sizes, axis=0)[[0, 2, 3]] / (np.log(ratio) * np.count_nonzero(sides, axis=1))
+        sizes = (_envelope(integrand, probes.points, sides) + probes.stretches).reshape(_DEPTHS, -1)
+        growth = (sizes[1:] - sizes[:-1])[[0, 2, 3]] / probes.spans
     shallow, deep, deeper = np.where(np.isfinite(growth), growth, 0.0)
     exponents = np.minimum(deep, deeper)
-    steady = np.where(np.isfinite(growth[1:]).all(axis=0), exponents, shallow)
     grows = (exponents > _LEAST_GROWTH / 2) | (shallow > _LEAST_GROWTH)
     singular = np.zeros((len(box), 2))
+    if not grows.any():
+        return Ends(singular)
+    steady = np.where(np.isfinite(growth[1:]).all(axis=0), exponents, shallow)
     found: list[np.ndarray] = []
     for approach in sorted(np.flatnonzero(grows), key=lambda each: np.count_nonzero(sides[each])):
         ends = np.column_stack([sides[approach] < 0, sides[approach] > 0])
         if all((earlier & ~ends).any() for earlier in found):  # A singular face explains its corners.
             found.append(ends)
             singular[ends] = max(min(steady[approach], shallow[approach]), 1e-9)
-    if not grows.any():
-        return Ends(singular)
     worst = int(exponents.argmax())
     unresolved = (resolutions ** (1 - np.minimum(exponents, 1)))[exponents > _LEAST_GROWTH].max(initial=0.0)
     return Ends(singular, float(exponents[worst]), _name(box, sides[worst]), float(unresolved))
@@ -93,9 +110,9 @@ def examine(integrand: Integrand) -> Ends:
 def _envelope(integrand: Integrand, points: np.ndarray, sides: np.ndarray) -> np.ndarray:
     """The logarithm of the size. Far out, it is the greatest nearby, since the integrand may oscillate."""
     box = integrand.box
-    is_far = (box.open_ends == 2) & (sides != 0) | (box.open_ends == 1) & (sides > 0)
-    if len(box) > _MOST_AXES_FOR_ALL_CORNERS or not is_far.any():
+    if len(box) > _MOST_AXES_FOR_ALL_CORNERS or box.is_bounded:
         return integrand.log_size(points)
+    is_far = np.tile((box.open_ends == 2) & (sides != 0) | (box.open_ends == 1) & (sides > 0), (_DEPTHS, 1))
     nearby = points + _NUDGES[:, None, None] * np.where(is_far, points - box.origins, 0.0)
     return integrand.log_size(nearby.reshape(-1, len(box))).reshape(len(_NUDGES), -1).max(axis=0)
 

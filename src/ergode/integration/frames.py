@@ -35,7 +35,7 @@ def turned(sampler: Sampler, through: Map, count: int) -> Integrand | None:
         if integrand is None:
             break
         found, current = integrand, Sampler(integrand, int(sampler.generator.integers(2**63)), sampler.runner)
-        flat = Map.against(np.zeros((len(integrand.box), 2)))
+        flat = Map.flat(len(integrand.box))
         through = training.train(current, flat, count // 8, 1.0, count)
     else:
         sampler.spent += current.spent

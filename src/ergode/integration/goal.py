@@ -71,9 +71,7 @@ class Goal:
 def shortfall(error: np.ndarray, allowed: np.ndarray) -> float:
     """The worst ratio of an error to its allowance."""
     with np.errstate(all="ignore"):
-        return float(
-            np.where(error > 0, np.nan_to_num(error / allowed, nan=np.inf, posinf=np.inf), 0.0).max()
-        )
+        return float(np.fmin(error / allowed, np.inf).max(where=error > 0, initial=0.0))
 
 
 def _tolerance(value: Any, name: str) -> float:

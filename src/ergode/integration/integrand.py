@@ -23,13 +23,19 @@ _ROUTINE_COST = 25
 _CALL_COST = {"lanes": 0, "scalar": 1000, "interpreter": 5000}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Box:
     """One entry for each axis. A name such as "x[0]" is the symbol that formulas have for it."""
 
     names: tuple[str, ...]
     lows: np.ndarray
     highs: np.ndarray
+
+    @classmethod
+    @functools.lru_cache(maxsize=16)
+    def shared(cls, names: tuple[str, ...], ranges: tuple[tuple[float, float], ...]) -> "Box":
+        """One object for equal bounds, so that a series of calls works out their geometry once."""
+        return cls(names, *np.array(ranges).T.copy())
 
     def __len__(self) -> int:
         return len(self.names)
@@ -38,6 +44,15 @@ class Box:
     def open_ends(self) -> np.ndarray:
         """How many ends of each axis are infinite."""
         return np.isinf(self.lows).astype(np.int64) + np.isinf(self.highs)
+
+    @functools.cached_property
+    def is_bounded(self) -> bool:
+        return not self.open_ends.any()
+
+    @functools.cached_property
+    def example(self) -> np.ndarray:
+        """A point of no special kind, at which formulas are tried."""
+        return self.place(0.43 + 0.1 * np.sin(np.arange(len(self))))[0]
 
     @functools.cached_property
     def origins(self) -> np.ndarray:
@@ -62,10 +77,10 @@ class Box:
 
     def place(self, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The points at these shares of each axis, (point, axis), and the logarithm of the stretch there."""
-        offsets, slopes = shares, np.ones_like(shares)
-        if self.open_ends.any():
-            opened = unfold(shares, self.open_ends == 2, np.where)
-            offsets, slopes = np.where(self.open_ends > 0, opened, (offsets, slopes))
+        if self.is_bounded:
+            return self.origins + self.lengths * shares, np.zeros(shares.shape[:-1])
+        opened = unfold(shares, self.open_ends == 2, np.where)
+        offsets, slopes = np.where(self.open_ends > 0, opened, (shares, np.ones_like(shares)))
         return self.origins + self.lengths * offsets, np.log(slopes).sum(axis=-1)
 
     def shares(self, points: np.ndarray) -> np.ndarray:

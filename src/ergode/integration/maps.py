@@ -33,10 +33,15 @@ class Map:
     tapered: np.ndarray
 
     @classmethod
+    @functools.lru_cache(maxsize=16)
+    def flat(cls, axes: int) -> "Map":
+        return cls(np.tile(CONTROLS, (axes, 1)), np.zeros((axes, 2), bool))
+
+    @classmethod
     def against(cls, exponents: np.ndarray) -> "Map":
         """The map that cancels growth toward each (axis, end) as the distance to the power -exponent."""
         if not exponents.any():
-            return cls(np.tile(CONTROLS, (len(exponents), 1)), exponents > 0)
+            return cls.flat(len(exponents))
         low, high = 1 / (1 - np.minimum(exponents, _STEEPEST).T[..., None])
         rising, falling = CONTROLS**low, (1 - CONTROLS) ** high
         return cls(np.where(low * high > 1, rising / (rising + falling), CONTROLS), exponents > 0)
@@ -53,6 +58,10 @@ class Map:
     @functools.cached_property
     def is_bent(self) -> np.ndarray:
         return (self.controls != CONTROLS).any(axis=1)
+
+    @functools.cached_property
+    def is_flat(self) -> bool:
+        return not self.buffers["mapped"].any()
 
     @functools.cached_property
     def buffers(self) -> dict[str, np.ndarray]:

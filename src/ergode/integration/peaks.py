@@ -55,12 +55,12 @@ def chance(through: Map, box: Box, peak: Peak) -> float:
 
 
 def is_narrow(box: Box, peak: Peak, share: float = _BROAD) -> bool:
-    return chance(Map.against(np.zeros((len(box), 2))), box, peak) < share
+    return chance(Map.flat(len(box)), box, peak) < share
 
 
 def summit(integrand: Integrand) -> float:
     """The greatest height that a few climbers reach."""
-    starts = _starts(integrand, np.random.default_rng(0))
+    starts = _first_starts(integrand.box, integrand.effort)
     return float(
         climbed(integrand, starts[np.argsort(-heights_at(integrand, starts))[:_FEW_CLIMBERS]])[1].max()
     )
@@ -71,18 +71,18 @@ def find(integrand: Integrand, most: int = FEW_PEAKS, lone: bool = False) -> lis
 
     The search ends once it has over `most`.
     """
-    generator = np.random.default_rng(0)
-    starts = _starts(integrand, generator)
+    starts = _first_starts(integrand.box, integrand.effort)
+    numbers_used = starts.size
     heights = heights_at(integrand, starts)
     starts, heights = starts[heights > -np.inf], heights[heights > -np.inf]
-    is_bounded = not integrand.box.open_ends.any()
-    if len(starts) < 2 or (is_bounded and not lone and np.ptp(np.sort(heights)[len(heights) // 2 :]) < _MILD):
+    if len(starts) < 2 or (integrand.box.is_bounded and not lone and _is_mild(heights)):
         return []
     best = heights.argmax()
     parted = _are_parted(integrand, starts, heights, starts[best], heights[best])
     if not parted.any():
         highest = starts[np.argsort(-heights)[:_FEW_CLIMBERS]]
         return joined(integrand, [], *climbed(integrand, highest)) if lone else []
+    generator = np.random.Generator(np.random.PCG64(0).advance(numbers_used))
     # Those beyond a valley go first, but the others may lead elsewhere too.
     order = np.argsort(generator.random(len(starts)) * np.where(parted, 1, 4))
     queue, peaks = starts[np.append(best, order)], list[Peak]()
@@ -94,28 +94,39 @@ def find(integrand: Integrand, most: int = FEW_PEAKS, lone: bool = False) -> lis
     # The more peaks there are, the more climbers it takes to be sure of the last.
     fruitless = 0
     while FEW_PEAKS < (known := len(peaks)) <= most and fruitless < 2:
-        starts = _starts(integrand, generator, 8 * known)
+        starts = _starts(integrand.box, generator, 8 * known)
         peaks = joined(integrand, peaks, *climbed(integrand, starts[heights_at(integrand, starts) > -np.inf]))
         fruitless = 0 if len(peaks) > known else fruitless + 1
     return peaks
 
 
+def _is_mild(heights: np.ndarray) -> bool:
+    ordered = np.sort(heights)
+    return ordered[-1] - ordered[len(ordered) // 2] < _MILD
+
+
 def heights_at(integrand: Integrand, points: np.ndarray) -> np.ndarray:
     """The logarithm of the magnitude: -inf outside the box, and wherever it is no finite number."""
     box, flat = integrand.box, points.reshape(-1, points.shape[-1])
-    inside = ((flat > box.lows) & (flat < box.highs)).all(axis=1)
-    heights = np.full(len(flat), -np.inf)
-    if inside.any():
-        heights[inside] = integrand.log_size(flat if inside.all() else flat[inside])
+    within = (flat > box.lows) & (flat < box.highs)
+    if len(flat) and within.all():
+        heights = integrand.log_size(flat)
+    else:
+        heights, inside = np.full(len(flat), -np.inf), within.all(axis=1)
+        if inside.any():
+            heights[inside] = integrand.log_size(flat[inside])
     return np.where(heights < np.inf, heights, -np.inf).reshape(points.shape[:-1])
 
 
-def _starts(integrand: Integrand, generator: np.random.Generator, count: int = 0) -> np.ndarray:
+@functools.lru_cache(maxsize=16)
+def _first_starts(box: Box, effort: float) -> np.ndarray:
+    return _starts(box, np.random.default_rng(0), max(int(1024 * effort**0.5 / len(box)), 96))
+
+
+def _starts(box: Box, generator: np.random.Generator, count: int) -> np.ndarray:
     """Even over finite axes. Along infinite ones, they are on every scale up to the farthest."""
-    box = integrand.box
-    count = count or max(int(1024 * integrand.effort**0.5 / len(box)), 96)
     shares = generator.random((count, len(box)))
-    if not box.open_ends.any():
+    if box.is_bounded:
         return box.lows + box.lengths * shares
     scales = 10 ** np.linspace(0, _FARTHEST_DECADE, count)[:, None]
     offsets = np.where(box.open_ends == 2, 2 * shares - 1, shares) * np.where(box.open_ends > 0, scales, 1)

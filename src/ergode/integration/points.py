@@ -37,7 +37,7 @@ class Design:
             (axis, law._parts[0], *map(_leaf_identity, law._parts[1]))
             for axis, law in given.proposals.items()
         )
-        box = given.box.names, bool(given.box.open_ends.any())
+        box = given.box.names, given.box.is_bounded
         object.__setattr__(self, "_identity", (formulas, laws, box, given.parameters.layout, given.log))
 
 
@@ -71,7 +71,7 @@ class Point:
     def __init__(self, design: Design, adaptive: bool = False) -> None:
         self._design, self._integrand, self._adaptive = design, design.integrand, adaptive
         self.coordinates = self.vector()
-        self._infinite = bool(self._integrand.box.open_ends.any())
+        self._infinite = not self._integrand.box.is_bounded
         self.stretch, self._distance, self._in_box = Variable(0.0), Variable(0.0), Variable(True)
 
     def vector(self) -> Cells:

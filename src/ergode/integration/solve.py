@@ -124,6 +124,8 @@ class Integration:
     @property
     def _unresolved(self) -> float:
         """The share of the integral that lies too near an end for floating point."""
+        if not self._sampler.margins.any():
+            return self._ends.unresolved
         shares = self._sampler.margins / abs(self._integrand.box.lengths)[:, None]
         return max(self._ends.unresolved, (shares ** np.maximum(1 - self._ends.growth, 1e-3)).max())
 
@@ -140,8 +142,8 @@ class Integration:
     def _extend(self, count: int) -> None:
         self.kept += self.run.extend(count, *self._keep)
         tally = self.run.tally
-        self._suspected = bool(tally.tail.max() > (_LIGHT_TAIL if self._suspected else _SUSPECT_TAIL))
-        value, error, _ = self._reading(tally)
+        self._suspected = tally.heaviest_tail > (_LIGHT_TAIL if self._suspected else _SUSPECT_TAIL)
+        value, error, self._bias = self._reading(tally)
         self._rounds.append((self._sampler.spent, value, error))
         goal = self._goal
         allowed = goal.allowed_in_logarithm(value) if self._integrand.log else goal.allowed(value, tally.size)
@@ -169,15 +171,14 @@ class Integration:
         """The components that were 0 at every point, and might not be elsewhere."""
         unseen = tally.hits == 0
         if not unseen.any() or (self._integrand.tier != "lanes" and not unseen.all()):
-            return np.zeros_like(unseen)
+            return np.zeros(len(unseen), bool)
         return unseen & ~self._integrand.vanishes
 
     def _is_sparse(self) -> bool:
-        hits = self.run.tally.hits
-        return bool(((hits > 0) & (hits < min(FEWEST_HITS, self.run.count))).any())
+        return self.run.tally.fewest_hits < min(FEWEST_HITS, self.run.count)
 
     def _is_done(self) -> bool:
-        count, tail = self.run.count, self.run.tally.tail.max()
+        count, tail = self.run.count, self.run.tally.heaviest_tail
         undecided = self._suspected and count < _POINTS_TO_JUDGE_A_TAIL * self._integrand.effort
         # With unbounded weights, a small sample that meets the goal is likely one that lacks the largest.
         undecided |= tail > 0 and count * self._integrand.cost < _COST_OF_TRAINING / 8
@@ -299,12 +300,12 @@ class Integration:
             subject = "a component of the integrand" if tally.hits.any() else "the integrand"
             return _UNSEEN.format(count=tally.count, region=region, subject=subject)
         if self._is_sparse():
-            return _SPARSE.format(hits=int(tally.hits[tally.hits > 0].min()), count=tally.count)
+            return _SPARSE.format(hits=int(tally.fewest_hits), count=tally.count)
         if exponent >= _UNTAMED_BY.get(self._method, _NO_VARIANCE):
             return _HEAVY.format(
                 cause=f"falls slowly toward {place}" if place.endswith("inf") else f"is singular at {place}"
             )
-        if tally.tail.max() > INFINITE_VARIANCE:
+        if tally.heaviest_tail > INFINITE_VARIANCE:
             return _HEAVY.format(cause="has rare, huge weights")
         if self._is_stuck:
             return _STUCK.format(place=place)
@@ -314,12 +315,12 @@ class Integration:
         return None
 
     def _estimate(self) -> Estimate:
-        value, error, bias = self._reading(self.run.tally)
+        _, value, error = self._rounds[-1]
         doubt, shape = self._doubt(value, error), functools.partial(shaped, shape=self._integrand.shape)
         stopped = "budget"
         if self._is_done() or self._ends.exponent >= _DIVERGENT:
             stopped = "doubt" if doubt else self._goal.met_by(error)
-        method = ("vegas" if self.map.buffers["mapped"].any() else "sobol") if self._adapts else self._method
+        method = ("sobol" if self.map.is_flat else "vegas") if self._adapts else self._method
         return Estimate(
             shape(value),
             shape(error),
@@ -327,7 +328,7 @@ class Integration:
             method,
             stopped,
             converged=doubt is None,
-            bias=shape(bias),
+            bias=shape(self._bias),
             degrees_of_freedom=REPLICATES - 1,
             seed=self._seed,
             notes=tuple(filter(None, [doubt, *self._remarks()])),

@@ -25,8 +25,8 @@ def _fitted(largest: np.ndarray) -> float:
         return 0.0
     excess = excess / excess[-1]
     rates = 1 + _GRID / (3 * excess[len(excess) // 4])
-    shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
+    shapes = np.log1p(-rates[:, None] * excess).sum(axis=1) / len(excess)
     with np.errstate(all="ignore"):
-        likelihoods = np.nan_to_num(len(excess) * (np.log(-rates / shapes) - shapes), nan=-np.inf)
+        likelihoods = np.fmax(len(excess) * (np.log(-rates / shapes) - shapes), -np.inf)
     weights = np.exp(likelihoods - likelihoods.max())
-    return float(np.log1p(-(weights @ rates / weights.sum()) * excess).mean())
+    return float(np.log1p(-(weights @ rates / weights.sum()) * excess).sum()) / len(excess)

@@ -71,6 +71,11 @@ class Tally:
     def mean(self) -> np.ndarray:
         return self.sums.sum(axis=1) / self.count
 
+    @functools.cached_property
+    def fewest_hits(self) -> float:
+        """Of the components that have any."""
+        return float(self.hits.min(where=self.hits > 0, initial=math.inf))
+
     @property
     def size(self) -> np.ndarray:
         """The integral of the magnitude."""
@@ -90,15 +95,21 @@ class Tally:
         """The tail index of the weights, or 0 where the largest are too small to sway the error."""
         indices = np.zeros(len(self.peaks))
         top = self.peaks[:, -max(self.blocks // 3, 1) :]
-        sway = np.ptp(top[:, -REPLICATES:], axis=1) / self.count
-        for component in np.flatnonzero(sway > 0.25 * self.spread):
+        sway = (top[:, -1] - top[:, -REPLICATES:][:, 0]) / self.count
+        for component in (sway > 0.25 * self.spread).nonzero()[0]:
             indices[component] = tail_index(top[component][top[component] > 0])
         return indices
+
+    @functools.cached_property
+    def heaviest_tail(self) -> float:
+        return float(self.tail.max())
 
     def stderr(self, has_steps: bool) -> np.ndarray:
         """The spread, widened where it is known to run low."""
         # Under a heavy tail, most samples lack the rare large weights, and so look steadier than they are.
-        error = self.spread * (1 + 2 * np.clip(self.tail, 0, 2) + 4 * np.clip(self.tail - 0.5, 0, 2))
+        error = self.spread
+        if self.heaviest_tail > 0:
+            error = error * (1 + 2 * self.tail.clip(0, 2) + 4 * (self.tail - 0.5).clip(0, 2))
         if has_steps:  # Replicates can agree by chance on how many points lie beyond a step.
             error = np.hypot(
                 error, np.minimum(self.peaks[:, -1] / self.count, 4 * self.size / np.maximum(self.hits, 1))

@@ -35,6 +35,7 @@ def _processor() -> tuple[str, str]:
     return name, os.environ.get("NUMBA_CPU_FEATURES", own_features)
 
 
+@functools.cache
 def has_avx512() -> bool:
     return "+avx512f" in _processor()[1].split(",")
 
