@@ -390,3 +390,10 @@ def test_the_command_saves_and_draws(tmp_path):
     words = ["integrate", "x^2", "--over", "x=0:3", "--out", str(out), "--plot", str(figure), "--seed", "1"]
     assert CliRunner().invoke(app, words).exit_code == 0
     assert eg.load(out).value == pytest.approx(9, rel=1e-4) and figure.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("level", [0.95, 0.9])
+def test_the_interval_is_students(level):
+    estimate = eg.integrate("x^2", {"x": (0, 1)}, method="plain", evaluations=1000, rng=1)
+    exact = stats.t.interval(level, estimate.degrees_of_freedom, estimate.value, estimate.stderr)
+    assert estimate.interval(level) == pytest.approx(exact, rel=1e-13)

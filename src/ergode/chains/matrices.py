@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import blas
 
 Matrix = Any  # A float64 NumPy array or SciPy CSR matrix.
 MOST_DENSE = 2000  # States, for work that grows as their cube.
@@ -69,6 +68,8 @@ def multiplier(matrix: Matrix) -> Callable[[np.ndarray], np.ndarray]:
     """Maps a vector to matrix @ vector. If dense, by SciPy's BLAS, whose threads elimination uses too."""
     if sparse.issparse(matrix):
         return matrix.__matmul__
+    from scipy.linalg import blas  # Slow to import.
+
     if matrix.flags.f_contiguous:
         return functools.partial(blas.dgemv, 1.0, matrix)
     return functools.partial(blas.dgemv, 1.0, np.asfortranarray(matrix.T), trans=True)

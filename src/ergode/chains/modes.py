@@ -25,7 +25,7 @@ from ergode.chains.matrices import (
     transposed,
 )
 from ergode.chains.rewards import poisson_solver
-from ergode.engine.interrupts import interruptibly
+from ergode.engine.interrupts import sparse_solver
 from ergode.engine.native import native_with
 from ergode.errors import warn
 
@@ -69,9 +69,7 @@ def greatest_eigenvalues(
 
 def _inverse(negated: Matrix, shift: complex) -> Operator:
     system = plus_diagonal(negated, np.full(negated.shape[0], -shift)).tocsc()
-    return interruptibly(
-        lambda: linalg.splu(system, "MMD_AT_PLUS_A", 0.01, options={"SymmetricMode": True})
-    ).solve
+    return sparse_solver(lambda: linalg.splu(system, "MMD_AT_PLUS_A", 0.01, options={"SymmetricMode": True}))
 
 
 def least_decay(negated: Matrix, project: Operator = lambda vector: vector) -> complex:

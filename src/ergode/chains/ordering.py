@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import psutil
 from scipy import sparse
 
 from ergode.chains.matrices import Matrix
@@ -76,6 +75,8 @@ def band_plan(size: int, reach: int) -> Plan:
 
 def sparse_plan(rates: Matrix) -> Plan | None:
     """Order by nested dissection. None if the factors would fill over half of the free memory."""
+    import psutil  # Slow to import.
+
     size = rates.shape[0]
     links = sparse.csr_array((np.ones(rates.nnz, bool), rates.indices, rates.indptr), shape=rates.shape)
     links = links + links.T

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ergode.chains.linear import LeakySystem
 from ergode.chains.matrices import Matrix, as_dense, as_sparse, row_sums, scaled
 from ergode.chains.sweeps import Sweeps
 from ergode.engine.native import native_with
@@ -21,6 +20,8 @@ def pagerank_scores(
         links = as_dense(links)
     elif (found := _swept_scores(as_sparse(links), damping, jumps, tolerance)) is not None:
         return found
+    from ergode.chains.linear import LeakySystem  # Slow to import.
+
     totals = row_sums(links)
     follow = scaled(links, damping / np.where(totals > 0, totals, 1.0))
     visits = LeakySystem(follow, np.where(totals > 0, 1 - damping, 1.0)).solve_left(jumps)

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
+from scipy import sparse  # Its csgraph is slow to import, and loads on first use.
 
 from ergode.chains.matrices import Matrix, as_sparse, restricted, row_numbers, transposed, with_extra_state
 
@@ -44,7 +43,7 @@ def find_classes(rates: Matrix) -> Classes:
 
 def _sparse_classes(rates: Matrix) -> Classes:
     size = rates.shape[0]
-    count, labels = csgraph.connected_components(rates, connection="strong")
+    count, labels = sparse.csgraph.connected_components(rates, connection="strong")
     closed = np.ones(count, bool)
     if count > 1:
         leaders = np.full(count, size)
@@ -87,7 +86,7 @@ def reachable(rates: Matrix, sources: np.ndarray, backward: bool = False) -> np.
             found |= sources
         return found
     graph = with_extra_state(transposed(rates) if backward else rates, np.zeros(size), sources.astype(float))
-    found[csgraph.breadth_first_order(graph, size, return_predecessors=False)[1:]] = True
+    found[sparse.csgraph.breadth_first_order(graph, size, return_predecessors=False)[1:]] = True
     return found
 
 
@@ -103,7 +102,7 @@ def cycles(matrix: Matrix, classes: Classes) -> tuple[np.ndarray, np.ndarray]:
         return np.ones(classes.closed.sum(), int), np.zeros(len(labels), int)
     matrix = as_sparse(restricted(matrix, classes.recurrent)[0])
     leaders = np.unique(labels, return_index=True)[1]
-    depth = csgraph.dijkstra(matrix, indices=leaders, unweighted=True, min_only=True).astype(np.int64)
+    depth = sparse.csgraph.dijkstra(matrix, indices=leaders, unweighted=True, min_only=True).astype(np.int64)
     rows, periods = row_numbers(matrix), np.zeros(len(leaders), np.int64)
     np.gcd.at(periods, labels[rows], depth[rows] + 1 - depth[matrix.indices])
     return periods, depth % periods[labels]

@@ -1,10 +1,12 @@
 """The command line. Commands import the library inside their functions, so that help appears at once."""
 
+import atexit
 import gc
 import io
 import os
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -54,7 +56,7 @@ _PHRASES = {
     r"use MarkovChain\(\.\.\., normalize=True\)[^ ]*": "use `ergode chain --normalize`.",
 }
 # The collector finds nothing among the objects that imports make, and by default looks at each many times.
-_COLLECTION_THRESHOLDS = (20_000, 100)
+_SECONDS_WITHOUT_COLLECTION, _COLLECTION_THRESHOLDS = 1.5, (20_000, 100)
 
 
 @click.group(commands=_COMMANDS, context_settings=_HELP)
@@ -118,7 +120,9 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     """The whole process, which may therefore change settings that `run` must leave to its caller."""
-    gc.set_threshold(*_COLLECTION_THRESHOLDS)
+    statuses: list[int] = []
+    atexit.register(_leave, statuses)  # Before any library's handler, and so run after them all.
+    _postpone_collection()
     if not any(each.startswith(("--scheduler", "--executor")) for each in sys.argv):
         # As if it were absent: xarray would spend a quarter of a second on asking whether arrays are Dask's.
         sys.modules.update(dask=None, distributed=None)  # type: ignore[call-overload]
@@ -133,5 +137,23 @@ def main() -> None:
             stream.flush()
         except OSError:  # Python would try again as it exits, and complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    gc.freeze()  # Spares the last collections, which would take a fifth of a short command's time.
+    if status == common.INTERRUPTED:
+        from ergode.engine.interrupts import finish_calls
+
+        atexit.unregister(finish_calls)  # `_leave` is safe even while one is at work.
+    statuses.append(status)
     sys.exit(status)
+
+
+def _postpone_collection() -> None:
+    gc.disable()
+    gc.set_threshold(*_COLLECTION_THRESHOLDS)
+    timer = threading.Timer(_SECONDS_WITHOUT_COLLECTION, gc.enable)
+    timer.daemon = True
+    timer.start()
+
+
+def _leave(statuses: list[int]) -> None:
+    """All is written and closed. Taking Python down object by object would only cost time."""
+    for status in statuses:
+        os._exit(status)

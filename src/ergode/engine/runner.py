@@ -18,7 +18,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ergode.checks import whole_number
-from ergode.engine import workers
 from ergode.engine.cancellation import cancel_flag as cancel_flag
 from ergode.engine.cancellation import inside_chunk, run_cancellably
 
@@ -94,8 +93,11 @@ class Runner:
 
     @functools.cached_property
     def workers(self) -> int:
-        own = None if self.executor is None else workers.worker_count(self.executor)
-        return own or self.threads or available_cores()
+        if self.executor is None:
+            return self.threads or available_cores()
+        from ergode.engine.workers import worker_count  # It brings in multiprocessing, which few calls need.
+
+        return worker_count(self.executor) or self.threads or available_cores()
 
     def map(
         self, work: Callable[[int, int], Result], total: int, chunk: int, is_brief: bool = False
@@ -113,6 +115,8 @@ class Runner:
         progress = _Progress(total, self.progress)
         wait = functools.partial(_wait, progress)
         if self.is_remote:
+            from ergode.engine import workers
+
             results = workers.results(self.executor, work, starts, self.workers, wait)
         else:
             results = self._on_threads(work, bounds, wait)
