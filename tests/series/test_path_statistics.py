@@ -275,7 +275,7 @@ def test_the_spectrum_is_welchs(shape, segment):
 
 def test_a_short_series_is_not_trusted_for_alternating_by_chance():
     rows = np.random.default_rng(22).standard_normal((400, 12))
-    sizes = np.array([stationary.effective_size(stationary.standardised(row[None])[0]) for row in rows])
+    sizes = np.array([stationary.worth_of_mean(stationary.standardised(row[None])[0]).likely for row in rows])
     errors = (rows.mean(axis=1) / rows.std(axis=1, ddof=1) * np.sqrt(sizes))[sizes >= 10]
     assert errors.std() < 1.3  # Student's t gives 1.11, give or take 0.05.
 
@@ -289,6 +289,7 @@ def test_the_error_of_a_mean_with_long_memory(hurst, paths):
     assert np.median(errors) * paths**0.5 / 20_000 ** (hurst - 1) == pytest.approx(1, abs=0.2)
 
 
+@pytest.mark.filterwarnings("ignore::ergode.AccuracyWarning")
 def test_a_slow_decay_beneath_a_fast_one_is_not_taken_for_long_memory():
     def covariance(lag):
         return 0.5**lag + 0.09 * 0.99**lag
@@ -299,25 +300,51 @@ def test_a_slow_decay_beneath_a_fast_one_is_not_taken_for_long_memory():
     assert np.median(errors) == pytest.approx(exact, rel=0.15)
 
 
+def assert_covers(result, share):
+    """No fewer true means of 0 lie within 1.96 error bars than chance allows for that share."""
+    hits = abs(scores(result, "mean", 0)) < 1.96
+    assert stats.binom.cdf(hits.sum(), len(hits), share) > 1e-3
+
+
 @pytest.mark.filterwarnings("ignore::ergode.AccuracyWarning")
-def test_two_decays_in_a_short_series_seldom_double_the_error():
-    series = autoregression(0.5, (300, 4000), 1) + 0.5 * autoregression(0.95, (300, 4000), 2)
-    exact = ((1.5 / 0.5 + 0.25 * 1.95 / 0.05) / 4000) ** 0.5
-    assert (statistics.mean(cases(series))["stderr"] > 2 * exact).mean() < 0.04
+@pytest.mark.parametrize(
+    ("hurst", "fast", "points"), [(0.7, 0, 4000), (0.8, 0, 4000), (0.9, 0, 4000), (0.8, 1, 20_000)]
+)
+def test_error_bars_cover_the_mean_of_fractional_noise(hurst, fast, points):
+    noise = eg.gaussian_process(times=np.arange(points), hurst=hurst, paths=150, rng=2)["x"].values
+    series = noise + fast * autoregression(0.8, noise.shape, 3)
+    # A few are worth so little that `mean` would refuse them all.
+    result = statistics.running_mean(cases(series)).isel(time=-1).dropna("case")
+    assert result.sizes["case"] > 145
+    assert_covers(result, 0.92)
+    exact = np.sqrt(points ** (2 * hurst - 2) + fast * 9 / points)
+    assert result["stderr"].median() == pytest.approx(exact, rel=0.25)
+    with pytest.raises(AssertionError):
+        assert_covers(result.assign(stderr=result["stderr"] / 2), 0.92)
+
+
+@pytest.mark.filterwarnings("ignore::ergode.AccuracyWarning")
+@pytest.mark.parametrize(("fast", "slow"), [(0, 0), (0.9, 0), (0.5, 0.5)])
+def test_short_memory_keeps_its_narrow_error_bars(fast, slow):
+    series = autoregression(fast, (150, 4000), 1) + slow * autoregression(0.95, (150, 4000), 2)
+    exact = np.sqrt(((1 + fast) / (1 - fast) + slow**2 * 1.95 / 0.05) / 4000)
+    assert statistics.mean(cases(series))["stderr"].median() == pytest.approx(exact, rel=0.1)
 
 
 @pytest.mark.parametrize("gaps", [0, 1001])
 def test_a_fitted_exponent_warns_and_does_not_refuse_a_mean(gaps):
-    """With H = 0.9 these are worth about six points each, though a sum of correlations says far more."""
+    """With H = 0.9 these are worth about seven points each, though a sum of correlations says far more."""
     noise = eg.gaussian_process(times=np.arange(20_003), hurst=0.9, paths=10, rng=1)["x"].values.copy()
     noise[:, 5000 : 5000 + gaps] = np.nan
-    with pytest.warns(eg.AccuracyWarning, match="about 10 independent points"):
+    with pytest.warns(eg.AccuracyWarning, match="independent points"):
         sizes = statistics.mean(cases(noise))["effective_size"]
-    assert sizes.median() == pytest.approx(10, rel=0.01)
+    assert sizes.median() == pytest.approx(20_003**0.2, rel=0.25)
 
 
-@pytest.mark.parametrize(("paths", "size"), [(1, 10), (4, 20)])
-def test_a_fitted_exponent_warns_and_does_not_refuse_an_autocorrelation_time(paths, size):
+@pytest.mark.parametrize("paths", [1, 4])
+def test_an_autocorrelation_time_may_be_most_of_a_path_with_long_memory(paths):
     noise = eg.gaussian_process(times=np.arange(20_003), hurst=0.95, paths=paths, rng=1)["x"]
     with pytest.warns(eg.AccuracyWarning, match="independent points"):
-        assert statistics.autocorrelation_time(noise)["effective_size"] == pytest.approx(size, rel=0.01)
+        result = statistics.autocorrelation_time(noise)
+    assert abs(scores(result, "autocorrelation_time", 20_003**0.9)) < 3
+    assert result["autocorrelation_time"] > 20_003 / 5

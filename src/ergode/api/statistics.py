@@ -42,9 +42,10 @@ def mean(data: Any) -> xr.Dataset:
     """The `mean` over times and paths, its `stderr` allowing for autocorrelation, and `effective_size`."""
 
     def compute(series: Series) -> xr.Dataset:
-        _, means, deviations, sizes = _standardised(series)
-        _judge(series, sizes, "an error bar")
-        return series.label({"mean": means, "stderr": deviations / np.sqrt(sizes), "effective_size": sizes})
+        _, means, deviations, (summed, sizes, covering, _) = _standardised(series)
+        _judge(series, summed, sizes, "an error bar")
+        stderr = deviations / np.sqrt(covering)
+        return series.label({"mean": means, "stderr": stderr, "effective_size": sizes})
 
     return analyse(data, compute)
 
@@ -53,12 +54,12 @@ def running_mean(data: Any) -> xr.Dataset:
     """Each path's `mean` up to each time, and its `stderr` allowing for autocorrelation."""
 
     def compute(series: Series) -> xr.Dataset:
-        scores, centres, deviations, sizes = _standardised(series)
+        scores, centres, deviations, (summed, sizes, covering, _) = _standardised(series)
         # A running mean is the way to look at a series that has not settled, so that is no error here.
         _warn_if_doubtful(series, sizes, "an error bar")
-        sizes[sizes < stationary.FEWEST_EFFECTIVE] = np.nan
+        covering[summed < stationary.FEWEST_EFFECTIVE] = np.nan
         means, errors = np.empty((2, *series.values.shape))
-        for case, (mean, error) in enumerate(map(stationary.running_mean, scores, sizes)):
+        for case, (mean, error) in enumerate(map(stationary.running_mean, scores, covering)):
             np.add(centres[case], deviations[case] * mean, out=means[case])
             np.multiply(deviations[case], error, out=errors[case])
         return series.label({"mean": means, "stderr": errors}, (*series.repeats, series.clock))
@@ -76,16 +77,15 @@ def autocorrelation_time(data: Any, *, dt: float | None = None) -> xr.Dataset:
         series.require_points(stationary.FEWEST_POINTS, "an autocorrelation time")
         series.require_no_gaps("an autocorrelation time")
         scores = (stationary.standardised(values)[0] for values in series.values)
-        steps, share = np.transpose([stationary.autocorrelation_steps(each) for each in scores])
-        sizes = series.values[0].size / steps
-        _judge(series, sizes, "an autocorrelation time")
-        points = series.values.shape[-1]
+        summed, sizes, _, share = np.transpose([stationary.worth_within_paths(each) for each in scores])
+        _judge(series, summed, sizes, "an autocorrelation time")
+        points, steps = series.values.shape[-1], series.values[0].size / summed
         if (points < stationary.FEWEST_TIMES_A_PATH * steps).any():
             raise ValueError(
                 f"{series.name} is too short for an autocorrelation time: each path has {points} points, and "
                 f"stays correlated for {np.nanmax(steps):.0f} or more. Record longer paths."
             )
-        time = steps * series.step()
+        time = series.values[0].size / sizes * series.step()
         return series.label({"autocorrelation_time": time, "stderr": share * time, "effective_size": sizes})
 
     return analyse(data, compute, dt)
@@ -233,19 +233,19 @@ def _estimate(series: Series, bins: Any, threshold: float | None) -> "Coefficien
 
 
 def _standardised(series: Series) -> tuple[tuple, np.ndarray, np.ndarray, np.ndarray]:
-    """For each case: its standardised values, mean, standard deviation and effective size."""
+    """For each case: its standardised values, mean and deviation. Then each field of their worths."""
     if series.values.shape[1] < stationary.ENOUGH_PATHS:
         series.require_points(stationary.FEWEST_POINTS, "an error bar")
     elif np.count_nonzero(~np.isnan(series.values), axis=(1, 2)).min() < stationary.FEWEST_POINTS:
         raise ValueError(f"{series.name} is too short for an error bar: nearly all of it is NaN.")
     scores, means, deviations = zip(*map(stationary.standardised, series.values), strict=True)
-    sizes = [stationary.effective_size(each) for each in scores]
-    return scores, np.array(means), np.array(deviations), np.array(sizes)
+    worths = [stationary.worth_of_mean(each) for each in scores]
+    return scores, np.array(means), np.array(deviations), np.transpose(worths)
 
 
-def _judge(series: Series, sizes: np.ndarray, purpose: str) -> None:
-    """Refuse, or warn about, effective sizes too small to be estimated themselves."""
-    least = np.fmin.reduce(sizes)
+def _judge(series: Series, summed: np.ndarray, sizes: np.ndarray, purpose: str) -> None:
+    """Refuse, or warn about, sizes too small to be estimated. Long memory is too uncertain for a refusal."""
+    least = np.fmin.reduce(summed)
     if least < stationary.FEWEST_EFFECTIVE:
         raise ValueError(
             f"{series.name} is too short for {purpose}: it is worth about {least:.1f} independent points, "

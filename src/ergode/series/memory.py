@@ -1,94 +1,161 @@
-"""The error of a mean where correlations decay as a power of the lag, so that no sum of them is complete.
+"""The error of a mean where correlations may decay as a power of the lag, so that no sum of them is complete.
 
-The spectrum of such a series rises as frequency^(-2 d) all the way down. That of a series with a slow part
-rises too, but levels off. Whittle's likelihood tells the two apart, and the power law is then extrapolated.
+The spectrum of such a series rises as a power of the frequency all the way down. That of a series with a slow
+part rises too, but levels off. Whittle's likelihood weighs thousands of spectra of both kinds. The variance
+of the mean is very sensitive to the exponent, so every exponent that fits has a say in it.
 """
 
-import math
-from collections.abc import Callable
+import functools
+import itertools
+from typing import NamedTuple
 
 import numpy as np
-from scipy import fft
+from scipy import fft, special
 
-_FEWEST_POINTS, _MOST_POINTS = 100, 12_000
-_RISE = 2.0  # Standard errors of d among the lowest frequencies, below which no fit is tried.
-_POWERS = np.append(np.arange(0, 0.46, 0.015), [0.6, 0.8, 1.0])  # d. The last is an exponential decay.
-_OVER_FLAT, _OVER_EXPONENTIAL, _UNDER_BEST = 6.0, 3.0, 3.0  # What a power law needs, in log-likelihood.
-# The leads in log-likelihood over two decays at which a power law starts to count, and counts in full.
-# The narrow band is a second try, and leaves out the frequencies that would expose two decays.
-_WIDE_LEADS, _NARROW_LEADS = (-2.0, 2.0), (0.0, 4.0)
-
-
-def steps_by_power_law(scores: np.ndarray, steps: float) -> tuple[float, float]:
-    """The size times the variance of the mean, and its relative error. Zeros unless the memory is long.
-
-    `scores` is (paths, points), and `steps` is the same figure as the sum of correlations gives it.
-    """
-    (paths, points), block = scores.shape, -(-scores.size // _MOST_POINTS)
-    count, independent = points // block, points / steps
-    if count < _FEWEST_POINTS:
-        return 0.0, 0.0
-    sums = np.einsum("pcb->pc", scores[:, : count * block].reshape(paths, count, block))
-    modes = fft.rfft(sums)[:, 1 : count // 5]
-    periodogram = (modes.real**2 + modes.imag**2).sum(axis=0) / scores.size
-    lowest = periodogram[: int(min(max(independent / 4, 16), 400))]
-    logs = np.log(np.arange(1, len(lowest) + 1))
-    if (
-        not (logs.mean() - logs) @ lowest
-        > _RISE * logs.std() * math.sqrt(len(lowest) / paths) * lowest.mean()
-    ):
-        return 0.0, 0.0
-    # A power law that begins only beyond some faster decay shows in the lower frequencies alone.
-    narrow = periodogram[: int(max(1.5 * independent, 40))]
-    return (
-        _power_law(periodogram, paths, steps, _WIDE_LEADS)
-        or _power_law(narrow, paths, steps, _NARROW_LEADS)
-        or (0.0, 0.0)
-    )
+_FEWEST_POINTS, _MOST_POINTS = 100, 1 << 15
+_BINS, _FEWEST_BINS = 30, 5
+_BENT_BINS = 4  # The highest, where adding up blocks of points changes the shape of a spectrum.
+_ROUGHNESS = 0.001  # The relative variance of a true spectrum about the nearest on the grid.
+_HURSTS = np.linspace(0.58, 0.97, 14)
+# Of one, two and three decays, and of fractional noise: alone, filtered, and beneath a decay.
+_PRIORS = 1.0, 1.0, 0.5, 0.7, 0.3, 0.3
+_FILTERS = 1 - np.geomspace(1.1, 0.08, 50)  # Coefficients of an autoregression.
+_LOG_ODDS = -1.0, 2.0  # At which long memory starts to count, and counts in full.
+_MISFIT = 0.9  # In log-likelihood a bin, below a perfect fit. The true spectrum has about a half.
+_NEGLIGIBLE = 1e-4
+_COVERAGE, _REACH = 0.95, 1.96
 
 
-def _power_law(
-    periodogram: np.ndarray, paths: int, steps: float, leads: tuple[float, float]
-) -> tuple[float, float] | None:
-    """`steps` moved towards a power law's figure as far as the evidence goes, and the relative error."""
-    likelihoods, levels = _fits(periodogram, paths, _power_laws)
-    plain = likelihoods[:-3, 0, 0]
-    best = int(plain.argmax())
-    exponential = likelihoods[-1]
-    rivals = plain[0] + _OVER_FLAT, exponential[:, 0].max() + _OVER_EXPONENTIAL, exponential.max()
-    if plain[best] <= max(*rivals, likelihoods.max() - _UNDER_BEST):
-        return None
+class Steps(NamedTuple):
+    """The number of points times the variance of their mean."""
+
+    likely: float
+    share: float  # Its relative error.
+    covering: float  # The figure whose error bar holds the true mean as often as a normal one should.
+
+
+class _Spectra(NamedTuple):
+    """The candidates, of which those with long memory come last."""
+
+    edges: np.ndarray  # Of the bins of frequencies.
+    weights: np.ndarray  # How many independent frequencies each bin is worth.
+    inverses: np.ndarray  # (bins, candidates)
+    logs: np.ndarray  # Weighted, and summed up to each bin.
+    log_priors: np.ndarray
+    steps: np.ndarray  # Of those with long memory.
+
+
+def allowed_for(scores: np.ndarray, summed: Steps) -> Steps:
+    """`summed`, from a sum of correlations, raised as far as `scores` (paths, points) show long memory."""
+    (paths, points), block = scores.shape, -(-scores.shape[1] // _MOST_POINTS)
+    if points < _FEWEST_POINTS:
+        return summed
+    spectra = _spectra(points // block, paths)
+    periodogram = _periodogram(scores, block, spectra.edges)[: -_BENT_BINS if block > 1 else None]
+    chances, levels = _posterior(periodogram, spectra)
+    short, long = np.split(chances, [-len(spectra.steps)])
     # Near a tie, all or nothing would make the error several times too large or too small.
-    lead = plain[best] - _fits(periodogram, paths, _two_decays)[0].max()
-    weight = np.interp(lead, leads, (0, 1))
+    weight = np.interp(np.log((long.sum() + 1e-9) / (short.sum() + 1e-9)), _LOG_ODDS, (0, 1))
     if not weight:
-        return None
-    power = _POWERS[best]
-    # The integral of the spectrum against Fejér's kernel, over its value at the lowest frequency.
-    factor = (2 * np.pi) ** (2 * power) * math.gamma(1 - 2 * power) * np.sinc(power) / (1 + 2 * power)
-    slope = math.log(len(periodogram)) + 1 / (1 - 2 * power)  # Half that of the answer's logarithm in d.
-    weighted = steps * (factor * levels[best, 0, 0] / steps) ** weight
-    return weighted, slope / math.sqrt(paths * len(periodogram))
+        return summed
+    kept = long > _NEGLIGIBLE * long.max()
+    return _between(summed, _averaged((levels[len(short) :] * spectra.steps)[kept], long[kept]), weight)
 
 
-def _fits(periodogram: np.ndarray, paths: int, family: Callable) -> tuple[np.ndarray, np.ndarray]:
-    """The log-likelihood and best level of each shape that `family` gives for the squared frequencies."""
-    count = len(periodogram)
-    edges = np.unique(np.geomspace(1, count + 1, 30).round().astype(int)) - 1
-    shapes = family((edges[:-1] + 1) * edges[1:], count)
-    levels = (1 / shapes) @ np.add.reduceat(periodogram, edges[:-1]) / count
-    return -paths * (np.log(shapes) @ np.diff(edges) + count * np.log(levels)), levels
+def _periodogram(scores: np.ndarray, block: int, edges: np.ndarray) -> np.ndarray:
+    """Of the sums of blocks, averaged over the paths and over each bin."""
+    paths, count = len(scores), scores.shape[1] // block
+    modes = fft.rfft(np.einsum("pcb->pc", scores[:, : count * block].reshape(paths, count, block)))
+    power = (modes.real**2 + modes.imag**2).sum(axis=0)[: edges[-1]] / scores.size
+    # A periodic series has no power at all in most bins.
+    return np.add.reduceat(power, edges[:-1]) / np.diff(edges) + 1e-20
 
 
-def _power_laws(squares: np.ndarray, count: int) -> np.ndarray:
-    """(frequency² + corner²)^-d + floor, by d, corner and floor."""
-    corners = np.append(0, np.geomspace(1, count, 16))
-    shapes = (squares + corners[:, None, None] ** 2) ** -_POWERS[:, None, None, None]
-    return shapes + np.append(0, np.geomspace(0.003, 1, 12))[:, None] * shapes[..., :1]
+def _posterior(periodogram: np.ndarray, spectra: _Spectra) -> tuple[np.ndarray, np.ndarray]:
+    """The relative chance and best level of each candidate, from as wide a band as any of them fits.
+
+    Seasons, oscillations and smoothing lie outside all the families, but leave the lowest frequencies be.
+    """
+    fits = [_fit(periodogram, spectra)]
+    if fits[0][0] > 0:
+        fits += [_fit(periodogram[:bins], spectra) for bins in range(len(periodogram) - 2, _FEWEST_BINS, -2)]
+    _, likelihoods, levels = min(fits, key=lambda fit: fit[0])
+    logs = likelihoods + spectra.log_priors
+    return np.exp((logs - logs.max()).clip(-50)), levels
 
 
-def _two_decays(squares: np.ndarray, count: int) -> np.ndarray:
-    """A slow exponential decay beneath a fast one, which passes for a power law over a decade or two."""
-    decays = 1 / (1 + squares / np.geomspace(2, 2 * count, 28)[:, None] ** 2)
-    slow, fast = np.triu_indices(len(decays), 4)
-    return decays[slow] + np.geomspace(0.003, 1, 20)[:, None, None] * decays[fast]
+def _fit(periodogram: np.ndarray, spectra: _Spectra) -> tuple[float, np.ndarray, np.ndarray]:
+    """The best candidate's misfit beyond what is allowed, then the log-likelihood and level of each."""
+    bins = len(periodogram)
+    weights = spectra.weights[:bins]
+    levels = np.einsum("b,bc->c", weights * periodogram / weights.sum(), spectra.inverses[:bins])
+    likelihoods = -spectra.logs[bins - 1] - weights.sum() * np.log(levels)
+    misfit = -weights @ np.log(periodogram) - likelihoods.max()
+    return misfit - _MISFIT * bins, likelihoods, levels
+
+
+def _averaged(steps: np.ndarray, chances: np.ndarray) -> Steps:
+    """The error of the mean is a mixture of normal laws, whose quantile Newton's method finds."""
+    chances, logs, deviations = chances / chances.sum(), np.log(steps), np.sqrt(2 * steps)
+    centre = chances @ logs
+    reach = _REACH * np.exp(centre / 2)
+    for _ in range(5):
+        slope = chances @ (np.exp(-((reach / deviations) ** 2)) / deviations) * 2 / np.sqrt(np.pi)
+        reach += (_COVERAGE - chances @ special.erf(reach / deviations)) / slope
+    return Steps(np.exp(centre), np.sqrt(chances @ (logs - centre) ** 2), (reach / _REACH) ** 2)
+
+
+def _between(short: Steps, long: Steps, weight: float) -> Steps:
+    """Geometrically, and never below `short`."""
+    gap = max(np.log(long.likely / short.likely), 0)
+    variance = (1 - weight) * short.share**2 + weight * long.share**2 + weight * (1 - weight) * gap**2
+    covering = short.covering * max(long.covering / short.covering, 1) ** weight
+    return Steps(short.likely * np.exp(weight * gap), np.sqrt(variance), covering)
+
+
+@functools.lru_cache(maxsize=2)
+def _spectra(points: int, paths: int) -> _Spectra:
+    edges = np.unique(np.geomspace(1, (points + 1) // 2, _BINS).round().astype(int))
+    weights = 1 / (1 / (paths * np.diff(edges)) + _ROUGHNESS)
+    families = _families(np.sqrt(edges[:-1] * (edges[1:] - 1.0)) / points, points)
+    shapes = np.concatenate(families).T.copy()
+    sizes = [len(family) for family in families]
+    logs = np.cumsum(weights[:, None] * np.log(shapes[1:]), axis=0)
+    log_priors = np.repeat(np.log(np.divide(_PRIORS, sizes)), sizes)
+    return _Spectra(edges, weights, 1 / shapes[1:], logs, log_priors, shapes[0, sum(sizes[:3]) :].copy())
+
+
+def _families(frequencies: np.ndarray, points: int) -> list[np.ndarray]:
+    """In the order of `_PRIORS`. Each row holds the steps of a candidate, and then its spectrum."""
+    times = np.append(0.01, np.exp(np.arange(np.log(0.4), np.log(points / 12), 0.25)))
+    noises, frequencies = _fractional_noises(frequencies, points), np.append(0, frequencies)
+    decays = _decays(np.exp(-1 / times), frequencies)
+    slow, fast = np.nonzero(times[:, None] > 3 * times)
+    two_decays = np.geomspace(0.01, 10, 14)[:, None, None] * decays[slow] + decays[fast]
+    three_decays = _three_decays(decays[1::2])
+    filtered = noises[:, None] * _decays(_FILTERS, frequencies)
+    beneath = np.geomspace(0.2, 5, 8)[:, None, None, None] * noises[:, None] + decays[times < points / 200]
+    families = decays, two_decays, three_decays, noises, filtered, beneath
+    return [each.reshape(-1, decays.shape[1]) for each in families]
+
+
+def _three_decays(decays: np.ndarray) -> np.ndarray:
+    """Of like variances and well apart, they pass for a power law over two or three decades."""
+    triples = list(itertools.combinations(range(len(decays) - 4), 3))
+    fast, middle, slow = np.array(triples, int).reshape(-1, 3).T
+    shares = np.geomspace(0.1, 1, 5)[:, None, None]
+    return decays[fast] + shares[:, None] * (decays[middle + 2] + shares * decays[slow + 4])
+
+
+def _decays(coefficients: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """The spectra of autoregressions of variance 1."""
+    kept = coefficients[:, None]
+    return (1 - kept**2) / ((1 - kept) ** 2 + 4 * kept * np.sin(np.pi * frequencies) ** 2)
+
+
+def _fractional_noises(frequencies: np.ndarray, points: int) -> np.ndarray:
+    """Likewise, after their steps. Hurwitz's zeta function adds up the aliases of a power law."""
+    power = 2 * _HURSTS[:, None] + 1
+    aliases = (special.zeta(power, frequencies) + special.zeta(power, 1 - frequencies)) / (2 * np.pi) ** power
+    scale = 4 * special.gamma(power) * np.sin(np.pi * _HURSTS[:, None])
+    return np.hstack([points ** (power - 2), scale * np.sin(np.pi * frequencies) ** 2 * aliases])

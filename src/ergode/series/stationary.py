@@ -1,6 +1,7 @@
 """Means, autocorrelation times and spectra of stationary series of shape (paths, points)."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,13 +11,24 @@ from ergode.series import memory
 
 FEWEST_POINTS = 8
 ENOUGH_PATHS = 32
-# A series worth less is refused. A fitted exponent is too uncertain for that, so it lowers the worth only
-# this far, in all and in each path.
+# A series that the sum of its correlations puts below these is refused, in all and in each path.
 FEWEST_EFFECTIVE, FEWEST_TIMES_A_PATH = 10, 5
+# An error bar from n independent points is itself uncertain, like one with n / 2 degrees of freedom.
+# Student's quantile is then about 1 + this / n times the normal one.
+_STUDENT = 2.5
 _SEGMENTS = 32
 _BLOCK, _LAGS, _FEWEST_BLOCKS = 3, 32, 40
 _CONSISTENT = 2.5  # Standard errors of the coarser estimate, which shares much of its error with the finer.
 _CACHED_POINTS = 1 << 16
+
+
+class Worth(NamedTuple):
+    """How many independent points give as good a mean as a series does. NaN for a constant."""
+
+    summed: float  # By the sum of its correlations alone.
+    likely: float  # With any long memory.
+    covering: float  # With the doubt about that figure too, so that its error bar covers the true mean.
+    share: float  # The relative error of `likely`.
 
 
 def standardised(values: np.ndarray) -> tuple[np.ndarray, float, float]:
@@ -34,14 +46,34 @@ def standardised(values: np.ndarray) -> tuple[np.ndarray, float, float]:
     return scaled.reshape(values.shape), centre, deviation
 
 
-def autocorrelation_steps(scores: np.ndarray) -> tuple[float, float]:
-    """How many standardised points are worth one independent, and the relative error. NaN if constant."""
-    steps, error = _summed_correlations(scores)
+def worth_within_paths(scores: np.ndarray) -> Worth:
+    """From the correlations within each path of standardised values, which have no gaps."""
+    return _worth(*_summed_correlations(scores), scores, scores.size)
+
+
+def worth_of_mean(scores: np.ndarray) -> Worth:
+    """Of standardised values, which may have gaps. Paths that disagree lower it."""
+    seen = ~np.isnan(scores)
+    paths, count = np.count_nonzero(seen.any(axis=1)), int(np.count_nonzero(seen))
+    if paths < ENOUGH_PATHS:
+        # Paths laid end to end, without their gaps, make one stationary series with the same mean.
+        joined, filled = scores.ravel(), scores
+        if count < scores.size:
+            joined, filled = scores[seen], np.nan_to_num(scores) * math.sqrt(scores.size / count)
+        return _worth(*_summed_correlations(joined[None]), filled, count)
+    # Many independent paths show the error of their mean directly, however short they are.
+    squared_error = (scores.sum(axis=1, where=seen) ** 2).sum() * paths / (paths - 1) / count**2
+    size = 1 / squared_error if squared_error else np.inf if scores[seen].any() else np.nan
+    return Worth(size, size, size, math.sqrt(2 / (paths - 1)))
+
+
+def _worth(steps: float, share: float, scores: np.ndarray, count: int) -> Worth:
     if np.isnan(steps):
-        return steps, error
-    extrapolated, its_error = memory.steps_by_power_law(scores, steps)
-    most = min(scores.size // FEWEST_EFFECTIVE, scores.shape[1] // FEWEST_TIMES_A_PATH)
-    return max((steps, error), (min(extrapolated, most), its_error))
+        return Worth(np.nan, np.nan, np.nan, np.nan)
+    summed = memory.Steps(steps, share, steps * (1 + _STUDENT * steps / count) ** 2)
+    likely, share, covering = memory.allowed_for(scores, summed)
+    # The scatter about a series' own mean lacks the variance of that mean, which long memory makes large.
+    return Worth(count / steps, count / likely + 1 - steps / likely, count / covering, share)
 
 
 def _summed_correlations(scores: np.ndarray) -> tuple[float, float]:
@@ -98,24 +130,6 @@ def _geyer(scores: np.ndarray) -> tuple[float, float, bool]:
     # An alternating series sums to about 0, give or take noise. Its blocks give the figure. A short
     # series often seems to alternate by chance, so the least sum that is believed is higher.
     return max(steps, 0.3, min(math.sqrt(10 / scores.size), 1)), covariance[0], pairs[-1] <= 0
-
-
-def effective_size(scores: np.ndarray) -> float:
-    """How many independent points give as good a mean as these standardised ones. NaN for a constant."""
-    seen = ~np.isnan(scores)
-    paths, count = np.count_nonzero(seen.any(axis=1)), np.count_nonzero(seen)
-    joined = scores.ravel() if count == scores.size else scores[seen]
-    if not joined.any():
-        return np.nan
-    if paths < ENOUGH_PATHS:
-        # Paths laid end to end, without their gaps, make one stationary series with the same mean.
-        steps, share = _summed_correlations(joined[None])[0], count / scores.size
-        filled = scores if count == scores.size else np.nan_to_num(scores)
-        extrapolated = memory.steps_by_power_law(filled, steps / share)[0] / share
-        return count / max(steps, min(extrapolated, int(count) // FEWEST_EFFECTIVE))
-    # Many independent paths show the error of their mean directly, however short they are.
-    squared_error = (scores.sum(axis=1, where=seen) ** 2).sum() * paths / (paths - 1) / count**2
-    return 1 / squared_error if squared_error else np.inf
 
 
 def running_mean(scores: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
