@@ -10,6 +10,7 @@ import xarray as xr
 
 from ergode.api import law_check, law_exits, law_inputs, law_labels
 from ergode.checks import positive_number
+from ergode.engine.blas import one_blas_thread
 from ergode.engine.expression import Expression
 from ergode.errors import warn
 from ergode.formulas.scope import Term
@@ -22,7 +23,6 @@ from ergode.laws.lattices import keeps_to_points
 from ergode.laws.law import Law
 from ergode.laws.model import Model
 from ergode.laws.request import Request
-from ergode.laws.threads import one_blas_thread
 from ergode.paths.kernels import cached
 
 _NOTABLE_ERROR = 1e-5

@@ -6,6 +6,7 @@ once, so that the laws need not all be stored. To a list given as `errors`, each
 estimate of the error that it leaves in a law, summed over the states.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -27,11 +28,14 @@ from ergode.chains.matrices import (
     row_sums,
 )
 from ergode.chains.ordering import Plan
+from ergode.engine.blas import one_blas_thread
 from ergode.engine.interrupts import interruptibly
 from ergode.engine.native import native_with
 
 _ALWAYS_SQUARED = 100
 _LONG_PRODUCT, _MOST_SQUARED = 1500, 6000
+# BLAS would share the products of matrices of these sizes among threads, which take longer to wake.
+_ON_ONE_THREAD, _FEW_TIMES = range(65, 200), 1000
 _MOST_STORED = 50_000_000
 _TAYLOR_TERMS = 16
 _LONGEST_LEG = 4096
@@ -57,9 +61,10 @@ def evolve_discrete(
     plan = None if damped is None else _krylov_plan(damped, len(steps), min(stepping, squaring))
     if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
         errors.append(_squaring_error(size, steps[-1]))
-        if steps[-1] < 4 * len(steps):
-            return _all_powers(start, as_dense(matrix), int(steps[-1]) + 1, observe)[steps.astype(int)]
-        laws = _apply_powers(np.tile(start, (len(steps), 1)), as_dense(matrix), steps)
+        with _threads_for(size, len(steps)):
+            if steps[-1] < 4 * len(steps):
+                return _all_powers(start, as_dense(matrix), int(steps[-1]) + 1, observe)[steps.astype(int)]
+            laws = _apply_powers(np.tile(start, (len(steps), 1)), as_dense(matrix), steps)
         return laws if observe is None else laws @ observe
 
     def leap(law: np.ndarray, waits: np.ndarray, plan: Plan) -> Iterator[np.ndarray]:
@@ -91,15 +96,19 @@ def evolve_continuous(
     plan = _krylov_plan(rates, len(times), min(stepping, squaring))
     if plan is None and (size <= _ALWAYS_SQUARED or squaring < stepping):
         errors.append(_squaring_error(size, jumps[-1]))
-        if is_even:
-            first = _squared_laws(as_dense(matrix), start, jumps[:1])[0] if times[0] else start
-            return _all_powers(
-                first, transition_matrix(rates, np.ptp(times) / (len(times) - 1)), len(times), observe
-            )
-        laws = _squared_laws(as_dense(matrix), start, jumps)
+        with _threads_for(size, len(times)):
+            if is_even:
+                first = _squared_laws(as_dense(matrix), start, jumps[:1])[0] if times[0] else start
+                step = transition_matrix(rates, np.ptp(times) / (len(times) - 1))
+                return _all_powers(first, step, len(times), observe)
+            laws = _squared_laws(as_dense(matrix), start, jumps)
         return laws if observe is None else laws @ observe
     leap = functools.partial(_leaps, matrix, errors, False)
     return _collect(_stepped_laws(matrix, start, jumps, True, plan, leap, errors), len(times), size, observe)
+
+
+def _threads_for(size: int, count: int) -> contextlib.AbstractContextManager[None]:
+    return one_blas_thread() if size in _ON_ONE_THREAD and count <= _FEW_TIMES else contextlib.nullcontext()
 
 
 def _is_even(times: np.ndarray) -> bool:

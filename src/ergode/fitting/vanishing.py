@@ -14,10 +14,10 @@ import numpy as np
 from scipy import linalg, special
 
 from ergode.engine import graph
+from ergode.engine.blas import one_blas_thread
 from ergode.filtering.ends import closed, log_slope, opened
 from ergode.fitting.bridges import Bridges
 from ergode.fitting.transitions import Moves, Part, Route, Setting
-from ergode.laws.threads import one_blas_thread
 
 # In typical moves: what counts as near, the longest move that the eigenvectors resolve, and the margin.
 _NEAR, _LONGEST, _MARGIN = 4.0, 5.5, 5.0
