@@ -12,8 +12,9 @@ from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held
 
 _FIRST_SITES = 600
-_MOST_EXPLORED_FOR_WELLS = 300_000
+_MOST_EXPLORED_FOR_WELLS, _MOST_BETWEEN_WELLS = 300_000, 1_500_000
 _AHEAD = np.geomspace(0.02, 100, 60)
+_DEVIATIONS, _LENIENCE = 4, 200
 _LONG_STRIP, _FAR_TAIL = 300, 1e-7
 NO_LAW = "This process has no stationary law"
 _TOO_SLOW = (
@@ -33,6 +34,9 @@ def balance(
     space, model = start.space, start.space.model
     explorer, centre = Explorer(model, space.axes, [0.0], limits, is_thrifty=True), space.sites.centre
     sites = explorer.around(space.sites, 8 if space.axes else _FIRST_SITES)
+    is_metastable, earlier = basins.counts is not None, None
+    if basins.counts is not None:
+        sites = _as_far_as(basins.counts, Space(model, space.axes, sites), limits)
     while True:
         space = Space(model, space.axes, sites)
         generator = Generator(space, scheme, [0.0])
@@ -41,18 +45,53 @@ def balance(
         is_covered = initial[operator.fates < 0].any()  # The law may live far from the start.
         initial = initial if is_covered else initial + 1 / space.size
         labels = space.flat(basins.of(space.axes)[..., None]) if len(basins.wells) else None
-        masses, spilt = _solve(operator, initial, scheme.signed, labels)
+        masses, spilt = _solve(operator, initial, scheme.signed, labels, is_metastable)
         if _reaches_fault(operator, masses, spilt, 100 * loss)[model.faults].any():
             raise generator.fault(spilt, masses, np.inf)
         is_open = explorer.allows(rim)
         beyond = spilt[model.sinks :] * is_open
+        if not is_open.any():
+            return generator, masses, spilt
+        is_few = not space.axes and space.size < 2 * _FIRST_SITES  # Each solution then costs about the same.
+        wanted = len(sites) * (3 if explorer.is_line or is_few else 1)
         if beyond.sum() > loss:
             _refuse_escape(explorer, generator, centre, rim[:, beyond.argmax()], beyond.sum())
             is_open = beyond > 0.01 * loss / len(beyond)
-        elif not (is_open.any() and _well_ahead(explorer, space, masses)):
+        elif is_metastable and not _agrees(earlier, space, masses, _LENIENCE * loss):
+            earlier, wanted = Held(space, masses, spilt), len(sites) // 4
+        elif not _well_ahead(explorer, space, masses):
             return generator, masses, spilt
-        is_few = not space.axes and space.size < 2 * _FIRST_SITES  # Each solution then costs about the same.
-        sites = explorer.grow(sites, rim[:, is_open], len(sites) * (3 if explorer.is_line or is_few else 1))
+        sites = explorer.grow(sites, rim[:, is_open], wanted)
+
+
+def _as_far_as(wells: np.ndarray, space: Space, limits: Limits) -> Sites:
+    """All that these sites lead to, within a box that holds them and the wells with their spread."""
+    names, margins = space.model.counted, _DEVIATIONS * np.sqrt(np.abs(wells) + 1)
+    corners = np.vstack([wells - margins, wells + margins, space.sites.centre])
+    box = {name: (each.min(), each.max()) for name, each in zip(names, corners.T, strict=True)}
+    box |= {name: tuple(np.clip(box[name], *ends)) for name, ends in limits.items()}
+    is_solid = len(space.axes) + (np.ptp(wells, axis=0) > _DEVIATIONS).sum() > 2
+    most = (_MOST_EXPLORED_FOR_WELLS if is_solid else _MOST_BETWEEN_WELLS) * len(space.sites) // space.size
+    sites = Explorer(space.model, space.axes, [0.0], box).whole(space.sites, most)
+    is_missed = (
+        (wells + margins < sites.values.min(axis=1)) | (wells - margins > sites.values.max(axis=1))
+    ).any()
+    # Then only the far tail of a draw leads there, and that is left out.
+    if len(sites) > most or (is_missed and any(jump.is_random for jump in space.model.jumps)):
+        places = " and ".join(str(dict(zip(names, map(round, each), strict=True))) for each in wells[:4])
+        raise ValueError(
+            f"The counts have wells at {places}, which are too far apart for the solver to weigh. "
+            "Use evolve for the law at given times, or give a grid around one well for the law within it."
+        )
+    return sites
+
+
+def _agrees(earlier: Held | None, space: Space, masses: np.ndarray, tolerance: float) -> bool:
+    """Crossings between wells may go by way of sites that hardly matter otherwise."""
+    if earlier is None:
+        return False
+    before = earlier.space.sites.spread(earlier.masses.reshape(earlier.space.shape), space.sites)
+    return bool(np.abs(before.ravel() - masses).sum() < tolerance)
 
 
 def _reaches_fault(operator: Operator, masses: np.ndarray, spilt: np.ndarray, least: float) -> np.ndarray:
@@ -120,12 +159,12 @@ def _well_ahead(explorer: Explorer, space: Space, masses: np.ndarray) -> bool:
 
 
 def _solve(
-    operator: Operator, initial: np.ndarray, signed: bool, basins: np.ndarray | None
+    operator: Operator, initial: np.ndarray, signed: bool, basins: np.ndarray | None, is_metastable: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The law, and for each sink the probability of the states that lead into it."""
     alive = operator.fates < 0
     if operator.is_positive and not signed:
-        masses, escaped = _eliminated(operator, np.abs(initial) * alive)
+        masses, escaped = _eliminated(operator, np.abs(initial) * alive, is_metastable)
         if escaped is not None:
             return masses, escaped
     else:
@@ -135,7 +174,9 @@ def _solve(
     return masses, np.bincount(operator.targets[leaving] - operator.size, shares, operator.sinks)
 
 
-def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def _eliminated(
+    operator: Operator, initial: np.ndarray, is_metastable: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Without subtraction. Where the law sits in a trap, also the chance of each sink instead of the trap."""
     from ergode.chains import linear, matrices, stationary, structure  # They bring in Numba.
 
@@ -144,6 +185,8 @@ def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np
     if len(classes.closed) == 1:
         return stationary.stationary_law(everything), None
     kept = structure.reachable(everything, initial > 0)
+    if is_metastable:  # The least leak through a cut would outrun the crossings between wells.
+        kept &= structure.reachable(everything, _is_inner(operator, classes.labels), backward=True)
     rates, leaks = matrices.restricted(everything, kept)[0], operator.rates_into()[kept]
     classes, masses = structure.find_classes(rates), np.zeros(operator.size)
     traps = classes.closed & (np.bincount(classes.labels, leaks) == 0)
@@ -168,6 +211,12 @@ def _eliminated(operator: Operator, initial: np.ndarray) -> tuple[np.ndarray, np
         return times / times.sum(), None
     masses[kept] = stationary.class_laws(rates, classes) * ~passing
     return masses, operator.outflow(times)
+
+
+def _is_inner(operator: Operator, classes: np.ndarray) -> np.ndarray:
+    """Whether all links from a state stay within its class. No state in a dead end at the cut is."""
+    leaves = classes[operator.sources] != np.append(classes, np.full(operator.sinks, -1))[operator.targets]
+    return np.bincount(operator.sources, leaves, operator.size) == 0
 
 
 def _inverted(

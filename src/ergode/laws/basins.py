@@ -1,18 +1,15 @@
 """Wells that jumps make, or between which only runs of jumps carry probability."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ergode.distributions import distribution_of
 from ergode.engine import graph
-from ergode.engine.expression import Expression, cast, symbol
-from ergode.engine.functions import total
+from ergode.engine.expression import Expression
 from ergode.laws.axes import Axis
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.law import Law
-from ergode.laws.model import Model
 
 _SCANNED = 601
 _SITES_TRIED, _UNLIKELY = 3, 1e-9
@@ -20,10 +17,14 @@ _SITES_TRIED, _UNLIKELY = 3, 1e-9
 
 @dataclass(frozen=True)
 class Basins:
-    """`wells` are rows, and there are several or none. Along a lone variable, `divides` lie between them."""
+    """`wells` are rows, and there are several or none. Along a lone variable, `divides` lie between them.
+
+    `counts` has a row for each well that the sites must reach, if they would not do so unaided.
+    """
 
     wells: np.ndarray
     divides: np.ndarray
+    counts: np.ndarray | None = None
 
     def of(self, axes: Sequence[Axis]) -> np.ndarray:
         """The number of the well for each cell."""
@@ -44,7 +45,7 @@ def basins_of(landmarks: Landmarks) -> Basins:
     if not (model.jumps if is_noiseless_line else model.has_leaps):
         return NO_BASINS
     # Frequent jumps act as a drift too, and may make wells of their own.
-    pushed = _mean_drift(model)
+    pushed = model.mean_drift[: len(model.spatial)]
     if is_noiseless_line:
         drifts = dict.fromkeys([*model.drift, *pushed])
         return max((_basins(landmarks, drift) for drift in drifts), key=lambda each: len(each.wells))
@@ -58,7 +59,8 @@ def with_more_wells(landmarks: Landmarks, law: Law) -> Landmarks | None:
     model = landmarks.model
     if landmarks.counts or not model.counted:
         return None
-    if graph.symbols_in(*(pushed := _mean_drift(model))).isdisjoint(model.counted):
+    pushed = model.mean_drift[: len(model.spatial)]
+    if graph.symbols_in(*pushed).isdisjoint(model.counted):
         return None
     masses = law.masses.reshape(-1, len(law.sites)).sum(axis=0)
     likeliest = np.argsort(-masses)[: min(_SITES_TRIED, (masses > _UNLIKELY).sum())]
@@ -68,17 +70,13 @@ def with_more_wells(landmarks: Landmarks, law: Law) -> Landmarks | None:
     return None if best is landmarks else best
 
 
-def _mean_drift(model: Model) -> tuple[Expression, ...]:
-    """Of each variable, with that of the jumps, if each draw took its mean."""
-
-    def averaged(each: Expression) -> Expression | None:
-        return cast(distribution_of(each).mean()) if each.operation == "draw" else None
-
-    def pushed(name: str, drift: Expression) -> Expression:
-        jumps = (jump for jump in model.jumps if name in jump.results)
-        return total([drift, *(jump.rate * (jump.results[name] - symbol(name)) for jump in jumps)])
-
-    return tuple(graph.rewrite(list(map(pushed, model.spatial, model.drift)), averaged))
+def with_joint_wells(basins: Basins, joint: np.ndarray, dimensions: int) -> Basins:
+    """`joint` has a row for each well of the spatial variables and the counts together."""
+    places, counts = np.hsplit(joint, [dimensions])
+    places = np.unique(places, axis=0) if dimensions else basins.wells
+    if len(places) <= max(len(basins.wells), 1):
+        return replace(basins, counts=counts)
+    return Basins(places, (places[1:, 0] + places[:-1, 0]) / 2 if dimensions == 1 else np.empty(0), counts)
 
 
 def _basins(landmarks: Landmarks, drift: Expression) -> Basins:

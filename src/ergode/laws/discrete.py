@@ -56,6 +56,10 @@ class DiscreteModel(Model):
     def moment(self, time: float) -> float:
         return max(time - 1, 0.0)
 
+    def _rise_of_count(self, name: str) -> Expression:
+        term = dict(self.equations.updates).get(name)
+        return cast(0.0) if term is None else term.expression - symbol(name)
+
     def _with_density(self, name: str) -> Expression:
         term = dict(self.equations.updates).get(name)
         if term is None or not has_density(term.expression):

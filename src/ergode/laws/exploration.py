@@ -77,6 +77,16 @@ class Explorer:
             return sites
         return self.grow(Sites(sites.values[:, :0]), sites.values, count)
 
+    def whole(self, sites: Sites, most: int) -> Sites:
+        """All that these lead to within the limits, or else over `most` of them."""
+        while len(sites) <= most:
+            landed = self._links(sites.values)[1]
+            seeds = Sites.among(landed[:, (sites.find(landed) < 0) & self.allows(landed)]).values
+            if not seeds.shape[1]:
+                break
+            sites = self.grow(sites, seeds, min(3 * len(sites), most + 1 - len(sites) // 2))
+        return sites
+
     def grow(self, sites: Sites, seeds: np.ndarray, wanted: int) -> Sites:
         room = MOST_STATES // self._cells - len(sites)
         if room < seeds.shape[1]:

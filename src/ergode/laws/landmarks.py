@@ -17,13 +17,13 @@ from ergode.laws.law import Law
 from ergode.laws.meshes import SCORES, score_quantiles
 from ergode.laws.model import SMOOTH, Model
 from ergode.laws.outcomes import Outcomes, draws_in, outcomes
+from ergode.laws.rest_points import rest_points, scattered
 
 _OFFSETS = np.geomspace(1e-9, 1e12, 500)
 _DECADES = np.geomspace(10, 1e16, 16)
 MOST_POINTS, _MOST_REMEMBERED = 24, 64
 _QUICK = 1e-3  # Seconds for a formula at a few points.
 _SHORTENINGS, _MUCH = 0.25 ** np.arange(30), 8
-_NEWTON_STARTS, _NEWTON_STEPS = 256, 40
 
 
 class Landmarks:
@@ -190,27 +190,15 @@ class Landmarks:
         if count == 1:
             points, below = self.switches(model.spatial[0], drift[0] > 0)
             return points[below][:, None]
-        random, centre = np.random.default_rng(0), np.array([self.centre[name] for name in model.spatial])
-        radii = np.exp(random.uniform(-3, 5, (_NEWTON_STARTS, 1))) * np.where(
-            centre == 0, 1.0, np.abs(centre)
-        )
-        points = centre + radii * random.standard_normal((_NEWTON_STARTS, count))
-        jacobian = [derivative(each, name) for each in drift for name in model.spatial]
-        for _ in range(_NEWTON_STEPS):
-            found = self.evaluate([*drift, *jacobian], dict(zip(model.spatial, points.T, strict=True)))
-            table = np.column_stack([np.broadcast_to(each, len(points)) for each in found])
-            with np.errstate(all="ignore"):
-                matrices = table[:, count:].reshape(-1, count, count)
-                usable = (np.abs(table) < 1e100).all(axis=1) & (np.abs(np.linalg.det(matrices)) > 0)
-            steps = np.linalg.solve(matrices[usable], table[usable, :count, None])[..., 0]
-            points, matrices = points[usable] - steps, matrices[usable]
-            points = np.clip(points, centre - self.horizon, centre + self.horizon)
-            resting = (np.abs(steps) <= 1e-9 * (np.abs(points) + radii.min(axis=0))).all(axis=1)
-            if resting.all():
-                break
-        points = points[resting][(np.linalg.eigvals(matrices[resting]).real < 0).all(axis=1)]
-        distinct = np.unique(np.round(points / radii.min(axis=0), 4), axis=0, return_index=True)[1]
-        points = points[distinct]
+        centre = np.array([self.centre[name] for name in model.spatial])
+        starts, grain = scattered(centre, np.random.default_rng(0))
+        formulas = [*drift, *(derivative(each, name) for each in drift for name in model.spatial)]
+
+        def evaluate(rows: np.ndarray) -> list[Any]:
+            return self.evaluate(formulas, dict(zip(model.spatial, rows, strict=True)))
+
+        points, is_stable = rest_points(starts, evaluate, np.eye(count), self.horizon, grain)
+        points = points[is_stable]
         return points[np.argsort(np.abs(points - centre).sum(axis=1))[:MOST_POINTS]]
 
     def layers(self, points: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from ergode.distributions import Distribution, distribution_of
 from ergode.engine import graph
 from ergode.engine.calculus import derivatives
 from ergode.engine.expression import Expression, cast, symbol, where
-from ergode.engine.functions import any_of, floor
+from ergode.engine.functions import any_of, floor, total
 from ergode.errors import ModelError, SimulationError
 from ergode.formulas import timing
 from ergode.formulas.decimals import Decimals
@@ -348,6 +348,25 @@ class Model:
         """Whether jumps of continuous size link each cell of a flow to many others."""
         drawn = (Pieces(jump.results, [], self.spatial) for jump in self.jumps if jump.is_random)
         return self.is_flowing and any(each.has_continuum for each in drawn)
+
+    @functools.cached_property
+    def mean_drift(self) -> tuple[Expression, ...]:
+        """Of the spatial variables and then the counts, jumps included, if each draw took its mean."""
+
+        def averaged(each: Expression) -> Expression | None:
+            return cast(distribution_of(each).mean()) if each.operation == "draw" else None
+
+        def pushed(name: str) -> Expression:
+            jumps = (jump for jump in self.jumps if name in jump.results)
+            return total(jump.rate * (jump.results[name] - symbol(name)) for jump in jumps)
+
+        flowing = [drift + pushed(name) for name, drift in zip(self.spatial, self.drift, strict=True)]
+        return tuple(graph.rewrite([*flowing, *map(self._rise_of_count, self.counted)], averaged))
+
+    def _rise_of_count(self, name: str) -> Expression:
+        """From the formulas as given, since the checks on a move would refuse a count that is not whole."""
+        rules = (rule for rule in self.rules if name in rule.change)
+        return total(rule.rate.expression * rule.change[name].expression for rule in rules)
 
     @property
     def coefficients(self) -> list[Expression]:

@@ -8,10 +8,11 @@ from scipy import special
 from ergode.errors import ModelError
 from ergode.laws.axes import Axis, End
 from ergode.laws.balance import NO_LAW, SlowMixingError, balance
-from ergode.laws.basins import NO_BASINS, Basins, basins_of, with_more_wells
+from ergode.laws.basins import NO_BASINS, Basins, basins_of, with_joint_wells, with_more_wells
 from ergode.laws.domain import Domain
 from ergode.laws.evolution import law_on
 from ergode.laws.generator import Generator
+from ergode.laws.joint_wells import unweighed_wells
 from ergode.laws.law import Law
 from ergode.laws.refinement import OutgrownError, refine_law
 from ergode.laws.request import Request
@@ -31,25 +32,28 @@ def stationary(request: Request) -> Law:
         raise ModelError(
             f"{NO_LAW}: it depends on time, or has events. Use evolve for the law at given times."
         )
-    try:
-        return _on(Domain(request))
-    except _MoreWellsError as found:
-        return _on(Domain(request, found.args[0]))
+    landmarks, joint = None, None
+    while True:
+        try:
+            return _on(Domain(request, landmarks), joint)
+        except _MoreWellsError as found:
+            landmarks, joint = found.args
 
 
 class _MoreWellsError(Exception):
-    """Holds landmarks for values of the counts that are likelier than their start, and make more wells."""
+    """Holds landmarks for the counts that make the most wells, and any wells of all the variables jointly."""
 
 
-def _on(domain: Domain) -> Law:
+def _on(domain: Domain, joint: np.ndarray | None) -> Law:
     basins = basins_of(domain.landmarks)
+    basins = basins if joint is None else with_joint_wells(basins, joint, domain.dimensions)
     for number, span in enumerate(domain.spans):
         span.release_walls()
         if len(basins.wells) and span.given is None:
             span.require_basins(basins.wells[:, number], basins.divides)
     domain.survey(None)
     if domain.closes_in:
-        _close_in(domain)
+        _close_in(domain, replace(NO_BASINS, counts=basins.counts))
     # Without noise the positive scheme is of first order, and random jumps make its many cells costly.
     is_seamless = all(len(span.anchors) == len(span.goals) for span in domain.spans)
     signed = domain.dimensions > 1 or (
@@ -67,7 +71,7 @@ def _on(domain: Domain) -> Law:
 
 
 def _solve(
-    domain: Domain, axes: list[Axis], scheme: Scheme, guess: Law | None, basins: Basins = NO_BASINS
+    domain: Domain, axes: list[Axis], scheme: Scheme, guess: Law | None, basins: Basins
 ) -> tuple[Law, np.ndarray]:
     """The law, and a measure of what each end cuts off. At a wall, that is what can jump across it."""
     request = domain.request
@@ -106,9 +110,9 @@ def _require_bounded(domain: Domain, spread: float) -> None:
         )
 
 
-def _close_in(domain: Domain) -> None:
+def _close_in(domain: Domain, basins: Basins) -> None:
     def pilot(axes: list[Axis]) -> tuple[Law, np.ndarray]:
-        law, at_edges = _solve(domain, axes, Scheme(signed=False, resolution=4), None)
+        law, at_edges = _solve(domain, axes, Scheme(signed=False, resolution=4), None, basins)
         laws.append(law)
         return law, at_edges
 
@@ -146,6 +150,13 @@ def _follow_to_walls(domain: Domain, law: Law) -> None:
                 raise _collapse(span.name, layer.wall)
 
 
+def _require_every_well(domain: Domain, law: Law) -> None:
+    if domain.free and (landmarks := with_more_wells(domain.landmarks, law)):
+        raise _MoreWellsError(landmarks, None)
+    if (joint := unweighed_wells(domain.request, domain.landmarks, law)) is not None:
+        raise _MoreWellsError(domain.landmarks, joint)
+
+
 def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
     request, edges = domain.request, domain.result_edges(1)
     coarser: list[Law] = []
@@ -160,12 +171,8 @@ def _refined(domain: Domain, signed: bool, basins: Basins) -> Law:
         if domain.widen(at_edges, request.tolerance / (10 if domain.dimensions == 1 else 2)):
             raise OutgrownError
         _follow_to_walls(domain, law)
-        if (
-            level == domain.levels[0]
-            and domain.free
-            and (landmarks := with_more_wells(domain.landmarks, law))
-        ):
-            raise _MoreWellsError(landmarks)
+        if level == domain.levels[0] and basins.counts is None:
+            _require_every_well(domain, law)
         coarser.extend([law] if signed else [])
         if len(basins.wells):
             weights.append(np.bincount(basins.of(axes).ravel(), law.masses[0].sum(axis=-1).ravel()))

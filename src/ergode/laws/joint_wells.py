@@ -1,0 +1,101 @@
+"""Wells that counts make with each other or with continuous variables, as in a genetic toggle switch.
+
+The tail of the law in one well can be negligible long before it reaches another that is just as likely.
+"""
+
+import numpy as np
+from scipy import linalg
+
+from ergode.engine import graph
+from ergode.engine.calculus import derivative
+from ergode.engine.expression import Expression
+from ergode.engine.functions import any_of
+from ergode.errors import warn
+from ergode.laws.exploration import Explorer
+from ergode.laws.landmarks import Landmarks
+from ergode.laws.law import Law
+from ergode.laws.model import ARITHMETIC, Model
+from ergode.laws.request import Request
+from ergode.laws.rest_points import STARTS, rest_points, scattered
+
+_FARTHEST_START, _FARTHEST = 1e4, 1e7
+_FEW_VALUES, _FLAT, _SLIGHT = 4, 1e-9, 1e-6
+
+
+def unweighed_wells(request: Request, landmarks: Landmarks, law: Law) -> np.ndarray | None:
+    """All the wells, as rows of the spatial variables and the counts, unless this law is sure to be whole."""
+    model = request.model
+    is_whole = not (law.lost or model.spatial or any(jump.is_random for jump in model.jumps))
+    if not model.counted or is_whole or _is_linear(model):
+        return None
+    masses = law.masses.reshape(-1, len(law.sites)).sum(axis=0)
+    if (sites := law.sites.values[:, masses > 0]).shape[1] < 2:
+        return None
+    points, is_stable = _rest_points(landmarks, sites)
+    is_allowed = _are_allowed(request, landmarks, points)
+    wells, passes = points[is_allowed & is_stable], points[is_allowed & ~is_stable]
+    if not model.spatial:
+        _warn_of_extinction(model, passes, law.sites.values @ masses)
+        lowest = np.append(masses, 0.0)[law.sites.find(np.rint(points[is_allowed]).T)].min(initial=1.0)
+        if len(passes) >= len(wells) - 1 and lowest * request.tolerance > law.lost:
+            return None  # Far more probability crosses between the wells than is cut off.
+    covered = np.vstack([*(each[[0, -1]] for each in law.edges.values()), np.sort(sites)[:, [0, -1]]])
+    is_missed = ((wells < covered[:, 0] - _SLIGHT) | (wells > covered[:, 1] + _SLIGHT)).any()
+    return wells if is_missed or (len(wells) > 1 and law.lost) else None
+
+
+def _jacobian(model: Model) -> list[Expression]:
+    return [derivative(each, name) for each in model.mean_drift for name in [*model.spatial, *model.counted]]
+
+
+def _is_linear(model: Model) -> bool:
+    used = {each.operation for each in graph.walk(model.mean_drift) if model.involves_state(each)}
+    return used <= ARITHMETIC and not model.involves_state(*_jacobian(model))
+
+
+def _rest_points(landmarks: Landmarks, sites: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the mean drift that keep the sums which these sites conserve, and which are stable."""
+    model, random, directions = landmarks.model, np.random.default_rng(0), _directions(sites)
+    names, formulas = [*model.spatial, *model.counted], [*model.mean_drift, *_jacobian(model)]
+    places, grain = scattered(np.array([landmarks.centre[name] for name in model.spatial]), random)
+    counts, ranges = sites.T[random.integers(sites.shape[1], size=STARTS)], np.ptp(sites, axis=1)
+    # A count with few values, such as the state of a gene, is most likely kept to them.
+    away = (_FARTHEST_START ** random.random(counts.shape) - counts) * (ranges >= _FEW_VALUES)
+    return rest_points(
+        np.hstack([places, counts + away @ directions.T @ directions]),
+        lambda rows: landmarks.evaluate(formulas, dict(zip(names, rows, strict=True))),
+        linalg.block_diag(np.eye(len(grain)), directions),
+        np.append(np.full(len(grain), landmarks.horizon), np.full(len(ranges), _FARTHEST)),
+        np.append(grain, np.ones(len(ranges))),
+    )
+
+
+def _directions(sites: np.ndarray) -> np.ndarray:
+    """Orthonormal rows that span the differences between these columns."""
+    offsets = sites - sites[:, :1]
+    sizes, vectors = np.linalg.eigh(offsets @ offsets.T)
+    return vectors.T[sizes > _FLAT * sizes[-1]]
+
+
+def _are_allowed(request: Request, landmarks: Landmarks, wells: np.ndarray) -> np.ndarray:
+    """Whether each lies within the walls and the grid, and no rate is negative there."""
+    model = request.model
+    values = dict(zip([*model.spatial, *model.counted], wells.T, strict=True))
+    is_unsound = landmarks.evaluate([any_of(jump.rate < -_SLIGHT for jump in model.jumps)], values)[0]
+    kept = ~np.broadcast_to(is_unsound, len(wells))
+    for bounds in (model.system.ends, request.limits, request.grid):
+        for name in bounds.keys() & values.keys():
+            kept &= (bounds[name][0] - _SLIGHT <= values[name]) & (values[name] <= bounds[name][1])
+    return kept
+
+
+def _warn_of_extinction(model: Model, points: np.ndarray, means: np.ndarray) -> None:
+    """Of a rest point at which a count is 0 although its mean is not, if its last member can die."""
+    for point, number in np.argwhere((np.abs(points) < _SLIGHT) & (means > 1)):
+        last, toward = np.rint(points[point]), np.eye(len(means))[number]
+        if Explorer(model, (), [0.0], {}).continues(last + toward, -toward):
+            warn(
+                f"{model.counted[number]!r} dies out in the end, but so rarely that this is its law until "
+                "then. To ask for that law without this warning, give the count a grid that starts at 1."
+            )
+            return
