@@ -263,3 +263,11 @@ def test_a_large_dense_matrix_is_checked_to_its_last_entry(first, second, messag
         eg.MarkovChain(matrix)
     assert chain.absorbing_states() == [3, 7]
     np.testing.assert_allclose(chain.absorption()["mean_time"][-1], 50)
+
+
+@pytest.mark.parametrize("kind", [np.array, sparse.csr_array])
+def test_absorbing_states_leave_a_large_given_matrix_alone(kind):
+    given = kind(np.full((1024, 1024), 2.0**-10))
+    entries = eg.MarkovChain(given, range(1, 1025), absorbing=[4, 8]).to_frame()
+    assert given[3, 3] == entries.loc[1, 4] == 2.0**-10
+    assert entries.loc[4, 4] == entries.loc[8].sum() == entries.loc[8, 8] == 1

@@ -14,7 +14,7 @@ from ergode.api import chain_paths
 from ergode.api.chain_states import label_at, mask_of, start_law, values_by_state
 from ergode.api.expectation import ChainExpectations
 from ergode.api.store import Store
-from ergode.chains import evolution, gap, linear, mixing, passage, rewards, stationary, structure
+from ergode.chains import evolution, linear, mixing, passage, rewards, stationary, structure
 from ergode.chains.matrices import MOST_DENSE, Matrix, as_dense, exit_rates, scaled, transposed
 from ergode.chains.sampling import Moves, Simulation, moves_of
 from ergode.checks import increasing_times, positive_number, whole_number
@@ -259,6 +259,8 @@ class Chain(ChainExpectations):
 
     def spectral_gap(self) -> float:
         """1 - |second eigenvalue| or, in continuous time, the slowest rate of relaxation."""
+        from ergode.chains import gap  # Its eigensolvers are slow to import.
+
         return float(gap.spectral_gap(self._matrix, self.is_discrete))
 
     def mixing_time(self, distance: float = 0.25, *, start: Any = None) -> float:

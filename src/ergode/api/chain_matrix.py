@@ -20,22 +20,18 @@ _REMEDIES = (
 
 
 def stochastic_matrix(given: Any, states: Any, absorbing: Any, normalize: bool) -> tuple[Matrix, pd.Index]:
-    if (absorbing is None or not sparse.issparse(given)) and (
-        matrix := copy_if_stochastic(given)
-    ) is not None:
-        labels = None if states is None else distinct_labels(states, "states")
-        labels = _named(pd.RangeIndex(matrix.shape[0]), labels, "matrix")
-        if absorbing is not None:
-            places = positions_of(labels, absorbing, "absorbing")
-            matrix[places], matrix[places, places] = 0, 1
-        return matrix, labels
-    matrix, labels, rows = _read(given, states, "matrix")
+    screened = copy_if_stochastic(given)
+    matrix, labels, rows = _read(given, states, "matrix", screened)
     closed = np.zeros(len(labels), bool)
     if absorbing is not None:
         closed[positions_of(labels, absorbing, "absorbing")] = True
     matrix = _square(matrix, labels, rows, closed, _REMEDIES)
     if closed.any():
-        matrix = plus_diagonal(matrix, closed.astype(float))
+        matrix = plus_diagonal(matrix, closed.astype(float), in_place=True)
+    return matrix if screened is not None else _summing_to_one(matrix, labels, normalize), labels
+
+
+def _summing_to_one(matrix: Matrix, labels: pd.Index, normalize: bool) -> Matrix:
     check_entries(matrix, labels, "matrix", "Probabilities are finite and at least 0.")
     sums = _checked_sums(matrix, labels)
     furthest = max(sums.max() - 1, 1 - sums.min())
@@ -51,7 +47,7 @@ def stochastic_matrix(given: Any, states: Any, absorbing: Any, normalize: bool) 
             warn(f"normalize=True rescaled the rows of this matrix. {hint}")
         if not normalize or not sums.all():
             raise ModelError(f"{fault} {_REMEDIES}")
-    return (scaled(matrix, 1 / sums) if furthest > 1e-14 else matrix), labels
+    return scaled(matrix, 1 / sums) if furthest > 1e-14 else matrix
 
 
 def generator_matrix(given: Any, states: Any) -> tuple[Matrix, pd.Index]:
@@ -116,8 +112,13 @@ def check_entries(matrix: Matrix, labels: pd.Index, name: str, rule: str) -> Non
         raise ModelError(f"The entry in {where} of the {name} is {value}. {rule}")
 
 
-def _read(given: Any, states: Any, name: str) -> tuple[Matrix, pd.Index, np.ndarray | None]:
-    """A private float copy, the labels of its columns, and each row's position among them if it says."""
+def _read(
+    given: Any, states: Any, name: str, copy: Matrix | None = None
+) -> tuple[Matrix, pd.Index, np.ndarray | None]:
+    """A private float copy, the labels of its columns, and each row's position among them if it says.
+
+    `copy` is that copy, if it has been made already.
+    """
     labels = None if states is None else distinct_labels(states, "states")
     if isinstance(given, Mapping):
         given = _nested_table(given, name)
@@ -125,7 +126,9 @@ def _read(given: Any, states: Any, name: str) -> tuple[Matrix, pd.Index, np.ndar
         given = given.to_pandas()
     if isinstance(given, pd.DataFrame):
         return _read_table(given, labels, name)
-    if sparse.issparse(given) and given.ndim == 2 and given.dtype.kind != "c":
+    if copy is not None:
+        matrix = copy
+    elif sparse.issparse(given) and given.ndim == 2 and given.dtype.kind != "c":
         matrix = sparse.csr_array(given, dtype=float, copy=True)
         if not (given.format == "csr" and given.has_canonical_format):
             matrix.sum_duplicates()

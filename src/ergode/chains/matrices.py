@@ -79,10 +79,11 @@ def exit_rates(rates: Matrix) -> np.ndarray:
     return row_sums(off_diagonal(rates))
 
 
-def plus_diagonal(matrix: Matrix, diagonal: np.ndarray) -> Matrix:
+def plus_diagonal(matrix: Matrix, diagonal: np.ndarray, in_place: bool = False) -> Matrix:
+    """With `in_place`, the result may be the matrix itself."""
     if sparse.issparse(matrix):
         return sparse.csr_array(matrix + sparse.diags_array(diagonal))
-    result = matrix.astype(float, order="C")
+    result = matrix.astype(float, order="C", copy=not in_place)
     result.flat[:: len(result) + 1] += diagonal
     return result
 
