@@ -355,3 +355,16 @@ def test_the_reference_tables_are_read_as_pandas_reads_them(shared_data):
         for name in ours.select_dtypes("datetime"):
             theirs[name] = pd.to_datetime(theirs[name])
         pd.testing.assert_frame_equal(ours, theirs, check_dtype=False, rtol=1e-13, obj=path.name)
+
+
+@pytest.mark.parametrize("rows", [3, 1500])
+@pytest.mark.parametrize(("last", "value"), [("1,500", 1.5), ("1.234,5", 1234.5), ("NA", np.nan), ("7", 7)])
+def test_a_late_cell_is_read_with_the_decimal_comma_of_the_first(read, rows, last, value):
+    column = read("n\tx\n" + "1\t0,25\n" * rows + f"2\t{last}\n")["x"]
+    np.testing.assert_equal(column, [0.25] * rows + [value])
+
+
+@pytest.mark.parametrize(("last", "is_code"), [("007", True), ("1" * 19, True), ("0", False), ("0.5", False)])
+def test_one_late_code_keeps_a_column_as_text(read, last, is_code):
+    column = read("id,x\n" + "12,a\n" * 1500 + f"{last},a\n")["id"]
+    assert column[-1] == (last if is_code else float(last))

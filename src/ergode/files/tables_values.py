@@ -18,14 +18,18 @@ from ergode.files.tables_cells import bytes_of, on_threads
 # Among numbers and dates. Among labels, only an empty cell is a gap.
 GAPS = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-", "\N{EN DASH}", "\N{EM DASH}", ".", "?")
 
+# Arrow takes longer to convert these than to go through a short column.
+_GAP_TEXTS, _NO_TEXT = pa.array(GAPS), pa.scalar(None, pa.string())
+
 # What a spreadsheet would run gets an apostrophe. So does what has one, to be told apart on reading.
 _FORMULA = r"('*(?:[\t\r]|\s*[=+\-@]))"
 _WHOLE = r"^-?(0|[1-9]\d{0,14})([.,]0{1,2}|\.0{4,})?$|^-?\d(\.\d+)?[eE][-+](0\d|1[0-4]|\d)$"
 _LOOKALIKES = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(
     (0xA0, 0x202F, 0x3000), 32
 )
-_PROBED_CELLS, _FIRST_CELLS, _FEWEST_CELLS_A_THREAD = 50, 1000, 20_000
+_GLANCED_CELLS, _PROBED_CELLS, _FIRST_CELLS, _FEWEST_CELLS_A_THREAD = 10, 50, 1000, 20_000
 _EITHER_MARK = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+_ONLY_A_DECIMAL_COMMA = re.compile(r"-?\d+,(\d\d?|\d{4,})")
 _NO_NUMBER = re.compile(r"(?!inf|nan)[a-z]|\d+[-/]\d", re.IGNORECASE)
 _DATE = re.compile(
     r"\d{4}[-/.]\d\d?([-/.]\d\d?)?\b|\d{4}-?Q[1-4]$|\d\d?([-/.])\d\d?\2\d\d|.*[A-Za-z]{3}.*\b\d{4}\b|\d\d?-[A-Za-z]{3}-\d\d"
@@ -80,20 +84,21 @@ def _converted(function: Callable[[Any], Any], texts: pa.ChunkedArray) -> np.nda
 
 
 def _with_gaps(texts: Any) -> Any:
-    return compute.if_else(compute.is_in(compute.ascii_lower(texts), pa.array(GAPS)), None, texts)
+    return compute.if_else(compute.is_in(compute.ascii_lower(texts), _GAP_TEXTS), _NO_TEXT, texts)
 
 
 def holds_codes(texts: pa.ChunkedArray) -> bool:
     """Whether some are digits that name something: 01, or more of them than a number keeps."""
 
-    def are_codes(part: Any) -> Any:
-        if not compute.any(digits := compute.ascii_is_decimal(part)).as_py():
-            return digits
-        lengths = compute.binary_length(part)
-        padded = compute.and_(compute.starts_with(part, "0"), compute.greater(lengths, 1))
-        return compute.and_(digits, compute.or_(padded, compute.greater(lengths, 18)))
+    def has_codes(part: pa.StringArray) -> bool:
+        data, bounds = bytes_of(part)
+        lengths = np.diff(bounds)
+        suspects = lengths > 18
+        if len(data):
+            suspects |= (data.take(bounds[:-1], mode="clip") == ord("0")) & (lengths > 1)
+        return suspects.any() and (suspects & np.asarray(compute.ascii_is_decimal(part))).any()
 
-    return bool(_by_parts(are_codes, texts).any())
+    return any(map(has_codes, texts.chunks))
 
 
 def is_mostly_numbers(texts: pa.ChunkedArray) -> bool:
@@ -175,7 +180,8 @@ def numbers(texts: pa.ChunkedArray, decimal: str | None, points_are_decimal: boo
     if first.lower() not in GAPS and _NO_NUMBER.match(first):  # Spares labels and dates the patterns below.
         raise CellError(0, "which is not a number")
     is_point = decimal == "." or (decimal is None and points_are_decimal)
-    if (values := _without_typography(texts, is_point, decimal == ",")) is not None:
+    is_comma = decimal == "," or (decimal is None and _begins_with_decimal_commas(texts))
+    if (values := _without_typography(texts, is_point and not is_comma, is_comma)) is not None:
         return values
     if len(texts) > _FIRST_CELLS:  # The first cells usually settle the mark, or show that it is all text.
         head = _tidied(_with_gaps(texts[:_FIRST_CELLS]))
@@ -221,6 +227,11 @@ def _with_points(cells: pa.StringArray, is_point: bool, is_comma: bool) -> pa.St
     return compute.if_else(cells.is_valid(), changed, None) if cells.null_count else changed
 
 
+def _begins_with_decimal_commas(texts: pa.ChunkedArray) -> bool:
+    """The usual case of `decimal_marks`, whose patterns take longer than reading a short column does."""
+    return any(map(_ONLY_A_DECIMAL_COMMA.fullmatch, texts[:_GLANCED_CELLS].to_pylist()))
+
+
 def _begins_whole(texts: pa.ChunkedArray) -> bool:
     return compute.all(compute.ascii_is_decimal(compute.ascii_ltrim(texts[:_FIRST_CELLS], "-"))).as_py()
 
@@ -245,12 +256,9 @@ def _decimal_mark(tidy: Any, points_are_decimal: bool) -> str:
 
 def dates(texts: pa.ChunkedArray, dayfirst: bool | None) -> pd.DatetimeIndex:
     """Dates in one style throughout. Those with offsets become UTC."""
-    head = _with_gaps(texts[:_FIRST_CELLS])
-    start = compute.index(
-        (head if head.null_count < len(head) else _with_gaps(texts)).is_valid(), True
-    ).as_py()
-    if not _DATE.match(first := texts[max(start, 0)].as_py()):
-        raise CellError(max(start, 0), "which is not a date")
+    start = _first_filled(texts)
+    if not _DATE.match(first := texts[start].as_py()):
+        raise CellError(start, "which is not a date")
     if (plain := _iso_dates(texts)) is not None or (
         plain := _iso_dates(given := _with_gaps(texts))
     ) is not None:
@@ -277,6 +285,13 @@ def dates(texts: pa.ChunkedArray, dayfirst: bool | None) -> pd.DatetimeIndex:
             "which may begin with the day or the month. Give dayfirst=True or dayfirst=False",
         )
     return _in_one_run(whole[0]) if "%y" in styles[0] else whole[0]
+
+
+def _first_filled(texts: pa.ChunkedArray) -> int:
+    """The position of the first cell that is no gap, or 0."""
+    if texts[0].as_py().lower() not in GAPS:
+        return 0
+    return max(compute.index(_with_gaps(texts).is_valid(), True).as_py(), 0)
 
 
 def _in_one_run(dates: pd.DatetimeIndex) -> pd.DatetimeIndex:

@@ -10,7 +10,7 @@ from ergode.engine.runner import require_memory
 from ergode.errors import warn
 
 # With more allowed, a few accents in a table of numbers are often taken for Thai, Chinese or Cyrillic.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _REMEDY = "Save it as UTF-8, or name its code page with encoding=, such as cp1250, cp1251, cp932 or gbk."
 
