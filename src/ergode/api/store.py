@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,10 @@ class Source:
         """Paths in a block. It must not depend on the machine, as the run may be resumed on another."""
         wanted = max(self.paths // _BLOCKS_WANTED, _SMALLEST_SPLIT_BLOCK)
         return max(min(_VALUES_PER_BLOCK // self.values, _MOST_PATHS_PER_BLOCK, wanted, self.paths), 1)
+
+    @property
+    def blocks_in_a_set(self) -> int:
+        return -(-self.paths // self.block)
 
     def fingerprint(self) -> str:
         """A digest of all that the result depends on, which is the same in any process."""
@@ -222,21 +226,39 @@ class Store:
 
     def _write(self, source: Source) -> None:
         group, done = self._zarr.open_group(self._partial, mode="r+"), self._earlier.get("blocks", 0)
-        arrays, swept, block = dict(group.arrays()), "set" in source.labels.sizes, source.block
-        recorded = time.monotonic()
+        arrays, recorded = dict(group.arrays()), time.monotonic()
         try:
-            with contextlib.closing(source.blocks(block, done)) as blocks:
-                for variables in blocks:
-                    number, position = divmod(done, -(-source.paths // block))
-                    for name, values in variables.items():
-                        paths = slice(position * block, position * block + len(values))
-                        arrays[name][(number, paths) if swept else paths] = np.ascontiguousarray(values)
-                        _flush(self._partial.joinpath(name, "c", *[str(number)] * swept, str(position)))
-                    done += 1
+            with contextlib.closing(source.blocks(source.block, done)) as blocks:
+                for batch in _batches(blocks, source, done):
+                    number, first = divmod(done, source.blocks_in_a_set)
+                    own_set = [number] * ("set" in source.labels.sizes)
+                    _put(batch, arrays, own_set, first * source.block)
+                    for position, variables in enumerate(batch, first):
+                        for name in variables:
+                            _flush(self._partial.joinpath(name, "c", *map(str, [*own_set, position])))
+                        done += 1
                     if time.monotonic() - recorded >= _SECONDS_BETWEEN_RECORDS:
                         group.attrs["blocks"], recorded = done, time.monotonic()
         finally:
             group.attrs["blocks"] = done
+
+
+def _batches(blocks: Iterable[Arrays], source: Source, done: int) -> Iterator[list[Arrays]]:
+    """Small blocks that come quickly are written together, since a write costs more than making them."""
+    batch: list[Arrays] = []
+    most, since = _VALUES_PER_BLOCK // (8 * source.block * source.values), time.monotonic()
+    for count, variables in enumerate(blocks, done + 1):
+        batch.append(variables)
+        is_due = time.monotonic() - since >= _SECONDS_BETWEEN_RECORDS
+        if is_due or len(batch) >= most or count % source.blocks_in_a_set == 0:
+            yield batch
+            batch, since = [], time.monotonic()
+
+
+def _put(batch: list[Arrays], arrays: Mapping[str, Any], own_set: list[int], first_path: int) -> None:
+    for name, values in batch[0].items():
+        joined = np.concatenate([each[name] for each in batch]) if batch[1:] else values
+        arrays[name][*own_set, first_path : first_path + len(joined)] = np.ascontiguousarray(joined)
 
 
 def _flush(chunks: Path) -> None:
