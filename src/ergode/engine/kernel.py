@@ -180,9 +180,9 @@ def _run(
     words = bytearray(_FIRST_WORDS.pack(_address(cancel), 0) + pack(translation, arguments))
     instances = -(-min(max(count, 1), INTERPRETED_LANES) // width) if translation.suspends else 1
     frames, address = aligned_frames(instances, translation.frame_words)
+    header, states = _address(words), frames[:, 0]
     while True:
-        code.run(_address(words), address, instances)
-        states = frames[:, 0]
+        code.run(header, address, instances)
         waiting = set(states.tolist()) - {FINISHED}
         if not waiting:
             return
@@ -228,17 +228,18 @@ def serve(
     """Do what the instances that wait at one site ask for."""
     function = site.function
     rows = 1 + site.values + (function.outputs if function else 0)
-    tables = frames[:, HEADER_WORDS : HEADER_WORDS + rows * width].reshape(-1, rows, width)
-    active = (tables[:, 0] != 0) & waiting[:, None]
-    count = np.count_nonzero(active)
-    # Picking lanes by a mask costs several times a plain copy.
-    lanes, shape = (..., active.shape) if count == active.size else (active, (count,))
-    inputs = np.empty((site.values, count))
-    for row in range(site.values):
-        inputs[row].reshape(shape)[...] = tables[:, 1 + row][lanes]
+    tables = frames[:, HEADER_WORDS : HEADER_WORDS + rows * width].reshape(-1, rows, width).swapaxes(0, 1)
+    # Frames lie far apart, so all that is read is gathered in one pass.
+    given = tables[: 1 + site.values].reshape(1 + site.values, -1)
+    active = np.logical_and(given[0], waiting.repeat(width))
+    is_full = np.count_nonzero(active) == len(active)
+    inputs = given[1:] if is_full else given[1:].compress(active, axis=1)
     if function is None:
-        instance, lane = np.argwhere(active)[0]
+        instance, lane = divmod(active.argmax(), width)
         raise Fault(site.reason, np.concatenate([inputs[:, 0], frames[instance, site.scratch][lane::width]]))
     outputs = function.compute(inputs, [arguments[name] for name in function.buffers])
-    for row, values in enumerate(outputs, start=1 + site.values):
-        tables[:, row][lanes] = values.reshape(shape)
+    if is_full:
+        tables[1 + site.values :] = outputs.reshape(len(outputs), -1, width)
+    else:
+        for row, values in enumerate(outputs, start=1 + site.values):
+            tables[row][active.reshape(-1, width)] = values

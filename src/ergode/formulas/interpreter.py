@@ -97,14 +97,14 @@ class PythonFunction(Opaque):
         except Exception:  # Whoever meets the NaN calls again, to tell the user what was raised.
             return math.nan
 
+    @np.errstate(all="ignore")
     def compute(self, inputs: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            if self._takes_arrays and len(inputs) and inputs.shape[1] >= _FEWEST_FOR_ARRAYS:
-                together = self._on_arrays(inputs, buffers)
-                if together is not None:
-                    return together
-                self._takes_arrays = False
-            return self._one_by_one(inputs, buffers)
+        if self._takes_arrays and len(inputs) and inputs.shape[1] >= _FEWEST_FOR_ARRAYS:
+            together = self._on_arrays(inputs, buffers)
+            if together is not None:
+                return together
+            self._takes_arrays = False
+        return self._one_by_one(inputs, buffers)
 
     def _one_by_one(self, inputs: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray:
         is_simple = self._takes_numbers and self.outputs == 1 and self.family is None
@@ -123,7 +123,9 @@ class PythonFunction(Opaque):
             results = np.array(list(map(self.function, *columns)))
         except Exception:
             return None
-        return results.astype(float) if results.ndim == 1 and results.dtype.kind in "biuf" else None
+        return (
+            results.astype(float, copy=False) if results.ndim == 1 and results.dtype.kind in "biuf" else None
+        )
 
     def _on_arrays(self, inputs: np.ndarray, buffers: Sequence[np.ndarray]) -> np.ndarray | None:
         points = inputs.shape[1]
@@ -141,9 +143,9 @@ class PythonFunction(Opaque):
         counts = (inputs[each.row] for each in self.arguments if each.whole and each.buffer is None)
         largest = {int(abs(row).argmax()) for row in counts}
         positions = list({varied.argmin(), varied.argmax(), self._calls % points, *largest})
-        alone = self._one_by_one(inputs[:, positions], buffers)
-        found = together[:, positions]
-        agree = (found == alone).all() or np.allclose(found, alone, rtol=1e-10, atol=0, equal_nan=True)
+        alone = self._one_by_one(inputs.take(positions, axis=1), buffers)
+        found = together.take(positions, axis=1)
+        agree = found.tolist() == alone.tolist() or np.allclose(found, alone, 1e-10, atol=0, equal_nan=True)
         return together if agree else None
 
     def complaint(self, point: list[float], buffers: Sequence[np.ndarray]) -> str | None:
