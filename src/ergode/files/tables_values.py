@@ -96,7 +96,7 @@ def holds_codes(texts: pa.ChunkedArray) -> bool:
         suspects = lengths > 18
         if len(data):
             suspects |= (data.take(bounds[:-1], mode="clip") == ord("0")) & (lengths > 1)
-        return suspects.any() and (suspects & np.asarray(compute.ascii_is_decimal(part))).any()
+        return bool(suspects.any() and (suspects & np.asarray(compute.ascii_is_decimal(part))).any())
 
     return any(map(has_codes, texts.chunks))
 
