@@ -104,7 +104,9 @@ def test_jumps_lost_in_the_noise_are_flagged():
     generator = np.random.default_rng(8)
     path = generator.normal(0, np.where(generator.random(50_000) < 0.05, 4, 1)).cumsum()
     with pytest.warns(eg.AccuracyWarning, match="hard to tell from its noise"):
-        statistics.coefficients(path)
+        rough = statistics.coefficients(path, 1)
+    assert abs(scores(rough, "jump_rate", 0.05)) < 3
+    assert abs(scores(rough, "diffusion", 1)) < 3
     assert_recovered(statistics.coefficients(path, 1, threshold=np.inf), diffusion=1.75)
 
 
@@ -286,3 +288,112 @@ def test_walls_within_reach_of_every_step_are_refused():
 def test_noise_that_dies_away_is_no_wall():
     prices = np.exp(np.random.default_rng(4).normal(0, 0.1, (200, 2000)).cumsum(axis=1))
     assert statistics.coefficients(prices, bins=1, threshold=np.inf)["count"] == 200 * 1999
+
+
+def counts_of(jumps, spacing, points, seed):
+    model = eg.Process({"x": 0}, jumps=[eg.Jump(rate, change) for rate, change in jumps])
+    return simulate(model, 1, spacing.cumsum() if np.ndim(spacing) else spacing * np.arange(points), seed)
+
+
+QUEUE = [(1, {"x": 1}), ("1.25 * (x > 0)", {"x": -1})]
+
+
+@pytest.mark.parametrize("spacing", [0.9, 1.8, np.random.default_rng(0).uniform(0.5, 2, 50_000)])
+def test_the_rates_beside_an_empty_queue_are_not_blurred(spacing):
+    """At two and four jumps a step, the chance of standing still reads them 30% and 45% low."""
+    result = statistics.coefficients(counts_of(QUEUE, spacing, 50_000, 1))
+    assert_recovered(result, jump_rate=1 + 1.25 * (result["x"] > 0))
+    assert (abs(scores(result, "jump_rate", 0.7 * 2.25)[1:3]) > 4.5).all()
+
+
+def test_a_cliff_in_the_rates_stays_a_cliff():
+    jumps = [("1 + 2 * (x >= 4)", {"x": 1}), ("(1.1 + 2.6 * (x > 4)) * (x > 0)", {"x": -1})]
+    result = statistics.coefficients(counts_of(jumps, 0.6, 50_000, 2))
+    x = result["x"]
+    assert_recovered(result, jump_rate=1 + 2 * (x >= 4) + (1.1 + 2.6 * (x > 4)) * (x > 0))
+
+
+def test_a_pair_that_leaves_together_is_one_jump():
+    result = statistics.coefficients(
+        counts_of([(10, {"x": 1}), ("x * (x - 1) / 20", {"x": -2})], 0.15, 30_000, 3)
+    )
+    assert_recovered(result, jump_rate=10 + result["x"] * (result["x"] - 1) / 20)
+
+
+def test_a_queue_that_is_not_markov_has_error_bars_that_cover_the_blur():
+    """Service takes exactly one unit of time. In all there are 0.8 arrivals and as many departures."""
+    arrivals, times = np.random.default_rng(4).exponential(1.25, 30_000).cumsum(), 1.3 * np.arange(20_000)
+    departures = np.maximum.accumulate(arrivals - np.arange(30_000)) + np.arange(30_000) + 1
+    queue = np.searchsorted(arrivals, times) - np.searchsorted(departures, times)
+    result = statistics.coefficients(queue, [-0.5, 0.5, 1.5], dt=1.3)
+    assert abs(scores(result, "jump_rate", 0.8)[0]) < 3
+
+
+@pytest.mark.parametrize(("births", "deaths", "unit"), [(20, 0, 1), (1000, 0, 1 / 7), (12, 1, 1)])
+def test_a_count_that_never_rests_is_read_as_jumps_if_its_cumulants_show_them(births, deaths, unit):
+    generator = np.random.default_rng(10)
+    counts = (generator.poisson(births, 100_000) - generator.poisson(deaths, 100_000)).cumsum()
+    result = statistics.coefficients(unit * counts, bins=1)
+    assert abs(scores(result, "jump_rate", births + deaths)) < 4.5 < scores(result, "jump_rate", 0)
+    assert result["drift"] == result["diffusion"] == 0
+
+
+@pytest.mark.parametrize("kind", ["count", "rounded", "rounded ramp"])
+def test_whole_numbers_that_may_be_counts_keep_their_diffusion_and_leave_room_for_jumps(kind):
+    """A hundred births and deaths a step differ from rounded noise by a kurtosis of 0.01."""
+    generator, drift = np.random.default_rng(11), 70 * (kind == "rounded ramp")
+    path = generator.normal(drift, 10, 20_000).cumsum().round()
+    if kind == "count":
+        path = (generator.poisson(50, 20_000) - generator.poisson(50, 20_000)).cumsum()
+    result = statistics.coefficients(path, bins=1)
+    assert_recovered(result, drift=drift, diffusion=100)
+    assert result["jump_rate_stderr"].item() == pytest.approx(100, rel=0.1)
+    for other in (statistics.coefficients(path / 100, 1), statistics.coefficients(path, 1, threshold=200)):
+        assert other["jump_rate_stderr"] < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:.*hard to tell from its noise")
+def test_heavy_tails_with_pauses_have_error_bars_that_span_both_readings():
+    """Laplace noise that pauses with chance p is also a Poisson sum of -log(p) jumps, exactly."""
+    generator = np.random.default_rng(12)
+    path = (generator.laplace(0, 1, 50_000) * (generator.random(50_000) > 0.1)).cumsum()
+    result = statistics.coefficients(path, bins=1)
+    assert result["diffusion"] > 1.8 / 2
+    for name, either in [("diffusion", (0, 1.8)), ("jump_rate", (0, -np.log(0.1)))]:
+        assert all(abs(scores(result, name, each)) < 1.5 for each in either)
+    assert_recovered(statistics.coefficients(path, 1, threshold=np.inf), diffusion=1.8)
+    assert_recovered(statistics.coefficients(path, 1, threshold=0), jump_rate=-np.log(0.1))
+
+
+def test_long_filled_gaps_are_not_jumps():
+    path = simulate(RELAXING, 1, np.arange(100_000) / 100, 13).values[0]
+    result = statistics.coefficients(filled(path, np.arange(100_000) % 7 > 4), bins=5, dt=0.01)
+    assert_recovered(result, diffusion=0.49, jump_rate=0)
+    assert result.sizes["jump"] < 3
+
+
+@pytest.mark.parametrize("bins", [1, 10])
+@pytest.mark.parametrize("spacing", [0.4, 0.8])
+def test_a_linear_drift_is_recovered_from_steps_near_its_relaxation_time(spacing, bins):
+    """Extrapolation alone reads the diffusion 15% and 40% low."""
+    paths = simulate(RELAXING, 100, 5 + spacing * np.arange(1000), 14)
+    with pytest.warns(eg.AccuracyWarning, match="too seldom"):
+        result = statistics.coefficients(paths, bins)
+    assert abs(scores(result, "drift", -result["x"])).max() < 4.5
+    assert_recovered(result, diffusion=0.49)
+
+
+@pytest.mark.filterwarnings("ignore:.*too seldom")
+def test_long_steps_in_a_double_well_widen_the_error_bars():
+    model = eg.Process({"x": 1.0}, drift={"x": "x - x^3"}, noise={"x": 0.8})
+    result = statistics.coefficients(simulate(model, 50, np.arange(2000) / 4, 15, dt=0.01))
+    assert abs(scores(result, "drift", result["x"] - result["x"] ** 3)).max() < 4.5
+    assert abs(scores(result, "diffusion", 0.64)).max() < 4.5
+    assert abs(result["diffusion"] / 0.64 - 1).max() > 0.3  # Ten times what chance would give.
+
+
+def test_the_bias_from_errors_of_measurement_is_in_the_error_bars():
+    paths = simulate(RELAXING, 100, 5 + np.arange(1000) / 10, 16)
+    result = statistics.coefficients(paths + np.random.default_rng(0).normal(0, 0.15, paths.shape), bins=5)
+    assert abs(scores(result, "drift", -result["x"])).max() < 3
+    assert abs(scores(result, "diffusion", 0.49)).max() < 3

@@ -34,8 +34,7 @@ __all__ = [
 ]
 
 _RELIABLE_EFFECTIVE = 50
-_MOST_HIDDEN_SHARE = 0.4
-_MOST_UNDONE_SHARE = 0.11  # A linear drift then biases the diffusion by about a tenth.
+_MOST_UNDONE_SHARE = 0.11  # The diffusion then needs a correction of about a tenth.
 
 
 def mean(data: Any) -> xr.Dataset:
@@ -195,6 +194,7 @@ def coefficients(
 
 def _estimate(series: Series, bins: Any, threshold: float | None) -> "Coefficients":
     from ergode.series import coefficients as limits
+    from ergode.series.remainders import TRUSTED_HIDDEN_SHARE
 
     steps = limits.steps_of(series.values[0], series.times())
     if len(steps.start) < limits.FEWEST_STEPS:
@@ -219,7 +219,7 @@ def _estimate(series: Series, bins: Any, threshold: float | None) -> "Coefficien
             f"{series.name} is too short for these bins: none holds {limits.FEWEST_STEPS} steps. Use fewer "
             f"or wider bins, between {steps.start.min():g} and {steps.start.max():g}."
         )
-    if found.hidden_share > _MOST_HIDDEN_SHARE:
+    if found.hidden_share > TRUSTED_HIDDEN_SHARE:
         warn(
             f"{series.name} has jumps that are hard to tell from its noise, so its jump rate and diffusion "
             "are rough. Sample it more often, or give a threshold (np.inf if it has no jumps)."
@@ -227,7 +227,7 @@ def _estimate(series: Series, bins: Any, threshold: float | None) -> "Coefficien
     if found.undone_share > _MOST_UNDONE_SHARE:
         warn(
             f"{series.name} undoes much of each step in the next, so it is sampled too seldom or too roughly "
-            "to show its drift and diffusion. Sample it more often, or fit a model to it."
+            "for precise drift and diffusion. Sample it more often, or fit a model to it."
         )
     return found
 

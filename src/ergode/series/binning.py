@@ -137,7 +137,7 @@ def add_up(
                 sums[at, 2, column] += term
             sums[at, 1, 0] += start[step]
             continue
-        square, squares = (move - known[at, 0, 0] * calm) ** 2, (moves - known[at, 0, 0] * calms) ** 2
+        square, squares = (move - known[at, 0, 1] * calm) ** 2, (moves - known[at, 0, 3] * calms) ** 2
         if stage == 1:
             sums[at, 1, 0] += square
             sums[at, 1, 3] += squares

@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 
 from ergode.engine.runner import Runner
-from ergode.series import binning, rests, standing, walls
+from ergode.series import binning, remainders, rests, standing, walls
 from ergode.series.binning import Jumps, Steps
+from ergode.series.remainders import Measured
+from ergode.series.rests import Reading
 
 FEWEST_STEPS = 20
 _SCALE_GROUP = 400
@@ -72,53 +74,80 @@ def default_edges(start: np.ndarray, bins: int | None) -> np.ndarray:
 
 def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coefficients:
     """The coefficients in each bin that holds enough steps."""
+    steps = rests.without_filled_gaps(steps) if threshold is None else steps
     # The last edge is inside. One more bin at each end takes the steps outside, and those beside a wall.
     bins, count = _places(np.append(edges[:-1], np.nextafter(edges[-1], np.inf)), steps.start)
-    is_often_still = threshold is None and rests.is_often(steps.change)
-    only_jumps = threshold == 0 or (is_often_still and rests.only_jumps(steps, bins))
+    reading = rests.read(steps, bins) if threshold is None else Reading.DIFFUSION
+    only_jumps = threshold == 0 or reading is Reading.JUMPS
     jumps = _find_jumps(steps, 0.0 if only_jumps else threshold)
     is_jump, is_clear = jumps.weight != 0, np.ones(len(bins), bool)
     if not only_jumps and len(beside := walls.beside_a_wall(steps)):
         bins[beside], is_clear[beside] = 0, False
         count = np.bincount(bins, minlength=len(count))
-    jumped = np.flatnonzero(is_jump & is_clear)
-    doubt = _add_hidden_jumps(jumps, jumped) if threshold is None else np.zeros(len(jumped))
-    known = np.zeros((len(count), 3, 5))
+    jumped, kept = np.flatnonzero(is_jump & is_clear), np.flatnonzero(count[1:-1] >= FEWEST_STEPS) + 1
+    doubts = _add_hidden_jumps(jumps, jumped) if threshold is None else np.zeros(len(jumped))
+    hidden_share = 1 - len(jumped) / jumps.weight[jumped].sum(dtype=float) if len(jumped) else 0.0
     undone, measurement_sd = _reversals(steps.change, is_clear & ~is_jump, steps.chained & is_clear)
+    found = _measure(steps, jumps, bins, count, kept, measurement_sd > 0)
+    if hidden_share:
+        noises = (jumps.weight[jumped] - 1) * jumps.limit[jumped] ** 2 / 3
+        totals = (np.bincount(bins[jumped], each, len(count))[kept] for each in (doubts, noises))
+        remainders.allow_for_hidden_jumps(found, hidden_share, *totals)
+    if measurement_sd and len(kept):
+        remainders.allow_for_measurement(found, steps, measurement_sd)
+    elif undone > 0 and len(kept):
+        remainders.allow_for_relaxation(found)
+    limit, error = found.limit, found.error
+    if only_jumps:
+        limit[2], error[2] = standing.jump_rate(steps, bins, kept)
+    elif reading is not Reading.DIFFUSION and not rests.are_explained(steps, ~is_jump):
+        error[2] = np.hypot(error[2], _rate_of_jumps_alone(steps, bins, kept, limit))
+        if reading is Reading.EITHER:  # They would leave no drift and no diffusion.
+            error[:2] = np.hypot(error[:2], limit[:2])
+    return Coefficients(
+        state=found.state,
+        count=found.steps,
+        drift=(limit[0], error[0]),
+        diffusion=(np.maximum(limit[1], 0), error[1]),
+        jump_rate=(np.maximum(limit[2], 0), error[2]),
+        jump_from=steps.start[jumped],
+        jump_size=jumps.size[jumped],
+        measurement_sd=measurement_sd,
+        undone_share=undone,
+        hidden_share=hidden_share,
+        has_wall=not is_clear.all(),
+    )
+
+
+def _measure(
+    steps: Steps, jumps: Jumps, bins: np.ndarray, count: np.ndarray, kept: np.ndarray, is_noisy: bool
+) -> Measured:
+    """The limits in the `kept` bins, with the errors that chance gives them."""
+    known = np.zeros((len(count), 3, 5))
 
     def add_up(stage: int) -> np.ndarray:
         return _in_pieces(functools.partial(binning.add_up, steps, jumps, bins, stage, known), len(bins))
 
     sums = add_up(0)
-    kept, totals = np.flatnonzero(count[1:-1] >= FEWEST_STEPS) + 1, sums[:, 1, 0].copy()
-    known[:] = _limits(sums, measurement_sd > 0)
+    state = sums[kept, 1, 0] / count[kept]
+    known[:] = _limits(sums, is_noisy)
     sums[:, 1] = sums[:, 0]  # The diffusion is measured over the same times as the drift.
     sums[:, 1, ::3] = add_up(1)[:, 1, ::3]
-    known[:] = _limits(sums, measurement_sd > 0)
-    squares, times = add_up(2)[kept], np.maximum(sums[kept, :, 1], np.finfo(float).tiny)
-    limit = known[kept, :, 0].T
-    error = np.maximum(np.sqrt(squares[..., 0].clip(0)), np.sqrt(squares[..., 1]) / times).T
-    doubt = np.bincount(bins[jumped], doubt, len(count))[kept]
+    known[:] = _limits(sums, is_noisy)
+    squares, times = add_up(2)[kept].T, np.maximum(sums[kept, :, 1], np.finfo(float).tiny).T
+    error = np.maximum(np.sqrt(squares[0].clip(0)), np.sqrt(squares[1]) / times)
     # Seeing no jump at all still leaves room for a rate of about one in the time observed.
-    rate_error = np.hypot(np.maximum(error[2], 1 / times[:, 2]), doubt / times[:, 2])
-    if only_jumps:
-        limit[2], rate_error = standing.jump_rate(steps, bins, kept)
-    elif is_often_still and not rests.are_explained(steps, ~is_jump):  # The noise may be many small jumps.
-        possible = np.hypot(*standing.jump_rate(steps, bins, kept))
-        rate_error = np.hypot(rate_error, np.where(rests.shares(steps.change, bins)[kept], possible, 0))
-    return Coefficients(
-        state=totals[kept] / count[kept],
-        count=count[kept],
-        drift=(limit[0], error[0]),
-        diffusion=(np.maximum(limit[1], 0), error[1]),
-        jump_rate=(np.maximum(limit[2], 0), rate_error),
-        jump_from=steps.start[jumped],
-        jump_size=jumps.size[jumped],
-        measurement_sd=measurement_sd,
-        undone_share=undone,
-        hidden_share=1 - len(jumped) / jumps.weight[jumped].sum(dtype=float) if len(jumped) else 0.0,
-        has_wall=not is_clear.all(),
-    )
+    error[2] = np.maximum(error[2], 1 / times[2])
+    limit, once, _, twice, _ = known[kept].T
+    return Measured(state, count[kept], limit, error, once, twice, times)
+
+
+def _rate_of_jumps_alone(steps: Steps, bins: np.ndarray, kept: np.ndarray, limit: np.ndarray) -> np.ndarray:
+    """How high the rate would be, were what is read as drift and noise really many small jumps."""
+    if rests.is_whole(steps.change) and (unit := rests.unit_of(steps.change)):
+        return np.maximum(abs(limit[0]) / unit, limit[1] / unit**2)  # No jumps are smaller than the unit.
+    possible = np.hypot(*standing.jump_rate(steps, bins, kept))
+    return np.where(rests.shares(steps.change, bins)[kept], possible, 0)
 
 
 def _limits(sums: np.ndarray, is_noisy: bool) -> np.ndarray:

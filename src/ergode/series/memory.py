@@ -50,10 +50,11 @@ def allowed_for(scores: np.ndarray, summed: Steps) -> Steps:
     (paths, points), block = scores.shape, -(-scores.shape[1] // _MOST_POINTS)
     if points < _FEWEST_POINTS:
         return summed
-    spectra = _spectra(points // block, paths)
-    periodogram = _periodogram(scores, block, spectra.edges)[: -_BENT_BINS if block > 1 else None]
+    count = points if block == 1 else fft.prev_fast_len(points // block, real=True)
+    spectra, blocks = _spectra(count, paths), scores[:, : count * block].reshape(paths, count, block)
+    periodogram = _periodogram(blocks, spectra.edges)[: -_BENT_BINS if block > 1 else None]
     chances, levels = _posterior(periodogram, spectra)
-    short, long = np.split(chances, [-len(spectra.steps)])
+    short, long = chances[: -len(spectra.steps)], chances[-len(spectra.steps) :]
     # Near a tie, all or nothing would make the error several times too large or too small.
     weight = np.interp(np.log((long.sum() + 1e-9) / (short.sum() + 1e-9)), _LOG_ODDS, (0, 1))
     if not weight:
@@ -62,11 +63,10 @@ def allowed_for(scores: np.ndarray, summed: Steps) -> Steps:
     return _between(summed, _averaged((levels[len(short) :] * spectra.steps)[kept], long[kept]), weight)
 
 
-def _periodogram(scores: np.ndarray, block: int, edges: np.ndarray) -> np.ndarray:
-    """Of the sums of blocks, averaged over the paths and over each bin."""
-    paths, count = len(scores), scores.shape[1] // block
-    modes = fft.rfft(np.einsum("pcb->pc", scores[:, : count * block].reshape(paths, count, block)))
-    power = (modes.real**2 + modes.imag**2).sum(axis=0)[: edges[-1]] / scores.size
+def _periodogram(blocks: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Of the sums along the last axis, averaged over the paths and over each bin."""
+    modes = fft.rfft(np.einsum("pcb->pc", blocks))
+    power = (modes.real**2 + modes.imag**2).sum(axis=0)[: edges[-1]] / blocks.size
     # A periodic series has no power at all in most bins.
     return np.add.reduceat(power, edges[:-1]) / np.diff(edges) + 1e-20
 
@@ -88,8 +88,9 @@ def _fit(periodogram: np.ndarray, spectra: _Spectra) -> tuple[float, np.ndarray,
     """The best candidate's misfit beyond what is allowed, then the log-likelihood and level of each."""
     bins = len(periodogram)
     weights = spectra.weights[:bins]
-    levels = np.einsum("b,bc->c", weights * periodogram / weights.sum(), spectra.inverses[:bins])
-    likelihoods = -spectra.logs[bins - 1] - weights.sum() * np.log(levels)
+    total = float(weights.sum())
+    levels = np.einsum("b,bc->c", (weights * periodogram / total).astype(np.float32), spectra.inverses[:bins])
+    likelihoods = -spectra.logs[bins - 1] - total * np.log(levels)
     misfit = -weights @ np.log(periodogram) - likelihoods.max()
     return misfit - _MISFIT * bins, likelihoods, levels
 
@@ -122,7 +123,9 @@ def _spectra(points: int, paths: int) -> _Spectra:
     sizes = [len(family) for family in families]
     logs = np.cumsum(weights[:, None] * np.log(shapes[1:]), axis=0)
     log_priors = np.repeat(np.log(np.divide(_PRIORS, sizes)), sizes)
-    return _Spectra(edges, weights, 1 / shapes[1:], logs, log_priors, shapes[0, sum(sizes[:3]) :].copy())
+    # Single precision halves the time, and leaves a log-likelihood right to a hundredth or two.
+    inverses, logs, log_priors = (each.astype(np.float32) for each in (1 / shapes[1:], logs, log_priors))
+    return _Spectra(edges, weights, inverses, logs, log_priors, shapes[0, sum(sizes[:3]) :].copy())
 
 
 def _families(frequencies: np.ndarray, points: int) -> list[np.ndarray]:

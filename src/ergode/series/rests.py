@@ -4,6 +4,8 @@ Reading a diffusion as jumps loses its drift and noise, while the reverse only w
 need evidence. Moves are compared with their neighbours, which share their volatility.
 """
 
+from enum import Enum, auto
+
 import numpy as np
 
 from ergode.series.binning import Steps
@@ -14,12 +16,63 @@ _SLIGHT = 0.05  # A correlation that a rate which varies within a bin can cause.
 _FAINT = 0.01  # A departure from normal moves that a diffusion with rare jumps can show.
 _CAUGHT_UP = 0.12  # The mean of `_growths` if a move after a rest has twice the variance.
 _FINE = 9  # The variance in squared units, beyond which unit jumps are as good as noise.
+_FINE_GRID = 10  # The deviation in units, beyond which rounding seldom makes a rest.
+_PEAKED = 0.2  # A kurtosis that noise which varies within a bin can cause.
+_ORDINARY = 4  # The fourth moment of a jump over its squared second. A normal size has 3.
+_SAMPLE, _MOST_UNITS, _FEWEST_COMPARED = 256, 1e6, 50
 
 
-def is_often(change: np.ndarray) -> bool:
-    """Whether a series stands still so often that it may do nothing but jump. Noise goes both ways."""
-    share = np.count_nonzero(change == 0) / len(change)
-    return bool(share > _OFTEN or (share > _OFTEN_ONE_WAY and is_one_way(change)))
+class Reading(Enum):
+    DIFFUSION = auto()  # It hardly ever rests, and nothing suggests that its noise is made of jumps.
+    COUNT = auto()  # Likewise, but it changes by whole numbers, which many jumps in a step would explain.
+    RESTING = auto()  # A diffusion that often stands still.
+    EITHER = auto()  # Jumps alone would look the same as heavy-tailed noise with pauses.
+    JUMPS = auto()
+
+
+def read(steps: Steps, bins: np.ndarray) -> Reading:
+    if _often_rests(steps.change):
+        return _read_resting(steps, bins)
+    if (unit := unit_of(steps.change)) is None:
+        return Reading.DIFFUSION
+    if _is_many_unit_jumps(steps, unit):
+        return Reading.JUMPS
+    return Reading.COUNT if is_whole(steps.change) else Reading.DIFFUSION
+
+
+def _read_resting(steps: Steps, bins: np.ndarray) -> Reading:
+    change, chances = steps.change, shares(steps.change, bins)[bins]
+    if _moves_where_it_never_rests(change, chances):
+        return Reading.RESTING
+    if _mostly_rests(change):
+        return Reading.JUMPS
+    if _remembers_rests(steps, chances) or _catches_up(steps):
+        return Reading.RESTING
+    unit = unit_of(change)
+    if is_one_way(change):
+        return Reading.JUMPS if _varies_as_jumps_do(change, unit) else Reading.RESTING
+    if _sizes_cluster(steps, bins):
+        return Reading.RESTING
+    if unit is not None:
+        is_jumps = _has_kurtosis_of_jumps(np.rint(change / unit)) or _is_many_unit_jumps(steps, unit)
+        return Reading.JUMPS if is_jumps else Reading.RESTING
+    scores, lengths = _standardised(steps, bins)
+    if _surely_never_catches_up(steps) and _is_far_from_normal(steps):
+        return Reading.EITHER if _has_tails_of_its_own(scores, lengths, chances) else Reading.JUMPS
+    return Reading.EITHER if _is_peaked((scores / np.sqrt(lengths))[change != 0]) else Reading.RESTING
+
+
+def without_filled_gaps(steps: Steps) -> Steps:
+    """Where a gap was filled with the last value, the move after it took the time of the rests too."""
+    if not _often_rests(steps.change) or _mostly_rests(steps.change) or not _catches_up(steps):
+        return steps
+    if steps.change.std() < _FINE_GRID * (unit_of(steps.change) or 0):  # Many of its rests are real.
+        return steps
+    ends = np.flatnonzero((steps.change != 0) | ~steps.chained)
+    durations = np.add.reduceat(steps.duration, np.append(0, ends[:-1] + 1))
+    has_moved = steps.change[ends] != 0  # A path may end in a gap.
+    chained = steps.chained[ends] & np.roll(has_moved, -1)
+    return Steps(*(each[has_moved] for each in (steps.start[ends], steps.change[ends], durations, chained)))
 
 
 def shares(change: np.ndarray, bins: np.ndarray) -> np.ndarray:
@@ -31,45 +84,54 @@ def is_one_way(change: np.ndarray) -> bool:
     return not change.min() < 0 < change.max()
 
 
-def units_of(change: np.ndarray) -> np.ndarray | None:
-    """The changes as whole multiples of the least. None if they are not."""
-    sizes = abs(change)
-    if not 0 < sizes.max() < 1e9 * (least := sizes.min(where=sizes > 0, initial=np.inf)):
+def unit_of(change: np.ndarray) -> float | None:
+    """The size of which all changes are whole multiples, if any. The least change may be many of them."""
+    sample = change[:: len(change) // _SAMPLE + 1]
+    if np.count_nonzero(sample) < len(sample) // 10:
+        sample = change[change != 0]
+    # The sample settles most series at little cost. A rare change may still show a finer unit.
+    return _common_unit(change) if len(sample) and _common_unit(sample) else None
+
+
+def _common_unit(change: np.ndarray) -> float | None:
+    sizes = np.unique(np.append(0, abs(change)))
+    gaps = np.diff(sizes)
+    if not sizes[-1]:
         return None
-    whole = np.rint(units := change / least)
-    return whole if abs(units - whole).max() < 1e-6 else None
-
-
-def only_jumps(steps: Steps, bins: np.ndarray) -> bool:
-    """Whether one that often stands still is no diffusion that is rounded, filled in, paused or absorbed."""
-    change, still = steps.change, steps.change == 0
-    chances = shares(change, bins)[bins]
-    if (chances == 0).sum() > (~still).sum() / 2:  # Most moves start where it never rests.
-        return False
-    if still.mean() > 0.5 or (still.mean() > 0.2 and (change % 1 == 0).all()):
-        return True
-    if _remembers_rests(steps, chances) or _catches_up(steps):
-        return False
-    units = units_of(change)
-    if is_one_way(change):
-        # The variance of jumps is at least the mean times the least size, and its square over their number.
-        least = change.mean() ** 2 * 0.75 / -np.log(still.mean())
-        return bool(change.var() > least if units is None else units.var() > 0.5 * abs(units.mean()))
-    if _sizes_cluster(steps, bins):
-        return False
-    if units is None:
-        return _is_positive(_CAUGHT_UP - _growths(steps)) and _is_far_from_normal(steps)
-    return _has_cumulants_of_jumps(units)
+    # Rounding errors split sizes that are equal, and make a gap a rough measure of the unit.
+    unit = sizes[-1] / np.rint(sizes[-1] / gaps[gaps > sizes[-1] / _MOST_UNITS].min(initial=sizes[-1]))
+    return float(unit) if abs(sizes / unit - np.rint(sizes / unit)).max() < 1e-6 else None
 
 
 def are_explained(steps: Steps, is_calm: np.ndarray) -> bool:
     """Whether a diffusion's rests plainly come from filling or rounding. Whole numbers may be counts."""
-    if (steps.change % 1 == 0).all():
+    if is_whole(steps.change):
         return False
-    units = units_of(steps.change)
+    unit, calm = unit_of(steps.change), steps.change[is_calm]
     return _catches_up(steps) or (
-        units is not None and bool(is_calm.any()) and _is_rounded_noise(units[is_calm])
+        unit is not None and len(calm) > 0 and _is_rounded_noise(np.rint(calm / unit))
     )
+
+
+def _often_rests(change: np.ndarray) -> bool:
+    """Whether a series stands still so often that it may do nothing but jump. Noise goes both ways."""
+    share = np.count_nonzero(change == 0) / len(change)
+    return bool(share > _OFTEN or (share > _OFTEN_ONE_WAY and is_one_way(change)))
+
+
+def _mostly_rests(change: np.ndarray) -> bool:
+    """Whole numbers are likely to be counts, so less is asked of them."""
+    share = np.mean(change == 0)
+    return bool(share > 0.5 or (share > 0.2 and is_whole(change)))
+
+
+def _moves_where_it_never_rests(change: np.ndarray, chances: np.ndarray) -> bool:
+    """Whether most moves start there, as those of an absorbed diffusion do."""
+    return bool(np.count_nonzero(chances == 0) > np.count_nonzero(change) / 2)
+
+
+def is_whole(change: np.ndarray) -> bool:
+    return bool((change == np.rint(change)).all())
 
 
 def _means(values: np.ndarray, bins: np.ndarray) -> np.ndarray:
@@ -111,6 +173,10 @@ def _catches_up(steps: Steps) -> bool:
     return _is_positive(_growths(steps) - _CAUGHT_UP / 5)
 
 
+def _surely_never_catches_up(steps: Steps) -> bool:
+    return _is_positive(_CAUGHT_UP - _growths(steps))
+
+
 def _growths(steps: Steps) -> np.ndarray:
     """The size of the move after each rest less that of the move before, over their sum."""
     moves, paths = np.flatnonzero(steps.change), np.cumsum(~steps.chained) - ~steps.chained
@@ -137,7 +203,61 @@ def _is_far_from_normal(steps: Steps) -> bool:
     return any(_is_positive(each - _FAINT) for each in (tails, skew, -skew))
 
 
-def _has_cumulants_of_jumps(units: np.ndarray) -> bool:
+def _standardised(steps: Steps, bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The changes in their bin's deviations from its drift, and the durations over their bin's mean."""
+    lengths = steps.duration / _means(steps.duration, bins)[bins]
+    noise = steps.change - _means(steps.change, bins)[bins] * lengths
+    deviations = np.sqrt(_means(noise**2, bins))[bins]
+    return noise / np.where(deviations, deviations, 1), lengths
+
+
+def _is_peaked(scores: np.ndarray) -> bool:
+    """Whether the bulk of the moves has more kurtosis than a normal law, as sums of a few jumps have."""
+    kurtosis, error = _kurtosis(_without_outliers(scores))
+    return bool(kurtosis > max(_SURE * error, _PEAKED))
+
+
+def _has_tails_of_its_own(scores: np.ndarray, lengths: np.ndarray, chances: np.ndarray) -> bool:
+    """Whether the moves have heavier tails than a varying number of ordinary jumps would give them.
+
+    The rests tell how many jumps a step would hold, and the kurtosis of the steps is that of one jump over
+    their number. Heavier tails are no evidence for jumps: Laplace noise with pauses has just the law of some.
+    """
+    numbers = -np.log(chances[has_rests := chances > 0])
+    return bool(np.mean((scores**4 - 3 * lengths**2)[has_rests] * numbers) > _ORDINARY)
+
+
+def _varies_as_jumps_do(change: np.ndarray, unit: float | None) -> bool:
+    """Going one way, their variance is at least the mean times the unit, or its square over their number."""
+    if unit is not None:
+        return bool(change.var() > 0.5 * abs(change.mean()) * unit)
+    return bool(change.var() > 0.75 * change.mean() ** 2 / -np.log(np.mean(change == 0)))
+
+
+def _is_many_unit_jumps(steps: Steps, unit: float) -> bool:
+    """Whether the third cumulant of a step equals its mean, as does the second if all go one way.
+
+    Rounded noise has no reason to. Neighbouring steps are compared, since they share their rates.
+    """
+    first = np.flatnonzero(steps.chained[:-1] & steps.chained[1:])
+    if len(first) < _FEWEST_COMPARED:
+        return False
+    units, times = (
+        np.array([each[first + lag] for lag in range(3)]) for each in (steps.change / unit, steps.duration)
+    )
+    # Each column of weights takes nothing from a steady drift, however uneven the times.
+    weights = np.array([-times[1], times[0] + times[2], -times[1]]) / times.sum(axis=0)
+    bends, speeds = (weights * units).sum(axis=0), units.sum(axis=0) / times.sum(axis=0)
+    power, speeds = (2, abs(speeds)) if is_one_way(steps.change) else (3, speeds)
+    expected = speeds * (weights**power * times).sum(axis=0)
+    excess = bends**power - expected
+    doubt = _SURE * np.sqrt(2) * np.linalg.norm(excess)  # Each shares its steps with its neighbours.
+    return bool(
+        doubt < 0.6 * abs(expected.sum()) and abs(excess.sum()) < max(doubt, 0.1 * abs(expected.sum()))
+    )
+
+
+def _has_kurtosis_of_jumps(units: np.ndarray) -> bool:
     """The fourth over the second is at least 1 for jumps. Rounding adds next to nothing to it."""
     (kurtosis, error), (inner, _) = _kurtosis(units), _kurtosis(_without_outliers(units))
     is_from_outliers = inner < kurtosis / 2 - 0.05  # Trimming alone takes up to that much from a normal law.

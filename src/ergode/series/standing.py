@@ -1,7 +1,8 @@
 """The jump rate of a series that stands still between jumps, and may make several in a step.
 
 The chance of standing still gives it, unless jumps cancel or that chance is too small to measure. Where all
-changes are multiples of one unit, `cancelling` and the cumulants of a step then take over.
+changes are multiples of one unit, `cancelling` and the cumulants of a step then take over, and
+`embedding` where the states are few.
 """
 
 from collections.abc import Callable
@@ -10,9 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ergode.series import cancelling
+from ergode.series import cancelling, embedding
 from ergode.series.binning import Steps
-from ergode.series.rests import is_one_way, units_of
+from ergode.series.rests import is_one_way, unit_of
 
 _FEWEST_STILL = 5
 _CROWDED = 0.3  # Jumps in a step, below which the cumulants add nothing.
@@ -59,7 +60,8 @@ class _Span:
 
 def jump_rate(steps: Steps, bins: np.ndarray, kept: np.ndarray) -> Estimate:
     """The rate and its error in the `kept` bins."""
-    units, bins = units_of(steps.change), bins.astype(np.intp)
+    unit, bins = unit_of(steps.change), bins.astype(np.intp)
+    units = None if unit is None else np.rint(steps.change / unit)
     one = _Span(bins, steps.change if units is None else units, steps.duration, bins.max() + 1)
     change, duration = (each + np.roll(each, -1) for each in (one.change, one.duration))
     two = _Span(bins * steps.chained, change, duration, one.length)
@@ -74,9 +76,12 @@ def jump_rate(steps: Steps, bins: np.ndarray, kept: np.ndarray) -> Estimate:
         else:  # Extrapolation restores them to first order only.
             bias = np.hypot(bias, rate * (rate * spacing) ** 2 / 8)
     error = np.hypot(error, bias)
-    if units is not None and (rate * spacing > _CROWDED).any():
+    is_crowded = (rate * spacing > _CROWDED).any()
+    if units is not None and is_crowded:
         rate, error = _better(rate, error, *_by_cumulants(one, two, kept, rate, factor))
     error = np.hypot(error, (rate + _TINY) * np.hypot(share, warp * np.minimum(rate * spacing, 2)))
+    if unit is not None and is_crowded and np.isfinite(share):
+        rate, error = _with_fit(rate, error, embedding.jump_rate(steps, unit, bins, kept))
     # Counting every jump would do no better. Seeing none leaves room for about one in the time observed.
     return rate, np.maximum(error, np.sqrt(rate.clip(0) * time + 1) / time)
 
@@ -86,6 +91,15 @@ def _better(rate: np.ndarray, error: np.ndarray, other: np.ndarray, its_error: n
     is_other = (its_error < 0.7 * error) | (other - rate > 3 * np.hypot(error, its_error))
     error = np.maximum(error, other - rate - its_error)
     return np.where(is_other, other, rate), np.where(is_other, its_error, error)
+
+
+def _with_fit(rate: np.ndarray, error: np.ndarray, fit: embedding.Rates | None) -> Estimate:
+    """Even a fit that is not sound shows where an abrupt change blurs the rate, and by about how much."""
+    if fit is None:
+        return rate, error
+    better = fit[:2] if fit.is_sound else (rate, np.maximum(error, abs(fit.rate - rate)))
+    rate, error = np.where(np.isnan(fit.rate), (rate, error), better)
+    return rate, error
 
 
 def _extrapolated(measure: Callable[[_Span], Estimate], one: _Span, two: _Span) -> tuple[np.ndarray, ...]:
