@@ -196,9 +196,15 @@ def test_heston_fits_its_own_paths_whose_variance_is_0():
     assert found.attrs["unused"] == 0
 
 
+def test_heston_fits_its_default_paths_whose_variance_clings_to_0():
+    model = eg.models.heston(sigma=1.0)
+    found = model.fit(model.simulate(np.arange(200) / 52, rng=1), ["sigma", "rho"], rng=1).params
+    assert (abs(found.estimate - [1.0, -0.7]) < 4 * found.stderr).all()
+
+
 def test_coarse_steps_beside_a_variance_of_0_do_not_pin_the_price():
     model = eg.models.heston(kappa=0.01)
-    data = model.simulate(np.arange(300) / 52, rng=7)
+    data = model.simulate(np.arange(300) / 52, rng=7, dt=1 / 52, method="milstein")
     assert (data["v"] == 0).sum() > 150
     found = model.fit(data, rng=1).params.loc[["mu", "rho"]]
     assert (abs(found.estimate - [0.05, -0.7]) < 4 * found.stderr).all()

@@ -4,14 +4,14 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression, rebuild, symbol
 from ergode.formulas.decimals import Decimals
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
-from ergode.formulas.parts import NonNegative
+from ergode.formulas.parts import NonNegative, Reflecting
 from ergode.formulas.scope import TIERS, Term, tier_of
 from ergode.formulas.timing import switches_in
 
@@ -33,6 +33,11 @@ def _two_sided(each: Expression) -> Expression | None:
     if right.operation == "absolute":
         return rebuild(each, (left, right.arguments[0])) | rebuild(each, (left, -right.arguments[0]))
     return None
+
+
+def has_root(root: Expression, name: str) -> bool:
+    roots = (each for each in graph.walk([root]) if each.operation in ("sqrt", "power", "call"))
+    return name in graph.symbols_in(*roots)
 
 
 def _unwrapped(condition: Expression, equations: Equations) -> Expression:
@@ -92,6 +97,30 @@ class Form:
                 walls[name].kind is NonNegative
                 or (name in noise and walls[name].silence(name, noise[name].values()))
             )
+        ]
+
+    @functools.cached_property
+    def roots(self) -> list[str]:
+        """The clipped variables whose noise fades out like a root, and whose steps `paths.roots` can draw.
+
+        It cannot keep two off their walls with one Wiener process, nor tell a condition what a step touched.
+        """
+        noise, watched = self.equations.noise.factors, graph.symbols_in(*self.watched)
+        uses = Counter(source for name in self._fading for source in noise[name])
+        return [
+            name
+            for name in self._fading
+            if name not in watched and all(uses[source] == 1 for source in noise[name])
+        ]
+
+    @functools.cached_property
+    def _fading(self) -> list[str]:
+        walls, noise = self.equations.walls, self.equations.noise.factors
+        return [
+            name
+            for name in self.clipped
+            if any(has_root(factor, name) for factor in noise.get(name, {}).values())
+            and replace(walls[name], kind=Reflecting).silence(name, noise[name].values())
         ]
 
     @functools.cached_property

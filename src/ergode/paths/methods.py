@@ -9,7 +9,7 @@ from ergode.engine.expression import Expression
 from ergode.errors import choices
 from ergode.formulas.equations import Equations
 from ergode.formulas.timing import clock_only
-from ergode.paths import flows, gillespie, implicit, iteration, schemes, tau_leap, transitions
+from ergode.paths import flows, gillespie, implicit, iteration, roots, schemes, tau_leap, transitions
 from ergode.paths.controlled import ControlledStepping, Embedded, may_interpolate
 from ergode.paths.crossings import boundaries
 from ergode.paths.driver import Driver
@@ -69,7 +69,8 @@ def _controlled(scheme: Embedded, cost: float) -> Method:
 def _weak2(step: schemes.Step) -> State:
     """Variables without spread are held to a far smaller error than the rest, so they get a higher order."""
     precise = flows.rk4(step) if step.path.form.calm else {}
-    return {**schemes.weak2(step), **{name: precise[name] for name in step.path.form.calm}}
+    reached = roots.mended_near_walls(step, schemes.weak2(step))
+    return {**reached, **{name: precise[name] for name in step.path.form.calm}}
 
 
 def _lands(form: Form) -> bool:

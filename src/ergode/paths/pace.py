@@ -14,7 +14,7 @@ from ergode.engine.expression import BOOL, FLOAT, Expression, cast, symbol, wher
 from ergode.engine.functions import copysign, isfinite, maximum, minimum, rint, sqrt, total
 from ergode.formulas.parts import NonNegative
 from ergode.formulas.timing import clock_only
-from ergode.paths.form import Form
+from ergode.paths.form import Form, has_root
 
 # Each changes within about 1 of 0, and is plain beyond.
 _LEVELLING = frozenset({"exp", "exp2", "expm1", "tanh", "cosh", "arctan", "erf", "erfc"})
@@ -80,11 +80,6 @@ def _leaps(roots: Iterable[Expression], switches: Sequence[Expression]) -> list[
     choices = {frozenset(each.arguments[1:]) for each in nodes if each.operation == "where"}
     used = (each for each in switches if each in nodes and each.operation != "absolute")
     return [each for each in used if frozenset(each.arguments) not in choices]
-
-
-def _has_root(root: Expression, name: str) -> bool:
-    roots = (each for each in graph.walk([root]) if each.operation in ("sqrt", "power", "call"))
-    return name in graph.symbols_in(*roots)
 
 
 class Pace:
@@ -358,7 +353,7 @@ class Pace:
             # The bridge takes the noise as constant, which a root is not where it fades out.
             degrees = [_degree(each, name) for each in factors.values()]
             if max(degrees) > 1 or (
-                name in watched and any(_has_root(each, name) for each in factors.values())
+                name in watched and any(has_root(each, name) for each in factors.values())
             ):
                 return True
         return False

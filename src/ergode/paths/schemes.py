@@ -3,6 +3,7 @@
 See Kloeden and Platen, Numerical Solution of Stochastic Differential Equations (1992), chapters 11 and 15.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,6 +30,12 @@ class Step:
         self.state = path.read(path.equations.flowing)
         self.point = path.point() | path.visible(self.state)
         self._start = self.point["t"]
+
+    def seen_from(self, moved: State) -> "Step":
+        """The same step, with its formulas taken at another state."""
+        other = copy.copy(self)
+        other.state, other.point = {**self.state, **moved}, self.point | self.path.confined(moved)
+        return other
 
     def move_in_time(self, share: Any) -> None:
         """Take formulas this share of the way through the step, but never on a break at either end."""
@@ -128,12 +135,12 @@ def _feedback(step: Step, probe: Any) -> dict[str, Expression]:
             if probe is not None and row.keys() != {source}:
                 first, second = (shaken({}, {mover: row}, probe(which))[mover] for which in (0, 1))
                 integral += (first * probe(1)[source] - second * probe(0)[source]) * math.sqrt(0.5)
-            slope = _secant(step, noise.factors[name][source], mover, row)
+            slope = secant(step, noise.factors[name][source], mover, row)
             result[name] = multiply_add(slope * 0.5, integral, result.get(name, 0.0))
     return result
 
 
-def _secant(step: Step, factor: Expression, mover: str, row: Mapping[int, Expression]) -> Expression:
+def secant(step: Step, factor: Expression, mover: str, row: Mapping[int, Expression]) -> Expression:
     """The slope over one standard deviation of the step, which is finite even for a square root at 0."""
     if len(row) == 1:
         reach = next(iter(row.values())) * sqrt(step.length)

@@ -6,7 +6,7 @@ from typing import Any
 from ergode.distributions import variates
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, where
-from ergode.engine.functions import all_of, exp, expm1, isfinite, maximum, multiply_add, sqrt, total
+from ergode.engine.functions import all_of, exp, isfinite, multiply_add, sqrt, total
 from ergode.engine.lanes import Variable, argument, repeat, when
 from ergode.formulas.equations import Equations
 from ergode.formulas.parts import NonNegative
@@ -15,14 +15,14 @@ from ergode.paths.form import Form
 from ergode.paths.lockstep import LockStep
 from ergode.paths.path import CHANCE, DETAIL, WIENER, Path
 from ergode.paths.rations import Normals
+from ergode.paths.roots import accumulated, plus_chi_square
 from ergode.paths.solvable import Family, Solvable, UnsolvableError, recognise
 from ergode.paths.wiener import Wiener
 
 _MOST_JUMP_RULES = 16
 _MOST_JUMPS = 1e13
-# Past this, a count or a gamma variate is its own mean, as far as rounding lets anyone tell.
+# Past this, a count is its own mean, as far as rounding lets anyone tell.
 _NEARLY_CERTAIN = 1e15
-_CERTAIN = 1e32
 # A time such as 3*0.1 is meant to be the end of a bridge that lasts 0.3.
 _RELATIVE_ROUNDING = 1e-14
 
@@ -61,12 +61,6 @@ def suits(form: Form, systems: Sequence[System]) -> bool:
                 if not (level >= 0 and (declared or system.start.get(name, -1.0) >= 0)):
                     return False
     return True
-
-
-def _accumulated(slope: Expression, length: Expression) -> Expression:
-    """The integral of exp(slope s) from 0 to `length`."""
-    growth = slope * length
-    return length if slope.equals(0) else length * where(growth == 0, 1.0, expm1(growth) / growth)
 
 
 def _grown(value: Expression, slope: Expression, length: Expression) -> Expression:
@@ -128,9 +122,9 @@ class ExactTransitions(LockStep):
             share = left / (horizon - path.time.value)
             path.fail(~(share >= 0), f"the bridge {name!r} ends before the next time. End the run with it.")
             return level + (value - level) * share + shock * sqrt(length * share)
-        kept, reach = _grown(value, slope, length), _accumulated(slope, length)
+        kept, reach = _grown(value, slope, length), accumulated(slope, length)
         if each.family is Family.LINEAR:
-            return multiply_add(shock, sqrt(_accumulated(2 * slope, length)), kept + level * reach)
+            return multiply_add(shock, sqrt(accumulated(2 * slope, length)), kept + level * reach)
         path.fail(
             (value < 0) | (level < 0),
             f"{name!r}, or its drift at 0, is negative, so its square root has no transition law. Give a dt.",
@@ -148,10 +142,7 @@ class ExactTransitions(LockStep):
         with when(counted):
             square.value = 0.0
             rest.value = gained + 2 * scale * variates.poisson(stream, kept / (2 * scale))
-        spread = (rest.value > 0) & (rest.value < _CERTAIN * scale)
-        with when(spread):
-            rest.value = variates.gamma(stream, rest.value / (2 * scale), 2 * scale)
-        return maximum(square.value + rest.value, 0.0)
+        return plus_chi_square(stream, square.value, rest.value, scale)
 
     def _jump_until_now(self, number: int, arrival: Variable) -> None:
         path, jump, now = self.path, self.equations.jumps[number], self.path.time.value

@@ -1,0 +1,201 @@
+"""Steps near a wall at which a noise fades out like a square root.
+
+There a step's noise is as large as the distance to the wall, however short the step, so no scheme with a
+normal increment has the right law. Such a step is drawn from the Cox-Ingersoll-Ross law that fits it.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ergode.distributions import variates
+from ergode.engine.expression import Expression, cast, where
+from ergode.engine.functions import any_of, expm1, maximum, minimum, sqrt
+from ergode.engine.lanes import Variable, when
+from ergode.engine.streams import Stream
+from ergode.paths.path import DETAIL, State
+from ergode.paths.schemes import Step, or_euler, plus, secant, shaken
+
+# Past this, a gamma variate is its own mean, as far as rounding lets anyone tell.
+_CERTAIN = 1e32
+# The wall is near within 3 sds of a step's noise. A drift away from it counts as so many steps' distance.
+_VARIANCES, _STEPS_OF_DRIFT = 9.0, 10.0
+
+
+def accumulated(slope: Expression, length: Expression) -> Expression:
+    """The integral of exp(slope s) from 0 to `length`."""
+    growth = slope * length
+    return length if slope.equals(0) else length * where(growth == 0, 1.0, expm1(growth) / growth)
+
+
+def plus_chi_square(stream: Stream, value: Expression, mean: Expression, scale: Expression) -> Expression:
+    """Add `scale` times a chi-square of `mean / scale` degrees."""
+    rest = Variable(mean)
+    with when((mean > 0) & (mean < _CERTAIN * scale)):
+        rest.value = variates.gamma(stream, mean / (2 * scale), 2 * scale)
+    return maximum(value + rest.value, 0.0)
+
+
+def _noncentral(
+    stream: Stream, kept: Expression, gained: Expression, scale: Expression, shock: Expression
+) -> Expression:
+    """`scale` times a chi-square of `gained / scale` degrees and the noncentrality `kept / scale`.
+
+    It follows `shock`, a normal of the variance `scale`, so that runs with different steps stay coupled. With
+    under one degree there is a square to shift only after the first arrival of the Poisson mixture, which
+    adds two degrees and uses up some of the noncentrality.
+    """
+    square, rest = Variable((sqrt(kept) + shock) ** 2), Variable(gained - scale)
+    with when(gained < scale):
+        left = kept - 2 * scale * stream.exponential()
+        square.value = where(left > 0, (sqrt(left) + shock) ** 2, 0.0)
+        rest.value = where(left > 0, gained + scale, gained)
+    return plus_chi_square(stream, square.value, rest.value, scale)
+
+
+def _inverse_gaussian(stream: Stream, mean: Expression, dispersion: Expression) -> Expression:
+    """By Michael, Schucany and Haas's method. `dispersion` is the variance over the mean."""
+    half = stream.normal() ** 2 * dispersion * 0.5
+    larger = mean + half + sqrt(half * (2 * mean + half))
+    return where(stream.uniform() * (mean + larger) < mean, larger, mean * mean / larger)
+
+
+class _Move(NamedTuple):
+    """Where a root ends, and its average over the step."""
+
+    end: Expression
+    average: Expression
+
+
+class _Root:
+    """A variable seen from its nearer wall, with the drift and the noise that it has in mid-step."""
+
+    def __init__(self, step: Step, name: str, middle: State) -> None:
+        self._step, self._name, self._middle = step, name, middle
+        walls, value = step.path.equations.walls[name].bound(step.path.constant), step.state[name]
+        is_low = cast(True) if walls.high.equals(float("inf")) else value - walls.low < walls.high - value
+        self._wall, self._side = where(is_low, walls.low, walls.high), where(is_low, 1.0, -1.0)
+        self._start, self._distance = (self._side * (each - self._wall) for each in (value, middle[name]))
+        self._level = self._drift({**middle, name: self._wall})
+        self.factors = step.factors(middle)[name]
+        self._variance = step.noise.covariance(self.factors, self.factors)
+        self._shock = shaken({}, {name: self.factors}, step.increments)[name]
+
+    def _drift(self, state: State) -> Expression:
+        return self._side * self._step.drift(state).get(self._name, cast(0.0))
+
+    @property
+    def has_law(self) -> Expression:
+        """Otherwise the drift leads through the wall, or the variable rests on it."""
+        return (self._level >= 0) & (self._start >= 0) & (self._distance > 0) & (self._variance > 0)
+
+    @property
+    def is_near(self) -> Expression:
+        away = self._distance + _STEPS_OF_DRIFT * self._level * self._step.length
+        return away * self._distance < _VARIANCES * self._variance * self._step.length
+
+    @property
+    def _sets_other_noises(self) -> bool:
+        feedback = self._step.noise.feedback
+        return any(name != self._name and self._name in movers for (name, _), movers in feedback.items())
+
+    def move(self) -> _Move:
+        length, inverse = self._step.length, 1 / self._distance
+        slope = (self._drift(self._middle) - self._level) * inverse
+        reach = accumulated(slope, length)
+        kept, gained = self._start * maximum(1 + slope * reach, 0.0), self._level * reach
+        shock = self._side * self._shock * sqrt(reach * inverse / (4 * length))
+        scale = self._variance * inverse * reach / 4
+        end, average = Variable(self._start), Variable(self._distance)
+        with when(self.has_law):
+            end.value = _noncentral(self._step.path.streams[DETAIL], kept, gained, scale, shock)
+            if self._sets_other_noises:
+                average.value = self._average(kept, gained, scale, end.value)
+        return _Move(*(self._wall + self._side * each.value for each in (end, average)))
+
+    def _average(
+        self, kept: Expression, gained: Expression, scale: Expression, end: Expression
+    ) -> Expression:
+        """Between two ends at the wall it is mostly far under its mean, and so are the noises that it sets.
+
+        The inverse Gaussian law has that shape. The moments are exact at the wall and far from it.
+        """
+        share = (3 * kept + gained) / (6 * kept + 3 * gained)
+        mean = maximum(self._distance + share * (end - kept - gained), self._distance * 1e-3)
+        dispersion = scale * (1 / 3 - minimum(gained / mean, 6.0) / 30)
+        return _inverse_gaussian(self._step.path.streams[DETAIL], mean, dispersion)
+
+    def without_own_noise(self, increments: list[Expression]) -> list[Expression]:
+        own = where(self.has_law, self._shock / self._variance, 0.0)
+        covariation = self._step.noise.covariation
+        return [each - own * covariation(self.factors, source) for source, each in enumerate(increments)]
+
+    def passed_on(self, kick: Expression) -> State:
+        """What each variable gets of a noise that moves this one by `kick`."""
+        own = where(self.has_law, kick / self._variance, 0.0)
+        rows = self._step.factors(self._middle).items()
+        return {name: own * self._step.noise.covariance(row, self.factors) for name, row in rows}
+
+
+def _leaders(step: Step, roots: Mapping[str, _Root]) -> dict[str, _Root]:
+    """The roots that are uncorrelated with all others, so that what they pass on can be added up."""
+    return {
+        name: root
+        for name, root in roots.items()
+        if all(
+            other is root or step.noise.covariance(root.factors, other.factors).equals(0)
+            for other in roots.values()
+        )
+    }
+
+
+def _feedback(step: Step, kicks: State) -> State:
+    """Milstein's terms, for the variables that their noise has moved by `kicks`."""
+    noise, factors, result = step.noise, step.factors(), dict[str, Expression]()
+    for (name, source), movers in noise.feedback.items():
+        for mover in (each for each in movers if each in kicks):
+            row = factors[mover]
+            variance = noise.covariance(row, row)
+            excess = where(variance > 0, kicks[mover] ** 2 / variance - step.length, 0.0)
+            slope = secant(step, noise.factors[name][source], mover, row)
+            result[name] = result.get(name, 0.0) + slope * noise.covariation(row, source) * excess * 0.5
+    return result
+
+
+def _step_with_laws(step: Step, roots: Mapping[str, _Root], middle: State) -> State:
+    """Other variables take Heun's step, with the noise that each root must have had to end where it did."""
+    moves, leaders = {name: root.move() for name, root in roots.items()}, _leaders(step, roots)
+
+    def with_ends(state: State) -> State:
+        ends = {name: where(roots[name].has_law, moves[name].end, state[name]) for name in roots}
+        return {**state, **ends}
+
+    inside = step.seen_from({**middle, **{name: move.average for name, move in moves.items()}})
+    increments = list(step.increments)
+    for root in leaders.values():
+        increments = root.without_own_noise(increments)
+    apart = shaken(step.state, inside.factors(), increments)
+
+    def ended(state: State) -> State:
+        for name, root in leaders.items():
+            state = plus(state, root.passed_on(moves[name].end - state[name]))
+        return with_ends(state)
+
+    first = step.drift()
+    predicted, calm = ended(step.drifted(apart, first)), step.drifted(step.state, first)
+    kicks = {name: predicted[name] - calm[name] for name in step.state if name not in roots}
+    second = step.drift(predicted)
+    drift = {name: (rate + second[name]) * 0.5 for name, rate in first.items()}
+    return ended(plus(step.drifted(apart, drift), _feedback(inside, kicks)))
+
+
+def mended_near_walls(step: Step, reached: State) -> State:
+    """`reached` is the end of the step by a scheme that serves away from the walls."""
+    if not step.path.form.roots:
+        return reached
+    middle = step.drifted(step.state, step.drift(), 0.5)
+    roots = {name: _Root(step, name, middle) for name in step.path.form.roots}
+    result = {name: Variable(value) for name, value in reached.items()}
+    with when(any_of(root.is_near & root.has_law for root in roots.values())):
+        for name, value in or_euler(_step_with_laws(step, roots, middle), reached).items():
+            result[name].value = value
+    return {name: variable.value for name, variable in result.items()}

@@ -1,0 +1,82 @@
+"""The default step beside a wall where the noise fades like a square root, against exact laws."""
+
+import numpy as np
+import pytest
+from scipy import integrate, stats
+
+import ergode as eg
+
+WEEK = 1 / 52
+
+
+def square_root_law(start, length, kappa, theta, sigma):
+    scale = -(sigma**2) * np.expm1(-kappa * length) / (4 * kappa)
+    return stats.ncx2(4 * kappa * theta / sigma**2, start * np.exp(-kappa * length) / scale + 1e-12, 0, scale)
+
+
+def test_each_recorded_variance_has_its_transition_law():
+    model = eg.models.heston(sigma=1.0)
+
+    def fit_to_the_law(**options):
+        v = model.simulate(np.arange(100) * WEEK, 200, rng=1, **options)["v"].values
+        ranks = square_root_law(v[:, :-1], WEEK, 2, 0.04, 1).cdf(v[:, 1:])
+        return stats.kstest(ranks.ravel(), "uniform").pvalue
+
+    assert fit_to_the_law() > 1e-3
+    assert fit_to_the_law(dt=WEEK / 4) < 1e-6
+
+
+def test_a_put_on_a_price_whose_variance_is_often_near_0(near):
+    def characteristic(u, kappa=0.5, theta=0.04, sigma=1.5, rho=-0.7):
+        pull = kappa - 1j * rho * sigma * u
+        root = np.sqrt(pull**2 + sigma**2 * (1j * u + u * u))
+        ratio, kept = (pull - root) / (pull + root), np.exp(-root)
+        level = kappa * (pull - root - 2 * np.log((1 - ratio * kept) / (1 - ratio)))
+        return np.exp(theta / sigma**2 * (level + (pull - root) * (1 - kept) / (1 - ratio * kept)))
+
+    area = integrate.quad(lambda u: characteristic(u - 0.5j).real / (u * u + 0.25), 0, 3000, limit=500)[0]
+    price = eg.models.heston(mu=0, kappa=0.5, sigma=1.5).simulate(1, 20_000, rng=1)["s"]
+    put = np.maximum(1 - price, 0)
+    assert near(price, 1) and near(put, 1 - area / np.pi) and not near(put, 1.25 * (1 - area / np.pi))
+
+
+def test_a_frequency_crowds_at_both_its_walls():
+    model = eg.Process(
+        {"x": 0.5},
+        {},
+        {"x": "0.1*(1 - x) - 0.2*x"},
+        {"x": "sqrt(x*(1 - x))"},
+        domain={"x": eg.Reflecting(0, 1)},
+    )
+    x = model.simulate(25, 4000, rng=1)["x"][:, 0]
+    assert stats.kstest(x, stats.beta(0.2, 0.4).cdf).pvalue > 1e-3
+    assert stats.kstest(x, stats.beta(0.25, 0.4).cdf).pvalue < 1e-6
+
+
+def test_what_a_root_loses_another_variable_gains(near):
+    model = eg.Process(
+        {"a": 1.0, "b": 0.0},
+        drift={"a": "-a", "b": "a"},
+        noise={"a": {"w": "-sqrt(a)"}, "b": {"w": "sqrt(a)"}},
+        domain={"a": eg.NonNegative()},
+    )
+    ends = model.simulate(1, 20_000, rng=1)
+    np.testing.assert_allclose(ends.a + ends.b, 1, atol=1e-12)
+    extinct = np.exp(-2 / np.expm1(1))
+    assert near(ends.a == 0, extinct) and not near(ends.a == 0, 1.1 * extinct)
+
+
+def test_correlated_roots_each_keep_their_law():
+    drift, noise = {"x": "0.1 - x", "y": "0.05 - y"}, {"x": "sqrt(x)", "y": "sqrt(y)"}
+    domain = dict.fromkeys("xy", eg.NonNegative())
+    model = eg.Process({"x": 0.1, "y": 0.1}, {}, drift, noise, correlation={("x", "y"): 0.6}, domain=domain)
+    ends = model.simulate(1, 5000, rng=1).isel(time=0)
+    for name, theta in (("x", 0.1), ("y", 0.05)):
+        assert stats.kstest(ends[name], square_root_law(0.1, 1, 1, theta, 1).cdf).pvalue > 1e-3
+    assert np.corrcoef(ends.x, ends.y)[0, 1] > 0.2
+
+
+def test_a_drift_through_the_wall_is_still_an_error():
+    model = eg.Process({"x": 0.1}, {}, {"x": "-0.1 - x^2"}, {"x": "sqrt(x)"}, domain={"x": eg.NonNegative()})
+    with pytest.raises(eg.SimulationError, match="declared NonNegative"):
+        model.simulate(2, 100, rng=1)
