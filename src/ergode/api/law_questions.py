@@ -21,6 +21,7 @@ from ergode.laws.discrete_steps import Steps
 from ergode.laws.frames import following
 from ergode.laws.lattices import keeps_to_points
 from ergode.laws.law import Law
+from ergode.laws.marching import March
 from ergode.laws.model import Model
 from ergode.laws.request import Request
 from ergode.paths.kernels import cached
@@ -104,10 +105,11 @@ class Questions:
         law = None if start is None else law_inputs.read_start(start, model)
         tolerance = None if self.tolerance is None else positive_number(self.tolerance, "tolerance")
         scout = functools.partial(self._scout, model, until, law)
-        request = Request(model, names, scout, cells, limits, tolerance, law)
-        if self.is_stepwise:
-            return replace(request, march=Steps)
-        return request if self.grid or not exits else replace(request, model=following(model))
+        model, march = (
+            model if self.grid or not exits else following(model),
+            Steps if self.is_stepwise else March,
+        )
+        return Request(model, names, scout, cells, limits, tolerance, law, march=march)
 
     def _scout(self, model: Model, until: Any, start: Law | None, times: np.ndarray) -> dict[str, np.ndarray]:
         simulate = self.simulate if start is None else self.started(law_inputs.starts_near(model, start))

@@ -123,7 +123,7 @@ def resolving_step(
 
 def _intervals_needed(scan: np.ndarray, anchors: np.ndarray) -> int:
     """How many straight pieces, cut also at the anchors, follow a signal closely."""
-    scan, positions = np.where(np.isfinite(scan), scan, 0.0), np.arange(len(scan))
+    scan, positions = np.where(np.abs(scan) < 1e300, scan, 0.0), np.arange(len(scan))
     allowed = _UNRESOLVED_SHARE * np.abs(scan - np.median(scan)).sum() + 1e-9 * np.abs(scan).sum()
     count = 1
     while count < _SCAN_INTERVALS:

@@ -12,6 +12,8 @@ def _split(
     found: Outcomes, row: int, chosen: np.ndarray, first: np.ndarray, second: np.ndarray, share: np.ndarray
 ) -> Outcomes:
     """Give the chosen outcomes two values in one row, the second with this share of their chance."""
+    if not len(chosen):
+        return found
     rows = np.append(np.arange(len(found.origins)), chosen)
     weights, values = found.weights[rows], [each[rows] for each in found.values]
     for part, value, factor in ((chosen, first, 1 - share), (slice(len(found.origins), None), second, share)):
@@ -24,9 +26,10 @@ def spilling(found: Outcomes, row: int, sources: np.ndarray, axis: Axis) -> Outc
     """Let steps that are much shorter than the outermost cell still leave by an open end."""
     for side in (each for each in (0, -1) if axis.ends[each] is End.OPEN):
         node, width = axis.nodes[side], 2 * (axis.edges[side] - axis.nodes[side])
-        share = (found.values[row] - node) / width
-        chosen = np.flatnonzero((sources[found.origins] == node) & (share > 0) & (share <= 0.5))
-        found = _split(found, row, chosen, node, node + width, share[chosen])
+        outermost = np.flatnonzero((sources == node)[found.origins])
+        share = (found.values[row][outermost] - node) / width
+        is_short = (share > 0) & (share <= 0.5)
+        found = _split(found, row, outermost[is_short], node, node + width, share[is_short])
     return found
 
 
@@ -51,14 +54,19 @@ def parts_of_cells(
 
 
 def short_of_borders(
-    found: Outcomes, row: int, axis: Axis, crosses: Callable[[np.ndarray], np.ndarray], signed: bool
+    found: Outcomes,
+    row: int,
+    suspects: np.ndarray,
+    axis: Axis,
+    crosses: Callable[[np.ndarray], np.ndarray],
+    signed: bool,
 ) -> Outcomes:
     """Put what lands just short of an exit or an event on the two nearest nodes that are short of it too.
 
-    `crosses` says which values lie beyond one, given rows of them with a column for each outcome. The two
-    weights keep the mean, except that one may be negative only if `signed`.
+    `crosses` says which values lie beyond one, given rows of them with a column for each of the outcomes
+    that are `suspects`. The two weights keep the mean, except that one may be negative only if `signed`.
     """
-    landed, nodes = found.values[row], axis.nodes
+    landed, nodes = found.values[row][suspects], axis.nodes
     near = nodes.take(np.searchsorted(nodes, landed) + np.arange(-2, 2)[:, None], mode="clip")
     beyond = crosses(near)
     is_close = beyond.any(axis=0) & ~beyond.all(axis=0) & (axis.atom_at(landed) < 0)
@@ -70,4 +78,4 @@ def short_of_borders(
     second[~has_two] = first[~has_two]
     share = has_two * (landed[chosen] - first) / np.where(has_two, second - first, 1.0)
     share = share if signed else np.maximum(share, 0.0)
-    return _split(found, row, chosen, first, second, share)
+    return _split(found, row, suspects[chosen], first, second, share)

@@ -43,10 +43,16 @@ class Steps(March):
                 self._take(step)
             self.now = goal
             if goal in asked:
-                yield (
-                    _Unassembled(self.held.space),
-                    Stretch.of(goal, np.append(self.held.masses, self.held.sunk)),
-                )
+                generator = self._generator([goal])
+                yield generator, Stretch.of(goal, self._vector(generator, goal))
+
+    def _generator(self, times: list[float]) -> Generator:
+        return super()._generator(times) if self._model.is_autonomous else _Unassembled(self.held.space)
+
+    def _vector(self, generator: Generator, time: float) -> np.ndarray:
+        if self._model.is_autonomous:
+            return super()._vector(generator, time)
+        return np.append(self.held.masses, self.held.sunk)
 
     def _take(self, step: int) -> None:
         """The one step that leads into this time, for formulas that change with it."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from ergode.engine import graph, operations
 from ergode.engine.expression import symbol
+from ergode.formulas import timing
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.marching import March
 from ergode.laws.model import Model
@@ -15,6 +16,7 @@ from ergode.laws.periods import period_of
 BRIEF_EFFORT, _MOST_EFFORT = 5e5, 5e6
 _LEAST_TIME_SCALES, _MOST_TIME_SCALES = 300, 1e9
 _MANY_CROSSINGS = 2000
+_LOOKS, _FEW_TURNS, _FAINT = np.geomspace(1, _MOST_TIME_SCALES, 121), 8, 1e-6
 
 
 class Horizons(NamedTuple):
@@ -45,7 +47,7 @@ def horizons_of(landmarks: Landmarks, times: np.ndarray) -> Horizons:
     known = np.concatenate([[unit], times, *model.system.event_times, *(each.times for each in tables)]).max()
     covered = min((each.times[-1] for each in tables if each.kind == "linear"), default=np.inf)
     patience = (1e4 if model.has_crossings else 1e6) if model.is_steady else _LEAST_TIME_SCALES
-    certain = max(known, 2 * _latest_named(model))
+    certain = max(known, 2 * _latest_named(model), 2 * _latest_turn(model, unit, covered))
     return Horizons(landmarks.timescale(), unit, certain, known * patience, covered, period_of(model))
 
 
@@ -62,3 +64,23 @@ def _latest_named(model: Model) -> float:
         if not model.involves_state(each) and "t" not in graph.symbols_in(each) and not draws_in([each])
     ]
     return max((float(each) for each in graph.evaluate(fixed, values) if np.isfinite(each)), default=0.0)
+
+
+def _latest_turn(model: Model, unit: float, covered: float) -> float:
+    """When some part of a formula last changes faster than before and after, on a logarithmic clock.
+
+    A late switch or ramp does so once. A wave, which does so all the time, tells nothing.
+    """
+    times, latest = unit * _LOOKS[unit * _LOOKS <= covered], 0.0
+    signals = timing.clock_only(model.formulas, model.equations.variables)
+    signals = [each for each in signals if each.operation != "call"]
+    for signal in graph.evaluate(signals, model.system.values(times)):
+        with np.errstate(all="ignore"):
+            changes = np.abs(np.diff(signal * np.ones(len(times))))
+        changes = changes[np.isfinite(changes)]  # What overflows does so for good.
+        inner = changes[1:-1]
+        is_turn = (inner > changes[:-2] * (1 + _FAINT)) & (inner > changes[2:])
+        turns = np.flatnonzero(is_turn & (inner > _FAINT * changes.max(initial=0.0)))
+        if 0 < len(turns) <= _FEW_TURNS:
+            latest = max(latest, times[turns[-1] + 2])
+    return latest

@@ -14,7 +14,7 @@ from ergode.laws.axes import Axis
 from ergode.laws.borders import parts_of_cells, short_of_borders, spilling
 from ergode.laws.model import Model, Move
 from ergode.laws.outcomes import Draws, Outcomes, draws_in, listed_draws, outcomes
-from ergode.laws.pieces import Pieces, has_density
+from ergode.laws.pieces import has_density
 from ergode.laws.triggers import on_boundary
 
 _FEWEST_NODES, _GAPLESS = 8.0, 64
@@ -38,9 +38,10 @@ def outcomes_of(
         if name in model.lattices:
             found.values[row] = model.lattices[name].snapped(found.values[row])
         elif name in named and _has_sharp_borders(model, name, resolution):
-            crosses = functools.partial(_crosses, model, move, found, points, time, name)
+            suspects = _near_borders(model, name, named[name], time, found.values[row])
+            crosses = functools.partial(_crosses, model, move, found.at(suspects), points, time, name)
             is_signed = bool(model.exits) and (model.is_flowing or move not in model.jumps)
-            found = short_of_borders(found, row, named[name], crosses, is_signed)
+            found = short_of_borders(found, row, suspects, named[name], crosses, is_signed)
         if name in named and move in model.jumps:
             found = spilling(found, row, points[name], named[name])
     return found
@@ -139,15 +140,26 @@ def _drawn(
     # Many sources fill each other's gaps, but an atom is alone.
     has_atoms = len(axes) == 1 and (axes[0].atom_at(points[model.spatial[0]]) >= 0).any()
     is_sharp = _is_sharp(model, resolution) or bool(has_atoms)
-    pieces = Pieces(move.results, graph.substitute(model.exits * is_sharp, move.results), model.spatial)
-    # A passage in continuous time needs only sums over the cells, and if they are smooth no exact shares.
-    needs_sums = model.exits and model.has_smooth_fates and not model.is_stepwise
+    pieces = model.pieces(move, is_sharp)
+    # A passage needs only sums over the cells, and if they are smooth no exact shares. The positive weights
+    # of a step that is solved for at once would still err unevenly.
+    needs_sums = model.exits and model.has_smooth_fates and not (model.is_stepwise and model.is_autonomous)
     fills_cells = axes and is_sharp and not needs_sums
     if fills_cells or not is_sharp:
         resolution = min(resolution, _enough_resolution(model, move, values, axes))
     rule = functools.partial(pieces.branches, values, axes[0].nodes if fills_cells else None, resolution)
     rules = dict.fromkeys(pieces.flat if model.spatial and not is_sharp else pieces.continuous, rule)
     return listed_draws(results, values, points, count, resolution, rules, pieces.order)
+
+
+def _near_borders(model: Model, name: str, axis: Axis, time: float, landed: np.ndarray) -> np.ndarray:
+    """The positions of the values that may lie within two nodes of a border."""
+    if graph.symbols_in(*model.borders) & {*model.equations.variables} != {name}:
+        return np.arange(len(landed))
+    sides = graph.evaluate(model.borders, model.system.values(time) | {name: axis.nodes})
+    before = np.flatnonzero(np.diff([each + 0 * axis.nodes for each in sides]).any(axis=0))
+    lows, highs = np.concatenate([[-np.inf], axis.nodes, [np.inf]])[before + np.array([[0], [3]])]
+    return np.flatnonzero(lows.searchsorted(landed, "right") > highs.searchsorted(landed))
 
 
 def _crosses(

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.polynomial import legendre
@@ -33,34 +33,67 @@ def marched_arrival(march: March, scheme: Scheme, tolerance: float, horizons: Ho
 
     Once nothing can change the generator again, the rest is solved for at once, by this `scheme`.
     """
-    model = march.held.space.model
-    exits, tolerance = slice(model.faults.stop, model.sinks), max(tolerance, _FINEST)
-    nothing = np.zeros(model.sinks)
-    readings, quiet, end = [Arrival(nothing, nothing, march.held.masses, undecided=1.0)] * 2, 0, 0.0
+    model, nothing = march.held.space.model, np.zeros(march.held.space.model.sinks)
+    tolerance, first = max(tolerance, _FINEST), Arrival(nothing, nothing, march.held.masses, undecided=1.0)
+    record = _Record([first] * 2, slice(model.faults.stop, model.sinks), tolerance, horizons)
     try:
-        for latest, reading in _readings(march, scheme, tolerance, horizons, readings[0]):
-            end, remaining, arrived = latest.now, reading.undecided, readings[-1].chances[exits].sum()
-            if remaining < _SPENT and remaining * end <= tolerance / 10 * np.abs(reading.moments).sum():
-                return replace(reading, undecided=0.0)
-            is_quiet = abs(reading.chances[exits].sum() - arrived) < _SPENT * arrived
-            quiet, readings = quiet + 1 if is_quiet and end >= horizons.certain else 0, [*readings, reading]
-            repeats = horizons.period is not None and end >= 4 * horizons.period
-            whole = with_repeats(readings[-3:], exits, end) if repeats else with_tail(readings[-3:], exits)
-            gives_up = horizons.are_passed(latest, quiet)
-            is_enough = (
-                repeats or remaining < _SPENT or (latest.effort > BRIEF_EFFORT and end >= horizons.certain)
-            )
-            if whole.doubt < (_MOST_DOUBT if gives_up else tolerance * is_enough):
-                return whole
-            if gives_up or remaining < _LEAST_FOLLOWED:
+        for latest, reading in _readings(march, scheme, tolerance, horizons, first):
+            record.add(reading, latest.now)
+            if record.is_spent:
+                break
+            gives_up = horizons.are_passed(latest, record.quiet)
+            if (whole := record.extrapolated()).doubt < record.allowed_doubt(latest, gives_up):
+                return replace(whole, doubt=whole.doubt + reading.doubt)
+            if gives_up or reading.undecided < _LEAST_FOLLOWED:
                 break
     except (SimulationError, ValueError):
         # Formulas may overflow at times that were tried only in case more should arrive.
-        if not (quiet or end >= horizons.patient):
+        if not (record.quiet or record.end >= horizons.patient):
             raise
-    if readings[-1].undecided < _SPENT:
-        return replace(readings[-1], undecided=0.0)
-    return with_survivors(readings, exits, tolerance) if quiet else readings[-1]
+    return record.concluded()
+
+
+@dataclass
+class _Record:
+    """The `readings` up to the time `end`, of which the last few, `quiet` in number, brought no arrivals."""
+
+    readings: list[Arrival]
+    exits: slice
+    tolerance: float
+    horizons: Horizons
+    end: float = 0.0
+    quiet: int = 0
+
+    def add(self, reading: Arrival, end: float) -> None:
+        arrived = self.readings[-1].chances[self.exits].sum()
+        is_quiet = abs(reading.chances[self.exits].sum() - arrived) < _SPENT * arrived
+        self.quiet = self.quiet + 1 if is_quiet and end >= self.horizons.certain else 0
+        self.readings, self.end = [*self.readings, reading], end
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the survivors are too few to matter even to the mean."""
+        remaining, moments = self.readings[-1].undecided, np.abs(self.readings[-1].moments).sum()
+        return bool(remaining < _SPENT and remaining * self.end <= self.tolerance / 10 * moments)
+
+    @property
+    def _repeats(self) -> bool:
+        return self.horizons.period is not None and self.end >= 4 * self.horizons.period
+
+    def extrapolated(self) -> Arrival:
+        latest = self.readings[-3:]
+        return with_repeats(latest, self.exits, self.end) if self._repeats else with_tail(latest, self.exits)
+
+    def allowed_doubt(self, march: March, gives_up: bool) -> float:
+        """None at all while it is cheap to go on, since a tail may yet change its form."""
+        is_costly = march.effort > BRIEF_EFFORT and self.end >= self.horizons.certain
+        is_enough = self._repeats or self.readings[-1].undecided < _SPENT or is_costly
+        return _MOST_DOUBT if gives_up else self.tolerance * is_enough
+
+    def concluded(self) -> Arrival:
+        if self.readings[-1].undecided < _SPENT:
+            return replace(self.readings[-1], undecided=0.0)
+        return with_survivors(self.readings, self.exits, self.tolerance, bool(self.quiet))
 
 
 def _readings(
@@ -70,12 +103,13 @@ def _readings(
     model, end, scale = march.held.space.model, _first_end(march, horizons), 1.0
     while True:
         if model.is_stepwise:
-            integral = _sunk(march, np.arange(march.now, end), end).sum(axis=0)
+            integral, doubt = _sunk(march, np.arange(march.now, end), end).sum(axis=0), 0.0
         else:
             cuts = _cuts(march, horizons.soonest, end)
-            earlier, (march, integral) = march, _integrated(march, cuts, reading.moments / scale, tolerance)
+            earlier, moments = march, reading.moments / scale
+            march, integral, doubt = _integrated(march, cuts, moments, tolerance)
             if earlier.now and march.is_rippled:
-                march, integral = _integrated(earlier.unsigned(), cuts, reading.moments / scale, tolerance)
+                march, integral, doubt = _integrated(earlier.unsigned(), cuts, moments, tolerance)
         held, before = march.held, reading.undecided
         span = Arrival(held.sunk, 0 * held.sunk, held.masses, undecided=abs(float(held.masses.sum())))
         if end > model.last_change and not len((generator := Generator(held.space, scheme, [end])).rim):
@@ -84,7 +118,8 @@ def _readings(
             raise ValueError(ABRUPT.format(end))
         moments = span.moments + end * span.chances - integral
         totals = reading.chances + scale * span.chances, reading.moments + scale * moments
-        reading = Arrival(*totals, span.occupancy, scale * span.trapped, scale * span.undecided)
+        left = scale * span.trapped, scale * span.undecided
+        reading = Arrival(*totals, span.occupancy, *left, doubt=reading.doubt + doubt)
         yield march, reading
         # Errors of stepping are absolute, so a survival that falls slowly is followed as if it were 1.
         share = span.undecided if reading.undecided > _SLOW_FALL * before else 1.0
@@ -116,8 +151,8 @@ def _cuts(march: March, soonest: float, end: float) -> np.ndarray:
 
 def _integrated(
     march: March, cuts: np.ndarray, before: np.ndarray, tolerance: float
-) -> tuple[March, np.ndarray]:
-    """The march at the last cut, and the integral over time of what each sink holds.
+) -> tuple[March, np.ndarray, float]:
+    """The march at the last cut, the integral over time of what each sink holds, and any error left in that.
 
     Where arrivals bunch within a panel, its nodes fail to predict its ends, and the span is marched again.
     The tolerance is relative to their moments, with those from `before`.
@@ -133,12 +168,12 @@ def _integrated(
         moment = (before + cuts[-1] * trial.held.sunk - integral)[exits].sum()
         allowed = tolerance * (abs(moment) + 1e-3 * cuts[-1] * abs(trial.held.masses.sum()))
         if not misses.sum() > allowed:
-            break
+            return trial, integral, 0.0
         is_rough = misses > allowed / len(misses)
         splits = cuts[:-1][is_rough, None] + widths[is_rough, None] * _SPLITS
         crossed = np.setdiff1d(trial.crossed[len(march.crossed) :], cuts)
         cuts = np.union1d(cuts, crossed if len(crossed) else splits)
-    return trial, integral
+    return trial, integral, misses.sum() / allowed * tolerance
 
 
 def _sunk(march: March, moments: np.ndarray, end: float) -> np.ndarray:

@@ -25,7 +25,7 @@ from ergode.laws.lattices import Lattice, keeps_to_points
 from ergode.laws.outcomes import draws_in, outcomes
 from ergode.laws.pieces import Pieces, has_density
 
-MOST_DIMENSIONS = 3
+MOST_DIMENSIONS, _REMEMBERED_MOVES = 3, 32
 ARITHMETIC = frozenset({"symbol", "add", "subtract", "negative", "multiply", "divide"})
 SMOOTH = ARITHMETIC | {"power", "sqrt", "exp", "log", "sin", "cos", "tanh"}
 
@@ -344,9 +344,20 @@ class Model:
         return self.is_smooth and all(map(has_density, sizes))
 
     @functools.cached_property
+    def pieces(self) -> Callable[[Move, bool], Pieces]:
+        """The quadrature for a move's draws, given whether it is cut at the exits too."""
+        exits, spatial = self.exits, self.spatial
+
+        @functools.lru_cache(_REMEMBERED_MOVES)
+        def pieces_of(move: Move, is_cut: bool) -> Pieces:
+            return Pieces(move.results, graph.substitute(exits * is_cut, move.results), spatial)
+
+        return pieces_of
+
+    @functools.cached_property
     def is_dense(self) -> bool:
         """Whether jumps of continuous size link each cell of a flow to many others."""
-        drawn = (Pieces(jump.results, [], self.spatial) for jump in self.jumps if jump.is_random)
+        drawn = (self.pieces(jump, False) for jump in self.jumps if jump.is_random)
         return self.is_flowing and any(each.has_continuum for each in drawn)
 
     @functools.cached_property

@@ -35,6 +35,11 @@ class Outcomes:
     weights: np.ndarray
     values: list[np.ndarray]
 
+    def at(self, positions: np.ndarray) -> "Outcomes":
+        return Outcomes(
+            self.origins[positions], self.weights[positions], [each[positions] for each in self.values]
+        )
+
 
 @dataclass(frozen=True)
 class Draws:

@@ -24,6 +24,7 @@ from ergode.laws.windows import courses
 _PHASES = [9, 15, 25, 41, 67]  # Odd, so that no wave stands still.
 _ROUGH = 2e-3
 _SCANNED_TIMES, _SCANNED_STATES = 4096, 16
+_EVEN_PHASES, _LONGEST_REPEAT, _SLIP = 20, 400, 0.005
 _MOST_HARMONICS, _MOST_LINKS = 8, 3_000_000
 
 
@@ -59,9 +60,17 @@ def period_of(model: Model, waves: tuple[str, ...] = ("sin", "cos", "remainder")
     harmonics = math.lcm(*(Fraction(each).limit_denominator(_MOST_HARMONICS).denominator for each in shares))
     period, counts = 2 * math.pi * harmonics / max(speeds), shares * harmonics
     is_shared = harmonics <= _MOST_HARMONICS and np.allclose(counts, np.rint(counts), rtol=1e-12, atol=0)
-    if model.is_stepwise:
-        return round(period) if is_shared and math.isclose(period, round(period), rel_tol=1e-12) else None
-    return period if is_shared else None
+    return (_in_whole_steps(period) if model.is_stepwise else period) if is_shared else None
+
+
+def _in_whole_steps(period: float) -> int | None:
+    """A number of steps that holds whole periods, or nearly so and enough phases that a slip is harmless."""
+    if math.isclose(period, round(period), rel_tol=1e-12):
+        return round(period)
+    steps = np.arange(_EVEN_PHASES, _LONGEST_REPEAT)
+    cycles = np.rint(steps / period).astype(int)
+    is_near = (np.abs(steps / period - cycles) < _SLIP) & (np.gcd(steps, cycles) == 1)
+    return int(steps[is_near][0]) if is_near.any() else None
 
 
 class Cycle:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
-from ergode.distributions import Distribution, distribution_of
+from ergode.distributions import Distribution, Normal, distribution_of
 from ergode.engine import graph, operations
 from ergode.engine.expression import FLOAT, Expression
 from ergode.formulas.scope import tier_of
@@ -23,7 +23,7 @@ from ergode.laws.sites import keys_of
 _FARTHEST_SCORE = 7.75
 _HELD_SCORES = np.array([-_FARTHEST_SCORE, -5.5, *range(-4, 5), 5.5, _FARTHEST_SCORE])
 _BESIDE = np.array([-0.01, 0.01])
-_SECTIONS, _ROUNDS, _ROUNDS_AMONG_CELLS = 16, 11, 5
+_SECTIONS, _ROUNDS, _ROUNDS_AMONG_CELLS = np.linspace(0, 1, 17), 11, 5
 _SCAN_SPACING, _MANY_SCORES = 0.125, 2000
 _FINEST_SPACING, _FINE = 0.125, 32
 _ROUNDINGS = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide", "cast"})
@@ -163,6 +163,8 @@ class _View:
 
     def drawn(self, points: np.ndarray, scores: np.ndarray) -> np.ndarray:
         law = self.law(points)
+        if isinstance(law, Normal):
+            return law.parameters["mean"] + law.parameters["sd"] * scores
         some = scores.ravel()[: 4 * _MANY_SCORES]
         if law.shape or scores.size < _MANY_SCORES or 2 * len(np.unique(some)) > len(some):
             return law.ppf(special.ndtr(scores))
@@ -215,9 +217,15 @@ def _thresholds(view: _View, signs: Sequence[Expression], count: int, held: np.n
         return np.empty(0), np.empty(0, int)
     firsts, kinds = view.alike(signs, count)
     scores, found = _changes(view, signs, np.repeat(firsts, len(held)), np.tile(held, len(firsts)))
-    table = sparse.csr_array((scores, (found // len(held), np.arange(len(found)))), (len(firsts), len(found)))
-    table = table[kinds]
-    return table.data, np.repeat(np.arange(count), np.diff(table.indptr))
+    starts = found.searchsorted(np.arange(len(firsts) + 1) * len(held))
+    points, offsets = _runs(np.diff(starts)[kinds])
+    return scores[starts[kinds[points]] + offsets], points
+
+
+def _runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each member of runs of these lengths, its run and its place in that."""
+    runs = np.repeat(np.arange(len(lengths)), lengths)
+    return runs, np.arange(len(runs)) - (np.cumsum(lengths) - lengths)[runs]
 
 
 def _changes(view: _View, signs: Sequence[Expression], points: np.ndarray, held: np.ndarray) -> Cuts:
@@ -231,7 +239,7 @@ def _changes(view: _View, signs: Sequence[Expression], points: np.ndarray, held:
             return np.empty(0), found
         require_room(3 * len(found))
         rows, lows, highs = rows[found], probes[found, places], probes[found, places + 1]
-        probes = np.linspace(lows, highs, _SECTIONS + 1, axis=1)
+        probes = lows[:, None] * (1 - _SECTIONS) + highs[:, None] * _SECTIONS
     scores = special.ndtri(view.law(points[rows]).cdf((lows + highs) / 2))
     return np.clip(scores, -_FARTHEST_SCORE, _FARTHEST_SCORE), rows
 
@@ -247,8 +255,7 @@ def _at_nodes(view: _View, placed: Expression, nodes: np.ndarray, cuts: Sequence
     if view.later:
         passed *= (values == view.at([placed], points, drawn, held=1.0)[0]).all(axis=0)
     require_room(3 * passed.sum())
-    pieces = np.repeat(np.arange(len(passed)), passed)
-    offsets = np.arange(len(pieces)) - (np.cumsum(passed) - passed)[pieces]
+    pieces, offsets = _runs(passed)
     first, last = values[:, pieces]
     shares = (nodes[ranks.min(axis=0)[pieces] + offsets] - first) / (last - first)
     return lows[pieces] + shares * (highs - lows)[pieces], points[pieces]

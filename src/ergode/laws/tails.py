@@ -34,23 +34,30 @@ def with_tail(readings: Sequence[Arrival], exits: slice) -> Arrival:
     return Arrival(chances, moments, last.occupancy, doubt=doubt + its_doubt)
 
 
-def with_survivors(readings: Sequence[Arrival], exits: slice, tolerance: float) -> Arrival:
-    """Where arrivals have died away, and the rest never come. Any number of readings may be given.
+def with_survivors(readings: Sequence[Arrival], exits: slice, tolerance: float, is_over: bool) -> Arrival:
+    """Where arrivals die away, and the rest never come. Any number of readings may be given.
 
-    If they did so as a power of time, the moments are extrapolated from the last spans that show it clearly.
+    If they do so as a power of time, they are extrapolated from the last spans that show it clearly.
+    Otherwise the survivors stay undecided, unless it `is_over`.
     """
-    last = replace(readings[-1], trapped=readings[-1].undecided, undecided=0.0)
+    last = readings[-1]
+    plain = replace(last, trapped=last.undecided, undecided=0.0) if is_over else last
     gains = np.diff([each.chances[exits].sum() for each in readings])
-    clear = int(np.flatnonzero(gains > tolerance * gains.sum())[-1])
-    if not 3 <= clear < len(gains) - 1:
-        return last
+    clear = int(np.flatnonzero(gains[:-1] > tolerance * gains.sum()).max(initial=0))
+    if clear < 3:
+        return plain
     earlier, ratio = gains[clear : clear + 2] / np.maximum(gains[clear - 1 : clear + 1], 1e-300)
     if not 10 * abs(ratio - earlier) < ratio < _FLAT:
-        return last
+        return plain
+    coming = (last.chances - readings[-2].chances) * _rest(ratio)
+    if coming.sum() > last.undecided / 2:
+        return plain
+    doubt = last.doubt + abs(gains[-1] * (_rest(ratio) - _rest(earlier)))
+    whole = Arrival(last.chances + coming, last.moments, last.occupancy, last.undecided - coming.sum())
     if ratio + 2 * abs(ratio - earlier) > _HEAVY:
-        return replace(last, is_heavy=True)
-    moments, doubt = _late_moments(readings[clear + 1], readings[clear + 2], earlier, ratio, exits)
-    return replace(last, moments=moments, doubt=doubt)
+        return replace(whole, doubt=doubt, is_heavy=True)
+    moments, its_doubt = _late_moments(readings[clear + 1], readings[clear + 2], earlier, ratio, exits)
+    return replace(whole, moments=moments, doubt=doubt + its_doubt)
 
 
 def _late_moments(
