@@ -87,7 +87,10 @@ def find_jumps(steps: Steps, index: tuple, lines: np.ndarray, jumps: Jumps, firs
     """
     found = 0
     (start, change, duration, _), (knots, before, origin, scale), (size, weight, limit) = steps, index, jumps
+    fastest, least = np.abs(lines[:, 1]).max(), lines[:, 3].min()
     for step in range(np.uintp(first), np.uintp(last)):
+        if (abs(change[step]) + fastest * duration[step]) ** 2 < least**2 * duration[step]:
+            continue  # It would be no jump from any state, which spares looking its own up.
         here, there = start[step], start[step] + change[step]
         near = np.uintp(_place(knots, before, origin, scale, here))
         far = np.uintp(_place(knots, before, origin, scale, there))

@@ -17,6 +17,7 @@ from ergode.series import pairs
 
 _BATCHES = 32
 _CACHED_POINTS = 1 << 15
+_SHARES = 4
 
 Table = tuple[np.ndarray, np.ndarray]  # Sums and counts, of shape (paths, cells).
 
@@ -79,12 +80,14 @@ class _Blocks:
         spectra = np.empty((*series.shape[:2], self.count, self.length + 1), complex)
 
         def fill(start: int, stop: int) -> None:
-            some = series[..., start * self.length : stop * self.length]
-            line = np.zeros((*series.shape[:2], (stop - start) * self.length))
-            np.subtract(some, centre, out=line[..., : some.shape[2]])
-            spectra[:, :, start:stop] = fft.rfft(line.reshape(*series.shape[:2], -1, self.length), self.size)
+            # Fresh memory costs as much as the FFT, so one padded buffer serves, and nothing is copied out.
+            padded = np.zeros((*series.shape[:2], min(self._at_once, stop - start), self.size))
+            for first in range(start, stop, self._at_once):
+                some = padded[:, :, : stop - first]
+                pairs.cut(series, centre, first, some)
+                np.fft.rfft(some, out=spectra[:, :, first : first + some.shape[2]])
 
-        _each(fill, self.count, self._at_once, series.size > _CACHED_POINTS)
+        _each(fill, self.count, max(self.count // _SHARES, self._at_once), series.size > _CACHED_POINTS)
         return spectra
 
     def products(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
@@ -96,15 +99,18 @@ class _Blocks:
             for first in range(0, band.batches, rows)
         ]
 
-        def fill(piece: int, _: int) -> None:
-            number, first = pieces[piece]
-            band, skipped = self.bands[number], min(number, 1)
-            part, merged = band.part_of(cells)[:, first : first + rows], self.count // band.batches
-            spectra = np.zeros((*part.shape[:2], later.shape[3]), complex)
-            pairs.add_products(earlier, later, number, first * merged, merged, spectra)
-            part[:] = fft.irfft(spectra, self.size)[..., skipped : skipped + band.width]
+        def fill(start: int, stop: int) -> None:
+            shape = later.shape[1], min(rows, self.count)
+            spectra, sums = np.empty((*shape, later.shape[3]), complex), np.empty((*shape, self.size))
+            for number, first in pieces[start:stop]:
+                band, skipped = self.bands[number], min(number, 1)
+                part, merged = band.part_of(cells)[:, first : first + rows], self.count // band.batches
+                some, out = spectra[:, : part.shape[1]], sums[:, : part.shape[1]]
+                some.fill(0)
+                pairs.add_products(earlier, later, number, first * merged, merged, some)
+                part[:] = np.fft.irfft(some, self.size, out=out)[..., skipped : skipped + band.width]
 
-        _each(fill, len(pieces), 1, later.size > 2 * _CACHED_POINTS)
+        _each(fill, len(pieces), -(-len(pieces) // _SHARES), later.size > 2 * _CACHED_POINTS)
         return cells
 
     def pairs_among(self, seen: np.ndarray) -> np.ndarray:

@@ -8,6 +8,17 @@ _FEWEST_BATCHES = 4
 
 
 @native
+def cut(series: np.ndarray, centre: float, first: int, padded: np.ndarray) -> None:
+    """Copy the blocks from `first` on, less `centre`, to the first half of each row of `padded`."""
+    length = padded.shape[3] // 2
+    for axis, path, block in np.ndindex(padded.shape[:3]):
+        own, out = series[axis, path, (first + block) * length :][:length], padded[axis, path, block]
+        for at in range(len(own)):
+            out[at] = own[at] - centre
+        out[len(own) : length] = 0
+
+
+@native
 def add_products(
     earlier: np.ndarray, later: np.ndarray, band: int, first: int, merged: int, spectra: np.ndarray
 ) -> None:
