@@ -397,3 +397,16 @@ def test_the_bias_from_errors_of_measurement_is_in_the_error_bars():
     result = statistics.coefficients(paths + np.random.default_rng(0).normal(0, 0.15, paths.shape), bins=5)
     assert abs(scores(result, "drift", -result["x"])).max() < 3
     assert abs(scores(result, "diffusion", 0.49)).max() < 3
+
+
+def test_a_wall_that_errors_of_measurement_blur_is_not_taken_for_drift():
+    generator = np.random.default_rng(17)
+    path = abs((generator.normal(0, 0.02, 100_000).cumsum() + 1) % 2 - 1)
+    result = statistics.coefficients(path + generator.normal(0, 0.01, 100_000))
+    assert_recovered(result, drift=0, diffusion=0.02**2)
+    assert result.sizes["x"] > 15
+
+
+def test_a_ring_of_few_states_may_have_jumps_of_any_size():
+    jumps = [(1, {"x": "1 - 6 * (x == 5)"}), (0.5, {"x": "-1 + 6 * (x == 0)"})]
+    assert_recovered(statistics.coefficients(counts_of(jumps, 1.0, 20_000, 18)), jump_rate=1.5)

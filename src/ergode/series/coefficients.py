@@ -79,15 +79,19 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     bins, count = _places(np.append(edges[:-1], np.nextafter(edges[-1], np.inf)), steps.start)
     reading = rests.read(steps, bins) if threshold is None else Reading.DIFFUSION
     only_jumps = threshold == 0 or reading is Reading.JUMPS
-    jumps = _find_jumps(steps, 0.0 if only_jumps else threshold)
+    jumps = _find_jumps(steps, 0.0 if only_jumps else threshold, reading)
     is_jump, is_clear = jumps.weight != 0, np.ones(len(bins), bool)
-    if not only_jumps and len(beside := walls.beside_a_wall(steps)):
-        bins[beside], is_clear[beside] = 0, False
+    if not only_jumps:
+        is_clear[walls.beside_a_wall(steps)] = False
+    undone, measurement_sd = _reversals(steps.change, is_clear & ~is_jump, steps.chained & is_clear)
+    if measurement_sd:
+        is_clear[walls.beside_a_blurred_wall(steps, measurement_sd)] = False
+    if has_wall := not is_clear.all():
+        bins[~is_clear] = 0
         count = np.bincount(bins, minlength=len(count))
     jumped, kept = np.flatnonzero(is_jump & is_clear), np.flatnonzero(count[1:-1] >= FEWEST_STEPS) + 1
     doubts = _add_hidden_jumps(jumps, jumped) if threshold is None else np.zeros(len(jumped))
     hidden_share = 1 - len(jumped) / jumps.weight[jumped].sum(dtype=float) if len(jumped) else 0.0
-    undone, measurement_sd = _reversals(steps.change, is_clear & ~is_jump, steps.chained & is_clear)
     found = _measure(steps, jumps, bins, count, kept, measurement_sd > 0)
     if hidden_share:
         noises = (jumps.weight[jumped] - 1) * jumps.limit[jumped] ** 2 / 3
@@ -115,7 +119,7 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
         measurement_sd=measurement_sd,
         undone_share=undone,
         hidden_share=hidden_share,
-        has_wall=not is_clear.all(),
+        has_wall=has_wall,
     )
 
 
@@ -210,12 +214,15 @@ def _places(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return places, _in_pieces(find, len(values))
 
 
-def _find_jumps(steps: Steps, threshold: float | None) -> Jumps:
+def _find_jumps(steps: Steps, threshold: float | None, reading: Reading) -> Jumps:
     count = len(steps.change)
     if threshold is not None:
         jumped = abs(steps.change) > threshold
         return Jumps(steps.change, jumped.astype(np.float32), np.full(count, float(threshold)))
-    centres, speeds, scales = _local_noise(steps)
+    # Pauses would make the noise look fainter than it is, and its larger moves like jumps.
+    is_paused = reading in (Reading.RESTING, Reading.EITHER) and rests.unit_of(steps.change) is None
+    moving = Steps(*(each[steps.change != 0] for each in steps)) if is_paused else steps
+    centres, speeds, scales = _local_noise(moving)
     # The largest of n normal draws is about sqrt(2 log n).
     lines, widths = [np.append(centres[0], centres)], np.diff(centres)
     for values in (speeds, max(5.0, np.sqrt(2 * np.log(count))) * scales):

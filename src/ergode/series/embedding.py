@@ -13,7 +13,8 @@ from scipy import linalg, special
 
 from ergode.series.binning import Steps
 
-_MOST_STATES, _MOST_SIZE = 100, 3
+_MOST_STATES = 100
+_LONGEST, _FEW_STATES = 3, 12  # The longest jump that is tried, unless the states are so few.
 _MOST_JUMPS = 40  # In a step.
 _FEWEST_AT_A_WALL, _PADDING = 10, 3
 # Neighbouring states' log rates differ by Student's t of this scale. Its tails let the data show a cliff.
@@ -97,8 +98,7 @@ class _Fit(NamedTuple):
 
     rates: np.ndarray
     covariance: np.ndarray
-    needs_longer: bool
-    matches: bool
+    matches: bool  # Whether the data call for no longer jumps, and show no other misfit.
 
 
 def jump_rate(steps: Steps, unit: float, bins: np.ndarray, kept: np.ndarray) -> Rates | None:
@@ -109,13 +109,16 @@ def jump_rate(steps: Steps, unit: float, bins: np.ndarray, kept: np.ndarray) -> 
     # Of very many states, the lowest are fitted, since that is where a count has its wall.
     is_near = starts < (_MOST_STATES - abs(moves).max() if (starts + moves).max() > _MOST_STATES else np.inf)
     is_whole = np.bincount(bins, ~is_near)[kept] == 0
-    is_used = is_near & (guess * steps.duration < _MOST_JUMPS)
-    if abs(places - starts).max() > 1e-3 or not is_whole.any() or 2 * is_used.sum() <= is_near.sum():
-        return None
-    if _has_long_jumps(starts[is_used], moves[is_used], steps.duration[is_used]):
+    # The longest steps would take most of the time, and say least.
+    is_used = is_near & (steps.duration < min(_MOST_JUMPS / guess, 3 * steps.duration.mean()))
+    is_enough = is_whole.any() and 2 * is_used.sum() > is_near.sum() and moves[is_used].any()
+    if not is_enough or abs(places - starts).max() > 1e-3:
         return None
     counts, first = _table(starts[is_used], moves[is_used])
-    fit = _simplest_fit(counts, _sample_of(steps.duration[is_used]), guess)
+    longest = len(counts) - 1 if len(counts) <= _FEW_STATES else _LONGEST
+    if _mean_squared_size(starts[is_used], moves[is_used], steps.duration[is_used]) > longest**2:
+        return None  # The fit would be slow, and fail.
+    fit = _simplest_fit(counts, _sample_of(steps.duration[is_used]), guess, longest)
     times = np.zeros((bins.max() + 1, len(counts)))
     np.add.at(times, (bins[is_used], starts[is_used] + first), steps.duration[is_used])
     shares = times[kept] / times[kept].sum(axis=1, keepdims=True).clip(_TINY * steps.duration.min())
@@ -125,12 +128,12 @@ def jump_rate(steps: Steps, unit: float, bins: np.ndarray, kept: np.ndarray) -> 
     return Rates(rate, error, fit.matches and not _remembers(moves, starts, steps.chained))
 
 
-def _has_long_jumps(starts: np.ndarray, moves: np.ndarray, durations: np.ndarray) -> bool:
-    """The fourth cumulant over the second is a mean squared size, which spares a slow fit that would fail."""
+def _mean_squared_size(starts: np.ndarray, moves: np.ndarray, durations: np.ndarray) -> float:
+    """Of the jumps, as the fourth cumulant of a step over the second."""
     times = np.bincount(starts, durations)[starts] / durations
     squares = (moves - np.bincount(starts, moves)[starts] / times) ** 2
     variances = np.bincount(starts, squares)[starts] / times
-    return bool((squares**2 - 3 * variances**2).sum() > _MOST_SIZE**2 * squares.sum())
+    return (squares**2 - 3 * variances**2).sum() / (squares.sum() + _TINY)
 
 
 def _table(starts: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, int]:
@@ -148,16 +151,16 @@ def _sample_of(durations: np.ndarray) -> np.ndarray:
     return np.array([part.mean() for part in np.array_split(np.sort(durations), min(len(durations), 200))])
 
 
-def _simplest_fit(counts: np.ndarray, durations: np.ndarray, guess: float) -> _Fit:
+def _simplest_fit(counts: np.ndarray, durations: np.ndarray, guess: float, longest: int) -> _Fit:
     """With jumps of one unit, and longer ones only as far as the data call for them."""
     ways = [way for way, seen in ((-1, np.tril(counts, -1)), (1, np.triu(counts, 1))) if seen.any()]
     sizes: list[int] = []
-    for size in range(1, _MOST_SIZE + 1):
+    for size in range(1, longest + 1):
         sizes = sizes + [way * size for way in ways]
         model = _Model(counts, durations, sizes)
         logs = _most_probable(model, np.log(guess / len(sizes) / model.lengths**2))
         fit = _checked(model, logs, [way * (size + 1) for way in ways])
-        if not fit.needs_longer:
+        if fit.matches:
             break
     return fit
 
@@ -191,9 +194,8 @@ def _checked(model: _Model, logs: np.ndarray, longer: list[int]) -> _Fit:
     step = covariance @ (gradient @ unknowns + np.append(pull, np.zeros(len(longer))))
     surprise = (step / np.sqrt(covariance.diagonal()))[count:].max()
     slopes = (np.equal.outer(range(len(totals)), wider.jumps[0]) * np.exp(logs)) @ unknowns
-    needs_longer = bool(surprise > _SURE)
-    matches = not needs_longer and _misfit(model.counts, expected) < _SURELY_WRONG
-    return _Fit(totals, slopes @ covariance @ slopes.T, needs_longer, matches)
+    matches = bool(surprise < _SURE and _misfit(model.counts, expected) < _SURELY_WRONG)
+    return _Fit(totals, slopes @ covariance @ slopes.T, matches)
 
 
 def _misfit(counts: np.ndarray, expected: np.ndarray) -> float:

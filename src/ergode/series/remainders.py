@@ -36,7 +36,7 @@ def allow_for_relaxation(found: Measured) -> None:
     limit, error, once, twice = (each[:2] for each in (found.limit, found.error, found.once, found.twice))
 
     def mean(values: np.ndarray) -> np.ndarray:
-        return np.average(values, axis=1, weights=found.steps, keepdims=True)
+        return values @ found.steps[:, None] / found.steps.sum()
 
     squares, products = mean(once**2), mean(once * twice)
     if not squares[1]:

@@ -56,10 +56,9 @@ def _read_resting(steps: Steps, bins: np.ndarray) -> Reading:
     if unit is not None:
         is_jumps = _has_kurtosis_of_jumps(np.rint(change / unit)) or _is_many_unit_jumps(steps, unit)
         return Reading.JUMPS if is_jumps else Reading.RESTING
-    scores, lengths = _standardised(steps, bins)
     if _surely_never_catches_up(steps) and _is_far_from_normal(steps):
-        return Reading.EITHER if _has_tails_of_its_own(scores, lengths, chances) else Reading.JUMPS
-    return Reading.EITHER if _is_peaked((scores / np.sqrt(lengths))[change != 0]) else Reading.RESTING
+        return Reading.EITHER if _has_tails_of_its_own(steps, bins, chances) else Reading.JUMPS
+    return Reading.EITHER if _is_peaked(steps, bins) else Reading.RESTING
 
 
 def without_filled_gaps(steps: Steps) -> Steps:
@@ -203,28 +202,27 @@ def _is_far_from_normal(steps: Steps) -> bool:
     return any(_is_positive(each - _FAINT) for each in (tails, skew, -skew))
 
 
-def _standardised(steps: Steps, bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The changes in their bin's deviations from its drift, and the durations over their bin's mean."""
-    lengths = steps.duration / _means(steps.duration, bins)[bins]
-    noise = steps.change - _means(steps.change, bins)[bins] * lengths
-    deviations = np.sqrt(_means(noise**2, bins))[bins]
-    return noise / np.where(deviations, deviations, 1), lengths
-
-
-def _is_peaked(scores: np.ndarray) -> bool:
+def _is_peaked(steps: Steps, bins: np.ndarray) -> bool:
     """Whether the bulk of the moves has more kurtosis than a normal law, as sums of a few jumps have."""
-    kurtosis, error = _kurtosis(_without_outliers(scores))
+    moved = steps.change != 0
+    moves, bins = steps.change[moved] / np.sqrt(steps.duration[moved]), bins[moved]
+    noise = moves - _means(moves, bins)[bins]
+    # Roots and a median give scales that a few large jumps do not inflate.
+    scores = noise / (_means(np.sqrt(abs(noise)), bins)[bins] ** 2).clip(1e-300)
+    kurtosis, error = _kurtosis(scores[abs(scores) <= 6 * np.median(abs(scores))])
     return bool(kurtosis > max(_SURE * error, _PEAKED))
 
 
-def _has_tails_of_its_own(scores: np.ndarray, lengths: np.ndarray, chances: np.ndarray) -> bool:
+def _has_tails_of_its_own(steps: Steps, bins: np.ndarray, chances: np.ndarray) -> bool:
     """Whether the moves have heavier tails than a varying number of ordinary jumps would give them.
 
     The rests tell how many jumps a step would hold, and the kurtosis of the steps is that of one jump over
     their number. Heavier tails are no evidence for jumps: Laplace noise with pauses has just the law of some.
     """
-    numbers = -np.log(chances[has_rests := chances > 0])
-    return bool(np.mean((scores**4 - 3 * lengths**2)[has_rests] * numbers) > _ORDINARY)
+    lengths = steps.duration / _means(steps.duration, bins)[bins]
+    squares = (steps.change - _means(steps.change, bins)[bins] * lengths) ** 2
+    kurtoses = (squares / _means(squares, bins)[bins].clip(1e-300)) ** 2 - 3 * lengths**2
+    return bool(np.mean(kurtoses[chances > 0] * -np.log(chances[chances > 0])) > _ORDINARY)
 
 
 def _varies_as_jumps_do(change: np.ndarray, unit: float | None) -> bool:

@@ -5,6 +5,7 @@ import numpy as np
 from ergode.series.binning import Steps
 
 _NEAREST, _FEWEST_AT_A_WALL = 24, 8
+_FEWEST_AT_A_BLUR = 200
 
 
 def beside_a_wall(steps: Steps) -> np.ndarray:
@@ -19,6 +20,26 @@ def beside_a_wall(steps: Steps) -> np.ndarray:
     lower, upper = np.flatnonzero(start < low + longest), np.flatnonzero(start > high - longest)
     sides = (lower, start[lower] - low), (upper, high - start[upper])
     return np.concatenate([_layer(steps, *side, high - low) for side in sides])
+
+
+def beside_a_blurred_wall(steps: Steps, blur: float) -> np.ndarray:
+    """Likewise where errors of measurement of size `blur` carry points about four times that past the wall.
+
+    The density then levels off just inside the extreme, where that of a tail would still be rising.
+    """
+    low, high, found = steps.start.min(), steps.start.max(), [np.empty(0, int)]
+    for distances in (steps.start - low, high - steps.start) if 30 * blur < high - low else ():
+        outer, inner = np.histogram(distances, blur * np.array([4, 7, 10]))[0]
+        if outer > max(0.7 * inner, _FEWEST_AT_A_BLUR):
+            near = distances < 10 * blur
+            noise = np.median(abs(steps.change[near]) / np.sqrt(steps.duration[near])) / 0.6745
+            found.append(np.flatnonzero(distances < 4 * blur + _reach(noise, steps.duration, outer)))
+    return np.concatenate(found)
+
+
+def _reach(noise: float, durations: np.ndarray, points: int) -> np.ndarray:
+    """Over two steps. The more points there are, the smaller is the bias that would show."""
+    return noise * np.sqrt(durations * 1.6 * np.log(points))
 
 
 def _layer(steps: Steps, near: np.ndarray, distances: np.ndarray, span: float) -> np.ndarray:
@@ -43,5 +64,4 @@ def _layer(steps: Steps, near: np.ndarray, distances: np.ndarray, span: float) -
     inner, outer = (sizes[(sizes < span / 2) & (distances[close] < each)] for each in (reach / 4, reach))
     if touching > within / 8 and inner.sum() * len(outer) < 0.75 * outer.sum() * len(inner):
         return near[:0]
-    # Over two steps. The more points there are, the smaller is the bias that would show.
-    return near[distances < noise * np.sqrt(steps.duration[near] * 1.6 * np.log(within))]
+    return near[distances < _reach(noise, steps.duration[near], within)]
