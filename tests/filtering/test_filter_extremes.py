@@ -31,7 +31,7 @@ TREND = eg.StateSpace(
 def test_constants_with_a_random_start_keep_their_spread(question):
     data = TREND.simulate(range(200), rng=1)
     found, exact = getattr(TREND, question)(data, method="bootstrap", rng=1), getattr(TREND, question)(data)
-    assert found.attrs["particles"] == 20_000
+    assert found.attrs["particles"] in (20_000, 80_000)
     for name in START:  # The filter would warn of a standard error above 0.3 sd.
         assert (abs(found[f"{name}_mean"] - exact[f"{name}_mean"]) < 0.75 * exact[f"{name}_sd"]).all()
         np.testing.assert_allclose(found[f"{name}_sd"], exact[f"{name}_sd"], rtol=0.3)
@@ -461,3 +461,55 @@ def test_noises_drawn_given_several_series_with_gaps_against_the_kalman_filter()
                 abs(found[f"{name}_mean"] - exact[f"{name}_mean"]) < 4.5 * error * exact[f"{name}_sd"]
             ).all()
             assert (abs(found[f"{name}_sd"] / exact[f"{name}_sd"] - 1) < 4.5 * error).all()
+
+
+def test_an_unknown_rate_of_a_diffusion_after_hundreds_of_precise_rows():
+    hidden = eg.Process({"x": eg.Normal(0, 1), "k": eg.Uniform(0.1, 3)}, {}, {"x": "-k*x"}, {"x": 1})
+    model = eg.StateSpace(hidden, {"y": "Normal(x, 0.05)"})
+    known = eg.StateSpace(
+        eg.Process({"x": eg.Normal(0, 1)}, {"k": 1}, {"x": "-k*x"}, {"x": 1}), {"y": "Normal(x, 0.05)"}
+    )
+    data = known.simulate(range(200), rng=1).isel(path=0)[["y"]].to_dataframe()[["y"]]
+    grid = np.linspace(0.1, 3, 200)
+    logs = np.array([known.with_params(k=k).log_likelihood(data) for k in grid])
+    weights = np.exp(logs - logs.max())
+    mean = np.average(grid, weights=weights)
+    total, sd = logs.max() + np.log(weights.mean()), np.average((grid - mean) ** 2, weights=weights) ** 0.5
+
+    def errors(found):
+        last = found.isel(time=-1)
+        return [last["log_likelihood"] - total, (last["k_mean"] - mean) / sd, last["k_sd"] / sd - 1]
+
+    found = [model.filter(data, rng=seed) for seed in range(4)]
+    limit = 2 * np.sqrt(float((1 / found[0]["ess"]).sum()))
+    assert found[0].attrs["method"] == "guided" and limit < 0.4
+    assert (np.square(list(map(errors, found))).mean(axis=0) < limit**2).all()
+    with pytest.warns(eg.AccuracyWarning):
+        blind = [model.filter(data, 5000, seed, method="bootstrap") for seed in range(4)]
+    assert np.square(list(map(errors, blind))).mean() > limit**2
+    assert model.filter(data, rng=0, method="guided")["k_mean"].equals(found[0]["k_mean"])
+
+
+def test_steered_steps_with_correlated_noises_and_gaps_against_the_kalman_filter():
+    hidden = eg.Process(
+        {"x": eg.Normal(0, 0.1), "z": eg.Normal(0, 0.1)},
+        drift={"x": "z - x", "z": "-z/2"},
+        noise={"x": 1, "z": 0.7},
+        correlation={("x", "z"): -0.5},
+    )
+    model = eg.StateSpace(hidden, {"a": "Normal(x + z + t, 0.1)", "b": "1 - 2*Normal(x, 0.1)"})
+    data = model.simulate(np.arange(25) / 2, rng=1).isel(path=0)[["a", "b"]].to_dataframe()[["a", "b"]]
+    data.iloc[[5, 9], 0], data.iloc[[9, 14], 1] = np.nan, np.nan
+    found, exact = model.filter(data, 10_000, 1, method="guided"), model.filter(data)
+    luck = float((1 / found["ess"]).sum())
+    assert luck < 0.2**2 < 10 * float((1 / model.filter(data, 100_000, 1)["ess"]).sum()) / 4
+    assert found["log_likelihood"] == pytest.approx(float(exact["log_likelihood"]), abs=4.5 * luck**0.5)
+    for name in "xz":
+        error = 4.5 / np.sqrt(found["ess"].min()) * exact[f"{name}_sd"]
+        assert (abs(found[f"{name}_mean"] - exact[f"{name}_mean"]) < error).all()
+
+
+def test_guiding_is_refused_where_nothing_can_guide():
+    counts = eg.StateSpace(eg.Process({"x": 0.0}, noise={"x": 1}), {"y": "Bernoulli(1/(1 + exp(x)))"})
+    with pytest.raises(ValueError, match="needs a normal series"):
+        counts.filter([1, 0], method="guided")

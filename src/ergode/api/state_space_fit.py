@@ -42,7 +42,7 @@ class PosteriorFit(Fit):
 
 
 def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit:
-    method = "if2" if request.method == "bootstrap" else request.method
+    method = "if2" if request.method in ("bootstrap", "guided") else request.method
     if method is not None and method not in _METHODS:
         raise ValueError(f"There is no method {method!r}. {choices(method, _METHODS)}")
     if (method == "pmmh") != bool(request.priors) and method is not None:

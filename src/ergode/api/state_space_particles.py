@@ -21,6 +21,7 @@ from ergode.filtering.observations import Hidden, Rows, seen
 from ergode.filtering.particles import ParticleFilter, Settings
 from ergode.filtering.renewal import noisy, unreached
 from ergode.filtering.resampling import SCHEMES
+from ergode.filtering.steering import can_steer
 from ergode.formulas.parts import Jump, named
 from ergode.formulas.scope import Scope
 from ergode.paths.kernels import cached
@@ -33,6 +34,8 @@ _PARTICLES_A_ROW, _MOST_AT_FIRST = 100, 100_000
 _MOST_BY_DEFAULT, _MOST_WORK, _MOST_KEPT = 1_000_000, 2e8, 1e7
 # If more particles still leave effectively one in some row, the model cannot explain that row.
 _HOPELESS = 1.5
+# A steered filter that wastes more particles than this is compared with a blind one.
+_MOST_WASTE = 4.0
 
 Found = TypeVar("Found")
 
@@ -58,12 +61,34 @@ def _guide(
     }
 
 
-def _can_condition(hidden: Hidden) -> bool:
-    """That costs more a particle, and pays where errors add up: in a variable that no noise reaches."""
+def _can_condition(hidden: Hidden, in_steps: bool) -> bool:
     equations, observations = hidden.system.equations, hidden.observations
-    return bool(unreached(hidden)) and cached(
-        observations.cache, conditioned, lambda: conditioned(equations, observations, {}) is not None
+    return cached(
+        observations.cache,
+        conditioned,
+        lambda: (
+            conditioned(equations, observations, {}) is not None
+            if in_steps
+            else can_steer(equations, observations)
+        ),
     )
+
+
+def _conditions(hidden: Hidden, in_steps: bool, options: Options, after: xr.Dataset | None) -> bool:
+    """Whether noises are drawn given the data, where there is no proposal.
+
+    That costs more a particle, and pays where errors add up: in a variable that no noise reaches.
+    """
+    if options.method == "guided" and not _can_condition(hidden, in_steps):
+        raise ValueError(
+            "method='guided' needs a normal series that sees a normal noise with no wall, or else "
+            "proposal={variable: distribution}. A Process must have no jumps or events. Leave method out."
+        )
+    if options.method is not None:
+        return options.method == "guided"
+    # A diffusion may be foreseen badly, which only the search for enough particles finds out.
+    is_checked = options.particles is None if after is None else after.attrs.get("method") == "guided"
+    return (in_steps or is_checked) and bool(unreached(hidden)) and _can_condition(hidden, in_steps)
 
 
 class ParticleSolver(Solver):
@@ -79,7 +104,7 @@ class ParticleSolver(Solver):
             _guide(space, options.proposal, "proposal", starting=False),
         )
         self.hidden = Hidden(space.hidden._system, space._observations, space._parameters, space.reset)
-        conditions = space._in_steps and not (options.method or any(guide)) and _can_condition(self.hidden)
+        conditions = not any(guide) and _conditions(self.hidden, space._in_steps, options, after)
         super().__init__(space, options, "guided" if conditions or any(guide) else "bootstrap")
         count = options.particles or (_PARTICLES if after is None else after.sizes["particle"])
         if after is not None and count != after.sizes["particle"]:
@@ -116,15 +141,30 @@ class ParticleSolver(Solver):
         self.attrs |= {"scheme" if name == "method" else name: value for name, value in planned.items()}
         return run
 
+    def _steered_or_blind(self, answer: Callable[[], Found]) -> Found:
+        """Steering misleads where the dynamics or the series bend strongly within a row."""
+        found, steered = answer(), self._run
+        if summaries.waste(steered) < _MOST_WASTE:
+            return found
+        self.settings = replace(self.settings, conditions=False)
+        blind = answer()
+        if summaries.waste(self._run) < summaries.waste(steered):
+            self.attrs["method"] = "bootstrap"
+            return blind
+        self.settings, self._run = replace(self.settings, conditions=True), steered
+        return found
+
     def _enough(self, rows: Rows, answer: Callable[[], Found], work: float = _MOST_WORK) -> Found:
         """Unless the particles were given: aim their starts, and then add more, until no doubt is left."""
         if self.options.particles is not None or rows.earlier:
             return answer()
         wanted = _PARTICLES_A_ROW * len(rows) * bool(unreached(self.hidden))
         count = first = min(max(wanted, _PARTICLES), _MOST_AT_FIRST)
+        is_in_doubt = self.settings.conditions and not (self.space._in_steps or self.options.method)
         while True:
             self.settings, self.attrs["particles"] = replace(self.settings, particles=count), count
-            found, run = answer(), self._run
+            found = self._steered_or_blind(answer) if is_in_doubt else answer()
+            run, is_in_doubt = self._run, False
             lost = np.flatnonzero(run.terms == -np.inf)
             if len(lost) and self.hidden.observations.rules_out(self.hidden.parameters, rows, lost[0]):
                 return found
@@ -136,9 +176,10 @@ class ParticleSolver(Solver):
             is_uncounted = self.hidden.system.equations.jumps and not steps
             most = min(work / max(steps, len(rows)), _MOST_AT_FIRST if is_uncounted else _MOST_BY_DEFAULT)
             is_hopeless = count > first and summaries.fewest(run) < _HOPELESS
-            if is_hopeless or most < 3 * count or not self.doubt(run.terms, rows):
+            growth = 10 if self.doubt(run.terms, rows) else 4 if summaries.is_rough(run) else 0
+            if is_hopeless or most < 3 * count or not growth:
                 return found
-            count = int(min(10 * count, most))
+            count = int(min(growth * count, most))
 
     def doubt(self, terms: np.ndarray, rows: Rows) -> str | None:
         return self.hidden.observations.impossible(terms, rows, by_particles=True) or summaries.doubt(

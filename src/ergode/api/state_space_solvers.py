@@ -130,10 +130,12 @@ def solver_for(space: "StateSpace", options: Options, after: xr.Dataset | None =
     method, guided = options.method, bool(options.proposal or options.start_proposal)
     if method is not None and method not in _METHODS:
         raise ValueError(f"There is no method {method!r}. {choices(method, _METHODS)}")
-    if method is not None and guided != (method == "guided"):
-        raise ValueError("method='guided' and proposal={variable: distribution} go together.")
+    if guided and method not in (None, "guided"):
+        raise ValueError(f"A proposal needs method='guided', not {method!r}. Leave method out.")
     exact = method in ("exact", "kalman")
-    wants_particles = guided or method == "bootstrap" or (after is not None and "log_weight" in after)
+    wants_particles = (
+        guided or method in ("bootstrap", "guided") or (after is not None and "log_weight" in after)
+    )
     if after is not None and (wants_particles and not exact) != ("log_weight" in after):
         raise ValueError(
             f"The earlier filter used the method {after.attrs['method']!r}, and so must this one."

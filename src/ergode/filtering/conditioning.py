@@ -33,13 +33,13 @@ def conditioned(
     noises, formulas = _standardised([*steps.values()])
     ratio = cast(0.0)
     for name in observations.names:
-        series = _miss_and_sd(observations, name)
+        series = miss_and_sd(observations, name)
         if series is None or len(list(graph.walk(formulas))) > _MOST_NODES:
             continue
         miss, sd = graph.substitute(series, {**row, **dict(zip(steps, formulas, strict=True))})
-        if (update := _update(miss, sd, noises)) is not None:
-            *formulas, ratio = graph.rewrite([*formulas, ratio], update[0].get)
-            ratio += update[1]
+        if (found := update(miss, sd, noises)) is not None:
+            *formulas, ratio = graph.rewrite([*formulas, ratio], found[0].get)
+            ratio += found[1]
     return None if ratio.equals(0) else (dict(zip(steps, formulas, strict=True)), ratio)
 
 
@@ -56,7 +56,7 @@ def _standardised(formulas: list[Expression]) -> tuple[set[Expression], list[Exp
     return noises, graph.rewrite(formulas, rule)
 
 
-def _miss_and_sd(observations: Observations, name: str) -> tuple[Expression, Expression] | None:
+def miss_and_sd(observations: Observations, name: str) -> tuple[Expression, Expression] | None:
     """Of a normal series: its value less its mean, and its sd."""
     case, *others = observations.cases[name]
     if others or case.draw is None or not isinstance(distribution_of(case.draw), Normal):
@@ -65,7 +65,7 @@ def _miss_and_sd(observations: Observations, name: str) -> tuple[Expression, Exp
     return seen(name) - (case.offset + case.scale * mean), abs(case.scale) * sd
 
 
-def _update(
+def update(
     miss: Expression, sd: Expression, noises: set[Expression]
 ) -> tuple[dict[Expression, Expression], Expression] | None:
     """What each noise becomes, and the log weight of that change of variables."""

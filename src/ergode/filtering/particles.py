@@ -131,6 +131,7 @@ class ParticleFilter:
         workers = 1 if self.stages.is_interpreted else min(self.settings.runner.workers, blocks)
         self._reset = np.array([name in self.hidden.reset for name in form.cells])
         self.swarm = loop.new_swarm(count, quantities, self._reset, block)
+        self._tilts_of_steps = np.zeros(count if form.steering else 1)
         self.terms, self.ess = np.full(rows, np.nan), np.full(rows, np.nan)
         self.moments = np.full((2, quantities * self.settings.moments, rows), np.nan)
         self._room = loop.new_room(count, blocks, self.moments.shape[1], workers)
@@ -154,6 +155,7 @@ class ParticleFilter:
             "values": Moving(swarm.values, PLACE),
             "log_weights": Moving(swarm.log_weights, FIRST),
             "weights": Moving(swarm.weights, FIRST),
+            "tilts": Moving(self._tilts_of_steps, FIRST),
             "parts": Moving(self._room.parts, WORKER, self._room.parts[0].size),
             "row": Moving(0, ROW),
             "first": Moving(0, FIRST),

@@ -41,6 +41,7 @@ from ergode.filtering import structure
 from ergode.filtering.conditioning import conditioned
 from ergode.filtering.loop import PADDING, SLOTS
 from ergode.filtering.observations import JITTER, START, STEP, Observations, seen
+from ergode.filtering.steering import Steering
 from ergode.formulas.discrete import DiscreteEquations
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
@@ -185,9 +186,11 @@ class Stages:
             equations = copy.copy(equations)
             equations.variables, equations.cache = list(dict.fromkeys([*equations.variables, *moving])), {}
         self.own_form = Form(system.equations, system.discrete, bool(system.parameters.tables))
-        self.form = replace(self.own_form, equations=equations, resumes=True)
+        self.is_discrete, steering = isinstance(equations, DiscreteEquations), None
+        if conditions and not self.is_discrete:
+            steering = Steering(equations, observations, parameters, {*equations.variables})
+        self.form = replace(self.own_form, equations=equations, resumes=True, steering=steering)
         self.quantities = [*self.form.cells, *equations.lets]
-        self.is_discrete = isinstance(equations, DiscreteEquations)
 
     @functools.cached_property
     def start(self) -> Kernel | None:
@@ -338,7 +341,8 @@ class Stages:
                 state = {name: _load(cell, particle) for name, cell in cells.items()}
                 density, *lets = graph.substitute(formulas, state)
                 fail(~(density < np.inf), "density", *state.values())
-                Buffer("log_weights")[particle] += density - level
+                tilt = Buffer("tilts")[particle] if self.form.steering else 0.0
+                Buffer("log_weights")[particle] += density + tilt - level
                 for quantity, value in enumerate(lets, start=len(cells)):
                     _store(quantity, particle, value)
 

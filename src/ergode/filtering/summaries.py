@@ -101,6 +101,11 @@ def fewest(run: ParticleFilter) -> float:
     return float(np.nan_to_num(run.ess).min())
 
 
+def waste(run: ParticleFilter) -> float:
+    """How many particles it took in a finished run to count as one, on average over the rows."""
+    return float(np.mean(run.settings.particles / np.nan_to_num(run.ess, nan=1.0)))
+
+
 def needs_aim(run: ParticleFilter) -> bool:
     """Whether a finished run's starts were spread too thinly, in a way that no renewal has made up for."""
     if not run.renewal.names:  # Noise reaches all, so only the first rows that tell are the start's fault.
@@ -109,6 +114,11 @@ def needs_aim(run: ParticleFilter) -> bool:
             ess[: (ess < run.settings.particles / 2).argmax() + len(run.particles)].min() < _FEWEST_EFFECTIVE
         )
     return fewest(run) < _FEWEST_EFFECTIVE or bool(not run.is_renewed and doubt(run, _MOST_ERROR / 3))
+
+
+def is_rough(run: ParticleFilter) -> bool:
+    """Whether more particles are worth their cost. An estimate of the error can be half the true one."""
+    return doubt(run, _MOST_ERROR / 2) is not None
 
 
 def doubt(run: ParticleFilter, most_error: float = _MOST_ERROR) -> str | None:

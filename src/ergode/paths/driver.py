@@ -100,6 +100,8 @@ class Driver:
             path.assign(values, {name: [formula] for name, formula in formulas.items()}, "start", 0)
         if form.until is not None:
             Buffer("stop_times")[number] = np.nan
+        if form.steering:
+            path.tilt.value = 0.0
         self.begin()
         self.triggers.reset()
         self.triggers.settle()
@@ -186,4 +188,6 @@ class Driver:
         for row, value in enumerate([*others.values(), *lets], start=len(form.plain)):
             write("reals", row, value)
         path.fail(~all_of(map(isfinite, lets)), "let")
+        if form.steering:
+            Buffer("tilts")[path.number.value] = path.tilt.value
         path.write(dict.fromkeys(form.reset, cast(0.0)))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ergode.engine import graph
@@ -74,6 +74,8 @@ class Form:
     reset: tuple[str, ...] = ()
     # Whether some count starts more than halfway to the first inexact one.
     starts_huge: bool = False
+    # In a filter: changes a step's normals, given the path and the step's length, and adds to `Path.tilt`.
+    steering: Callable[..., None] | None = None
     # Stands for `until` in comparisons: equal expressions are one object.
     _until_identity: int | None = field(init=False)
 

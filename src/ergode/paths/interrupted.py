@@ -76,6 +76,7 @@ class InterruptedStepping(Driver):
         self._tally.report()
 
     def _open(self, normals: Cells) -> None:
+        self.path.steered(normals, self._segment.length.value)
         self._pending.assign(lambda index: normals[index] * self._segment.root.value)
         self._goal.value = self._segment.count_step()
         if self._boundaries:

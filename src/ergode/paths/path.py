@@ -55,6 +55,8 @@ class Path:
         self.number, self.time = Variable(0), Variable(0.0)
         self.running, self.stopped = Variable(False), Variable(False)
         self.streams = [Stream(0, purpose) for purpose in range(STREAMS)]
+        # The log weight that makes up for steering.
+        self.tilt = Variable(0.0)
         self._loads = parameters.loads()
         self._pieces = {name: Variable(value) for name, value in parameters.load_pieces(0.0).items()}
 
@@ -85,6 +87,12 @@ class Path:
     def constant(self, expression: Expression) -> Expression:
         """An expression whose only symbols are parameters that never change."""
         return graph.substitute([expression], self._loads)[0]
+
+    def steered(self, normals: Cells, length: Expression) -> Cells:
+        """The independent normals of a step from here, changed in place if the form has a steering."""
+        if self.form.steering:
+            self.form.steering(self, normals, length)
+        return normals
 
     def look_up_tables(self) -> None:
         for name, value in self.parameters.load_pieces(self.time.value).items():

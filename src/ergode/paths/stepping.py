@@ -138,7 +138,8 @@ class Stepping(LockStep):
                     self._sprint()
                 stepper.draw()
             self._has_spare.value = ~has_spare & ~stepper.coarse
-            increments = stepper.wiener.correlated(stepper.first, segment.root.value)
+            normals = self.path.steered(stepper.first, segment.length.value)
+            increments = stepper.wiener.correlated(normals, segment.root.value)
             stepper.accept(stepper.attempt(segment.length.value, increments), segment.count_step())
 
     def _sprint(self) -> None:

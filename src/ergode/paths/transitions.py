@@ -87,7 +87,8 @@ class ExactTransitions(LockStep):
     def reach(self, end: Expression) -> None:
         path = self.path
         with when(end > path.time.value):
-            normals = Wiener(self.equations.noise).correlated(self._normals.next(), argument("wiener_sign"))
+            drawn = path.steered(self._normals.next(), end - path.time.value)
+            normals = Wiener(self.equations.noise).correlated(drawn, argument("wiener_sign"))
             state = {name: self._flowed(name, normals, end) for name in self.equations.flowing}
             self._check(state, end)
             path.write(state)
