@@ -210,6 +210,13 @@ def test_coarse_steps_beside_a_variance_of_0_do_not_pin_the_price():
     assert (abs(found.estimate - [0.05, -0.7]) < 4 * found.stderr).all()
 
 
+def test_no_value_is_more_than_certain_to_be_too_small_to_show():
+    """A search otherwise runs off to a noise of 0, at which the zeros of coarse steps explain everything."""
+    x = pd.Series([0.0] * 8 + [0.04, 0.0, 0.0, 0.03], np.arange(12) * GAP)
+    fit = PLAIN.with_params(level=0.02, s=0.01).fit(x, ["s"])
+    assert fit.attrs["converged"] and fit.params.estimate["s"] > 0.05
+
+
 def test_a_variance_that_is_nearly_always_0_says_nothing_of_the_price():
     model = eg.models.heston(kappa=0.5, sigma=1.5)
     data = model.simulate(np.arange(300) / 52, rng=2, dt=1e-3)

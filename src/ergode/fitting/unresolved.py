@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from ergode.engine import graph
 from ergode.fitting.transitions import Part, Record, Route, Setting
@@ -92,8 +93,11 @@ class Unresolved(Route):
     def log_densities(self, setting: Setting) -> np.ndarray:
         moves, distance = self._moves, max(self._depth, 1e-100)
         values = setting.values(moves.time + moves.length * (1 - 1e-9))
-        drift, variance = self._edge.coefficients(
-            self._part, distance, values | dict(zip(self._part.names, moves.end, strict=True))
-        )
+        values = values | dict(zip(self._part.names, moves.end, strict=True))
+        drift, variance = self._edge.coefficients(self._part, distance, values)
+        slope = (self._edge.coefficients(self._part, self._limit, values)[0] - drift) / self._limit
         power = 2 * drift * distance / variance + np.zeros(len(self.rows))
-        return np.log(self._depth) - np.log(power) + power * np.log(self._limit / self._depth)
+        # Under a small noise the power fades out before the limit. Without that, a chance could exceed 1.
+        reach = variance / distance * moves.length * special.exprel(slope * moves.length) / 2
+        fading = special.hyp1f1(power, power + 1, -self._limit / reach)
+        return np.log(self._depth) + np.log(fading / power) + power * np.log(self._limit / self._depth)
