@@ -20,7 +20,7 @@ _FEWEST_AT_A_WALL, _PADDING = 10, 3
 # Neighbouring states' log rates differ by Student's t of this scale. Its tails let the data show a cliff.
 _SCALE, _FREEDOM = 0.5, 3
 _VAGUE = 0.01  # The precision of a rate about which the data say nothing.
-_ITERATIONS, _SETTLED = 30, 0.02
+_ITERATIONS, _SETTLED = 15, 0.02
 _SURE, _SURELY_WRONG = 3, 5  # Standard errors.
 _SLIGHT = 0.01  # A correlation with the last step that is too small to bias the rates.
 _TRACE, _TINY = 1e-6, 1e-12
@@ -98,7 +98,8 @@ class _Fit(NamedTuple):
 
     rates: np.ndarray
     covariance: np.ndarray
-    matches: bool  # Whether the data call for no longer jumps, and show no other misfit.
+    needs_longer: bool
+    matches: bool  # Whether it needs none, and shows no other misfit.
 
 
 def jump_rate(steps: Steps, unit: float, bins: np.ndarray, kept: np.ndarray) -> Rates | None:
@@ -160,7 +161,7 @@ def _simplest_fit(counts: np.ndarray, durations: np.ndarray, guess: float, longe
         model = _Model(counts, durations, sizes)
         logs = _most_probable(model, np.log(guess / len(sizes) / model.lengths**2))
         fit = _checked(model, logs, [way * (size + 1) for way in ways])
-        if fit.matches:
+        if fit.matches or not (fit.needs_longer or len(counts) <= _FEW_STATES):
             break
     return fit
 
@@ -194,8 +195,9 @@ def _checked(model: _Model, logs: np.ndarray, longer: list[int]) -> _Fit:
     step = covariance @ (gradient @ unknowns + np.append(pull, np.zeros(len(longer))))
     surprise = (step / np.sqrt(covariance.diagonal()))[count:].max()
     slopes = (np.equal.outer(range(len(totals)), wider.jumps[0]) * np.exp(logs)) @ unknowns
-    matches = bool(surprise < _SURE and _misfit(model.counts, expected) < _SURELY_WRONG)
-    return _Fit(totals, slopes @ covariance @ slopes.T, matches)
+    needs_longer = bool(surprise > _SURE)
+    matches = bool(not needs_longer and _misfit(model.counts, expected) < _SURELY_WRONG)
+    return _Fit(totals, slopes @ covariance @ slopes.T, needs_longer, matches)
 
 
 def _misfit(counts: np.ndarray, expected: np.ndarray) -> float:

@@ -18,7 +18,7 @@ _BENT_BINS = 4  # The highest, where adding up blocks of points changes the shap
 _ROUGHNESS = 0.001  # The relative variance of a true spectrum about the nearest on the grid.
 _HURSTS = np.linspace(0.58, 0.97, 14)
 # Of one, two and three decays, and of fractional noise: alone, filtered, and beneath a decay.
-_PRIORS = 1.0, 1.0, 0.5, 0.7, 0.3, 0.3
+_PRIORS = 1.0, 1.0, 0.5, 1.1, 0.3, 0.3
 _FILTERS = 1 - np.geomspace(1.1, 0.08, 50)  # Coefficients of an autoregression.
 _LOG_ODDS = -1.0, 2.0  # At which long memory starts to count, and counts in full.
 _MISFIT = 0.9  # In log-likelihood a bin, below a perfect fit. The true spectrum has about a half.
@@ -131,14 +131,14 @@ def _spectra(points: int, paths: int) -> _Spectra:
 def _families(frequencies: np.ndarray, points: int) -> list[np.ndarray]:
     """In the order of `_PRIORS`. Each row holds the steps of a candidate, and then its spectrum."""
     times = np.append(0.01, np.exp(np.arange(np.log(0.4), np.log(points / 12), 0.25)))
-    noises, frequencies = _fractional_noises(frequencies, points), np.append(0, frequencies)
+    (noises, differenced), frequencies = _fractional_noises(frequencies, points), np.append(0, frequencies)
     decays = _decays(np.exp(-1 / times), frequencies)
     slow, fast = np.nonzero(times[:, None] > 3 * times)
     two_decays = np.geomspace(0.01, 10, 14)[:, None, None] * decays[slow] + decays[fast]
     three_decays = _three_decays(decays[1::2])
     filtered = noises[:, None] * _decays(_FILTERS, frequencies)
     beneath = np.geomspace(0.2, 5, 8)[:, None, None, None] * noises[:, None] + decays[times < points / 200]
-    families = decays, two_decays, three_decays, noises, filtered, beneath
+    families = decays, two_decays, three_decays, np.vstack([noises, differenced]), filtered, beneath
     return [each.reshape(-1, decays.shape[1]) for each in families]
 
 
@@ -156,9 +156,12 @@ def _decays(coefficients: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
     return (1 - kept**2) / ((1 - kept) ** 2 + 4 * kept * np.sin(np.pi * frequencies) ** 2)
 
 
-def _fractional_noises(frequencies: np.ndarray, points: int) -> np.ndarray:
-    """Likewise, after their steps. Hurwitz's zeta function adds up the aliases of a power law."""
-    power = 2 * _HURSTS[:, None] + 1
+def _fractional_noises(frequencies: np.ndarray, points: int) -> list[np.ndarray]:
+    """The steps and spectra of fractional Gaussian noise, and then of fractionally differenced noise.
+
+    They differ only at high frequencies. Hurwitz's zeta function adds up the aliases of a power law.
+    """
+    power, sines = 2 * _HURSTS[:, None] + 1, 2 * np.sin(np.pi * frequencies)
     aliases = (special.zeta(power, frequencies) + special.zeta(power, 1 - frequencies)) / (2 * np.pi) ** power
-    scale = 4 * special.gamma(power) * np.sin(np.pi * _HURSTS[:, None])
-    return np.hstack([points ** (power - 2), scale * np.sin(np.pi * frequencies) ** 2 * aliases])
+    scale = special.gamma(power) * np.sin(np.pi * _HURSTS[:, None]) * sines**2
+    return [np.hstack([points ** (power - 2), scale * shape]) for shape in (aliases, sines**-power)]

@@ -93,10 +93,10 @@ def unit_of(change: np.ndarray) -> float | None:
 
 
 def _common_unit(change: np.ndarray) -> float | None:
+    if is_whole(change) and abs(change).max() < 2**53:
+        return float(np.gcd.reduce(change.astype(np.int64))) or None
     sizes = np.unique(np.append(0, abs(change)))
     gaps = np.diff(sizes)
-    if not sizes[-1]:
-        return None
     # Rounding errors split sizes that are equal, and make a gap a rough measure of the unit.
     unit = sizes[-1] / np.rint(sizes[-1] / gaps[gaps > sizes[-1] / _MOST_UNITS].min(initial=sizes[-1]))
     return float(unit) if abs(sizes / unit - np.rint(sizes / unit)).max() < 1e-6 else None
