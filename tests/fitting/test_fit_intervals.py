@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import ergode as eg
 
@@ -78,3 +78,23 @@ def test_a_state_space_has_a_fall_of_the_likelihood_at_each_end():
 
     np.testing.assert_allclose([depth(found.low), depth(found.high)], DEPTH, atol=0.03)
     assert abs(depth(found.estimate + DEPTH * found.stderr) - DEPTH) > 0.03
+
+
+def test_a_chain_that_is_all_but_seen_gets_binomial_likelihood_ratio_intervals():
+    matrix = [[0.7, 0.2, 0.1], [0.3, 0.6, 0.1], [0.3, 0.3, 0.4]]
+    model = eg.models.gaussian_hmm(matrix, mu=[0, 20, 40], sd=[1, 1, 1])
+    y = model.simulate(range(80), rng=1)["y"].values[0]
+    states, counts = np.rint(y / 20).astype(int), np.zeros((3, 3))
+    np.add.at(counts, (states[:-1], states[1:]), 1)
+    found = model.fit(y, ["matrix"]).params
+    uses, visits = counts.ravel(), counts.sum(axis=1).repeat(3)
+
+    def depths(ends):
+        logs = [stats.binom.logpmf(uses, visits, each) for each in (uses / visits, ends)]
+        return np.sqrt(2 * (logs[0] - logs[1]))
+
+    np.testing.assert_allclose([depths(found.low), depths(found.high)], DEPTH, atol=0.04)
+    by_curvature = special.expit(
+        special.logit(found.estimate) - DEPTH * found.stderr / (found.estimate * (1 - found.estimate))
+    )
+    assert abs(depths(by_curvature) - DEPTH).max() > 0.1

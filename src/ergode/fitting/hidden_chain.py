@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +16,15 @@ from ergode.filtering.chain import ChainModel, HiddenChain
 from ergode.filtering.expectation import ClosedForm, Expectation, expected_log, probability_tables
 from ergode.filtering.observations import Rows, total_of
 from ergode.fitting.free import Free
-from ergode.fitting.likelihood import Optimum, assess, improve, maximize
+from ergode.fitting.likelihood import Optimum, assess, depth_of, improve, maximize
 from ergode.formulas.parameters import Parameters
 
 _MOST_STEPS_ALONE, _MOST_STEPS_FIRST = 2000, 100
 _TOLERANCE = 1e-7
 # An entry expected to be used fewer times than this is at its bound, 0, and is held there.
 _UNUSED = 1e-4
+# Profiles take work of the square of the free values times the densities, plus so many for each call.
+_MOST_PROFILE_WORK, _DENSITIES_A_CALL = 2.5e7, 50_000
 
 Values = dict[str, Any]
 
@@ -171,37 +172,63 @@ def _held(layout: _Layout, name: str, value: Any) -> np.ndarray:
 
 
 class _Coordinates:
-    """Values near a centre as a `Free` vector. Probabilities are ratios to the largest of their group."""
+    """Values near a centre as a `Free` vector. Probabilities are ratios to the largest of their group.
 
-    def __init__(self, layout: _Layout, centre: Values, names: Sequence[str]) -> None:
-        self._layout, self._centre, self._moving, self._largest = layout, centre, {}, {}
-        start, labels = {}, []
+    The probability that is the `lead`, by name and position, has its odds instead, which a profile can hold.
+    """
+
+    def __init__(
+        self, layout: _Layout, centre: Values, names: Sequence[str], lead: tuple[str, int] | None = None
+    ) -> None:
+        self._layout, self._centre, self._lead, self._moving, self._largest = layout, centre, lead, {}, {}
+        labels = []
         for name in names:
             flat = np.ravel(centre[name])
             moving = ~_held(layout, name, flat)
             if (groups := layout.groups.get(name)) is not None:
-                order = np.lexsort((flat, groups))
+                order = np.lexsort((np.where(self._is_lead(name), -1, flat), groups))
                 self._largest[name] = order[np.searchsorted(groups[order], groups, "right") - 1]
-                flat, moving = (
-                    flat / flat[self._largest[name]],
-                    moving & (self._largest[name] != np.arange(len(flat))),
-                )
+                moving &= self._largest[name] != np.arange(len(flat))
             if moving.any():
-                self._moving[name], start[name] = moving, flat[moving]
+                self._moving[name] = moving
                 labels += np.array(layout.labels(name))[moving].tolist()
+        start = self.of(centre)
         bounds = {name: (0, None) if name in layout.groups else layout.bounds[name] for name in start}
         self.free = Free(start, list(start), bounds)
         self.free.labels = labels
 
+    def _is_lead(self, name: str) -> np.ndarray:
+        position = self._lead[1] if self._lead and self._lead[0] == name else -1
+        return np.arange(np.size(self._centre[name])) == position
+
+    def _beside_lead(self, name: str, ratios: np.ndarray) -> Any:
+        """For the lead, the sum of the other ratios in its group. For any other entry, 1."""
+        if not self._lead or self._lead[0] != name:
+            return 1.0
+        groups, is_lead = self._layout.groups[name], self._is_lead(name)
+        return np.where(is_lead, ratios[(groups == groups[is_lead]) & ~is_lead].sum(), 1.0)
+
+    def _ratios(self, name: str, values: Values) -> np.ndarray:
+        flat = np.array(values[name], float).ravel()
+        return flat / flat[self._largest[name]] if name in self._largest else flat
+
+    def of(self, values: Values) -> Values:
+        ratios = {name: self._ratios(name, values) for name in self._moving}
+        return {
+            name: (each / self._beside_lead(name, each))[self._moving[name]] for name, each in ratios.items()
+        }
+
     def values(self, vector: np.ndarray) -> Values:
         values = dict(self._centre)
         for name, given in self.free.values(vector).items():
-            flat = np.array(values[name], float).ravel()
-            if name in self._largest:
-                flat /= flat[self._largest[name]]
+            flat = self._ratios(name, values)
             flat[self._moving[name]] = given
+            flat *= self._beside_lead(name, flat)
             values[name] = _normalised(flat, self._layout.groups.get(name)).reshape(np.shape(values[name]))
         return values
+
+    def log_likelihood(self, vector: np.ndarray) -> float:
+        return self._layout.log_likelihood(self.values(vector))
 
 
 def _normalised(flat: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
@@ -257,51 +284,96 @@ def _require_spread(layout: _Layout, step: _Step, values: Values) -> None:
         )
 
 
-def _examined(layout: _Layout, values: Values, search: Callable[..., Optimum]) -> tuple[Values, Optimum, Any]:
-    """The values that `search` ends at, its result, and the derivative of every entry by its coordinates."""
+def _examined(layout: _Layout, values: Values, search: Callable[..., Optimum]) -> "_Peak":
     near = _Coordinates(layout, values, layout.names)
-
-    def log_likelihood(vector: np.ndarray) -> float:
-        return layout.log_likelihood(near.values(vector))
 
     def tangent(vector: np.ndarray) -> Callable[[np.ndarray], float]:
         step = _Step(layout, near.values(vector))
         _require_spread(layout, step, step.values)
         return lambda other: step.expected(near.values(other))
 
-    def flat(vector: np.ndarray) -> np.ndarray:
-        return _flat(near.values(vector))
-
-    optimum = search(log_likelihood, near.free, near.free.start, tangent).announced()
-    moves = np.diag(1e-6 * np.where(optimum.estimate, np.abs(optimum.estimate), 1.0))
-    slopes = [
-        (flat(optimum.estimate + move) - flat(optimum.estimate - move)) / (2 * move.max()) for move in moves
-    ]
-    return near.values(optimum.estimate), optimum, np.transpose(slopes)
+    return _Peak(layout, near, search(near.log_likelihood, near.free, near.free.start, tangent).announced())
 
 
-def _table(
-    layout: _Layout, values: Values, optimum: Optimum, slopes: np.ndarray, level: float
-) -> pd.DataFrame:
-    entries = Free(values, layout.names, {name: layout.bounds[name] for name in layout.names})
-    entries.labels, estimate = layout.all_labels, _flat(values)
-    variances = np.einsum("ij,jk,ik->i", slopes, np.nan_to_num(optimum.covariance), slopes)
-    # A probability at 0 has no standard error, but leaves the others in its row theirs.
-    lost = np.array(optimum.free.labels)[np.isnan(np.diag(optimum.covariance))]
-    held = _flat({name: _held(layout, name, each) for name, each in values.items()})
-    variances[held | (variances == 0) | np.isin(entries.labels, lost)] = np.nan
-    table = Optimum(entries, estimate, np.diag(variances), optimum.log_likelihood).table(level)
-    # An interval in logarithms says next to nothing of an entry that cannot be told from 0.
-    reach = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(variances)
-    near = (estimate - reach < entries.low) | (estimate + reach > entries.high)
-    table.loc[near, ["low", "high"]] = np.clip(
-        [estimate - reach, estimate + reach], entries.low, entries.high
-    ).T[near]
-    return table
+class _Peak:
+    """Where a search in the coordinates `near` ended."""
+
+    def __init__(self, layout: _Layout, near: _Coordinates, optimum: Optimum) -> None:
+        self._layout, self._near, self.optimum = layout, near, optimum
+        self.values = near.values(optimum.estimate)
+
+    def _seen_in(self, free: Free, view: Callable[[Values], Values]) -> Optimum:
+        """The same peak in other coordinates."""
+        estimate, covariance = self.optimum.estimate, self.optimum.covariance
+
+        def flat(vector: np.ndarray) -> np.ndarray:
+            return _flat(view(self._near.values(vector)))
+
+        moves = np.diag(1e-6 * np.where(estimate, np.abs(estimate), 1.0))
+        slopes = np.array(
+            [(flat(estimate + move) - flat(estimate - move)) / (2 * move.max()) for move in moves]
+        )
+        found = slopes.T @ np.nan_to_num(covariance) @ slopes
+        # A probability at 0 has no standard error, but leaves the others in its row theirs.
+        lost = np.array(self.optimum.free.labels)[np.isnan(covariance.diagonal())]
+        unknown = (found.diagonal() == 0) | np.isin(free.labels, lost)
+        found[unknown], found[:, unknown] = np.nan, np.nan
+        return replace(self.optimum, free=free, estimate=flat(estimate), covariance=found)
+
+    def _by_curvature(self, level: float) -> pd.DataFrame:
+        layout, values = self._layout, self.values
+        entries = Free(values, layout.names, {name: layout.bounds[name] for name in layout.names})
+        entries.labels = layout.all_labels
+        optimum = self._seen_in(entries, dict)
+        held = _flat({name: _held(layout, name, each) for name, each in values.items()})
+        variances, estimate = np.where(held, np.nan, optimum.covariance.diagonal()), optimum.estimate
+        table = replace(optimum, covariance=np.diag(variances)).table(level)
+        # An interval in logarithms says next to nothing of an entry that cannot be told from 0.
+        ends = estimate + depth_of(level) * np.sqrt(variances) * np.array([[-1], [1]])
+        near = (ends[0] < entries.low) | (ends[1] > entries.high)
+        table.loc[near, ["low", "high"]] = ends.clip(entries.low, entries.high).T[near]
+        return table
+
+    def _profile(self, name: str, position: int, level: float) -> np.ndarray:
+        """The ends of one entry's interval."""
+        layout, is_probability = self._layout, name in self._layout.groups
+        near = _Coordinates(layout, self.values, layout.names, (name, position) if is_probability else None)
+        own = np.array(near.free.labels) == layout.labels(name)[position]
+        ends = self._seen_in(near.free, near.of).ends(near.log_likelihood, level, among=own)[:, own].ravel()
+        return 1 - 1 / (1 + ends) if is_probability else ends
+
+    def _twin(self, name: str, position: int) -> int | None:
+        """An earlier probability that is 1 minus this one."""
+        if (groups := self._layout.groups.get(name)) is None:
+            return None
+        members = np.flatnonzero((groups == groups[position]) & ~_held(self._layout, name, self.values[name]))
+        return int(members[0]) if len(members) == 2 and members[0] < position else None
+
+    @property
+    def _is_worth_profiles(self) -> bool:
+        problem = self._layout.problem
+        densities = len(problem.rows) * len(problem.states) + _DENSITIES_A_CALL
+        return self.optimum.converged and len(self._near.free) ** 2 * densities <= _MOST_PROFILE_WORK
+
+    def table(self, level: float) -> pd.DataFrame:
+        """With profile intervals where they are affordable. The curvature's are too short on few rows."""
+        table = self._by_curvature(level)
+        if not self._is_worth_profiles:
+            return table
+        ends, is_known = table[["low", "high"]].to_numpy(copy=True), table["stderr"].notna().to_numpy()
+        entries = [(name, at) for name in self._layout.names for at in range(np.size(self.values[name]))]
+        for row in np.flatnonzero(is_known).tolist():
+            name, position = entries[row]
+            twin = self._twin(name, position)
+            if twin is not None and is_known[other := row - position + twin]:
+                ends[row] = 1 - ends[other, ::-1]
+            elif len(found := self._profile(name, position, level)) and not np.isnan(found).any():
+                ends[row] = found
+        return table.assign(low=ends[:, 0], high=ends[:, 1])
 
 
 def _assessed_table(layout: _Layout, values: Values, level: float) -> pd.DataFrame:
-    return _table(layout, values, *_examined(layout, values, assess)[1:], level)
+    return _examined(layout, values, assess).table(level)
 
 
 def fit_chain(problem: ChainProblem, alone: bool, iterations: int | None, level: float) -> ChainFit:
@@ -322,9 +394,9 @@ def fit_chain(problem: ChainProblem, alone: bool, iterations: int | None, level:
         "history": history,
     }
     if not alone:
-        values, optimum, slopes = _examined(layout, values, maximize)
-        table, attrs["converged"] = _table(layout, values, optimum, slopes, level), optimum.converged
-        return ChainFit(layout.model(values), table, optimum.log_likelihood, int(count), attrs)
+        peak = _examined(layout, values, maximize)
+        table, attrs["converged"] = functools.partial(peak.table, level), peak.optimum.converged
+        return ChainFit(layout.model(peak.values), table, peak.optimum.log_likelihood, int(count), attrs)
     attrs["converged"] = moving is None
     if moving is not None:
         warn(

@@ -82,10 +82,10 @@ class Landscape:
         point[axis] = self.free.unbounded(np.full(len(point), place))[axis]
         return self._climbed(point, near.axes)
 
-    def ends(self, depth: float) -> np.ndarray:
-        """The low and the high ends, which on a parabola are `depth` standard errors away."""
+    def ends(self, depth: float, among: np.ndarray | bool = True) -> np.ndarray:
+        """The low and the high ends, which on a parabola are `depth` standard errors away, or NaN."""
         ends = np.full((2, len(self._known)), np.nan)
-        for axis in np.flatnonzero(self._known).tolist():
+        for axis in np.flatnonzero(self._known & among).tolist():
             axes = self._axes([axis, *(each for each in self._moving if each != axis)])
             peak = self.peak._replace(axes=axes[1:])
             heading = axes[0] * min(depth, _LONGEST_STEP / abs(axes[0]).max())

@@ -70,21 +70,34 @@ class Optimum:
     def table(self, level: float = 0.95) -> pd.DataFrame:
         """`Fit.params`. Intervals are symmetric in the logarithm or logit of a bounded parameter."""
         free, stderr = self.free, np.sqrt(np.diag(self.covariance))
-        reach = NormalDist().inv_cdf((1 + checked_level(level)) / 2) * stderr * np.array([[-1], [1]])
+        reach = depth_of(level) * stderr * np.array([[-1], [1]])
         point = free.unbounded(self.estimate)
         with np.errstate(all="ignore"):
             inside = free.natural(point + reach / free.slopes(point))
         low, high = np.where(free.bounded, inside, self.estimate + reach)
         return estimates_table(free.labels, self.estimate, stderr, low, high)
 
-    def profiled_table(self, function: Function, level: float) -> pd.DataFrame:
-        """With intervals from the profiles of this smooth log-likelihood, if its peak was found."""
+    def profiled_table(self, function: Function, level: float, reach: float = SMOOTH_REACH) -> pd.DataFrame:
+        """With intervals from the profiles of this log-likelihood, if its peak was found."""
         if not self.converged:
             return self.table(level)
-        depth, moving = NormalDist().inv_cdf((1 + checked_level(level)) / 2), np.ones(len(self.free), bool)
-        with np.errstate(all="ignore"):
-            ends = self.landscape(function, SMOOTH_REACH, moving).ends(depth)
+        return self.table_with(self.ends(function, level, reach))
+
+    def table_with(self, ends: np.ndarray) -> pd.DataFrame:
         return estimates_table(self.free.labels, self.estimate, np.sqrt(self.covariance.diagonal()), *ends)
+
+    def ends(
+        self,
+        function: Function,
+        level: float,
+        reach: float = SMOOTH_REACH,
+        moving: np.ndarray | None = None,
+        among: np.ndarray | bool = True,
+    ) -> np.ndarray:
+        """Of the profile intervals of those `among` a mask, with the `moving` ones, or all, fitted afresh."""
+        moving = np.ones(len(self.free), bool) if moving is None else moving
+        with np.errstate(all="ignore"):
+            return self.landscape(function, reach, moving).ends(depth_of(level), among)
 
     def landscape(self, function: Function, reach: float, moving: np.ndarray) -> Landscape:
         at = _Surface(function, self.free).at
@@ -105,6 +118,11 @@ def checked_level(level: float) -> float:
     if not isinstance(level, float) or not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}.")
     return level
+
+
+def depth_of(level: float) -> float:
+    """In standard errors: how far an interval of this level reaches on a parabola."""
+    return NormalDist().inv_cdf((1 + checked_level(level)) / 2)
 
 
 class _Surface:

@@ -6,7 +6,6 @@ small peaks, and the curvature there means nothing. Its profile is scanned inste
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from ergode.engine import graph
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import FLOAT, Expression
 from ergode.fitting.free import Free
-from ergode.fitting.likelihood import Function, Optimum, estimates_table, maximize, polish
+from ergode.fitting.likelihood import Function, Optimum, depth_of, maximize, polish
 from ergode.fitting.transitions import Record, Setting
 from ergode.formulas.examples import has_draws
 
@@ -87,7 +86,7 @@ class _Scan(NamedTuple):
         """Central shares of the likelihood, which for a location cover at their level whatever its shape."""
         shares, places = self._weights.cumsum() - self._weights / 2, self.vectors[:, self.axis]
         low, high = np.interp([(1 - level) / 2, (1 + level) / 2], shares, places)
-        is_open = self.values.max() - self.values[[0, -1]] < NormalDist().inv_cdf((1 + level) / 2) ** 2 / 2
+        is_open = self.values.max() - self.values[[0, -1]] < depth_of(level) ** 2 / 2
         ends = min(low, self.best[self.axis]), max(high, self.best[self.axis])
         return np.where(is_open, [free.low[self.axis], free.high[self.axis]], ends)
 
@@ -166,17 +165,17 @@ class Thresholds:
         self, function: Function, optimum: Optimum, reach: float, level: float
     ) -> tuple[Optimum, pd.DataFrame]:
         """The peak, with a covariance and intervals that allow for the doubt about the thresholds."""
-        scans, depth = [], NormalDist().inv_cdf((1 + level) / 2)
+        scans = []
         for axis in self._places:
             scans.append(self._scan(function, optimum, axis, reach, _SPLITS))
             optimum = replace(optimum, estimate=scans[-1].best)
             optimum = polish(function, optimum, reach, reach) or self.held(function, optimum.estimate)
-        if not optimum.converged:
-            return optimum, optimum.table(level)
+        if not (scans and optimum.converged):
+            return optimum, optimum.profiled_table(function, level, reach)
         free, estimate, narrow = self._free, optimum.estimate, optimum.covariance
         covariance = np.where(np.outer(self._moving, self._moving), narrow, 0.0)
         covariance += sum(scan.covariance for scan in scans)
-        reaches = optimum.landscape(function, reach, self._moving).ends(depth) - estimate
+        reaches = optimum.ends(function, level, reach, self._moving) - estimate
         ends = (estimate + reaches * np.sqrt(covariance.diagonal() / narrow.diagonal())).clip(
             free.low, free.high
         )
@@ -186,5 +185,5 @@ class Thresholds:
                 scan.rounded(function, self._roots[scan.axis], *each) for each in ((low, 0), (high, 1))
             ]
             ends[:, scan.axis] = np.clip(rounded, free.low[scan.axis], free.high[scan.axis])
-        table = estimates_table(free.labels, estimate, np.sqrt(covariance.diagonal()), *ends)
-        return replace(optimum, covariance=covariance), table
+        optimum = replace(optimum, covariance=covariance)
+        return optimum, optimum.table_with(ends)
