@@ -40,7 +40,7 @@ def test_a_price_that_may_halve_for_ever():
 def test_an_atom_against_a_wall_over_time():
     jumps, domain = [eg.Jump(0.5, {"x": eg.Exponential(1)})], {"x": eg.Reflecting(0, None)}
     law = eg.Process({"x": 0.0}, drift={"x": -1}, jumps=jumps, domain=domain).evolve(100)
-    assert law.attrs["error"] < 1e-3
+    assert law.attrs["blurred_error"] < 1e-3
     assert law.ergode.mean().item() == pytest.approx(1, abs=6e-3)
 
 

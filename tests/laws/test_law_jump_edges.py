@@ -119,3 +119,23 @@ def test_the_far_tail_of_a_normal_reset_is_no_fault():
     assert abs(law.ergode.mean() - sample.mean()) < 4 * sample.std() / sample.size**0.5
     with pytest.raises(eg.SimulationError, match="leaves its own condition"):
         neuron("Normal(0, 0.3)").stationary()
+
+
+def shot_noise(rate):
+    return eg.Process({"x": 1.0}, drift={"x": "-x"}, jumps=[eg.Jump(rate, {"x": "Exponential(1)"})])
+
+
+@pytest.mark.parametrize(
+    ("solve", "exact", "most"),
+    [
+        (lambda: shot_noise(0.2).stationary(), stats.gamma(0.2), 2e-4),
+        (lambda: shot_noise(0.7).evolve(25), stats.gamma(0.7), 0.02),
+        (lambda: eg.Process({"x": eg.Exponential(1)}, drift={"x": 1}).evolve(1), stats.expon(1), 0.02),
+    ],
+)
+def test_the_stated_error_counts_sharp_spikes_and_edges(solve, exact, most):
+    law = solve().squeeze()
+    middles, widths = law["x"].values, law["x_width"].values
+    chances = exact.cdf(middles + widths / 2) - exact.cdf(middles - widths / 2)
+    error = np.abs(law.values * widths - chances).sum()
+    assert error < most and error < law.attrs["error"] < 4 * error and law.attrs["blurred_error"] < 1e-3

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, linalg, stats
+from scipy import integrate, linalg, special, stats
 
 import ergode as eg
 
@@ -121,3 +121,41 @@ def test_a_passage_that_outlasts_its_table_warns_of_that_and_of_a_narrow_grid():
         passage = model.first_passage("x >= 1", grid={"x": (-3, 1, 64)})
     assert np.isnan(passage["mean"])
     assert "the mean is NaN" in str(caught[0].message) and "leaves the given grid" in str(caught[1].message)
+
+
+def test_a_lull_is_no_end_before_a_switch_that_names_no_time():
+    passage = counting("exp(-t) + 1e-3 * (log(1 + t) > 10)").first_passage("x >= 1")
+    early = integrate.quad(lambda time: np.exp(np.exp(-time) - 1) - np.exp(-1), 0, 50)[0]
+    assert passage["mean"].item() == pytest.approx(early + (np.exp(10) - 1 + 1000) / np.e, rel=1e-6)
+
+
+def test_arrivals_that_fade_too_slowly_to_be_seen_out():
+    passage = counting("(1 + t)^-1.5").first_passage("x >= 1")
+    assert passage["probability"].item() == pytest.approx(1 - np.exp(-2), rel=1e-7)
+    assert passage["conditional_mean"] == np.inf
+
+
+def test_steps_under_a_wave_whose_period_is_not_whole():
+    survival = np.cumprod(1 - 0.002 * (1 + np.sin(np.arange(20_000))))
+    passage = trying("0.002 * (1 + sin(t))").first_passage("x >= 1", tolerance=1e-4)
+    assert passage["mean"].item() == pytest.approx(1 + survival.sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize("level", ["1 + cos(t)", "3 - (t > 2) - t / 10", "2 / (1 + t)"])
+def test_independent_draws_against_thresholds_that_move(level):
+    times = np.arange(1, 400)
+    levels = {"1": 1 + np.cos(times), "3": 3 - (times > 2) - times / 10, "2": 2 / (1 + times)}[level[0]]
+    model = eg.DiscreteProcess({"x": 0.0}, {"x": "Normal(0, 1)"})
+    above = model.first_passage(f"x > {level}")["mean"].item()
+    assert above == pytest.approx(1 + np.cumprod(special.ndtr(levels)).sum(), rel=3e-4)
+
+
+def test_a_sequential_test_with_bounds_that_close_in():
+    model = eg.DiscreteProcess({"x": 0.0}, {"x": "x + Normal(0.3, 1)"})
+    passage, count = model.first_passage("abs(x) >= 4 * exp(-t / 8)", [3]), 400_000
+    sums = np.random.default_rng(1).normal(0.3, 1, (60, count)).cumsum(axis=0)
+    stops = (np.abs(sums) >= 4 * np.exp(-np.arange(1, 61) / 8)[:, None]).argmax(axis=0)
+    upper = (sums[stops, np.arange(count)] > 0).mean()
+    assert passage["mean"].item() == pytest.approx(1 + stops.mean(), abs=4 * stops.std() / count**0.5)
+    assert passage["exit_probability"].sel(exit="upper").item() == pytest.approx(upper, abs=2 / count**0.5)
+    assert passage["survival"].item() == pytest.approx((stops >= 3).mean(), abs=2 / count**0.5)

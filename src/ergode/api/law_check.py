@@ -26,7 +26,7 @@ def compare(laws: Sequence[xr.DataArray], paths: xr.Dataset) -> xr.Dataset:
         columns.append(
             {
                 "distance": np.array(distances),
-                "limit": np.full(len(samples), chance + bias + law.attrs["error"]),
+                "limit": np.full(len(samples), chance + bias + law.attrs["blurred_error"]),
                 "law_mean": summary.mean().values,
                 "path_mean": samples.mean(axis=1),
                 "path_stderr": samples.std(axis=1, ddof=1) / math.sqrt(count),
@@ -37,7 +37,7 @@ def compare(laws: Sequence[xr.DataArray], paths: xr.Dataset) -> xr.Dataset:
     table = {field: np.column_stack([each[field] for each in columns]) for field in columns[0]}
     fields = {field: (("time", "variable"), values) for field, values in table.items()}
     agree = bool((table["distance"] <= table["limit"]).all())
-    attrs = {**paths.attrs, "error": max(law.attrs["error"] for law in laws)}
+    attrs = {**paths.attrs, "error": max(law.attrs["blurred_error"] for law in laws)}
     return xr.Dataset({"agree": agree, **fields}, {"time": paths["time"].values, "variable": names}, attrs)
 
 

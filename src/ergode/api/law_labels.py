@@ -20,7 +20,8 @@ _MOST_GAPS_FILLED = 10_000
 
 
 def labelled(law: Law, request: Request, times: np.ndarray | None) -> xr.DataArray:
-    attrs = {"error": law.error, "lost_mass": law.lost, "tolerance": request.tolerance}
+    attrs = {"error": min(law.error + law.sharp, 2.0), "blurred_error": law.error}
+    attrs |= {"lost_mass": law.lost, "tolerance": request.tolerance}
     return law_array(law, request.variables, times, request.limits, attrs)
 
 

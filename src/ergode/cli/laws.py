@@ -107,7 +107,11 @@ def _grid(texts: common.Many) -> dict[str, tuple[float, ...]]:
 
 
 def _accuracy(result: Any) -> str:
-    return f" (estimated error {result.attrs['error']:.1e})" if "error" in result.attrs else ""
+    if (error := result.attrs.get("error")) is None:
+        return ""
+    blurred = result.attrs.get("blurred_error", error)
+    note = f", or {blurred:.1e} apart from sharp spikes and edges" if error > 10 * blurred else ""
+    return f" (estimated error {error:.1e}{note})"
 
 
 def _deliver_law(law: Any, title: str, process: Any, output: common.Output) -> None:

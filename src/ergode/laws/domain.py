@@ -37,7 +37,7 @@ _FEWEST_GIVEN, _MOST_GIVEN, _CHEAPLY_HALVED = {1: 128, 2: 36, 3: 21}, {2: 72, 3:
 _RESULT_CELLS = {1: (40, 400, 20_000), 2: (10, 80, 400), 3: (5, 40, 100)}
 RESULT_ENTRIES, _FINER_AT_WALLS = 1e7, 100
 _NEGLECTED_TAIL = 1e-8
-_MOST_ZOOMS = 8
+_MOST_ZOOMS, _GENTLE_PINCH = 8, 3e-3
 _SCOUTED_SCORE, _COVERED_SCORE = 2.5, 5.2
 _FEWEST_SCOUTS = 200
 
@@ -187,11 +187,16 @@ class Domain:
         quantiles = score_quantiles(law.edges[span.name], law.marginal(span.name)[rows])
         return len(quantiles) == len(rows) and span.suits(quantiles)
 
-    def expect_atoms(self) -> None:
-        """An atom may be anywhere along a rough variable, so its cells are even, and fine from the first."""
+    def expect_atoms(self, wait: float) -> None:
+        """An atom may be anywhere along a rough variable, so its cells are even, and fine from the first.
+
+        They are finer still where the density will have become infinite after this `wait`.
+        """
         for span in self.free:
             if span.name in self.rough:
                 span.level()
+                if self.closes_in and self.model.is_flowing and self.model.jumps:
+                    span.pinch(self.landmarks.heaps(wait), _GENTLE_PINCH)
                 blocks = len(span.axis(1, 0))
                 levels = _LEVELS[self.dimensions]
                 rung = _ROUGH_RUNG[self.dimensions] - (round(math.log2(blocks / 6)) if self.closes_in else 0)

@@ -44,7 +44,8 @@ def _in_stages(request: Request, times: np.ndarray) -> Law:
     opening = _opening(stages[0][0], edges, times)
     laws[0] = replace(laws[0], masses=laws[0].masses[len(opening) :])
     law = stacked([*opening, *(law.redrawn(edges) for law in laws)])
-    return replace(law, lost=max(each.lost for each in laws), error=max(each.error for each in laws))
+    lost, error, sharp = np.max([(each.lost, each.error, each.sharp) for each in laws], axis=0)
+    return replace(law, lost=lost, error=error, sharp=sharp)
 
 
 def _stages(request: Request, times: np.ndarray) -> list[np.ndarray]:
@@ -68,7 +69,7 @@ def _on_fixed_cells(domain: Domain, times: np.ndarray) -> Law:
         if law := _on_first_guess(domain, times):
             return law
         _close_in(domain, times)
-    domain.expect_atoms()
+    domain.expect_atoms(times[-1] - domain.request.since)
     while True:
         try:
             return _refined(domain, times)

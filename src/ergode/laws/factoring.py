@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from ergode.engine.interrupts import interruptibly
+from ergode.engine.interrupts import sparse_solver
 
 Solver = Callable[[np.ndarray], np.ndarray]
 
@@ -118,7 +118,7 @@ class Pattern:
 
         matrix, options = self._matrix(rates, diagonal), {"SymmetricMode": True}
         factor = functools.partial(splu, matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=0.001, options=options)
-        return interruptibly(factor, is_long=self.size > _LONG).solve
+        return sparse_solver(factor, is_long=self.size > _LONG)
 
     def _matrix(self, rates: np.ndarray, diagonal: np.ndarray) -> sparse.csc_array:
         inner, states = self._is_inner.nonzero()[0], np.arange(self.size)

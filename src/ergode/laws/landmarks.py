@@ -201,6 +201,15 @@ class Landmarks:
         points = points[is_stable]
         return points[np.argsort(np.abs(points - centre).sum(axis=1))[:MOST_POINTS]]
 
+    def heaps(self, wait: float) -> np.ndarray:
+        """In one dimension, the rest points at which the flow outpaces the jumps, and has time to."""
+        model, name = self.model, self.model.spatial[0]
+        points = self.switches(name, model.drift[0] > 0)[0]
+        slope, rate = self.evaluate(
+            [self._jacobian[0], total(each.rate for each in model.jumps)], {name: points}
+        )
+        return points[np.abs(slope) + 0 * points > np.maximum(rate, _MUCH / 2 / wait)] if wait else points[:0]
+
     def layers(self, points: np.ndarray) -> np.ndarray:
         """In one dimension, the distance within which noise outweighs the drift; 0 where either is absent."""
         formulas = [self.model.drift[0], self.model.covariance[0, 0]]

@@ -21,7 +21,7 @@ class Law:
     `edges` holds the cells of each continuous variable, and `counted` names the rows of the sites. `atoms`
     lists each variable and side (0 or -1) whose last cell also holds an atom, against a wall. `points` are
     the places and the probabilities of any other atoms that the cells of a single variable hold. Along
-    `rough` variables it converges only when blurred.
+    `rough` variables it may converge only when blurred: `error` is then measured so, and `sharp` is the rest.
     """
 
     edges: Mapping[str, np.ndarray]
@@ -30,6 +30,7 @@ class Law:
     masses: np.ndarray
     lost: float = 0.0
     error: float = 0.0
+    sharp: float = 0.0
     atoms: Sequence[tuple[str, int]] = ()
     points: tuple[np.ndarray, np.ndarray] | None = None
     rough: Sequence[str] = ()

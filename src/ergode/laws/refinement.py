@@ -67,13 +67,30 @@ def _order_seen(order: int, change: float, earlier: float, ratio: float, earlier
 
 
 def refine_law(domain: Domain, solve: Callable[[int], Law], order: int, extrapolates: bool = True) -> Law:
+    solved: dict[int, Law] = {}
+
     def counted(level: int) -> tuple[Law, int]:
         law = solve(level)
+        if domain.rough:
+            solved[level] = law
         return law, len(law.sites)
 
-    law, error = refine(domain, counted, _beyond if extrapolates else lambda fine, *_: fine, _distance, order)
-    masses, removed = _non_negative(law)
-    return replace(law, masses=masses, error=error + law.error + removed + law.lost)
+    beyond = _beyond if extrapolates else lambda fine, *_: fine
+    law, error = refine(domain, counted, beyond, _distance, order)
+    # Beside a moving edge the error is of first order at best.
+    sharp = _unblurred_error(domain, solved, beyond, order if extrapolates else 1) if law.rough else 0.0
+    masses, removed = _non_negative(law, domain.rough)
+    total = error + law.error + removed + law.lost
+    return replace(law, masses=masses, error=total, sharp=max(sharp - error, 0.0))
+
+
+def _unblurred_error(domain: Domain, solved: dict[int, Law], beyond: Callable, order: int) -> float:
+    def recalled(level: int) -> tuple[Law, int]:
+        if level not in solved:
+            raise TooLargeError
+        return replace(solved[level], rough=()), len(solved[level].sites)
+
+    return refine(domain, recalled, beyond, _distance, order)[1]
 
 
 def _beyond(fine: Law, coarse: Law, weight: float) -> Law:
@@ -92,13 +109,13 @@ def _distance(first: Law, second: Law) -> float:
     return float(np.abs(difference, out=difference).reshape(len(difference), -1).sum(axis=1).max())
 
 
-def _non_negative(law: Law) -> tuple[np.ndarray, float]:
+def _non_negative(law: Law, rough: list[str]) -> tuple[np.ndarray, float]:
     """Remove the negative part of the error, keeping the total, and say how much that was."""
     masses = law.masses
     if masses.min() >= 0:
         return masses, 0.0
     for number, name in enumerate(law.edges, 1):
-        if name in law.rough:  # Ripples beside an atom cancel their neighbours; clipping would add mass.
+        if name in rough:  # Ripples beside an atom cancel their neighbours; clipping would add mass.
             totals = np.cumsum(masses, axis=number)
             falling = np.flip(np.minimum.accumulate(np.flip(totals, number), number), number)
             middle = (np.maximum.accumulate(totals, number) + falling) / 2

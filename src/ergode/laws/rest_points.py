@@ -43,4 +43,4 @@ def rest_points(
             break
     points, slopes = points[resting], slopes[resting]
     distinct = np.unique(np.round(points / grain, 4), axis=0, return_index=True)[1]
-    return points[distinct], (np.linalg.eigvals(slopes[distinct]).real < 0).all(axis=1)
+    return points[distinct], np.linalg.eigvals(slopes[distinct]).real.max(axis=1) < 0

@@ -196,10 +196,10 @@ class Span:
             passage = Sizes.of(np.linspace(low, high, 9), max((high - low) / 6, lengths.min()))
             self._fixed |= Sizes.of(places, lengths) | passage
 
-    def pinch(self, places: np.ndarray) -> None:
+    def pinch(self, places: np.ndarray, share: float = _PINCH) -> None:
         """Close in on points where a density may be infinite."""
-        inside = places[(places > self.reach[0]) & (places < self.reach[1])]
-        self._fixed |= Sizes.of(inside, self.length * _PINCH)
+        inside = places[(places >= self.reach[0]) & (places <= self.reach[1])]
+        self._fixed |= Sizes.of(inside, self.length * share)
 
     def require_basins(self, wells: np.ndarray, divides: np.ndarray) -> None:
         """Cover wells that only jumps join, on cells that are alike all the way, so as to favour none."""
