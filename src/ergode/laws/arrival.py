@@ -65,7 +65,7 @@ def _occupation(operator: Operator, start: np.ndarray) -> tuple[Callable, np.nda
     """A solver for the time spent in each state, and the mask of states from which no sink can be reached."""
     from ergode.chains import linear, matrices, structure  # They bring in Numba.
 
-    rates, leaks = operator.closed().chain, operator.rates_into()
+    rates, leaks = operator.closed().chain, operator.leaks
     if operator.is_open_line:
         return linear.LeakySystem(rates, leaks).solve_left, np.zeros(operator.size, bool)
     if (operator.exits[operator.fates < 0] > 0).all() and (solve := _without_returns(rates, operator.exits)):

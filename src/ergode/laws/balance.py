@@ -187,7 +187,7 @@ def _eliminated(
     kept = structure.reachable(everything, initial > 0)
     if is_metastable:  # The least leak through a cut would outrun the crossings between wells.
         kept &= structure.reachable(everything, _is_inner(operator, classes.labels), backward=True)
-    rates, leaks = matrices.restricted(everything, kept)[0], operator.rates_into()[kept]
+    rates, leaks = matrices.restricted(everything, kept)[0], operator.leaks[kept]
     classes, masses = structure.find_classes(rates), np.zeros(operator.size)
     traps = classes.closed & (np.bincount(classes.labels, leaks) == 0)
     if traps.sum() > 1:

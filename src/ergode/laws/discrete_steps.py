@@ -20,7 +20,7 @@ _ROUNDING = 1e-14
 _NEGLIGIBLE_MASS, _SPENT = 1e-20, 1e-11
 _FEW_PRODUCTS = 1e8
 _LARGEST_SQUARED = 4000
-_EFFORT_OF_STEP, _EFFORT_OF_AXIS = 1000, 10_000
+_STEPS_TO_LIST = 5, 25  # The effort of listing a step's outcomes, without cells and with them.
 
 
 class _Unassembled(Generator):
@@ -60,7 +60,7 @@ class Steps(March):
             return
         self.held = after_event(self.held, self._model.jumps[0], step, self._scheme)
         sites = self.held.space.sites
-        self.effort += _EFFORT_OF_STEP + len(sites) * _EFFORT_OF_AXIS ** len(self.held.space.axes)
+        self._spend(_STEPS_TO_LIST[len(self.held.space.axes)])
         weights = np.abs(self.held.masses).reshape(-1, len(sites)).sum(axis=0)
         kept = weights > _NEGLIGIBLE_MASS
         for name, (low, high) in self._limits.items():

@@ -38,7 +38,7 @@ class Flow:
     def __init__(self, space: Space, signed: bool, period: float | None) -> None:
         self._space, self._signed, self._period = space, signed, period
         # What depends only on the cells and the exits, kept from one time to the next.
-        self._shapes: dict[int, tuple] = {}
+        self._shapes: list[tuple] = []
         # Steps of one cell, or these less a share of steps of two, which cancels their leading error.
         is_fourth = signed and any(axis.is_smooth for axis in space.axes)
         self._reaches = {1: 4 / 3, 2: -1 / 3} if is_fourth else {1: 1.0}
@@ -77,17 +77,19 @@ class Flow:
         nodes = np.array([axis.padded_nodes[2 + step : 2 + step + count] for step in _STEPS])
         return (nodes - axis.nodes).reshape(-1, *shape)
 
-    def links(self, time: float, ended: np.ndarray | None) -> tuple[Links, np.ndarray]:
-        """The rates, and the mask of states where they are not defined. In `ended` states an exit holds."""
+    def links(self, time: float) -> tuple[Links, np.ndarray]:
+        """The rates, and the mask of states where they are not defined."""
         space, model = self._space, self._space.model
+        if self._exits_move or not self._shapes:
+            has_bounds = model.exits or model.is_triggered
+            ended = space.ends_flow(space.coordinates, time) if has_bounds else None
+            self._shapes = [self._shape(number, time, ended) for number in range(len(space.axes))]
         values = space.evaluate([*model.drift, *model.covariance.values()], time)
         covariance = dict(zip(model.covariance, values[len(model.drift) :], strict=True))
         rates: dict[Offset, Any] = defaultdict(float)
         gaps = {}
         with np.errstate(all="ignore"):
             for number, drift in enumerate(values[: len(model.drift)]):
-                if self._exits_move or number not in self._shapes:
-                    self._shapes[number] = self._shape(number, time, ended)
                 gaps[number] = self._shapes[number][0]
                 usual = np.where(*self._mean_drift, drift) if self._period else drift
                 along = self._along(usual, covariance[number, number], *self._shapes[number])
@@ -115,6 +117,7 @@ class Flow:
         is_inner = space.along(np.pad(np.ones(len(space.axes[0]) - 2, bool), 1), 0)
         return is_inner, (space.evaluate(space.model.drift, times)[0] + 0 * times).mean(axis=0)
 
+    @np.errstate(all="ignore")
     def _shape(self, number: int, time: float, ended: np.ndarray | None) -> tuple:
         distances = self._distances(number)
         gaps = self._space.gaps.get(number) or {

@@ -143,9 +143,7 @@ class Generator:
         space, model = self.space, self.space.model
         fates, parts, repeats = space.fates(time), [], {}
         if model.is_flowing:
-            has_bounds = model.exits or model.is_triggered
-            ended = space.ends_flow(space.coordinates, time) if has_bounds else None
-            links, broken = self._flow.links(time, ended)
+            links, broken = self._flow.links(time)
             fates[broken & (fates < 0)] = model.faults.start
             parts.append(links)
         rates = [

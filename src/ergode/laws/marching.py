@@ -123,9 +123,8 @@ class March:
         while self.now < end and (self.held.space.sites is sites or not model.has_crossings):
             generator, since = self._generator(probes), self.now
             space, open_rim = generator.space, explorer.allows(generator.rim.values)
-            effort = _EFFORT_OF_STEP + len(space.sites) * _EFFORT_OF_AXIS ** len(space.axes)
             for stretch in self._stretches(generator, probes[0], goals[goals > self.now]):
-                self.effort += effort * (1 + stretch.products // _PRODUCTS_TO_STEP)
+                self._spend(1 + stretch.products // _PRODUCTS_TO_STEP)
                 rim = stretch.basis[:, space.size + model.sinks :] * open_rim
                 spilling = np.abs(stretch.weights @ rim.sum(axis=1)) > self._accuracy.loss
                 good = int(spilling.argmax()) if spilling.any() else len(spilling)
@@ -145,6 +144,10 @@ class March:
                     self._refuse_long_way(explorer, generator, failed, end)
                     self._widen(explorer, generator, failed, open_rim, prune=self.now > since)
                     break
+
+    def _spend(self, steps: int) -> None:
+        space = self.held.space
+        self.effort += steps * (_EFFORT_OF_STEP + len(space.sites) * _EFFORT_OF_AXIS ** len(space.axes))
 
     def _stretches(self, generator: Generator, time: float, goals: np.ndarray) -> Iterator[Stretch]:
         if self._model.is_steady:

@@ -420,25 +420,23 @@ class Model:
 
     def breaks(self, start: float, end: float) -> np.ndarray:
         """The times in [start, end] at which an event may fire or a formula switches."""
-        return np.empty(0) if self.is_autonomous else self._scanned(start, end)[0]
+        return np.empty(0) if self.is_autonomous else self._breaks(start, end)
 
     def resolving_step(self, start: float, end: float) -> float:
         """One that misses no feature in time, also of a jump's size or a threshold."""
-        return np.inf if self.is_steady or self.is_stepwise else self._scanned(start, end)[1]
+        return np.inf if self.is_steady or self.is_stepwise else self._resolving_step(start, end)
 
     @functools.cached_property
-    def _scanned(self) -> Callable[[float, float], tuple[np.ndarray, float]]:
-        """The breaks and the resolving step of a stretch of time, which each finer grid asks for again."""
-        also = [*(term.expression for _, term in self.equations.updates), *self._given_exits]
+    def _breaks(self) -> Callable[[float, float], np.ndarray]:
+        """Remembered, like the resolving step, since each finer grid asks again."""
+        return functools.lru_cache(functools.partial(timing.break_times, self.system, also=self.formulas))
 
-        @functools.lru_cache
-        def scan(start: float, end: float) -> tuple[np.ndarray, float]:
-            breaks = timing.break_times(self.system, start, end, self.formulas)
-            return breaks, np.inf if self.is_steady else timing.resolving_step(
-                self.system, breaks, end, also, start
-            )
-
-        return scan
+    @functools.cached_property
+    def _resolving_step(self) -> Callable[[float, float], float]:
+        system, breaks, also = self.system, self._breaks, self._given_exits
+        return functools.lru_cache(
+            lambda start, end: timing.resolving_step(system, breaks(start, end), end, also, start)
+        )
 
     def due(self, time: float) -> list[Move]:
         """The events that fire at a break, in order."""

@@ -90,10 +90,11 @@ class Operator:
         sources, sinks, rates = self._leaving
         return np.bincount(sinks, rates * law[sources], self.sinks)
 
-    def rates_into(self, sink: int | None = None) -> np.ndarray:
-        """From each state, the rate into this sink, or into any."""
-        sources, sinks, rates = self._leaving
-        return np.bincount(sources, rates * (sink is None or sinks == sink), self.size).astype(float)
+    @property
+    def leaks(self) -> np.ndarray:
+        """From each state, the rate into the sinks."""
+        sources, _, rates = self._leaving
+        return np.bincount(sources, rates, self.size).astype(float)
 
     def closed(self) -> "Operator":
         """Without the links into sinks, so that probability stays where it is instead."""

@@ -16,6 +16,7 @@ from ergode.laws.balance import SlowMixingError
 from ergode.laws.domain import PILOT_LEVEL, Domain
 from ergode.laws.evolution import law_on
 from ergode.laws.exploration import Explorer
+from ergode.laws.exponential import Stretch
 from ergode.laws.generator import Generator
 from ergode.laws.horizons import Horizons, horizons_of
 from ergode.laws.landmarks import landmarks_of
@@ -274,11 +275,9 @@ class Problem:
         before = np.where(is_break, times * (1 - _INSTANT), times)
         every = np.union1d(times, before)
         for generator, stretch in self._march(start, scheme).through(every):
-            operator, size = generator.at(stretch.times[0]), generator.space.size
-            rates = [operator.rates_into(sink) for sink in range(model.faults.stop, model.sinks)]
-            arrived = stretch.basis[:, size:][:, self._exits].sum(axis=1)
+            arrived = stretch.basis[:, generator.space.size :][:, self._exits].sum(axis=1)
             rows.append(
-                stretch.weights @ np.column_stack([arrived, stretch.basis[:, :size] @ np.transpose(rates)])
+                np.column_stack([stretch.weights @ arrived, _outflows(generator, stretch)[:, self._exits]])
             )
         table = np.concatenate(rows)
         return np.hstack([table[every.searchsorted(times), :1], table[every.searchsorted(before), 1:]])
@@ -323,6 +322,14 @@ class Problem:
         probability = 1.0 if is_certain else float(chances.sum())
         densities = np.maximum(curves[:, 1:], 0.0)
         return Passage(probability, mean, conditional, chances, means, survival, densities, lost, error)
+
+
+def _outflows(generator: Generator, stretch: Stretch) -> np.ndarray:
+    """At each of its times, the rate at which each sink fills."""
+    if generator.space.model.is_steady:
+        return stretch.weights @ [*map(generator.at(stretch.times[0]).outflow, stretch.basis)]
+    laws = zip(stretch.times, stretch.weights @ stretch.basis, strict=True)
+    return np.array([generator.at(time).outflow(law) for time, law in laws])
 
 
 def _beyond(fine: np.ndarray, coarse: np.ndarray, weight: float) -> np.ndarray:

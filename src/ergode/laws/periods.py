@@ -145,7 +145,7 @@ def _with_phases(operators: list[Operator], period: float) -> Operator:
     turns = np.broadcast_arrays(origins + phases, origins + (phases + shifts) % count, rates)
     sources, targets, rates = (np.concatenate(each, axis=None) for each in zip(*parts, turns, strict=True))
     whole = Operator(size, first.sinks, (sources, targets, rates), np.repeat(first.fates, count))
-    can_leave = structure.reachable(whole.closed().chain, whole.rates_into() > 0, backward=True)
+    can_leave = structure.reachable(whole.closed().chain, whole.leaks > 0, backward=True)
     if (
         whole.pattern.is_hard
         or not can_leave.all()

@@ -119,7 +119,7 @@ def _banded(
             )
         if "successful" not in report["message"]:
             raise ValueError(ABRUPT.format(now))
-        yield from map(Stretch.of, stops, laws[1:], np.diff(report["nfe"], prepend=0).tolist())
+        yield Stretch(stops, np.eye(len(stops)), laws[1:], int(report["nfe"][-1]))
         law, now = laws[-1], part[-1]
 
 
