@@ -193,7 +193,7 @@ def test_paths_and_the_equation_agree_on_a_switching_autoregression():
         (lambda: process(0, "Poisson(1 + t)").stationary(), "depends on time"),
         (lambda: process(5, "Binomial(10, x/10)").stationary(), "several stationary laws"),
         (lambda: models.autoregressive([0.5, 0.2]).evolve(3), "one continuous variable"),
-        (lambda: process(0.0, "max(0, x + Normal(-1, 1))").stationary(), "no density"),
+        (lambda: process(0.0, "Bernoulli(0.5) * floor(x + Normal(0, 1)) / 2").stationary(), "no density"),
         (lambda: process(0, "x + Bernoulli(0.5)/2").evolve(3), "no density"),
         (lambda: process(3, "x - 1 + Poisson(x - 3)").evolve(3), "x = 2.*Poisson's mean"),
     ],

@@ -5,6 +5,7 @@ its chances and mean times of arrival, so those come from the solvers for contin
 given step needs a march of its own.
 """
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from ergode.laws.space import Scheme
 from ergode.laws.starts import starting
 
 _TELLING_SITES = 200
+_AROUND = np.outer([-1, 1], np.geomspace(1e-9, 1e9, 19)).ravel()
 _FAR = np.array([1e1, 1e3, 1e6])
 
 
@@ -45,7 +47,8 @@ class DiscreteModel(Model):
         self.jumps = [self.step]
         for name in self.spatial:
             # These only guide the choice of the grid.
-            typical, beside = (_typical(self._with_density(name), deviations) for deviations in (0, 1))
+            free = self._with_density(name)
+            typical, beside = (_typical(free, deviations) for deviations in (0, 1))
             self.drift, self.covariance = [typical - symbol(name)], {(0, 0): (beside - typical) ** 2}
             self.noisy = [True]
 
@@ -61,13 +64,36 @@ class DiscreteModel(Model):
         return cast(0.0) if term is None else term.expression - symbol(name)
 
     def _with_density(self, name: str) -> Expression:
-        term = dict(self.equations.updates).get(name)
-        if term is None or not has_density(term.expression):
+        """Its step without the floor or the ceiling, which become its `stops`."""
+        step = dict(self.equations.updates).get(name)
+        free = symbol(name) if step is None else step.expression
+        while stop := self._stop_in(free):
+            side, place, free = stop
+            self.stops = {side: place} | self.stops
+        if not has_density(free):
             raise ModelError(
                 f"{name!r} is not a count, and its step has no density: it can land on single points. "
                 "If it keeps to a lattice, rescale it to whole numbers. Otherwise use simulate."
             )
-        return term.expression
+        return free
+
+    def _stop_in(self, step: Expression) -> tuple[int, float, Expression] | None:
+        """If it cuts something off at a fixed number: the side, the number, and what is cut."""
+        if step.operation != "where":
+            return None
+        for fixed, free in itertools.permutations(step.arguments[1:]):
+            if self.involves_state(fixed) or self.varies(fixed) or draws_in([fixed]):
+                continue
+            probed = graph.rewrite([step], {free: symbol(" ")}.get)
+            if self.involves_state(*probed) or self.varies(*probed) or draws_in(probed):
+                continue
+            (place,) = graph.evaluate([fixed], values := self.system.values())
+            trials = place + _AROUND
+            (landed,) = graph.evaluate(probed, values | {" ": trials})
+            for side, limited in enumerate((np.maximum, np.minimum)):
+                if np.array_equal(landed, limited(trials, place)):
+                    return side, float(place), free
+        return None
 
     def is_drawn_back(self, centre: np.ndarray, edges: np.ndarray) -> bool:
         """Whether, far beyond every one of these sites, a typical step leads back towards the centre."""

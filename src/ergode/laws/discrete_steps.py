@@ -12,7 +12,7 @@ from ergode.laws.marching import March
 from ergode.laws.operator import Operator
 from ergode.laws.sites import Sites
 from ergode.laws.space import Space
-from ergode.laws.starts import after_event
+from ergode.laws.starts import after_event, settled
 
 _LAWS_AT_ONCE = 32
 _FIRST_LEG = 64
@@ -43,16 +43,12 @@ class Steps(March):
                 self._take(step)
             self.now = goal
             if goal in asked:
-                generator = self._generator([goal])
-                yield generator, Stretch.of(goal, self._vector(generator, goal))
+                yield self._standing(goal)
 
-    def _generator(self, times: list[float]) -> Generator:
-        return super()._generator(times) if self._model.is_autonomous else _Unassembled(self.held.space)
-
-    def _vector(self, generator: Generator, time: float) -> np.ndarray:
-        if self._model.is_autonomous:
-            return super()._vector(generator, time)
-        return np.append(self.held.masses, self.held.sunk)
+    def _standing(self, time: float) -> tuple[Generator, Stretch]:
+        if not time:  # A step sends what it lands in an exit to its sink, but a given start does not.
+            self.held = settled(self.held, self.held.space.fates(time))
+        return _Unassembled(self.held.space), Stretch.of(time, np.append(self.held.masses, self.held.sunk))
 
     def _take(self, step: int) -> None:
         """The one step that leads into this time, for formulas that change with it."""

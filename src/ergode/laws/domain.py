@@ -43,8 +43,10 @@ _FEWEST_SCOUTS = 200
 
 
 def rough_variables(model: Model) -> list[str]:
-    """The continuous variables that no Wiener process reaches, whose laws may therefore have atoms."""
-    smooth = {name for name, noisy in zip(model.spatial, model.noisy, strict=True) if noisy}
+    """The continuous variables that may have atoms: no Wiener process reaches them, or steps are cut."""
+    smooth = {
+        name for name, noisy in zip(model.spatial, model.noisy, strict=True) if noisy and not model.stops
+    }
     for _ in model.spatial:
         driven = zip(model.spatial, model.drift, strict=True)
         smooth |= {name for name, drift in driven if graph.symbols_in(drift) & smooth}
@@ -193,7 +195,7 @@ class Domain:
         They are finer still where the density will have become infinite after this `wait`.
         """
         for span in self.free:
-            if span.name in self.rough:
+            if span.name in self.rough and not self.model.stops:
                 span.level()
                 if self.closes_in and self.model.is_flowing and self.model.jumps:
                     span.pinch(self.landmarks.heaps(wait), _GENTLE_PINCH)

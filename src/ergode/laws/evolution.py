@@ -90,7 +90,7 @@ def law_on(space: Space, masses: np.ndarray) -> Law:
     for name, axis, noisy in zip(model.spatial, space.axes, model.noisy, strict=True):
         edges[name] = axis.edges.copy()
         masses = axis.to_cells(masses, len(edges))
-        for side in (each for each in (0, -1) if axis.ends[each] is End.STILL and not noisy):
+        for side in (each for each in (0, -1) if axis.ends[each] is End.STILL and (model.stops or not noisy)):
             edges[name][1 + 3 * side] = (axis.nodes[side] + axis.nodes[1 + 3 * side]) / 2
             atoms.append((name, side))
     law = Law(edges, model.counted, space.sites, masses, atoms=atoms)

@@ -26,7 +26,12 @@ def following(model: Model) -> Model:
     for name in model.spatial:
         bounds = _bounds(model, name)
         levels = list(dict.fromkeys(bounds.values()))
-        is_moving = name not in model.system.ends and 0 < len(levels) <= 2 and model.varies(*levels)
+        is_moving = (
+            name not in model.system.ends
+            and not model.stops
+            and 0 < len(levels) <= 2
+            and model.varies(*levels)
+        )
         if is_moving and (_stay_apart if model.is_stepwise else _are_continuous)(model, levels):
             model = _in_frame(model, name, bounds, levels)
     return model

@@ -65,8 +65,7 @@ class March:
                 self.held = after_event(self.held, event, end, self._scheme)
             self._began = True
             if end in times:
-                generator = self._generator([end])
-                yield generator, Stretch.of(end, self._vector(generator, end))
+                yield self._standing(end)
 
     @property
     def is_rippled(self) -> bool:
@@ -78,6 +77,10 @@ class March:
         changed = copy.copy(self)
         changed._scheme = replace(self._scheme, signed=False)
         return changed
+
+    def _standing(self, time: float) -> tuple[Generator, Stretch]:
+        generator = self._generator([time])
+        return generator, Stretch.of(time, self._vector(generator, time))
 
     def _generator(self, times: list[float]) -> Generator:
         if not (self._latest and self._latest.space is self.held.space and self._model.is_autonomous):
@@ -108,8 +111,7 @@ class March:
                 self.now, self.crossed = crossing, (*self.crossed, crossing)
                 self.held = settled(self.held, self.held.space.fates(crossing))
                 if crossing in asked:
-                    generator = self._generator([crossing])
-                    yield generator, Stretch.of(crossing, self._vector(generator, crossing))
+                    yield self._standing(crossing)
 
     def _advance(self, end: float, asked: np.ndarray) -> Iterator[tuple[Generator, Stretch]]:
         """If the model has crossings, this stops short of the end as soon as the sites change."""

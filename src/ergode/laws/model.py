@@ -107,6 +107,7 @@ class Model:
         }
         self._read_moves()
         self.is_carried = False  # In a moving frame, where no wall stands still.
+        self.stops: dict[int, float] = {}  # By side, the floor and the ceiling to which a step is cut.
         self.landmarks: Any = None  # Kept by `landmarks_of`.
         self.stray = 2 * len(self.spatial)
 

@@ -33,6 +33,10 @@ class WallTests:
         walls, centre = [-np.inf, np.inf], self._centre
         if model.is_carried:
             return walls
+        if model.stops:
+            first, last = self._landmarks.spread[name][[0, -1]]
+            low, high = model.stops.get(0, -np.inf), model.stops.get(1, np.inf)
+            return [low if low <= first else -np.inf, high if high >= last else np.inf]
         for factor in model.equations.noise.factors.get(name, {}).values():
             if name not in graph.symbols_in(factor):
                 continue
@@ -174,4 +178,6 @@ class WallTests:
         step = self._step_from(point, inward)
         (drift, at), (_, near), (_, far) = (self._beside(point + each * step) for each in (0, 1, 1000))
         is_still = not at.any() and np.isfinite(drift).all() and near.max() > 1e-4 * far.max()
-        return End.STILL if is_still or not self._is_noisy else End.WALL
+        return (
+            End.STILL if is_still or not self._is_noisy or point in self._model.stops.values() else End.WALL
+        )
