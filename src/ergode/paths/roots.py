@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ergode.distributions import variates
-from ergode.engine.expression import Expression, cast, where
-from ergode.engine.functions import any_of, expm1, maximum, minimum, sqrt
-from ergode.engine.lanes import Variable, when
+from ergode.engine.expression import INT, Expression, cast, where
+from ergode.engine.functions import any_of, expm1, maximum, minimum, sqrt, to_bits
+from ergode.engine.lanes import Variable, argument, when
 from ergode.engine.streams import Stream
 from ergode.paths.path import DETAIL, State
 from ergode.paths.schemes import Step, or_euler, plus, secant, shaken
@@ -19,6 +19,8 @@ from ergode.paths.schemes import Step, or_euler, plus, secant, shaken
 _CERTAIN = 1e32
 # The wall is near within 3 sds of a step's noise. A drift away from it counts as so many steps' distance.
 _VARIANCES, _STEPS_OF_DRIFT = 9.0, 10.0
+# Large and odd, to spread the steps over the numbers of streams.
+_STEP_SPACING = 0x369DEA0F31A53F85
 
 
 def accumulated(slope: Expression, length: Expression) -> Expression:
@@ -98,7 +100,7 @@ class _Root:
         feedback = self._step.noise.feedback
         return any(name != self._name and self._name in movers for (name, _), movers in feedback.items())
 
-    def move(self) -> _Move:
+    def move(self, stream: Stream) -> _Move:
         length, inverse = self._step.length, 1 / self._distance
         slope = (self._drift(self._middle) - self._level) * inverse
         reach = accumulated(slope, length)
@@ -107,13 +109,13 @@ class _Root:
         scale = self._variance * inverse * reach / 4
         end, average = Variable(self._start), Variable(self._distance)
         with when(self.has_law):
-            end.value = _noncentral(self._step.path.streams[DETAIL], kept, gained, scale, shock)
+            end.value = _noncentral(stream, kept, gained, scale, shock)
             if self._sets_other_noises:
-                average.value = self._average(kept, gained, scale, end.value)
+                average.value = self._average(stream, kept, gained, scale, end.value)
         return _Move(*(self._wall + self._side * each.value for each in (end, average)))
 
     def _average(
-        self, kept: Expression, gained: Expression, scale: Expression, end: Expression
+        self, stream: Stream, kept: Expression, gained: Expression, scale: Expression, end: Expression
     ) -> Expression:
         """Between two ends at the wall it is mostly far under its mean, and so are the noises that it sets.
 
@@ -122,7 +124,7 @@ class _Root:
         share = (3 * kept + gained) / (6 * kept + 3 * gained)
         mean = maximum(self._distance + share * (end - kept - gained), self._distance * 1e-3)
         dispersion = scale * (1 / 3 - minimum(gained / mean, 6.0) / 30)
-        return _inverse_gaussian(self._step.path.streams[DETAIL], mean, dispersion)
+        return _inverse_gaussian(stream, mean, dispersion)
 
     def without_own_noise(self, increments: list[Expression]) -> list[Expression]:
         own = where(self.has_law, self._shock / self._variance, 0.0)
@@ -163,7 +165,10 @@ def _feedback(step: Step, kicks: State) -> State:
 
 def _step_with_laws(step: Step, roots: Mapping[str, _Root], middle: State) -> State:
     """Other variables take Heun's step, with the noise that each root must have had to end where it did."""
-    moves, leaders = {name: root.move() for name, root in roots.items()}, _leaders(step, roots)
+    # With a stream for each step, one more draw leaves later steps alone, so the rows of a sweep stay close.
+    place = step.path.number.value + argument("first_path", INT) + to_bits(step.point["t"]) * _STEP_SPACING
+    stream = Stream(place, DETAIL)
+    moves, leaders = {name: root.move(stream) for name, root in roots.items()}, _leaders(step, roots)
 
     def with_ends(state: State) -> State:
         ends = {name: where(roots[name].has_law, moves[name].end, state[name]) for name in roots}
