@@ -196,10 +196,16 @@ def test_heston_fits_its_own_paths_whose_variance_is_0():
     assert found.attrs["unused"] == 0
 
 
-def test_heston_fits_its_default_paths_whose_variance_clings_to_0():
-    model = eg.models.heston(sigma=1.0)
-    found = model.fit(model.simulate(np.arange(200) / 52, rng=1), ["sigma", "rho"], rng=1).params
-    assert (abs(found.estimate - [1.0, -0.7]) < 4 * found.stderr).all()
+@pytest.mark.parametrize(
+    ("kappa", "sigma", "least", "free"),
+    [(2.0, 1.0, 1e-10, ["sigma", "rho"]), (0.002, 0.3, 1e-300, ["sigma"])],
+)
+def test_heston_fits_its_default_paths_whose_variance_clings_to_0(kappa, sigma, least, free):
+    model = eg.models.heston(kappa=kappa, sigma=sigma)
+    data = model.simulate(np.arange(200) / 52, rng=1)
+    assert data["v"].min() < least
+    found = model.fit(data, free, rng=1).params
+    assert (abs(found.estimate - [model.params[name] for name in free]) < 4 * found.stderr).all()
 
 
 def test_coarse_steps_beside_a_variance_of_0_do_not_pin_the_price():

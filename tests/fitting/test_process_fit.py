@@ -339,3 +339,13 @@ def test_doubtful_fits_name_the_parameter():
     with pytest.warns(eg.AccuracyWarning) as doubts:
         eg.models.wiener().fit(np.arange(10.0))
     assert "'sigma'" in str(doubts[0].message)
+
+
+def test_a_reported_method_can_be_asked_for():
+    jumps = [eg.Jump("arrive", {"n": 1}), eg.Jump("n", {"n": -1})]
+    model = eg.Process({"n": 3, "x": 0.0}, {"arrive": 3.0, "s": 1.0}, noise={"x": "s"}, jumps=jumps)
+    data = model.simulate(range(30), rng=1, dt=0.1)
+    for columns in (["n"], ["n", "x"]):
+        fit = model.fit(data[columns])
+        assert "master equation" in fit.attrs["method"]
+        assert model.fit(data[columns], method=fit.attrs["method"]).params.equals(fit.params)

@@ -203,6 +203,14 @@ def _places(
     return found
 
 
+def _method_named(method: Any) -> str | None:
+    """A fit reports the methods of all its parts, and such a list asks for the same again."""
+    names = {*method.replace("master equation", "exact").split(", ")} if isinstance(method, str) else {None}
+    if method is not None and not names <= {*_METHODS}:
+        raise ValueError(f"There is no method {method!r}. {choices(method, _METHODS)}")
+    return "euler" if "euler" in names else names.pop() if len(names) == 1 else None
+
+
 def fit_process(
     model: Model,
     data: Any,
@@ -213,8 +221,7 @@ def fit_process(
     clock: Mapping[str, Any],
     level: float,
 ) -> Fit:
-    if method is not None and method not in _METHODS:
-        raise ValueError(f"There is no method {method!r}. {choices(method, _METHODS)}")
+    method = _method_named(method)
     system, seed, level = model._system, resolve_seed(rng), checked_level(level)
     observed, setting = _Observed(system, data, clock), Setting(system.equations, system.parameters)
     chosen = Free(

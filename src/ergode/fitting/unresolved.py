@@ -19,10 +19,14 @@ from ergode.fitting.transitions import Part, Record, Route, Setting
 _POWER_LAW = 0.02
 # Of the limit: where the unresolved values are put.
 _DEPTH, _LEAST_LIMIT = 1e-12, 1e-280
+# Less counts as 0, since densities overflow there. Unresolved values are put above it.
+_UNDERFLOW = 1e-300
 # A drift and a correlation can match fewer moves almost exactly, and then the likelihood has no peak.
 _FEWEST_AVOIDING = 20
 # In limits: how far from the edge the steps or the rounding that hid those values still distort a move.
 _BLURRED = 10
+# Of the variance of a move from 1: nearer than this, bridges cannot follow the other variables either.
+_CLINGING = 1e-6
 
 
 class Edge(NamedTuple):
@@ -44,7 +48,8 @@ def touched_edges(part: Part, record: Record, setting: Setting) -> Iterator[Edge
             continue
         data = record.values[:, record.complete]
         for row, side in ((data[axis].argmin(), 1.0), (data[axis].argmax(), -1.0)):
-            edge, reach = Edge(axis, data[axis, row], side), 1e-7 * np.ptp(data[axis])
+            place = data[axis, row] * (abs(data[axis, row]) > _UNDERFLOW)
+            edge, reach = Edge(axis, place, side), 1e-7 * np.ptp(data[axis])
             values = setting.values(record.times[record.complete[row]])
             values = values | dict(zip(part.names, data[:, row], strict=True))
             drift, variance = edge.coefficients(part, 0.0, values)
@@ -54,11 +59,16 @@ def touched_edges(part: Part, record: Record, setting: Setting) -> Iterator[Edge
                     yield edge
 
 
+def _unit_variance(start: np.ndarray, end: np.ndarray) -> float:
+    """Of a move from 1, estimated from the distances of the moves' ends."""
+    return np.sum((end - start) ** 2) / end.sum()
+
+
 def _limit(start: np.ndarray, end: np.ndarray) -> float:
     """From the distances of the moves' ends: as a rule, the least that shows."""
     shown = np.append(start[start > 0], end[end > 0])
     if len(exits := end[(start == 0) & (end > 0)]):
-        usual = min(np.median(exits), _POWER_LAW * np.sum((end - start) ** 2) / end.sum())
+        usual = min(np.median(exits), _POWER_LAW * _unit_variance(start, end))
         # A simulation's steps spread the least values evenly, where the process would crowd them at the edge.
         if len(small := shown[shown <= usual]) and np.median(small) > usual / 10:
             return usual
@@ -84,7 +94,8 @@ class Unresolved(Route):
             replace(record, values=values),
             moves.among(np.flatnonzero(end < self._limit)),
         )
-        self.rows, is_under = self._moves.rows, np.minimum(start, end) < _BLURRED * self._limit
+        near = max(_BLURRED * self._limit, _CLINGING * _unit_variance(start, end))
+        self.rows, is_under = self._moves.rows, np.minimum(start, end) < near
         is_under |= (~is_under).sum() < min(_FEWEST_AVOIDING, is_under.sum())
         self.touches, self.avoids = (
             np.isin(np.arange(len(distances)), moves.rows[each]) for each in (is_under, ~is_under)
@@ -99,5 +110,6 @@ class Unresolved(Route):
         power = 2 * drift * distance / variance + np.zeros(len(self.rows))
         # Under a small noise the power fades out before the limit. Without that, a chance could exceed 1.
         reach = variance / distance * moves.length * special.exprel(slope * moves.length) / 2
-        fading = special.hyp1f1(power, power + 1, -self._limit / reach)
+        span = np.maximum(self._limit / reach, 1e-16)  # SciPy's function fails at far smaller ones.
+        fading = special.hyp1f1(power, power + 1, -span)
         return np.log(self._depth) + np.log(fading / power) + power * np.log(self._limit / self._depth)
