@@ -509,6 +509,15 @@ def test_steered_steps_with_correlated_noises_and_gaps_against_the_kalman_filter
         assert (abs(found[f"{name}_mean"] - exact[f"{name}_mean"]) < error).all()
 
 
+def test_steering_that_misleads_gives_way_to_the_blind_filter():
+    hidden = eg.Process({"x": 0.0, "k": eg.Uniform(0.3, 2)}, {}, {"x": "-k*x"}, {"x": 1})
+    model = eg.StateSpace(hidden, {"y": "Normal(exp(x), 0.2)"})
+    data = pd.Series([3.5, 0.4, 4.2, 0.3, 3.1, 1.0], np.arange(1.0, 7))
+    found = model.filter(data, rng=1)
+    assert found.attrs["method"] == "bootstrap"
+    assert found["k_mean"].equals(model.filter(data, rng=1, method="bootstrap")["k_mean"])
+
+
 def test_guiding_is_refused_where_nothing_can_guide():
     counts = eg.StateSpace(eg.Process({"x": 0.0}, noise={"x": 1}), {"y": "Bernoulli(1/(1 + exp(x)))"})
     with pytest.raises(ValueError, match="needs a normal series"):

@@ -1,5 +1,6 @@
 """Answer a state-space model's questions with particles."""
 
+import contextlib
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ergode.api.state_space import StateSpace
 from ergode.api.state_space_solvers import Answer, Options, Solver, Variables, apart, labelled
 from ergode.engine.expression import Expression
 from ergode.engine.generator import resolve_seed
-from ergode.errors import ModelError, choices
+from ergode.errors import ModelError, SimulationError, choices
 from ergode.filtering import summaries
 from ergode.filtering.aiming import aimed_filter, can_aim
 from ergode.filtering.conditioning import conditioned
@@ -143,15 +144,18 @@ class ParticleSolver(Solver):
 
     def _steered_or_blind(self, answer: Callable[[], Found]) -> Found:
         """Steering misleads where the dynamics or the series bend strongly within a row."""
-        found, steered = answer(), self._run
-        if summaries.waste(steered) < _MOST_WASTE:
+        own, waste = self.settings, np.inf
+        with contextlib.suppress(SimulationError):  # It may lead where a formula fails, and no path goes.
+            found, steered = answer(), self._run
+            waste = summaries.waste(steered)
+        if waste < _MOST_WASTE:
             return found
-        self.settings = replace(self.settings, conditions=False)
+        self.settings = replace(own, conditions=False)
         blind = answer()
-        if summaries.waste(self._run) < summaries.waste(steered):
+        if summaries.waste(self._run) < waste:
             self.attrs["method"] = "bootstrap"
             return blind
-        self.settings, self._run = replace(self.settings, conditions=True), steered
+        self.settings, self._run = own, steered
         return found
 
     def _enough(self, rows: Rows, answer: Callable[[], Found], work: float = _MOST_WORK) -> Found:
