@@ -27,7 +27,9 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "negative": operator.neg,
     "exp": np.exp,
     "sqrt": np.sqrt,
+    "less": operator.lt,
     "less_equal": operator.le,
+    "cast": np.float64,
     "where": lambda *given: np.where(*given)[()],
 }
 

@@ -21,6 +21,7 @@ from ergode.engine.functions import exp, log, maximum, minimum, multiply_add, to
 from ergode.engine.kernel import Kernel
 from ergode.engine.lanes import Buffer, Variable, across, argument, masked, repeat, span, when
 from ergode.engine.runner import Runner
+from ergode.filtering.structure import Prepared
 from ergode.fitting.guess import Moments
 from ergode.fitting.transitions import Leap, Moves, NoDensityError, Part, Route, Setting
 
@@ -155,6 +156,7 @@ def _spanning(changes: np.ndarray, order: Sequence[int]) -> list[int]:
     return chosen
 
 
+@functools.cache
 def _middles(pieces: int) -> np.ndarray:
     return (np.arange(pieces) + 0.5) / pieces
 
@@ -172,9 +174,10 @@ class Counts(Route):
         self._rates = [_within_walls(rate, change, part) for rate, change in outcomes]
         self._changes = np.array([change for _, change in outcomes])
         # Sizes too rare to be listed leave the box.
-        self._total = total(
+        everything = total(
             self._rates if len(outcomes) == len(part.jumps) else (leap.rate for leap in part.jumps)
         )
+        self._formulas = Prepared([*self._rates, everything])
         self._is_timed = "t" in graph.symbols_in(*self._rates)
         keys = np.vstack([moves.start, np.round(np.log(moves.length), 9), moves.time * self._is_timed])
         self._order, self._boxes = np.lexsort(keys), np.empty(len(moves.rows), np.int64)
@@ -202,7 +205,7 @@ class Counts(Route):
             time = moves.time[owners] + moves.length[owners] * shares[:, None]
         values = setting.values(time) | dict(zip(self._part.names, states, strict=True))
         rates = np.empty((len(time), len(self._rates) + 1, len(owners)))
-        for kind, rate in enumerate(graph.evaluate([*self._rates, self._total], values)):
+        for kind, rate in enumerate(self._formulas(values)):
             rates[:, kind] = rate
         return rates
 
@@ -230,6 +233,7 @@ class Counts(Route):
         strides = np.cumprod(widths, axis=0) / widths
         self._edges = np.append(0, np.cumsum(np.ceil(widths.prod(axis=0) / _LANES) * _LANES)).astype(np.int64)
         self._offsets = np.ascontiguousarray((changes[:, axes] @ strides).T, np.int64)
+        self._sizes, self._padding = np.diff(self._edges), int(abs(self._offsets).max(initial=0))
         starts = ((moves.start[axes] - low) * strides).sum(axis=0)
         ends = ((self._moves.end[axes] - low[:, self._boxes]) * strides[:, self._boxes]).sum(axis=0)
         self._ends = np.rint(np.column_stack([starts, *self._extremes(ends)])).astype(np.int64)
@@ -239,7 +243,7 @@ class Counts(Route):
     def _fill(self, axes: list[int], low: np.ndarray, widths: np.ndarray, strides: np.ndarray) -> np.ndarray:
         """Give each cell its state. The result says which jumps from each stay within its box."""
         start, changes = self._distinct.start, self._changes
-        self._owners = owners = np.repeat(np.arange(start.shape[1]), np.diff(self._edges))
+        self._owners = owners = np.repeat(np.arange(start.shape[1]), self._sizes)
         numbers, widths = np.arange(len(owners)) - self._edges[owners], widths[:, owners]
         place, is_used = numbers // strides[:, owners] % widths, numbers < widths.prod(axis=0)
         all_axes = np.linalg.lstsq(changes[:, axes], changes)[0].T
@@ -258,13 +262,13 @@ class Counts(Route):
             cells = (cells + ways[:, cells] * self._offsets[self._owners[cells]].T).ravel()
             places[cells] = order = np.arange(len(cells))  # One place survives for each cell, with no sort.
             cells = cells[(places[cells] == order) & ~reached[cells]]
-        self._open = np.vstack([inside & reached, reached])
+        self._closed = ~np.vstack([inside & reached, reached])
         misses = abs(self._states[:, self._targets] - self._moves.end)
-        self._arrives = self._open[-1, self._targets] & (misses < 1e-9).all(axis=0)
+        self._arrives = reached[self._targets] & (misses < 1e-9).all(axis=0)
 
     def _tabulated(self, setting: Setting) -> np.ndarray:
         rates = self._evaluated(setting, self._states, self._owners, _middles(self._pieces))
-        np.copyto(rates, 0.0, where=~self._open)
+        np.copyto(rates, 0.0, where=self._closed)
         return rates
 
     def _costs(self, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -272,16 +276,14 @@ class Counts(Route):
         totals = np.where(rates.min(axis=(0, 1)) >= 0, rates[:, -1].max(axis=0), np.nan)
         fastest = np.maximum(np.maximum.reduceat(totals, self._edges[:-1]), 1e-200)
         steps = fastest * self._distinct.length + 20 * self._pieces
-        return fastest, steps * np.diff(self._edges) * rates.shape[1]
+        return fastest, steps * self._sizes * rates.shape[1]
 
     def log_densities(self, setting: Setting) -> np.ndarray:
         rates = self._tabulated(setting)
         fastest, costs = self._costs(rates)
-        if not costs.sum() < 2 * _MOST_WORK:
-            return np.where(np.isfinite(fastest), -np.inf if costs.sum() < np.inf else 0.0, np.nan)[
-                self._boxes
-            ]
-        mixed, sizes, padding = np.empty(self._edges[-1]), np.diff(self._edges), int(abs(self._offsets).max())
+        if not (work := costs.sum()) < 2 * _MOST_WORK:
+            return np.where(np.isfinite(fastest), -np.inf if work < np.inf else 0.0, np.nan)[self._boxes]
+        mixed, sizes, padding = np.empty(self._edges[-1]), self._sizes, self._padding
         arguments: dict[str, Any] = {"rates": rates, "fastest": fastest, "mixed": mixed}
         arguments |= {"lengths": self._distinct.length}
         arguments |= {"edges": self._edges, "offsets": self._offsets, "ends": self._ends, "padding": padding}
@@ -293,10 +295,10 @@ class Counts(Route):
             own = {name: np.empty(length) for name, length in room.items()} | {"first": first, "last": last}
             _kernel().launch(arguments | own, size, _LANES)
 
-        if costs.sum() < 2 * _WORK_PER_CHUNK:
+        if work < 2 * _WORK_PER_CHUNK:
             solve(0, len(sizes))
         else:
-            chunks = min(costs.sum() / _WORK_PER_CHUNK, 16)
+            chunks = min(work / _WORK_PER_CHUNK, 16)
             list(Runner(progress=False).map(solve, len(sizes), math.ceil(len(sizes) / chunks)))
         return np.where(self._arrives, np.log(mixed[self._targets]), -np.inf)
 

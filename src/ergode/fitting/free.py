@@ -37,6 +37,7 @@ class Free:
         self.low, self.high = np.array([_ends(name, bounds.get(name)) for name, _ in entries]).T
         self._has_low, self._has_high = np.isfinite(self.low), np.isfinite(self.high)
         self.bounded, self._has_both = self._has_low | self._has_high, self._has_low & self._has_high
+        self._is_any_between = bool(self._has_both.any())
         self._end, self._sides = (
             np.where(self._has_low, self.low, self.high),
             np.where(self._has_low, 1.0, -1.0),
@@ -89,7 +90,7 @@ class Free:
         with np.errstate(all="ignore"):
             grown = np.exp(self._sides * point)
             inside = self._end + self._sides * grown
-            if self._has_both.any():
+            if self._is_any_between:
                 inside = np.where(self._has_both, self.low + (self.high - self.low) / (1 + 1 / grown), inside)
             return np.where(self.bounded, inside, self.scale * np.sinh(point))
 

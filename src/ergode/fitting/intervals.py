@@ -5,6 +5,7 @@ to stay near its mean gives a fast reversion, and with it a far too narrow inter
 """
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -35,6 +36,11 @@ class Station(NamedTuple):
     axes: np.ndarray
     value: float
     depth: float = 0.0
+
+
+@functools.cache
+def _pairs(count: int) -> tuple[np.ndarray, ...]:
+    return np.tril_indices(count, -1)
 
 
 def _has_levelled(travelled: float, before: Station, last: Station, depth: float) -> bool:
@@ -121,7 +127,7 @@ class Landscape:
                 point, value = point + slopes @ axes, value + slopes @ slopes / 2
                 break
             move = slopes @ axes * min(1.0, _LONGEST_STEP / abs(slopes @ axes).max())
-            for share in 0.25 ** np.arange(4):
+            for share in (1, 1 / 4, 1 / 16, 1 / 64):
                 if (reached := self._at_each(point + share * move[None])[0]) > value:
                     break
             else:
@@ -136,8 +142,8 @@ class Landscape:
         up, down = np.array(self._at_each(point + np.concatenate([moves, -moves]))).reshape(2, -1) - value
         bends = np.diag(-up - down)
         # Pairs of axes are dear, and seldom interact unless one has changed its length.
-        if (abs(bends.diagonal() / steps**2 - 1) > _CHANGED).any():
-            rows, columns = np.tril_indices(len(axes), -1)
+        if len(axes) > 1 and (abs(bends.diagonal() / steps**2 - 1) > _CHANGED).any():
+            rows, columns = _pairs(len(axes))
             both = np.array(self._at_each(point + moves[rows] + moves[columns])) - value
             bends[rows, columns] = up[rows] + up[columns] - both
         bends, slopes = (

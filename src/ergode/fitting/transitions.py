@@ -208,21 +208,25 @@ def _of_data_alone(density: Expression, data: Collection[str]) -> list[Expressio
 def _kernel(
     density: Expression, data: Sequence[str], extras: Sequence[str], parameters: Parameters
 ) -> tuple[Kernel, dict[str, Expression]]:
-    """With the formulas of further buffers that it needs."""
+    """With the formulas of the rows of its buffer "moves". Each buffer adds to the cost of a launch."""
     known = {f"known {number}": each for number, each in enumerate(_of_data_alone(density, data))}
     # Parts come after their own parts, and a rewrite works from the leaves up.
     for name, part in reversed(known.items()):
         (density,) = graph.rewrite([density], {part: symbol(name)}.get)
+
+    columns = [name for name in (*data, *known) if name in graph.symbols_in(density) | {"t"}]
 
     def describe() -> None:
         (formula,) = graph.substitute([density], parameters.loads())
         hoist(formula)
         with across(0, argument("count", INT)) as move:
             used = graph.symbols_in(formula) | {"t"}
-            point = {name: Buffer(f"value {name}")[move] for name in (*data, *extras, *known) if name in used}
+            point = {name: Buffer(f"value {name}")[move] for name in extras if name in used}
+            for row, name in enumerate(columns):
+                point[name] = Buffer("moves")[move + row * argument("count", INT)]
             Buffer("logs")[move] = graph.substitute([formula], point | parameters.load_pieces(point["t"]))[0]
 
-    return Kernel(describe), known
+    return Kernel(describe), {name: known.get(name, symbol(name)) for name in columns}
 
 
 class Formula(Route):
@@ -242,18 +246,16 @@ class Formula(Route):
             values |= {name: start, f"next {name}": end}
         given = density, tuple(values), tuple(extras(setting))
         # Expressions cannot be compared as keys are, and the entry keeps this one's address in use.
-        (self._kernel, known), _ = cached(
+        (self._kernel, columns), _ = cached(
             setting.equations.cache,
             (Formula, id(density), *given[1:]),
             lambda: (_kernel(*given, setting.parameters), density),
         )
-        values |= dict(zip(known, graph.evaluate(known.values(), values), strict=True))
-        self._arguments = {f"value {name}": np.ascontiguousarray(each) for name, each in values.items()}
+        self._moves = np.array(graph.evaluate(columns.values(), values), float)
 
     def log_densities(self, setting: Setting) -> np.ndarray:
         logs = np.empty(len(self.rows))
         extras = {f"value {name}": each for name, each in self._extras(setting).items()}
-        self._kernel.launch(
-            setting.buffers | self._arguments | extras | {"logs": logs, "count": len(logs)}, len(logs)
-        )
+        arguments = {**setting.buffers, **extras, "moves": self._moves, "logs": logs, "count": len(logs)}
+        self._kernel.launch(arguments, len(logs))
         return logs
