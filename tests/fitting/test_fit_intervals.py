@@ -86,7 +86,9 @@ def test_a_chain_that_is_all_but_seen_gets_binomial_likelihood_ratio_intervals()
     y = model.simulate(range(80), rng=1)["y"].values[0]
     states, counts = np.rint(y / 20).astype(int), np.zeros((3, 3))
     np.add.at(counts, (states[:-1], states[1:]), 1)
-    found = model.fit(y, ["matrix"]).params
+    fit = model.fit(y, ["matrix"])
+    y[:] = 0  # As when a buffer is used again.
+    found = fit.params
     uses, visits = counts.ravel(), counts.sum(axis=1).repeat(3)
 
     def depths(ends):

@@ -95,7 +95,9 @@ def _fit_chain(problem: Problem, request: Request, alone: bool) -> Fit:
         problem.space.hidden,
         Runner(problem.options.threads, progress=False),
     )
-    given = chain.states.tolist(), problem.rows, runner, request.free, request.bounds or {}, problem.bounds
+    # The intervals are worked out when they are read, and by then the user's array may hold other data.
+    rows = replace(problem.rows, columns={name: each.copy() for name, each in problem.rows.columns.items()})
+    given = chain.states.tolist(), rows, runner, request.free, request.bounds or {}, problem.bounds
     found = fit_chain(ChainProblem(chain_model(space), *given), alone, request.iterations, request.level)
     hidden = unchecked(type(chain), found.model.matrix, chain.states, chain.start.values)
     model = space._with(hidden=hidden, _parameters=found.model.parameters)
