@@ -24,11 +24,12 @@ _LARGEST_MODEL_FOR_WEAK2 = 6000
 
 
 class Request(NamedTuple):
-    """`paths` is as for `Trials`. A `method` of None leaves the scheme open."""
+    """`paths` is as for `Trials`, and `most_doubt` as for `Search`. No `method` leaves the scheme open."""
 
     method: str | None
     paths: int
     fewest_steps: int
+    most_doubt: float = math.inf
 
 
 def _checkpoints(times: np.ndarray, breaks: np.ndarray) -> np.ndarray:
@@ -106,11 +107,8 @@ def choose(form: Form, system: System, times: np.ndarray, request: Request, runn
     while True:
         if not searches or searches[-1].struggles:
             for method, adapts in next(waiting, []):
-                searches.append(
-                    Search(
-                        Trials(form, method, adapts, system, schedule, wanted, request.paths, runner), steps
-                    )
-                )
+                trials = Trials(form, method, adapts, system, schedule, wanted, request.paths, runner)
+                searches.append(Search(trials, steps, request.most_doubt))
         # Always the one that is cheapest so far, so that a hopeless scheme costs no more than the best.
         search = min(searches, key=lambda each: each.cost)
         if search.choice is not None:

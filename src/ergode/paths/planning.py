@@ -22,6 +22,9 @@ from ergode.paths.trials import sensitivities
 
 _SETS_TRIED, _SETS_SCREENED_IN, _TIMES_SCREENED = 24, 3, 6
 _FEW_PATHS, _AMPLE_STEPS = 2048, 47
+# A few paths do not pay for a large trial, and a small one on chaos shows nothing but its noise. So does one
+# beside a root's wall, where runs are loosely coupled and steps are dear: levels find their own bias there.
+_MOST_DOUBT_FOR_FEW_PATHS, _MOST_DOUBT_FOR_LEVELS_OF_ROOTS = 12.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,9 @@ def _request(form: Form, method: str | None, paths: int, ample: bool) -> pilot.R
         return pilot.Request(method, max(paths, FEWEST_PATHS_ASSUMED), 1)
     # Runs of few paths all share one choice.
     cheap = ample and form.tier == "lanes"
-    return pilot.Request(method, 0, max(_AMPLE_STEPS // len(form.cells), 1) if cheap else 1)
+    for_levels = paths == 1 and not ample and form.roots
+    doubt = _MOST_DOUBT_FOR_LEVELS_OF_ROOTS if for_levels else _MOST_DOUBT_FOR_FEW_PATHS
+    return pilot.Request(method, 0, max(_AMPLE_STEPS // len(form.cells), 1) if cheap else 1, doubt)
 
 
 def _piloted(

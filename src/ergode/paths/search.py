@@ -21,7 +21,6 @@ from ergode.paths.trials import Trials
 FEWEST_PATHS_ASSUMED = 10_000
 
 _FURTHEST_EXTRAPOLATION = 4
-_MOST_DOUBT_FOR_FEW_PATHS = 12
 # A prime, so as not to keep time with anything periodic.
 _GUARD_STEPS, _GUARD_PATHS = 4099, 128
 # Past the first, a search that makes no progress is given up; past the second, any search.
@@ -41,11 +40,12 @@ _MOST_STEPS_FOR_COUPLING = 2**20
 class Search:
     """It starts from these steps in each segment, and ends with a `choice` or an `error`.
 
-    It `struggles` once another scheme might do better. `_counts` are those of the coarse trial.
+    It `struggles` once another scheme might do better. `_counts` are those of the coarse trial. Steps are
+    shortened for at most `most_doubt` sampling errors of a bias that the trials cannot tell from noise.
     """
 
-    def __init__(self, trials: Trials, steps: np.ndarray) -> None:
-        order = METHODS[trials.method].order
+    def __init__(self, trials: Trials, steps: np.ndarray, most_doubt: float = np.inf) -> None:
+        self._most_doubt, order = most_doubt, METHODS[trials.method].order
         assert order is not None
         self._trials, self._form, self._schedule = trials, trials.form, trials.schedule
         self._order, self._controlled = order(trials.form), trials.method in CONTROLLED
@@ -191,8 +191,7 @@ class Search:
         self._counts, self._targets = self._counts * np.where(factors > 1, np.where(factors > 6, 4, 2), 1), []
 
     def _extrapolate(self, found: bias.Bias) -> None:
-        # A few paths do not pay for a large trial, and a small one on chaos shows nothing but its noise.
-        doubt = found.most if self._trials.paths else np.minimum(found.most, _MOST_DOUBT_FOR_FEW_PATHS)
+        doubt = np.minimum(found.most, self._most_doubt)
         target = np.ceil(2 * self._counts * np.maximum(self._factors(doubt), 0.5))
         furthest = 2 * self._counts * _FURTHEST_EXTRAPOLATION
         too_far = bool((target > furthest).any())
