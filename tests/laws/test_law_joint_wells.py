@@ -55,7 +55,7 @@ def test_a_well_that_a_fast_switch_and_a_flow_make_together():
 
 
 @pytest.mark.parametrize(
-    "model", [toggle(3000), eg.DiscreteProcess({"n": 5}, {"n": "Poisson(5 + 600 * n^4 / (n^4 + 200^4))"})]
+    "model", [toggle(3000), eg.DiscreteProcess({"n": 5}, {"n": "Poisson(5 + 9000 * n^4 / (n^4 + 3000^4))"})]
 )
 def test_wells_that_are_too_far_apart_are_named(model):
     with pytest.raises(ValueError, match=r"wells at \{.*\} and \{.*too far apart"):
@@ -71,6 +71,11 @@ def test_a_remote_extinction_is_pointed_out():
         until_then = crowded("n + n^2 / 3000").stationary()
     asked = crowded("n + n^2 / 3000").stationary(grid={"n": (1, 4000)})
     assert until_then.ergode.mean() == pytest.approx(asked.ergode.mean().item(), rel=1e-9)
+
+
+def test_the_rarest_immigrant_keeps_a_population_from_dying_out():
+    jumps = [eg.Jump("1e-7 + 2 * n", {"n": 1}), eg.Jump("n + n^2 / 200", {"n": -1})]
+    assert eg.Process({"n": 100}, jumps=jumps).stationary().ergode.mean() == pytest.approx(198, abs=0.1)
 
 
 def test_a_population_whose_last_member_cannot_die_is_not_doomed():

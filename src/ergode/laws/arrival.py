@@ -1,7 +1,7 @@
 """Where and when probability leaves a fixed set of cells, over all time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -19,7 +19,8 @@ class Arrival:
     """For each sink, the chance of ending there and the mean of the time on those paths times that chance.
 
     `trapped` can never leave, and `undecided` had not left when the solver gave up. `doubt` is the error of
-    extrapolating to late times, and a tail that `is_heavy` makes the mean infinite.
+    extrapolating to late times, and a tail that `is_heavy` makes the mean infinite. What is trapped
+    `is_restless` if it goes on moving.
     """
 
     chances: np.ndarray
@@ -29,11 +30,12 @@ class Arrival:
     undecided: float = 0.0
     doubt: float = 0.0
     is_heavy: bool = False
+    is_restless: bool = False
 
 
-def solved_arrival(generator: Generator, start: Held) -> Arrival:
+def solved_arrival(generator: Generator, start: Held, operator: Operator | None = None) -> Arrival:
     """For a generator that never changes: two linear systems, however long the wait."""
-    operator, model = generator.at(0.0), generator.space.model
+    operator, model = operator or generator.at(0.0), generator.space.model
     start = settled(start, operator.fates)
     if operator.is_positive:
         solve, caught = _occupation(operator, start.masses)
@@ -45,9 +47,8 @@ def solved_arrival(generator: Generator, start: Held) -> Arrival:
         if (operator.targets[:, None] == operator.size + np.arange(model.faults.stop, model.sinks)).any():
             raise
         # No exit can be reached, and the far ends are never reached either.
-        return Arrival(
-            np.zeros(operator.sinks), np.zeros(operator.sinks), np.zeros(operator.size), trapped=1.0
-        )
+        nothing = np.zeros(operator.sinks)
+        return Arrival(nothing, nothing, np.zeros(operator.size), trapped=1.0, is_restless=True)
     chances = operator.outflow(times) + np.pad(start.sunk, (0, operator.sinks - model.sinks))
     # The tail of a draw, such as a normal reset, may stray by less than the cells' own error.
     allowed = _HARMLESS_SHARE * chances[model.faults.stop : model.sinks].sum() * bool(model.spatial)
@@ -58,7 +59,29 @@ def solved_arrival(generator: Generator, start: Held) -> Arrival:
     trapped = 0.0
     if caught.any():
         trapped = float(start.masses[caught].sum() + times @ (operator.closed().chain @ caught.astype(float)))
-    return Arrival(chances, moments, times, trapped)
+    is_restless = trapped > 0 and bool(operator.exits[caught & (operator.fates < 0)].any())
+    return Arrival(chances, moments, times, trapped, is_restless=is_restless)
+
+
+def reflected_arrival(generator: Generator, start: Held) -> Arrival:
+    """With the far ends closed, since the least leak would outrun the way back from a deep well.
+
+    In place of its chance, each end gets the share of the time that is spent beside it.
+    """
+    from ergode.chains import structure  # It brings in Numba.
+
+    operator, model = generator.at(0.0), generator.space.model
+    size, sources, targets = operator.size, operator.sources, operator.targets
+    is_final = np.isin(np.arange(operator.sinks), np.arange(model.faults.start, model.sinks))
+    is_open = structure.reachable(operator.chain, np.append(np.zeros(size, bool), is_final), backward=True)
+    kept = is_open[targets] | ~is_open[sources]  # A cut makes dead ends, which are closed too.
+    closed = Operator(
+        size, operator.sinks, (sources[kept], targets[kept], operator.rates[kept]), operator.fates
+    )
+    arrival = solved_arrival(generator, start, closed)
+    shares = arrival.occupancy[sources] / arrival.occupancy.sum() * (targets >= size) * ~kept
+    beside = np.bincount(np.maximum(targets - size, 0), shares, operator.sinks)
+    return replace(arrival, chances=arrival.chances + beside)
 
 
 def _occupation(operator: Operator, start: np.ndarray) -> tuple[Callable, np.ndarray]:

@@ -36,7 +36,7 @@ def balance(
     sites = explorer.around(space.sites, 8 if space.axes else _FIRST_SITES)
     is_metastable, earlier = basins.counts is not None, None
     if basins.counts is not None:
-        sites = _as_far_as(basins.counts, Space(model, space.axes, sites), limits)
+        sites = as_far_as(basins.counts, Space(model, space.axes, sites), limits)
     while True:
         space = Space(model, space.axes, sites)
         generator = Generator(space, scheme, [0.0])
@@ -64,7 +64,7 @@ def balance(
         sites = explorer.grow(sites, rim[:, is_open], wanted)
 
 
-def _as_far_as(wells: np.ndarray, space: Space, limits: Limits) -> Sites:
+def as_far_as(wells: np.ndarray, space: Space, limits: Limits) -> Sites:
     """All that these sites lead to, within a box that holds them and the wells with their spread."""
     names, margins = space.model.counted, _DEVIATIONS * np.sqrt(np.abs(wells) + 1)
     corners = np.vstack([wells - margins, wells + margins, space.sites.centre])

@@ -1,14 +1,19 @@
 """The first passage of a process in discrete time."""
 
+import contextlib
+from dataclasses import replace
+
 import numpy as np
 
-from ergode.laws.arrival import Arrival, solved_arrival
+from ergode.distributions import Normal, distribution_of
+from ergode.laws.arrival import Arrival
 from ergode.laws.axes import Axis
 from ergode.laws.discrete import DiscreteModel
 from ergode.laws.discrete_steps import Steps
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
 from ergode.laws.marched_arrival import marched_arrival
+from ergode.laws.outcomes import DEEP_TAIL, NEGLECTED_TAIL, TooLargeError, draws_in, is_bounded
 from ergode.laws.passage import Passage, Problem, Verdict
 from ergode.laws.request import Request
 from ergode.laws.space import Scheme, Space
@@ -22,11 +27,29 @@ _WIDEST = 1e7
 
 
 def first_passage(request: Request, times: np.ndarray) -> Passage:
-    return _StepwiseProblem(request, times, signed=False).answer()
+    """If arrival is so rare that the far tails of the draws could matter, it is solved again with those."""
+    model, problem = request.model, _StepwiseProblem(request, times, signed=False)
+    passage = problem.answer()
+    if problem.steps * NEGLECTED_TAIL <= request.tolerance / 10 * passage.probability:
+        return passage
+    laws = map(distribution_of, draws_in([*model.jumps[0].results.values()]))
+    is_cut = any(not (each.is_whole or isinstance(each, Normal) or is_bounded(each)) for each in laws)
+    model.tail, doubt = DEEP_TAIL, min(problem.steps * NEGLECTED_TAIL, 1.0)
+    with contextlib.suppress(TooLargeError):
+        passage, doubt = _StepwiseProblem(request, times, signed=False).answer(), doubt * is_cut
+    return replace(passage, error=passage.error + doubt)
 
 
 class _StepwiseProblem(Problem):
     _model: DiscreteModel
+
+    @property
+    def steps(self) -> float:
+        """The mean number before arrival, any of which might have led out by the far tail of a draw."""
+        assert self._latest is not None
+        if not (self._model.is_autonomous and self._model.step.is_random):
+            return 0.0
+        return np.inf if self._latest.is_restless else self._mean(self._latest)
 
     def _judge(self, before: Arrival | None, after: Arrival, is_last: bool) -> bool:
         return super()._judge(before, after, is_last or self._domain.has_spread(_WIDEST))
@@ -51,11 +74,14 @@ class _StepwiseProblem(Problem):
         while True:
             generator = Generator(Space(model, (), sites), scheme, [0.0])
             masses = start.space.sites.spread(start.masses, sites)
-            arrival = solved_arrival(generator, Held(generator.space, masses, start.sunk))
+            arrival = self._solve(generator, Held(generator.space, masses, start.sunk))
             rim = generator.rim.values
             spilt = arrival.chances[model.sinks :] * explorer.allows(rim)
             if spilt.sum() <= _NEGLIGIBLE * arrival.chances[self._exits].sum():
-                return arrival
+                if not (wider := self._with_hidden_wells(generator, arrival)):
+                    return arrival
+                sites, before = wider, None
+                continue
             seeds = rim[:, spilt >= 1e-6 * min(spilt.max(), _SPENT)]
             is_large = len(generator.at(0.0).rates) > _MANY_LINKS
             if before is not None and is_large and not model.is_drawn_back(centre, seeds):

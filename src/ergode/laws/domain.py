@@ -278,10 +278,10 @@ class Domain:
 
     def affords(self, level: int, sites: int) -> bool:
         cells = [len(axis) for axis in self.axes(level)]
-        return math.prod(cells) * sites <= _MOST_REFINED[self.dimensions] and not (
-            self.levels != _LEVELS[self.dimensions]
-            and max(cells) > _MOST_ROUGH_CELLS // (1 + self.model.is_dense)
-        )
+        has_atoms, is_dense = self.levels != _LEVELS[self.dimensions], self.model.is_dense
+        if (has_atoms or is_dense) and max(cells) > _MOST_ROUGH_CELLS // (1 + (has_atoms and is_dense)):
+            return False
+        return math.prod(cells) * sites <= _MOST_REFINED[self.dimensions]
 
     def result_edges(self, rows: int) -> dict[str, np.ndarray]:
         """The cells of the result: even ones, unless those could not show the law at every time."""

@@ -17,31 +17,64 @@ from ergode.laws.law import Law
 from ergode.laws.model import ARITHMETIC, Model
 from ergode.laws.request import Request
 from ergode.laws.rest_points import STARTS, rest_points, scattered
+from ergode.laws.space import Space
 
 _FARTHEST_START, _FARTHEST = 1e4, 1e7
+_SELDOM = 1e-4
 _FEW_VALUES, _FLAT, _SLIGHT = 4, 1e-9, 1e-6
 
 
 def unweighed_wells(request: Request, landmarks: Landmarks, law: Law) -> np.ndarray | None:
     """All the wells, as rows of the spatial variables and the counts, unless this law is sure to be whole."""
     model = request.model
-    is_whole = not (law.lost or model.spatial or any(jump.is_random for jump in model.jumps))
-    if not model.counted or is_whole or _is_linear(model):
+    lost = law.lost + model.tail * any(jump.is_random for jump in model.jumps)
+    if not (model.counted and (lost or model.spatial)):
         return None
     masses = law.masses.reshape(-1, len(law.sites)).sum(axis=0)
-    if (sites := law.sites.values[:, masses > 0]).shape[1] < 2:
+    sites = law.sites.values[:, masses > 0]
+    wells, passes = wells_and_passes(request, landmarks, sites)
+    if not len(wells) + len(passes):
         return None
-    points, is_stable = _rest_points(landmarks, sites)
-    is_allowed = _are_allowed(request, landmarks, points)
-    wells, passes = points[is_allowed & is_stable], points[is_allowed & ~is_stable]
     if not model.spatial:
         _warn_of_extinction(model, passes, law.sites.values @ masses)
-        lowest = np.append(masses, 0.0)[law.sites.find(np.rint(points[is_allowed]).T)].min(initial=1.0)
-        if len(passes) >= len(wells) - 1 and lowest * request.tolerance > law.lost:
+        lowest = np.append(masses, 0.0)[law.sites.find(np.rint(np.vstack([wells, passes])).T)].min(
+            initial=1.0
+        )
+        if len(passes) >= len(wells) - 1 and lowest * request.tolerance > lost:
             return None  # Far more probability crosses between the wells than is cut off.
     covered = np.vstack([*(each[[0, -1]] for each in law.edges.values()), np.sort(sites)[:, [0, -1]]])
     is_missed = ((wells < covered[:, 0] - _SLIGHT) | (wells > covered[:, 1] + _SLIGHT)).any()
-    return wells if is_missed or (len(wells) > 1 and law.lost) else None
+    return wells if is_missed or (len(wells) > 1 and lost) else None
+
+
+def hidden_wells(request: Request, landmarks: Landmarks, space: Space, occupancy: np.ndarray) -> np.ndarray:
+    """The wells in which a passage is seen to spend hardly any time, though it may be able to reach them."""
+    model, times = request.model, np.abs(occupancy).reshape(space.shape)
+    if model.counted:
+        visited = times.reshape(-1, len(space.sites)).any(axis=0)
+        wells = wells_and_passes(request, landmarks, space.sites.values[:, visited])[0]
+    else:
+        wells = landmarks.wells(model.mean_drift)
+        wells = wells[_are_allowed(request, landmarks, wells)]
+    is_hidden = []
+    for place, counts in zip(*np.hsplit(wells, [len(space.axes)]), strict=True):
+        cells = (np.abs(axis.nodes - each).argmin() for axis, each in zip(space.axes, place, strict=True))
+        distances = np.abs(space.sites.values.T - counts).max(axis=1, initial=0.0)
+        time = times[(*cells, distances.argmin())]
+        is_hidden.append(time < _SELDOM * times.max() and (time > 0 or distances.min() > 1))
+    return wells[np.array(is_hidden, bool)]
+
+
+def wells_and_passes(
+    request: Request, landmarks: Landmarks, sites: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The stable rest points of the mean drift, and the others. A linear drift hides none, and gives none."""
+    model = request.model
+    if sites.shape[1] < 2 or _is_linear(model):
+        return (np.empty((0, len(model.mean_drift))),) * 2
+    points, is_stable = _rest_points(landmarks, sites)
+    is_allowed = _are_allowed(request, landmarks, points)
+    return points[is_allowed & is_stable], points[is_allowed & ~is_stable]
 
 
 def _jacobian(model: Model) -> list[Expression]:
@@ -78,10 +111,12 @@ def _directions(sites: np.ndarray) -> np.ndarray:
 
 
 def _are_allowed(request: Request, landmarks: Landmarks, wells: np.ndarray) -> np.ndarray:
-    """Whether each lies within the walls and the grid, and no rate is negative there."""
+    """Whether each lies within the walls and the grid, and no rate is negative there and no exit holds."""
     model = request.model
-    values = dict(zip([*model.spatial, *model.counted], wells.T, strict=True))
-    is_unsound = landmarks.evaluate([any_of(jump.rate < -_SLIGHT for jump in model.jumps)], values)[0]
+    values = dict(zip([*model.spatial, *model.counted], wells.round(6).T, strict=True))
+    is_unsound = landmarks.evaluate(
+        [any_of([*model.exits, *(jump.rate < -_SLIGHT for jump in model.jumps)])], values
+    )[0]
     kept = ~np.broadcast_to(is_unsound, len(wells))
     for bounds in (model.system.ends, request.limits, request.grid):
         for name in bounds.keys() & values.keys():
@@ -90,10 +125,11 @@ def _are_allowed(request: Request, landmarks: Landmarks, wells: np.ndarray) -> n
 
 
 def _warn_of_extinction(model: Model, points: np.ndarray, means: np.ndarray) -> None:
-    """Of a rest point at which a count is 0 although its mean is not, if its last member can die."""
+    """Of a rest point at which a count is 0 although its mean is not, if it can die out for good."""
     for point, number in np.argwhere((np.abs(points) < _SLIGHT) & (means > 1)):
         last, toward = np.rint(points[point]), np.eye(len(means))[number]
-        if Explorer(model, (), [0.0], {}).continues(last + toward, -toward):
+        explorer = Explorer(model, (), [0.0], {})
+        if explorer.continues(last + toward, -toward) and not explorer.continues(last, toward):
             warn(
                 f"{model.counted[number]!r} dies out in the end, but so rarely that this is its law until "
                 "then. To ask for that law without this warning, give the count a grid that starts at 1."

@@ -30,7 +30,10 @@ def outcomes_of(
     if move.is_instant:
         crossed = {name: axis for name, axis in named.items() if name in graph.symbols_in(move.rate)}
         points = on_boundary(points, crossed, lambda at: graph.evaluate([move.rate], {**values, **at})[0])
-    draws = _drawn(model, move, values, points, resolution, axes)
+    if axes and model.is_stepwise and move in model.jumps:
+        draws = _drawn_in_parts(model, move, values, points, resolution, axes[0])
+    else:
+        draws = _drawn(model, move, values, points, resolution, axes)
     if axes and (switches := _switches(model, move)):
         draws = _from_parts(model, move, values, points, draws, axes[0], switches)
     found = draws.outcomes([*move.results.values()], values)
@@ -110,12 +113,37 @@ def _from_parts(
         return np.array([each + 0 * places for each in graph.evaluate(formulas, values | state)])
 
     exact = np.flatnonzero(is_exact & (axis.atom_at(known[name]) < 0))
-    edges = axis.edges[axis.edges[1:-1].searchsorted(known[name][exact])[:, None] + np.arange(2)]
+    edges = _edges_around(axis, known[name][exact])
     # Where the flow comes to rest, a cell's probability sits at one point.
     is_passed = (np.sign(at(model.drift, exact, edges)[0]).prod(axis=1) > 0) | (not model.is_flowing)
     parts = parts_of_cells(known[name], exact[is_passed], edges[is_passed], functools.partial(at, switches))
     known = {each: column[parts.origins] for each, column in known.items()} | {name: parts.values[0]}
     return Draws(draws.origins[parts.origins], draws.weights[parts.origins] * parts.weights, known)
+
+
+def _drawn_in_parts(
+    model: Model, move: Move, values: dict[str, Any], points: Points, resolution: float, axis: Axis
+) -> Draws:
+    """A step that changes at a threshold, as `1 if x > 0 else -1` does, is taken from both sides."""
+    name, nodes = model.spatial[0], graph.walk(move.results.values())
+    tests = (each for each in nodes if each.operation in ("less", "less_equal", "floor", "ceil", "rint"))
+    switches = [each for each in tests if name in graph.symbols_in(each) and not draws_in([each])]
+    if not switches:
+        return _drawn(model, move, values, points, resolution, [axis])
+
+    def at(rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        state = {each: column[rows, None] for each, column in points.items()} | {name: places}
+        return np.array([each + 0 * places for each in graph.evaluate(switches, values | state)])
+
+    rows = np.flatnonzero(~np.isin(points[name], [*model.stops.values()]))
+    parts = parts_of_cells(points[name], rows, _edges_around(axis, points[name][rows]), at)
+    points = {each: column[parts.origins] for each, column in points.items()} | {name: parts.values[0]}
+    draws = _drawn(model, move, values, points, resolution, [axis])
+    return Draws(parts.origins[draws.origins], parts.weights[draws.origins] * draws.weights, draws.known)
+
+
+def _edges_around(axis: Axis, places: np.ndarray) -> np.ndarray:
+    return axis.edges[axis.edges[1:-1].searchsorted(places)[:, None] + np.arange(2)]
 
 
 def _is_exact(
@@ -147,9 +175,11 @@ def _drawn(
     fills_cells = axes and is_sharp and not needs_sums
     if fills_cells or not is_sharp:
         resolution = min(resolution, _enough_resolution(model, move, values, axes))
-    rule = functools.partial(pieces.branches, values, axes[0].nodes if fills_cells else None, resolution)
+    rule = functools.partial(
+        pieces.branches, values, axes[0].nodes if fills_cells else None, resolution, model.tail
+    )
     rules = dict.fromkeys(pieces.flat if model.spatial and not is_sharp else pieces.continuous, rule)
-    return listed_draws(results, values, points, count, resolution, rules, pieces.order)
+    return listed_draws(results, values, points, count, resolution, rules, pieces.order, model.tail)
 
 
 def _near_borders(model: Model, name: str, axis: Axis, time: float, landed: np.ndarray) -> np.ndarray:

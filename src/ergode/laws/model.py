@@ -22,7 +22,7 @@ from ergode.formulas.scope import Term
 from ergode.formulas.system import System
 from ergode.laws import triggers
 from ergode.laws.lattices import Lattice, keeps_to_points
-from ergode.laws.outcomes import draws_in, outcomes
+from ergode.laws.outcomes import NEGLECTED_TAIL, draws_in, outcomes
 from ergode.laws.pieces import Pieces, has_density
 
 MOST_DIMENSIONS, _REMEMBERED_MOVES = 3, 32
@@ -107,6 +107,7 @@ class Model:
         }
         self._read_moves()
         self.is_carried = False  # In a moving frame, where no wall stands still.
+        self.tail = NEGLECTED_TAIL  # Of each draw.
         self.stops: dict[int, float] = {}  # By side, the floor and the ceiling to which a step is cut.
         self.landmarks: Any = None  # Kept by `landmarks_of`.
         self.stray = 2 * len(self.spatial)

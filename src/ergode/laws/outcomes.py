@@ -14,7 +14,7 @@ from ergode.engine.expression import Expression, cast, where
 from ergode.engine.functions import any_of
 
 MOST_OUTCOMES = 30_000_000
-_NEGLECTED_TAIL = 1e-14
+NEGLECTED_TAIL, DEEP_TAIL, _MOST_DOUBLINGS = 1e-14, 1e-200, 5
 _FARTHEST_SCORE = 6.0
 _WIDEST_SPACING, _NARROW = 0.8, 50
 _COMBS, _GOLDEN = 16, (5**0.5 - 1) / 2
@@ -61,6 +61,10 @@ def draws_in(expressions: Sequence[Expression]) -> list[Expression]:
     return [each for each in graph.walk(expressions) if each.operation == "draw"]
 
 
+def is_bounded(law: Distribution) -> bool:
+    return not any(isinstance(end, float) and np.isinf(end) for end in law.support())
+
+
 def outcomes(
     expressions: Sequence[Expression],
     constants: Mapping[str, Any],
@@ -80,6 +84,7 @@ def listed_draws(
     resolution: float = 1.0,
     rules: Mapping[Expression, Rule] | None = None,
     order: Sequence[Expression] | None = None,
+    tail: float = NEGLECTED_TAIL,
 ) -> Draws:
     """Whole draws are listed in full. Others become a quadrature rule with `resolution` nodes to a standard
     deviation, which several draws share, unless `rules` has one for them. `order` lists the draws.
@@ -97,11 +102,11 @@ def listed_draws(
             {**constants, **known},
         )
         given = [np.where(valid, each, 1.0)[()] for each in given]
-        rule = rules.get(draw) or (lambda draw, given, _, count: _branches(draw, given, count, spacing))
+        rule = rules.get(draw) or (lambda draw, given, _, count: _branches(draw, given, count, spacing, tail))
         parents, values, chances = _where_used(rule, draw, given, known, np.broadcast_to(used, origins.shape))
         values = np.where(np.broadcast_to(valid, origins.shape)[parents], values, np.nan)
         chances = weights[parents] * chances
-        kept = ~(chances < _NEGLECTED_TAIL**1.2)
+        kept = ~(chances < tail**1.2)
         parents = parents[kept]
         known = {name: each[parents] for name, each in known.items()} | {draw.payload: values[kept]}
         origins, weights = origins[parents], np.nan_to_num(chances[kept], nan=1.0)
@@ -154,7 +159,9 @@ def _where_used(
     return np.append(chosen[parents], idle), np.append(values, ones), np.append(chances, ones)
 
 
-def _branches(draw: Expression, given: list[Any], count: int, spacing: float) -> tuple[np.ndarray, ...]:
+def _branches(
+    draw: Expression, given: list[Any], count: int, spacing: float, tail: float
+) -> tuple[np.ndarray, ...]:
     """For each value of a draw at each point: that point, the value and its chance."""
     law = draw.payload.recipe.assemble(iter(given))
     if not law.is_whole:
@@ -168,7 +175,7 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
         rule = (values, chances / chances.sum(axis=0))
         flat = (np.broadcast_to(each, (len(values), count)).T.ravel() for each in rule)
         return np.repeat(np.arange(count), len(values)), *flat
-    low, high = np.broadcast_to(_extremes(law), (2, count))
+    low, high = np.broadcast_to(_deepened(law, _extremes(law), tail), (2, count))
     lengths = np.nan_to_num(high - low) + 1
     require_room(lengths.sum())
     parents = np.repeat(np.arange(count), lengths.astype(int))
@@ -179,7 +186,7 @@ def _branches(draw: Expression, given: list[Any], count: int, spacing: float) ->
 
 def _extremes(law: Distribution) -> np.ndarray:
     """Two rows of whole values beyond which the tails may be neglected."""
-    tails, deviation = np.array([[_NEGLECTED_TAIL], [1 - _NEGLECTED_TAIL]]), np.sqrt(law.var())
+    tails, deviation = np.array([[NEGLECTED_TAIL], [1 - NEGLECTED_TAIL]]), np.sqrt(law.var())
     if np.max(deviation) < _NARROW:  # Then listing a few values too many is quicker than a search.
         guess = np.rint(law.mean() + np.array([[-1], [1]]) * (8 * deviation + 12))
         least, greatest = law.support()
@@ -188,6 +195,14 @@ def _extremes(law: Distribution) -> np.ndarray:
         if ((below <= tails[0]) & (within >= tails[1])).all():
             return guess
     return law.ppf(tails)
+
+
+def _deepened(law: Distribution, ends: np.ndarray, tail: float) -> np.ndarray:
+    """These two rows of whole values, moved out until they are as unlikely as a smaller `tail`."""
+    for _ in range(_MOST_DOUBLINGS if tail < NEGLECTED_TAIL else 0):
+        steps = (np.ceil((ends[1] - ends[0]) / 2) + 1) * (law.logpdf(ends) > np.log(tail))
+        ends = np.clip(ends + [[-1], [1]] * steps, *law.support())
+    return ends
 
 
 def _quadrature(law: Distribution, spacing: float, combs: int) -> tuple[np.ndarray, np.ndarray]:

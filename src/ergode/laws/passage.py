@@ -6,19 +6,21 @@ whether that share vanishes, so that arrival is certain, and whether the mean ti
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ergode.laws.arrival import Arrival, solved_arrival
+from ergode.laws.arrival import Arrival, reflected_arrival, solved_arrival
 from ergode.laws.axes import Axis
-from ergode.laws.balance import SlowMixingError
+from ergode.laws.balance import SlowMixingError, as_far_as
 from ergode.laws.domain import PILOT_LEVEL, Domain
 from ergode.laws.evolution import law_on
 from ergode.laws.exploration import Explorer
 from ergode.laws.exponential import Stretch
 from ergode.laws.generator import Generator
 from ergode.laws.horizons import Horizons, horizons_of
+from ergode.laws.joint_wells import hidden_wells
 from ergode.laws.landmarks import landmarks_of
 from ergode.laws.marched_arrival import marched_arrival
 from ergode.laws.marching import March
@@ -32,9 +34,11 @@ from ergode.laws.sites import Sites
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held, starting
 
-_NEGLIGIBLE, _SMALL = 1e-14, 1e-8
+_NEGLIGIBLE, _SMALL, _FEW_LOST = 1e-14, 1e-8, 1e-5
+_FINE_PILOT_LEVEL = 4 * PILOT_LEVEL
 _FIRST_SITES, _INSTANT = 1000, 1e-9
 _LEAST, _RARE, _FINE_CURVE = 1e-300, 1e3, 0.1
+_SIGNED_ROUNDING = 1e-16
 _STEPPING_NOISE = 1e-12  # Steps in time cannot tell a smaller share of the arrivals from none.
 _FAR_IF_RIPPLED = 20  # Further out, cells would be too coarse for the ripples, and make false wells.
 
@@ -112,6 +116,7 @@ class Problem:
         self._sites: Sites | None = None
         self._verdict, self._growth = Verdict(), 1.0
         self._latest: Arrival | None = None
+        self._solve: Callable[[Generator, Held], Arrival] = solved_arrival
 
     def answer(self) -> Passage:
         domain = self._domain
@@ -187,6 +192,9 @@ class Problem:
         far = _FAR_IF_RIPPLED if any(span.ripples.reach_far() for span in domain.spans) else far
         while True:
             start, arrival = self._arrive(domain.axes(level), level)
+            if self._signed and level == PILOT_LEVEL and arrival.chances[self._exits].sum() < _FEW_LOST:
+                level, before = _FINE_PILOT_LEVEL, None  # On coarse cells, ripples drown so small a chance.
+                continue
             if before is None and domain.closes_in and not self._is_marched and arrival.occupancy.any():
                 span, law = domain.spans[0], law_on(start.space, arrival.occupancy / arrival.occupancy.max())
                 span.include(score_quantiles(law.edges[span.name], law.marginal(span.name)))
@@ -235,19 +243,45 @@ class Problem:
             arrival = (
                 self._cycle.arrival(generator, held, is_rough)
                 if self._cycle
-                else solved_arrival(generator, held)
+                else self._solve(generator, held)
             )
             self._sites = sites
             spilt = arrival.chances[model.sinks :] * open_rim
-            if spilt.sum() < (request.accuracy.loss if axes else _NEGLIGIBLE) and (axes or before is None):
-                return held, arrival
-            is_last = not spilt.any() or explorer.escapes(
-                space.size // (10 if explorer.is_line else 1), centre, rim[:, spilt.argmax()]
+            is_done = spilt.sum() < (request.accuracy.loss if axes else _NEGLIGIBLE) and (
+                axes or before is None
             )
-            if self._judge(before, arrival, is_last):
+            if not is_done:
+                size = space.size // (10 if explorer.is_line else 1)
+                is_last = not spilt.any() or explorer.escapes(size, centre, rim[:, spilt.argmax()])
+                is_done = self._judge(before, arrival, is_last)
+            if is_done and (wider := self._with_hidden_wells(generator, arrival)):
+                sites, before = wider, None
+                continue
+            if is_done:
                 return held, arrival
             seeds = rim[:, spilt > 1e-6 * min(spilt.max(), _SMALL)]
             sites, before = explorer.grow(sites, seeds, len(sites) * (3 if explorer.is_line else 2)), arrival
+
+    def _with_hidden_wells(self, generator: Generator, arrival: Arrival) -> Sites | None:
+        """The sites on which to solve again with closed ends, if a well could hold up a few paths."""
+        is_first = self._solve is solved_arrival and self._latest is None and not self._cycle
+        if not is_first or self._request.grid or arrival.trapped or not 0 < self._lost(arrival) < _FEW_LOST:
+            return None
+        if not len(
+            wells := hidden_wells(self._request, self._domain.landmarks, generator.space, arrival.occupancy)
+        ):
+            return None
+        space, dimensions = generator.space, self._domain.dimensions
+        if not generator.at(0.0).is_positive:
+            if dimensions == 1:
+                raise SlowMixingError
+            return None
+        self._solve = reflected_arrival
+        return (
+            as_far_as(wells[:, dimensions:], space, self._request.limits)
+            if self._model.counted
+            else space.sites
+        )
 
     @functools.cached_property
     def _horizons(self) -> Horizons:
@@ -260,6 +294,8 @@ class Problem:
         if self._latest.is_heavy:
             self._verdict = replace(self._verdict, converges=False)
         chances = self._latest.chances[self._exits]
+        if self._signed and len(axes) == 1 and not self._is_marched and chances.sum() < _SIGNED_ROUNDING:
+            raise SlowMixingError
         is_seen = chances > max(_LEAST, _STEPPING_NOISE * chances.sum() * self._is_marched)
         chances = np.where(is_seen, chances, _LEAST)
         means = np.maximum(self._latest.moments[self._exits] * is_seen / chances, _LEAST)

@@ -17,7 +17,7 @@ from ergode.distributions import Distribution, Normal, distribution_of
 from ergode.engine import graph, operations
 from ergode.engine.expression import FLOAT, Expression
 from ergode.formulas.scope import tier_of
-from ergode.laws.outcomes import draws_in, require_room
+from ergode.laws.outcomes import NEGLECTED_TAIL, draws_in, require_room
 from ergode.laws.sites import keys_of
 
 _FARTHEST_SCORE = 7.75
@@ -115,6 +115,7 @@ class Pieces:
         constants: Mapping[str, Any],
         nodes: np.ndarray | None,
         resolution: float,
+        tail: float,
         draw: Expression,
         given: list[Any],
         known: dict[Any, np.ndarray],
@@ -122,20 +123,23 @@ class Pieces:
     ) -> tuple[np.ndarray, ...]:
         """For each value of a continuous draw at each point: that point, the value and its chance."""
         rounds = _ROUNDS if self._placed is None else _ROUNDS_AMONG_CELLS
-        view = _View(constants, known, draw, given, self._later[draw], rounds)
+        # Only a normal draw's quantiles can be had far out in the upper tail.
+        is_deep = tail < NEGLECTED_TAIL and draw.payload.recipe.family is Normal
+        reach = -special.ndtri(tail) if is_deep else _FARTHEST_SCORE
+        view = _View(constants, known, draw, given, self._later[draw], rounds, reach)
         # The chance that a later draw crosses a shared threshold is smooth between the cuts for these scores.
         shared = [sign for sign in self._signs[draw] if not {*draws_in([sign])}.isdisjoint(view.later)]
         held = _HELD_SCORES if shared and nodes is None else np.zeros(1)
         watched = [*self._values, *(part for each in [*shared, *view.later] for part in each.arguments)]
-        cuts = [_evenly(count, 2 * _FARTHEST_SCORE), _thresholds(view, self._signs[draw], count, held)]
+        cuts = [_evenly(count, 2 * reach, reach), _thresholds(view, self._signs[draw], count, held)]
         if self._is_flat[draw]:
             return _quadrature(view, cuts, 1)
         if nodes is None or self._placed is None:
             is_coarse = self._placed is not None and resolution < _FINE
-            even = _where_it_matters(view, watched, _evenly(count, 1.0 if is_coarse else 0.5))
+            even = _where_it_matters(view, watched, _evenly(count, 1.0 if is_coarse else 0.5, reach))
             return _quadrature(view, [*cuts, even], 4)
         spacing = float(np.clip((4 / resolution) ** (0.5 if view.later else 1), _FINEST_SPACING, 1.0))
-        cuts.append(_where_it_matters(view, watched, _evenly(count, spacing)))
+        cuts.append(_where_it_matters(view, watched, _evenly(count, spacing, reach)))
         return _quadrature(view, [*cuts, _at_nodes(view, self._placed, nodes, cuts)], 2)
 
 
@@ -149,6 +153,7 @@ class _View:
     given: list[Any]
     later: Sequence[Expression]
     rounds: int
+    reach: float
 
     def alike(self, roots: Sequence[Expression], count: int) -> tuple[np.ndarray, np.ndarray]:
         """One point for each kind at which these differ, and the kind of every point."""
@@ -171,6 +176,12 @@ class _View:
         distinct = np.unique(scores)  # Most pieces are the same at every point, and a quantile can be slow.
         return law.ppf(special.ndtr(distinct))[distinct.searchsorted(scores)]
 
+    def scores(self, points: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        law = self.law(points)
+        if isinstance(law, Normal):
+            return (drawn - law.parameters["mean"]) / law.parameters["sd"]
+        return special.ndtri(law.cdf(drawn))
+
     def at(self, roots: Sequence[Expression], points: np.ndarray, drawn: np.ndarray, held: Any = 0.0) -> Any:
         """With a first axis over the roots. The points and the values of the draw broadcast."""
         values = {**self.constants, **{name: each[points] for name, each in self.known.items()}}
@@ -182,14 +193,14 @@ class _View:
         return np.array([np.broadcast_to(each, shape) for each in graph.evaluate(roots, values)], float)
 
 
-def _knots(spacing: float, count: int) -> np.ndarray:
-    knots = np.linspace(-_FARTHEST_SCORE, _FARTHEST_SCORE, math.ceil(2 * _FARTHEST_SCORE / spacing) + 1)
+def _knots(spacing: float, count: int, reach: float) -> np.ndarray:
+    knots = np.linspace(-reach, reach, math.ceil(2 * reach / spacing) + 1)
     require_room(3 * count * len(knots))
     return knots
 
 
-def _evenly(count: int, spacing: float) -> Cuts:
-    knots = _knots(spacing, count)
+def _evenly(count: int, spacing: float, reach: float) -> Cuts:
+    knots = _knots(spacing, count, reach)
     return np.tile(knots, count), np.repeat(np.arange(count), len(knots))
 
 
@@ -230,7 +241,7 @@ def _runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _changes(view: _View, signs: Sequence[Expression], points: np.ndarray, held: np.ndarray) -> Cuts:
     """Their scores, and the position of each one's point. A bracket that holds several splits up."""
-    rows, knots = np.arange(len(points)), _knots(_SCAN_SPACING, len(points))
+    rows, knots = np.arange(len(points)), _knots(_SCAN_SPACING, len(points), view.reach)
     probes = np.broadcast_to(view.drawn(points[:, None], knots), (len(points), len(knots)))
     for _ in range(1 + view.rounds):
         scan = view.at(signs, points[rows, None], probes, held[rows, None])
@@ -240,8 +251,7 @@ def _changes(view: _View, signs: Sequence[Expression], points: np.ndarray, held:
         require_room(3 * len(found))
         rows, lows, highs = rows[found], probes[found, places], probes[found, places + 1]
         probes = lows[:, None] * (1 - _SECTIONS) + highs[:, None] * _SECTIONS
-    scores = special.ndtri(view.law(points[rows]).cdf((lows + highs) / 2))
-    return np.clip(scores, -_FARTHEST_SCORE, _FARTHEST_SCORE), rows
+    return np.clip(view.scores(points[rows], (lows + highs) / 2), -view.reach, view.reach), rows
 
 
 def _at_nodes(view: _View, placed: Expression, nodes: np.ndarray, cuts: Sequence[Cuts]) -> Cuts:
@@ -264,7 +274,7 @@ def _at_nodes(view: _View, placed: Expression, nodes: np.ndarray, cuts: Sequence
 def _pieces(cuts: Sequence[Cuts]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The two ends of each stretch between neighbouring cuts, and its point."""
     scores, points = map(np.concatenate, zip(*cuts, strict=True))
-    order = np.argsort(scores + 4 * _FARTHEST_SCORE * points, kind="stable")
+    order = np.argsort(scores + 4 * np.abs(scores).max(initial=0.0) * points, kind="stable")
     scores, points = scores[order], points[order]
     inside = np.flatnonzero((points[1:] == points[:-1]) & (scores[1:] > scores[:-1]))
     return scores[inside], scores[inside + 1], points[inside]

@@ -37,9 +37,11 @@ class Span:
         self.goals = self._find_goals()
         self._open_walls_at_goals()
         self._is_rippled = len(model.spatial) == 1 and self.ripples.exist()
-        self.anchors = np.union1d(
-            self.goals, landmarks.thresholds(self.name, [*model.equations.dynamics, *model.borders])
-        )
+        # Without noise, or in discrete time, a cell is instead cut where a move from it changes abruptly.
+        is_diffusing = model.noisy[number] and not model.is_stepwise
+        changes = [term.expression for _, term in model.equations.updates] * is_diffusing
+        formulas = [*model.equations.dynamics, *model.borders, *changes]
+        self.anchors = np.union1d(self.goals, landmarks.thresholds(self.name, formulas))
         # Without noise to damp them, ripples spread from wherever the width of a flow's cells jumps.
         self._is_carried = model.is_flowing and not model.noisy[number]
         self._breaks = [each for each in self.anchors if not self._is_carried and each not in self.goals]

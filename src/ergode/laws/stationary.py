@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
+from ergode.distributions import distribution_of
 from ergode.errors import ModelError
 from ergode.laws.axes import Axis, End
 from ergode.laws.balance import NO_LAW, SlowMixingError, balance
@@ -14,6 +15,7 @@ from ergode.laws.evolution import law_on
 from ergode.laws.generator import Generator
 from ergode.laws.joint_wells import unweighed_wells
 from ergode.laws.law import Law
+from ergode.laws.outcomes import DEEP_TAIL, draws_in, is_bounded
 from ergode.laws.refinement import OutgrownError, refine_law
 from ergode.laws.request import Request
 from ergode.laws.sites import Sites
@@ -47,6 +49,10 @@ class _MoreWellsError(Exception):
 def _on(domain: Domain, joint: np.ndarray | None) -> Law:
     basins = basins_of(domain.landmarks)
     basins = basins if joint is None else with_joint_wells(basins, joint, domain.dimensions)
+    if domain.model.is_stepwise and (
+        joint is not None or (domain.free and len(domain.landmarks.wells()) > 1)
+    ):
+        domain.model.tail = DEEP_TAIL  # One great step may be the likeliest way between wells.
     for number, span in enumerate(domain.spans):
         span.release_walls()
         if len(basins.wells) and span.given is None:
@@ -78,6 +84,8 @@ def _solve(
     start = starting(request.model, axes, replace(scheme, signed=False), guess)
     loss = request.accuracy.loss / (1 if request.model.spatial else 20)
     generator, masses, spilt = balance(start, scheme, request.limits, loss, basins)
+    if axes and request.model.tail == DEEP_TAIL:
+        _require_joined(domain, generator, masses)
     # Steps and spikes in a density sharpen slowly, so they are followed only while that is cheap.
     is_costly = len(axes) == 1 and (generator.links > _MANY_LINKS or generator.space.size > _MANY_STATES)
     lost, rough = float(spilt[request.model.sinks :].sum()), domain.rough if is_costly else ()
@@ -89,6 +97,28 @@ def _solve(
         domain.edge_masses(law), _leaps_out(generator, masses) * domain.landmarks.timescale()
     )
     return law, np.where(is_open, cut_off, spilt[: 2 * len(axes)])
+
+
+def _require_joined(domain: Domain, generator: Generator, masses: np.ndarray) -> None:
+    """A draw without bounds leads from any well to any other, but maybe only by a tail that is left out."""
+    from ergode.chains import structure  # It brings in Numba.
+
+    space, wells = generator.space, domain.landmarks.wells()[:, 0]
+    draws = draws_in([*domain.model.jumps[0].results.values()])
+    if all(is_bounded(law) or law.is_whole for law in map(distribution_of, draws)):
+        return
+    returns = structure.reachable(generator.at(0.0).closed().chain, masses > 0, backward=True)
+    cells = np.abs(space.axes[0].nodes - wells[:, None]).argmin(axis=1)
+    if not returns.reshape(space.shape)[cells].any(axis=1).all():
+        raise _too_rare(domain.model.spatial[0], wells)
+
+
+def _too_rare(name: str, wells: np.ndarray) -> SlowMixingError:
+    return SlowMixingError(
+        f"The jumps carry {name!r} between its wells, at {', '.join(f'{each:.3g}' for each in wells)}, too "
+        "rarely for the solver to weigh them. Use evolve for the law at given times, or give a grid around "
+        "one well for the law within it."
+    )
 
 
 def _leaps_out(generator: Generator, masses: np.ndarray) -> np.ndarray:
@@ -201,12 +231,7 @@ def _weighed(law: Law, names: list[str], basins: Basins, coarse: np.ndarray, fin
     doubt = np.abs(special.softmax(after + 2 * (after - before)) - fine).sum()
     if doubt > _MOST_DOUBT:
         number = np.ptp(basins.wells, axis=0).argmax()
-        places = ", ".join(f"{each:.3g}" for each in basins.wells[:, number])
-        raise SlowMixingError(
-            f"The jumps carry {names[number]!r} between its wells, at {places}, too rarely for the solver to "
-            "weigh them. Use evolve for the law at given times, or give a grid around one well for the law "
-            "within it."
-        )
+        raise _too_rare(names[number], basins.wells[:, number])
     seen = 2 * np.abs(fine - coarse).sum()  # Refinement has allowed for this part.
     return replace(law, error=law.error + max(doubt - seen, 0.0))
 
