@@ -33,6 +33,31 @@ def test_the_tolerance_is_of_the_sum(share):
     assert abs(found.value - (1 + share) * ONE) < 4.5 * found.stderr <= 9e-4 * found.value
 
 
+def by_transfer_matrix(axes, ends, tilt):
+    x, step = np.linspace(*np.clip(ends, -3, 3), 301, retstep=True)
+    site, link = step * np.exp(tilt * x - 5 * (x**2 - 1) ** 2), np.exp(-10 * (x - x[:, None]) ** 2)
+    return (np.linalg.matrix_power(site[:, None] * link, axes - 1) @ site).sum()
+
+
+@pytest.mark.parametrize(
+    ("ends", "tilt", "log"),
+    [
+        ((-3, 3), 0.0, False),
+        ((-3, 3), 0.1, False),
+        (LINE, 0.0, True),
+        pytest.param((-30, 30), 0.0, False, id="every start underflows"),
+        pytest.param((-1.8, 9), 0.0, False, id="every start climbs the same peak"),
+    ],
+)
+def test_peaks_count_when_even_points_lie_far_below_the_saddle(ends, tilt, log):
+    energy = "tilt*sum(x) - sum(5*(x^2 - 1)^2) - 10*sum((x[1:] - x[:-1])^2)"
+    formula = energy if log else f"exp({energy})"
+    found = eg.integrate(formula, [ends] * 6, params={"tilt": tilt}, log=log, rtol=5e-3, rng=1)
+    exact = by_transfer_matrix(6, ends, tilt)
+    assert abs(found.value - (math.log(exact) if log else exact)) < 4.5 * found.stderr
+    assert found.converged and found.details["peaks"] == 2
+
+
 def test_logarithms_regions_and_budgets():
     def mixture(x):
         return np.logaddexp(-np.sum((x - 50) ** 2) / 2, -np.sum((x + 5) ** 2) / 2) - 1e4

@@ -5,10 +5,15 @@ The slopes of a peak reach much further than its weight does, so climbers find w
 """
 
 import functools
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ergode.engine import graph
+from ergode.engine.expression import FLOAT, Expression, cast
+from ergode.engine.functions import log
 from ergode.integration.integrand import Box, Integrand
 from ergode.integration.maps import CONTROLS, Map
 
@@ -22,10 +27,18 @@ _POWERS, NORMAL_POWER = np.geomspace(0.25, 16, 31), 1e6
 # Differences of logarithms: what counts as a valley, as mild variation, and as too light a peak to matter.
 _VALLEY, _MILD, _NEGLIGIBLE = 1.0, 4.0, 16.0
 _FARTHEST_DECADE = 4
+# With this many starts about as high as the best, they lie on the peaks and not just at their feet.
+_FEWEST_ON_TOP = 16
+_MOST_AXES_FOR_A_RIDGE, _ALONG_A_RIDGE = 64, 2.0 ** np.arange(-10, 4, 1 / 8)[:, None, None]
 # Even points find a peak that fills this share of the box.
 _BROAD = 1e-3
 # They find one that fills this share too, but a map of its own is quicker.
 WORTH_A_LAYER = 5e-3
+_ON_LOG_SCALE: dict[str, Callable[..., Expression]] = {
+    "multiply": operator.add,
+    "divide": operator.sub,
+    "negative": lambda size: size,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,17 +84,16 @@ def find(integrand: Integrand, most: int = FEW_PEAKS, lone: bool = False) -> lis
 
     The search ends once it has over `most`.
     """
-    starts = _first_starts(integrand.box, integrand.effort)
-    numbers_used = starts.size
-    heights = heights_at(integrand, starts)
-    starts, heights = starts[heights > -np.inf], heights[heights > -np.inf]
+    integrand, starts, heights = _footholds(integrand)
     if len(starts) < 2 or (integrand.box.is_bounded and not lone and _is_mild(heights)):
         return []
     best = heights.argmax()
-    parted = _are_parted(integrand, starts, heights, starts[best], heights[best])
-    if not parted.any():
+    ways = _ways(integrand, starts, heights, starts[best], heights[best])
+    parted, may_hide = _have_valleys(ways), _may_hide_valleys(integrand.box, ways)
+    if not (parted.any() or may_hide):
         highest = starts[np.argsort(-heights)[:_FEW_CLIMBERS]]
         return joined(integrand, [], *climbed(integrand, highest)) if lone else []
+    numbers_used = _first_starts(integrand.box, integrand.effort).size
     generator = np.random.Generator(np.random.PCG64(0).advance(numbers_used))
     # Those beyond a valley go first, but the others may lead elsewhere too.
     order = np.argsort(generator.random(len(starts)) * np.where(parted, 1, 4))
@@ -89,6 +101,10 @@ def find(integrand: Integrand, most: int = FEW_PEAKS, lone: bool = False) -> lis
     for first in range(0, min(len(queue), _FEW_CLIMBS * _CLIMBERS), _CLIMBERS):
         known = len(peaks)
         peaks = joined(integrand, peaks, *climbed(integrand, queue[first : first + _CLIMBERS]))
+        if may_hide and peaks and not known:
+            peaks = joined(integrand, peaks, *climbed(integrand, _beyond(integrand, peaks[0])))
+        if len(peaks) < 2 and not parted.any():
+            return peaks if lone else []
         if len(peaks) == known or len(peaks) > most:
             break
     # The more peaks there are, the more climbers it takes to be sure of the last.
@@ -100,9 +116,82 @@ def find(integrand: Integrand, most: int = FEW_PEAKS, lone: bool = False) -> lis
     return peaks
 
 
+def _footholds(integrand: Integrand) -> tuple[Integrand, np.ndarray, np.ndarray]:
+    """What to climb, the starts at which it is not 0, and their heights. Most may be lost to underflow."""
+    box = integrand.box
+    starts = drawn = _first_starts(box, integrand.effort)
+    heights = heights_at(integrand, starts)
+    if not integrand.log and np.count_nonzero(heights > -np.inf) < _CLIMBERS:
+        integrand = _as_logarithm(integrand)
+        heights = heights_at(integrand, starts)
+    # A function that cannot be looked into has no such logarithm. It likely matters most near the middle.
+    for share in (1 / 2, 1 / 4) if integrand.tier != "lanes" and box.is_bounded else ():
+        if np.count_nonzero(heights > -np.inf) < _CLIMBERS:
+            inner = share * drawn + (1 - share) * (box.lows + box.lengths / 2)
+            starts, heights = np.vstack([starts, inner]), np.append(heights, heights_at(integrand, inner))
+    return integrand, starts[heights > -np.inf], heights[heights > -np.inf]
+
+
+def _beyond(integrand: Integrand, peak: Peak) -> np.ndarray:
+    """Starts at the crests that follow a peak along its ridge, and along the line through the origin.
+
+    Even starts on many axes all lie at much the same distance from the middle, so they can miss a basin as
+    large as this peak's. A twin is most often at the other end of a ridge, or is its mirror image.
+    """
+    ways = [-2 * peak.centre]
+    if len(peak.centre) <= _MOST_AXES_FOR_A_RIDGE:
+        ridge = _ridge(integrand, peak)
+        ways += [ridge, -ridge]
+    points = peak.centre + _ALONG_A_RIDGE * np.array(ways)
+    heights = heights_at(integrand, points)
+    is_crest = (heights[1:-1] >= heights[2:]) & (heights[1:-1] > heights[:-2])
+    return points[1:-1][is_crest][:_CLIMBERS]
+
+
+def _ridge(integrand: Integrand, peak: Peak) -> np.ndarray:
+    """The direction in which the peak falls most slowly, as long as the box is wide."""
+    steps = np.diag(peak.widths / 4)
+    sides = heights_at(integrand, peak.centre + steps)
+    corners = heights_at(integrand, peak.centre + steps + steps[:, None])
+    with np.errstate(invalid="ignore"):
+        bends = np.nan_to_num(corners - sides - sides[:, None] + peak.height, posinf=0, neginf=0)
+    direction = np.linalg.eigh(bends)[1][:, -1] * peak.widths
+    return direction / abs(direction / scales_at(integrand.box, peak.centre)).max()
+
+
 def _is_mild(heights: np.ndarray) -> bool:
     ordered = np.sort(heights)
     return ordered[-1] - ordered[len(ordered) // 2] < _MILD
+
+
+def _may_hide_valleys(box: Box, ways: np.ndarray) -> bool:
+    """Whether climbers should look, although no way to the best start shows a valley.
+
+    From far below a saddle, the way over it is uphill throughout. That cannot deceive on one axis, where
+    the ways cover everything, nor if they are all parabolas, as those of a single Gaussian are.
+    """
+    heights = ways[0]
+    if len(box) == 1 or np.count_nonzero(heights > heights.max() - _MILD / 2) >= _FEWEST_ON_TOP:
+        return False
+    with np.errstate(invalid="ignore"):
+        is_parabola = abs(np.diff(ways, 3, axis=0)) <= 1e-9 * (1 + abs(ways).max(axis=0))
+        is_arch = np.diff(ways, 2, axis=0) <= 1e-9
+    return not (is_parabola.all() and is_arch.all())
+
+
+def _as_logarithm(integrand: Integrand) -> Integrand:
+    """The logarithm of the magnitude, in a form that keeps its slopes where an exponential underflows."""
+    sizes: dict[Expression, Expression] = {}
+
+    def size(each: Expression) -> Expression:
+        return sizes[each] if each in sizes else log(abs(cast(each, FLOAT)))
+
+    for each in graph.walk(integrand.components):
+        if each.operation == "exp":
+            sizes[each] = each.arguments[0]
+        elif each.operation in _ON_LOG_SCALE and any(part in sizes for part in each.arguments):
+            sizes[each] = _ON_LOG_SCALE[each.operation](*map(size, each.arguments))
+    return replace(integrand.with_components(map(size, integrand.components)), log=True)
 
 
 def heights_at(integrand: Integrand, points: np.ndarray) -> np.ndarray:
@@ -141,10 +230,20 @@ def _are_parted(
     integrand: Integrand, points: np.ndarray, heights: np.ndarray, other: np.ndarray, height: float
 ) -> np.ndarray:
     """Whether a valley lies on the straight way from each point to the other."""
+    return _have_valleys(_ways(integrand, points, heights, other, height))
+
+
+def _ways(
+    integrand: Integrand, points: np.ndarray, heights: np.ndarray, other: np.ndarray, height: float
+) -> np.ndarray:
+    """The heights at equal steps from each point to the other, (step, point)."""
     between = heights_at(integrand, points + _FRACTIONS * (other - points))
-    way = np.vstack([heights, between, np.full(len(points), height)])
-    rims = np.minimum(np.maximum.accumulate(way), np.maximum.accumulate(way[::-1])[::-1])
-    return np.count_nonzero(way < rims - _VALLEY - 1e-9 * abs(rims), axis=0) > 0
+    return np.vstack([heights, between, np.full(len(points), height)])
+
+
+def _have_valleys(ways: np.ndarray) -> np.ndarray:
+    rims = np.minimum(np.maximum.accumulate(ways), np.maximum.accumulate(ways[::-1])[::-1])
+    return np.count_nonzero(ways < rims - _VALLEY - 1e-9 * abs(rims), axis=0) > 0
 
 
 def climbed(
