@@ -96,6 +96,28 @@ def test_leaps_follow_rates_that_vary_in_time(rate, mean, follows):
     assert follows(leap(eg.models.inhomogeneous_poisson(rate), 3, 4000).n, stats.poisson(mean))
 
 
+@pytest.mark.parametrize(
+    ("rate", "integral"),
+    [
+        ("1e5 + 1e4*exp(-pi*((t - 1.3)/0.1)^2)", 3e5 + 1e3),
+        ("1e6*(1 + 0.05*sin(40*t))", 3e6 + 5e4 * (1 - math.cos(120)) / 40),
+        ("1e5*(10 + abs(sin(pi*(t + 0.2))))", 3e6 + 6e5 / math.pi),
+        ("levels[floor(t)]", 6e5),
+    ],
+)
+def test_leaps_follow_small_features_on_a_large_rate(rate, integral):
+    model = eg.reactions({"0 -> n": rate}, {"n": 0}, {"levels": np.array([1e5, 3e5, 2e5, 0])})
+    assert abs(leap(model, 3, 2000).n.mean() - integral) < 4.5 * math.sqrt(integral / 2000)
+
+
+def test_a_pulse_on_a_baseline_keeps_the_mean_of_a_population():
+    model = eg.reactions({"0 -> n": "1e5*exp(-(t - 50)^2/0.1) + 1e4", "n -> 0": 0.01}, {"n": 10**6})
+    ends = leap(model, 100, dt=50).n
+    mean = 1e6 + 1e5 * math.sqrt(0.1 * math.pi) * math.exp(-0.5 + 0.1 * 0.01**2 / 4)
+    assert abs(ends.mean() - mean) < 4.5 * ends.std() / 100
+    np.testing.assert_array_equal(ends[:40], leap(model, 100, 40, dt=50).n)
+
+
 def test_a_rare_jump_feels_a_leapt_count(follows):
     model = eg.reactions({"X -> 0": 1, "X -> X + Y": 3e-9}, {"X": 10**9, "Y": 0})
     assert follows(leap(model, 2, 40_000).Y, stats.poisson(3 * (1 - math.exp(-2))))

@@ -8,13 +8,14 @@ tau-leaping simulation method" (2006).
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ergode.engine import graph, operations
+from ergode.engine import graph, intervals, operations
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast, symbol, where
-from ergode.engine.functions import all_of, floor, total
+from ergode.engine.functions import all_of, any_of, floor, total
 from ergode.formulas.equations import JumpRule
+from ergode.formulas.timing import clock_only, switches_in
 from ergode.paths.form import Form
 
 # A jump is critical if fewer than this many of it could use a gauge up.
@@ -98,6 +99,44 @@ class LeapLimits:
         small = (abs(amount) * steepest[name] <= 1 / _FEWEST_FIRINGS for name, amount in change.items())
         whole = (floor(amount) == amount for name, amount in change.items() if name in self._form.discrete)
         return all_of([*small, *whole])
+
+
+def time_bounds(roots: Sequence[Expression], variables: Iterable[str]) -> list[intervals.Bounds]:
+    """From `t` to "leap end". A stair such as floor(t) is held, since no leap passes one of its steps."""
+    stairs = {each for each in switches_in(roots, variables) if each.kind is FLOAT}
+    held = graph.rewrite(
+        roots, lambda each: graph.substitute([each], {"t": symbol("now")})[0] if each in stairs else None
+    )
+    found = intervals.bounds(held, "t", symbol("t"), symbol("leap end"))
+    ends = graph.substitute([end for pair in found for end in pair], {"now": symbol("t")})
+    return list(zip(ends[::2], ends[1::2], strict=True))
+
+
+def averaging_error(rate: Expression, variables: Sequence[str]) -> Expression:
+    """A bound on the error in the rate's mean from `t` to "leap end", as a leap's Simpson rule takes it.
+
+    The rule is exact for parabolas, so by Peano's theorem only the range of the second derivative counts.
+    Where that is unknown, as across a kink, the range of the rate itself must do.
+    """
+    if "t" not in graph.symbols_in(rate):
+        return cast(0.0)
+    low, high = time_bounds([rate], variables)[0]
+    try:
+        least, most = time_bounds([derivative(derivative(rate, "t"), "t")], variables)[0]
+        kinked = _may_kink(rate, variables)
+    except intervals.UnboundedError:
+        return high - low
+    length = symbol("leap end") - symbol("t")
+    error = (most - least) * (length * length / 162)
+    return where(~kinked & (error < high - low), error, high - low)
+
+
+def _may_kink(rate: Expression, variables: Sequence[str]) -> Expression:
+    """Whether it may do so within the leap. Switches that time alone decides lie between leaps."""
+    turns = [each.arguments[0] < 0 for each in clock_only([rate], ()) if each.operation == "absolute"]
+    scheduled = set(switches_in([rate], variables))
+    turns += [each for each in switches_in([rate], ()) if each not in scheduled]
+    return any_of(low != high for low, high in time_bounds(turns, variables))
 
 
 def _is_stair(each: Expression) -> bool:

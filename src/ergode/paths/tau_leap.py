@@ -10,16 +10,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ergode.distributions.variates import poisson
-from ergode.engine import graph, intervals
+from ergode.engine import graph
 from ergode.engine.cells import Cells
-from ergode.engine.expression import INT, Expression, cast, element, symbol, where
+from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.functions import all_of, any_of, ceil, clip, maximum, minimum, sqrt, total
 from ergode.engine.lanes import Variable, argument, masked, repeat, span, when
 from ergode.paths import gillespie
 from ergode.paths.driver import Driver
 from ergode.paths.form import FIRST_INEXACT_COUNT, Form
 from ergode.paths.jumps import Jumps, invalid, running_totals
-from ergode.paths.leap_limits import LeapLimits
+from ergode.paths.leap_limits import LeapLimits, averaging_error, time_bounds
 from ergode.paths.path import CHANCE, Path
 
 MOST_JUMPS = 500
@@ -30,6 +30,8 @@ _JUMPS_WORTH_A_LEAP = 50.0
 _EXACT_JUMPS_BETWEEN_LOOKS = 64
 # Critical jumps are proposed at this multiple of their rate, which leaves room for it to grow during a leap.
 _HEADROOM = 2.0
+# Where rates vary in time, a leap first tries this multiple of the last length that suited them.
+_GROWTH = 1.5
 
 ByJump = Mapping[int, Expression]
 
@@ -49,6 +51,10 @@ def arguments(paths: int, dt: float | None) -> dict[str, float]:
     return {"tolerance": counted**-0.5, "longest leap": dt or math.inf}
 
 
+def _duration() -> Expression:
+    return element("edges", argument("stops", INT)) - element("edges", 0)
+
+
 class TauLeap(Driver):
     """Each round is one leap, which may end in a critical jump, or else a burst of exact jumps."""
 
@@ -61,9 +67,11 @@ class TauLeap(Driver):
         self._jumps = Jumps(path, range(len(self.equations.jumps)))
         self._limits = LeapLimits(self.form)
         self._segment, self._certain_at = Variable(0), Variable(0.0)
+        self._reach = Variable(math.inf)
 
     def begin(self) -> None:
         self._exact.begin()
+        self._reach.value = math.inf
         self._certain_at.value = self.path.time.value
 
     def refresh(self) -> None:
@@ -81,7 +89,7 @@ class TauLeap(Driver):
     def advance(self) -> None:
         path, leapt = self.path, Variable(False)
         if self._limits.changes:
-            leap = _Leap(path, self._limits, self._jumps, self._end, self._certain_at.value)
+            leap = _Leap(path, self._limits, self._jumps, self._end, self._certain_at.value, self._reach)
             with when(leap.is_worthwhile):
                 leapt.value = leap.take()
                 self.triggers.settle()
@@ -108,7 +116,13 @@ class _Leap:
     """One leap from the present state. Its length must be settled before any count is drawn."""
 
     def __init__(
-        self, path: Path, limits: LeapLimits, jumps: Jumps, end: Expression, certain_at: Expression
+        self,
+        path: Path,
+        limits: LeapLimits,
+        jumps: Jumps,
+        end: Expression,
+        certain_at: Expression,
+        reach: Variable,
     ) -> None:
         self._path, self._limits, self._jumps, self._end = path, limits, jumps, end
         self._start, self._now = path.point(), path.time.value
@@ -123,7 +137,7 @@ class _Leap:
         self._length = Variable(rest / maximum(ceil(rest / minimum(longest, argument("longest leap"))), 1.0))
         self._ceiling = Variable(_HEADROOM * total(self._critical(self._rates)))
         if "t" in graph.symbols_in(*jumps.rates):
-            self._fit_to_time(flow)
+            self._fit_to_time(flow, reach)
         crowd = flow * self._length.value / (1 + self._ceiling.value * self._length.value)
         self.is_worthwhile = (crowd > _JUMPS_WORTH_A_LEAP) & ~invalid(self._rates, total(self._rates))
 
@@ -142,8 +156,7 @@ class _Leap:
         Variances err by about s^2/6. Of n jumps in a run, n s^4/120 are wrong, against a noise of sqrt(n).
         """
         tolerance = argument("tolerance")
-        run = element("edges", argument("stops", INT)) - element("edges", 0)
-        return clip(sqrt(sqrt(10 * tolerance / sqrt(flow * run))), 1e-3, 1.5 * sqrt(tolerance))
+        return clip(sqrt(sqrt(10 * tolerance / sqrt(flow * _duration()))), 1e-3, 1.5 * sqrt(tolerance))
 
     def _time_after(self, length: Expression) -> Expression:
         """Just short of the segment's end at most, since a formula may switch there."""
@@ -156,9 +169,24 @@ class _Leap:
             abs(a - b) <= self._share * (a + b) + slight for a, b in zip(first, second, strict=True)
         )
 
-    def _fit_to_time(self, flow: Expression) -> None:
-        """Shorten the leap until no rate can swing within it. Bounds, unlike samples, miss no pulse."""
-        bounds = intervals.bounds(self._jumps.rates, "t", symbol("t"), symbol("leap end"))
+    def _is_accurate(self, errors: Sequence[Expression], rates: Sequence[Expression]) -> Expression:
+        """Whether such errors in the rates, kept up for the whole run, stay within each count's noise.
+
+        Steadiness is not enough: a small share of a large rate can be many standard deviations.
+        """
+        tolerance, run = argument("tolerance"), _duration()
+        return all_of(
+            ~leaps | (errors[number] * run <= tolerance * sqrt(1 + abs(rates[number]) * run))
+            for number, leaps in self._leaps.items()
+            if not errors[number].equals(0)
+        )
+
+    def _fit_to_time(self, flow: Expression, reach: Variable) -> None:
+        """Shorten the leap until no rate can swing or bend in it. Bounds, unlike samples, miss no pulse."""
+        variables = self._path.equations.variables
+        bounds = time_bounds(self._jumps.rates, variables)
+        errors = [averaging_error(rate, variables) for rate in self._jumps.rates]
+        self._length.value = tried = minimum(self._length.value, reach.value)
         loose = Variable(True)
         with repeat(lambda: loose.value & (flow * self._length.value > _JUMPS_WORTH_A_LEAP), False):
             moved = {"leap end": self._time_after(self._length.value)}
@@ -167,9 +195,12 @@ class _Leap:
             self._ceiling.value = _HEADROOM * highest
             loose.value = ~(
                 self._is_steady([*self._leapt(low).values()], [*self._leapt(high).values()])
+                & self._is_accurate(self._bound(errors, **moved), low)
                 & (highest <= 2 * total(self._critical(low)) + 1 / self._length.value)
             )
             self._length.value *= where(loose.value, 0.5, 1.0)
+        length = self._length.value
+        reach.value = maximum(_GROWTH * length, where(length < tried, 0.0, reach.value))
 
     def _moved(self, counts: ByJump) -> dict[str, Expression]:
         """The state after these numbers of jumps."""
