@@ -84,3 +84,8 @@ def test_the_time_to_a_very_unlikely_ruin():
 def test_a_ruin_too_unlikely_to_compute_is_not_taken_for_none():
     with pytest.warns(eg.AccuracyWarning, match="estimated error"):
         assert ruin(500.0)["probability"] > 0
+
+
+def test_endless_wells_make_the_mean_infinite():
+    model = eg.Process({"x": 0.0}, drift={"x": "-sin(x)"}, noise={"x": 0.4})
+    assert model.first_passage("x < -0.5")["mean"] == np.inf

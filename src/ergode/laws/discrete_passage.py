@@ -1,6 +1,5 @@
 """The first passage of a process in discrete time."""
 
-import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -28,28 +27,51 @@ _WIDEST = 1e7
 
 def first_passage(request: Request, times: np.ndarray) -> Passage:
     """If arrival is so rare that the far tails of the draws could matter, it is solved again with those."""
-    model, problem = request.model, _StepwiseProblem(request, times, signed=False)
-    passage = problem.answer()
-    if problem.steps * NEGLECTED_TAIL <= request.tolerance / 10 * passage.probability:
-        return passage
-    laws = map(distribution_of, draws_in([*model.jumps[0].results.values()]))
-    is_cut = any(not (each.is_whole or isinstance(each, Normal) or is_bounded(each)) for each in laws)
-    model.tail, doubt = DEEP_TAIL, min(problem.steps * NEGLECTED_TAIL, 1.0)
-    with contextlib.suppress(TooLargeError):
-        passage, doubt = _StepwiseProblem(request, times, signed=False).answer(), doubt * is_cut
-    return replace(passage, error=passage.error + doubt)
+    try:
+        return _StepwiseProblem(request, times, may_deepen=True).answer()
+    except _TooShallowError:
+        request.model.tail = DEEP_TAIL
+    try:
+        return _StepwiseProblem(request, times).answer()
+    except TooLargeError:
+        request.model.tail = NEGLECTED_TAIL
+    return _StepwiseProblem(request, times).answer()
+
+
+class _TooShallowError(Exception):
+    """The tails that were left out could change the answer."""
 
 
 class _StepwiseProblem(Problem):
     _model: DiscreteModel
 
+    def __init__(self, request: Request, times: np.ndarray, may_deepen: bool = False) -> None:
+        super().__init__(request, times, signed=False)
+        self._may_deepen = may_deepen
+
+    def answer(self) -> Passage:
+        passage = super().answer()
+        laws = map(distribution_of, draws_in([*self._model.jumps[0].results.values()]))
+        is_cut = any(not (each.is_whole or isinstance(each, Normal) or is_bounded(each)) for each in laws)
+        if self._model.tail == DEEP_TAIL and not is_cut:
+            return passage
+        return replace(passage, error=passage.error + min(self._neglected, 1.0))
+
     @property
-    def steps(self) -> float:
-        """The mean number before arrival, any of which might have led out by the far tail of a draw."""
+    def _neglected(self) -> float:
+        """The chance that on the way to an exit some draw falls in a tail that is usually left out."""
         assert self._latest is not None
         if not (self._model.is_autonomous and self._model.step.is_random):
             return 0.0
-        return np.inf if self._latest.is_restless else self._mean(self._latest)
+        return np.inf if self._latest.is_restless else self._mean(self._latest) * NEGLECTED_TAIL
+
+    def _figures(self, level: int) -> tuple[np.ndarray, int]:
+        figures = super()._figures(level)
+        assert self._latest is not None
+        allowed = self._request.tolerance / 10 * self._latest.chances[self._exits].sum()
+        if self._may_deepen and self._neglected > allowed:
+            raise _TooShallowError
+        return figures
 
     def _judge(self, before: Arrival | None, after: Arrival, is_last: bool) -> bool:
         return super()._judge(before, after, is_last or self._domain.has_spread(_WIDEST))

@@ -155,13 +155,19 @@ class Problem:
     def _mean(self, arrival: Arrival) -> float:
         return float(arrival.moments[self._exits].sum() / max(arrival.chances[self._exits].sum(), _LEAST))
 
+    def _is_brief(self, arrival: Arrival) -> bool:
+        """The paths that leave by the ends may be few, and yet so long that they would dominate the mean."""
+        times, share = np.abs(arrival.moments), min(1e-4, self._request.tolerance / 10)
+        return bool(times.sum() - times[self._exits].sum() <= share * times[self._exits].sum())
+
+    def _loses_little(self, arrival: Arrival) -> bool:
+        is_costly = self._domain.dimensions > 1 or self._is_marched
+        return self._lost(arrival) < (_FEW_LOST if is_costly else _SMALL) and self._is_brief(arrival)
+
     def _judge(self, before: Arrival | None, after: Arrival, is_last: bool) -> bool:
         """Whether the ends are far enough, judging by how the answer changed when they were last moved."""
-        lost, is_costly = self._lost(after), self._domain.dimensions > 1 or self._is_marched
-        # The paths that leave by the ends may be few, and yet so long that they would dominate the mean.
-        times, share = np.abs(after.moments), min(1e-4, self._request.tolerance / 10)
-        is_brief = times.sum() - times[self._exits].sum() <= share * times[self._exits].sum()
-        if lost < (1e-5 if is_costly else _SMALL) and is_brief:
+        lost, is_brief = self._lost(after), self._is_brief(after)
+        if self._loses_little(after):
             return True
         if before is None:
             return is_last
@@ -221,67 +227,63 @@ class Problem:
         if self._is_marched:
             march = self._march(start, replace(scheme, signed=bool(axes)))
             return start, marched_arrival(march, scheme, request.tolerance, self._horizons)
-        probes, is_rough = (
-            self._cycle.probes if self._cycle else [0.0],
-            level == PILOT_LEVEL or not self._verdict.converges,
-        )
+        probes = self._cycle.probes if self._cycle else [0.0]
+        is_rough = level == PILOT_LEVEL or not self._verdict.converges
         explorer, before = Explorer(model, axes, probes, request.limits), None
-        centre = start.space.sites.centre
-        sites = (
-            start.space.sites
-            if self._sites is None
-            else Sites.among(self._sites.values, start.space.sites.values)
-        )
-        first = 8 if axes or model.lattices else _FIRST_SITES
-        sites = explorer.around(sites, first) if self._sites is None else sites
+        sites = self._first_sites(start.space, explorer)
         while True:
-            space = Space(model, axes, sites)
-            generator = Generator(space, scheme, probes)
-            rim, open_rim = generator.rim.values, explorer.allows(generator.rim.values)
+            generator = Generator(Space(model, axes, sites), scheme, probes)
             masses = start.space.sites.spread(start.masses.reshape(start.space.shape), sites).ravel()
-            held = Held(space, masses, start.sunk)
+            held, self._sites = Held(generator.space, masses, start.sunk), sites
             arrival = (
                 self._cycle.arrival(generator, held, is_rough)
                 if self._cycle
                 else self._solve(generator, held)
             )
-            self._sites = sites
-            spilt = arrival.chances[model.sinks :] * open_rim
-            is_done = spilt.sum() < (request.accuracy.loss if axes else _NEGLIGIBLE) and (
-                axes or before is None
-            )
-            if not is_done:
-                size = space.size // (10 if explorer.is_line else 1)
-                is_last = not spilt.any() or explorer.escapes(size, centre, rim[:, spilt.argmax()])
-                is_done = self._judge(before, arrival, is_last)
-            if is_done and (wider := self._with_hidden_wells(generator, arrival)):
+            rim = generator.rim.values
+            spilt = arrival.chances[model.sinks :] * explorer.allows(rim)
+            if not self._has_enough_sites(explorer, start.space, generator, spilt, before, arrival):
+                seeds, wanted = rim[:, spilt > 1e-6 * min(spilt.max(), _SMALL)], 3 if explorer.is_line else 2
+                sites, before = explorer.grow(sites, seeds, len(sites) * wanted), arrival
+            elif wider := self._with_hidden_wells(generator, arrival):
                 sites, before = wider, None
-                continue
-            if is_done:
+            else:
                 return held, arrival
-            seeds = rim[:, spilt > 1e-6 * min(spilt.max(), _SMALL)]
-            sites, before = explorer.grow(sites, seeds, len(sites) * (3 if explorer.is_line else 2)), arrival
+
+    def _first_sites(self, start: Space, explorer: Explorer) -> Sites:
+        if self._sites is not None:
+            return Sites.among(self._sites.values, start.sites.values)
+        return explorer.around(start.sites, 8 if start.axes or self._model.lattices else _FIRST_SITES)
+
+    def _has_enough_sites(
+        self,
+        explorer: Explorer,
+        start: Space,
+        generator: Generator,
+        spilt: np.ndarray,
+        before: Arrival | None,
+        arrival: Arrival,
+    ) -> bool:
+        if spilt.sum() < (self._request.accuracy.loss if start.axes else _NEGLIGIBLE * (before is None)):
+            return True
+        size, rim = generator.space.size // (10 if explorer.is_line else 1), generator.rim.values
+        is_last = not spilt.any() or explorer.escapes(size, start.sites.centre, rim[:, spilt.argmax()])
+        return self._judge(before, arrival, is_last)
 
     def _with_hidden_wells(self, generator: Generator, arrival: Arrival) -> Sites | None:
         """The sites on which to solve again with closed ends, if a well could hold up a few paths."""
+        request, space = self._request, generator.space
         is_first = self._solve is solved_arrival and self._latest is None and not self._cycle
-        if not is_first or self._request.grid or arrival.trapped or not 0 < self._lost(arrival) < _FEW_LOST:
+        is_leaky = self._lost(arrival) > 0 and self._loses_little(arrival) and not arrival.trapped
+        if request.grid or not (is_first and is_leaky):
             return None
-        if not len(
-            wells := hidden_wells(self._request, self._domain.landmarks, generator.space, arrival.occupancy)
-        ):
+        wells = hidden_wells(request, self._domain.landmarks, space, arrival.occupancy)
+        if not len(wells) or (len(space.axes) > 1 and not generator.at(0.0).is_positive):
             return None
-        space, dimensions = generator.space, self._domain.dimensions
         if not generator.at(0.0).is_positive:
-            if dimensions == 1:
-                raise SlowMixingError
-            return None
-        self._solve = reflected_arrival
-        return (
-            as_far_as(wells[:, dimensions:], space, self._request.limits)
-            if self._model.counted
-            else space.sites
-        )
+            raise SlowMixingError  # The positive scheme will take over.
+        self._solve, counts = reflected_arrival, wells[:, len(space.axes) :]
+        return as_far_as(counts, space, request.limits) if counts.size else space.sites
 
     @functools.cached_property
     def _horizons(self) -> Horizons:
