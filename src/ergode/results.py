@@ -34,14 +34,6 @@ def with_error(value: float, error: float) -> str:
     return f"({value / unit:z.{digits}f} ± {error / unit:.{digits}f})e{max(leading, -307):+03d}"
 
 
-def _student_reach(degrees_of_freedom: float, level: float) -> float:
-    if (degrees_of_freedom, level) == (31, 0.95):  # An integral's usual one. SciPy is slow to import.
-        return 2.039513446396408
-    from scipy import special
-
-    return float(special.stdtrit(min(degrees_of_freedom, 1e12), (1 + level) / 2))
-
-
 # Dimensions and values.
 Labelled = tuple[Any, np.ndarray]
 
@@ -72,9 +64,11 @@ class Estimate:
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The two ends of a confidence interval, from Student's t."""
+        from scipy import special  # Slow to import.
+
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}.")
-        reach = _student_reach(self.degrees_of_freedom, level) * self.stderr
+        reach = float(special.stdtrit(min(self.degrees_of_freedom, 1e12), (1 + level) / 2)) * self.stderr
         with np.errstate(invalid="ignore"):
             return self.value - reach, self.value + reach
 

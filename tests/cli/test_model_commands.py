@@ -34,7 +34,7 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.parametrize(
     ("line", "unwanted"),
     [
-        ("integrate x --over x=0:1 --json", {"pandas", "xarray", "scipy", "numba", "multiprocessing"}),
+        ("integrate x --over x=0:1 --json", {"pandas", "xarray", "numba", "multiprocessing"}),
         ("rank links.csv --json", {"xarray"}),
         ("text story.txt --json", {"pandas", "pyarrow", "psutil", "multiprocessing"}),
         ("simulate m.toml --to 1 --paths 5 --store paths.zarr --out paths.nc", {"dask"}),
