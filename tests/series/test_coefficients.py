@@ -392,6 +392,15 @@ def test_long_steps_in_a_double_well_widen_the_error_bars():
     assert abs(result["diffusion"] / 0.64 - 1).max() > 0.3  # Ten times what chance would give.
 
 
+def test_short_steps_in_a_double_well_widen_only_the_bins_where_the_drift_is_steep():
+    model = eg.Process({"x": 1.0}, drift={"x": "x - x^3"}, noise={"x": 0.7})
+    result = statistics.coefficients(simulate(model, 100, np.arange(2000) / 10, 19, dt=0.005), bins=5)
+    assert abs(scores(result, "diffusion", 0.49)).max() < 3
+    chance = 0.49 * np.sqrt(4 / result["count"])  # Of twice the rate over one step less that over two.
+    widening = (result["diffusion_stderr"] / chance).values
+    assert widening[1:-1].max() < 3 < widening[[0, -1]].min()
+
+
 def test_the_bias_from_errors_of_measurement_is_in_the_error_bars():
     paths = simulate(RELAXING, 100, 5 + np.arange(1000) / 10, 16)
     result = statistics.coefficients(paths + np.random.default_rng(0).normal(0, 0.15, paths.shape), bins=5)

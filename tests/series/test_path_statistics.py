@@ -4,7 +4,7 @@ import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import signal, stats
+from scipy import signal, special, stats
 
 import ergode as eg
 from ergode.api import statistics
@@ -329,6 +329,37 @@ def test_short_memory_keeps_its_narrow_error_bars(fast, slow):
     series = autoregression(fast, (150, 4000), 1) + slow * autoregression(0.95, (150, 4000), 2)
     exact = np.sqrt(((1 + fast) / (1 - fast) + slow**2 * 1.95 / 0.05) / 4000)
     assert statistics.mean(cases(series))["stderr"].median() == pytest.approx(exact, rel=0.1)
+
+
+def assert_median_is_one(ratios, bias):
+    """By a sign test, give or take the `bias` of a sum that is cut off."""
+    for count in ((ratios < 1 + bias).sum(), (ratios > 1 - bias).sum()):
+        assert stats.binom.cdf(count, len(ratios), 0.5) > 1e-3
+
+
+@pytest.mark.parametrize(("rho", "points"), [(0.9, 10_000), (0.98, 20_000)])
+def test_an_indicator_of_a_markov_chain_has_no_long_memory(rho, points):
+    """Its correlations are a sum of closely spaced decays, which Owen's T function adds up."""
+    kept, variance = rho ** np.arange(1, 2000), stats.norm.cdf(1) * stats.norm.sf(1)
+    exact = 1 + 2 * (1 - 2 * special.owens_t(1, np.sqrt((1 - kept) / (1 + kept))) / variance).sum()
+    series = cases(1.0 * (autoregression(rho, (100, points), 23) > 1))
+    assert_median_is_one(statistics.autocorrelation_time(series)["autocorrelation_time"].values / exact, 0.03)
+    errors = statistics.mean(series)["stderr"].values / np.sqrt(variance * exact / points)
+    assert_median_is_one(errors, 0.03)
+    assert stats.binom.sf((errors > 2).sum() - 1, len(errors), 0.03) > 1e-3
+
+
+@pytest.mark.filterwarnings("ignore::ergode.AccuracyWarning")
+@pytest.mark.parametrize(
+    ("sizes", "rhos", "points"), [((1, 0.6), (0.3, 0.9), 1500), ((1, 0.7, 0.4), (0.2, 0.8, 0.97), 10_000)]
+)
+def test_decays_that_resemble_a_power_law_are_read_as_decays(sizes, rhos, points):
+    parts = np.stack([autoregression(rho, (150, points), 24 + part) for part, rho in enumerate(rhos)], -1)
+    series, variances, rhos = cases(parts @ sizes), np.square(sizes), np.array(rhos)
+    steps = variances @ ((1 + rhos) / (1 - rhos))
+    times = statistics.autocorrelation_time(series)["autocorrelation_time"].values
+    assert_median_is_one(times * variances.sum() / steps, 0.1)
+    assert_median_is_one(statistics.mean(series)["stderr"].values / np.sqrt(steps / points), 0.1)
 
 
 @pytest.mark.parametrize("gaps", [0, 1001])

@@ -17,10 +17,12 @@ _BINS, _FEWEST_BINS = 30, 5
 _BENT_BINS = 4  # The highest, where adding up blocks of points changes the shape of a spectrum.
 _ROUGHNESS = 0.001  # The relative variance of a true spectrum about the nearest on the grid.
 _HURSTS = np.linspace(0.58, 0.97, 14)
-# Of one, two and three decays, and of fractional noise: alone, filtered, and beneath a decay.
-_PRIORS = 1.0, 1.0, 0.5, 1.1, 0.3, 0.3
+# Most runs are a hundred times as long as their slowest decay. Mixtures with a slower one are less likely.
+_USUAL_DECAYS = 100
 _FILTERS = 1 - np.geomspace(1.1, 0.08, 50)  # Coefficients of an autoregression.
-_LOG_ODDS = -1.0, 2.0  # At which long memory starts to count, and counts in full.
+_FULL_LOG_ODDS = 1.5  # From even odds up to these, long memory counts ever more in an error bar.
+# Mistaking decays for long memory multiplies an autocorrelation time many times, so odds must be long.
+_SURE_LOG_ODDS = np.log(10)
 _MISFIT = 0.9  # In log-likelihood a bin, below a perfect fit. The true spectrum has about a half.
 _NEGLIGIBLE = 1e-4
 _COVERAGE, _REACH = 0.95, 1.96
@@ -32,6 +34,11 @@ class Steps(NamedTuple):
     likely: float
     share: float  # Its relative error.
     covering: float  # The figure whose error bar holds the true mean as often as a normal one should.
+
+
+class _Family(NamedTuple):
+    shapes: np.ndarray  # Each row holds the steps of a candidate, and then its spectrum.
+    log_priors: np.ndarray
 
 
 class _Spectra(NamedTuple):
@@ -55,12 +62,11 @@ def allowed_for(scores: np.ndarray, summed: Steps) -> Steps:
     periodogram = _periodogram(blocks, spectra.edges)[: -_BENT_BINS if block > 1 else None]
     chances, levels = _posterior(periodogram, spectra)
     short, long = chances[: -len(spectra.steps)], chances[-len(spectra.steps) :]
-    # Near a tie, all or nothing would make the error several times too large or too small.
-    weight = np.interp(np.log((long.sum() + 1e-9) / (short.sum() + 1e-9)), _LOG_ODDS, (0, 1))
-    if not weight:
+    log_odds = np.log((long.sum() + 1e-9) / (short.sum() + 1e-9))
+    if log_odds <= 0:
         return summed
     kept = long > _NEGLIGIBLE * long.max()
-    return _between(summed, _averaged((levels[len(short) :] * spectra.steps)[kept], long[kept]), weight)
+    return _between(summed, _averaged((levels[len(short) :] * spectra.steps)[kept], long[kept]), log_odds)
 
 
 def _periodogram(blocks: np.ndarray, edges: np.ndarray) -> np.ndarray:
@@ -106,48 +112,79 @@ def _averaged(steps: np.ndarray, chances: np.ndarray) -> Steps:
     return Steps(np.exp(centre), np.sqrt(chances @ (logs - centre) ** 2), (reach / _REACH) ** 2)
 
 
-def _between(short: Steps, long: Steps, weight: float) -> Steps:
-    """Geometrically, and never below `short`."""
+def _between(short: Steps, long: Steps, log_odds: float) -> Steps:
+    """The figure is one or the other, and never below `short`. Its errors leave room for both."""
     gap = max(np.log(long.likely / short.likely), 0)
-    variance = (1 - weight) * short.share**2 + weight * long.share**2 + weight * (1 - weight) * gap**2
+    # Near a tie, all or nothing would make an error bar several times too large or too small.
+    weight = min(log_odds / _FULL_LOG_ODDS, 1)
     covering = short.covering * max(long.covering / short.covering, 1) ** weight
-    return Steps(short.likely * np.exp(weight * gap), np.sqrt(variance), covering)
+    if log_odds > _SURE_LOG_ODDS:
+        return Steps(short.likely * np.exp(gap), long.share, covering)
+    return Steps(short.likely, np.hypot(short.share, weight * np.expm1(gap) / _REACH), covering)
 
 
 @functools.lru_cache(maxsize=2)
 def _spectra(points: int, paths: int) -> _Spectra:
     edges = np.unique(np.geomspace(1, (points + 1) // 2, _BINS).round().astype(int))
     weights = 1 / (1 / (paths * np.diff(edges)) + _ROUGHNESS)
-    families = _families(np.sqrt(edges[:-1] * (edges[1:] - 1.0)) / points, points)
-    shapes = np.concatenate(families).T.copy()
-    sizes = [len(family) for family in families]
+    frequencies = np.sqrt(edges[:-1] * (edges[1:] - 1.0)) / points
+    short, long = _families(frequencies, points)
+    shapes = np.concatenate([family.shapes for family in short + long]).T.copy()
     logs = np.cumsum(weights[:, None] * np.log(shapes[1:]), axis=0)
-    log_priors = np.repeat(np.log(np.divide(_PRIORS, sizes)), sizes)
+    log_priors = np.concatenate([family.log_priors for family in short + long])
     # Single precision halves the time, and leaves a log-likelihood right to a hundredth or two.
     inverses, logs, log_priors = (each.astype(np.float32) for each in (1 / shapes[1:], logs, log_priors))
-    return _Spectra(edges, weights, inverses, logs, log_priors, shapes[0, sum(sizes[:3]) :].copy())
+    steps = np.concatenate([family.shapes[:, 0] for family in long])
+    return _Spectra(edges, weights, inverses, logs, log_priors, steps)
 
 
-def _families(frequencies: np.ndarray, points: int) -> list[np.ndarray]:
-    """In the order of `_PRIORS`. Each row holds the steps of a candidate, and then its spectrum."""
+def _families(frequencies: np.ndarray, points: int) -> tuple[list[_Family], list[_Family]]:
+    """Those of short memory, and those of long. Their chances favour the decays of Markov processes."""
     times = np.append(0.01, np.exp(np.arange(np.log(0.4), np.log(points / 12), 0.25)))
     (noises, differenced), frequencies = _fractional_noises(frequencies, points), np.append(0, frequencies)
     decays = _decays(np.exp(-1 / times), frequencies)
-    slow, fast = np.nonzero(times[:, None] > 3 * times)
-    two_decays = np.geomspace(0.01, 10, 14)[:, None, None] * decays[slow] + decays[fast]
-    three_decays = _three_decays(decays[1::2])
+    usual = np.minimum(points / _USUAL_DECAYS / times, 1)
+    short = [
+        _family(decays, 1.0),
+        _two_decays(decays, times, 1.7 * usual),
+        _three_decays(decays[1::2], 1.2 * usual[1::2]),
+        _cascades(decays, times, 1.2 * usual),
+    ]
     filtered = noises[:, None] * _decays(_FILTERS, frequencies)
     beneath = np.geomspace(0.2, 5, 8)[:, None, None, None] * noises[:, None] + decays[times < points / 200]
-    families = decays, two_decays, three_decays, np.vstack([noises, differenced]), filtered, beneath
-    return [each.reshape(-1, decays.shape[1]) for each in families]
+    long = [_family(np.vstack([noises, differenced]), 1.0), _family(filtered, 0.2), _family(beneath, 0.3)]
+    return short, long
 
 
-def _three_decays(decays: np.ndarray) -> np.ndarray:
+def _family(shapes: np.ndarray, chances: np.ndarray | float) -> _Family:
+    """The whole family has about the mean of `chances`, however many members it has."""
+    each = np.broadcast_to(chances, shapes.shape[:-1]).ravel()
+    return _Family(shapes.reshape(-1, shapes.shape[-1]), np.log(each / len(each)))
+
+
+def _two_decays(decays: np.ndarray, times: np.ndarray, chances: np.ndarray) -> _Family:
+    slow, fast = np.nonzero(times[:, None] > 3 * times)
+    return _family(np.geomspace(0.01, 10, 14)[:, None, None] * decays[slow] + decays[fast], chances[slow])
+
+
+def _three_decays(decays: np.ndarray, chances: np.ndarray) -> _Family:
     """Of like variances and well apart, they pass for a power law over two or three decades."""
     triples = list(itertools.combinations(range(len(decays) - 4), 3))
     fast, middle, slow = np.array(triples, int).reshape(-1, 3).T
     shares = np.geomspace(0.1, 1, 5)[:, None, None]
-    return decays[fast] + shares[:, None] * (decays[middle + 2] + shares * decays[slow + 4])
+    shapes = decays[fast] + shares[:, None] * (decays[middle + 2] + shares * decays[slow + 4])
+    return _family(shapes, chances[slow + 4])
+
+
+def _cascades(decays: np.ndarray, times: np.ndarray, chances: np.ndarray) -> _Family:
+    """A slowest decay and a continuum of faster ones, as a nonlinear function of a Markov process has.
+
+    The variance in decays faster than a given time grows as a power of it: the square root, for an indicator.
+    """
+    shares, powers = np.array([0.25, 0.45, 0.7, 1])[:, None, None, None], np.array([0.35, 0.5, 0.7, 1])
+    ratios = np.append(times[1:], np.inf) / times[1:, None]
+    faster = np.where(ratios <= 1, shares * ratios ** powers[:, None, None], 1)
+    return _family(np.diff(faster, prepend=0) @ decays, chances[1:])
 
 
 def _decays(coefficients: np.ndarray, frequencies: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ class Worth(NamedTuple):
     """How many independent points give as good a mean as a series does. NaN for a constant."""
 
     summed: float  # By the sum of its correlations alone.
-    likely: float  # With any long memory.
+    likely: float  # With long memory, where that is clear.
     covering: float  # With the doubt about that figure too, so that its error bar covers the true mean.
     share: float  # The relative error of `likely`.
 
