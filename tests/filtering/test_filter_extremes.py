@@ -520,5 +520,5 @@ def test_steering_that_misleads_gives_way_to_the_blind_filter():
 
 def test_guiding_is_refused_where_nothing_can_guide():
     counts = eg.StateSpace(eg.Process({"x": 0.0}, noise={"x": 1}), {"y": "Bernoulli(1/(1 + exp(x)))"})
-    with pytest.raises(ValueError, match="needs a normal series"):
+    with pytest.raises(ValueError, match="needs a normal or Poisson series"):
         counts.filter([1, 0], method="guided")

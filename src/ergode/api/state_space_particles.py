@@ -64,14 +64,10 @@ def _guide(
 
 def _can_condition(hidden: Hidden, in_steps: bool) -> bool:
     equations, observations = hidden.system.equations, hidden.observations
+    if not in_steps:
+        return cached(observations.cache, can_steer, lambda: can_steer(equations, observations))
     return cached(
-        observations.cache,
-        conditioned,
-        lambda: (
-            conditioned(equations, observations, {}) is not None
-            if in_steps
-            else can_steer(equations, observations)
-        ),
+        observations.cache, conditioned, lambda: conditioned(equations, observations, {}) is not None
     )
 
 
@@ -81,10 +77,12 @@ def _conditions(hidden: Hidden, in_steps: bool, options: Options, after: xr.Data
     That costs more a particle, and pays where errors add up: in a variable that no noise reaches.
     """
     if options.method == "guided" and not _can_condition(hidden, in_steps):
-        raise ValueError(
-            "method='guided' needs a normal series that sees a normal noise with no wall, or else "
-            "proposal={variable: distribution}. A Process must have no jumps or events. Leave method out."
+        needs = (
+            "a normal series that sees a normal noise with no wall, or else proposal={variable: distribution}"
+            if in_steps
+            else "a normal or Poisson series that sees a noise with no wall, and no jumps or events"
         )
+        raise ValueError(f"method='guided' needs {needs}. Leave method out.")
     if options.method is not None:
         return options.method == "guided"
     # A diffusion may be foreseen badly, which only the search for enough particles finds out.
