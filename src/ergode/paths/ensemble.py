@@ -310,7 +310,8 @@ class Ensemble:
         # Fresh memory costs as much as the run. Room of the size that served before is handed out again.
         cache, key = self.runs[0].system.cache, (Ensemble.log, self.form, self.times[-1])
         room = min(cache.get(key, math.inf), _VALUES_LOGGED_ON_TRUST // len(self.form.log_columns)) * alone
-        # Once it has freed a block as large as all the columns, glibc keeps theirs. It is never touched.
+        # glibc returns freed columns to the system, and faulting them in again can take longer than the run.
+        # Freeing one block as large as them all, never touched, raises its threshold for doing so.
         np.empty((1 + len(self.form.log_columns), room))
         columns, counts = self._logged(runner, room, np.zeros(self.paths, np.int64))
         rows = int(counts.sum())
