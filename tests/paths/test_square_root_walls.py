@@ -5,8 +5,11 @@ import pytest
 from scipy import integrate, stats
 
 import ergode as eg
+from ergode.api.levels import form_for_levels
+from ergode.api.payoffs import Payoff
 
 WEEK = 1 / 52
+POSITIVE = {"x": eg.NonNegative()}
 
 
 def square_root_law(start, length, kappa, theta, sigma):
@@ -80,3 +83,82 @@ def test_a_drift_through_the_wall_is_still_an_error():
     model = eg.Process({"x": 0.1}, {}, {"x": "-0.1 - x^2"}, {"x": "sqrt(x)"}, domain={"x": eg.NonNegative()})
     with pytest.raises(eg.SimulationError, match="declared NonNegative"):
         model.simulate(2, 100, rng=1)
+
+
+ELASTIC = eg.Process({"x": 1.0}, {"power": 0.5}, {"x": "-0.2*x"}, {"x": "x^power"}, domain=POSITIVE)
+
+
+@pytest.mark.parametrize("power", [0.25, 0.5, 0.75, 0.9])
+def test_a_constant_elasticity_has_its_law_at_the_wall_and_beside_it(near, power):
+    exponent = 2 - 2 * power
+    scale = exponent * np.expm1(0.6 * exponent) / 0.8
+    x = ELASTIC.with_params(power=power).simulate(3, 50_000, rng=1)["x"]
+    absorbed = stats.gamma(1 / exponent).sf(0.5 / scale)
+    low = stats.ncx2(2 / exponent, (0.3 * np.exp(0.6)) ** exponent / scale).sf(1 / scale)
+    assert near(x == 0, absorbed) and near(x < 0.3, low) and not near(x < 0.3, 1.03 * low)
+
+
+def test_a_power_that_is_set_to_1_never_absorbs(near):
+    x = ELASTIC.with_params(power=1.0).simulate(3, 20_000, rng=1)["x"]
+    assert x.min() > 0 and near(np.log(x), -2.1)
+
+
+def test_another_power_at_an_upper_wall(near):
+    model = eg.Process({"x": 0.0}, noise={"x": "(1 - x)^0.75"}, domain={"x": eg.Reflecting(-np.inf, 1)})
+    absorbed, exact = model.simulate(3, 100_000, rng=1)["x"] == 1, stats.gamma(2).sf(8 / 3)
+    assert near(absorbed, exact) and not near(absorbed, 1.055 * exact)
+
+
+@pytest.mark.parametrize(
+    ("drift", "noise", "is_drawn"),
+    [
+        ("1 - x", "sqrt(max(x, 0))", True),
+        ("1 - x", "sqrt(x + x^2)/(1 + x)", True),
+        ("1 - x", "x^0.5", True),
+        ("x*(1 - x)", "sqrt(x*sqrt(x))", True),
+        ("1 - x", "x^0.75", False),
+        ("-x", "sqrt(x^2)", False),
+        ("-x", "x*sqrt(1 + x)", False),
+        ("-x", "x^1.5", False),
+    ],
+)
+def test_steps_are_drawn_only_where_their_law_is_known(drift, noise, is_drawn):
+    model = eg.Process({"x": 1.0}, drift={"x": drift}, noise={"x": noise}, domain=POSITIVE)
+    assert bool(model._form([model._system], None).roots) == is_drawn
+
+
+def short_rate(accrual="x"):
+    drift = {"x": "0.3*(0.04 - x)", "i": accrual}
+    return eg.Process({"x": 0.03, "i": 0.0}, {}, drift, {"x": "0.3*sqrt(x)"}, domain=POSITIVE)
+
+
+@pytest.mark.parametrize(
+    ("formula", "accrual", "truncates"),
+    [
+        ("exp(-i)", "x", True),
+        ("i > 0.3", "x/2", True),
+        ("[max(x - 0.04, 0), min(0.1, x), x^2]", "x", True),
+        ("x < 1e-5", "x", False),
+        ("max(log(x), -20)", "x", False),
+        ("1/(x + 1e-5)", "x", False),
+        ("i", "1 if x < 1e-5 else 0", False),
+    ],
+)
+def test_levels_truncate_unless_the_formula_looks_at_the_wall(formula, accrual, truncates):
+    model = short_rate(accrual)
+    equations = model._system.equations
+    payoff = Payoff(formula, None, equations.scope, equations.variables)
+    assert form_for_levels(model._form([model._system], None), payoff).truncates == truncates
+
+
+def test_the_price_of_a_bond():
+    root = np.sqrt(0.3**2 + 2 * 0.3**2)
+    divisor = (root + 0.3) * np.expm1(10 * root) + 2 * root
+    level = (2 * root * np.exp(5 * (0.3 + root)) / divisor) ** (2 * 0.04 / 0.3)
+    found = short_rate().expect("exp(-i)", 10, atol=1e-3, rng=1)
+    assert abs(found.value - level * np.exp(-0.06 * np.expm1(10 * root) / divisor)) < 4 * found.stderr
+
+
+def test_the_chance_of_ending_beside_the_wall():
+    found = short_rate().expect("x < 1e-5", 10, atol=2e-3, rng=1)
+    assert abs(found.value - square_root_law(0.03, 10, 0.3, 0.04, 0.3).cdf(1e-5)) < 4 * found.stderr

@@ -7,7 +7,7 @@ import numpy as np
 
 from ergode.api import payoffs
 from ergode.api.chain_states import mask_of, values_by_state
-from ergode.api.levels import BatchLevels, PathLevels
+from ergode.api.levels import BatchLevels, PathLevels, form_for_levels
 from ergode.api.simulation import Simulation
 from ergode.engine.expression import symbol
 from ergode.engine.generator import Seed, resolve_seed
@@ -106,7 +106,9 @@ class Expectations(Simulation):
             )
         scope = equations.scope if until is None else payoffs.with_stopping(equations.scope)
         payoff = payoffs.Payoff(formula, controls, scope, equations.variables)
-        planned = plan(form, [self._system], times, 1, dt, method, runner)
+        if dt is None:
+            form = form_for_levels(form, payoff)
+        planned = plan(form, [self._system], times, 1, dt, method, runner, for_levels=True)
         return _solved(
             PathLevels(form, planned, payoff, antithetic, seed, runner), goal, payoff, seed, multilevel
         )

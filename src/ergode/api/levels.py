@@ -13,7 +13,9 @@ from ergode.engine.runner import Arrays, Runner
 from ergode.integration.moments import Moments
 from ergode.integration.multilevel import Levels, Term, merged
 from ergode.paths.ensemble import Ensemble
+from ergode.paths.fading import looks_closely
 from ergode.paths.form import Form
+from ergode.paths.kernels import cached
 from ergode.paths.methods import METHODS
 from ergode.paths.planning import Plan
 
@@ -40,6 +42,19 @@ _VALUES_PER_BATCH = 2**22
 
 def _mean(mirrored: list[np.ndarray]) -> np.ndarray:
     return (mirrored[0] + mirrored[1]) / 2 if mirrored[1:] else mirrored[0]
+
+
+def form_for_levels(form: Form, payoff: Payoff) -> Form:
+    """Truncate the steps of roots, unless the payoff, or a drift that may add up to it, looks at their walls.
+
+    Steps drawn from a root's law leave the levels almost uncoupled. Truncated ones keep them close, and the
+    levels bound their bias, except in the law right beside the wall, which finer steps hardly improve.
+    """
+    drifts = [rate for name, rate in form.equations.drift.items() if name not in form.roots]
+    if not form.roots or looks_closely([*payoff._roots, *drifts], form.roots):
+        return form
+    truncating = replace(form, truncates=True)
+    return cached(form.equations.cache, truncating, lambda: truncating)
 
 
 class PathLevels(Levels):

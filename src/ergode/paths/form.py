@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression, rebuild, symbol
+from ergode.engine.functions import minimum
 from ergode.formulas.decimals import Decimals
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import NonNegative, Reflecting
 from ergode.formulas.scope import TIERS, Term, tier_of
 from ergode.formulas.timing import switches_in
+from ergode.paths.fading import power_at, vanishes
 
 # A list of events holds the state after each only for this many variables.
 _MOST_LOGGED_VARIABLES = 64
@@ -76,6 +78,8 @@ class Form:
     starts_huge: bool = False
     # In a filter: changes a step's normals, given the path and the step's length, and adds to `Path.tilt`.
     steering: Callable[..., None] | None = None
+    # Whether to truncate steps at every wall, though `paths.roots` could draw some from their law.
+    truncates: bool = False
     # Stands for `until` in comparisons: equal expressions are one object.
     _until_identity: int | None = field(init=False)
 
@@ -112,8 +116,30 @@ class Form:
         return [
             name
             for name in self._fading
-            if name not in watched and all(uses[source] == 1 for source in noise[name])
+            if not self.truncates
+            and name not in watched
+            and all(uses[source] == 1 for source in noise[name])
+            and all(self._has_law_at(name, wall) for wall in self.powers(name))
         ]
+
+    @property
+    def has_truncated_steps(self) -> bool:
+        """Whether some variable overshoots its wall even under a scheme that draws the steps of `roots`."""
+        return self.clipped != self.roots
+
+    def powers(self, name: str) -> dict[Expression, Expression]:
+        """For each finite wall, from the lower up, the power of the distance with which the noise fades."""
+        walls, factors = self.equations.walls[name], self.equations.noise.factors[name].values()
+        ends = (end for end in (walls.low, walls.high) if not (end.equals(math.inf) or end.equals(-math.inf)))
+        return {end: power_at(factors, name, end) for end in ends}
+
+    def _has_law_at(self, name: str, wall: Expression) -> bool:
+        """Under a power other than 1/2, the law is known only if no drift leads away from the wall."""
+        power, drift = self.powers(name)[wall], self.equations.drift.get(name)
+        if power.equals(0.5):
+            return True
+        is_geometric = minimum(power, 1.0).equals(1)
+        return not is_geometric and (drift is None or vanishes(drift, name, wall))
 
     @functools.cached_property
     def _fading(self) -> list[str]:

@@ -64,9 +64,11 @@ def plan(
     method: str | None,
     runner: Runner,
     ample: bool = False,
+    for_levels: bool = False,
 ) -> Plan:
     """With `ample`, the runs are used just as they are. Their schedules may then gain marks, errors are
     controlled under a `dt` too, and few paths take spare steps where that saves the pilot more than it costs.
+    With `for_levels`, the steps are only a start for a multilevel estimate, which bounds its own bias.
     """
     dt = None if dt is None else positive_number(dt, "dt")
     request = (form, method, dt is not None)
@@ -81,10 +83,10 @@ def plan(
         choice = Choice(method or "euler", np.array([0.0, times[-1]]), np.array([dt or 1.0]))
     elif dt is not None:
         # The dt that such a run reports is far too long for equal steps, and users do pass it back.
-        choice = _piloted(form, systems, times, _request(form, method, 1, ample), runner)
+        choice = _piloted(form, systems, times, _request(form, method, 1, ample, for_levels), runner)
         choice = replace(choice, limits=np.minimum(choice.limits, dt))
     else:
-        choice = _piloted(form, systems, times, _request(form, method, paths, ample), runner)
+        choice = _piloted(form, systems, times, _request(form, method, paths, ample, for_levels), runner)
     if ample:
         schedules = _marked(form, systems, schedules, choice)
     return Plan(choice.method, *_runs(systems, schedules, choice), dt is None, choice.extra)
@@ -132,13 +134,12 @@ def _with_breaks(form: Form, system: System, times: np.ndarray) -> Schedule:
     return Schedule(system, times, breaks)
 
 
-def _request(form: Form, method: str | None, paths: int, ample: bool) -> pilot.Request:
+def _request(form: Form, method: str | None, paths: int, ample: bool, for_levels: bool) -> pilot.Request:
     if paths > _FEW_PATHS:
         return pilot.Request(method, max(paths, FEWEST_PATHS_ASSUMED), 1)
     # Runs of few paths all share one choice.
     cheap = ample and form.tier == "lanes"
-    for_levels = paths == 1 and not ample and form.roots
-    doubt = _MOST_DOUBT_FOR_LEVELS_OF_ROOTS if for_levels else _MOST_DOUBT_FOR_FEW_PATHS
+    doubt = _MOST_DOUBT_FOR_LEVELS_OF_ROOTS if for_levels and form.roots else _MOST_DOUBT_FOR_FEW_PATHS
     return pilot.Request(method, 0, max(_AMPLE_STEPS // len(form.cells), 1) if cheap else 1, doubt)
 
 

@@ -2,6 +2,7 @@
 
 There a step's noise is as large as the distance to the wall, however short the step, so no scheme with a
 normal increment has the right law. Such a step is drawn from the Cox-Ingersoll-Ross law that fits it.
+If the noise fades like the power p of the distance, it is the distance to the power 2 - 2p that has this law.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from ergode.distributions import variates
 from ergode.engine.expression import INT, Expression, cast, where
-from ergode.engine.functions import any_of, expm1, maximum, minimum, sqrt, to_bits
+from ergode.engine.functions import any_of, exp, expm1, maximum, minimum, sqrt, to_bits
 from ergode.engine.lanes import Variable, argument, when
 from ergode.engine.streams import Stream
 from ergode.paths.path import DETAIL, State
@@ -19,6 +20,8 @@ from ergode.paths.schemes import Step, or_euler, plus, secant, shaken
 _CERTAIN = 1e32
 # The wall is near within 3 sds of a step's noise. A drift away from it counts as so many steps' distance.
 _VARIANCES, _STEPS_OF_DRIFT = 9.0, 10.0
+# Nearer than this to geometric noise, the power of the distance that has the law is lost in rounding.
+_LEAST_EXPONENT = 1e-6
 # Large and odd, to spread the steps over the numbers of streams.
 _STEP_SPACING = 0x369DEA0F31A53F85
 
@@ -54,6 +57,17 @@ def _noncentral(
     return plus_chi_square(stream, square.value, rest.value, scale)
 
 
+def _absorbed(
+    stream: Stream, kept: Expression, scale: Expression, shock: Expression, shape: Expression
+) -> Expression:
+    """As `_noncentral`, for a squared Bessel process of `2 - 2 shape` degrees that stays at 0 once there.
+
+    It gets there if a gamma variate uses up the noncentrality, and otherwise has two degrees and the rest.
+    """
+    left = kept - variates.gamma(stream, shape, 2 * scale)
+    return where(left > 0, (sqrt(left) + shock) ** 2 + scale * stream.normal() ** 2, 0.0)
+
+
 def _inverse_gaussian(stream: Stream, mean: Expression, dispersion: Expression) -> Expression:
     """By Michael, Schucany and Haas's method. `dispersion` is the variance over the mean."""
     half = stream.normal() ** 2 * dispersion * 0.5
@@ -77,6 +91,8 @@ class _Root:
         is_low = cast(True) if walls.high.equals(float("inf")) else value - walls.low < walls.high - value
         self._wall, self._side = where(is_low, walls.low, walls.high), where(is_low, 1.0, -1.0)
         self._start, self._distance = (self._side * (each - self._wall) for each in (value, middle[name]))
+        powers = step.evaluate(step.path.form.powers(name).values())
+        self._exponent = 2 - 2 * (powers[0] if powers[0] is powers[-1] else where(is_low, *powers))
         self._level = self._drift({**middle, name: self._wall})
         self.factors = step.factors(middle)[name]
         self._variance = step.noise.covariance(self.factors, self.factors)
@@ -87,8 +103,10 @@ class _Root:
 
     @property
     def has_law(self) -> Expression:
-        """Otherwise the drift leads through the wall, or the variable rests on it."""
-        return (self._level >= 0) & (self._start >= 0) & (self._distance > 0) & (self._variance > 0)
+        """Otherwise the drift leads through the wall, the variable rests on it, or the noise is no root."""
+        is_root = (self._exponent > _LEAST_EXPONENT) & (self._exponent < 2)
+        is_inside = (self._start >= 0) & (self._distance > 0)
+        return is_root & is_inside & (self._level >= 0) & (self._variance > 0)
 
     @property
     def is_near(self) -> Expression:
@@ -109,10 +127,23 @@ class _Root:
         scale = self._variance * inverse * reach / 4
         end, average = Variable(self._start), Variable(self._distance)
         with when(self.has_law):
-            end.value = _noncentral(stream, kept, gained, scale, shock)
+            end.value = variates.either(
+                self._exponent == 1,
+                lambda: _noncentral(stream, kept, gained, scale, shock),
+                lambda: self._end_under_another_power(stream, slope),
+            )
             if self._sets_other_noises:
                 average.value = self._average(stream, kept, gained, scale, end.value)
         return _Move(*(self._wall + self._side * each.value for each in (end, average)))
+
+    def _end_under_another_power(self, stream: Stream, slope: Expression) -> Expression:
+        """Exact for a constant elasticity of variance. `Form.roots` ensures that the wall has no drift."""
+        exponent, length = self._exponent, self._step.length
+        reach = accumulated(exponent * slope, length)
+        kept = self._start**exponent * exp(exponent * slope * length)
+        scale = self._variance / self._distance ** (2 - exponent) * exponent**2 * reach / 4
+        shock = self._side * self._shock / sqrt(self._variance) * sqrt(scale / length)
+        return _absorbed(stream, kept, scale, shock, 1 / exponent) ** (1 / exponent)
 
     def _average(
         self, stream: Stream, kept: Expression, gained: Expression, scale: Expression, end: Expression

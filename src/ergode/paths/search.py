@@ -195,8 +195,8 @@ class Search:
         target = np.ceil(2 * self._counts * np.maximum(self._factors(doubt), 0.5))
         furthest = 2 * self._counts * _FURTHEST_EXTRAPOLATION
         too_far = bool((target > furthest).any())
-        # Where noise fades at a wall, the bias may fall more slowly than the order says. Doubt covers that.
-        saves = (target > 2 * self._counts).any() and self._form.clipped == self._form.roots
+        # Where steps are truncated, the bias may fall more slowly than the order says. Doubt covers that.
+        saves = (target > 2 * self._counts).any() and not self._form.has_truncated_steps
         if (too_far or saves) and self._trials.enlarge(self._counts, target, too_far):
             return
         # Where coupling does not improve, finer trials show no more, and an earlier one's target stands.
