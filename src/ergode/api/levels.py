@@ -51,7 +51,7 @@ def form_for_levels(form: Form, payoff: Payoff) -> Form:
     levels bound their bias, except in the law right beside the wall, which finer steps hardly improve.
     """
     drifts = [rate for name, rate in form.equations.drift.items() if name not in form.roots]
-    if not form.roots or looks_closely([*payoff._roots, *drifts], form.roots):
+    if not form.roots or looks_closely([*payoff.roots, *drifts], form.roots):
         return form
     truncating = replace(form, truncates=True)
     return cached(form.equations.cache, truncating, lambda: truncating)

@@ -72,8 +72,8 @@ class Payoff:
         self._variables = variables
         self._terms = [scope.drawn(formula, "the formula", random=False)]
         self.shape: tuple[int, ...] = getattr(self._terms[0].value, "shape", ())
-        self._roots = list(arrays.plain(self._terms[0].expression).flat)
-        self._size = len(self._roots)
+        self.roots = list(arrays.plain(self._terms[0].expression).flat)
+        self._size = len(self.roots)
         if not self._size:
             raise ModelError("The formula is an empty array.")
         if controls is not None and not isinstance(controls, Mapping):
@@ -85,11 +85,11 @@ class Payoff:
             if moving := graph.symbols_in(known.expression) & {*variables, "stopped", "stop_time"}:
                 raise ModelError(f"A control's mean must be a constant, but uses {min(moving)!r}.")
             self._terms.append(term)
-            self._roots.append(term.expression - known.expression)
-        self.has_controls = len(self._roots) > self._size
+            self.roots.append(term.expression - known.expression)
+        self.has_controls = len(self.roots) > self._size
         self._weights: np.ndarray | None = None
         self._kernels: dict[frozenset[str], Kernel] = {}
-        self.names = graph.symbols_in(*self._roots)
+        self.names = graph.symbols_in(*self.roots)
         is_condition = all(cast(each).kind is BOOL for each in arrays.plain(self._terms[0].value).flat)
         self.reach = float(is_condition and not self.has_controls)
 
@@ -109,10 +109,10 @@ class Payoff:
         return columns[: self._size] - np.einsum("ij,jk->ik", self._weights, columns[self._size :])
 
     def _columns(self, ends: Ends, count: int) -> np.ndarray:
-        columns = np.empty((len(self._roots), count))
+        columns = np.empty((len(self.roots), count))
         varying = frozenset(name for name in self.names if np.ndim(ends[name]))
         if varying not in self._kernels:
-            self._kernels[varying] = _kernel(_Formulas(tuple(self._roots), varying))
+            self._kernels[varying] = _kernel(_Formulas(tuple(self.roots), varying))
         given = {f"symbol {name}": np.ascontiguousarray(ends[name], float) for name in self.names}
         try:
             self._kernels[varying].launch(
