@@ -185,7 +185,8 @@ def test_rates_events_and_walls_see_decimal_steps_exactly():
 def test_a_large_network_takes_decimal_steps_exactly():
     names = [f"x{number}" for number in range(200)]
     jumps = [eg.Jump(f"{name} < 1", {name: 0.1}) for name in names]
-    assert (eg.Process(dict.fromkeys(names, 0.0), jumps=jumps).simulate(100, rng=1).to_array() == 1).all()
+    paths = eg.Process(dict.fromkeys(names, 0.0), jumps=jumps).simulate(100, rng=1)
+    assert (paths.to_dataarray() == 1).all()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import sys
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
 
 import click
 
@@ -118,14 +120,21 @@ def run(arguments: Sequence[str]) -> int:
     return common.FAILED
 
 
+class _WithoutDask(PathFinder):
+    """Where Dask is installed, older versions of xarray import it, which takes a quarter of a second."""
+
+    @classmethod
+    def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return None if fullname in ("dask", "distributed") else super().find_spec(fullname, path, target)
+
+
 def main() -> None:
     """The whole process, which may therefore change settings that `run` must leave to its caller."""
     statuses: list[int] = []
     atexit.register(_leave, statuses)  # Before any library's handler, and so run after them all.
     _postpone_collection()
     if not any(each.startswith(("--scheduler", "--executor")) for each in sys.argv):
-        # As if it were absent: xarray would spend a quarter of a second on asking whether arrays are Dask's.
-        sys.modules.update(dask=None, distributed=None)  # type: ignore[call-overload]
+        sys.meta_path[:] = [_WithoutDask if each is PathFinder else each for each in sys.meta_path]
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed, as by >&-.
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
