@@ -292,3 +292,10 @@ def test_paths_that_are_not_drawn_are_not_read():
     values = pytest.importorskip("dask.array").broadcast_to(TIMES, (10**12, len(TIMES)), (10**9, len(TIMES)))
     paths = xr.Dataset({"x": (("path", "time"), values)}, {"time": TIMES})
     np.testing.assert_allclose(line(drawn(paths)[0], "median").get_ydata(), TIMES)
+
+
+def test_an_atom_at_a_wall_does_not_flatten_the_density():
+    waits = eg.DiscreteProcess({"x": 0.0}, {"x": "max(0, x + 1 - Exponential(0.5))"}).stationary()
+    _, ax = pyplot.subplots()
+    eg.plot(waits, ax=ax)
+    assert ax.get_ylim()[1] < 1 and float(ax.texts[0].get_text().split("%")[0]) == pytest.approx(50, abs=0.5)

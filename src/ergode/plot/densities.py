@@ -12,7 +12,7 @@ from ergode.plot.canvas import BAND, INK, Chart, Panel, abreast, central, descri
 from ergode.plot.request import Request
 
 _TIMES_SHOWN, _FEWEST_TIMES_IN_A_MAP = 5, 12
-_UNSHOWN_TAIL = 0.001
+_UNSHOWN_TAIL, _ATOM = 0.001, 10
 
 
 def law(array: xr.DataArray, request: Request) -> Chart:
@@ -76,7 +76,20 @@ def _curves(ax: Axes, marginal: xr.DataArray, name: str) -> None:
         ax.fill_between(marginal[name], marginal, color=BAND, alpha=0.2 * is_continuous, linewidth=0)
     ax.locator_params(axis="x", integer=not is_continuous)
     ax.set(xlim=window, ylim=(0, None))
+    if is_continuous and marginal.sizes[name] > 2:
+        _cut_off_atoms(ax, marginal, name)
     describe(ax, name, marginal.name)
+
+
+def _cut_off_atoms(ax: Axes, marginal: xr.DataArray, name: str) -> None:
+    """The spike of an atom at a wall would flatten the rest. Its latest probability is written instead."""
+    rows, widths = np.atleast_2d(marginal.transpose(..., name).values), np.diff(_edges(marginal, name))
+    inner = rows[:, 1:-1].max()
+    for side in (each for each in (0, -1) if rows[:, each].max() > _ATOM * inner > 0):
+        ax.set_ylim(top=1.2 * inner)
+        chance, alignment = rows[-1, side] * widths[side], "right" if side else "left"
+        label = f" {chance:.1%} at the wall "
+        ax.text(-side, 0.98, label, transform=ax.transAxes, ha=alignment, va="top")
 
 
 def _joint(ax: Axes, law: xr.DataArray) -> None:
