@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ergode.distributions import Normal, distribution_of
+from ergode.distributions import Normal
 from ergode.laws.arrival import Arrival
 from ergode.laws.axes import Axis
 from ergode.laws.discrete import DiscreteModel
@@ -12,7 +12,7 @@ from ergode.laws.discrete_steps import Steps
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
 from ergode.laws.marched_arrival import marched_arrival
-from ergode.laws.outcomes import DEEP_TAIL, NEGLECTED_TAIL, TooLargeError, draws_in, is_bounded
+from ergode.laws.outcomes import DEEP_TAIL, NEGLECTED_TAIL, TooLargeError, is_bounded
 from ergode.laws.passage import Passage, Problem, Verdict
 from ergode.laws.request import Request
 from ergode.laws.space import Scheme, Space
@@ -51,7 +51,7 @@ class _StepwiseProblem(Problem):
 
     def answer(self) -> Passage:
         passage = super().answer()
-        laws = map(distribution_of, draws_in([*self._model.jumps[0].results.values()]))
+        laws = self._model.step.laws
         is_cut = any(not (each.is_whole or isinstance(each, Normal) or is_bounded(each)) for each in laws)
         if self._model.tail == DEEP_TAIL and not is_cut:
             return passage

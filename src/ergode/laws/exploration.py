@@ -80,8 +80,7 @@ class Explorer:
     def whole(self, sites: Sites, most: int) -> Sites:
         """All that these lead to within the limits, or else over `most` of them."""
         while len(sites) <= most:
-            landed = self._links(sites.values)[1]
-            seeds = Sites.among(landed[:, (sites.find(landed) < 0) & self.allows(landed)]).values
+            seeds = self._next_outside(sites, sites.values)
             if not seeds.shape[1]:
                 break
             sites = self.grow(sites, seeds, min(3 * len(sites), most + 1 - len(sites) // 2))
@@ -128,9 +127,13 @@ class Explorer:
             if goal - len(sites) <= self._most * (0.85 if fastest else 0.5) or len(leads) < wanted:
                 break
             unfinished = kept[(is_possible[:, kept] & (leads[kept].T == -1)).any(axis=0)]
-            landed = self._links(space.sites.values[:, unfinished])[1]
-            seeds = Sites.among(landed[:, (sites.find(landed) < 0) & self.allows(landed)]).values
+            seeds = self._next_outside(sites, space.sites.values[:, unfinished])
         return sites
+
+    def _next_outside(self, sites: Sites, front: np.ndarray) -> np.ndarray:
+        """The allowed sites that are one jump from the front, and not yet among these."""
+        landed = self._links(front)[1]
+        return Sites.among(landed[:, (sites.find(landed) < 0) & self.allows(landed)]).values
 
     def _bounds(self, known: np.ndarray) -> np.ndarray:
         """Rows of the least and the greatest values worth guessing. Few counts ever turn negative."""

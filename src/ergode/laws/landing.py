@@ -107,11 +107,7 @@ def _from_parts(
     if not (is_exact := _is_exact(sides, values, draws)).any():
         return draws
     known = {each: column[draws.origins] for each, column in points.items()} | draws.known
-
-    def at(formulas: Sequence[Expression], rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        state = {each: column[rows, None] for each, column in known.items()} | {name: places}
-        return np.array([each + 0 * places for each in graph.evaluate(formulas, values | state)])
-
+    at = functools.partial(_along, name, values, known)
     exact = np.flatnonzero(is_exact & (axis.atom_at(known[name]) < 0))
     edges = _edges_around(axis, known[name][exact])
     # Where the flow comes to rest, a cell's probability sits at one point.
@@ -130,16 +126,25 @@ def _drawn_in_parts(
     switches = [each for each in tests if name in graph.symbols_in(each) and not draws_in([each])]
     if not switches:
         return _drawn(model, move, values, points, resolution, [axis])
-
-    def at(rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        state = {each: column[rows, None] for each, column in points.items()} | {name: places}
-        return np.array([each + 0 * places for each in graph.evaluate(switches, values | state)])
-
+    at = functools.partial(_along, name, values, points, switches)
     rows = np.flatnonzero(~np.isin(points[name], [*model.stops.values()]))
     parts = parts_of_cells(points[name], rows, _edges_around(axis, points[name][rows]), at)
     points = {each: column[parts.origins] for each, column in points.items()} | {name: parts.values[0]}
     draws = _drawn(model, move, values, points, resolution, [axis])
     return Draws(parts.origins[draws.origins], parts.weights[draws.origins] * draws.weights, draws.known)
+
+
+def _along(
+    name: str,
+    values: dict[str, Any],
+    points: Points,
+    formulas: Sequence[Expression],
+    rows: np.ndarray,
+    places: np.ndarray,
+) -> np.ndarray:
+    """The formulas at some of the points, each with one variable moved to a row of other places."""
+    state = {each: column[rows, None] for each, column in points.items()} | {name: places}
+    return np.array([each + 0 * places for each in graph.evaluate(formulas, values | state)])
 
 
 def _edges_around(axis: Axis, places: np.ndarray) -> np.ndarray:

@@ -47,6 +47,10 @@ class Move:
     def is_random(self) -> bool:
         return bool(draws_in([*self.results.values()]))
 
+    @property
+    def laws(self) -> list[Distribution]:
+        return list(map(distribution_of, draws_in([*self.results.values()])))
+
 
 def _influencing(equations: Equations, names: set[str]) -> set[str]:
     """These variables, and all on which their changes depend."""

@@ -178,10 +178,16 @@ def _branches(
     low, high = np.broadcast_to(_deepened(law, _extremes(law), tail), (2, count))
     lengths = np.nan_to_num(high - low) + 1
     require_room(lengths.sum())
-    parents = np.repeat(np.arange(count), lengths.astype(int))
-    values = low[parents] + np.arange(len(parents)) - (np.cumsum(lengths) - lengths)[parents]
+    parents, offsets = members(lengths.astype(int))
+    values = low[parents] + offsets
     law = draw.payload.recipe.assemble(each[parents] if np.ndim(each) else each for each in given)
     return parents, values, np.exp(law.logpdf(values))
+
+
+def members(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each member of runs of these lengths, its run and its place in that."""
+    runs = np.repeat(np.arange(len(lengths)), lengths)
+    return runs, np.arange(len(runs)) - (np.cumsum(lengths) - lengths)[runs]
 
 
 def _extremes(law: Distribution) -> np.ndarray:

@@ -17,7 +17,7 @@ from ergode.distributions import Distribution, Normal, distribution_of
 from ergode.engine import graph, operations
 from ergode.engine.expression import FLOAT, Expression
 from ergode.formulas.scope import tier_of
-from ergode.laws.outcomes import NEGLECTED_TAIL, draws_in, require_room
+from ergode.laws.outcomes import NEGLECTED_TAIL, draws_in, members, require_room
 from ergode.laws.sites import keys_of
 
 _FARTHEST_SCORE = 7.75
@@ -229,14 +229,8 @@ def _thresholds(view: _View, signs: Sequence[Expression], count: int, held: np.n
     firsts, kinds = view.alike(signs, count)
     scores, found = _changes(view, signs, np.repeat(firsts, len(held)), np.tile(held, len(firsts)))
     starts = found.searchsorted(np.arange(len(firsts) + 1) * len(held))
-    points, offsets = _runs(np.diff(starts)[kinds])
+    points, offsets = members(np.diff(starts)[kinds])
     return scores[starts[kinds[points]] + offsets], points
-
-
-def _runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each member of runs of these lengths, its run and its place in that."""
-    runs = np.repeat(np.arange(len(lengths)), lengths)
-    return runs, np.arange(len(runs)) - (np.cumsum(lengths) - lengths)[runs]
 
 
 def _changes(view: _View, signs: Sequence[Expression], points: np.ndarray, held: np.ndarray) -> Cuts:
@@ -265,7 +259,7 @@ def _at_nodes(view: _View, placed: Expression, nodes: np.ndarray, cuts: Sequence
     if view.later:
         passed *= (values == view.at([placed], points, drawn, held=1.0)[0]).all(axis=0)
     require_room(3 * passed.sum())
-    pieces, offsets = _runs(passed)
+    pieces, offsets = members(passed)
     first, last = values[:, pieces]
     shares = (nodes[ranks.min(axis=0)[pieces] + offsets] - first) / (last - first)
     return lows[pieces] + shares * (highs - lows)[pieces], points[pieces]

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from ergode.distributions import distribution_of
 from ergode.errors import ModelError
 from ergode.laws.axes import Axis, End
 from ergode.laws.balance import NO_LAW, SlowMixingError, balance
@@ -15,7 +14,7 @@ from ergode.laws.evolution import law_on
 from ergode.laws.generator import Generator
 from ergode.laws.joint_wells import unweighed_wells
 from ergode.laws.law import Law
-from ergode.laws.outcomes import DEEP_TAIL, draws_in, is_bounded
+from ergode.laws.outcomes import DEEP_TAIL, is_bounded
 from ergode.laws.refinement import OutgrownError, refine_law
 from ergode.laws.request import Request
 from ergode.laws.sites import Sites
@@ -104,8 +103,7 @@ def _require_joined(domain: Domain, generator: Generator, masses: np.ndarray) ->
     from ergode.chains import structure  # It brings in Numba.
 
     space, wells = generator.space, domain.landmarks.wells()[:, 0]
-    draws = draws_in([*domain.model.jumps[0].results.values()])
-    if all(is_bounded(law) or law.is_whole for law in map(distribution_of, draws)):
+    if all(is_bounded(law) or law.is_whole for law in domain.model.jumps[0].laws):
         return
     returns = structure.reachable(generator.at(0.0).closed().chain, masses > 0, backward=True)
     cells = np.abs(space.axes[0].nodes - wells[:, None]).argmin(axis=1)
