@@ -5,6 +5,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import ergode as eg
+from ergode.laws.model import Model
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -92,3 +93,9 @@ def test_an_exit_that_is_never_reached_changes_nothing(far):
     both, near = model.first_passage(f"x >= 1 or x <= {far}"), model.first_passage("x >= 1")
     assert both["mean"].item() == pytest.approx(near["mean"].item(), rel=1e-3)
     assert sorted(both["exit_probability"].values) == pytest.approx([0, 1], abs=1e-9)
+
+
+def test_the_step_in_time_resolves_a_pulse_in_the_size_of_a_jump():
+    pulse = eg.Jump(20, {"x": "exp(-((t - 3.1)/0.02)^2)"})
+    model = eg.Process({"x": 0.0}, noise={"x": 0.5}, jumps=[pulse])
+    assert Model(model._system, ["x"]).resolving_step(0.0, 5.0) < 0.02

@@ -439,7 +439,8 @@ class Model:
 
     @functools.cached_property
     def _resolving_step(self) -> Callable[[float, float], float]:
-        system, breaks, also = self.system, self._breaks, self._given_exits
+        system, breaks = self.system, self._breaks
+        also = [*(term.expression for _, term in self.equations.updates), *self._given_exits]
         return functools.lru_cache(
             lambda start, end: timing.resolving_step(system, breaks(start, end), end, also, start)
         )
