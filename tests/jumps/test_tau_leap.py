@@ -110,6 +110,31 @@ def test_leaps_follow_small_features_on_a_large_rate(rate, integral):
     assert abs(leap(model, 3, 2000).n.mean() - integral) < 4.5 * math.sqrt(integral / 2000)
 
 
+@pytest.mark.parametrize(
+    "feature",
+    [
+        lambda n: np.exp(-(((n - 1.5e6) / 2e4) ** 2)),
+        lambda n: 1 / (1 + ((n - 1.5e6) / 5e3) ** 2),
+        lambda n: 0.5 * np.sin(n / 2e4),
+        lambda n: np.maximum(1 - abs(n - 1.5e6) / 1e4, 0),
+        lambda n: np.exp(-(((n - 1.5e6) / 2e4) ** 2)) > 0.5,
+    ],
+    ids=["bell", "resonance", "ripple", "tent", "window"],
+)
+def test_leaps_follow_small_features_in_a_count(feature):
+    model = eg.reactions({"0 -> n": lambda n: 1e5 + 1e4 * feature(n)}, {"n": 0})
+    times = leap(model, 30, 2000, until="n >= 2e6").stop_time
+    waits = 1 / (1e5 + 1e4 * feature(np.arange(2e6)))
+    error = math.sqrt(waits @ waits / 2000)
+    assert abs(times.mean() - waits.sum()) < 4.5 * error < abs(times.mean() - 20) / 2
+    assert abs(times.var() / (waits @ waits) - 1) < 4.5 * math.sqrt(2 / 2000)
+
+
+def test_a_condition_that_holds_on_a_narrow_bump_is_met():
+    result = leap(eg.models.poisson(1e5), 20, 100, until="exp(-((n - 1.5e6)/2e3)^2) > 0.5")
+    assert (result.n == math.ceil(1.5e6 - 2e3 * math.sqrt(math.log(2)))).all()
+
+
 def test_a_pulse_on_a_baseline_keeps_the_mean_of_a_population():
     model = eg.reactions({"0 -> n": "1e5*exp(-(t - 50)^2/0.1) + 1e4", "n -> 0": 0.01}, {"n": 10**6})
     ends = leap(model, 100, dt=50).n

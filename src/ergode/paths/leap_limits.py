@@ -1,22 +1,22 @@
 """How far a tau-leap may go, as expressions of the state.
 
 A gauge is anything that a leap must change only by a small share: a rate, a variable that a rate depends on,
-and the distance to a wall or to the level in a comparison. A jump that moves some gauge much by itself is
-critical, and is never leapt over. Compare Cao, Gillespie and Petzold, "Efficient step size selection for the
-tau-leaping simulation method" (2006).
+a linear denominator, and the distance to a wall or to the level in a comparison. A jump that moves some gauge
+much by itself is critical, and is never leapt over. Compare Cao, Gillespie and Petzold, "Efficient step size
+selection for the tau-leaping simulation method" (2006).
 """
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
-from ergode.engine import graph, intervals, operations
+from ergode.engine import graph
 from ergode.engine.calculus import derivative
-from ergode.engine.expression import BOOL, FLOAT, Expression, cast, symbol, where
-from ergode.engine.functions import all_of, any_of, floor, total
+from ergode.engine.expression import BOOL, Expression, cast, symbol, where
+from ergode.engine.functions import all_of, floor, total
 from ergode.formulas.equations import JumpRule
-from ergode.formulas.timing import clock_only, switches_in
 from ergode.paths.form import Form
+from ergode.paths.leap_ranges import can_bound, curved_in, degree, levels
 
 # A jump is critical if fewer than this many of it could use a gauge up.
 _FEWEST_FIRINGS = 20.0
@@ -50,7 +50,12 @@ class LeapLimits:
         rates = [jump.rate.expression for jump in jumps]
         nodes = list(graph.walk([*rates, *form.watched]))
         # No slope tells how near the next stair is, or what an opaque function will do.
-        unreadable = graph.symbols_in(*filter(_is_stair, nodes))
+        unreadable = graph.symbols_in(*filter(_is_stair, nodes)) | {
+            name
+            for root in (*rates, *form.watched)
+            for name in curved_in(root, variables)
+            if not can_bound(root, name, variables)
+        }
         self.changes = {
             number: {name: term.expression for name, term in jump.change.items()}
             for number, jump in enumerate(jumps)
@@ -61,7 +66,7 @@ class LeapLimits:
             for name, amount in change.items():
                 self.movers.setdefault(name, {})[number] = amount
         felt = [symbol(name) for name in sorted(graph.symbols_in(*rates) & variables)]
-        gauges = dict.fromkeys([*rates, *felt, *_levels(nodes), *self._distances()])
+        gauges = dict.fromkeys([*rates, *felt, *levels(nodes), *self._poles(nodes), *self._distances()])
         shares = [self._shares(gauge) for gauge in gauges]
         by_variable: dict[str, list[Expression]] = {name: [] for name in self.movers}
         for each in shares:
@@ -74,6 +79,11 @@ class LeapLimits:
             for name, amounts in self.movers.items()
         }
         self.pace = _largest(total(share * flux[name] for name, share in each.items()) for each in shares)
+
+    def _poles(self, nodes: Iterable[Expression]) -> Iterator[Expression]:
+        for each in (node.arguments[1] for node in nodes if node.operation == "divide"):
+            if any(degree(each, name) == 1 for name in graph.symbols_in(each) & self.movers.keys()):
+                yield each
 
     def _distances(self) -> Iterator[Expression]:
         """To each wall that some jump heads for."""
@@ -101,49 +111,5 @@ class LeapLimits:
         return all_of([*small, *whole])
 
 
-def time_bounds(roots: Sequence[Expression], variables: Iterable[str]) -> list[intervals.Bounds]:
-    """From `t` to "leap end". A stair such as floor(t) is held, since no leap passes one of its steps."""
-    stairs = {each for each in switches_in(roots, variables) if each.kind is FLOAT}
-    held = graph.rewrite(
-        roots, lambda each: graph.substitute([each], {"t": symbol("now")})[0] if each in stairs else None
-    )
-    found = intervals.bounds(held, "t", symbol("t"), symbol("leap end"))
-    ends = graph.substitute([end for pair in found for end in pair], {"now": symbol("t")})
-    return list(zip(ends[::2], ends[1::2], strict=True))
-
-
-def averaging_error(rate: Expression, variables: Sequence[str]) -> Expression:
-    """A bound on the error in the rate's mean from `t` to "leap end", as a leap's Simpson rule takes it.
-
-    The rule is exact for parabolas, so by Peano's theorem only the range of the second derivative counts.
-    Where that is unknown, as across a kink, the range of the rate itself must do.
-    """
-    if "t" not in graph.symbols_in(rate):
-        return cast(0.0)
-    low, high = time_bounds([rate], variables)[0]
-    try:
-        least, most = time_bounds([derivative(derivative(rate, "t"), "t")], variables)[0]
-        kinked = _may_kink(rate, variables)
-    except intervals.UnboundedError:
-        return high - low
-    length = symbol("leap end") - symbol("t")
-    error = (most - least) * (length * length / 162)
-    return where(~kinked & (error < high - low), error, high - low)
-
-
-def _may_kink(rate: Expression, variables: Sequence[str]) -> Expression:
-    """Whether it may do so within the leap. Switches that time alone decides lie between leaps."""
-    turns = [each.arguments[0] < 0 for each in clock_only([rate], ()) if each.operation == "absolute"]
-    scheduled = set(switches_in([rate], variables))
-    turns += [each for each in switches_in([rate], ()) if each not in scheduled]
-    return any_of(low != high for low, high in time_bounds(turns, variables))
-
-
 def _is_stair(each: Expression) -> bool:
     return each.operation in _STAIRS or (each.operation == "cast" and each.arguments[0].kind is not BOOL)
-
-
-def _levels(nodes: Iterable[Expression]) -> Iterator[Expression]:
-    for each in nodes:
-        if each.operation in operations.COMPARISONS and len({*each.arguments}) > 1:
-            yield cast(each.arguments[0], FLOAT) - each.arguments[1]

@@ -15,11 +15,11 @@ from ergode.engine.cells import Cells
 from ergode.engine.expression import INT, Expression, cast, element, where
 from ergode.engine.functions import all_of, any_of, ceil, clip, maximum, minimum, sqrt, total
 from ergode.engine.lanes import Variable, argument, masked, repeat, span, when
-from ergode.paths import gillespie
+from ergode.paths import gillespie, leap_ranges
 from ergode.paths.driver import Driver
 from ergode.paths.form import FIRST_INEXACT_COUNT, Form
 from ergode.paths.jumps import Jumps, invalid, running_totals
-from ergode.paths.leap_limits import LeapLimits, averaging_error, time_bounds
+from ergode.paths.leap_limits import LeapLimits
 from ergode.paths.path import CHANCE, Path
 
 MOST_JUMPS = 500
@@ -30,8 +30,11 @@ _JUMPS_WORTH_A_LEAP = 50.0
 _EXACT_JUMPS_BETWEEN_LOOKS = 64
 # Critical jumps are proposed at this multiple of their rate, which leaves room for it to grow during a leap.
 _HEADROOM = 2.0
-# Where rates vary in time, a leap first tries this multiple of the last length that suited them.
+# Where bounds limit a leap, it first tries this multiple of the last length that suited them.
 _GROWTH = 1.5
+# The bounds cover so many standard deviations of a leap's noise to each side. In the error of a rate's mean,
+# the noise counts as a move of the second number of them.
+_DEVIATIONS_COVERED, _DEVIATIONS_MOVED = 4.0, 2.0
 
 ByJump = Mapping[int, Expression]
 
@@ -136,8 +139,7 @@ class _Leap:
         rest = end - self._now
         self._length = Variable(rest / maximum(ceil(rest / minimum(longest, argument("longest leap"))), 1.0))
         self._ceiling = Variable(_HEADROOM * total(self._critical(self._rates)))
-        if "t" in graph.symbols_in(*jumps.rates):
-            self._fit_to_time(flow, reach)
+        self._fit_to_bounds(flow, reach)
         crowd = flow * self._length.value / (1 + self._ceiling.value * self._length.value)
         self.is_worthwhile = (crowd > _JUMPS_WORTH_A_LEAP) & ~invalid(self._rates, total(self._rates))
 
@@ -181,26 +183,44 @@ class _Leap:
             if not errors[number].equals(0)
         )
 
-    def _fit_to_time(self, flow: Expression, reach: Variable) -> None:
-        """Shorten the leap until no rate can swing or bend in it. Bounds, unlike samples, miss no pulse."""
-        variables = self._path.equations.variables
-        bounds = time_bounds(self._jumps.rates, variables)
-        errors = [averaging_error(rate, variables) for rate in self._jumps.rates]
+    def _fit_to_bounds(self, flow: Expression, reach: Variable) -> None:
+        """Shorten the leap until no rate can swing or bend in it, and no condition can turn."""
+        ranges = leap_ranges.Ranges(self._path.form, self._jumps.rates, self._limits.movers)
+        if not ranges.axes:
+            return
         self._length.value = tried = minimum(self._length.value, reach.value)
         loose = Variable(True)
         with repeat(lambda: loose.value & (flow * self._length.value > _JUMPS_WORTH_A_LEAP), False):
-            moved = {"leap end": self._time_after(self._length.value)}
-            low, high = (self._bound(ends, **moved) for ends in zip(*bounds, strict=True))
+            box = self._box(ranges.axes)
+            least, most, low, high, errors = (
+                self._bound(each, **box) for each in (*ranges.in_time, *ranges.in_all, ranges.errors)
+            )
             highest = total(self._critical(high))
             self._ceiling.value = _HEADROOM * highest
-            loose.value = ~(
-                self._is_steady([*self._leapt(low).values()], [*self._leapt(high).values()])
-                & self._is_accurate(self._bound(errors, **moved), low)
+            loose.value = self._bound([ranges.turns], **box)[0] | ~(
+                self._is_steady([*self._leapt(least).values()], [*self._leapt(most).values()])
+                & self._is_accurate(errors, least)
                 & (highest <= 2 * total(self._critical(low)) + 1 / self._length.value)
             )
             self._length.value *= where(loose.value, 0.5, 1.0)
         length = self._length.value
         reach.value = maximum(_GROWTH * length, where(length < tried, 0.0, reach.value))
+
+    def _box(self, axes: Sequence[str]) -> dict[str, Expression]:
+        """The extent of each axis. A variable may turn round, so it moves at the first rates and the last."""
+        length = self._length.value
+        box = dict(zip(leap_ranges.extent("t"), (self._now, self._time_after(length), length), strict=True))
+        last = self._leapt(self._stage(self._first, length))
+        for name in (axis for axis in axes if axis != "t"):
+            amounts = self._amounts(name).items()
+            early, late = (total(each[n] * amount for n, amount in amounts) for each in (self._first, last))
+            down, up = (extreme(extreme(early, late), 0.0) * length for extreme in (minimum, maximum))
+            noise = sqrt(total(self._first[n] * amount**2 for n, amount in amounts) * length)
+            least, most, move = leap_ranges.extent(name)
+            box[least] = self._start[name] + (down - _DEVIATIONS_COVERED * noise)
+            box[most] = self._start[name] + (up + _DEVIATIONS_COVERED * noise)
+            box[move] = up - down + _DEVIATIONS_MOVED * noise
+        return box
 
     def _moved(self, counts: ByJump) -> dict[str, Expression]:
         """The state after these numbers of jumps."""
