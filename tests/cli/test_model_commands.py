@@ -50,6 +50,19 @@ def test_a_command_imports_only_what_it_needs(tmp_path, line, unwanted):
     assert not {name for name in imported if name.partition(".")[0] in unwanted and "." in name}
 
 
+def test_a_command_keeps_its_kernels_and_repeats_its_answer(tmp_path, monkeypatch):
+    monkeypatch.delenv("ERGODE_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    command = [sys.executable, "-m", "ergode", *"integrate exp(x) --over x=0:1 --seed 1".split()]
+
+    def run():
+        printed = subprocess.run(command, capture_output=True, check=True).stdout
+        return printed, {path: path.stat().st_mtime_ns for path in (tmp_path / "ergode").iterdir()}
+
+    assert (first := run())[1]
+    assert run() == first
+
+
 def test_a_pipe_of_accents_runs_in_an_ascii_locale():
     plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [sys.executable, "-m", "ergode", "fit-chain", "-"]

@@ -59,6 +59,7 @@ _PHRASES = {
 }
 # The collector finds nothing among the objects that imports make, and by default looks at each many times.
 _SECONDS_WITHOUT_COLLECTION, _COLLECTION_THRESHOLDS = 1.5, (20_000, 100)
+_LOG2_CYCLES_OF_SPINNING = "22"
 
 
 @click.group(commands=_COMMANDS, context_settings=_HELP)
@@ -133,6 +134,7 @@ def main() -> None:
     statuses: list[int] = []
     atexit.register(_leave, statuses)  # Before any library's handler, and so run after them all.
     _postpone_collection()
+    _set_environment()
     if not any(each.startswith(("--scheduler", "--executor")) for each in sys.argv):
         sys.meta_path[:] = [_WithoutDask if each is PathFinder else each for each in sys.meta_path]
     for name in ("stdout", "stderr"):
@@ -152,6 +154,14 @@ def main() -> None:
         atexit.unregister(finish_calls)  # `_leave` is safe even while one is at work.
     statuses.append(status)
     sys.exit(status)
+
+
+def _set_environment() -> None:
+    """Defaults that suit a short process. The user's own settings come first."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
+    os.environ.setdefault("ERGODE_CACHE_DIR", os.path.join(caches, "ergode"))
+    # As NumPy and SciPy load, each of their idle threads would otherwise spin for a tenth of a second.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", _LOG2_CYCLES_OF_SPINNING)
 
 
 def _postpone_collection() -> None:

@@ -7,8 +7,11 @@ import re
 import threading
 from collections.abc import Callable
 
+import llvmlite
 from llvmlite import binding
 
+import ergode
+from ergode.engine.cpu.saved_code import saved_or_made
 from ergode.engine.interrupts import generating_code
 
 SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
@@ -76,6 +79,19 @@ def _optimise(module: binding.ModuleRef, machine: binding.TargetMachine, lines: 
     passes.run(module, builder)
 
 
+def _object_code(text: str, machine: binding.TargetMachine) -> bytes:
+    module = _module(text, machine)
+    module.verify()
+    _optimise(module, machine, text.count("\n"))
+    return machine.emit_object(module)
+
+
+def _module(text: str, machine: binding.TargetMachine) -> binding.ModuleRef:
+    module = binding.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return module
+
+
 class MachineCode:
     """The function `run` of a module. It releases the GIL, and lives as long as this object.
 
@@ -86,10 +102,9 @@ class MachineCode:
     def __init__(self, text: str, draft: bool = False) -> None:
         with generating_code(), compiling:
             machine = _target_machine(draft)
-            module = binding.parse_assembly(text)
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            _optimise(module, machine, text.count("\n"))
-            self._engine = binding.create_mcjit_compiler(module, machine)
+            maker = ergode.__version__, llvmlite.__version__, machine.triple, _processor(), draft
+            code = saved_or_made(f"{maker}\n{text}", lambda: _object_code(text, machine))
+            self._engine = binding.create_mcjit_compiler(_module("", machine), machine)
+            self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
             self.run: Callable[[int, int, int], None] = SIGNATURE(self._engine.get_function_address("run"))
