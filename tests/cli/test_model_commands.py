@@ -37,6 +37,7 @@ def test_help_imports_nothing_heavy():
         ("integrate x --over x=0:1 --json", {"pandas", "xarray", "numba", "multiprocessing"}),
         ("rank links.csv --json", {"xarray"}),
         ("text story.txt --json", {"pandas", "pyarrow", "psutil", "multiprocessing"}),
+        ("text story.txt --encoding utf-8", {"chardet"}),
         ("simulate m.toml --to 1 --paths 5 --store paths.zarr --out paths.nc", {"dask"}),
     ],
 )

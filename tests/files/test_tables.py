@@ -131,11 +131,18 @@ def test_a_note_below_one_column_is_left_out(read):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_is_the_same_when_read_in_pieces_on_threads(read, monkeypatch, form):
-    monkeypatch.setattr("ergode.files.tables_cells._PIECE_CHARACTERS", 7)
+    monkeypatch.setattr("ergode.files.tables_cells._PIECE_BYTES", 7)
     monkeypatch.setattr("ergode.files.tables_values._FEWEST_CELLS_A_THREAD", 0)
     assert read(FORMS[form]) == EXPECTED
     with pytest.raises(ValueError, match="Row 5 has more cells"):
         read("a,b\n1,x\n2,y\n3,x\n4,y,z\n5,w\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_named_encoding_is_checked_and_its_mark_removed(read, encoding):
+    assert read("n,s\n1,é\n".encode("utf-8-sig"), encoding=encoding) == {"n": [1], "s": ["é"]}
+    with pytest.raises(ValueError, match="cannot be read as text"):
+        read("n,s\n1,é\n".encode("cp1252"), encoding=encoding)
 
 
 def test_a_table_can_be_edited(tmp_path):
@@ -221,7 +228,7 @@ def test_rows_that_might_be_data_are_not_left_out_in_silence(read, text, notice)
 
 
 def test_tables_are_read_from_several_threads_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("ergode.files.tables_cells._PIECE_CHARACTERS", 7)
+    monkeypatch.setattr("ergode.files.tables_cells._PIECE_BYTES", 7)
     (tmp_path / "data.csv").write_text(CLEAN, encoding="utf-8")
     with ThreadPoolExecutor(4) as pool:
         tables = list(pool.map(eg.read_table, [tmp_path / "data.csv"] * 12))

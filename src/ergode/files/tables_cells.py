@@ -16,15 +16,14 @@ import pyarrow.csv
 from pyarrow import compute
 
 from ergode.engine.runner import Runner
-from ergode.files.text import read_text
+from ergode.files.text import read_utf8
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 HEAD_ROWS = 60
 
 _COMMENTS = ("# ", "% ")
-_LINE = re.compile(r"[^\r\n]*(\r\n?|\n)|[^\r\n]+")
-_SAMPLE_CHARACTERS = 1 << 20
-_PIECE_CHARACTERS, _BLOCK_BYTES = 1 << 21, 1 << 24
+_LINE = re.compile(rb"[^\r\n]*(\r\n?|\n)|[^\r\n]+")
+_SAMPLE_BYTES, _PIECE_BYTES, _BLOCK_BYTES = 1 << 20, 1 << 21, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def bytes_of(cells: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(data, np.int8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
-def _separator(text: str, spaces: bool) -> str:
+def _separator(text: bytes, spaces: bool) -> str:
     lines = [line.rstrip("\r\n") for line in itertools.islice(_head(text), HEAD_ROWS)]
     if lines and lines[0].lower().startswith("sep=") and len(lines[0]) == 5:  # Excel's own notation.
         return lines[0][4]
@@ -78,8 +77,9 @@ def _separator(text: str, spaces: bool) -> str:
     return " " if spaces and len(widths) == 1 and widths != {1} else ","
 
 
-def _head(text: str) -> Iterator[str]:
-    return (line[0] for line in _LINE.finditer(text, 0, _SAMPLE_CHARACTERS))
+def _head(text: bytes) -> Iterator[str]:
+    """The sample may end within a letter."""
+    return (line[0].decode(errors="ignore") for line in _LINE.finditer(text, 0, _SAMPLE_BYTES))
 
 
 def _most_consistent(lines: Sequence[str], marks: Sequence[str]) -> str:
@@ -96,15 +96,15 @@ def _most_consistent(lines: Sequence[str], marks: Sequence[str]) -> str:
 
 
 def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
-    text = read_text(path, encoding)
+    text = read_utf8(path, encoding)
     # In a CSV file a space is part of a label. Lists of edges and NumPy's matrices are split at spaces.
     separator = separator or _separator(text, spaces=".csv" not in map(str.lower, path.suffixes))
     separator = "\t" if separator in ("tab", r"\t") else separator
     if len(separator) != 1 or not separator.isascii():
         raise ValueError(f"separator= must be one character, not {separator!r}.")
     if separator == " ":
-        lines = ("" if line.startswith(_COMMENTS) else line for line in text.splitlines())
-        text = "\n".join(" ".join(line.split()) for line in lines)
+        lines = ("" if line.startswith(_COMMENTS) else line for line in text.decode().splitlines())
+        text = "\n".join(" ".join(line.split()) for line in lines).encode()
     if not text or text.isspace():
         return _grid([], separator)
     try:
@@ -113,7 +113,7 @@ def text_grid(path: Path, encoding: str | None, separator: str | None) -> Grid:
         )
         width = max(widths, key=lambda width: (widths[width], width), default=1)
         pieces = on_threads(lambda part: _cells(text[part], separator, width), _pieces(text))
-        records = csv.reader(io.StringIO(text, newline="")) if width == 1 and '""' in text else ()
+        records = csv.reader(io.StringIO(text.decode(), newline="")) if width == 1 and b'""' in text else ()
         gaps = [number for number, record in enumerate(records, 1) if record == [""]]
     except (csv.Error, pa.ArrowInvalid) as error:
         raise ValueError(f"It cannot be split into cells: {error}. Look for a quote left open.") from None
@@ -126,23 +126,23 @@ def _records(lines: Iterable[str], separator: str) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def _pieces(text: str) -> list[slice]:
+def _pieces(text: bytes) -> list[slice]:
     """Whole rows. Between quotes a new line ends no row, so text that has any stays in one piece."""
-    marks = () if '"' in text else range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS)
-    ends = sorted({0, len(text), *(text.find("\n", mark) + 1 for mark in marks)})
+    marks = () if b'"' in text else range(_PIECE_BYTES, len(text), _PIECE_BYTES)
+    ends = sorted({0, len(text), *(text.find(b"\n", mark) + 1 for mark in marks)})
     return list(itertools.starmap(slice, itertools.pairwise(ends)))
 
 
-def _cells(text: str, separator: str, width: int) -> pa.Table:
+def _cells(text: bytes, separator: str, width: int) -> pa.Table:
     columns = _split(text, separator, width)
     for column in columns:
-        if "\n" in (last := column[-1].as_py()) and text.rstrip().endswith(last.rstrip()[-50:]):
+        if "\n" in (last := column[-1].as_py()) and text.decode().rstrip().endswith(last.rstrip()[-50:]):
             raise ValueError(f"A quote in row {len(column)} is never closed.")
-    is_bare = text.isascii() and not any(each in text for each in ' "\t\0' if each != separator)
+    is_bare = text.isascii() and not any(each in text for each in b' "\t\0' if each != ord(separator))
     return pa.table(columns if is_bare else list(map(_trimmed, columns)), list(map(str, range(len(columns)))))
 
 
-def _split(text: str, separator: str, width: int) -> list[pa.ChunkedArray]:
+def _split(text: bytes, separator: str, width: int) -> list[pa.ChunkedArray]:
     """Arrow reads the rows of the usual width. The few others, such as titles, are put back among them."""
 
     def set_aside(row: Any) -> str:
@@ -152,7 +152,7 @@ def _split(text: str, separator: str, width: int) -> list[pa.ChunkedArray]:
     names = list(map(str, range(width)))
     others: dict[int, str] = {}
     table = pyarrow.csv.read_csv(
-        pa.py_buffer((text if text.endswith(("\n", "\r")) else text + "\n").encode()),
+        pa.py_buffer(text if text.endswith((b"\n", b"\r")) else text + b"\n"),
         pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
         pyarrow.csv.ParseOptions(
             delimiter=separator,

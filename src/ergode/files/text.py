@@ -1,10 +1,8 @@
 """The text of a file. Kept apart from tables, whose libraries are slow to import."""
 
-import functools
+import codecs
 import sys
 from pathlib import Path
-
-import chardet
 
 from ergode.engine.runner import require_memory
 from ergode.errors import warn
@@ -17,10 +15,18 @@ _REMEDY = "Save it as UTF-8, or name its code page with encoding=, such as cp125
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The text of a file, which may be compressed, or of standard input for "-"."""
-    data = _read_bytes(path)
+    return _decoded(_read_bytes(path), path, encoding)[0]
+
+
+def read_utf8(path: Path, encoding: str | None = None) -> bytes:
+    """The same text as UTF-8, which most files are already."""
+    text, name = _decoded(data := _read_bytes(path), path, encoding)
+    return data.removeprefix(codecs.BOM_UTF8) if name in ("ascii", "utf-8") else text.encode()
+
+
+def _decoded(data: bytes, path: Path, encoding: str | None) -> tuple[str, str | None]:
     require_memory(5 * len(data), "Split the file, or save it as Parquet.")
-    detect = functools.partial(chardet.detect, include_encodings=_ENCODINGS, compat_names=False)
-    name = encoding or detect(data, max_bytes=len(data) + 1)["encoding"]
+    name = encoding or _encoding_of(data)
     try:
         text = data.decode(name or "utf-8").removeprefix("\ufeff")
     except (LookupError, UnicodeError) as error:
@@ -28,7 +34,14 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     if name == "cp1252" and not encoding and not text.isascii():
         doubt = f"{path.name} is not in Unicode, and was read as Western European (cp1252)"
         warn(f"{doubt}. If its letters come out wrong, name its code page with encoding=.", UnicodeWarning)
-    return text
+    return text, name
+
+
+def _encoding_of(data: bytes) -> str | None:
+    import chardet  # Slow to import, and slower still in its first call.
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"]
 
 
 def _read_bytes(path: Path) -> bytes:
