@@ -7,6 +7,7 @@ from scipy import stats
 
 import ergode as eg
 from ergode.api import statistics
+from ergode.series import relaxation
 
 RELAXING = eg.models.ornstein_uhlenbeck(sigma=0.7)
 
@@ -129,7 +130,8 @@ def test_bad_arguments_are_refused(arguments, message):
 @pytest.mark.parametrize(
     "edges", [[-np.inf, -1, 0, 1e-9, 2, np.inf], [-1, 0.5, 1], [-np.inf, np.inf], [-1e308, 0, 1e308]]
 )
-def test_each_bin_extrapolates_its_own_steps(edges):
+def test_each_bin_extrapolates_its_own_steps(edges, monkeypatch):
+    monkeypatch.setattr(relaxation, "is_needed", lambda found: False)
     noise = np.random.default_rng(30).standard_normal(100_001).round(1)
     values = noise[1:] + noise[:-1]
     values.flags.writeable = False
@@ -383,22 +385,70 @@ def test_a_linear_drift_is_recovered_from_steps_near_its_relaxation_time(spacing
     assert_recovered(result, diffusion=0.49)
 
 
-@pytest.mark.filterwarnings("ignore:.*too seldom")
-def test_long_steps_in_a_double_well_widen_the_error_bars():
+def assert_calibrated(result, **exact):
+    """The squared scores of the bins, which are correlated, average no more than chance allows."""
+    assert_recovered(result, **exact)
+    for name, value in exact.items():
+        assert np.mean(scores(result, name, value) ** 2) < 1 + 4.5 * np.sqrt(2 / result.sizes["x"]), name
+
+
+@pytest.mark.filterwarnings("ignore::ergode.AccuracyWarning")
+@pytest.mark.parametrize("spacing", [0.1, 0.25, 0.5, 1.0, "uneven"])
+def test_a_double_well_is_recovered_from_long_steps(spacing, monkeypatch):
     model = eg.Process({"x": 1.0}, drift={"x": "x - x^3"}, noise={"x": 0.8})
-    result = statistics.coefficients(simulate(model, 50, np.arange(2000) / 4, 15, dt=0.01))
-    assert abs(scores(result, "drift", result["x"] - result["x"] ** 3)).max() < 4.5
-    assert abs(scores(result, "diffusion", 0.64)).max() < 4.5
-    assert abs(result["diffusion"] / 0.64 - 1).max() > 0.3  # Ten times what chance would give.
+    spacings = (
+        np.random.default_rng(15).exponential(0.3, 2000) if spacing == "uneven" else np.full(2000, spacing)
+    )
+    paths = simulate(model, 50, spacings.cumsum(), 15, dt=0.005)
+    result = statistics.coefficients(paths)
+    assert_calibrated(result, drift=result["x"] - result["x"] ** 3, diffusion=0.64, jump_rate=0)
+    assert result["diffusion_stderr"].median() < 0.1 * 0.64
+    assert result["measurement_sd"] == 0
+    monkeypatch.setattr(relaxation, "is_needed", lambda found: False)
+    assert abs(scores(statistics.coefficients(paths, threshold=np.inf), "diffusion", 0.64)).max() > 4.5
 
 
-def test_short_steps_in_a_double_well_widen_only_the_bins_where_the_drift_is_steep():
-    model = eg.Process({"x": 1.0}, drift={"x": "x - x^3"}, noise={"x": 0.7})
-    result = statistics.coefficients(simulate(model, 100, np.arange(2000) / 10, 19, dt=0.005), bins=5)
-    assert abs(scores(result, "diffusion", 0.49)).max() < 3
-    chance = 0.49 * np.sqrt(4 / result["count"])  # Of twice the rate over one step less that over two.
-    widening = (result["diffusion_stderr"] / chance).values
-    assert widening[1:-1].max() < 3 < widening[[0, -1]].min()
+@pytest.mark.filterwarnings("ignore:.*too seldom")
+@pytest.mark.parametrize(
+    ("spacings", "paths"),
+    [
+        (np.tile([16] + [0.01] * 399, 10), 60),
+        (0.02 * np.random.default_rng(20).lognormal(0, 1.5, 4000), 20),
+        (np.tile([0.001, 0.5], 2000), 20),
+        (np.array([10, 0.3]), 30_000),
+    ],
+    ids=["nights", "bursts", "pairs", "two points"],
+)
+def test_a_few_long_steps_do_not_swamp_the_rest(spacings, paths):
+    values = simulate(RELAXING, paths, spacings.cumsum(), 21)
+    result = statistics.coefficients(values)
+    assert_calibrated(result, drift=-result["x"], diffusion=0.49)
+
+
+def test_paths_that_settle_from_afar_with_little_noise():
+    """Their steps follow each other closely, and extrapolation alone reads the drift 2% low."""
+    model = eg.Process({"x": eg.Uniform(1, 20)}, drift={"x": "-x"}, noise={"x": 0.05})
+    result = statistics.coefficients(simulate(model, 3000, 0.3 * np.arange(10), 22))
+    assert_calibrated(result, drift=-result["x"])
+    assert abs(scores(result, "drift", -0.98 * result["x"])).max() > 4.5
+
+
+@pytest.mark.filterwarnings("ignore:.*too seldom")
+def test_a_diffusion_that_forgets_its_state_within_a_step_has_no_highest_rate():
+    result = statistics.coefficients(simulate(RELAXING, 10, 8.0 * np.arange(1, 1000), 23))
+    assert np.isinf(result[["drift_stderr", "diffusion_stderr"]].to_dataarray()).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*hard to tell from its noise")
+@pytest.mark.parametrize(("freedom", "pauses"), [(3, 0), (5, 0.03), (8, 0.3), (12, 0.1)])
+def test_students_noise_has_its_variance_within_the_error_bars(freedom, pauses):
+    """Its tail passes for jumps, and with pauses all of it does."""
+    generator = np.random.default_rng(24)
+    for moves in generator.standard_t(freedom, (3, 50_000)) * (generator.random((3, 50_000)) >= pauses):
+        result = statistics.coefficients(moves.cumsum(), bins=1)
+        assert abs(scores(result, "diffusion", freedom / (freedom - 2) * (1 - pauses))) < 3
+        assert abs(scores(result, "jump_rate", 0)) < 3
+        assert scores(result, "diffusion", 5 * freedom / (freedom - 2)) < -3
 
 
 def test_the_bias_from_errors_of_measurement_is_in_the_error_bars():

@@ -18,7 +18,7 @@ from ergode.api.observed import Series, analyse
 from ergode.checks import positive_number, whole_number
 from ergode.errors import warn
 from ergode.results import dataset
-from ergode.series import stationary
+from ergode.series import stationary, welch
 
 if TYPE_CHECKING:
     from ergode.series.coefficients import Coefficients
@@ -116,14 +116,12 @@ def power_spectrum(data: Any, segment: int | None = None, *, dt: float | None = 
     """
 
     def compute(series: Series) -> xr.Dataset:
-        length = stationary.default_segment(*series.values.shape[1:]) if segment is None else segment
+        length = welch.default_segment(*series.values.shape[1:]) if segment is None else segment
         length = whole_number(length, "segment", 1 if segment is None else 4)
         series.require_points(max(length, stationary.FEWEST_POINTS), "this spectrum")
         series.require_no_gaps("a spectrum")
         step = series.step()
-        frequency, power, stderr = np.stack(
-            [stationary.spectrum(each, step, length) for each in series.values], 1
-        )
+        frequency, power, stderr = np.stack([welch.spectrum(each, step, length) for each in series.values], 1)
         return series.label({"power": power, "stderr": stderr}, ("frequency",), frequency=frequency[0])
 
     return analyse(data, compute, dt)

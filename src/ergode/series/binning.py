@@ -158,3 +158,33 @@ def add_up(
         overlap = 2.0 * (linked & (bins[after] == bins[step]))
         previous = overlap * errors[0], overlap * errors[1], overlap * errors[2]
     return sums
+
+
+@native
+def add_up_by_node(
+    steps: Steps,
+    is_calm: np.ndarray,
+    bins: np.ndarray,
+    length: int,
+    index: tuple,
+    nodes: np.ndarray,
+    unit: float,
+    first: int,
+    last: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sums of powers, over the calm steps that start nearest to each node.
+
+    First of the distance from the node, up to the second, in each bin. Then of the change, up to the fourth.
+    """
+    (start, change, _, _), (knots, before, origin, scale) = steps, index
+    starts, changes = np.zeros((length, len(nodes), 3)), np.zeros((len(nodes), 4))
+    for step in range(np.uintp(first), np.uintp(last)):
+        if is_calm[step]:
+            at = np.uintp(min(bins[step], length - 1))
+            node = np.uintp(_place(knots, before, origin, scale, start[step]))
+            distance, move = (start[step] - nodes[node]) * unit, change[step] * unit
+            for power, term in enumerate((1.0, distance, distance**2)):
+                starts[at, node, power] += term
+            for power, term in enumerate((move, move**2, move**3, move**4)):
+                changes[node, power] += term
+    return starts, changes

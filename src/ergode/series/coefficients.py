@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ergode.engine.runner import Runner
-from ergode.series import binning, remainders, rests, standing, walls
+from ergode.series import binning, relaxation, remainders, rests, standing, walls
 from ergode.series.binning import Jumps, Steps
 from ergode.series.remainders import Measured
 from ergode.series.rests import Reading
@@ -25,6 +25,7 @@ _PIECE = 1 << 16
 _MOST_PIECES = 32
 _FIRST_COMPARED = 30_000
 _SURE = 0.99
+_TAIL = 1.5  # Half of a tail that falls as the 1.7th power lies within this multiple of its start.
 _MOST_BINS = 40
 _MOST_WHOLE_STATES = 100
 _QUARTILE_RANGE = 1.349  # Of the standard normal law.
@@ -74,7 +75,7 @@ def default_edges(start: np.ndarray, bins: int | None) -> np.ndarray:
 
 def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coefficients:
     """The coefficients in each bin that holds enough steps."""
-    steps = rests.without_filled_gaps(steps) if threshold is None else steps
+    steps = relaxation.without_long_steps(rests.without_filled_gaps(steps) if threshold is None else steps)
     # The last edge is inside. One more bin at each end takes the steps outside, and those beside a wall.
     bins, count = _places(np.append(edges[:-1], np.nextafter(edges[-1], np.inf)), steps.start)
     reading = rests.read(steps, bins) if threshold is None else Reading.DIFFUSION
@@ -83,7 +84,7 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     is_jump, is_clear = jumps.weight != 0, np.ones(len(bins), bool)
     if not only_jumps:
         is_clear[walls.beside_a_wall(steps)] = False
-    undone, measurement_sd = _reversals(steps.change, is_clear & ~is_jump, steps.chained & is_clear)
+    undone, measurement_sd = _reversals(steps, is_clear & ~is_jump, steps.chained & is_clear)
     if measurement_sd:
         is_clear[walls.beside_a_blurred_wall(steps, measurement_sd)] = False
     if has_wall := not is_clear.all():
@@ -92,15 +93,23 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     jumped, kept = np.flatnonzero(is_jump & is_clear), np.flatnonzero(count[1:-1] >= FEWEST_STEPS) + 1
     doubts = _add_hidden_jumps(jumps, jumped) if threshold is None else np.zeros(len(jumped))
     hidden_share = 1 - len(jumped) / jumps.weight[jumped].sum(dtype=float) if len(jumped) else 0.0
-    found = _measure(steps, jumps, bins, count, kept, measurement_sd > 0)
+
+    def measure(jumps: Jumps) -> Measured:
+        found = _measure(steps, jumps, bins, count, kept, measurement_sd > 0)
+        if measurement_sd and len(kept):
+            remainders.allow_for_measurement(found, steps, measurement_sd)
+        elif len(kept) and not only_jumps and relaxation.is_needed(found):
+            relaxation.allow_for(found, steps, is_clear & (jumps.weight == 0), bins, kept)
+        return found
+
+    found = measure(jumps)
     if hidden_share:
-        noises = (jumps.weight[jumped] - 1) * jumps.limit[jumped] ** 2 / 3
-        totals = (np.bincount(bins[jumped], each, len(count))[kept] for each in (doubts, noises))
-        remainders.allow_for_hidden_jumps(found, hidden_share, *totals)
-    if measurement_sd and len(kept):
-        remainders.allow_for_measurement(found, steps, measurement_sd)
-    elif undone > 0 and len(kept):
-        remainders.allow_for_relaxation(found)
+        hidden, limits = jumps.weight[jumped] - 1, jumps.limit[jumped]
+        parts = hidden * np.copysign(limits, jumps.size[jumped]) / 2, hidden * limits**2 / 3, doubts
+        totals = np.array([np.bincount(bins[jumped], each, len(count))[kept] for each in parts])
+        remainders.allow_for_hidden_jumps(found, hidden_share, totals)
+    if threshold is None and _may_be_noise(jumps, jumped):
+        remainders.allow_for_other_reading(found, measure(jumps._replace(weight=np.zeros_like(jumps.weight))))
     limit, error = found.limit, found.error
     if only_jumps:
         limit[2], error[2] = standing.jump_rate(steps, bins, kept)
@@ -142,8 +151,8 @@ def _measure(
     error = np.maximum(np.sqrt(squares[0].clip(0)), np.sqrt(squares[1]) / times)
     # Seeing no jump at all still leaves room for a rate of about one in the time observed.
     error[2] = np.maximum(error[2], 1 / times[2])
-    limit, once, _, twice, _ = known[kept].T
-    return Measured(state, count[kept], limit, error, once, twice, times)
+    limit, once, weight = known[kept].T[:3]
+    return Measured(state, count[kept], limit, error, once, weight[0] * times[0] - 1, times)
 
 
 def _rate_of_jumps_alone(steps: Steps, bins: np.ndarray, kept: np.ndarray, limit: np.ndarray) -> np.ndarray:
@@ -174,13 +183,13 @@ def _limits(sums: np.ndarray, is_noisy: bool) -> np.ndarray:
 
 
 def _reversals(
-    change: np.ndarray, is_calm: np.ndarray, is_chained: np.ndarray, count: int = _FIRST_COMPARED
+    steps: Steps, is_calm: np.ndarray, is_chained: np.ndarray, count: int = _FIRST_COMPARED
 ) -> tuple[float, float]:
     """Why a step undoes part of the last: the share due to a drift, or the size of errors of measurement.
 
     One of the two is 0. Unlike such errors, a restoring drift undoes part of earlier steps too.
     """
-    moves, chained = change[:count] * is_calm[:count], is_chained[:count]
+    moves, chained = steps.change[:count] * is_calm[:count], is_chained[:count]
     moves -= moves.mean()
     moves /= (unit := max(moves.max(), -moves.min()) or 1.0)
     near = moves[1:] * moves[:-1] * chained[:-1]
@@ -190,10 +199,19 @@ def _reversals(
     doubt = 5 * np.sqrt(np.einsum("i,i", near, near)) / total
     linear = first * (1 - 2 * first)  # What `second` would be under a linear drift.
     if first > doubt and second < min(linear / 3 + doubt / 2, linear - doubt):
-        return 0.0, unit * np.sqrt(-near.sum() / chained.sum())
-    if first > 2 * second + doubt and count < len(change):
-        return _reversals(change, is_calm, is_chained, 10 * count)
+        # So may a curved one seem not to, but there the state alone accounts for the reversal.
+        if -(_unexplained(moves, steps.start[:count])[1:] * moves[:-1]) @ chained[:-1] > first * total / 3:
+            return 0.0, unit * np.sqrt(-near.sum() / chained.sum())
+        return first - doubt, 0.0
+    if first > 2 * second + doubt and count < len(is_calm):
+        return _reversals(steps, is_calm, is_chained, 10 * count)
     return first - doubt, 0.0
+
+
+def _unexplained(moves: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Less the mean move from similar starts."""
+    groups, sizes = _places(np.linspace(starts.min(), starts.max(), int(len(starts) ** 0.4)), starts)
+    return moves - (np.bincount(groups, moves, len(sizes)) / sizes.clip(1))[groups]
 
 
 def _in_pieces(work: Callable[[int, int], Any], count: int) -> Any:
@@ -270,6 +288,14 @@ def _quartiles(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     places, parts = np.divmod(np.outer([1, 2, 3], np.diff(bounds) - 1), 4)
     below, above = values[bounds[:-1] + places], values[bounds[:-1] + places + (parts > 0)]
     return below + (above - below) * parts / 4
+
+
+def _may_be_noise(jumps: Jumps, jumped: np.ndarray) -> bool:
+    """Whether they crowd up to their limit, as the tail of noise does that is not normal.
+
+    Student's is such, and so is that of a long step, which may cross from one well to another.
+    """
+    return bool(2 * np.count_nonzero(abs(jumps.size[jumped]) < _TAIL * jumps.limit[jumped]) > len(jumped))
 
 
 def _add_hidden_jumps(jumps: Jumps, jumped: np.ndarray) -> np.ndarray:

@@ -13,11 +13,14 @@ import numpy as np
 from scipy import fft
 
 from ergode.engine.runner import Runner
-from ergode.series import pairs
+from ergode.series import pairs, stationary
 
 _BATCHES = 32
 _CACHED_POINTS = 1 << 15
 _SHARES = 4
+# The variance of a mean by a sum of correlations, in standard errors, below which it is ignored. Long memory
+# can make the true one twenty times as large.
+_SLIGHT = 0.03
 
 Table = tuple[np.ndarray, np.ndarray]  # Sums and counts, of shape (paths, cells).
 
@@ -181,9 +184,28 @@ def autocovariance(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, np.nda
 
     table = blocks.tabulate(values, total)
     covariance = blocks.averages(table)
-    # Products of deviations are correlated as the square of the series' own correlation.
-    positive = covariance[np.logical_and.accumulate(covariance > 0)]
-    return covariance, blocks.stderr(table, covariance, 10 * ((positive / covariance[0]) ** 2).sum())
+    memory, steps = _memory(covariance, values.shape)
+    stderr = blocks.stderr(table, covariance, memory)
+    # Deviations from a series' own mean lack the variance of that mean, in every batch alike.
+    if len(values) < _BATCHES and not steps / values.size < _SLIGHT * stderr[0] / (covariance[0] or np.inf):
+        stderr = np.hypot(stderr, stationary.variance_of_mean(values))
+    return covariance, stderr
+
+
+def _memory(covariance: np.ndarray, shape: tuple[int, ...]) -> tuple[float, float]:
+    """How long products of deviations stay correlated, and roughly the autocorrelation time of the series.
+
+    Their correlation is the square of the series' own. Chance adds to the sum of that at every lag.
+    """
+    if not (len(covariance) and covariance[0] > 0):
+        return 0.0, 0.0
+    paths, points = shape
+    correlation = covariance[: points // 4 + 1] / covariance[0]
+    correlation[np.isnan(correlation)] = 0
+    near = correlation[: (correlation <= 0).argmax() or None]
+    squares = np.einsum("i,i", correlation, correlation) / (1 + 2 * len(correlation) / (paths * points))
+    # An oscillation remembers past its first zero. A strict season does so for ever, and does no harm.
+    return max(10 * np.einsum("i,i", near, near), min(10 * squares, paths * points / 25)), 2 * near.sum() - 1
 
 
 def squared_displacement(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, np.ndarray]:
@@ -211,7 +233,24 @@ def squared_displacement(values: np.ndarray, max_lag: int) -> tuple[np.ndarray, 
 
     table = blocks.tabulate(values, total)
     average = blocks.averages(table)
-    return average, blocks.stderr(table, average, 0)
+    if len(values) >= _BATCHES:  # Whole paths are the batches.
+        return average, blocks.stderr(table, average, 0)
+    return average, _error_within_paths(values, blocks, table, average)
+
+
+def _error_within_paths(values: np.ndarray, blocks: _Blocks, table: Table, average: np.ndarray) -> np.ndarray:
+    """The steps may be correlated. With long memory their mean wanders, and all batches share its square."""
+    paths, _, points = values.shape
+    speeds = np.nan_to_num((values[..., -1] - values[..., 0]).mean(axis=0)) / (points - 1)
+    covariance = np.diff(np.append(average[1:2], average), 2) / 2 - speeds @ speeds
+    memory, steps = _memory(covariance, (paths, points))
+    stderr = blocks.stderr(table, average, np.clip(memory - 10, 0, paths * points / 25))
+    if steps <= 1 or steps * covariance[0] / (paths * points) < _SLIGHT * stderr[1]:
+        return stderr
+    variances = np.array([stationary.variance_of_mean(np.diff(each)) for each in values.swapaxes(0, 1)])
+    return np.maximum(
+        stderr, np.arange(len(average)) ** 2 * np.sqrt(2 * variances @ (variances + 2 * speeds**2))
+    )
 
 
 def squared_distance_from_start(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

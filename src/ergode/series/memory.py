@@ -16,13 +16,16 @@ _FEWEST_POINTS, _MOST_POINTS = 100, 1 << 15
 _BINS, _FEWEST_BINS = 30, 5
 _BENT_BINS = 4  # The highest, where adding up blocks of points changes the shape of a spectrum.
 _ROUGHNESS = 0.001  # The relative variance of a true spectrum about the nearest on the grid.
-_HURSTS = np.linspace(0.58, 0.97, 14)
+# A long series of fractional noise alone tells exponents apart that a mixture cannot.
+_HURSTS, _MIXED = np.linspace(0.57, 0.98, 83), slice(2, None, 6)
 # Most runs are a hundred times as long as their slowest decay. Mixtures with a slower one are less likely.
 _USUAL_DECAYS = 100
 _FILTERS = 1 - np.geomspace(1.1, 0.08, 50)  # Coefficients of an autoregression.
-_FULL_LOG_ODDS = 1.5  # From even odds up to these, long memory counts ever more in an error bar.
-# Mistaking decays for long memory multiplies an autocorrelation time many times, so odds must be long.
-_SURE_LOG_ODDS = np.log(10)
+_FULL = 0.8  # From even odds up to these log odds, long memory counts ever more in an error bar.
+_SURE = 2.0  # How far past those that are needed the log odds leave no room for short memory.
+# The weight of cascades, and the log odds at which long memory sets the figure. A nonlinear function seldom
+# has a normal law, and Whittle's likelihood is too sure of itself for any other.
+_IF_NORMAL, _IF_NOT = (0.05, 1.0), (2.0, 2.0)
 _MISFIT = 0.9  # In log-likelihood a bin, below a perfect fit. The true spectrum has about a half.
 _NEGLIGIBLE = 1e-4
 _COVERAGE, _REACH = 0.95, 1.96
@@ -39,6 +42,7 @@ class Steps(NamedTuple):
 class _Family(NamedTuple):
     shapes: np.ndarray  # Each row holds the steps of a candidate, and then its spectrum.
     log_priors: np.ndarray
+    cautions: np.ndarray  # How many times over each counts in an error bar.
 
 
 class _Spectra(NamedTuple):
@@ -49,7 +53,9 @@ class _Spectra(NamedTuple):
     inverses: np.ndarray  # (bins, candidates)
     logs: np.ndarray  # Weighted, and summed up to each bin.
     log_priors: np.ndarray
-    steps: np.ndarray  # Of those with long memory.
+    steps: np.ndarray  # Of those with long memory, as are the cautions.
+    cautions: np.ndarray
+    cascades: int  # How many of those come just before them.
 
 
 def allowed_for(scores: np.ndarray, summed: Steps) -> Steps:
@@ -61,12 +67,23 @@ def allowed_for(scores: np.ndarray, summed: Steps) -> Steps:
     spectra, blocks = _spectra(count, paths), scores[:, : count * block].reshape(paths, count, block)
     periodogram = _periodogram(blocks, spectra.edges)[: -_BENT_BINS if block > 1 else None]
     chances, levels = _posterior(periodogram, spectra)
-    short, long = chances[: -len(spectra.steps)], chances[-len(spectra.steps) :]
-    log_odds = np.log((long.sum() + 1e-9) / (short.sum() + 1e-9))
-    if log_odds <= 0:
+    short, long = np.split(chances, [-len(spectra.cautions)])
+    wary = long * spectra.cautions
+    against = short[: -spectra.cascades].sum()
+    if wary.sum() < against:
         return summed
-    kept = long > _NEGLIGIBLE * long.max()
-    return _between(summed, _averaged((levels[len(short) :] * spectra.steps)[kept], long[kept]), log_odds)
+    cascades, needed = _IF_NORMAL if _is_normal(scores) else _IF_NOT
+    against += cascades * short[-spectra.cascades :].sum()
+    log_odds, doubt = (np.log((each.sum() + 1e-9) / (against + 1e-9)) for each in (long, wary))
+    return _between(
+        summed, _averaged(levels[len(short) :] * spectra.steps, long, wary), log_odds - needed, doubt
+    )
+
+
+def _is_normal(scores: np.ndarray) -> bool:
+    """Whether standardised values have about the skew and the kurtosis of a normal law."""
+    squares = scores * scores
+    return bool(abs(np.mean(squares * scores)) < 0.3 and abs(np.mean(squares * squares) - 3) < 0.5)
 
 
 def _periodogram(blocks: np.ndarray, edges: np.ndarray) -> np.ndarray:
@@ -101,10 +118,11 @@ def _fit(periodogram: np.ndarray, spectra: _Spectra) -> tuple[float, np.ndarray,
     return misfit - _MISFIT * bins, likelihoods, levels
 
 
-def _averaged(steps: np.ndarray, chances: np.ndarray) -> Steps:
+def _averaged(steps: np.ndarray, chances: np.ndarray, wary: np.ndarray) -> Steps:
     """The error of the mean is a mixture of normal laws, whose quantile Newton's method finds."""
-    chances, logs, deviations = chances / chances.sum(), np.log(steps), np.sqrt(2 * steps)
-    centre = chances @ logs
+    kept = wary > _NEGLIGIBLE * wary.max()
+    logs, deviations = np.log(steps[kept]), np.sqrt(2 * steps[kept])
+    centre, chances = np.average(logs, weights=chances[kept]), wary[kept] / wary[kept].sum()
     reach = _REACH * np.exp(centre / 2)
     for _ in range(5):
         slope = chances @ (np.exp(-((reach / deviations) ** 2)) / deviations) * 2 / np.sqrt(np.pi)
@@ -112,15 +130,17 @@ def _averaged(steps: np.ndarray, chances: np.ndarray) -> Steps:
     return Steps(np.exp(centre), np.sqrt(chances @ (logs - centre) ** 2), (reach / _REACH) ** 2)
 
 
-def _between(short: Steps, long: Steps, log_odds: float) -> Steps:
+def _between(short: Steps, long: Steps, lead: float, doubt: float) -> Steps:
     """The figure is one or the other, and never below `short`. Its errors leave room for both."""
     gap = max(np.log(long.likely / short.likely), 0)
     # Near a tie, all or nothing would make an error bar several times too large or too small.
-    weight = min(log_odds / _FULL_LOG_ODDS, 1)
+    weight = np.clip(doubt / _FULL, 0, 1)
     covering = short.covering * max(long.covering / short.covering, 1) ** weight
-    if log_odds > _SURE_LOG_ODDS:
-        return Steps(short.likely * np.exp(gap), long.share, covering)
-    return Steps(short.likely, np.hypot(short.share, weight * np.expm1(gap) / _REACH), covering)
+    if lead < 0:
+        room = weight * np.expm1(gap + long.share) / _REACH
+        return Steps(short.likely, np.hypot(short.share, room), covering)
+    room = -np.expm1(-gap) / _REACH * (lead < _SURE)
+    return Steps(short.likely * np.exp(gap), np.hypot(np.expm1(long.share), room), covering)
 
 
 @functools.lru_cache(maxsize=2)
@@ -134,8 +154,9 @@ def _spectra(points: int, paths: int) -> _Spectra:
     log_priors = np.concatenate([family.log_priors for family in short + long])
     # Single precision halves the time, and leaves a log-likelihood right to a hundredth or two.
     inverses, logs, log_priors = (each.astype(np.float32) for each in (1 / shapes[1:], logs, log_priors))
-    steps = np.concatenate([family.shapes[:, 0] for family in long])
-    return _Spectra(edges, weights, inverses, logs, log_priors, steps)
+    cautions = np.concatenate([family.cautions for family in long])
+    steps = shapes[0, -len(cautions) :].copy()
+    return _Spectra(edges, weights, inverses, logs, log_priors, steps, cautions, len(short[-1].shapes))
 
 
 def _families(frequencies: np.ndarray, points: int) -> tuple[list[_Family], list[_Family]]:
@@ -145,21 +166,30 @@ def _families(frequencies: np.ndarray, points: int) -> tuple[list[_Family], list
     decays = _decays(np.exp(-1 / times), frequencies)
     usual = np.minimum(points / _USUAL_DECAYS / times, 1)
     short = [
-        _family(decays, 1.0),
+        _family(decays, 3.0),
         _two_decays(decays, times, 1.7 * usual),
         _three_decays(decays[1::2], 1.2 * usual[1::2]),
         _cascades(decays, times, 1.2 * usual),
     ]
-    filtered = noises[:, None] * _decays(_FILTERS, frequencies)
-    beneath = np.geomspace(0.2, 5, 8)[:, None, None, None] * noises[:, None] + decays[times < points / 200]
-    long = [_family(np.vstack([noises, differenced]), 1.0), _family(filtered, 0.2), _family(beneath, 0.3)]
-    return short, long
+    filtered = noises[_MIXED, None] * _decays(_FILTERS, frequencies)
+    long = [_family(np.vstack([noises, differenced]), 1.0), _family(filtered, 0.2)]
+    return short, [*long, _beneath(noises[_MIXED], decays, times[times < points / 200])]
 
 
-def _family(shapes: np.ndarray, chances: np.ndarray | float) -> _Family:
+def _family(shapes: np.ndarray, chances: np.ndarray | float, cautions: np.ndarray | float = 1.0) -> _Family:
     """The whole family has about the mean of `chances`, however many members it has."""
-    each = np.broadcast_to(chances, shapes.shape[:-1]).ravel()
-    return _Family(shapes.reshape(-1, shapes.shape[-1]), np.log(each / len(each)))
+    each, cautions = (np.broadcast_to(field, shapes.shape[:-1]).ravel() for field in (chances, cautions))
+    return _Family(shapes.reshape(-1, shapes.shape[-1]), np.log(each / len(each)), cautions)
+
+
+def _beneath(noises: np.ndarray, decays: np.ndarray, times: np.ndarray) -> _Family:
+    """Fractional noise plus a fast decay.
+
+    Where the decay hides it, few frequencies speak for it, and missing it costs most of an error bar.
+    """
+    shares = np.geomspace(0.125, 5, 9)[:, None, None]
+    cautions = np.where(shares > 1.5, 1, np.where(times > 2, 10, 3))
+    return _family(shares[..., None] * noises[:, None] + decays[: len(times)], 0.3, cautions)
 
 
 def _two_decays(decays: np.ndarray, times: np.ndarray, chances: np.ndarray) -> _Family:

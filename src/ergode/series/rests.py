@@ -7,6 +7,7 @@ need evidence. Moves are compared with their neighbours, which share their volat
 from enum import Enum, auto
 
 import numpy as np
+from scipy import special
 
 from ergode.series.binning import Steps
 
@@ -19,6 +20,8 @@ _FINE = 9  # The variance in squared units, beyond which unit jumps are as good 
 _FINE_GRID = 10  # The deviation in units, beyond which rounding seldom makes a rest.
 _PEAKED = 0.2  # A kurtosis that noise which varies within a bin can cause.
 _ORDINARY = 4  # The fourth moment of a jump over its squared second. A normal size has 3.
+_STRETCHES = np.exp(np.linspace(-0.03, 0.03, 13))[:, None]  # Of a scale, about the one that the median gives.
+_ROUGH = 2e-4  # The deviance of each move that a grid of laws leaves.
 _SAMPLE, _MOST_UNITS, _FEWEST_COMPARED = 256, 1e6, 50
 
 
@@ -57,7 +60,8 @@ def _read_resting(steps: Steps, bins: np.ndarray) -> Reading:
         is_jumps = _has_kurtosis_of_jumps(np.rint(change / unit)) or _is_many_unit_jumps(steps, unit)
         return Reading.JUMPS if is_jumps else Reading.RESTING
     if _surely_never_catches_up(steps) and _is_far_from_normal(steps):
-        return Reading.EITHER if _has_tails_of_its_own(steps, bins, chances) else Reading.JUMPS
+        is_open = _has_tails_of_its_own(steps, bins, chances) or _may_be_student(steps, bins, chances)
+        return Reading.EITHER if is_open else Reading.JUMPS
     return Reading.EITHER if _is_peaked(steps, bins) else Reading.RESTING
 
 
@@ -202,13 +206,17 @@ def _is_far_from_normal(steps: Steps) -> bool:
     return any(_is_positive(each - _FAINT) for each in (tails, skew, -skew))
 
 
-def _is_peaked(steps: Steps, bins: np.ndarray) -> bool:
-    """Whether the bulk of the moves has more kurtosis than a normal law, as sums of a few jumps have."""
+def _scores(steps: Steps, bins: np.ndarray) -> np.ndarray:
+    """The moves, on the scale of their bin. Roots give one that a few large jumps do not inflate."""
     moved = steps.change != 0
     moves, bins = steps.change[moved] / np.sqrt(steps.duration[moved]), bins[moved]
     noise = moves - _means(moves, bins)[bins]
-    # Roots and a median give scales that a few large jumps do not inflate.
-    scores = noise / (_means(np.sqrt(abs(noise)), bins)[bins] ** 2).clip(1e-300)
+    return noise / (_means(np.sqrt(abs(noise)), bins)[bins] ** 2).clip(1e-300)
+
+
+def _is_peaked(steps: Steps, bins: np.ndarray) -> bool:
+    """Whether the bulk of the moves has more kurtosis than a normal law, as sums of a few jumps have."""
+    scores = _scores(steps, bins)
     kurtosis, error = _kurtosis(scores[abs(scores) <= 6 * np.median(abs(scores))])
     return bool(kurtosis > max(_SURE * error, _PEAKED))
 
@@ -223,6 +231,30 @@ def _has_tails_of_its_own(steps: Steps, bins: np.ndarray, chances: np.ndarray) -
     squares = (steps.change - _means(steps.change, bins)[bins] * lengths) ** 2
     kurtoses = (squares / _means(squares, bins)[bins].clip(1e-300)) ** 2 - 3 * lengths**2
     return bool(np.mean(kurtoses[chances > 0] * -np.log(chances[chances > 0])) > _ORDINARY)
+
+
+def _may_be_student(steps: Steps, bins: np.ndarray, chances: np.ndarray) -> bool:
+    """Whether Student's t fits the moves, and about as well as sums of normal jumps, which it resembles."""
+    scores = _scores(steps, bins)
+    inner = np.sinh(np.linspace(-2.5, 2.5, 25)) * np.median(abs(scores))
+    counts = np.bincount(np.searchsorted(inner, scores), minlength=len(inner) + 1)
+    edges = np.r_[-np.inf, inner, np.inf] / np.median(abs(scores))
+
+    freedoms = 1 / np.linspace(0.01, 0.25, 25)[:, None, None]
+    student = special.stdtr(freedoms, edges * _STRETCHES * special.stdtrit(freedoms, 0.75))
+    numbers, mean = np.arange(1, 25), -np.log(chances[chances > 0].mean())
+    weights = np.cumprod(mean / numbers)
+    sizes = np.linspace(0, 4, 400)
+    below = special.ndtr(sizes[:, None] / np.sqrt(numbers)) @ weights / weights.sum()
+    sums = special.ndtr((edges * _STRETCHES * np.interp(0.75, below, sizes))[..., None] / np.sqrt(numbers))
+    own, other = _deviance(counts, student), _deviance(counts, sums @ weights / weights.sum())
+    return own < min(other + _SURE**2, 3 * len(counts) + _ROUGH * len(scores))
+
+
+def _deviance(counts: np.ndarray, distributions: np.ndarray) -> float:
+    """Of the best among these distribution functions, which are given at the edges of the cells."""
+    expected = counts.sum() * np.diff(distributions).clip(1e-300)
+    return float(2 * special.rel_entr(counts, expected).sum(axis=-1).min())
 
 
 def _varies_as_jumps_do(change: np.ndarray, unit: float | None) -> bool:
