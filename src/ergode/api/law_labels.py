@@ -10,7 +10,7 @@ import xarray as xr
 import ergode
 from ergode.api.law_summary import width_name
 from ergode.laws.law import MOST_ENTRIES, Law
-from ergode.laws.passage import Passage
+from ergode.laws.passage_figures import Passage
 from ergode.laws.request import Request
 from ergode.laws.sites import Sites
 from ergode.results import data_array, dataset

@@ -12,7 +12,9 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 | Build the generator | `space`, `flow`, `repeats`, `generator`, `windows` |
 | Apply and invert it | `operator`, `factoring`, `runs` |
 | Solve on those states | `exponential`, `stepping`, `marching`, `balance`, `arrival` |
+| Follow a passage through time | `horizons`, `marched_arrival`, `tails`, `clocks`, `long_waits` |
+| Find the wells | `rest_points`, `basins`, `joint_wells` |
 | Short cuts for special forms | `sums`, `travel`, `periods` |
-| Refine and answer | `law`, `refinement`, `request`, `evolution`, `stationary`, `passage` |
+| Refine and answer | `law`, `refinement`, `request`, `evolution`, `stationary`, `passage*` |
 | Discrete time | `discrete`, `discrete_steps`, `discrete_passage` |
 """

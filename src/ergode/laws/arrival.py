@@ -11,6 +11,7 @@ from ergode.laws.generator import Generator
 from ergode.laws.operator import Operator
 from ergode.laws.starts import Held, settled
 
+LEAST, _LINGERING = 1e-300, 5
 _NOTICED_FAULT, _HARMLESS_SHARE = 1e-7, 2e-5
 
 
@@ -20,7 +21,7 @@ class Arrival:
 
     `trapped` can never leave, and `undecided` had not left when the solver gave up. `doubt` is the error of
     extrapolating to late times, and a tail that `is_heavy` makes the mean infinite. What is trapped
-    `is_restless` if it goes on moving.
+    `is_restless` if it goes on moving. `residual` is the mean wait that is left at a random moment.
     """
 
     chances: np.ndarray
@@ -31,11 +32,17 @@ class Arrival:
     doubt: float = 0.0
     is_heavy: bool = False
     is_restless: bool = False
+    residual: float = 0.0
+
+    @property
+    def lingers(self) -> bool:
+        """Whether a few paths take far longer than the mean. It holds if one in 1e7 adds 0.1% to that."""
+        return bool(self.residual > _LINGERING * self.occupancy.sum())
 
 
 def solved_arrival(generator: Generator, start: Held, operator: Operator | None = None) -> Arrival:
     """For a generator that never changes: two linear systems, however long the wait."""
-    operator, model = operator or generator.at(0.0), generator.space.model
+    operator, model = operator or generator.operator, generator.space.model
     start = settled(start, operator.fates)
     if operator.is_positive:
         solve, caught = _occupation(operator, start.masses)
@@ -44,41 +51,38 @@ def solved_arrival(generator: Generator, start: Held, operator: Operator | None 
     try:
         times = solve(start.masses)
     except ValueError:
-        if (operator.targets[:, None] == operator.size + np.arange(model.faults.stop, model.sinks)).any():
+        if (operator.targets[:, None] == operator.size + np.arange(model.sinks)[model.exit_sinks]).any():
             raise
         # No exit can be reached, and the far ends are never reached either.
         nothing = np.zeros(operator.sinks)
         return Arrival(nothing, nothing, np.zeros(operator.size), trapped=1.0, is_restless=True)
     chances = operator.outflow(times) + np.pad(start.sunk, (0, operator.sinks - model.sinks))
     # The tail of a draw, such as a normal reset, may stray by less than the cells' own error.
-    allowed = _HARMLESS_SHARE * chances[model.faults.stop : model.sinks].sum() * bool(model.spatial)
+    allowed = _HARMLESS_SHARE * chances[model.exit_sinks].sum() * bool(model.spatial)
     if chances[model.faults].max() > max(_NOTICED_FAULT, allowed):
-        raise generator.fault(chances, times, np.inf)
+        raise generator.fault(chances, times.reshape(-1, generator.space.size).sum(axis=0), np.inf)
     scale = np.abs(times).sum() or 1.0  # The square of a very long time would overflow.
-    moments = operator.outflow(solve(times / scale)) * scale
-    trapped = 0.0
+    remaining, trapped = solve(times / scale), 0.0
+    moments = operator.outflow(remaining) * scale
     if caught.any():
         trapped = float(start.masses[caught].sum() + times @ (operator.closed().chain @ caught.astype(float)))
     is_restless = trapped > 0 and bool(operator.exits[caught & (operator.fates < 0)].any())
-    return Arrival(chances, moments, times, trapped, is_restless=is_restless)
+    return Arrival(chances, moments, times, trapped, is_restless=is_restless, residual=remaining.sum())
 
 
-def reflected_arrival(generator: Generator, start: Held) -> Arrival:
+def reflected_arrival(generator: Generator, start: Held, operator: Operator | None = None) -> Arrival:
     """With the far ends closed, since the least leak would outrun the way back from a deep well.
 
     In place of its chance, each end gets the share of the time that is spent beside it.
     """
     from ergode.chains import structure  # It brings in Numba.
 
-    operator, model = generator.at(0.0), generator.space.model
+    operator, model = operator or generator.operator, generator.space.model
     size, sources, targets = operator.size, operator.sources, operator.targets
     is_final = np.isin(np.arange(operator.sinks), np.arange(model.faults.start, model.sinks))
     is_open = structure.reachable(operator.chain, np.append(np.zeros(size, bool), is_final), backward=True)
     kept = is_open[targets] | ~is_open[sources]  # A cut makes dead ends, which are closed too.
-    closed = Operator(
-        size, operator.sinks, (sources[kept], targets[kept], operator.rates[kept]), operator.fates
-    )
-    arrival = solved_arrival(generator, start, closed)
+    arrival = solved_arrival(generator, start, operator.only(kept))
     shares = arrival.occupancy[sources] / arrival.occupancy.sum() * (targets >= size) * ~kept
     beside = np.bincount(np.maximum(targets - size, 0), shares, operator.sinks)
     return replace(arrival, chances=arrival.chances + beside)

@@ -6,14 +6,15 @@ import numpy as np
 
 from ergode.distributions import Normal
 from ergode.laws.arrival import Arrival
-from ergode.laws.axes import Axis
 from ergode.laws.discrete import DiscreteModel
 from ergode.laws.discrete_steps import Steps
 from ergode.laws.exploration import Explorer
 from ergode.laws.generator import Generator
-from ergode.laws.marched_arrival import marched_arrival
+from ergode.laws.marching import March
 from ergode.laws.outcomes import DEEP_TAIL, NEGLECTED_TAIL, TooLargeError, is_bounded
-from ergode.laws.passage import Passage, Problem, Verdict
+from ergode.laws.passage_ends import Verdict
+from ergode.laws.passage_figures import Figures, Passage
+from ergode.laws.passage_problem import Problem
 from ergode.laws.request import Request
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held
@@ -61,51 +62,49 @@ class _StepwiseProblem(Problem):
     def _neglected(self) -> float:
         """The chance that on the way to an exit some draw falls in a tail that is usually left out."""
         assert self._latest is not None
-        if not (self._model.is_autonomous and self._model.step.is_random):
+        if not self._model.step.is_random:
             return 0.0
-        return np.inf if self._latest.is_restless else self._mean(self._latest) * NEGLECTED_TAIL
+        return np.inf if self._latest.is_restless else self._ends.mean(self._latest) * NEGLECTED_TAIL
 
-    def _figures(self, level: int) -> tuple[np.ndarray, int]:
+    def _figures(self, level: int) -> tuple[Figures, int]:
         figures = super()._figures(level)
         assert self._latest is not None
-        allowed = self._request.tolerance / 10 * self._latest.chances[self._exits].sum()
+        allowed = self._request.tolerance / 10 * self._latest.chances[self._model.exit_sinks].sum()
         if self._may_deepen and self._neglected > allowed:
             raise _TooShallowError
         return figures
 
-    def _judge(self, before: Arrival | None, after: Arrival, is_last: bool) -> bool:
-        return super()._judge(before, after, is_last or self._domain.has_spread(_WIDEST))
+    def _is_far_enough(self, before: Arrival | None, after: Arrival, is_last: bool) -> bool:
+        return super()._is_far_enough(before, after, is_last or self._domain.has_spread(_WIDEST))
 
     def _march(self, start: Held, scheme: Scheme) -> Steps:
         return Steps(start, 0.0, scheme, self._request.accuracy, self._request.limits)
 
-    def _arrive(self, axes: list[Axis], level: int) -> tuple[Held, Arrival]:
-        if axes and self._model.is_autonomous:
-            return super()._arrive(axes, level)
-        scheme = Scheme(bool(axes), level)
-        start = self._start(axes, scheme)
-        if self._model.is_autonomous:
-            return start, self._solved(start, scheme)
-        march = self._march(start, scheme)
-        return start, marched_arrival(march, scheme, self._request.tolerance, self._horizons)
+    def _on_enough_sites(self, start: Held, scheme: Scheme) -> tuple[Held, Arrival]:
+        return (
+            super()._on_enough_sites(start, scheme)
+            if start.space.axes
+            else (start, self._solved(start, scheme))
+        )
 
     def _solved(self, start: Held, scheme: Scheme) -> Arrival:
         """On ever more sites. One step can reach thousands, so it is the links that limit them."""
         model, sites, before, count = self._model, start.space.sites, None, 1
-        explorer, centre = Explorer(model, (), [0.0], self._request.limits), sites.centre
+        explorer, centre = Explorer(model, (), self._probes, self._request.limits), sites.centre
         while True:
-            generator = Generator(Space(model, (), sites), scheme, [0.0])
+            generator = Generator(Space(model, (), sites), scheme, self._probes)
             masses = start.space.sites.spread(start.masses, sites)
-            arrival = self._solve(generator, Held(generator.space, masses, start.sunk))
+            held = Held(generator.space, masses, start.sunk)
+            arrival = self._solve(generator, held)
             rim = generator.rim.values
             spilt = arrival.chances[model.sinks :] * explorer.allows(rim)
-            if spilt.sum() <= _NEGLIGIBLE * arrival.chances[self._exits].sum():
-                if not (wider := self._with_hidden_wells(generator, arrival)):
+            if spilt.sum() <= _NEGLIGIBLE * arrival.chances[self._model.exit_sinks].sum():
+                if not (wider := self._with_hidden_wells(generator, held, arrival)):
                     return arrival
                 sites, before = wider, None
                 continue
             seeds = rim[:, spilt >= 1e-6 * min(spilt.max(), _SPENT)]
-            is_large = len(generator.at(0.0).rates) > _MANY_LINKS
+            is_large = len(generator.operator.rates) > _MANY_LINKS
             if before is not None and is_large and not model.is_drawn_back(centre, seeds):
                 self._conclude(before, arrival, len(sites) / count)
                 return arrival
@@ -114,21 +113,20 @@ class _StepwiseProblem(Problem):
 
     def _conclude(self, before: Arrival, after: Arrival, growth: float) -> None:
         """From how fast the share that leaves by the far sites shrinks as they grow."""
-        lost, earlier = self._lost(after), self._lost(before)
-        gained = after.chances[self._exits].sum() - before.chances[self._exits].sum()
+        lost, earlier = self._ends.lost(after), self._ends.lost(before)
+        gained = after.chances[self._model.exit_sinks].sum() - before.chances[self._model.exit_sinks].sum()
         returns = lost < earlier * growth**-0.3
-        is_settled = returns or gained <= _SPENT * after.chances[self._exits].sum()
-        converges = self._mean(after) <= 1.02 * self._mean(before)
-        self._verdict = Verdict(returns, converges, doubt=0.0 if is_settled else lost)
+        is_settled = returns or gained <= _SPENT * after.chances[self._model.exit_sinks].sum()
+        converges = self._ends.mean(after) <= 1.02 * self._ends.mean(before)
+        self._ends.verdict = Verdict(returns, converges, doubt=0.0 if is_settled else lost)
 
-    def _curves(self, start: Held, scheme: Scheme) -> np.ndarray:
+    def _curves(self, march: March) -> np.ndarray:
         """At each time, the chance of having arrived, and that of arriving just then at each exit."""
-        start = start if start.space.axes else self._start([], scheme)
         steps = np.union1d(self._times, np.maximum(self._times - 1, 0))
         arrived = np.concatenate(
             [
-                stretch.weights @ stretch.basis[:, generator.space.size :][:, self._exits]
-                for generator, stretch in self._march(start, scheme).through(steps)
+                stretch.weights @ stretch.basis[:, generator.space.size :][:, self._model.exit_sinks]
+                for generator, stretch in march.through(steps)
             ]
         )
         places = np.searchsorted(steps, self._times)

@@ -96,9 +96,10 @@ def _exact(operator: Operator, law: np.ndarray, now: float, times: np.ndarray) -
     from ergode.chains.evolution import evolve_continuous  # Brings in Numba.
 
     for group in np.array_split(times, math.ceil(len(times) / _MOST_WAITS)):
-        parts = ((sign, np.maximum(sign * law, 0.0)) for sign in (1, -1))
+        # Each is scaled up, since the squares of mere rounding would underflow.
+        parts = (part for part in (np.maximum(law, 0.0), np.minimum(law, 0.0)) if part.any())
         laws = sum(
-            sign * evolve_continuous(operator.chain, part, group - now) for sign, part in parts if part.any()
+            part.sum() * evolve_continuous(operator.chain, part / part.sum(), group - now) for part in parts
         )
         yield Stretch(group, np.eye(len(group)), np.asarray(laws))
         law, now = np.asarray(laws)[-1], group[-1]

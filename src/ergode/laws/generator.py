@@ -8,7 +8,7 @@ from scipy import sparse
 from ergode.engine import graph
 from ergode.errors import SimulationError
 from ergode.laws.flow import Flow
-from ergode.laws.model import Move
+from ergode.laws.model import Model, Move
 from ergode.laws.operator import Operator
 from ergode.laws.outcomes import require_room
 from ergode.laws.repeats import Repeat, RepeatingOperator, thinned
@@ -73,22 +73,28 @@ def landings_of(space: Space, jump: Move, time: float, resolution: float) -> Ite
         done, count = done + count, max(_OUTCOMES_AT_ONCE * count // (len(landings.sources) + 1), 32)
 
 
+def _is_fixed(model: Model, jump: Move, is_lasting: bool) -> bool:
+    """Whether it lands alike at all the times served."""
+    if is_lasting:
+        return "t" not in graph.symbols_in(*jump.results.values(), *model.exits)
+    return model.is_steady or not model.varies(*jump.results.values(), *model.sliding_exits)
+
+
 class Generator:
-    """Serves the stretch between two breaks in which the `times` lie.
+    """Serves the stretch between two breaks in which the `times` lie, or all time if it `is_lasting`.
 
     `rim` holds the sites that are one jump beyond the space. Each is a sink, after those of the model.
     """
 
-    def __init__(self, space: Space, scheme: Scheme, times: Sequence[float]) -> None:
+    def __init__(
+        self, space: Space, scheme: Scheme, times: Sequence[float], is_lasting: bool = False
+    ) -> None:
         self.space, self._scheme, self._flow = space, scheme, Flow(space, scheme.signed, scheme.period)
         model = space.model
         landed, beyond = {}, [np.empty((len(model.counted), 0))]
-        fixed = [
-            each
-            for each in model.jumps
-            if model.is_steady or not model.varies(*each.results.values(), *model.sliding_exits)
-        ]
-        for jump in (each for each in model.jumps if each.results.keys() & {*model.counted}):
+        fixed = [each for each in model.jumps if _is_fixed(model, each, is_lasting)]
+        moves = model.moves if is_lasting else model.jumps
+        for jump in (each for each in moves if each.results.keys() & {*model.counted}):
             for time in times[:1] if jump in fixed else times:
                 landed[jump] = list(landings_of(space, jump, time, scheme.resolution))
                 for landings in landed[jump]:
@@ -132,6 +138,11 @@ class Generator:
     def links(self) -> int:
         return len(self._operator.rates)
 
+    @property
+    def operator(self) -> Operator:
+        """At the first of the times, until another is asked for."""
+        return self._operator
+
     def at(self, time: float) -> Operator:
         if self.interpolated and self.interpolated[0] <= time < self.interpolated[1]:
             return self.interpolated[2](time)
@@ -163,6 +174,11 @@ class Generator:
             return whole
         rest = _joined([part for number, part in enumerate(parts) if number not in repeats])
         return RepeatingOperator(whole, self._with_fates(rest, fates, keeps_zeros), [*repeats.values()])
+
+    def of_event(self, event: Move, time: float, rate: float) -> Operator:
+        """Its links lead from the states before the event to those after it."""
+        sources, targets, weights = self._kernel(event, time)
+        return Operator(self.space.size, self.sinks, (sources, targets, rate * weights), self.space.flat(-1))
 
     def _with_fates(self, links: Links, fates: np.ndarray, keeps_zeros: bool) -> Operator:
         """Links into a state that belongs to a sink lead to that sink."""

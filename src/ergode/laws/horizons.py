@@ -12,18 +12,23 @@ from ergode.laws.marching import March
 from ergode.laws.model import Model
 from ergode.laws.outcomes import draws_in
 from ergode.laws.periods import period_of
+from ergode.laws.space import Space
+from ergode.laws.windows import courses
 
 BRIEF_EFFORT, _MOST_EFFORT = 5e5, 5e6
 _LEAST_TIME_SCALES, _MOST_TIME_SCALES = 300, 1e9
 _MANY_CROSSINGS = 2000
 _LOOKS, _FEW_TURNS, _FAINT = np.geomspace(1, _MOST_TIME_SCALES, 121), 8, 1e-6
+_MANY_LOOKS, _FEW_LOOKS, _SAMPLED_STATES = 1024, 64, 1000
+_LAST_LOOK, _UNCHANGED = 1e12, 1e-8
+_STAIRS = frozenset({"remainder", "floor", "ceil", "rint", "trunc", "floor_divide", "call"})
 
 
 class Horizons(NamedTuple):
     """Arrivals may begin by `soonest`, and take some `unit`s. A lull proves nothing before `certain`.
 
     While they go on, the law is followed to `patient` at any cost, and further while that is cheap, but never
-    past `last`. The model repeats itself after its `period`, if it has one.
+    past `last`. The model repeats itself after its `period`, if it has one, and is constant once `settled`.
     """
 
     soonest: float
@@ -32,6 +37,7 @@ class Horizons(NamedTuple):
     patient: float
     last: float
     period: float | None
+    settled: float
 
     def are_passed(self, march: March, quiet: int) -> bool:
         """Arrivals may resume after any number of `quiet` spans, as when old age follows infancy."""
@@ -39,6 +45,16 @@ class Horizons(NamedTuple):
         is_costly = march.now >= self.patient and march.effort > _MOST_EFFORT
         is_late = march.now >= min(self.last, _MOST_TIME_SCALES * self.certain)
         return is_over or is_costly or is_late or len(march.crossed) > _MANY_CROSSINGS
+
+    def are_settled(self, space: Space, time: float) -> bool:
+        """Whether nothing changes among these states from this time on. What fades may be drowned early."""
+        model = space.model
+        if time > self.settled + model.is_stepwise:
+            return True
+        if self.settled == np.inf or time < self.certain or model.varies(*model.landings):
+            return False
+        times = np.geomspace(time, self.settled + 1, _FEW_LOOKS)
+        return bool(_is_final(courses(space, model.coefficients, times, _SAMPLED_STATES).T).all())
 
 
 def horizons_of(landmarks: Landmarks, times: np.ndarray) -> Horizons:
@@ -48,7 +64,35 @@ def horizons_of(landmarks: Landmarks, times: np.ndarray) -> Horizons:
     covered = min((each.times[-1] for each in tables if each.kind == "linear"), default=np.inf)
     patience = (1e4 if model.has_crossings else 1e6) if model.is_steady else _LEAST_TIME_SCALES
     certain = max(known, 2 * _latest_named(model), 2 * _latest_turn(model, unit, covered))
-    return Horizons(landmarks.timescale(), unit, certain, known * patience, covered, period_of(model))
+    named = np.concatenate([[_latest_named(model)], *model.system.event_times]).max()
+    settled = _settling_time(model, unit, named, certain) if covered == np.inf else np.inf
+    return Horizons(
+        landmarks.timescale(), unit, certain, known * patience, covered, period_of(model), settled
+    )
+
+
+def has_waves(model: Model, operations: frozenset[str] = _STAIRS | {"sin", "cos", "tan"}) -> bool:
+    """Whether time passes through any of these, whose features a scan on a logarithmic clock could miss."""
+    nodes = (each for each in graph.walk(model.formulas) if each.operation in operations)
+    return any("t" in graph.symbols_in(each) for each in nodes)
+
+
+def _settling_time(model: Model, unit: float, named: float, certain: float) -> float:
+    """After which nothing changes, or infinity. A part that fades must reach 0, since any trace may count."""
+    if model.last_change < np.inf or has_waves(model, _STAIRS):
+        return model.last_change
+    times = np.geomspace(unit, _LAST_LOOK * certain, _MANY_LOOKS)
+    with np.errstate(all="ignore"):
+        table = np.array(
+            [each + 0 * times for each in graph.evaluate(model.signals, model.system.values(times))]
+        )
+        first = np.flatnonzero(~_is_final(table).all(axis=0)).max(initial=-1) + 1
+    tables = [each.times[-1] for each in model.system.parameters.tables.values()]
+    return max(times[first], 2 * named, *tables) if first < 0.9 * _MANY_LOOKS else np.inf
+
+
+def _is_final(rows: np.ndarray) -> np.ndarray:
+    return np.abs(rows - rows[:, -1:]) <= _UNCHANGED * np.abs(rows[:, -1:])
 
 
 def _latest_named(model: Model) -> float:

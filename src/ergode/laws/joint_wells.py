@@ -11,6 +11,7 @@ from ergode.engine.calculus import derivative
 from ergode.engine.expression import Expression
 from ergode.engine.functions import any_of
 from ergode.errors import warn
+from ergode.laws.arrival import Arrival
 from ergode.laws.exploration import Explorer
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.law import Law
@@ -47,22 +48,34 @@ def unweighed_wells(request: Request, landmarks: Landmarks, law: Law) -> np.ndar
     return wells if is_missed or (len(wells) > 1 and lost) else None
 
 
-def hidden_wells(request: Request, landmarks: Landmarks, space: Space, occupancy: np.ndarray) -> np.ndarray:
-    """The wells in which a passage is seen to spend hardly any time, though it may be able to reach them."""
-    model, times = request.model, np.abs(occupancy).reshape(space.shape)
+def hidden_wells(request: Request, landmarks: Landmarks, space: Space, arrival: Arrival) -> np.ndarray:
+    """Those in which a passage is seen to spend hardly any time, or no more than the paths that it loses."""
+    model, times = request.model, np.abs(arrival.occupancy).reshape(space.shape)
     if model.counted:
         visited = times.reshape(-1, len(space.sites)).any(axis=0)
         wells = wells_and_passes(request, landmarks, space.sites.values[:, visited])[0]
     else:
-        wells = landmarks.wells(model.mean_drift)
-        wells = wells[_are_allowed(request, landmarks, wells)]
-    is_hidden = []
-    for place, counts in zip(*np.hsplit(wells, [len(space.axes)]), strict=True):
-        cells = (np.abs(axis.nodes - each).argmin() for axis, each in zip(space.axes, place, strict=True))
-        distances = np.abs(space.sites.values.T - counts).max(axis=1, initial=0.0)
-        time = times[(*cells, distances.argmin())]
-        is_hidden.append(time < _SELDOM * times.max() and (time > 0 or distances.min() > 1))
-    return wells[np.array(is_hidden, bool)]
+        wells = spatial_wells(request, landmarks)
+    spent, distances = times_at(wells, space, times)
+    lost = np.abs(np.delete(arrival.moments, model.exit_sinks)).sum()
+    return wells[(spent < max(_SELDOM * times.max(), lost)) & ((spent > 0) | (distances > 1))]
+
+
+def spatial_wells(request: Request, landmarks: Landmarks) -> np.ndarray:
+    """Those of the continuous variables, with any counts at their centre."""
+    if not (count := len(request.model.spatial)):
+        return np.empty((0, 0))
+    wells = landmarks.wells(request.model.mean_drift[:count])
+    return wells[_are_allowed(request, landmarks, wells)]
+
+
+def times_at(wells: np.ndarray, space: Space, occupancy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The time spent in the state nearest to each well, and how far its site is from the well's counts."""
+    places, counts = np.hsplit(wells, [len(space.axes)])
+    columns = zip(space.axes, places.T, strict=True)
+    cells = [np.abs(axis.nodes - column[:, None]).argmin(axis=1) for axis, column in columns]
+    distances = np.abs(space.sites.values.T - counts[:, None]).max(axis=2, initial=0.0)
+    return occupancy.reshape(space.shape)[(*cells, distances.argmin(axis=1))], distances.min(axis=1)
 
 
 def wells_and_passes(
@@ -70,7 +83,7 @@ def wells_and_passes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The stable rest points of the mean drift, and the others. A linear drift hides none, and gives none."""
     model = request.model
-    if sites.shape[1] < 2 or _is_linear(model):
+    if sites.shape[1] < 2 or is_linear(model):
         return (np.empty((0, len(model.mean_drift))),) * 2
     points, is_stable = _rest_points(landmarks, sites)
     is_allowed = _are_allowed(request, landmarks, points)
@@ -81,14 +94,16 @@ def _jacobian(model: Model) -> list[Expression]:
     return [derivative(each, name) for each in model.mean_drift for name in [*model.spatial, *model.counted]]
 
 
-def _is_linear(model: Model) -> bool:
+def is_linear(model: Model) -> bool:
     used = {each.operation for each in graph.walk(model.mean_drift) if model.involves_state(each)}
     return used <= ARITHMETIC and not model.involves_state(*_jacobian(model))
 
 
 def _rest_points(landmarks: Landmarks, sites: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Those of the mean drift that keep the sums which these sites conserve, and which are stable."""
-    model, random, directions = landmarks.model, np.random.default_rng(0), _directions(sites)
+    model, random = landmarks.model, np.random.default_rng(0)
+    is_driven = np.array([not each.equals(0) for each in model.mean_drift[len(model.spatial) :]])
+    directions = _directions(sites * is_driven[:, None])  # A parameter that events set is no unknown.
     names, formulas = [*model.spatial, *model.counted], [*model.mean_drift, *_jacobian(model)]
     places, grain = scattered(np.array([landmarks.centre[name] for name in model.spatial]), random)
     counts, ranges = sites.T[random.integers(sites.shape[1], size=STARTS)], np.ptp(sites, axis=1)
@@ -113,7 +128,7 @@ def _directions(sites: np.ndarray) -> np.ndarray:
 def _are_allowed(request: Request, landmarks: Landmarks, wells: np.ndarray) -> np.ndarray:
     """Whether each lies within the walls and the grid, and no rate is negative there and no exit holds."""
     model = request.model
-    values = dict(zip([*model.spatial, *model.counted], wells.round(6).T, strict=True))
+    values = dict(zip([*model.spatial, *model.counted], wells.round(6).T, strict=False))
     is_unsound = landmarks.evaluate(
         [any_of([*model.exits, *(jump.rate < -_SLIGHT for jump in model.jumps)])], values
     )[0]

@@ -1,18 +1,15 @@
 """Where and when probability leaves under a generator that changes, by following the law to its end."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.polynomial import legendre
 
-from ergode.errors import SimulationError
-from ergode.laws.arrival import Arrival, solved_arrival
-from ergode.laws.generator import Generator
+from ergode.laws.arrival import Arrival
 from ergode.laws.horizons import BRIEF_EFFORT, Horizons
 from ergode.laws.marching import March
-from ergode.laws.space import Scheme
 from ergode.laws.starts import Held
 from ergode.laws.stepping import ABRUPT
 from ergode.laws.tails import with_repeats, with_survivors, with_tail
@@ -24,20 +21,23 @@ _TO_ENDS = legendre.legvander(_ENDS, 9) @ np.linalg.inv(legendre.legvander(_NODE
 _STEPS_TO_RULE = 24  # One Gauss rule then spans less than a wave of the forcing.
 _SPLITS, _MOST_SPLITTINGS = np.arange(1, 8) / 8, 6
 _SPENT, _LEAST_FOLLOWED, _FINEST = 1e-7, 1e-10, 1e-6
-_SLOW_FALL, _MOST_DOUBT = 1 / 16, 0.01
+_SLOW_FALL, _MOST_DOUBT, _AMPLE = 1 / 16, 0.01, 1e-5
 _STEEP, _SAMPLED_STATES = 30, 32
 
+# All the arrivals from a law, under the generator at a time, with the sinks of the model alone.
+Finish = Callable[[Held, float], Arrival]
 
-def marched_arrival(march: March, scheme: Scheme, tolerance: float, horizons: Horizons) -> Arrival:
+
+def marched_arrival(march: March, finish: Finish, tolerance: float, horizons: Horizons) -> Arrival:
     """Follow the law over doubling spans.
 
-    Once nothing can change the generator again, the rest is solved for at once, by this `scheme`.
+    Once nothing can change the generator again, the rest is solved for at once.
     """
     model, nothing = march.held.space.model, np.zeros(march.held.space.model.sinks)
     tolerance, first = max(tolerance, _FINEST), Arrival(nothing, nothing, march.held.masses, undecided=1.0)
-    record = _Record([first] * 2, slice(model.faults.stop, model.sinks), tolerance, horizons)
+    record = _Record([first] * 2, model.exit_sinks, tolerance, horizons)
     try:
-        for latest, reading in _readings(march, scheme, tolerance, horizons, first):
+        for latest, reading in _readings(march, finish, tolerance, horizons, first):
             record.add(reading, latest.now)
             if record.is_spent:
                 break
@@ -46,7 +46,7 @@ def marched_arrival(march: March, scheme: Scheme, tolerance: float, horizons: Ho
                 return replace(whole, doubt=whole.doubt + reading.doubt)
             if gives_up or reading.undecided < _LEAST_FOLLOWED:
                 break
-    except (SimulationError, ValueError):
+    except ValueError:
         # Formulas may overflow at times that were tried only in case more should arrive.
         if not (record.quiet or record.end >= horizons.patient):
             raise
@@ -97,7 +97,7 @@ class _Record:
 
 
 def _readings(
-    march: March, scheme: Scheme, tolerance: float, horizons: Horizons, reading: Arrival
+    march: March, finish: Finish, tolerance: float, horizons: Horizons, reading: Arrival
 ) -> Iterator[tuple[March, Arrival]]:
     """The arrivals by the end of each span, added to the first `reading`. The others are `undecided`."""
     model, end, scale = march.held.space.model, _first_end(march, horizons), 1.0
@@ -112,15 +112,21 @@ def _readings(
                 march, integral, doubt = _integrated(earlier.unsigned(), cuts, moments, tolerance)
         held, before = march.held, reading.undecided
         span = Arrival(held.sunk, 0 * held.sunk, held.masses, undecided=abs(float(held.masses.sum())))
-        if end > model.last_change and not len((generator := Generator(held.space, scheme, [end])).rim):
-            span = solved_arrival(generator, held)
+        # Fewer survivors may be only the error of stepping, which a long wait would magnify.
+        if (survivors := scale * span.undecided) > _SPENT and horizons.are_settled(held.space, end):
+            span = finish(held, max(end, horizons.settled + 2 * model.is_stepwise))
         if not np.isfinite(span.chances).all():
             raise ValueError(ABRUPT.format(end))
         moments = span.moments + end * span.chances - integral
         totals = reading.chances + scale * span.chances, reading.moments + scale * moments
         left = scale * span.trapped, scale * span.undecided
-        reading = Arrival(*totals, span.occupancy, *left, doubt=reading.doubt + doubt)
+        doubt, residual = reading.doubt + doubt, span.residual * (survivors > _AMPLE)
+        reading = Arrival(
+            *totals, span.occupancy, *left, doubt, is_restless=span.is_restless, residual=residual
+        )
         yield march, reading
+        if not span.undecided:
+            return
         # Errors of stepping are absolute, so a survival that falls slowly is followed as if it were 1.
         share = span.undecided if reading.undecided > _SLOW_FALL * before else 1.0
         march.held, scale = Held(held.space, held.masses / share, 0 * held.sunk), scale * share
@@ -158,7 +164,7 @@ def _integrated(
     The tolerance is relative to their moments, with those from `before`.
     """
     model = march.held.space.model
-    exits = slice(model.faults.stop, model.sinks)
+    exits = model.exit_sinks
     for _ in range(_MOST_SPLITTINGS):
         trial, widths = copy.copy(march), np.diff(cuts)
         sunk = _sunk(trial, cuts[:-1, None] + widths[:, None] * (np.append(_NODES, _ENDS) + 1) / 2, cuts[-1])

@@ -205,6 +205,10 @@ class Model:
     def sinks(self) -> int:
         return self.faults.stop + len(self.exits)
 
+    @property
+    def exit_sinks(self) -> slice:
+        return slice(self.faults.stop, self.sinks)
+
     def with_exits(self, exits: Sequence[Expression]) -> "Model":
         """A copy, which has yet to work out anything that follows from its formulas."""
         changed = copy.copy(self)
@@ -390,12 +394,21 @@ class Model:
         return [*self.drift, *self.covariance.values(), *(jump.rate for jump in self.jumps)]
 
     @property
+    def landings(self) -> list[Expression]:
+        """Where the jumps lead, and the exits."""
+        return [*(each for jump in self.jumps for each in jump.results.values()), *self.exits]
+
+    @property
     def formulas(self) -> list[Expression]:
-        return [
-            *self.coefficients,
-            *(each for jump in self.jumps for each in jump.results.values()),
-            *self.exits,
-        ]
+        return [*self.coefficients, *self.landings]
+
+    @functools.cached_property
+    def signals(self) -> list[Expression]:
+        """The largest parts of the formulas that depend on time alone."""
+        formulas = self.formulas
+        timed = dict.fromkeys(timing.clock_only(formulas, self.equations.variables))
+        used = {part for each in graph.walk(formulas) if each not in timed for part in each.arguments}
+        return [each for each in timed if each in used or each in {*formulas}]
 
     @functools.cached_property
     def has_crossings(self) -> bool:

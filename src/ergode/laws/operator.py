@@ -96,6 +96,11 @@ class Operator:
         sources, _, rates = self._leaving
         return np.bincount(sources, rates, self.size).astype(float)
 
+    def only(self, kept: np.ndarray) -> "Operator":
+        """With these of its links."""
+        links = self.sources[kept], self.targets[kept], self.rates[kept]
+        return Operator(self.size, self.sinks, links, self.fates)
+
     def closed(self) -> "Operator":
         """Without the links into sinks, so that probability stays where it is instead."""
         inner = (self.targets < self.size).nonzero()[0]

@@ -84,7 +84,7 @@ class Cycle:
         """A mean that `is_rough` serves only to tell whether it is finite."""
         model, allowed = start.space.model, self._tolerance / 10
         self._counts = self._counts or self._enough_phases(start.space)
-        exits, coarse = slice(model.faults.stop, model.sinks), self._on(self._counts[0], generator, start)
+        exits, coarse = model.exit_sinks, self._on(self._counts[0], generator, start)
         while len(self._counts) > 1:
             fine = self._on(self._counts[1], generator, start)
             chances, moments = fine.chances[exits], fine.moments[exits]
