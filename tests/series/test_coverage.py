@@ -87,3 +87,16 @@ def test_a_spectrum_of_rare_events():
     series, covariance = rare_events(10_000, 7)
     found = statistics.power_spectrum(series).sel(frequency=0.1, method="nearest")
     assert_covers(found, "power", exact_power(covariance, found["frequency"].item()))
+
+
+def test_a_few_paths_that_disagree():
+    generator = np.random.default_rng(8)
+    values = generator.standard_normal((RUNS, 4, 1000)) + 0.15 * generator.standard_normal((RUNS, 4, 1))
+    assert_covers(statistics.mean(xr.DataArray(values, dims=("case", "path", "time"))), "mean", 0, 0.93)
+
+
+def test_errors_of_measurement_are_not_taken_for_long_memory():
+    errors = statistics.mean(normal(0.7**LAGS + 0.1 * (LAGS == 0), 9))["stderr"]
+    ratios = errors / np.sqrt((1.7 / 0.3 + 0.1) / len(LAGS))
+    assert stats.binom.sf((ratios > 1.3).sum() - 1, RUNS, 0.1) > 1e-3
+    assert stats.binom.sf((ratios > 0.9).sum() - 1, RUNS, 0.1) < 1e-3

@@ -66,17 +66,19 @@ def find_places(index: tuple, values: np.ndarray, places: np.ndarray) -> np.ndar
 def gather(
     steps: Steps, groups: np.ndarray, strides: np.ndarray, cursors: np.ndarray, out: np.ndarray
 ) -> None:
-    """Copy the start, change and duration of every so many steps of each group to its own columns."""
+    """Copy the start, change and duration of every so many steps of each group to its own columns.
+
+    The others go to a spare last column, which is quicker than a branch that cannot be predicted.
+    """
     start, change, duration, _ = steps
     waits = np.zeros_like(strides)
     for step in range(len(groups)):
         group = np.uintp(groups[step])
-        if waits[group] == 0:
-            at = np.uintp(cursors[group])
-            out[0, at], out[1, at], out[2, at] = start[step], change[step], duration[step]
-            cursors[group] += 1
-            waits[group] = strides[group]
-        waits[group] -= 1
+        wait, cursor, stride = waits[group], cursors[group], strides[group]
+        is_due = np.int64(wait == 0)
+        at = np.uintp(is_due * (cursor + 1 - out.shape[1]) + out.shape[1] - 1)
+        out[0, at], out[1, at], out[2, at] = start[step], change[step], duration[step]
+        cursors[group], waits[group] = cursor + is_due, wait - 1 + is_due * stride
 
 
 @native
@@ -169,8 +171,6 @@ def add_up_by_node(
     index: tuple,
     nodes: np.ndarray,
     unit: float,
-    first: int,
-    last: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sums of powers, over the calm steps that start nearest to each node.
 
@@ -178,13 +178,14 @@ def add_up_by_node(
     """
     (start, change, _, _), (knots, before, origin, scale) = steps, index
     starts, changes = np.zeros((length, len(nodes), 3)), np.zeros((len(nodes), 4))
-    for step in range(np.uintp(first), np.uintp(last)):
+    for step in range(len(bins)):
         if is_calm[step]:
             at = np.uintp(min(bins[step], length - 1))
             node = np.uintp(_place(knots, before, origin, scale, start[step]))
             distance, move = (start[step] - nodes[node]) * unit, change[step] * unit
-            for power, term in enumerate((1.0, distance, distance**2)):
+            square = move * move
+            for power, term in enumerate((1.0, distance, distance * distance)):
                 starts[at, node, power] += term
-            for power, term in enumerate((move, move**2, move**3, move**4)):
+            for power, term in enumerate((move, square, square * move, square * square)):
                 changes[node, power] += term
     return starts, changes

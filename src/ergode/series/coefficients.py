@@ -81,12 +81,8 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
     reading = rests.read(steps, bins) if threshold is None else Reading.DIFFUSION
     only_jumps = threshold == 0 or reading is Reading.JUMPS
     jumps = _find_jumps(steps, 0.0 if only_jumps else threshold, reading)
-    is_jump, is_clear = jumps.weight != 0, np.ones(len(bins), bool)
-    if not only_jumps:
-        is_clear[walls.beside_a_wall(steps)] = False
-    undone, measurement_sd = _reversals(steps, is_clear & ~is_jump, steps.chained & is_clear)
-    if measurement_sd:
-        is_clear[walls.beside_a_blurred_wall(steps, measurement_sd)] = False
+    is_jump = jumps.weight != 0
+    is_clear, undone, measurement_sd = _clear_of_walls(steps, is_jump, only_jumps)
     if has_wall := not is_clear.all():
         bins[~is_clear] = 0
         count = np.bincount(bins, minlength=len(count))
@@ -130,6 +126,17 @@ def estimate(steps: Steps, edges: np.ndarray, threshold: float | None) -> Coeffi
         hidden_share=hidden_share,
         has_wall=has_wall,
     )
+
+
+def _clear_of_walls(steps: Steps, is_jump: np.ndarray, only_jumps: bool) -> tuple[np.ndarray, float, float]:
+    """Which steps feel no wall, then their `_reversals`, since errors of measurement blur a wall."""
+    is_clear = np.ones(len(is_jump), bool)
+    if not only_jumps:
+        is_clear[walls.beside_a_wall(steps)] = False
+    undone, measurement_sd = _reversals(steps, is_clear & ~is_jump, steps.chained & is_clear)
+    if measurement_sd:
+        is_clear[walls.beside_a_blurred_wall(steps, measurement_sd)] = False
+    return is_clear, undone, measurement_sd
 
 
 def _measure(
@@ -264,11 +271,11 @@ def _local_noise(steps: Steps) -> np.ndarray:
     sample = steps.start[np.sort(np.random.default_rng(0).integers(count, size=count // stride))]
     cuts = np.sort(sample if stride > 1 else steps.start)[ranks // stride]
     groups, sizes = _places(cuts, steps.start)
-    strides = 1 + sizes // (8 * _SCALE_GROUP)
+    strides = 1 + sizes // (5 * _SCALE_GROUP)
     stops = np.cumsum(-(-sizes // strides))
-    taken = np.empty((3, stops[-1]))
+    taken = np.empty((3, stops[-1] + 1))
     binning.gather(steps, groups, strides, np.append(0, stops[:-1]), taken)
-    (start, change, duration), bounds = taken, np.unique(np.append(0, stops))
+    (start, change, duration), bounds = taken[:, :-1], np.unique(np.append(0, stops))
     low, speeds, high = _quartiles(change / duration, bounds)
     if np.ptp(duration) < 1e-6 * duration[0]:  # The same order then holds for the noise, which spares a sort.
         spread = (high - low) * np.sqrt(duration[0])

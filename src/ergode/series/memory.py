@@ -166,7 +166,7 @@ def _families(frequencies: np.ndarray, points: int) -> tuple[list[_Family], list
     decays = _decays(np.exp(-1 / times), frequencies)
     usual = np.minimum(points / _USUAL_DECAYS / times, 1)
     short = [
-        _family(decays, 3.0),
+        _one_decay(times, frequencies),
         _two_decays(decays, times, 1.7 * usual),
         _three_decays(decays[1::2], 1.2 * usual[1::2]),
         _cascades(decays, times, 1.2 * usual),
@@ -188,8 +188,18 @@ def _beneath(noises: np.ndarray, decays: np.ndarray, times: np.ndarray) -> _Fami
     Where the decay hides it, few frequencies speak for it, and missing it costs most of an error bar.
     """
     shares = np.geomspace(0.125, 5, 9)[:, None, None]
-    cautions = np.where(shares > 1.5, 1, np.where(times > 2, 10, 3))
+    is_hidden = (shares < 1.5) & (_HURSTS[_MIXED, None] > 0.69)
+    cautions = np.where(is_hidden, np.where(times > 2, 14, 4), 1)
     return _family(shares[..., None] * noises[:, None] + decays[: len(times)], 0.3, cautions)
+
+
+def _one_decay(times: np.ndarray, frequencies: np.ndarray) -> _Family:
+    """Alone, or with errors of measurement. On a coarser grid, mixtures would fit these better."""
+    decays = _decays(
+        np.exp(-1 / np.append(times[0], np.geomspace(0.2, times[-1], 4 * len(times)))), frequencies
+    )
+    errors = np.append(0, np.geomspace(0.02, 0.3, 7))[:, None]
+    return _family(decays + errors[..., None], np.where(errors, 3, 16))
 
 
 def _two_decays(decays: np.ndarray, times: np.ndarray, chances: np.ndarray) -> _Family:

@@ -124,7 +124,7 @@ def scatter(
     """
     lags = len(averages)
     squares, pairs, used = np.zeros(lags), np.zeros(lags), np.zeros(lags)
-    cubes, unit = np.zeros(lags), 1 / (np.nanmax(np.abs(averages)) + 1e-300)
+    cubes = np.zeros(lags)
     residuals, found = np.zeros(lags), np.zeros(lags)
     for path in range(len(sums)):
         for batch in range(batches):
@@ -135,16 +135,17 @@ def scatter(
                 found[lag] += some_counts[lag]
             if batch % merged == merged - 1:
                 for lag in range(lags):
-                    squares[lag] += (unit * residuals[lag]) ** 2
-                    cubes[lag] += (unit * residuals[lag]) ** 3
+                    squares[lag] += residuals[lag] ** 2
+                    cubes[lag] += residuals[lag] ** 3
                     pairs[lag] += found[lag]
                     used[lag] += found[lag] > 0
                     residuals[lag] = found[lag] = 0
     for lag in range(lags):
         inverse = 1 / (used[lag] - 1)
         # Student's quantile over the normal one, and what skew adds to that by Edgeworth's expansion.
-        skew = max(cubes[lag] ** 2 / (squares[lag] ** 3 + 1e-300) - 3 * inverse**2, 0.0)
+        skew = (cubes[lag] / squares[lag]) ** 2 / squares[lag] - 3 * inverse**2
+        skew = skew if 0 < skew < 1 else 0.0  # The cubes may have overflowed, or all be 0.
         widening = 1 + inverse * (1.2 + 2 * inverse) + 1.3 * skew
-        error = widening * np.sqrt(squares[lag] * (1 + inverse)) / (unit * pairs[lag])
+        error = widening * np.sqrt(squares[lag] * (1 + inverse)) / pairs[lag]
         squares[lag] = error if used[lag] >= _FEWEST_BATCHES else np.nan
     return squares

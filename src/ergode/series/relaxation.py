@@ -16,6 +16,7 @@ _SLIGHT = 0.05  # A bias, in standard errors, that is not worth removing.
 _SAMPLE, _TAIL = 2000, 0.002
 _FEWEST_STEPS, _MOST_DURATIONS = 100, 20_000
 _BREAK, _FAR = 8, 0.7  # A break is longer than so many usual steps, and than this share of a relaxation time.
+_TINY = 1e-300
 _ROUGH = 0.1  # The share of a correction that is in doubt, since no fit is exact.
 
 
@@ -34,11 +35,13 @@ def without_long_steps(steps: Steps) -> Steps:
 def is_needed(found: Measured) -> bool:
     """The extrapolation removes a bias of first order, and leaves about its relative square."""
     limit, error, once = (each[:2] for each in (found.limit, found.error, found.once))
+    if not np.isfinite(error).all():
+        return False
     if np.mean(found.lever < 0.1) > 0.2:  # With no extrapolation, nothing shows how large the bias is.
         return bool(once[1].any())
     squares = once**2 + error**2
     squares[0] = squares[0].mean()  # A drift has zeros, where its bias has none.
-    biases = ((limit - once) ** 2 - error**2 / 2) / (np.sqrt(squares) * error + np.finfo(float).tiny)
+    biases = ((limit - once) ** 2 - error**2 / 2) / (np.sqrt(squares) * error + _TINY)
     return bool(biases.mean(axis=1).max() > _SLIGHT)
 
 
@@ -67,9 +70,11 @@ def _correct(found: Measured, true: np.ndarray, read: np.ndarray) -> None:
     (true, own), (read, shared) = (
         (each[..., 0], np.linalg.norm(each[..., 1:], axis=2)) for each in (true, read)
     )
+    # A variance that is low by chance has a low error too.
+    error[1] *= np.clip(read[1] / (abs(limit[1]) + _TINY), 1, 1.5)
     # Two steps that the fit to one does not explain are not Markov, and leave a bias that it cannot know.
-    bend = np.minimum(3 * abs(limit[1] - found.once[1]) / (found.once[1] + np.finfo(float).tiny), 1)
-    squares = ((limit - read) / (error + np.finfo(float).tiny)).clip(-1e100, 1e100) ** 2
+    bend = np.minimum(3 * abs(limit[1] - found.once[1]) / (found.once[1] + _TINY), 1)
+    squares = np.divide(limit - read, error, out=np.zeros_like(error), where=error > 0) ** 2
     unexplained = (
         np.maximum(squares - 4, np.median(squares, axis=1)[:, None] - 0.5).clip(0) * (bend * error) ** 2
     )
@@ -101,22 +106,18 @@ def _tabulated(
     """The cells, and what takes a function at the nodes to its mean in each kept bin."""
     nodes = centre + spread * grid.nodes
     index = binning.index_of((nodes[1:] + nodes[:-1]) / 2)
-    starts, changes = binning.add_up_by_node(
-        steps, is_calm, bins, kept[-1] + 2, index, nodes, 1 / spread, 0, len(bins)
-    )
-    count = starts[..., 0].sum(axis=0)
-    in_cells = np.einsum("np,pnm->nm", starts.sum(axis=0), grid.taylor) / count.clip(1)[:, None]
-    in_bins = np.tensordot(starts[kept], grid.taylor, ([2, 1], [0, 1]))
-    mean, second, third, fourth = changes.T / count.clip(1)
-    moments = [
-        mean,
-        (second - mean**2).clip(0),
-        third - 3 * mean * second + 2 * mean**3,
-        fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4,
-    ]
-    return smooth.Cells(count, in_cells, np.transpose(moments)), in_bins / starts[kept, :, 0].sum(
-        axis=1
-    ).clip(1)[:, None]
+    starts, changes = binning.add_up_by_node(steps, is_calm, bins, kept[-1] + 2, index, nodes, 1 / spread)
+    count, in_bins = starts[..., 0].sum(axis=0), starts[kept, :, 0].sum(axis=1)
+    average = np.einsum("np,pnm->nm", starts.sum(axis=0), grid.taylor) / count.clip(1)[:, None]
+    cells = smooth.Cells(count, average, _central(*changes.T / count.clip(1)))
+    return cells, np.tensordot(starts[kept], grid.taylor, ([2, 1], [0, 1])) / in_bins.clip(1)[:, None]
+
+
+def _central(mean: np.ndarray, second: np.ndarray, third: np.ndarray, fourth: np.ndarray) -> np.ndarray:
+    """The mean, and the higher moments about it."""
+    fourth = fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4
+    third = third - 3 * mean * second + 2 * mean**3
+    return np.column_stack([mean, (second - mean**2).clip(0), third, fourth])
 
 
 def _spans(steps: Steps, sample: np.ndarray, spacing: float) -> tuple[Durations, Durations]:

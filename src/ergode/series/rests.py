@@ -21,6 +21,7 @@ _FINE_GRID = 10  # The deviation in units, beyond which rounding seldom makes a 
 _PEAKED = 0.2  # A kurtosis that noise which varies within a bin can cause.
 _ORDINARY = 4  # The fourth moment of a jump over its squared second. A normal size has 3.
 _STRETCHES = np.exp(np.linspace(-0.03, 0.03, 13))[:, None]  # Of a scale, about the one that the median gives.
+_TIE = 4  # A difference of deviances that chance gives the wrong law in at most one series of forty.
 _ROUGH = 2e-4  # The deviance of each move that a grid of laws leaves.
 _SAMPLE, _MOST_UNITS, _FEWEST_COMPARED = 256, 1e6, 50
 
@@ -248,7 +249,7 @@ def _may_be_student(steps: Steps, bins: np.ndarray, chances: np.ndarray) -> bool
     below = special.ndtr(sizes[:, None] / np.sqrt(numbers)) @ weights / weights.sum()
     sums = special.ndtr((edges * _STRETCHES * np.interp(0.75, below, sizes))[..., None] / np.sqrt(numbers))
     own, other = _deviance(counts, student), _deviance(counts, sums @ weights / weights.sum())
-    return own < min(other + _SURE**2, 3 * len(counts) + _ROUGH * len(scores))
+    return own < min(other + _TIE, 3 * len(counts) + _ROUGH * len(scores))
 
 
 def _deviance(counts: np.ndarray, distributions: np.ndarray) -> float:

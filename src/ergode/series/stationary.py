@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from ergode.series import memory
 
@@ -15,6 +16,7 @@ FEWEST_EFFECTIVE, FEWEST_TIMES_A_PATH = 10, 5
 # Student's quantile is then about 1 + this / n times the normal one.
 _STUDENT = 2.5
 _SKEW = 1.3  # What each unit of squared skew adds to that, by Edgeworth's expansion.
+_STRETCHES = FEWEST_POINTS
 _MOST_BLOCKS = 4096
 _BLOCK, _LAGS, _FEWEST_BLOCKS = 3, 32, 40
 _CONSISTENT = 2.5  # Standard errors of the coarser estimate, which shares much of its error with the finer.
@@ -59,7 +61,13 @@ def worth_of_mean(scores: np.ndarray) -> Worth:
         joined, filled = scores.ravel(), scores
         if count < scores.size:
             joined, filled = scores[seen], np.nan_to_num(scores) * math.sqrt(scores.size / count)
-        return _worth(_summed_correlations(joined[None])[0], np.nan, filled, count)
+        worth = _worth(_summed_correlations(joined[None])[0], np.nan, filled, count)
+        # Long memory sets paths apart too, and is then allowed for already.
+        return (
+            _with_disagreement(worth, filled[seen.any(axis=1)] if count < scores.size else filled)
+            if paths > 1 and worth.likely == worth.summed
+            else worth
+        )
     # Many independent paths show the error of their mean directly, however short they are.
     totals = scores.sum(axis=1, where=seen)
     squared_error = np.einsum("p,p", totals, totals) * paths / (paths - 1) / count**2
@@ -67,15 +75,27 @@ def worth_of_mean(scores: np.ndarray) -> Worth:
     return Worth(size, size, size / (1 + _SKEW * _squared_skew(totals, paths) / paths) ** 2, np.nan)
 
 
+def _with_disagreement(worth: Worth, scores: np.ndarray) -> Worth:
+    """Where a few paths differ more than the stretches of each do, their scatter sets the error bar."""
+    paths, points = scores.shape
+    stretches = np.einsum(
+        "psl->ps", scores[:, : points // _STRETCHES * _STRETCHES].reshape(paths, _STRETCHES, -1)
+    )
+    between, within = stretches.mean(axis=1).var(ddof=1), stretches.var(axis=1, ddof=1).mean() / _STRETCHES
+    if between <= within:
+        return worth
+    chance = special.fdtrc(paths - 1, paths * (_STRETCHES - 1), between / max(within, 1e-30 * between))
+    size = paths * (points // _STRETCHES) ** 2 / between / (special.stdtrit(paths - 1, 0.975) / 1.96) ** 2
+    weight = np.interp(-chance, [-0.07, -0.01], [0, 1])
+    return worth._replace(covering=worth.covering * min(size / worth.covering, 1) ** weight)
+
+
 def _squared_skew(deviations: np.ndarray, independent: float) -> float:
     """Beyond what chance gives to so many normal points. A mean of rare events is low when its error is."""
-    deviations = deviations.ravel()
-    squares = deviations * deviations
-    if not (total := squares.sum()):
+    line = deviations.ravel()
+    if not (total := np.einsum("i,i", line, line)):
         return 0.0
-    return max(
-        deviations.size * (np.einsum("i,i", squares, deviations) / total) ** 2 / total - 54 / independent, 0
-    )
+    return max(len(line) * (np.einsum("i,i,i", line, line, line) / total) ** 2 / total - 54 / independent, 0)
 
 
 def _worth(steps: float, share: float, scores: np.ndarray, count: int) -> Worth:
@@ -122,7 +142,8 @@ def _error_of_sum(scores: np.ndarray, steps: float, window: int) -> float:
     paths, points = scores.shape
     length = min(max(window // 3, 1), points // 4)
     blocks = scores[:, : points // length * length].reshape(paths, -1, length)
-    sums, squares = np.einsum("pbl->pb", blocks), np.einsum("pbl,pbl->pb", blocks, blocks)
+    powers = blocks * blocks
+    sums, squares = np.einsum("pbl->pb", blocks), np.einsum("pbl->pb", powers)
     parts = sums * sums
     parts[:, 1:] += 2 * sums[:, 1:] * sums[:, :-1]
     parts -= steps * squares
@@ -132,7 +153,8 @@ def _error_of_sum(scores: np.ndarray, steps: float, window: int) -> float:
     seen *= np.clip(math.sqrt(window / (5 * steps)), 1, 1.5)
     # The share of the sum that one event holds. So much would one more change it, and the fewer the events,
     # the more likely that the longest kind is missing, both from the sum and from this scatter.
-    event = min(max(np.einsum("pt,pt,pt,pt", *[scores] * 4) / scores.size - 3, 0) * steps / scores.size, 1)
+    kurtosis = np.einsum("i,i", powers.ravel(), powers.ravel()) / powers.size - 3
+    event = np.clip(kurtosis * steps / scores.size, 0, 1)
     return math.hypot(max(seen, _sokal(steps, scores.size)) * (1 + 3 * math.sqrt(event)), 1.5 * event)
 
 

@@ -68,6 +68,6 @@ def _blur(density: np.ndarray, share: np.ndarray) -> np.ndarray:
     padded = np.concatenate([density[1:2], density, density[-2:-1]])
     bend = 2 * density - padded[:-2] - padded[2:]
     bend = np.sign(bend) * (abs(bend) - 1.5 * share * density).clip(0)
-    sharpness, lost = bend / (density + np.finfo(float).tiny), bend.clip(0)
+    sharpness, lost = bend.clip(0) / (density + np.finfo(float).tiny), bend.clip(0)
     spilt = np.convolve(lost, [0.25, 0, 0.25])[1:-1]
     return np.maximum(abs(bend) / 3 / (1 - 1.5 * sharpness).clip(0.25, 1), spilt)
