@@ -5,16 +5,12 @@ The slopes of a peak reach much further than its weight does, so climbers find w
 """
 
 import functools
-import operator
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ergode.engine import graph
-from ergode.engine.expression import FLOAT, Expression, cast
-from ergode.engine.functions import log
 from ergode.integration.integrand import Box, Integrand
+from ergode.integration.logarithms import log_size
 from ergode.integration.maps import CONTROLS, Map
 
 # Up to the first number, each peak can have a map of its own.
@@ -34,11 +30,6 @@ _MOST_AXES_FOR_A_RIDGE, _ALONG_A_RIDGE = 64, 2.0 ** np.arange(-10, 4, 1 / 8)[:, 
 _BROAD = 1e-3
 # They find one that fills this share too, but a map of its own is quicker.
 WORTH_A_LAYER = 5e-3
-_ON_LOG_SCALE: dict[str, Callable[..., Expression]] = {
-    "multiply": operator.add,
-    "divide": operator.sub,
-    "negative": lambda size: size,
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +113,7 @@ def _footholds(integrand: Integrand) -> tuple[Integrand, np.ndarray, np.ndarray]
     starts = drawn = _first_starts(box, integrand.effort)
     heights = heights_at(integrand, starts)
     if not integrand.log and np.count_nonzero(heights > -np.inf) < _CLIMBERS:
-        integrand = _as_logarithm(integrand)
+        integrand = replace(integrand.with_components(map(log_size, integrand.components)), log=True)
         heights = heights_at(integrand, starts)
     # A function that cannot be looked into has no such logarithm. It likely matters most near the middle.
     for share in (1 / 2, 1 / 4) if integrand.tier != "lanes" and box.is_bounded else ():
@@ -177,21 +168,6 @@ def _may_hide_valleys(box: Box, ways: np.ndarray) -> bool:
         is_parabola = abs(np.diff(ways, 3, axis=0)) <= 1e-9 * (1 + abs(ways).max(axis=0))
         is_arch = np.diff(ways, 2, axis=0) <= 1e-9
     return not (is_parabola.all() and is_arch.all())
-
-
-def _as_logarithm(integrand: Integrand) -> Integrand:
-    """The logarithm of the magnitude, in a form that keeps its slopes where an exponential underflows."""
-    sizes: dict[Expression, Expression] = {}
-
-    def size(each: Expression) -> Expression:
-        return sizes[each] if each in sizes else log(abs(cast(each, FLOAT)))
-
-    for each in graph.walk(integrand.components):
-        if each.operation == "exp":
-            sizes[each] = each.arguments[0]
-        elif each.operation in _ON_LOG_SCALE and any(part in sizes for part in each.arguments):
-            sizes[each] = _ON_LOG_SCALE[each.operation](*map(size, each.arguments))
-    return replace(integrand.with_components(map(size, integrand.components)), log=True)
 
 
 def heights_at(integrand: Integrand, points: np.ndarray) -> np.ndarray:

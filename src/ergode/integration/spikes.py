@@ -15,6 +15,7 @@ from ergode.engine.expression import BOOL, FLOAT, Expression, cast, element, reb
 from ergode.engine.functions import all_of, expm1, log, log1p, maximum, minimum, pick, total
 from ergode.integration import needles, peaks
 from ergode.integration.integrand import Integrand
+from ergode.integration.logarithms import log_size
 from ergode.integration.peaks import Peak
 
 _FEW_SPIKES, _MANY_SPIKES, _HINTS = 4, 64, 16
@@ -169,9 +170,7 @@ def _bumps(integrand: Integrand) -> tuple[list[_Bump], list[Peak]]:
         suspects = _suspects(integrand, list(integrand.components))
     if not suspects:
         return [], []
-    guides = {
-        node: _margin(each) if each.kind is BOOL else _log_size(each) for node, each in suspects.items()
-    }
+    guides = {node: _margin(each) if each.kind is BOOL else log_size(each) for node, each in suspects.items()}
     rare = dict(_rare(integrand, suspects, guides, _PROBES))
     is_likelihood = len(rare) > _MANY_SPIKES and integrand.log and _sums_logarithms(integrand)
     if is_likelihood:
@@ -263,26 +262,6 @@ def _is_rare(node: Expression, heights: np.ndarray, stretches: np.ndarray) -> bo
     if not np.isfinite(near.max()) or (far > near.max()).any():
         return False
     return any(np.exp(each - each.max()).sum() < _FEW_PROBES for each in (near, near + stretches))
-
-
-def _log_size(each: Expression, depth: int = 8) -> Expression:
-    """The logarithm of the magnitude, in a form that does not underflow."""
-    first, last = each.arguments[:1], each.arguments[-1:]
-    inner = functools.partial(_log_size, depth=depth - 1)
-    match each.operation if depth else None:
-        case "exp" | "exp2":
-            return first[0]
-        case "cosh":
-            return abs(first[0]) + log1p(np.exp(-2 * abs(first[0])))
-        case "erfc":
-            return -(maximum(first[0], 0.0) ** 2)
-        case "power":
-            return last[0] * inner(first[0])
-        case "multiply":
-            return inner(first[0]) + inner(last[0])
-        case "divide":
-            return inner(first[0]) - inner(last[0])
-    return log(abs(cast(each, FLOAT)))
 
 
 def _margin(condition: Expression) -> Expression:
