@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 import ergode as eg
 from ergode.api.levels import form_for_levels
@@ -79,6 +79,68 @@ def test_correlated_roots_each_keep_their_law():
     assert np.corrcoef(ends.x, ends.y)[0, 1] > 0.2
 
 
+VARIANCE = eg.Process(
+    {"x": 0.04}, {"sigma": 1.0}, {"x": "2*(0.04 - x)"}, {"x": "sigma*sqrt(x)"}, domain=POSITIVE
+)
+
+
+def test_a_watched_root_keeps_its_law_beside_the_wall(near):
+    x = VARIANCE.simulate(1, 10_000, rng=1, until="x >= 9")["x"]
+    exact = square_root_law(0.04, 1, 2, 0.04, 1).cdf(1e-8)
+    assert near(x < 1e-8, exact) and not near(x < 1e-8, 1.3 * exact)
+
+
+@pytest.mark.parametrize("level", [0, 1e-6])
+def test_the_time_at_which_a_root_meets_its_wall(near, level):
+    below = special.hyperu(5, 0.16, 4 * level) if level else special.gamma(0.84) / special.gamma(5.84)
+    exact = special.hyperu(5, 0.16, 0.16) / below
+    ends = VARIANCE.simulate(1, 50_000, rng=1, until=f"x <= {level}")
+    discount = np.exp(-10 * ends.stop_time.fillna(np.inf))
+    assert near(discount, exact) and not near(discount, 1.04 * exact)
+
+
+def test_a_wall_is_met_only_if_fellers_condition_fails():
+    def share_stopped(sigma):
+        ends = VARIANCE.with_params(sigma=sigma).simulate(10, 2000, rng=1, until="x <= 0")
+        return ends.stop_time.notnull().mean()
+
+    assert share_stopped(0.39) == 0 and share_stopped(0.45) > 0.5
+
+
+def test_frequencies_that_share_their_noises_crowd_at_the_walls():
+    noise = {
+        "x": {"xy": "sqrt(x*y)", "xz": "sqrt(x*z)"},
+        "y": {"xy": "-sqrt(x*y)", "yz": "sqrt(y*z)"},
+        "z": {"xz": "-sqrt(x*z)", "yz": "-sqrt(y*z)"},
+    }
+    drift = {name: f"0.2 - 0.6*{name}" for name in noise}
+    model = eg.Process(
+        dict.fromkeys(noise, 1 / 3), {}, drift, noise, domain=dict.fromkeys(noise, eg.NonNegative())
+    )
+    ends = model.simulate(6, 4000, rng=1).isel(time=0)
+    assert np.quantile(abs(ends.x + ends.y + ends.z - 1), 0.5) < 1e-12
+    for name in noise:
+        assert ends[name].min() > 0
+        assert stats.kstest(ends[name], stats.beta(0.4, 0.8).cdf).pvalue > 1e-3
+    assert stats.kstest(ends.x, stats.beta(0.48, 0.8).cdf).pvalue < 1e-6
+
+
+@pytest.mark.parametrize(("power", "sigma"), [(0.5, 1), (0.75, 2)])
+def test_a_power_whose_wall_the_drift_leaves(near, power, sigma):
+    def density(x):
+        pull = np.log(x) if power == 0.5 else x ** (1 - 2 * power) / (1 - 2 * power)
+        return x ** (-2 * power) * np.exp(
+            4 / sigma**2 * (0.04 * pull - x ** (2 - 2 * power) / (2 - 2 * power))
+        )
+
+    parts = (-100, np.log(1e-3)), (np.log(1e-3), 8)
+    below, above = (integrate.quad(lambda u: density(np.exp(u)) * np.exp(u), *ends)[0] for ends in parts)
+    params = {"power": power, "sigma": sigma}
+    model = eg.Process({"x": 0.04}, params, {"x": "2*(0.04 - x)"}, {"x": "sigma*x^power"}, domain=POSITIVE)
+    x, exact = model.simulate(4, 10_000, rng=1)["x"], below / (below + above)
+    assert x.min() > 0 and near(x < 1e-3, exact) and not near(x < 1e-3, 1.3 * exact)
+
+
 def test_a_drift_through_the_wall_is_still_an_error():
     model = eg.Process({"x": 0.1}, {}, {"x": "-0.1 - x^2"}, {"x": "sqrt(x)"}, domain={"x": eg.NonNegative()})
     with pytest.raises(eg.SimulationError, match="declared NonNegative"):
@@ -116,7 +178,8 @@ def test_another_power_at_an_upper_wall(near):
         ("1 - x", "sqrt(x + x^2)/(1 + x)", True),
         ("1 - x", "x^0.5", True),
         ("x*(1 - x)", "sqrt(x*sqrt(x))", True),
-        ("1 - x", "x^0.75", False),
+        ("1 - x", "x^0.75", True),
+        ("1 - x", "x^0.25", False),
         ("-x", "sqrt(x^2)", False),
         ("-x", "x*sqrt(1 + x)", False),
         ("-x", "x^1.5", False),

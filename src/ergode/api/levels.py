@@ -45,13 +45,13 @@ def _mean(mirrored: list[np.ndarray]) -> np.ndarray:
 
 
 def form_for_levels(form: Form, payoff: Payoff) -> Form:
-    """Truncate the steps of roots, unless the payoff, or a drift that may add up to it, looks at their walls.
+    """Truncate the steps of roots, unless the payoff, a condition or another drift looks at their walls.
 
     Steps drawn from a root's law leave the levels almost uncoupled. Truncated ones keep them close, and the
     levels bound their bias, except in the law right beside the wall, which finer steps hardly improve.
     """
     drifts = [rate for name, rate in form.equations.drift.items() if name not in form.roots]
-    if not form.roots or looks_closely([*payoff.roots, *drifts], form.roots):
+    if not form.roots or looks_closely([*payoff.roots, *form.watched, *drifts], form.roots):
         return form
     truncating = replace(form, truncates=True)
     return cached(form.equations.cache, truncating, lambda: truncating)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ergode.distributions.variates import either
 from ergode.engine import graph, operations
 from ergode.engine.calculus import derivative
 from ergode.engine.expression import BOOL, FLOAT, Expression, cast, rebuild, where
@@ -26,6 +27,7 @@ REACH = 37.0
 _PLAIN_ITERATIONS, _MOST_ITERATIONS = 2, 12
 # Halfway to a distant boundary, the variance says little about a path that is still here.
 _MOST_CHANGE = 4.0
+_LEAST_NOISE = 1e-50
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,15 +137,39 @@ class Crossing:
     def _ends(self, boundary: Boundary) -> tuple[Expression, Expression, Expression]:
         """The level at the start and at the end, and its variance between them."""
         before, after = (graph.substitute([boundary.level], point)[0] for point in (self._start, self._end))
-        return before, after, self._variance(boundary, before, after) * (self._end["t"] - self._start["t"])
+        length = self._end["t"] - self._start["t"]
+        if boundary.slopes.keys().isdisjoint(self._path.form.roots) or not self._is_flat(boundary):
+            return before, after, self._variance(boundary, before, after) * length
+        return *self._in_units_of_noise(boundary, before, after), length
+
+    def _is_flat(self, boundary: Boundary) -> bool:
+        return graph.symbols_in(*boundary.slopes.values()).isdisjoint(self._moving)
+
+    def _variance_formula(self, boundary: Boundary) -> Expression:
+        loadings = self._loadings(boundary)
+        return self._path.equations.noise.covariance(loadings, loadings)
+
+    def _in_units_of_noise(
+        self, boundary: Boundary, before: Expression, after: Expression
+    ) -> tuple[Expression, Expression]:
+        """Each level over the mean noise between it and the boundary: for a square root, Lamperti's map."""
+        points = (self._start, self._end, self._toward(boundary, self._start))
+        found = (graph.substitute([self._variance_formula(boundary)], point)[0] for point in points)
+        first, last, there = (sqrt(where(each > 0, each, 0.0)) for each in found)
+        return 2 * before / maximum(first + there, _LEAST_NOISE), 2 * after / maximum(
+            last + there, _LEAST_NOISE
+        )
+
+    def _lies_on_a_wall(self, boundary: Boundary) -> Expression:
+        return graph.substitute([self._path.form.lies_on_a_wall(boundary.level)], self._start)[0]
 
     def _variance(self, boundary: Boundary, before: Expression, after: Expression) -> Expression:
         """A crossing path feels the noise all the way to a flat boundary, so that is taken halfway there."""
-        noise, loadings = self._path.equations.noise, self._loadings(boundary)
-        formula, at_start = noise.covariance(loadings, loadings), self._spread(boundary)[0]
+        noise = self._path.equations.noise
+        formula, at_start = self._variance_formula(boundary), self._spread(boundary)[0]
         if (
             graph.symbols_in(formula).isdisjoint(noise.factors)
-            or not graph.symbols_in(*boundary.slopes.values()).isdisjoint(self._moving)
+            or not self._is_flat(boundary)
             or any(each.operation == "call" for each in graph.walk([formula]))
         ):
             return at_start
@@ -159,13 +185,14 @@ class Crossing:
         passed = (held ^ holds) | (before * after < 0)
         if variance.equals(0):
             return passed
-        with when(armed & ~passed & (before * after < REACH / 2 * variance)):
+        is_near = ~self._lies_on_a_wall(boundary) & (before * after < REACH / 2 * variance)
+        with when(armed & ~passed & is_near):
             self._luck.value /= 1 - _decay(2 * before * after / variance)
         return passed | ~(self._luck.value < 1)
 
     def _locate(self, position: int, boundary: Boundary) -> None:
         before, after, variance = self._ends(boundary)
-        fraction = self._time_of_crossing(abs(before), abs(after), variance)
+        fraction = self._time_of_crossing(abs(before), abs(after), variance, self._lies_on_a_wall(boundary))
         between = {
             name: multiply_add(fraction, self._end[name] - self._start[name], self._start[name])
             for name in self._moving
@@ -178,12 +205,18 @@ class Crossing:
         self.fraction.value = where(sooner, fraction, self.fraction.value)
         self._which.value = where(sooner, position, self._which.value)
 
-    def _time_of_crossing(self, near: Expression, far: Expression, variance: Expression) -> Expression:
-        """f/(1 - f) is inverse Gaussian; drawn as by Michael, Schucany and Haas (1976)."""
+    def _time_of_crossing(
+        self, near: Expression, far: Expression, variance: Expression, absorbed: Expression
+    ) -> Expression:
+        """f/(1 - f) is inverse Gaussian; drawn as by Michael, Schucany and Haas (1976).
+
+        The end of an `absorbed` step tells only that it met the wall, which adds a degree of freedom.
+        """
         if variance.equals(0):
             return where(near > 0, near / (near + far), 0.0)
         stream = self._path.streams[DETAIL]
-        spread = stream.normal() ** 2 * variance / (2 * near)
+        square = either(absorbed, lambda: 2 * stream.exponential(), lambda: stream.normal() ** 2)
+        spread = square * variance / (2 * near)
         root = far + spread + sqrt(spread * (spread + 2 * far))
         early = stream.uniform() * (root + far) <= root
         return where(

@@ -46,6 +46,14 @@ def _power(each: Expression, powers: dict[Expression, Expression]) -> Expression
     return functools.reduce(minimum, known)
 
 
+def switches(formulas: Iterable[Expression], name: str) -> bool:
+    """Whether a test of this variable picks between formulas, other than for a maximum or a minimum."""
+    choices = (
+        each for each in graph.walk(graph.rewrite(formulas, _without_kink)) if each.operation == "where"
+    )
+    return name in graph.symbols_in(*(each.arguments[0] for each in choices))
+
+
 def looks_closely(formulas: Iterable[Expression], names: Iterable[str]) -> bool:
     """Whether the formulas might tell one of these variables at its wall from one just beside it."""
     parts = (part for each in graph.walk(graph.rewrite(formulas, _without_kink)) for part in _magnified(each))

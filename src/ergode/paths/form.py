@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression, rebuild, symbol
-from ergode.engine.functions import minimum
+from ergode.engine.functions import any_of, maximum
 from ergode.formulas.decimals import Decimals
 from ergode.formulas.equations import Equations
 from ergode.formulas.examples import has_draws
 from ergode.formulas.parts import NonNegative, Reflecting
 from ergode.formulas.scope import TIERS, Term, tier_of
 from ergode.formulas.timing import switches_in
-from ergode.paths.fading import power_at, vanishes
+from ergode.paths.fading import power_at, switches, vanishes
 
 # A list of events holds the state after each only for this many variables.
 _MOST_LOGGED_VARIABLES = 64
@@ -109,17 +109,45 @@ class Form:
     def roots(self) -> list[str]:
         """The clipped variables whose noise fades out like a root, and whose steps `paths.roots` can draw.
 
-        It cannot keep two off their walls with one Wiener process, nor tell a condition what a step touched.
+        A Langevin equation tapers the noises that its species share, which keeps them off their walls anyway.
         """
-        noise, watched = self.equations.noise.factors, graph.symbols_in(*self.watched)
+        noise = self.equations.noise.factors
         uses = Counter(source for name in self._fading for source in noise[name])
         return [
             name
             for name in self._fading
             if not self.truncates
-            and name not in watched
-            and all(uses[source] == 1 for source in noise[name])
-            and all(self._has_law_at(name, wall) for wall in self.powers(name))
+            and not (any(uses[each] > 1 for each in noise[name]) and switches(noise[name].values(), name))
+            and not any(self._is_lawless(name, *each).equals(True) for each in self.powers(name).items())
+        ]
+
+    def _leaves(self, name: str, wall: Expression) -> bool:
+        drift = self.equations.drift.get(name)
+        return drift is not None and not vanishes(drift, name, wall)
+
+    def _is_lawless(self, name: str, wall: Expression, power: Expression) -> Expression:
+        """From the power 1 up a noise is no root. Under 1/2, a wall that the drift leaves holds paths for a
+        while, as truncation does.
+        """
+        return (power >= 1) | (power < 0.5 if self._leaves(name, wall) else False)
+
+    def lies_on_a_wall(self, level: Expression) -> Expression:
+        """Whether it is 0 on the wall of one of the `roots`. Their steps then tell if they have met it."""
+        return any_of(
+            (graph.substitute([level], {name: wall})[0] == 0) & ~self._is_lawless(name, wall, power)
+            for name in self.roots
+            if name in graph.symbols_in(level)
+            for wall, power in self.powers(name).items()
+        )
+
+    @functools.cached_property
+    def misfits(self) -> list[tuple[str, Expression]]:
+        """The `roots` that a square root only fits, each with the share of its power that is left over."""
+        return [
+            (name, maximum(1 - 0.5 / power, 0.0))
+            for name in self.roots
+            for wall, power in self.powers(name).items()
+            if self._leaves(name, wall) and not power.equals(0.5)
         ]
 
     @property
@@ -132,14 +160,6 @@ class Form:
         walls, factors = self.equations.walls[name], self.equations.noise.factors[name].values()
         ends = (end for end in (walls.low, walls.high) if not (end.equals(math.inf) or end.equals(-math.inf)))
         return {end: power_at(factors, name, end) for end in ends}
-
-    def _has_law_at(self, name: str, wall: Expression) -> bool:
-        """Under a power other than 1/2, the law is known only if no drift leads away from the wall."""
-        power, drift = self.powers(name)[wall], self.equations.drift.get(name)
-        if power.equals(0.5):
-            return True
-        is_geometric = minimum(power, 1.0).equals(1)
-        return not is_geometric and (drift is None or vanishes(drift, name, wall))
 
     @functools.cached_property
     def _fading(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Which kernel serves a model and a method. Each is described once, and kept with the equations."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from ergode.engine.kernel import Kernel
@@ -36,7 +37,8 @@ def kernel_for(
 
     def describe() -> None:
         driver = (adapts and METHODS[method].adaptive) or METHODS[method].driver
-        driver(Path(form, system.parameters)).describe()
+        own = form if METHODS[method].draws_roots else replace(form, truncates=True)
+        driver(Path(own, system.parameters)).describe()
 
     return cached(form.equations.cache, (form, method, adapts, Kernel), lambda: Kernel(describe)), {}, None
 

@@ -35,6 +35,8 @@ class Method(NamedTuple):
     arguments: Callable[[int, float | None], dict[str, float]] = lambda _paths, _dt: {}
     adaptive: Callable[[Path], Driver] | None = None
     cost: float = 1.0
+    # Whether steps beside the walls of `Form.roots` are drawn from their law.
+    draws_roots: bool = False
 
 
 def _scheme(scheme: Scheme, order: Callable[[Form], float] = lambda _: 1, implicit: bool = False) -> Method:
@@ -129,7 +131,7 @@ METHODS = {
     "tau-leap": Method(tau_leap.TauLeap, obstacle=tau_leap.obstacle, arguments=tau_leap.arguments),
     "euler": _scheme(schemes.euler),
     "milstein": _scheme(schemes.milstein),
-    "weak2": _scheme(_weak2, lambda _: 2),
+    "weak2": _scheme(_weak2, lambda _: 2)._replace(draws_roots=True),
     "rk4": _scheme(flows.rk4, lambda _: 2)._replace(
         obstacle=lambda form: "it has a noise" if len(form.equations.noise) else None
     ),

@@ -29,6 +29,9 @@ _DEVIATIONS = 4.0
 _MOST_OPERATIONS = 30_000
 _MOST_NOISY_SWITCHES = 100
 _CHAINS = 4
+# A root that misfits by this much is followed in like any noise. Nearer to a square root, paths come so close
+# to the wall that this would cost without limit, and the fitted law needs it less.
+_FULL_MISFIT = 0.3
 
 
 def fastest(speeds: Iterable[Any]) -> Expression:
@@ -231,13 +234,14 @@ class Pace:
                 found[each] = reach, None if bend.equals(0) else bend * (bend + rate) / variance
         return found
 
-    def _flip(self, condition: Expression) -> Expression:
-        """The speed at which noise can change a condition, all its parts considered."""
+    def _flip(self, condition: Expression, inside: bool = False) -> Expression:
+        """The speed at which noise can change a condition. With `inside`, levels on walls do not count."""
         speeds: dict[Expression, Expression] = {}
         for each in graph.walk([condition]):
             parts = [speeds.get(part, cast(0.0)) for part in each.arguments]
             if each in self._blurred:
-                speeds[each] = self._blurred[each][0]
+                is_left_out = inside and self._form.lies_on_a_wall(self.levels[each])
+                speeds[each] = where(is_left_out, 0.0, self._reach(each))
             elif each.kind is BOOL and each.operation in ("and", "or"):
                 first, second = (part if each.operation == "or" else ~part for part in each.arguments)
                 alone = where(first, parts[0], where(second, parts[1], fastest(parts)))
@@ -319,8 +323,11 @@ class Pace:
                 speeds.append(speed)
                 continue
             # A root fades out at the wall, where it is clipped. It is followed in only toward a boundary.
-            for reach in (self._flip(each) for each in watched if name in graph.symbols_in(each)):
-                speeds.append(speed if reach.equals(0) else minimum(speed, reach))
+            for condition in (each for each in watched if name in graph.symbols_in(each)):
+                is_blind = self._flip(condition).equals(0)
+                speeds.append(speed if is_blind else minimum(speed, self._flip(condition, inside=True)))
+            misfits = (share for each, share in self._form.misfits if each == name)
+            speeds += [speed * (share / _FULL_MISFIT) ** 4 for share in misfits]
             if self._equations.walls[name].kind is NonNegative:
                 grows = speed * symbol(name) ** 2 >= self._noise.covariance(factors, factors)
                 speeds.append(where(grows, speed, 0.0))
@@ -346,6 +353,8 @@ class Pace:
         equations, watched = self._equations, graph.symbols_in(*self._form.watched)
         switched = {name for name, _ in equations.updates} - {*equations.flowing}
         uses = [graph.symbols_in(each) for each in equations.drift.values()]
+        if self._form.misfits:
+            return True
         # A rare jump may switch to a faster regime, and a rare path may go where a power outgrows the step.
         if any(each & switched for each in uses) and graph.symbols_in(*self.relaxations) & switched:
             return True

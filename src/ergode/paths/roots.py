@@ -2,17 +2,20 @@
 
 There a step's noise is as large as the distance to the wall, however short the step, so no scheme with a
 normal increment has the right law. Such a step is drawn from the Cox-Ingersoll-Ross law that fits it.
-If the noise fades like the power p of the distance, it is the distance to the power 2 - 2p that has this law.
+If the noise fades like the power p of the distance, it is the distance to the power 2 - 2p that has this law,
+unless a drift leads away from the wall. Above 1/2, a square root that is as large in mid-step then fits.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ergode.distributions import variates
+from ergode.engine import graph
 from ergode.engine.expression import INT, Expression, cast, where
-from ergode.engine.functions import any_of, exp, expm1, maximum, minimum, sqrt, to_bits
+from ergode.engine.functions import any_of, exp, expm1, maximum, minimum, sqrt, to_bits, total
 from ergode.engine.lanes import Variable, argument, when
 from ergode.engine.streams import Stream
+from ergode.formulas.noise import Noise
 from ergode.paths.path import DETAIL, State
 from ergode.paths.schemes import Step, or_euler, plus, secant, shaken
 
@@ -22,6 +25,8 @@ _CERTAIN = 1e32
 _VARIANCES, _STEPS_OF_DRIFT = 9.0, 10.0
 # Nearer than this to geometric noise, the power of the distance that has the law is lost in rounding.
 _LEAST_EXPONENT = 1e-6
+# A root with a smaller share of its variance to itself follows the others.
+_LEAST_OWN_VARIANCE = 1e-9
 # Large and odd, to spread the steps over the numbers of streams.
 _STEP_SPACING = 0x369DEA0F31A53F85
 
@@ -32,15 +37,7 @@ def accumulated(slope: Expression, length: Expression) -> Expression:
     return length if slope.equals(0) else length * where(growth == 0, 1.0, expm1(growth) / growth)
 
 
-def plus_chi_square(stream: Stream, value: Expression, mean: Expression, scale: Expression) -> Expression:
-    """Add `scale` times a chi-square of `mean / scale` degrees."""
-    rest = Variable(mean)
-    with when((mean > 0) & (mean < _CERTAIN * scale)):
-        rest.value = variates.gamma(stream, mean / (2 * scale), 2 * scale)
-    return maximum(value + rest.value, 0.0)
-
-
-def _noncentral(
+def noncentral(
     stream: Stream, kept: Expression, gained: Expression, scale: Expression, shock: Expression
 ) -> Expression:
     """`scale` times a chi-square of `gained / scale` degrees and the noncentrality `kept / scale`.
@@ -54,13 +51,15 @@ def _noncentral(
         left = kept - 2 * scale * stream.exponential()
         square.value = where(left > 0, (sqrt(left) + shock) ** 2, 0.0)
         rest.value = where(left > 0, gained + scale, gained)
-    return plus_chi_square(stream, square.value, rest.value, scale)
+    with when((rest.value > 0) & (rest.value < _CERTAIN * scale)):
+        rest.value = variates.gamma(stream, rest.value / (2 * scale), 2 * scale)
+    return maximum(square.value + rest.value, 0.0)
 
 
 def _absorbed(
     stream: Stream, kept: Expression, scale: Expression, shock: Expression, shape: Expression
 ) -> Expression:
-    """As `_noncentral`, for a squared Bessel process of `2 - 2 shape` degrees that stays at 0 once there.
+    """As `noncentral`, for a squared Bessel process of `2 - 2 shape` degrees that stays at 0 once there.
 
     It gets there if a gamma variate uses up the noncentrality, and otherwise has two degrees and the rest.
     """
@@ -95,7 +94,7 @@ class _Root:
         self._exponent = 2 - 2 * (powers[0] if powers[0] is powers[-1] else where(is_low, *powers))
         self._level = self._drift({**middle, name: self._wall})
         self.factors = step.factors(middle)[name]
-        self._variance = step.noise.covariance(self.factors, self.factors)
+        self.variance = step.noise.covariance(self.factors, self.factors)
         self._shock = shaken({}, {name: self.factors}, step.increments)[name]
 
     def _drift(self, state: State) -> Expression:
@@ -103,33 +102,59 @@ class _Root:
 
     @property
     def has_law(self) -> Expression:
-        """Otherwise the drift leads through the wall, the variable rests on it, or the noise is no root."""
+        """Otherwise the drift leads through the wall, the variable rests on it, or no root fits."""
         is_root = (self._exponent > _LEAST_EXPONENT) & (self._exponent < 2)
+        is_root &= (self._exponent <= 1) | (self._level == 0)
         is_inside = (self._start >= 0) & (self._distance > 0)
-        return is_root & is_inside & (self._level >= 0) & (self._variance > 0)
+        return is_root & is_inside & (self._level >= 0) & (self.variance > 0)
+
+    @property
+    def may_be_near(self) -> Expression:
+        """A cheaper test, from the noise at the start, which the step has worked out anyway."""
+        factors = self._step.factors()[self._name]
+        variance = self._step.noise.covariance(factors, factors)
+        return self._start * self._start <= 2 * _VARIANCES * variance * self._step.length
 
     @property
     def is_near(self) -> Expression:
-        away = self._distance + _STEPS_OF_DRIFT * self._level * self._step.length
-        return away * self._distance < _VARIANCES * self._variance * self._step.length
+        """A drift away from the wall keeps most normal steps off it, but a condition would see the rest."""
+        away = self._distance + (
+            0.0 if self._conditions else _STEPS_OF_DRIFT * self._level * self._step.length
+        )
+        return away * self._distance < _VARIANCES * self.variance * self._step.length
+
+    @property
+    def _conditions(self) -> list[Expression]:
+        return [each for each in self._step.path.form.watched if self._name in graph.symbols_in(each)]
+
+    @property
+    def _awaits_the_wall(self) -> Expression:
+        """Whether a condition turns true right on the wall, so that a step that meets it must end there."""
+        beside = self._wall + self._side * maximum(abs(self._wall) * 2.0**-52, 1e-300)
+        on, off = (self._step.evaluate(self._conditions, {self._name: each}) for each in (self._wall, beside))
+        return any_of(there & ~here for there, here in zip(on, off, strict=True)) & (self._start > 0)
 
     @property
     def _sets_other_noises(self) -> bool:
         feedback = self._step.noise.feedback
         return any(name != self._name and self._name in movers for (name, _), movers in feedback.items())
 
-    def move(self, stream: Stream) -> _Move:
+    def move(self, stream: Stream, is_drawn: Expression) -> _Move:
         length, inverse = self._step.length, 1 / self._distance
         slope = (self._drift(self._middle) - self._level) * inverse
         reach = accumulated(slope, length)
         kept, gained = self._start * maximum(1 + slope * reach, 0.0), self._level * reach
         shock = self._side * self._shock * sqrt(reach * inverse / (4 * length))
-        scale = self._variance * inverse * reach / 4
+        scale = self.variance * inverse * reach / 4
         end, average = Variable(self._start), Variable(self._distance)
-        with when(self.has_law):
+        with when(is_drawn):
             end.value = variates.either(
-                self._exponent == 1,
-                lambda: _noncentral(stream, kept, gained, scale, shock),
+                (self._exponent == 1) | (self._level > 0),
+                lambda: variates.either(
+                    self._awaits_the_wall & (gained < 2 * scale) & (self._exponent == 1),
+                    lambda: _absorbed(stream, kept, scale, shock, 1 - gained / (2 * scale)),
+                    lambda: noncentral(stream, kept, gained, scale, shock),
+                ),
                 lambda: self._end_under_another_power(stream, slope),
             )
             if self._sets_other_noises:
@@ -137,12 +162,12 @@ class _Root:
         return _Move(*(self._wall + self._side * each.value for each in (end, average)))
 
     def _end_under_another_power(self, stream: Stream, slope: Expression) -> Expression:
-        """Exact for a constant elasticity of variance. `Form.roots` ensures that the wall has no drift."""
+        """Exact for a constant elasticity of variance."""
         exponent, length = self._exponent, self._step.length
         reach = accumulated(exponent * slope, length)
         kept = self._start**exponent * exp(exponent * slope * length)
-        scale = self._variance / self._distance ** (2 - exponent) * exponent**2 * reach / 4
-        shock = self._side * self._shock / sqrt(self._variance) * sqrt(scale / length)
+        scale = self.variance / self._distance ** (2 - exponent) * exponent**2 * reach / 4
+        shock = self._side * self._shock / sqrt(self.variance) * sqrt(scale / length)
         return _absorbed(stream, kept, scale, shock, 1 / exponent) ** (1 / exponent)
 
     def _average(
@@ -157,38 +182,70 @@ class _Root:
         dispersion = scale * (1 / 3 - minimum(gained / mean, 6.0) / 30)
         return _inverse_gaussian(stream, mean, dispersion)
 
+
+class _Leader:
+    """A root whose noise is passed on to the other variables, as far as no earlier leader accounts for it.
+
+    That keeps what the noises conserve, and leaves the ends of the earlier leaders where they are.
+    """
+
+    def __init__(
+        self, noise: Noise, root: _Root, earlier: Iterable["_Leader"], is_wanted: Expression
+    ) -> None:
+        self._noise, self._row = noise, dict(root.factors)
+        for leader in earlier:
+            share = leader.share_in(root.factors)
+            for source, factor in {} if share.equals(0) else leader._row.items():
+                self._row[source] = self._row.get(source, 0.0) - share * factor
+        self._variance = noise.covariance(self._row, self._row)
+        self.is_drawn = is_wanted & (self._variance > _LEAST_OWN_VARIANCE * root.variance)
+
+    def share_in(self, row: Mapping[int, Expression]) -> Expression:
+        """How far a variable with these factors moves for each unit of the leader's own noise."""
+        covariance = self._noise.covariance(row, self._row)
+        return covariance if covariance.equals(0) else where(self.is_drawn, covariance / self._variance, 0.0)
+
     def without_own_noise(self, increments: list[Expression]) -> list[Expression]:
-        own = where(self.has_law, self._shock / self._variance, 0.0)
-        covariation = self._step.noise.covariation
-        return [each - own * covariation(self.factors, source) for source, each in enumerate(increments)]
-
-    def passed_on(self, kick: Expression) -> State:
-        """What each variable gets of a noise that moves this one by `kick`."""
-        own = where(self.has_law, kick / self._variance, 0.0)
-        rows = self._step.factors(self._middle).items()
-        return {name: own * self._step.noise.covariance(row, self.factors) for name, row in rows}
+        shock = total(factor * increments[source] for source, factor in self._row.items())
+        own, covariation = where(self.is_drawn, shock / self._variance, 0.0), self._noise.covariation
+        return [each - own * covariation(self._row, source) for source, each in enumerate(increments)]
 
 
-def _leaders(step: Step, roots: Mapping[str, _Root]) -> dict[str, _Root]:
-    """The roots that are uncorrelated with all others, so that what they pass on can be added up."""
-    return {
-        name: root
-        for name, root in roots.items()
-        if all(
-            other is root or step.noise.covariance(root.factors, other.factors).equals(0)
-            for other in roots.values()
-        )
-    }
+def _are_tied(noise: Noise, first: str, second: str) -> bool:
+    """Whether a noise may move an amount from one to the other. It then fades at the walls of both."""
+    shared = noise.factors[first].keys() & noise.factors[second].keys()
+    is_the_only_one = len(noise.factors[first]) == len(noise.factors[second]) == len(shared) == 1
+    return is_the_only_one or any(
+        {first, second} <= graph.symbols_in(noise.factors[first][k]) for k in shared
+    )
 
 
-def _feedback(step: Step, kicks: State) -> State:
-    """Milstein's terms, for the variables that their noise has moved by `kicks`."""
+def _leaders(noise: Noise, roots: Mapping[str, _Root]) -> dict[str, _Leader]:
+    """Roots that are merely correlated pass nothing on. Their ends are less correlated than their noises, and
+    the difference would inflate the noise of a third variable.
+    """
+    leaders: dict[str, _Leader] = {}
+    for name, root in roots.items():
+        others = (other for other in roots if other != name)
+        linked = [
+            other for other in others if not noise.covariance(root.factors, roots[other].factors).equals(0)
+        ]
+        if not linked or any(_are_tied(noise, name, other) for other in linked):
+            # One that is far from its wall must leave the noise that they share to one that is near.
+            is_wanted = root.has_law & root.is_near if linked else root.has_law
+            leaders[name] = _Leader(noise, root, leaders.values(), is_wanted)
+    return leaders
+
+
+def _feedback(step: Step, kicks: State, drawn: Mapping[str, Expression]) -> State:
+    """Milstein's terms, for the variables that their noise has moved by `kicks` and that were not drawn."""
     noise, factors, result = step.noise, step.factors(), dict[str, Expression]()
     for (name, source), movers in noise.feedback.items():
         for mover in (each for each in movers if each in kicks):
             row = factors[mover]
             variance = noise.covariance(row, row)
-            excess = where(variance > 0, kicks[mover] ** 2 / variance - step.length, 0.0)
+            counts = (variance > 0) & ~drawn.get(mover, cast(False))
+            excess = where(counts, kicks[mover] ** 2 / variance - step.length, 0.0)
             slope = secant(step, noise.factors[name][source], mover, row)
             result[name] = result.get(name, 0.0) + slope * noise.covariation(row, source) * excess * 0.5
     return result
@@ -199,29 +256,30 @@ def _step_with_laws(step: Step, roots: Mapping[str, _Root], middle: State) -> St
     # With a stream for each step, one more draw leaves later steps alone, so the rows of a sweep stay close.
     place = step.path.number.value + argument("first_path", INT) + to_bits(step.point["t"]) * _STEP_SPACING
     stream = Stream(place, DETAIL)
-    moves, leaders = {name: root.move(stream) for name, root in roots.items()}, _leaders(step, roots)
-
-    def with_ends(state: State) -> State:
-        ends = {name: where(roots[name].has_law, moves[name].end, state[name]) for name in roots}
-        return {**state, **ends}
-
+    leaders, rows = _leaders(step.noise, roots), step.factors(middle)
+    drawn = {
+        name: leaders[name].is_drawn if name in leaders else root.has_law for name, root in roots.items()
+    }
+    moves = {name: root.move(stream, drawn[name]) for name, root in roots.items()}
     inside = step.seen_from({**middle, **{name: move.average for name, move in moves.items()}})
     increments = list(step.increments)
-    for root in leaders.values():
-        increments = root.without_own_noise(increments)
+    for leader in leaders.values():
+        increments = leader.without_own_noise(increments)
     apart = shaken(step.state, inside.factors(), increments)
 
     def ended(state: State) -> State:
-        for name, root in leaders.items():
-            state = plus(state, root.passed_on(moves[name].end - state[name]))
-        return with_ends(state)
+        for name, leader in leaders.items():
+            kick = moves[name].end - state[name]
+            state = plus(state, {other: leader.share_in(row) * kick for other, row in rows.items()})
+        return {**state, **{name: where(drawn[name], moves[name].end, state[name]) for name in roots}}
 
     first = step.drift()
     predicted, calm = ended(step.drifted(apart, first)), step.drifted(step.state, first)
-    kicks = {name: predicted[name] - calm[name] for name in step.state if name not in roots}
+    # A lone root is always drawn here.
+    kicks = {name: predicted[name] - calm[name] for name in step.state if [name] != [*roots]}
     second = step.drift(predicted)
     drift = {name: (rate + second[name]) * 0.5 for name, rate in first.items()}
-    return ended(plus(step.drifted(apart, drift), _feedback(inside, kicks)))
+    return ended(plus(step.drifted(apart, drift), _feedback(inside, kicks, drawn)))
 
 
 def mended_near_walls(step: Step, reached: State) -> State:
@@ -231,7 +289,8 @@ def mended_near_walls(step: Step, reached: State) -> State:
     middle = step.drifted(step.state, step.drift(), 0.5)
     roots = {name: _Root(step, name, middle) for name in step.path.form.roots}
     result = {name: Variable(value) for name, value in reached.items()}
-    with when(any_of(root.is_near & root.has_law for root in roots.values())):
+    is_near = any_of(root.is_near & root.has_law for root in roots.values())
+    with when(any_of(root.may_be_near for root in roots.values())), when(is_near):
         for name, value in or_euler(_step_with_laws(step, roots, middle), reached).items():
             result[name].value = value
     return {name: variable.value for name, variable in result.items()}

@@ -31,6 +31,8 @@ _STEPS_SUGGESTING_STIFFNESS, _FIRST_EXTRA_STEPS = 2048, 20_000
 # Error control starts near the accuracy that is asked of it, and ends at that of rounding.
 _FIRST_DENSITY, _FIRST_DENSITY_IF_RANDOM, _DENSITY_AT_ROUNDING = 25, 12, 500
 _COST_OF_ADAPTING, _COST_OF_CUTTING, _COST_OF_GIVING_UP = 1.7, 1.4, 1e30
+# Truncated steps do not follow a root to its wall, and must not win by that alone.
+_COST_OF_TRUNCATING = 32
 _STEPS_WORTH_ANOTHER_SEARCH, _STEPS_WORTH_ANOTHER_KERNEL = 3e5, 3e7
 _LANES = 8
 _UNRELATED_TRIALS_IN_CHAOS, _STEPS_TO_SHOW_CHAOS = 4, 2**15
@@ -68,6 +70,8 @@ class Search:
             return _COST_OF_GIVING_UP
         step = METHODS[self._trials.method].cost * (_COST_OF_ADAPTING if self._trials.adapts else 1)
         step += _COST_OF_CUTTING * self._cutting
+        if self._form.misfits and not METHODS[self._trials.method].draws_roots:
+            step *= _COST_OF_TRUNCATING
         return np.inf if self.error else self._work * step * (1 if self.choice else 2)
 
     @property

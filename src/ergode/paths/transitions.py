@@ -1,9 +1,7 @@
 """The kernel for processes whose transition laws are known: one draw takes a path to its next stop."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from ergode.distributions import variates
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, where
 from ergode.engine.functions import all_of, exp, isfinite, multiply_add, sqrt, total
@@ -15,14 +13,12 @@ from ergode.paths.form import Form
 from ergode.paths.lockstep import LockStep
 from ergode.paths.path import CHANCE, DETAIL, WIENER, Path
 from ergode.paths.rations import Normals
-from ergode.paths.roots import accumulated, plus_chi_square
+from ergode.paths.roots import accumulated, noncentral
 from ergode.paths.solvable import Family, Solvable, UnsolvableError, recognise
 from ergode.paths.wiener import Wiener
 
 _MOST_JUMP_RULES = 16
 _MOST_JUMPS = 1e13
-# Past this, a count is its own mean, as far as rounding lets anyone tell.
-_NEARLY_CERTAIN = 1e15
 # A time such as 3*0.1 is meant to be the end of a bridge that lasts 0.3.
 _RELATIVE_ROUNDING = 1e-14
 
@@ -130,20 +126,9 @@ class ExactTransitions(LockStep):
             (value < 0) | (level < 0),
             f"{name!r}, or its drift at 0, is negative, so its square root has no transition law. Give a dt.",
         )
-        return self._noncentral(kept, level * reach, variance * reach / 4, shock * sqrt(reach / 4))
-
-    def _noncentral(self, kept: Any, gained: Any, scale: Any, shock: Any) -> Expression:
-        """`scale` times a chi-square of `gained / scale` degrees and the noncentrality `kept / scale`.
-
-        With a degree or more, one is the square of a shifted normal. With fewer, a Poisson count adds some.
-        """
-        stream = self.path.streams[DETAIL]
-        counted = (gained < scale) & (kept < _NEARLY_CERTAIN * scale)
-        square, rest = Variable((sqrt(kept) + shock) ** 2), Variable(gained - scale)
-        with when(counted):
-            square.value = 0.0
-            rest.value = gained + 2 * scale * variates.poisson(stream, kept / (2 * scale))
-        return plus_chi_square(stream, square.value, rest.value, scale)
+        return noncentral(
+            path.streams[DETAIL], kept, level * reach, variance * reach / 4, shock * sqrt(reach / 4)
+        )
 
     def _jump_until_now(self, number: int, arrival: Variable) -> None:
         path, jump, now = self.path, self.equations.jumps[number], self.path.time.value
