@@ -17,7 +17,7 @@ from ergode.engine.generator import Seed
 from ergode.errors import ModelError, choices, warn
 from ergode.formulas.cloning import RANDOM_REMEDY
 from ergode.formulas.scope import tier_of
-from ergode.mcmc import methods, smc, stopping, sweeps, updates
+from ergode.mcmc import methods, smc, sweeps, updates
 from ergode.mcmc.frame import Entries
 from ergode.mcmc.hopping import HoppingChains
 from ergode.mcmc.methods import Plan
@@ -26,7 +26,6 @@ from ergode.mcmc.noisy import NoisyFunction
 from ergode.mcmc.target import Density
 
 _LABEL = "the log density"
-_LARGEST_EVIDENCE_ERROR = 0.5
 
 
 def sample(
@@ -123,7 +122,7 @@ def sample(
         return results.finish(running, draws, start.attrs, earlier)
     warm = methods.warm_up(methods.started_chains(model, density, plan), method, plan, automatic)
     attrs = {"method": warm.method, "warmup": warm.sweeps, "thin": plan.thin or warm.needed}
-    return results.finish(warm.chains, draws, attrs)
+    return results.finish(warm.chains, draws, attrs, may_thin=plan.thin is None)
 
 
 def _default_method(start: Any, gradient: Any) -> str:
@@ -222,22 +221,9 @@ def _by_particles(
         raise ValueError(
             "method='smc' has no warm-up or thinning, and cannot be continued. Raise draws instead."
         )
-    running = methods.unplaced_chains(model, density, plan)
-    traces, evidences = zip(
-        *(smc.run(running, prior, draws or 2000) for _ in range(plan.chains or 4)), strict=True
-    )
-    trace, logs = np.stack(traces, axis=-1), np.array(evidences)
-    ratios = np.exp(logs - logs.max())
-    error = ratios.std(ddof=1) / ratios.mean() / len(logs) ** 0.5 if len(logs) > 1 else np.nan
-    attrs = {
-        "method": "smc",
-        "log_evidence": logs.max() + np.log(ratios.mean()),
-        "log_evidence_stderr": error,
-    }
-    verdict = stopping.judge(model.layout, trace, stopping.PASSABLE_SIZE)
-    if verdict.shortfall > 1 or np.ptp(logs) > 2 * _LARGEST_EVIDENCE_ERROR:
-        warn(
-            f"The runs of SMC disagree: their log evidences span {np.ptp(logs):.2g}; "
-            f"{verdict.complaint}. Raise draws."
-        )
-    return results.labelled(running, trace, attrs)
+    found = smc.sample(model, density, prior, draws or 2000, plan)
+    if found.complaint:
+        warn(f"The runs of SMC disagree: {found.complaint}. Raise draws.")
+    results.check_resolution(found.chains, found.trace)
+    attrs = {"method": "smc", "log_evidence": found.evidence, "log_evidence_stderr": found.error}
+    return results.labelled(found.chains, found.trace, attrs)

@@ -14,13 +14,14 @@ from ergode.mcmc.driver import Chains
 from ergode.mcmc.methods import Plan
 from ergode.mcmc.model import Model
 from ergode.mcmc.sweeps import Sweeps
-from ergode.mcmc.unknowns import Layout
+from ergode.mcmc.unknowns import Layout, labels_of, wholeness
 
 _SETTING = "setting_"
 _WHOLE_STATISTICS = {"diverging": bool, "n_steps": np.int64, "mode": np.int64}
 # A file may hand back an array of one entry as a number.
 _ARRAY_SETTINGS = ("centre", "factor", "bends", "means", "log volumes", "frame of chain")
 _MOST_DIVERGENT_SHARE = 0.005
+_UNRESOLVED, _MOST_UNRESOLVED_SHARE = 1e-12, 0.005
 
 
 def variables_of(layout: Layout, columns: np.ndarray, dimensions: tuple[str, ...]) -> dict[str, Any]:
@@ -102,13 +103,33 @@ def restore(chains: Chains, result: xr.DataTree, method: str) -> np.ndarray:
     )
 
 
+def check_resolution(chains: Chains, trace: np.ndarray) -> None:
+    """Warn of draws that crowd against a bound, since the mass that would round to it is left out."""
+    layout, few = chains.sampler.layout, trace[:: max(len(trace) // 200, 1)]
+    for bounds in (chains.model.buffers["low"], chains.model.buffers["high"]):
+        rows = np.flatnonzero(np.isfinite(bounds) & (bounds != 0) & ~wholeness(layout))
+        ends = bounds[rows, None]
+        shares = (abs(few[:, rows] - ends) < _UNRESOLVED * abs(ends)).mean(axis=(0, 2))
+        if shares.max(initial=0.0) > _MOST_UNRESOLVED_SHARE:
+            row = rows[shares.argmax()]
+            warn(
+                f"{shares.max():.1%} of the draws of {labels_of(layout)[row]} agree with its bound "
+                f"{bounds[row]:g} to 12 digits, and floating point cannot hold the mass that lies nearer. "
+                "Sample the logarithm of its distance from the bound, or its logit, instead."
+            )
+
+
 def finish(
-    chains: Chains, draws: Any, attrs: Mapping[str, Any], earlier: np.ndarray | None = None
+    chains: Chains,
+    draws: Any,
+    attrs: Mapping[str, Any],
+    earlier: np.ndarray | None = None,
+    may_thin: bool = False,
 ) -> xr.DataTree:
     """Draw from chains that are warm, and warn if the result cannot be trusted."""
     thin = int(attrs["thin"])
     if draws is None:
-        trace, verdict = stopping.run_until_converged(chains, thin, earlier)
+        trace, verdict, thin = stopping.run_until_converged(chains, thin, earlier, may_thin)
         opening = f"The budget ended after {len(trace):,} draws a chain, and the chains have not converged"
     else:
         trace = chains.advance(whole_number(draws, "draws"), thin)
@@ -126,7 +147,8 @@ def finish(
             f"{share:.1%} of the paths diverged, so part of the target may have been missed. Declare hard "
             "limits in bounds, and write hierarchical models in their non-centred form."
         )
-    return labelled(chains, trace, {**attrs, "converged": int(verdict.shortfall <= 1)})
+    check_resolution(chains, trace)
+    return labelled(chains, trace, {**attrs, "thin": thin, "converged": int(verdict.shortfall <= 1)})
 
 
 def run_sweeps(model: Model, sampler: Sweeps, start: Any, method: str, draws: Any, plan: Plan) -> xr.DataTree:
@@ -134,6 +156,5 @@ def run_sweeps(model: Model, sampler: Sweeps, start: Any, method: str, draws: An
     chains = sweeps.started_chains(model, sampler, plan)
     if is_result(start):
         return finish(chains, draws, start.attrs, restore(chains, start, method))
-    return finish(
-        chains, draws, {"method": method, "warmup": sweeps.warm_up(chains, plan), "thin": plan.thin or 1}
-    )
+    attrs = {"method": method, "warmup": sweeps.warm_up(chains, plan), "thin": plan.thin or 1}
+    return finish(chains, draws, attrs, may_thin=plan.thin is None)

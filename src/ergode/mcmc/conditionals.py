@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ergode.engine.expression import FLOAT, INT, Expression, cast, element, where
-from ergode.engine.functions import exp, floor, log, maximum, minimum
-from ergode.engine.lanes import Variable, fail, masked, span
+from ergode.engine.functions import clip, exp, floor, log, maximum, minimum
+from ergode.engine.lanes import Variable, fail, masked, span, when
 from ergode.mcmc import methods
 from ergode.mcmc.driver import Chains, Trouble
 from ergode.mcmc.frame import Frame, Rows
@@ -21,6 +21,8 @@ from ergode.mcmc.unknowns import Unknown, size_of
 from ergode.mcmc.updates import level_at
 
 _ACCEPTANCE_AIM = 0.44
+# How far a leap may go, in widths; and on the real line that bounds are mapped to.
+_FARTHEST, _FARTHEST_BOUNDED = 500.0, 20.0
 # Spread evenly over a grid's cells, so that none is out of reach because of the value at its middle.
 _EVEN_SHARE = 0.01
 
@@ -72,6 +74,16 @@ class Entrywise(Update):
         within = frame.stream.uniform() - 0.5 if self.unknown.whole else 0.0
         return Variable(self.unknown.free(row, frame.state[row] + within)).value
 
+    def reach(self, frame: Frame, width: Expression) -> Expression:
+        """The width for this step. Leaps, on every scale, find a conditional's other modes and far tails."""
+        reach = Variable(width)
+        with when(frame.leaping):
+            farthest = _FARTHEST * width
+            if self.unknown.below or self.unknown.above:
+                farthest = clip(_FARTHEST_BOUNDED, width, farthest)
+            reach.value *= exp(frame.stream.uniform() * log(farthest / width))
+        return reach.value
+
 
 class SliceUpdate(Entrywise):
     evaluations = 8
@@ -79,10 +91,13 @@ class SliceUpdate(Entrywise):
     def move(self, frame: Frame, row: Expression) -> None:
         origin, old, width_row = self.origin(frame, row), frame.state[row], size_of(frame.layout) + row
         width = frame.state[width_row]
-        point = slice_step(frame.stream, origin, width, lambda free: self.free_level(frame, row, free))
+        reach = self.reach(frame, width)
+        point = slice_step(frame.stream, origin, reach, lambda free: self.free_level(frame, row, free))
         frame.state[row] = where(point == origin, old, frame.state[row])
         # A good width is about three times the usual move.
-        frame.state[width_row] = adapted(width, abs(point - origin) > width / 4, 0.5)
+        frame.state[width_row] = where(
+            frame.leaping, width, adapted(width, abs(point - origin) > width / 4, 0.5)
+        )
 
 
 class WalkUpdate(Entrywise):
@@ -91,9 +106,10 @@ class WalkUpdate(Entrywise):
     def move(self, frame: Frame, row: Expression) -> Expression:
         origin, old, width_row = self.origin(frame, row), frame.state[row], size_of(frame.layout) + row
         before, width = self.free_level(frame, row, origin), frame.state[width_row]
-        accepted = accept(frame, self.free_level(frame, row, origin + width * frame.stream.normal()) - before)
+        tried = origin + self.reach(frame, width) * frame.stream.normal()
+        accepted = accept(frame, self.free_level(frame, row, tried) - before)
         frame.state[row] = where(accepted, frame.state[row], old)
-        frame.state[width_row] = adapted(width, accepted, _ACCEPTANCE_AIM)
+        frame.state[width_row] = where(frame.leaping, width, adapted(width, accepted, _ACCEPTANCE_AIM))
         return accepted
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ergode.engine import graph
 from ergode.engine.expression import Expression
-from ergode.mcmc import warmup
+from ergode.mcmc import descent, warmup
 from ergode.mcmc.driver import Chains
 from ergode.mcmc.metropolis import MetropolisSampler
 
@@ -79,4 +79,8 @@ class Cooling:
         quenching = np.geomspace(coldest, coldest * _QUENCH, _QUENCHED_STAGES + 1)[1:]
         energies += [self.stage(temperature, each) for temperature in quenching]
         warmup.check_drift(self.chains)
+        if self._adaptive:
+            self.chains.state = self.best = descent.descended(self.chains, self.best)
+            self.lowest = energies[-1] = self.energies()
+            warmup.check_drift(self.chains, may_touch=True)
         return np.concatenate([cooling, quenching]), np.stack(energies, axis=1)

@@ -77,6 +77,8 @@ class Frame:
     state: Rows
     stream: Stream
     captured: dict[Captured, str]
+    # Whether the step may reach far beyond its tuned width, where a NaN is only overflow.
+    leaping: Any = False
 
     def at(self, point: Rows) -> Lowering:
         """Computes formulas at the values that `point` holds now."""

@@ -5,6 +5,7 @@ that mode's coordinates, and a jump changes the mode alone. The modes share the 
 fitted t laws, so the draws are exact however poor the fits are.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -76,6 +77,26 @@ class JumpingSampler(MetropolisSampler):
         return [*super().report(frame), frame.state[self.rows - 2]]
 
 
+def _log_fitted(chains: Chains, z: np.ndarray) -> np.ndarray:
+    degrees, core = chains.settings["degrees"], chains.settings["core"]
+    return -(degrees + chains.sampler.size) / 2 * np.log1p((z * z).sum(axis=-2) / core)
+
+
+def log_weights(chains: Chains, count: int) -> np.ndarray:
+    """Of independent draws from the frames' t laws. The mean weight is the integral of the target."""
+    size, settings, bounds = chains.sampler.size, chains.settings, chains.model.buffers
+    generator, degrees = np.random.default_rng([chains.seed, chains.drawn]), settings["degrees"]
+    z = generator.normal(size=(size, count)) * np.sqrt(settings["core"] / generator.chisquare(degrees, count))
+    state = chains.state[:, :1].repeat(count, axis=1)
+    state[size : 2 * size], state[-2] = z, generator.integers(settings["modes"], size=count)
+    state = scouting.evaluated(replace(chains, settings=settings | {"jumping": 0}), state)
+    volume = size / 2 * math.log(math.pi * settings["core"]) + scouting.log_volume(chains)
+    volume += math.lgamma(degrees / 2) - math.lgamma((degrees + size) / 2) + math.log(settings["modes"])
+    ranges = bounds["high"] - bounds["low"]  # The kernels' Jacobian leaves out these constant factors.
+    volume += np.log(ranges[ranges < np.inf]).sum()
+    return scouting.levels(chains, state) - _log_fitted(chains, z) + volume
+
+
 class _Atlas:
     """Each mode's mean and root, and the chains that learn them: a few for each, which do not jump."""
 
@@ -142,20 +163,20 @@ class _Atlas:
         self.publish()
         return max(changes)
 
-    def _log_fitted(self, z: np.ndarray) -> np.ndarray:
-        degrees, core = self.chains.settings["degrees"], self.chains.settings["core"]
-        return -(degrees + self._size) / 2 * np.log1p((z * z).sum(axis=-2) / core)
-
     def log_masses(self) -> np.ndarray:
         state = self.chains.state
-        ratios = scouting.levels(self.chains, state) - self._log_fitted(state[self._size : 2 * self._size])
+        ratios = scouting.levels(self.chains, state) - _log_fitted(
+            self.chains, state[self._size : 2 * self._size]
+        )
         return np.median(ratios.reshape(-1, _CHAINS_FOR_A_MODE), axis=1)
 
     def worst_covered(self, scouts: np.ndarray) -> np.ndarray:
         """A few of the scouts that the fitted laws explain least, unless they explain them well."""
         gaps = scouts[self._size : 2 * self._size] - self.means[..., None]
         weights = self.log_masses() - self.chains.settings["log volumes"]
-        expected = np.logaddexp.reduce(self._log_fitted(np.linalg.solve(self.roots, gaps)) + weights[:, None])
+        expected = np.logaddexp.reduce(
+            _log_fitted(self.chains, np.linalg.solve(self.roots, gaps)) + weights[:, None]
+        )
         surprises = scouting.levels(self._plain, scouts) - expected
         skipped, count = len(surprises) // _STRAYS_ONE_IN, len(self.means)
         worst = np.argsort(-surprises)[skipped :: skipped + 1][

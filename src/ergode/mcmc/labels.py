@@ -26,7 +26,7 @@ _TRADED_SHARE = 0.9
 def one_labelling(chains: Chains, modes: np.ndarray) -> np.ndarray:
     """Of each set of relabelled modes `(row, mode)`, the one nearest to the start."""
     size, sampler, model = chains.sampler.size, chains.sampler, chains.model
-    if size < 2 or modes.shape[1] < 2 or not _sums_over_data(chains):
+    if size < 2 or modes.shape[1] < 2 or not sums_over_data(chains):
         return modes
     scales = scouting.scales_of(chains)[:, None]
     summits, doubts = _summits(chains, modes)
@@ -58,7 +58,7 @@ def are_relabelled(first: Chains, second: Chains) -> bool:
 
     levels = np.array([scouting.levels(each, each.state) for each in (first, second)])
     noise = (first.sampler.size / first.count) ** 0.5
-    if not _sums_over_data(first) or np.ptp(levels.mean(axis=1)) > 4 * noise:
+    if not sums_over_data(first) or np.ptp(levels.mean(axis=1)) > 4 * noise:
         return False
     widths = np.maximum(scouting.scales_of(first), scouting.scales_of(second))
     moved = abs(first.settings["centre"] - second.settings["centre"]) > 2 * widths
@@ -70,7 +70,7 @@ def are_relabelled(first: Chains, second: Chains) -> bool:
     return bool(kept >= max(2, _TRADED_SHARE * len(old) - 2))
 
 
-def _sums_over_data(chains: Chains) -> bool:
+def sums_over_data(chains: Chains) -> bool:
     assert isinstance(chains.sampler, Whitened)
     tier, cost = chains.model.effort([chains.sampler.density.value])
     return tier != "lanes" or cost >= _COST_OF_A_LIKELIHOOD + _COST_OF_AN_ENTRY * chains.sampler.size

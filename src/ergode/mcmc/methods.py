@@ -18,7 +18,7 @@ from ergode.mcmc.nuts import DEEPEST, FIRST_DEPTH, STEP_SIZE, NoUTurnSampler
 from ergode.mcmc.slicing import SliceSampler
 from ergode.mcmc.target import MOST_CORRELATED, Density, Whitened
 from ergode.mcmc.tempering import TemperingSampler
-from ergode.mcmc.unknowns import shown, wholeness
+from ergode.mcmc.unknowns import is_lattice, shown, wholeness
 
 SAMPLERS: dict[str, type[Whitened]] = {
     "metropolis": MetropolisSampler,
@@ -37,6 +37,8 @@ _MOST_FOR_JUMPS, _MOST_WARM_UPS = 100, 8
 # A shorter warm-up does not even find the scales on which scouts set out.
 _FEWEST_SWEEPS_TO_SCOUT = 30
 _FEW_WHOLE = 4
+# Of the modes that tempering is trusted with, in steps of 2.4 standard deviations.
+_WIDEST_SPAN = 100
 _RATE, _NUTS_RATE = 0.15, 0.6
 _TOO_MANY_MODES = (
     "The target has over {} separate modes, and the draws cover only {}. "
@@ -152,6 +154,12 @@ def _may_scout(chains: Chains, sweeps: float) -> bool:
     return is_smooth and sweeps >= _FEWEST_SWEEPS_TO_SCOUT
 
 
+def _needs_tempering(chains: Chains, sweeps: float) -> bool:
+    """For a target on many bounded whole numbers, whose modes no frames can describe."""
+    may_look = chains.tier in ("lanes", "scalar") and sweeps >= _FEWEST_SWEEPS_TO_SCOUT
+    return is_lattice(chains.sampler.layout) and may_look and scouting.trap_chains(chains)
+
+
 class Warm(NamedTuple):
     """`sweeps` is the length of warm-up, and `needed` the steps that a draw needs."""
 
@@ -171,6 +179,8 @@ def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
     else:
         scaling = size if chains.tier == "noisy" else 1
         spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
+    if may_change and not scouts and _needs_tempering(chains, allowed):
+        return _in_one_frame(chains, "tempering", plan, spent)
     # Gradients make far cheaper scouts, so the others are sent only if these find something.
     if scouts and not chains.in_python and (method == "nuts" or _suits_nuts(chains)):
         found = _in_each_mode(chains, plan, spent)
@@ -193,6 +203,11 @@ def _given_modes(chains: Chains, modes: np.ndarray, plan: Plan, spent: int, may_
         modes = labels.one_labelling(chains, modes)
         if warm := _without_jumps(chains, modes, plan, spent):
             return warm
+    if size <= _MOST_FOR_METROPOLIS and modes.shape[1] > scouting.MOST_MODES:
+        if scouting.lie_on_a_ridge(chains, modes):  # Half of the frames are left for the other stretches.
+            modes = modes[:, : scouting.MOST_MODES // 2]
+        elif may_change and _suit_tempering(chains, modes):
+            return _in_one_frame(_at(chains, modes[:, 0]), "tempering", plan, spent)
     if modes.shape[1] > (most := scouting.MOST_MODES if size <= _MOST_FOR_JUMPS else _MOST_WARM_UPS):
         warn(_TOO_MANY_MODES.format(most, "one" if may_change else "that many"))
         # One of an angle's copies tells more than a chance few.
@@ -205,6 +220,13 @@ def _given_modes(chains: Chains, modes: np.ndarray, plan: Plan, spent: int, may_
         warmup.place_chains(chains, modes[:size].repeat(chains.count, axis=1))
         spent += warmup.find_scales(chains, allowed / 3)
     return _in_one_frame(chains, "nuts" if may_change and _suits_nuts(chains) else "metropolis", plan, spent)
+
+
+def _suit_tempering(chains: Chains, modes: np.ndarray) -> bool:
+    """Whether a ladder spans them all. It would blur a mixture's labels, and never span an angle's copies."""
+    size = chains.sampler.size
+    spans = np.ptp(modes[size : 2 * size], axis=1) / np.median(scouting.step_lengths(chains, modes), axis=1)
+    return spans.max() < _WIDEST_SPAN and not labels.sums_over_data(chains)
 
 
 def _copy(chains: Chains) -> Chains:
@@ -280,6 +302,22 @@ def _without_jumps(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) ->
     return warm if scouting.are_left_quickly(plain, modes[:size], warm.needed) else None
 
 
+def around_particles(
+    chains: Chains, points: np.ndarray, others: np.ndarray, plan: Plan, in_any_case: bool
+) -> Warm | None:
+    """Jumping chains, if scouts from SMC's last `points`, or from `others`, find more modes than one."""
+    if chains.sampler.size > _MOST_FOR_JUMPS or not _may_scout(chains, math.inf):
+        return None
+    warmup.place_chains(chains, points)
+    spent = warmup.find_scales(chains, math.inf)
+    modes = scouting.find_modes(chains, np.hstack([points, others]))
+    if modes is None or (modes.shape[1] == 1 and scouting.holds_all(chains, modes)):
+        modes = scouting.home_of(chains) if in_any_case else None
+    if modes is None or modes.shape[1] > scouting.MOST_MODES:
+        return None
+    return _among_modes(chains, modes, plan, spent)
+
+
 def _longest_draw(size: int) -> int:
     return 30 + 5 * size
 
@@ -307,7 +345,7 @@ def _in_one_frame(chains: Chains, method: str, plan: Plan, spent: int) -> Warm:
     wanted = 200 + 2 * size * sampler.dense if method == "nuts" else wanted
     if noisy:
         sampler.own(chains.state)[metropolis.SCALE + 1] = 1.0
-    if method == "tempering" and allowed >= 30:
+    if method == "tempering" and allowed >= 30 and not is_lattice(sampler.layout):
         spent += (
             warmup.settle(chains, 5 * size, min(allowed / 3, 100) * size, wanted, rate, True, True)[0] // size
         )

@@ -15,6 +15,7 @@ from ergode.formulas.examples import Examples, evaluate_typically, has_draws
 from ergode.formulas.scope import Scope, Term, tier_of
 from ergode.formulas.stored import FixedArray
 from ergode.mcmc.frame import Entries
+from ergode.mcmc.logistic import steadied
 from ergode.mcmc.unknowns import Layout, Unknown, size_of, values_at
 
 # A let value with more entries than this, and than there are unknowns, is most likely one for each datum.
@@ -91,7 +92,7 @@ class Model:
         value = arrays.plain(term.expression).flat[0]
         if has_draws([value]):
             raise ModelError(f"{capitalised(label)} cannot be random, but does arithmetic on a distribution.")
-        return value
+        return steadied(value)
 
     @functools.cached_property
     def derived(self) -> tuple[Layout, tuple[Entries, ...]]:

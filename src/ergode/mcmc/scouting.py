@@ -1,5 +1,7 @@
 """Look for modes that the chains would never reach: scouts start far out, on every scale, and climb."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +21,8 @@ _SWEEPS, _FIRST_ROUNDS, _MOST_ROUNDS = 15, 2, 20
 FEWEST_LANES = 8
 _GRADIENT_SCOUTS, _MOST_ASCENTS, _STALLS = 48, 60, 3
 _UNKNOWNS_A_CHILL, _LEAST_CHILL = 3, 4
+_HALVINGS, _SWEEPS_TO_MINGLE = 12, 200
+_CLIMBERS, _GREEDY = 8, 1e12
 _VISITS, _SWEEPS_A_VISIT = 16, 30
 # How far scouts start, in standard deviations; and on the real line that bounds are mapped to.
 _NEAREST, _FARTHEST, _FARTHEST_BOUNDED = 3.0, 1000.0, 4.0
@@ -34,7 +38,7 @@ _COMPANIONS, _TRIAL_DRAWS, _MINGLED = 3, 400, 1.1
 def find_modes(chains: Chains, known: np.ndarray | None = None) -> np.ndarray | None:
     """A state `(row, mode)` in each mode, heaviest first; or None if no scout strays from the chains.
 
-    The chains are Metropolis's, and know their scales. `known` are points `(entry, mode)` in modes.
+    The chains are Metropolis's, and know their scales. More scouts start at `known` `(entry, point)`.
     """
     if not chains.in_python:
         return _search(chains, known)
@@ -42,18 +46,28 @@ def find_modes(chains: Chains, known: np.ndarray | None = None) -> np.ndarray | 
     return patiently(lambda: evaluated(alone, alone.state.copy()), lambda: _search(alone, known))
 
 
+def _as_scouts(chains: Chains) -> np.ndarray:
+    own = chains.state.copy()
+    step_lengths(chains, own)[:] = 2.4  # As a scout's would be there, since they measure a mode's volume.
+    return own
+
+
+def home_of(chains: Chains) -> np.ndarray:
+    """The highest of the chains, as a scout `(row, 1)`."""
+    return _as_scouts(chains)[:, [levels(chains, chains.state).argmax()]]
+
+
 def _search(chains: Chains, points: np.ndarray | None) -> np.ndarray | None:
     chains = replace(chains, fewest_lanes=FEWEST_LANES)
     generator = np.random.default_rng([chains.seed, chains.drawn])
-    own = chains.state.copy()
-    step_lengths(chains, own)[:] = 2.4  # As a scout's would be there, since they measure a mode's volume.
-    home = own[:, [levels(chains, own).argmax()]]
+    own, home = _as_scouts(chains), home_of(chains)
     count = _party_size(chains)
     scouts = np.hstack([home, own, _party(chains, _bases(chains, home), count, generator)])
     if points is not None:
-        scouts = np.hstack([scouts, placed(chains, home.repeat(points.shape[1], axis=1), points)])
-    home, scouts = np.hsplit(_chilled(chains, scouts), [1])
-    if not (strays := are_parted(chains, scouts, home)).any():
+        given = placed(chains, home.repeat(points.shape[1], axis=1), points)
+        scouts = np.hstack([scouts, _climbed(chains, given, _FIRST_ROUNDS)])
+    home, scouts = np.hsplit(_chilled(chains, np.hstack([scouts, _in_spikes(chains, own)])), [1])
+    if not (strays := _are_apart(chains, scouts, home, _log_masses(chains, home)[0])).any():
         return None
     modes = _distinct(chains, np.hstack([home, _settled(chains, scouts[:, strays])]))
     fruitless = 0
@@ -67,6 +81,14 @@ def _search(chains: Chains, points: np.ndarray | None) -> np.ndarray | None:
     # Among too many modes of one height, the chains' own may have been crowded out.
     is_crowded = modes.shape[1] > MOST_MODES and are_parted(chains, modes, home).all()
     return np.hstack([modes, home]) if is_crowded else modes
+
+
+def _in_spikes(chains: Chains, own: np.ndarray) -> np.ndarray:
+    """Scouts that climb to the very top of the chains' mode, if it is far higher than a normal law's."""
+    size, climbers = chains.sampler.size, replace(chains, state=own[:, :_CLIMBERS].copy())
+    climbers.advance(1, 2 * _SWEEPS * size, warming=True, single=1, rate=1.5, beta=_GREEDY, strict=0)
+    tall = levels(chains, climbers.state) > np.median(levels(chains, own)) + size / 2 + _cliff(chains) / 2
+    return _climbed(chains, _climbed(chains, climbers.state[:, tall], 1), 1) if tall.any() else own[:, :0]
 
 
 def summits_from(warm: Chains) -> tuple[np.ndarray, bool]:
@@ -83,7 +105,8 @@ def summits_from(warm: Chains) -> tuple[np.ndarray, bool]:
     apart = are_parted(warm, tops, tops[:, :1]) & (
         levels(warm, tops) > levels(warm, tops)[0] - NEGLIGIBLE - size
     )
-    return np.hstack([tops[:, :1], _heads(warm, tops[:, apart])])[:size], bool(apart[: warm.count].any())
+    others = _heads(warm, tops[:, apart], are_parted)
+    return np.hstack([tops[:, :1], others])[:size], bool(apart[: warm.count].any())
 
 
 def _ascended(warm: Chains, state: np.ndarray) -> np.ndarray:
@@ -126,7 +149,7 @@ def log_volume(chains: Chains) -> float:
 
 def holds_all(chains: Chains, mode: np.ndarray) -> bool:
     """Whether every chain is in the mode `(row, 1)`."""
-    return not are_parted(chains, chains.state, mode).any()
+    return not _are_apart(chains, _as_scouts(chains), mode, -np.inf).any()
 
 
 def best_for_staying(chains: Chains, modes: np.ndarray) -> np.ndarray:
@@ -263,6 +286,43 @@ def are_left_quickly(warm: Chains, points: np.ndarray, thin: int) -> bool:
     return all((convergence.diagnose(each).r_hat < _MINGLED).all() for each in groups)
 
 
+def lie_on_a_ridge(chains: Chains, modes: np.ndarray) -> bool:
+    """Whether these seem to be modes only because straight ways between them cut the bends of a ridge."""
+    chains = replace(chains, fewest_lanes=FEWEST_LANES)
+    return sum(_are_joined(chains, modes[:, [at]], modes[:, [at + 1]]) for at in range(0, 10, 2)) > 2
+
+
+def _are_joined(chains: Chains, first: np.ndarray, second: np.ndarray) -> bool:
+    """Halve the way again and again. Between true modes, a scout from the middle climbs to one of them."""
+    rows = slice(chains.sampler.size, 2 * chains.sampler.size)
+    for _ in range(_HALVINGS):
+        if not are_parted(chains, first, second)[0]:
+            return True
+        middle = first.copy()
+        middle[rows] = (first[rows] + second[rows]) / 2
+        if not (middle := _settled(chains, evaluated(chains, middle))).size:
+            break
+        first, second = (first, middle) if are_parted(chains, first, middle)[0] else (middle, second)
+    return False
+
+
+def trap_chains(chains: Chains) -> bool:
+    """Whether the likelier of some scouts stay apart through a long walk, as spins do in a cold magnet.
+
+    Every unknown is a whole number between two bounds.
+    """
+    size, generator = chains.sampler.size, np.random.default_rng([chains.seed, chains.drawn])
+    state = _as_scouts(chains)[:, np.arange(_FEWEST_SCOUTS) % chains.count]
+    fresh = generator.logistic(size=(size, _FEWEST_SCOUTS - 2)) - chains.settings["centre"][:, None]
+    state[size : 2 * size, 2:] = whitened(chains, fresh)  # Even over the bounds.
+    scouts = replace(chains, state=evaluated(chains, state))
+    trace = scouts.advance(2 * _SWEEPS_TO_MINGLE, size, single=1, strict=0)[_SWEEPS_TO_MINGLE:]
+    heights = trace[:, -2].mean(axis=0)
+    draws = trace[:, :size, heights > heights.max() - _cliff(chains)].transpose(1, 2, 0)
+    # An entry that seldom moves is still in some chains by chance, so the spread within them is no measure.
+    return bool((np.ptp(draws.mean(axis=2), axis=1) > 0.98 * np.ptp(draws, axis=(1, 2))).any())
+
+
 def roamed(chains: Chains, bases: np.ndarray) -> np.ndarray:
     """Places along long walks. Their steps keep adapting, so they get down the neck of a funnel too."""
     count, places = max(_party_size(chains), bases.shape[1]), []
@@ -283,17 +343,35 @@ def are_parted(chains: Chains, state: np.ndarray, other: np.ndarray) -> np.ndarr
     return floors < np.minimum(levels(chains, state), levels(chains, other)) - _VALLEY
 
 
+def _cliff(chains: Chains) -> float:
+    """A difference in level that chains in one plain mode do not show."""
+    return _VALLEY + 4 * chains.sampler.size**0.5
+
+
+def _are_apart(chains: Chains, state: np.ndarray, other: np.ndarray, heaviest: float) -> np.ndarray:
+    """Whether each scout is parted from `other`, or matters and is to it as a spike is to its slab.
+
+    No valley lies between those, but one is so much smaller that chains hardly ever find or leave it.
+    """
+    masses = _log_masses(chains, state)
+    rises, gains = levels(chains, state) - levels(chains, other), masses - _log_masses(chains, other)
+    are_nested = (abs(rises) > _cliff(chains)) & (gains * np.sign(rises) < abs(rises) / 2)
+    matter = masses > heaviest - _VALLEY - 1.5 * chains.sampler.size**0.5
+    return are_parted(chains, state, other) | (are_nested & matter)
+
+
 def _distinct(chains: Chains, state: np.ndarray) -> np.ndarray:
     """A scout in each mode, heaviest first, leaving out the light ones."""
     masses = _log_masses(chains, state)
-    modes = _heads(chains, state[:, masses > masses.max() - NEGLIGIBLE - 3 * chains.sampler.size**0.5])
+    state = state[:, masses > masses.max() - NEGLIGIBLE - 3 * chains.sampler.size**0.5]
+    modes = _heads(chains, state, functools.partial(_are_apart, heaviest=masses.max()))
     return modes[:, np.argsort(-_log_masses(chains, modes))]
 
 
-def _heads(chains: Chains, state: np.ndarray) -> np.ndarray:
-    """The highest column of each group that valleys part from the rest."""
+def _heads(chains: Chains, state: np.ndarray, are_apart: Callable[..., np.ndarray]) -> np.ndarray:
+    """The highest column of each group that lies apart from the rest."""
     state, heads = state[:, np.argsort(-levels(chains, state))], [state[:, :0]]
     while state.shape[1] and len(heads) <= MOST_MODES + 1:
         heads.append(state[:, :1])
-        state = state[:, are_parted(chains, state, heads[-1])]
+        state = state[:, are_apart(chains, state, heads[-1])]
     return np.hstack(heads)

@@ -86,8 +86,18 @@ def judge(
     return verdict
 
 
-def run_until_converged(chains: Chains, thin: int, trace: np.ndarray | None) -> tuple[np.ndarray, Verdict]:
-    """Extend a trace, or begin one. A model that costs next to nothing gets more draws than it needs."""
+def _is_within_reach(chains: Chains, verdict: Verdict, steps: int) -> bool:
+    """Whether the budget allows a long enough run. A chain worth under two draws may be stuck for good."""
+    return verdict.shortfall < min(budget(chains) / steps, WANTED_SIZE / (2 * chains.count))
+
+
+def run_until_converged(
+    chains: Chains, thin: int, trace: np.ndarray | None, may_thin: bool
+) -> tuple[np.ndarray, Verdict, int]:
+    """Extend a trace, or begin one. A model that costs next to nothing gets more draws than it needs.
+
+    If it `may_thin`, a full trace drops every other draw to make room. The last result is the final `thin`.
+    """
     most_draws = min(_MOST_DRAWS, _MOST_NUMBERS / (chains.sampler.size + 2)) / chains.count
     most = max(int(min(budget(chains) / thin, most_draws)), 100) + (0 if trace is None else len(trace))
     cheap = trivial_steps(chains) * chains.count / thin
@@ -103,6 +113,10 @@ def run_until_converged(chains: Chains, thin: int, trace: np.ndarray | None) -> 
         # While the entries that failed still do, the others need no look.
         if verdict is None or (verdict := judge(*aims, verdict.failing)).shortfall <= 1:
             verdict = judge(*aims)
-        if verdict.shortfall <= 1 or len(trace) >= most:
-            return trace, verdict._replace(shortfall=verdict.shortfall / _MARGIN)
+        is_full = len(trace) >= most
+        may_go_on = may_thin and _is_within_reach(chains, verdict, len(trace) * thin)
+        if verdict.shortfall <= 1 or (is_full and not may_go_on):
+            return trace, verdict._replace(shortfall=verdict.shortfall / _MARGIN), thin
+        if is_full:
+            trace, thin = trace[(len(trace) - 1) % 2 :: 2], 2 * thin
         draws = min(math.ceil(len(trace) * (min(1.25 * verdict.shortfall, 4.0) - 1)), most - len(trace))

@@ -1,7 +1,7 @@
 """Samplers that update the unknowns themselves, in turn: Gibbs and Metropolis-Hastings."""
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -11,9 +11,11 @@ from ergode.engine.functions import floor
 from ergode.engine.lanes import Variable, span, when
 from ergode.mcmc import stopping, warmup
 from ergode.mcmc.driver import Chains, Sampler, middle
-from ergode.mcmc.frame import Frame
+from ergode.mcmc.frame import Frame, flag
 from ergode.mcmc.methods import Plan
 from ergode.mcmc.model import Model
+
+_SWEEPS_A_LEAP = 8
 
 
 class Update(abc.ABC):
@@ -53,6 +55,7 @@ class Sweeps(Sampler):
         return 2 * self.size + 2
 
     def step(self, frame: Frame, count: Expression) -> None:
+        frame = replace(frame, leaping=((count + 1) % _SWEEPS_A_LEAP == 0) & flag("leaping"))
         if not self.shuffled:
             for update in self.updates:
                 self._apply(update, frame)
@@ -84,9 +87,9 @@ def started_chains(model: Model, sampler: Sweeps, plan: Plan) -> Chains:
     starts = plan.starts(model, tier)
     state = np.concatenate([starts, np.ones_like(starts), np.zeros((2, starts.shape[1]))])
     cost = 200 + sum(update.cost(model) for update in sampler.updates)
-    chains = Chains(
-        model, sampler, state, {"rate": 0.0, "strict": 1, "beta": 1.0}, plan.seed, plan.runner, tier, cost
-    )
+    # An interpreted function may call a solver, which might never end at a wild point.
+    settings = {"rate": 0.0, "strict": 1, "beta": 1.0, "leaping": int(tier != "interpreter")}
+    chains = Chains(model, sampler, state, settings, plan.seed, plan.runner, tier, cost)
     for update in sampler.updates:
         update.check(chains)
     return chains

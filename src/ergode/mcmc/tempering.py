@@ -13,6 +13,7 @@ from ergode.mcmc.driver import Chains
 from ergode.mcmc.frame import Frame, Rows
 from ergode.mcmc.metropolis import accept, adapted
 from ergode.mcmc.target import Place, Whitened
+from ergode.mcmc.unknowns import is_lattice
 
 # The hottest rung is wider than the target by about the root of this.
 _HOTTEST = 1e5
@@ -47,15 +48,13 @@ class TemperingSampler(Whitened):
         return Place(rows, self.size), rows.part(self.after_place, 1)
 
     def step(self, frame: Frame, count: Expression) -> None:
-        there, noise = Place.new(self.size), Rows.new(self.size)
+        there = Place.new(self.size)
         with span(0, self.rungs) as rung:
             here, scale = self._rung(frame, rung)
-            noise.fill_with_normals(frame.stream)
-            there.z.assign(lambda row: multiply_add(scale[0], noise[row], here.z[row]))
+            self._propose(frame, here.z, there.z, scale[0], count)
             self.evaluate(frame, there)
-            gain = (
-                _leaning(there) - _leaning(here) + element("betas", rung) * (_excess(there) - _excess(here))
-            )
+            gain = self._leaning(there) - self._leaning(here)
+            gain += element("betas", rung) * (self._excess(there) - self._excess(here))
             accepted = accept(frame, gain)
             with masked(accepted):
                 here.rows.copy(there.rows)
@@ -64,7 +63,7 @@ class TemperingSampler(Whitened):
         with span(count % 2, self.rungs - 1, 2) as rung:
             colder, hotter = self._rung(frame, rung)[0], self._rung(frame, rung + 1)[0]
             gap = element("betas", rung) - element("betas", rung + 1)
-            with masked(accept(frame, gap * (_excess(hotter) - _excess(colder)))):
+            with masked(accept(frame, gap * (self._excess(hotter) - self._excess(colder)))):
                 there.rows.copy(colder.rows)
                 colder.rows.copy(hotter.rows)
                 hotter.rows.copy(there.rows)
@@ -79,10 +78,18 @@ class TemperingSampler(Whitened):
         scales = chains.state[self.after_place :: self.after_place + 1]
         scales[:] = np.median(scales, axis=1, keepdims=True)
 
+    def _propose(self, frame: Frame, old: Rows, new: Rows, scale: Expression, count: Expression) -> None:
+        if is_lattice(self.layout):  # A joint step that is short enough to be accepted would change nothing.
+            new.copy(old)
+            new[count % self.size] += scale * frame.stream.normal()
+            return
+        noise = Rows.new(self.size)
+        noise.fill_with_normals(frame.stream)
+        new.assign(lambda row: multiply_add(scale, noise[row], old[row]))
 
-def _leaning(place: Place) -> Expression:
-    return place.z.dot(place.z) * (-0.5 / _REACH**2)
+    def _leaning(self, place: Place) -> Expression:
+        """What is left of the target at infinite heat. On a lattice, that is the even law."""
+        return place.base if is_lattice(self.layout) else place.z.dot(place.z) * (-0.5 / _REACH**2)
 
-
-def _excess(place: Place) -> Expression:
-    return place.level - _leaning(place)
+    def _excess(self, place: Place) -> Expression:
+        return place.level - self._leaning(place)

@@ -115,6 +115,11 @@ def wholeness(layout: Layout) -> np.ndarray:
     return np.repeat([unknown.whole for unknown in layout], [unknown.size for unknown in layout])
 
 
+def is_lattice(layout: Layout) -> bool:
+    """Whether every entry is a whole number between two bounds, as a spin or an indicator is."""
+    return all(each.whole and each.below and each.above and not each.mixed for each in layout)
+
+
 def labels_of(layout: Layout) -> list[str]:
     return [label for unknown in layout for label in unknown.labels()]
 

@@ -30,7 +30,7 @@ def level_at(frame: Frame, label: str, density: Expression, point: Rows) -> Expr
     """In a kernel: a log density at a point. NaN is a fault, except at the wild guesses of warm-up."""
     level = Variable(frame.at(point)(density))
     with masked(~(level.value < np.inf)):
-        fail(flag("strict"), Trouble(label), point.scratch)
+        fail(flag("strict") & ~cast(frame.leaping), Trouble(label), point.scratch)
         level.value = -np.inf
     return level.value
 

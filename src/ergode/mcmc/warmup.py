@@ -67,13 +67,13 @@ def find_scales(chains: Chains, most_sweeps: float) -> int:
     return sweeps
 
 
-def check_drift(chains: Chains) -> None:
-    """Refuse a target on which chains run off to infinity, or into a bound."""
+def check_drift(chains: Chains, may_touch: bool = False) -> None:
+    """Refuse a target on which chains run off to infinity or, unless they `may_touch` it, into a bound."""
     values, start, bounds = chains.state[: chains.sampler.size], chains.model.starts, chains.model.buffers
     gone = abs(values) > _FARTHEST * np.maximum(abs(start).max(axis=1, keepdims=True), 1.0)
     if isinstance(chains.sampler, Whitened):
         gaps = np.minimum(values - bounds["low"][:, None], bounds["high"][:, None] - values)
-        if gaps.min() < _NEAREST:
+        if gaps.min() < _NEAREST and not may_touch:
             gone |= (gaps < _NEAREST) & ~wholeness(chains.sampler.layout)[:, None]
         if len(values) > 1 and (factor := abs(factor_of(chains.settings))).ndim == 2:
             gone |= (factor.max(axis=1) / _LONGEST_RIDGE > factor.diagonal())[:, None]
