@@ -409,37 +409,41 @@ def test_steps_follow_a_noiseless_variable_as_closely_as_the_data_do(rate):
             assert model.filter(y, 8, rng=1, scheme="euler").attrs["steps"] < 2**21
 
 
-def _coefficient_on_a_grid(y, sd):
-    """The log-likelihood, and the coefficient's mean and sd, by one Kalman filter for each value."""
-    grid, mean, variance, logs = np.linspace(-1, 1, 2001), 0.0, 1.0, 0.0
-    for value in y:
-        logs += stats.norm.logpdf(value, mean, np.sqrt(variance + sd**2))
-        gain = variance / (variance + sd**2)
-        mean, variance = grid * (mean + gain * (value - mean)), grid**2 * gain * sd**2 + 1
+def _assert_guiding_is_needed_and_enough(model, y, name, grid, logs, runs, most, blind_particles):
+    """Against the log-likelihoods `logs` on a grid over a constant's uniform law. Gives a guided run."""
     weights = np.exp(logs - logs.max())
-    centre = np.average(grid, weights=weights)
-    spread = np.average((grid - centre) ** 2, weights=weights) ** 0.5
-    return logs.max() + np.log(weights.mean()), centre, spread
+    mean = np.average(grid, weights=weights)
+    total, sd = logs.max() + np.log(weights.mean()), np.average((grid - mean) ** 2, weights=weights) ** 0.5
+
+    def errors(found):
+        last = found.isel(time=-1)
+        return [
+            last["log_likelihood"] - total,
+            (last[f"{name}_mean"] - mean) / sd,
+            last[f"{name}_sd"] / sd - 1,
+        ]
+
+    found = [model.filter(y, rng=seed) for seed in range(runs)]
+    # Each row's luck adds 1/ess to the variance of these errors, at most until later rows dilute it.
+    limit = 2 * np.sqrt(float((1 / found[0]["ess"]).sum()))
+    assert found[0].attrs["method"] == "guided" and limit < most
+    assert (np.square(list(map(errors, found))).mean(axis=0) < limit**2).all()
+    with pytest.warns(eg.AccuracyWarning):
+        blind = [model.filter(y, blind_particles, seed, method="bootstrap") for seed in range(4)]
+    assert np.square(list(map(errors, blind))).mean() > limit**2
+    return found[0]
 
 
 def test_an_unknown_coefficient_after_hundreds_of_precise_rows():
     hidden = eg.DiscreteProcess({"x": eg.Normal(0, 1), "c": eg.Uniform(-1, 1)}, {"x": "Normal(c*x, 1)"})
-    model = eg.StateSpace(hidden, {"y": "Normal(x, 0.05)"})
-    y = eg.models.linear_gaussian(0.5, 1, 1, 0.05**2).simulate(range(300), rng=1)["y"].values.ravel()
-    total, mean, sd = _coefficient_on_a_grid(y, 0.05)
-
-    def errors(found):
-        last = found.isel(time=-1)
-        return [last["log_likelihood"] - total, (last["c_mean"] - mean) / sd, last["c_sd"] / sd - 1]
-
-    found = [model.filter(y, rng=seed) for seed in range(8)]
-    # Each row's luck adds 1/ess to the variance of these errors, at most until later rows dilute it.
-    limit = 2 * np.sqrt(float((1 / found[0]["ess"]).sum()))
-    assert found[0].attrs["method"] == "guided" and limit < 0.25
-    assert (np.square(list(map(errors, found))).mean(axis=0) < limit**2).all()
-    with pytest.warns(eg.AccuracyWarning):
-        blind = [model.filter(y, 30_000, seed, method="bootstrap") for seed in range(4)]
-    assert np.square(list(map(errors, blind))).mean() > limit**2
+    model, sd = eg.StateSpace(hidden, {"y": "Normal(x, 0.05)"}), 0.05
+    y = eg.models.linear_gaussian(0.5, 1, 1, sd**2).simulate(range(300), rng=1)["y"].values.ravel()
+    grid, mean, variance, logs = np.linspace(-1, 1, 2001), 0.0, 1.0, 0.0
+    for value in y:  # One Kalman filter for each coefficient.
+        logs += stats.norm.logpdf(value, mean, np.sqrt(variance + sd**2))
+        gain = variance / (variance + sd**2)
+        mean, variance = grid * (mean + gain * (value - mean)), grid**2 * gain * sd**2 + 1
+    _assert_guiding_is_needed_and_enough(model, y, "c", grid, logs, runs=8, most=0.25, blind_particles=30_000)
 
 
 def test_noises_drawn_given_several_series_with_gaps_against_the_kalman_filter():
@@ -472,22 +476,10 @@ def test_an_unknown_rate_of_a_diffusion_after_hundreds_of_precise_rows():
     data = known.simulate(range(200), rng=1).isel(path=0)[["y"]].to_dataframe()[["y"]]
     grid = np.linspace(0.1, 3, 200)
     logs = np.array([known.with_params(k=k).log_likelihood(data) for k in grid])
-    weights = np.exp(logs - logs.max())
-    mean = np.average(grid, weights=weights)
-    total, sd = logs.max() + np.log(weights.mean()), np.average((grid - mean) ** 2, weights=weights) ** 0.5
-
-    def errors(found):
-        last = found.isel(time=-1)
-        return [last["log_likelihood"] - total, (last["k_mean"] - mean) / sd, last["k_sd"] / sd - 1]
-
-    found = [model.filter(data, rng=seed) for seed in range(4)]
-    limit = 2 * np.sqrt(float((1 / found[0]["ess"]).sum()))
-    assert found[0].attrs["method"] == "guided" and limit < 0.4
-    assert (np.square(list(map(errors, found))).mean(axis=0) < limit**2).all()
-    with pytest.warns(eg.AccuracyWarning):
-        blind = [model.filter(data, 5000, seed, method="bootstrap") for seed in range(4)]
-    assert np.square(list(map(errors, blind))).mean() > limit**2
-    assert model.filter(data, rng=0, method="guided")["k_mean"].equals(found[0]["k_mean"])
+    found = _assert_guiding_is_needed_and_enough(
+        model, data, "k", grid, logs, runs=4, most=0.4, blind_particles=5000
+    )
+    assert model.filter(data, rng=0, method="guided")["k_mean"].equals(found["k_mean"])
 
 
 def test_steered_steps_with_correlated_noises_and_gaps_against_the_kalman_filter():

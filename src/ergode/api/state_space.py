@@ -57,8 +57,8 @@ class StateSpace:
 
     particles, method
         A hidden chain or a linear Gaussian model is solved exactly, and anything else by 10,000 particles, or
-        more if needed. `method` is "exact", "bootstrap" or "guided". For a linear model, `particles` alone
-        asks for them.
+        more if needed. `method` is "exact", "bootstrap", "guided" or "grid". For a linear model,
+        `particles` alone asks for them.
     origin, time_unit
         In continuous time: the index value at time 0 and, for dates, the length of a unit of model time.
     resampling, threshold

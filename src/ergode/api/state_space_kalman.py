@@ -22,6 +22,7 @@ class KalmanSolver(Solver):
     def __init__(self, space: "StateSpace", options: Options, model: LinearModel) -> None:
         super().__init__(space, options, "kalman")
         self._model = model
+        self._roots: list[np.ndarray] = []
 
     def _beliefs(
         self, parameters: Parameters, rows: Rows, start: Any = None, keep: bool = False
@@ -30,7 +31,8 @@ class KalmanSolver(Solver):
             matrices = self._model.matrices(parameters, rows)
             mean, covariance = start or self._model.start(parameters)
         observed = np.column_stack([rows.columns[name] for name in self.space.observed])
-        return matrices, kalman.run_filter(matrices, observed, mean, covariance, keep)
+        beliefs, self._roots = kalman.run_filter(matrices, observed, mean, covariance, keep)
+        return matrices, beliefs
 
     def _run(self, rows: Rows, start: Any = None, keep: bool = False) -> tuple[Matrices, kalman.Beliefs]:
         space, (matrices, beliefs) = self.space, self._beliefs(self.space._parameters, rows, start, keep)
@@ -71,7 +73,7 @@ class KalmanSolver(Solver):
     def smooth(self, rows: Rows, levels: np.ndarray) -> Answer:
         matrices, beliefs = self._run(rows, keep=True)
         self.space._observations.require_possible(beliefs.terms, rows)
-        kalman.smooth(matrices, beliefs)
+        kalman.smooth(matrices, beliefs, self._roots)
         names = self.space.hidden.variables
         return beliefs.terms, self._described(names, beliefs.means, beliefs.variances, levels) | endless_size(
             len(rows)

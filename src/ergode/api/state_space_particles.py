@@ -12,10 +12,11 @@ import xarray as xr
 import ergode
 from ergode.api.state_space import StateSpace
 from ergode.api.state_space_solvers import Answer, Options, Solver, Variables, apart, labelled
+from ergode.engine import graph
 from ergode.engine.expression import Expression
 from ergode.engine.generator import resolve_seed
 from ergode.errors import ModelError, SimulationError, choices
-from ergode.filtering import summaries
+from ergode.filtering import grid, lagging, summaries
 from ergode.filtering.aiming import aimed_filter, can_aim
 from ergode.filtering.conditioning import conditioned
 from ergode.filtering.observations import Hidden, Rows, seen
@@ -90,12 +91,23 @@ def _conditions(hidden: Hidden, in_steps: bool, options: Options, after: xr.Data
     return (in_steps or is_checked) and bool(unreached(hidden)) and _can_condition(hidden, in_steps)
 
 
+def _expected_jumps(hidden: Hidden, rows: Rows) -> float | None:
+    """On one path. None if the rates change, when there may be thousands to a row."""
+    equations = hidden.system.equations
+    rates = [jump.rate.expression for jump in equations.jumps]
+    if graph.symbols_in(*rates) & {"t", *equations.variables}:
+        return None
+    return float(sum(graph.evaluate(rates, hidden.parameters.at(0.0))) * rows.times[-1])
+
+
 class ParticleSolver(Solver):
     settings: Settings
     hidden: Hidden
     _names: list[str]
     _run: ParticleFilter
     _aims: bool
+    _lag: str | None = None
+    _grid: grid.Solution | None = None
 
     def __init__(self, space: StateSpace, options: Options, after: xr.Dataset | None = None) -> None:
         guide = (
@@ -156,8 +168,32 @@ class ParticleSolver(Solver):
         self.settings, self._run = own, steered
         return found
 
-    def _enough(self, rows: Rows, answer: Callable[[], Found], work: float = _MOST_WORK) -> Found:
-        """Unless the particles were given: aim their starts, and then add more, until no doubt is left."""
+    def _on_a_grid(self, rows: Rows) -> bool:
+        """Whether one serves. The run then holds its terms, and particles from its last law."""
+        if not grid.has_grid(self.hidden, rows):
+            return False
+        rough = lagging.smaller(self._run, moments=True).moments
+        if (found := grid.solved(self.hidden, rows, rough[0, 0], rough[1, 0])) is None:
+            return False
+        last = {self._names[0]: found.draws(self.settings.particles)}
+        self._run = ParticleFilter(self.hidden, rows, replace(self.settings, plan=self._run.plan), last)
+        self._run.terms[:], self._run.ess[:], self._grid, self._lag = found.terms, np.inf, found, None
+        self.attrs |= {"method": "grid", "cells": len(found.points)}
+        return True
+
+    def _enough(self, rows: Rows, answer: Callable[[], Found], work: float = _MOST_WORK) -> Found | None:
+        """Unless the particles were given: aim their starts, try a grid, and add more, while there is doubt.
+
+        None if a grid has the answer.
+        """
+        if self.options.method == "grid" and not rows.earlier:
+            self.start(rows)
+            if not self._on_a_grid(rows):
+                raise ValueError(
+                    "No grid serves: it needs one continuous variable, whose steps have a density and are "
+                    "not tiny beside its range. Leave method out."
+                )
+            return None
         if self.options.particles is not None or rows.earlier:
             return answer()
         wanted = _PARTICLES_A_ROW * len(rows) * bool(unreached(self.hidden))
@@ -173,10 +209,14 @@ class ParticleSolver(Solver):
             if not self._aims and can_aim(self.hidden, rows, self.settings) and summaries.needs_aim(run):
                 self._aims = True
                 continue
-            steps = self.attrs.get("steps", 0)
-            # Nothing counts the jumps of exact paths, which may be thousands to a row.
-            is_uncounted = self.hidden.system.equations.jumps and not steps
-            most = min(work / max(steps, len(rows)), _MOST_AT_FIRST if is_uncounted else _MOST_BY_DEFAULT)
+            self._lag = lagging.lag_of(run)
+            is_first_doubt = count == first and self.doubt(run.terms, rows)
+            if is_first_doubt and not self.options.method and self._on_a_grid(rows):
+                return None
+            steps = self.attrs.get("steps") or _expected_jumps(self.hidden, rows)
+            most = min(
+                work / max(steps or 0, len(rows)), _MOST_AT_FIRST if steps is None else _MOST_BY_DEFAULT
+            )
             is_hopeless = count > first and summaries.fewest(run) < _HOPELESS
             growth = 10 if self.doubt(run.terms, rows) else 4 if summaries.is_rough(run) else 0
             if is_hopeless or most < 3 * count or not growth:
@@ -184,9 +224,12 @@ class ParticleSolver(Solver):
             count = int(min(growth * count, most))
 
     def doubt(self, terms: np.ndarray, rows: Rows) -> str | None:
-        return self.hidden.observations.impossible(terms, rows, by_particles=True) or summaries.doubt(
-            self._run
-        )
+        impossible = self.hidden.observations.impossible(terms, rows, by_particles=True)
+        return impossible or summaries.doubt(self._run) or self._lag
+
+    def _gridded(self, rows: Rows, levels: np.ndarray, smoothed: bool) -> summaries.Summary:
+        assert self._grid is not None
+        return grid.summary(self.hidden, rows, self._grid.points, self._grid.laws[int(smoothed)], levels)
 
     def _labelled(self, summary: summaries.Summary, series: tuple[str, ...] = ()) -> Variables:
         quantities = self._run.stages.quantities
@@ -194,17 +237,16 @@ class ParticleSolver(Solver):
         return labelled(apart(self._names, series), *summary.of(places))
 
     def terms(self, rows: Rows) -> np.ndarray:
-        return self._enough(rows, lambda: self.start(rows, moments=False).run().terms)
+        self._enough(rows, lambda: self.start(rows, moments=False).run())
+        return self._run.terms
 
     def filter(self, rows: Rows, levels: np.ndarray, after: xr.Dataset | None) -> Answer:
         given: tuple[Any, ...] = ()
         if after is not None:
             carried = self.hidden.system.equations.variables
             given = {name: after[f"{name}_particles"].values for name in carried}, after["log_weight"].values
-        summary, run = (
-            self._enough(rows, lambda: summaries.filtered(self.start(rows, *given), levels)),
-            self._run,
-        )
+        found = self._enough(rows, lambda: summaries.filtered(self.start(rows, *given), levels))
+        summary, run = found or self._gridded(rows, levels, smoothed=False), self._run
         variables = self._labelled(summary) | {"ess": ("time", run.ess)}
         last = {f"{name}_particles": values for name, values in run.particles.items()}
         last |= {"weight": run.weights, "log_weight": run.swarm.log_weights}
@@ -214,6 +256,8 @@ class ParticleSolver(Solver):
         found = self._enough(
             rows, lambda: summaries.smoothed(self.start(rows, moments=False), levels), _MOST_KEPT
         )
+        if self._grid is not None:
+            found = "grid", self._gridded(rows, levels, smoothed=True)
         if found is None:
             raise ValueError(self.doubt(self._run.terms, rows))
         self.attrs["smoother"], summary = found

@@ -103,9 +103,9 @@ class Problem:
 
     def _trial(self, pace: float = 1.0) -> "Problem":
         count = int(np.isnan(self.rows.columns[self.space.observed[0]]).argmin()) + _TRIAL_ROWS
-        columns = {name: each[:count] for name, each in self.rows.columns.items()}
+        rows = self.rows.first(count)
         options = replace(self.options, particles=self.options.particles and _TRIAL_PARTICLES, rng=0)
-        return Problem(self.space, Rows(pace * self.rows.times[:count], columns, self.rows.name), options)
+        return Problem(self.space, replace(rows, times=pace * rows.times), options)
 
     def _scales_noise(self, name: str) -> bool:
         """Whether the parameter only scales a Wiener process, which hides its sign."""

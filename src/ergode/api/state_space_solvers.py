@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Variables = dict[str, tuple[Any, Any]]
 Answer = tuple[np.ndarray, Variables]
 
-_METHODS = ("exact", "kalman", "bootstrap", "guided")
+_METHODS = ("exact", "kalman", "bootstrap", "guided", "grid")
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def solver_for(space: "StateSpace", options: Options, after: xr.Dataset | None =
         raise ValueError(f"A proposal needs method='guided', not {method!r}. Leave method out.")
     exact = method in ("exact", "kalman")
     wants_particles = (
-        guided or method in ("bootstrap", "guided") or (after is not None and "log_weight" in after)
+        guided or method in ("bootstrap", "guided", "grid") or (after is not None and "log_weight" in after)
     )
     if after is not None and (wants_particles and not exact) != ("log_weight" in after):
         raise ValueError(

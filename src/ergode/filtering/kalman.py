@@ -1,8 +1,8 @@
 """The Kalman filter, and the smoother of Rauch, Tung and Striebel.
 
 Series are taken in one at a time, so gaps cost nothing and no matrix is inverted. Covariances are updated in
-Joseph's form, which stays accurate under a very wide start. Once they have settled, and for as long as rows
-are alike, only the means are updated.
+Joseph's form, after `wide_start` has taken any rows that need more. Once they have settled, and for as long
+as rows are alike, only the means are updated.
 """
 
 import functools
@@ -16,6 +16,7 @@ from numba.extending import get_cython_function_address
 from ergode.engine.from_numba import call_address, without_allocation
 from ergode.engine.native import native_with
 from ergode.engine.runner import require_memory
+from ergode.filtering import wide_start
 from ergode.filtering.linear import Matrices
 
 # Control returns to Python, and so to Ctrl-C, after about this many operations.
@@ -58,28 +59,35 @@ class Beliefs(NamedTuple):
     covariances: np.ndarray
 
 
-def stretches(rows: int, cost: float) -> Iterator[tuple[int, int]]:
-    """Cut `range(rows)`, at `cost` operations each, into pieces that take well under a second."""
+def stretches(rows: int, cost: float, start: int = 0) -> Iterator[tuple[int, int]]:
+    """Cut `range(start, rows)`, at `cost` operations each, into pieces that take well under a second."""
     length = max(int(_OPERATIONS_A_CALL / cost), 1)
-    return ((first, min(first + length, rows)) for first in range(0, rows, length))
+    return ((first, min(first + length, rows)) for first in range(start, rows, length))
 
 
 def run_filter(
     matrices: Matrices, observed: np.ndarray, mean: np.ndarray, covariance: np.ndarray, keep: bool = False
-) -> Beliefs:
-    """`observed` is `(row, series)`, and the moments hold before the first move."""
+) -> tuple[Beliefs, list[np.ndarray]]:
+    """Also the roots of a wide start. `observed` is `(row, series)`. The moments precede the first move."""
     rows, size = len(observed), len(mean)
     require_memory(8.0 * rows * size * (2 + size * keep), "Use fewer rows.")
     moments = np.empty((2, rows, size))
     found = Beliefs(np.empty(rows), moments[0], moments[1], np.empty((rows if keep else 1, size, size)))
     work, gains = np.empty((4, size + 1, size)), np.empty((observed.shape[1], size + 2))
     work[0, :size], work[0, size], entries = covariance, mean, _entries(matrices.moves)
-    for first, last in stretches(rows, 2 * size**3 + 4 * observed.shape[1] * (size**2 + 10)):
+    roots: list[np.ndarray] = []
+    if wide_start.is_wide(matrices, covariance):
+        for row, (term, level, root) in enumerate(wide_start.filtered(matrices, observed, mean, covariance)):
+            found.terms[row], found.means[row], work[0, size] = term, level, level
+            found.covariances[row * keep] = work[0, :size] = root @ root.T
+            found.variances[row] = work[0].diagonal()
+            roots.append(root)
+    for first, last in stretches(rows, 2 * size**3 + 4 * observed.shape[1] * (size**2 + 10), len(roots)):
         done = _filter(matrices, found, _blas(size), entries, observed, first, last, work, gains)
         if done < last:
             found.terms[done + 1 :] = moments[:, done:] = found.covariances[done * keep :] = np.nan
             break
-    return found
+    return found, roots
 
 
 def _entries(moves: np.ndarray) -> np.ndarray:
@@ -89,12 +97,13 @@ def _entries(moves: np.ndarray) -> np.ndarray:
     return _DENSE
 
 
-def smooth(matrices: Matrices, beliefs: Beliefs) -> None:
+def smooth(matrices: Matrices, beliefs: Beliefs, roots: list[np.ndarray]) -> None:
     """Turn filtered moments, with every covariance kept, into smoothed ones."""
     rows, size = beliefs.means.shape
     work = np.empty((8, size + 1, size))
-    for first, last in reversed(list(stretches(rows - 1, 10 * size**3 + 50))):
+    for first, last in reversed(list(stretches(rows - 1, 10 * size**3 + 50, len(roots)))):
         _smooth(matrices, first, last, work, beliefs.means, beliefs.covariances, _blas(size))
+    wide_start.smooth(matrices, roots, beliefs.means, beliefs.covariances)
     beliefs.variances[:] = np.einsum("tii->ti", beliefs.covariances)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,10 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.times)
+
+    def first(self, count: int) -> "Rows":
+        columns = {name: each[:count] for name, each in self.columns.items()}
+        return replace(self, times=self.times[:count], columns=columns)
 
     @functools.cached_property
     def buffers(self) -> dict[str, np.ndarray]:

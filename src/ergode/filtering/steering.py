@@ -67,9 +67,10 @@ def _series(equations: Equations, observations: Observations) -> list[tuple[Expr
 
 
 def can_steer(equations: Equations, observations: Observations) -> bool:
-    """Jumps, events and walls take a path where the linear model does not look."""
+    """Jumps, events and walls that confine take a path where the linear model does not look."""
     noise = equations.noise
-    is_plain = not (equations.jumps or equations.events or equations.walls.keys() & noise.factors.keys())
+    walled = {name for name, walls in equations.walls.items() if walls.confines}
+    is_plain = not (equations.jumps or equations.events or walled & noise.factors.keys())
     is_cheap = 0 < len(noise) <= _MOST_NOISES and equations.tier == "lanes"
     return is_plain and is_cheap and bool(_series(equations, observations))
 
