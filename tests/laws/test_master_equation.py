@@ -113,3 +113,10 @@ def test_bursts_do_not_carry_the_sites_far_beyond_the_law():
     law = eg.Process({"x": 0, "y": 0}, jumps=jumps).evolve(2)
     assert law.ergode.mean("y").item() == pytest.approx(4 * (1 - 3 * np.exp(-2)), abs=1e-6)
     assert law.sizes["x"] < 200
+
+
+def test_a_yule_process_is_followed_while_its_tail_is_in_reach():
+    model = eg.Process({"n": 1}, jumps=[eg.Jump("n", {"n": 1})])
+    assert model.evolve(8).ergode.mean().item() == pytest.approx(np.exp(8), rel=1e-5)
+    with pytest.raises(ValueError, match="too far to follow"):
+        model.evolve(20)

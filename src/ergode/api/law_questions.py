@@ -24,6 +24,7 @@ from ergode.laws.law import Law
 from ergode.laws.marching import March
 from ergode.laws.model import Model
 from ergode.laws.request import Request
+from ergode.laws.targets import with_bands_filled
 from ergode.paths.kernels import cached
 
 _NOTABLE_ERROR = 1e-5
@@ -105,10 +106,11 @@ class Questions:
         law = None if start is None else law_inputs.read_start(start, model)
         tolerance = None if self.tolerance is None else positive_number(self.tolerance, "tolerance")
         scout = functools.partial(self._scout, model, until, law)
-        model, march = (
-            model if self.grid or not exits else following(model),
-            Steps if self.is_stepwise else March,
-        )
+        if exits and start is None:
+            model = with_bands_filled(model)
+        if exits and not self.grid:
+            model = following(model)
+        march = Steps if self.is_stepwise else March
         return Request(model, names, scout, cells, limits, tolerance, law, march=march)
 
     def _scout(self, model: Model, until: Any, start: Law | None, times: np.ndarray) -> dict[str, np.ndarray]:

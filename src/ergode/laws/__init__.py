@@ -6,9 +6,9 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 | Step | Modules |
 |---|---|
 | Read the process | `model`, `triggers`, `frames`, `lattices` |
-| Follow its moves | `landing`, `outcomes`, `pieces`, `borders`, `starts` |
+| Follow its moves | `landing`, `outcomes`, `convolutions`, `pieces`, `borders`, `starts` |
 | Choose the sites | `sites`, `exploration`, `spreading` |
-| Choose the cells | `axes`, `meshes`, `landmarks`, `atoms`, `spans`, `domain` |
+| Choose the cells | `axes`, `meshes`, `landmarks`, `targets`, `atoms`, `spans`, `domain` |
 | Build the generator | `space`, `flow`, `repeats`, `generator`, `windows` |
 | Apply and invert it | `operator`, `factoring`, `runs` |
 | Solve on those states | `exponential`, `stepping`, `marching`, `balance`, `arrival` |

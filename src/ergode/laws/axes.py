@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-ROUNDING = 1e-12
+ROUNDING, NO_GATES = 1e-12, (-np.inf, np.inf)
 _SECTIONS = np.linspace(0, 1, 65)
 _REBINNING_POINTS = 6
 _LATER = np.triu(np.ones((_REBINNING_POINTS,) * 2), 1)
@@ -32,6 +32,7 @@ class Axis:
     the width, which differs from the probability of its cell by a term of second order.
 
     `atoms` are points that hold probability of their own. As states, they come after the cells.
+    `gates` are walls that lie inside it, since an exit opens them at times or in places.
     """
 
     edges: np.ndarray
@@ -39,6 +40,7 @@ class Axis:
     ends: tuple[End, End]
     is_smooth: bool = False
     atoms: np.ndarray = field(default_factory=lambda: np.empty(0))
+    gates: tuple[float, float] = NO_GATES
 
     @classmethod
     def between(cls, edges: np.ndarray, ends: tuple[End, End]) -> "Axis":

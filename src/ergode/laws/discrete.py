@@ -47,7 +47,7 @@ class DiscreteModel(Model):
         self.jumps = [self.step]
         for name in self.spatial:
             # These only guide the choice of the grid.
-            free = self._with_density(name)
+            (free,) = self._merged([self._with_density(name)])
             typical, beside = (_typical(free, deviations) for deviations in (0, 1))
             self.drift, self.covariance = [typical - symbol(name)], {(0, 0): (beside - typical) ** 2}
             self.noisy = [True]

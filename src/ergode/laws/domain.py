@@ -21,6 +21,7 @@ from ergode.laws.meshes import SCORES, coarsened, quantiles_of, score_quantiles
 from ergode.laws.model import Model
 from ergode.laws.request import Request
 from ergode.laws.spans import Span
+from ergode.laws.targets import targets_of
 
 PILOT_LEVEL = 5
 # Cells to a block, by the number of dimensions, and the most states that refinement may ask for.
@@ -37,7 +38,7 @@ _FEWEST_GIVEN, _MOST_GIVEN, _CHEAPLY_HALVED = {1: 128, 2: 36, 3: 21}, {2: 72, 3:
 _RESULT_CELLS = {1: (40, 400, 20_000), 2: (10, 80, 400), 3: (5, 40, 100)}
 RESULT_ENTRIES, _FINER_AT_WALLS = 1e7, 100
 _NEGLECTED_TAIL = 1e-8
-_MOST_ZOOMS, _GENTLE_PINCH = 8, 3e-3
+_MOST_ZOOMS, _GENTLE_PINCH, _WINDOW_PINCH = 8, 3e-3, 3e-4
 _SCOUTED_SCORE, _COVERED_SCORE = 2.5, 5.2
 _FEWEST_SCOUTS = 200
 
@@ -95,8 +96,11 @@ class Domain:
         """Make a first choice of cells for the law at these times, or else in the long run."""
         since = self.request.since
         wells = self.landmarks.wells() if times is None and self.free else np.empty((0, self.dimensions))
+        targets = targets_of(self.landmarks) if self.dimensions > 1 else []
         for span in self.free:
             span.require_goals()
+            for extent in targets:
+                span.require_target(extent[self.spans.index(span)])
             places = wells[:, 0] if self.closes_in else np.empty(0)
             widths = self.landmarks.well_widths(places)
             if len(places):
@@ -104,6 +108,8 @@ class Domain:
             span.guess(np.inf if times is None else times[-1] - since)
             if len(places) and not self.model.exits:
                 span.pinch(places[widths == 0])
+            if self.dimensions > 1 and any(np.isfinite(each.gates).any() for each in self.spans):
+                span.pinch(span.goals, _WINDOW_PINCH)  # The flux is infinite at the rim of a window.
         if times is not None and times[-1] == since:
             return
         if self.free and not self.closes_in:
@@ -251,7 +257,7 @@ class Domain:
         if self._is_partly_smooth and span.name not in self.rough:
             # Cells as fine as a rough variable's would only make the equation stiff.
             level, smooth = round(level * _LEVELS[self.dimensions][0] / self.levels[0]), True
-        axis = span.axis(level, self._given_cells(span, level))
+        axis = replace(span.axis(level, self._given_cells(span, level)), gates=(span.gates[0], span.gates[1]))
         if self.dimensions == 1 and not (
             self.model.is_flowing or self.model.is_stepwise or self.request.start
         ):

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import special
 
 from ergode.engine import graph
-from ergode.laws.axes import End, narrowed
+from ergode.laws.axes import NO_GATES, End, narrowed
 from ergode.laws.space import Links, Space
 
 _STEPS = (-2, -1, 1, 2)
@@ -39,6 +39,7 @@ class Flow:
         self._space, self._signed, self._period = space, signed, period
         # What depends only on the cells and the exits, kept from one time to the next.
         self._shapes: list[tuple] = []
+        self._shut: np.ndarray | None = None  # The states behind a gate that is closed.
         # Steps of one cell, or these less a share of steps of two, which cancels their leading error.
         is_fourth = signed and any(axis.is_smooth for axis in space.axes)
         self._reaches = {1: 4 / 3, 2: -1 / 3} if is_fourth else {1: 1.0}
@@ -83,6 +84,7 @@ class Flow:
         if self._exits_move or not self._shapes:
             has_bounds = model.exits or model.is_triggered
             ended = space.ends_flow(space.coordinates, time) if has_bounds else None
+            self._shut = None if self._outside is None else self._outside & ~ended
             self._shapes = [self._shape(number, time, ended) for number in range(len(space.axes))]
         values = space.evaluate([*model.drift, *model.covariance.values()], time)
         covariance = dict(zip(model.covariance, values[len(model.drift) :], strict=True))
@@ -107,7 +109,20 @@ class Flow:
             layer[...] = rate
         targets = np.concatenate([self._neighbours(offset) for offset in rates], axis=None)
         broken = ~np.isfinite(stacked).all(axis=0).ravel()
-        return (np.concatenate([np.arange(space.size)] * len(rates)), targets, stacked.ravel()), broken
+        sources = np.concatenate([np.arange(space.size)] * len(rates))
+        if self._shut is not None:
+            is_shut = np.pad(self._shut.ravel(), (0, model.stray))
+            targets = np.where(is_shut[targets] & ~is_shut[sources], sources, targets)
+        return (sources, targets, stacked.ravel()), broken
+
+    @functools.cached_property
+    def _outside(self) -> Any:
+        """The mask of the states behind a gate, or None if there is no gate."""
+        space, masks = self._space, []
+        for number, axis in enumerate(space.axes):
+            if axis.gates != NO_GATES:
+                masks.append(space.along((axis.nodes < axis.gates[0]) | (axis.nodes > axis.gates[1]), number))
+        return space.flat(functools.reduce(np.logical_or, masks)).reshape(space.shape) if masks else None
 
     @functools.cached_property
     def _mean_drift(self) -> tuple[np.ndarray, np.ndarray]:
@@ -160,8 +175,9 @@ class Flow:
             clear[:2] = clear[-2:] = False
         clear = space.along(clear, number)
         if ended is not None:
+            barred = ended if self._shut is None else ended | self._shut
             for step in _STEPS:
-                clear = clear & ~np.roll(ended, step, number)
+                clear = clear & ~np.roll(barred, step, number)
         return clear
 
     def _gap(

@@ -205,12 +205,15 @@ class March:
         if len(space.sites) < _LONG_LINE or self._limits or model.exits or not model.is_steady:
             return
         edge = generator.rim.values[:, np.abs(failed[space.size + model.sinks :]).argmax()]
-        distance = float(np.linalg.norm(edge - self._centre))
-        if not explorer.is_line or not 0 < distance < _LONGEST_WAY:
+        masses = np.abs(self.held.masses).reshape(-1, len(space.sites)).sum(axis=0)
+        reached = space.sites.values[:, masses >= min(self._accuracy.loss, masses.max())]
+        front = reached[:, np.argmax((edge - self._centre) @ reached)]  # The sites may run far ahead of it.
+        left = _LONGEST_WAY - np.linalg.norm(front - self._centre)
+        if not explorer.is_line or left <= 0:
             return
-        multiples = np.geomspace(0.01, _LONGEST_WAY / distance, 200)
-        speeds = explorer.outlook(self._centre, edge, multiples) * multiples / distance**2
-        if (speeds > 0).all() and np.diff(multiples) @ (1 / speeds[1:]) < end - self.now:
+        distances, outward = np.geomspace(1, left + 1, 400), (edge - front) / np.linalg.norm(edge - front)
+        speeds = explorer.outlook(front - outward, front, distances) * distances
+        if (speeds > 0).all() and np.diff(distances) @ (1 / speeds[1:]) < end - self.now:
             self._refuse_explosion(explorer, edge)
             raise TooLargeError(
                 f"By t = {end:g} the law travels over more than {_LONGEST_WAY:,} states, which is too far to "

@@ -21,6 +21,7 @@ from ergode.formulas.parts import Discrete
 from ergode.formulas.scope import Term
 from ergode.formulas.system import System
 from ergode.laws import triggers
+from ergode.laws.convolutions import with_sums_merged
 from ergode.laws.lattices import Lattice, keeps_to_points
 from ergode.laws.outcomes import NEGLECTED_TAIL, draws_in, outcomes
 from ergode.laws.pieces import Pieces, has_density
@@ -49,7 +50,7 @@ class Move:
 
     @property
     def laws(self) -> list[Distribution]:
-        return list(map(distribution_of, draws_in([*self.results.values()])))
+        return list(map(distribution_of, draws_in([term.expression for term in self.terms])))
 
 
 def _influencing(equations: Equations, names: set[str]) -> set[str]:
@@ -265,9 +266,17 @@ class Model:
             (given,) = self._decimals.comparable([term.expression])
             value = self._decimals.snapped(name, symbol(name) + given if added else given)
             results[name] = self._admitted(name, value, mirrored=True)
+        results = dict(zip(results, self._merged([*results.values()]), strict=True))
         if rate is None:
             return Move(label, results, list(terms.values()), cast(1.0))
         return Move(label, results, [rate, *terms.values()], self._decimals.comparable([rate.expression])[0])
+
+    def _merged(self, results: list[Expression]) -> list[Expression]:
+        if len(draws_in(results)) < 2 or not self.spatial:
+            return results
+        parameters = self.system.parameters
+        known = {**parameters.numbers, **parameters.buffers}
+        return with_sums_merged(results, {name: known[name] for name in known.keys() - {*self.counted}})
 
     def _admitted(self, name: str, value: Expression, mirrored: bool) -> Expression:
         walls = self._decimals.walls.get(name)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from ergode.distributions import Distribution, Mixture, distribution_of
+from ergode.distributions import Distribution, Mixture, Normal, distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, where
 from ergode.engine.functions import any_of
 
 MOST_OUTCOMES = 30_000_000
 NEGLECTED_TAIL, DEEP_TAIL, _MOST_DOUBLINGS = 1e-14, 1e-200, 5
-_FARTHEST_SCORE = 6.0
+_FARTHEST_SCORE, _MANY_SCORES = 6.0, 2000
 _WIDEST_SPACING, _NARROW = 0.8, 50
 _COMBS, _GOLDEN = 16, (5**0.5 - 1) / 2
 
@@ -63,6 +63,17 @@ def draws_in(expressions: Sequence[Expression]) -> list[Expression]:
 
 def is_bounded(law: Distribution) -> bool:
     return not any(isinstance(end, float) and np.isinf(end) for end in law.support())
+
+
+def at_scores(law: Distribution, scores: np.ndarray) -> np.ndarray:
+    """The quantiles at these normal scores."""
+    if isinstance(law, Normal):
+        return law.parameters["mean"] + law.parameters["sd"] * scores
+    some = scores.ravel()[: 4 * _MANY_SCORES]
+    if law.shape or scores.size < _MANY_SCORES or 2 * len(np.unique(some)) > len(some):
+        return law.ppf(special.ndtr(scores))
+    distinct = np.unique(scores)  # Most pieces are the same at every point, and a quantile can be slow.
+    return law.ppf(special.ndtr(distinct))[distinct.searchsorted(scores)]
 
 
 def outcomes(

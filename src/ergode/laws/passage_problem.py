@@ -86,7 +86,8 @@ class Problem:
     def _is_delicate(self, figures: Figures) -> bool:
         """Errors of two orders may cancel across a high barrier, or where forcing outweighs noise.
 
-        So they may where jumps land on a sharp edge, or in the thin layer that noise makes beside an exit.
+        So they may where jumps land on a sharp edge, or in the thin layer that noise makes beside an exit,
+        or over the many scales that an escape must pass.
         """
         model, chance = self._model, figures.chances.sum()
         if self._domain.dimensions > 1 or chance < 1e10 * LEAST:
@@ -95,9 +96,12 @@ class Problem:
             self._ends.verdict.converges and figures.means.max() > _RARE * self._domain.landmarks.timescale()
         )
         is_edged = model.has_leaps and (any(model.noisy) or not model.has_smooth_fates)
+        is_far = all(model.noisy) and not self._ends.verdict.returns and not self._is_marched
         # They cannot cancel all along a curve that shows most of the arrivals.
         is_shown = np.diff(figures.curves[:, 0], prepend=0.0, append=chance).max() < _FINE_CURVE * chance
-        return bool(not (model.is_autonomous or is_shown) or is_edged or is_slow or chance < 1 / _RARE)
+        return bool(
+            not (model.is_autonomous or is_shown) or is_edged or is_slow or is_far or chance < 1 / _RARE
+        )
 
     def _is_far_enough(self, before: Arrival | None, after: Arrival, is_last: bool) -> bool:
         return self._ends.suffice(before, after, is_last)

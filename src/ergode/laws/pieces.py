@@ -17,14 +17,14 @@ from ergode.distributions import Distribution, Normal, distribution_of
 from ergode.engine import graph, operations
 from ergode.engine.expression import FLOAT, Expression
 from ergode.formulas.scope import tier_of
-from ergode.laws.outcomes import NEGLECTED_TAIL, draws_in, members, require_room
+from ergode.laws.outcomes import NEGLECTED_TAIL, at_scores, draws_in, members, require_room
 from ergode.laws.sites import keys_of
 
 _FARTHEST_SCORE = 7.75
 _HELD_SCORES = np.array([-_FARTHEST_SCORE, -5.5, *range(-4, 5), 5.5, _FARTHEST_SCORE])
 _BESIDE = np.array([-0.01, 0.01])
 _SECTIONS, _ROUNDS, _ROUNDS_AMONG_CELLS = np.linspace(0, 1, 17), 11, 5
-_SCAN_SPACING, _MANY_SCORES = 0.125, 2000
+_SCAN_SPACING = 0.125
 _FINEST_SPACING, _FINE = 0.125, 32
 _ROUNDINGS = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide", "cast"})
 _gauss_rule = functools.cache(special.roots_legendre)
@@ -167,14 +167,7 @@ class _View:
         )
 
     def drawn(self, points: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        law = self.law(points)
-        if isinstance(law, Normal):
-            return law.parameters["mean"] + law.parameters["sd"] * scores
-        some = scores.ravel()[: 4 * _MANY_SCORES]
-        if law.shape or scores.size < _MANY_SCORES or 2 * len(np.unique(some)) > len(some):
-            return law.ppf(special.ndtr(scores))
-        distinct = np.unique(scores)  # Most pieces are the same at every point, and a quantile can be slow.
-        return law.ppf(special.ndtr(distinct))[distinct.searchsorted(scores)]
+        return at_scores(self.law(points), scores)
 
     def scores(self, points: np.ndarray, drawn: np.ndarray) -> np.ndarray:
         law = self.law(points)

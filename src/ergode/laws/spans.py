@@ -7,7 +7,7 @@ import numpy as np
 from ergode.engine import graph
 from ergode.engine.functions import any_of
 from ergode.laws import meshes
-from ergode.laws.axes import Axis, End
+from ergode.laws.axes import NO_GATES, Axis, End
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.layers import Layer
 from ergode.laws.meshes import SCORES, Sizes
@@ -35,6 +35,7 @@ class Span:
         self._ending = any_of([*model.exits, model.crossing])
         self._ends_alone = graph.symbols_in(self._ending) & {"t", *model.equations.variables} == {self.name}
         self.goals = self._find_goals()
+        self.gates = list(NO_GATES)
         self._open_walls_at_goals()
         self._is_rippled = len(model.spatial) == 1 and self.ripples.exist()
         # Without noise, or in discrete time, a cell is instead cut where a move from it changes abruptly.
@@ -105,6 +106,7 @@ class Span:
                 self._kinds[side] = End.WALL
             else:
                 self.walls[side], self._kinds[side] = (np.inf if side else -np.inf), End.OPEN
+                self.gates[side] = self.walls[side] if self._ends_alone else wall
 
     @property
     def ends(self) -> tuple[End, End]:
@@ -265,6 +267,11 @@ class Span:
             )
         singular = np.isin(goals, self._singular)
         self._fixed |= Sizes.of(goals[singular], distances[singular] * 1e-7)
+
+    def require_target(self, ends: np.ndarray) -> None:
+        """Resolve a region that reaches between these along this variable."""
+        if np.isfinite(ends).all():
+            self._require(ends, np.full(2, np.ptp(ends) / 2), margin=1.0)
 
     def guess(self, horizon: float) -> None:
         """From the drift and the noise at the start."""
