@@ -27,6 +27,13 @@ def test_both_peaks_count(formula, bounds, exact):
     assert found.converged and found.details["peaks"] >= 1 and found.stopped == "rtol"
 
 
+@pytest.mark.parametrize("lines", [10, 13, 23, 50])
+def test_every_line_of_a_grating_counts(lines):
+    formula, params = "1e5*exp(-1e10*sin(lines*pi*x)^2)", {"lines": lines}
+    found = eg.integrate(formula, {"x": (0.0031, 1.0031)}, params=params, rng=1)
+    assert abs(found.value - math.pi**-0.5) < 4.5 * found.stderr < found.value / lines / 2
+
+
 @pytest.mark.parametrize("share", [1.0, 1e-3, -0.9])
 def test_the_tolerance_is_of_the_sum(share):
     found = eg.integrate(TWINS, [LINE] * 4, params={"share": share}, rtol=2e-4, rng=1)

@@ -16,7 +16,11 @@ from ergode.integration.maps import CONTROLS, Map
 # Up to the first number, each peak can have a map of its own.
 FEW_PEAKS, MOST_PEAKS = 24, 1000
 _CLIMBERS, _FEW_CLIMBERS, _FEW_CLIMBS, _MOST_MOVES = 48, 4, 4, 40
-_FRACTIONS = np.linspace(0, 1, 10)[1:-1, None, None]
+# Of more peaks than this, a fruitless climb may well have missed one.
+_PEAKS_SURE_IN_A_CLIMB = 4
+_EVEN_FRACTIONS = np.linspace(0, 1, 10)[1:-1]
+# From one peak of a lattice to another, even steps could all land on the peaks between.
+_UNEVEN_FRACTIONS = _EVEN_FRACTIONS + (np.sqrt([2, 3, 5, 7, 11, 13, 17, 19]) % 1 - 0.5) / 9
 _STRIDES = np.array([4, 1, 1 / 2, 1 / 4, 1 / 16, 1 / 64])[:, None, None]
 _RUNGS, _TAIL_RUNGS = 2.0 ** np.arange(-44, 5), 4
 _POWERS, NORMAL_POWER = np.geomspace(0.25, 16, 31), 1e6
@@ -79,7 +83,7 @@ def find(integrand: Integrand, most: int = FEW_PEAKS, lone: bool = False) -> lis
     if len(starts) < 2 or (integrand.box.is_bounded and not lone and _is_mild(heights)):
         return []
     best = heights.argmax()
-    ways = _ways(integrand, starts, heights, starts[best], heights[best])
+    ways = _ways(integrand, starts, heights, starts[best], heights[best], _EVEN_FRACTIONS)
     parted, may_hide = _have_valleys(ways), _may_hide_valleys(integrand.box, ways)
     if not (parted.any() or may_hide):
         highest = starts[np.argsort(-heights)[:_FEW_CLIMBERS]]
@@ -100,7 +104,7 @@ def find(integrand: Integrand, most: int = FEW_PEAKS, lone: bool = False) -> lis
             break
     # The more peaks there are, the more climbers it takes to be sure of the last.
     fruitless = 0
-    while FEW_PEAKS < (known := len(peaks)) <= most and fruitless < 2:
+    while _PEAKS_SURE_IN_A_CLIMB < (known := len(peaks)) <= most and fruitless < 2:
         starts = _starts(integrand.box, generator, 8 * known)
         peaks = joined(integrand, peaks, *climbed(integrand, starts[heights_at(integrand, starts) > -np.inf]))
         fruitless = 0 if len(peaks) > known else fruitless + 1
@@ -206,14 +210,19 @@ def _are_parted(
     integrand: Integrand, points: np.ndarray, heights: np.ndarray, other: np.ndarray, height: float
 ) -> np.ndarray:
     """Whether a valley lies on the straight way from each point to the other."""
-    return _have_valleys(_ways(integrand, points, heights, other, height))
+    return _have_valleys(_ways(integrand, points, heights, other, height, _UNEVEN_FRACTIONS))
 
 
 def _ways(
-    integrand: Integrand, points: np.ndarray, heights: np.ndarray, other: np.ndarray, height: float
+    integrand: Integrand,
+    points: np.ndarray,
+    heights: np.ndarray,
+    other: np.ndarray,
+    height: float,
+    fractions: np.ndarray,
 ) -> np.ndarray:
-    """The heights at equal steps from each point to the other, (step, point)."""
-    between = heights_at(integrand, points + _FRACTIONS * (other - points))
+    """The heights on the way from each point to the other, (step, point)."""
+    between = heights_at(integrand, points + fractions[:, None, None] * (other - points))
     return np.vstack([heights, between, np.full(len(points), height)])
 
 
@@ -227,7 +236,8 @@ def climbed(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where climbers come to rest, and how high. Each move is Newton's on every axis, with a line search."""
     box, points, heights = integrand.box, starts.copy(), heights_at(integrand, starts)
-    reaches = scales_at(box, points) / 50 if reaches is None else reaches
+    if reaches is None:  # They differ, or all might be a multiple of a period, and see no slope.
+        reaches = scales_at(box, points) / (40 + 20 * ((1 + np.arange(len(points))[:, None]) * 2**0.5 % 1))
     earlier, stalls, axes = np.array([points, points]), np.zeros(len(points), int), np.eye(len(box))
     for _ in range(_MOST_MOVES):
         if not len(active := np.flatnonzero(stalls < 3)):
