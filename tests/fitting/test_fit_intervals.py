@@ -26,16 +26,31 @@ def test_the_mean_of_a_slow_process_gets_fiellers_interval(kappa, is_endless):
     model = eg.models.ornstein_uhlenbeck(kappa, 2.0, 0.5, start=2.0)
     x = model.simulate(np.arange(60), rng=1)["x"].values[0]
     found = model.fit({"x": x}).params.loc["theta"]
-    least = np.polyfit(x[:-1], x[1:], 1, full=True)[1][0]
+    (slope, _), (least,), *_ = np.polyfit(x[:-1], x[1:], 1, full=True)
+    significance = (1 - slope) ** 2 * 59**2 * x[:-1].var() / least
+    depth = DEPTH + 0.9 * 2.5 / (2.5 + max(significance - (DEPTH + 0.9) ** 2, 0))
 
     def excess(theta):
         held = np.linalg.lstsq(x[:-1, None] - theta, x[1:] - theta)[1][0]
-        return 59 * np.log(held / least) - DEPTH**2
+        return 59 * np.log(held / least) - depth**2
 
     assert (excess(1e6) < 0) == is_endless
     for end, far in ((found.low, -1e6), (found.high, 1e6)):
         exact = far * np.inf if is_endless else optimize.brentq(excess, found.estimate, far)
         assert end == pytest.approx(exact, abs=0.1 * found.stderr)
+
+
+def test_intervals_cover_over_two_relaxation_times():
+    model, count = eg.models.autoregressive(phi=0.96, mu=2.0), 300
+    paths = model.simulate(range(50), count, rng=1)["x"].values
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", eg.AccuracyWarning)  # A few series show no reversion at all.
+        fits = [model.fit(x, ["phi", "mu"]).params for x in paths]
+    error = 3 * np.sqrt(0.95 * 0.05 / count)
+    for name in ("phi", "mu"):
+        found, truth = pd.DataFrame([fit.loc[name] for fit in fits]).dropna(), model.params[name]
+        assert ((found.low < truth) & (found.high > truth)).mean() == pytest.approx(0.95, abs=error)
+        assert (abs(found.estimate - truth) < DEPTH * found.stderr).mean() < 0.95 - error
 
 
 def test_the_mean_of_a_variance_that_lingers_near_0_is_covered():

@@ -15,9 +15,11 @@ from ergode.engine import graph
 from ergode.engine.generator import Seed, resolve_seed
 from ergode.errors import ModelError, choices, warn
 from ergode.fitting.free import Free
+from ergode.fitting.frequencies import angles_in, tuned
 from ergode.fitting.guess import Moments, guess
 from ergode.fitting.likelihood import checked_level
 from ergode.fitting.refinement import estimate, likelihood_of, with_implied_bounds
+from ergode.fitting.reversion import Reversion
 from ergode.fitting.routes import absent_inputs, formulas_of, independent_parts, part_of, routes_for
 from ergode.fitting.thresholds import places_in
 from ergode.fitting.transitions import USE_A_FILTER, NoDensityError, Record, Route, Setting
@@ -203,9 +205,20 @@ def _places(
     return found
 
 
+def _tuned(routes: list[Route], observed: _Observed, setting: Setting, free: Free) -> Free:
+    """With a better start for any frequency."""
+    formulas = [each for name in observed.columns for each in formulas_of(setting.equations, name)]
+    if not (angles := angles_in(formulas, free)):
+        return free
+    function = likelihood_of([route.sketch or route for route in routes], setting, free)
+    carriers = {"t": observed.times} | observed.columns
+    return tuned(function, free, angles, setting.values(), carriers, [*observed.columns.values()])
+
+
 def _method_named(method: Any) -> str | None:
     """A fit reports the methods of all its parts, and such a list asks for the same again."""
-    names = {*method.replace("master equation", "exact").split(", ")} if isinstance(method, str) else {None}
+    given = method.split(", ") if isinstance(method, str) else [None]
+    names = {"exact" if name in ("master equation", "quadrature") else name for name in given}
     if method is not None and not names <= {*_METHODS}:
         raise ValueError(f"There is no method {method!r}. {choices(method, _METHODS)}")
     return "euler" if "euler" in names else names.pop() if len(names) == 1 else None
@@ -244,9 +257,10 @@ def fit_process(
         for own, names in zip(by_part, parts, strict=True):
             _check_start(own, names, observed, setting.updated(chosen.values(chosen.start)), chosen)
         routes = [*chain(*by_part)]
-        chosen = with_implied_bounds(routes, setting, chosen)
+        chosen = _tuned(routes, observed, setting, with_implied_bounds(routes, setting, chosen))
         places = _places(parts, records, setting, chosen)
-        optimum, table, errors = estimate(routes, setting, chosen, places, level)
+        reversion = Reversion(system.equations, setting.values(), observed.times, observed.series)
+        optimum, table, errors = estimate(routes, setting, chosen, places, reversion, level)
     unused = sum(map(_unused_values, by_part, records))
     if unused > _MOST_UNUSED * len(observed.times):
         warn(f"Gaps kept {unused:,} values out of the likelihood, which widens the intervals. {USE_A_FILTER}")

@@ -23,7 +23,10 @@ from ergode.errors import SimulationError, choices, warn
 from ergode.filtering.iterated import iterate
 from ergode.fitting import noisy
 from ergode.fitting.free import Free
-from ergode.fitting.likelihood import estimates_table, maximize
+from ergode.fitting.frequencies import angles_in, tuned
+from ergode.fitting.likelihood import Function, estimates_table
+from ergode.fitting.restarts import searched
+from ergode.fitting.reversion import Reversion
 
 _METHODS = ("exact", "em", "if2", "pmmh")
 _PASSES, _PARTICLES = 30, 2000
@@ -31,6 +34,8 @@ _PASSES, _PARTICLES = 30, 2000
 _NOISE_WANTED = {"if2": 0.5, "pmmh": 1.0}
 _FEWEST_PARTICLES, _MOST_PARTICLES, _MOST_NOISE = 128, 50_000, 3.0
 _REPEATS = 16
+# For other starts of an exact fit: their number times the rows, times the square of the free values.
+_WORK_OF_RESTARTS = 1e6
 # A filter of fewer particles times rows spends its time in Python, where threads only hinder each other.
 _STEPS_WORTH_A_THREAD = 100_000
 
@@ -80,10 +85,31 @@ def fit(space: StateSpace, data: Any, request: Request, options: Options) -> Fit
     def log_likelihood(vector: np.ndarray) -> float:
         return problem.log_likelihood(free.values(vector))
 
-    optimum = maximize(log_likelihood, free).announced()
-    attrs = {"method": "exact", "converged": optimum.converged, "level": request.level}
-    model, table = space.with_params(**optimum.values), optimum.profiled_table(log_likelihood, request.level)
+    effort = _WORK_OF_RESTARTS / len(rows) / len(free) ** 2
+    free = _tuned(problem, log_likelihood, free)
+    optimum, table = searched(log_likelihood, free, _reversion(problem), request.level, effort)
+    attrs = {"method": "exact", "converged": optimum.announced().converged, "level": request.level}
+    model = space.with_params(**optimum.values)
     return Fit(model, table, optimum.log_likelihood, len(free), problem.observations, attrs)
+
+
+def _reversion(problem: Problem) -> Reversion:
+    space = problem.space
+    return Reversion(space.hidden._system.equations, space._parameters.at(0.0), problem.rows.times)
+
+
+def _tuned(problem: Problem, function: Function, free: Free) -> Free:
+    """With a better start for any frequency."""
+    space, rows = problem.space, problem.rows
+    terms = [
+        *space._observations.terms.values(),
+        *(term for _, term in space.hidden._system.equations.updates),
+    ]
+    if not (angles := angles_in([term.expression for term in terms], free)):
+        return free
+    carriers = {"t": rows.times} | {name: rows.columns[name] for name in space.covariates}
+    series = [rows.columns[name] for name in space.observed]
+    return tuned(function, free, angles, space._parameters.at(0.0), carriers, series)
 
 
 def _fit_chain(problem: Problem, request: Request, alone: bool) -> Fit:
@@ -180,9 +206,8 @@ def _iterate(problem: Problem, request: Request, particles: int | None) -> Fit:
     problem = replace(problem, space=problem.space.with_params(**optimum.values))
     log_likelihood, attrs = _conclusion(problem, generator)
     attrs |= {"method": "if2", "converged": optimum.converged, "level": request.level}
-    return Fit(
-        problem.space, optimum.table(request.level), log_likelihood, len(free), problem.observations, attrs
-    )
+    table = _reversion(problem).allowed_for(optimum, request.level).table(request.level)
+    return Fit(problem.space, table, log_likelihood, len(free), problem.observations, attrs)
 
 
 def _sample(problem: Problem, request: Request, particles: int | None) -> Fit:

@@ -1,5 +1,6 @@
 """Transition densities of one variable that are known but not Gaussian."""
 
+import functools
 import math
 
 import numpy as np
@@ -10,20 +11,9 @@ from ergode.filtering.linear import accumulated
 from ergode.filtering.structure import Prepared
 from ergode.fitting.transitions import Moves, Route, Setting
 
-# From this value of hypot(order, argument), four terms of Debye's series are right to about 1e-10.
-_DEBYE_RADIUS = 80.0
-# Debye's series: row j is the factor of order^2j, and column k that of hypot(order, argument)^-(k + 1).
-_DEBYE = np.zeros((5, 12))
-for _term, (_numerators, _denominator) in enumerate(
-    [
-        ([3, -5], 24),
-        ([81, -462, 385], 1152),
-        ([30375, -369603, 765765, -425425], 414720),
-        ([4465125, -94121676, 349922430, -446185740, 185910725], 39813120),
-    ]
-):
-    for _power, _numerator in enumerate(_numerators):
-        _DEBYE[_power, _term + 2 * _power] = _numerator / _denominator
+# From these values of hypot(order, argument), so many terms of Debye's series are right to about 1e-10.
+_FAR, _FEW_TERMS = 80.0, 4
+_NEAR, _MANY_TERMS = 16.0, 10
 _MOST_JUMPS = 5000
 
 
@@ -33,18 +23,39 @@ def _lengths(moves: Moves) -> np.ndarray:
     return moves.length.mean() if is_even else moves.length
 
 
+@functools.cache
+def _debye(terms: int) -> np.ndarray:
+    """Row j is the factor of order^2j, and column k that of hypot(order, argument)^-(k + 1)."""
+    table, factors = np.zeros((terms + 1, 3 * terms)), np.ones(1)
+    for term in range(1, terms + 1):
+        powers = term - 1 + 2 * np.arange(term)
+        own, raised = (factors * (powers / 2 + top / 8 / (powers + up)) for top, up in ((1, 1), (5, 3)))
+        factors, rows = np.append(own, 0) - np.append(0, raised), np.arange(term + 1)
+        table[rows, term - 1 + 2 * rows] = factors
+    return table
+
+
+def _powers(values: np.ndarray, count: int) -> np.ndarray:
+    """From the first on, by doubling, since a call costs more than a short row."""
+    powers, known = np.empty((count, len(values))), 1
+    powers[0] = values
+    while more := min(known, count - known):
+        np.multiply(powers[:more], powers[known - 1], out=powers[known : known + more])
+        known += more
+    return powers
+
+
 def log_scaled_bessel(order: float, argument: np.ndarray) -> np.ndarray:
     """log(exp(-z) I(order, z)) for an order above -1, also where the function itself underflows."""
     radius = np.sqrt(order * order + argument * argument)
-    inverse = 1 / radius
-    powers = np.empty((len(_DEBYE[0]), len(radius)))
-    powers[0] = inverse
-    for row in range(1, len(powers)):
-        np.multiply(powers[row - 1], inverse, out=powers[row])
-    series = np.einsum("i,ij->j", order ** np.arange(0, 2 * len(_DEBYE), 2) @ _DEBYE, powers)
+    inverse, least = 1 / np.maximum(radius, _NEAR), radius.min(initial=np.inf)
+    table = _debye(_FEW_TERMS if least >= _FAR else _MANY_TERMS)
+    factors = order ** np.arange(0, 2 * len(table), 2) @ table
+    series = np.einsum("i,ij->j", factors, _powers(inverse, len(factors)))
     result = order * order / (radius + argument) - order * np.arcsinh(order / argument)
     result += np.log((1 + series) * np.sqrt(inverse / (2 * np.pi)))
-    if len(near := np.flatnonzero(radius < _DEBYE_RADIUS)):
+    if not least >= _NEAR:
+        near = np.flatnonzero(radius < _NEAR)
         exact = special.ive(order, argument[near])
         result[near[exact > 0]] = np.log(exact[exact > 0])
     return result

@@ -1,5 +1,7 @@
 """Fit a hidden chain: EM, then quasi-Newton steps on the gradient that EM's expectation gives exactly."""
 
+import contextlib
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +19,7 @@ from ergode.filtering.expectation import ClosedForm, Expectation, expected_log, 
 from ergode.filtering.observations import Rows, total_of
 from ergode.fitting.free import Free
 from ergode.fitting.likelihood import Optimum, assess, depth_of, improve, maximize
+from ergode.fitting.partitions import matched, partitions
 from ergode.formulas.parameters import Parameters
 
 _MOST_STEPS_ALONE, _MOST_STEPS_FIRST = 2000, 100
@@ -25,6 +28,12 @@ _TOLERANCE = 1e-7
 _UNUSED = 1e-4
 # Profiles take work of the square of the free values times the densities, plus so many for each call.
 _MOST_PROFILE_WORK, _DENSITIES_A_CALL = 2.5e7, 50_000
+# Other starts are tried on so many rows, for at most so many steps, and must gain this much log-likelihood.
+_TRIAL_ROWS, _TRIAL_STEPS, _MARGIN = 3000, 30, 1.0
+# A trial is given up if it would not catch up in so many steps like its last.
+_PATIENCE = 4
+# The share of each row that all states get at a fresh start, since EM never leaves a probability of 0.
+_BLUR = 1e-4
 
 Values = dict[str, Any]
 
@@ -122,6 +131,11 @@ class _Layout:
 
     def log_likelihood(self, values: Values) -> float:
         return total_of(self.given(self.model(values)).filter().terms)
+
+    def on_first(self, count: int) -> "_Layout":
+        shorter = copy.copy(self)
+        shorter.problem = replace(self.problem, rows=self.problem.rows.first(count))
+        return shorter
 
 
 class _Step:
@@ -253,13 +267,20 @@ def _maximised(layout: _Layout, step: _Step, closed: ClosedForm) -> Values:
     return values
 
 
-def _em(layout: _Layout, closed: ClosedForm, most: int) -> tuple[Values, str | None, list[float]]:
-    """The values reached, an entry that has not settled if there is one, and each step's log-likelihood."""
-    values, history = layout.start, list[float]()
+def _em(
+    layout: _Layout, closed: ClosedForm, values: Values, most: int, goal: float | None = None
+) -> tuple[Values, str | None, list[float]]:
+    """The values reached, an entry that has not settled if there is one, and each step's log-likelihood.
+
+    It stops early if it has passed the `goal`, or is too slow to.
+    """
+    history = list[float]()
     for _ in range(most):
         step = _Step(layout, values)
         history.append(step.log_likelihood)
-        if len(history) > 1 and history[-1] - history[-2] < max(_TOLERANCE, 1e-13 * abs(history[-1])):
+        gain = history[-1] - history[-2] if len(history) > 1 else np.inf
+        is_decided = goal is not None and not 0 < goal - history[-1] < _PATIENCE * gain
+        if is_decided or gain < max(_TOLERANCE, 1e-13 * abs(history[-1])):
             return values, None, history
         values = _maximised(layout, step, closed)
         _require_spread(layout, step, values)
@@ -292,7 +313,7 @@ def _examined(layout: _Layout, values: Values, search: Callable[..., Optimum]) -
         _require_spread(layout, step, step.values)
         return lambda other: step.expected(near.values(other))
 
-    return _Peak(layout, near, search(near.log_likelihood, near.free, near.free.start, tangent).announced())
+    return _Peak(layout, near, search(near.log_likelihood, near.free, near.free.start, tangent))
 
 
 class _Peak:
@@ -373,7 +394,60 @@ class _Peak:
 
 
 def _assessed_table(layout: _Layout, values: Values, level: float) -> pd.DataFrame:
-    return _examined(layout, values, assess).table(level)
+    peak = _examined(layout, values, assess)
+    peak.optimum.announced()
+    return peak.table(level)
+
+
+def _fitted_to(layout: _Layout, closed: ClosedForm, chain: HiddenChain, shares: np.ndarray) -> Values:
+    """The start, with each state's law fitted to the share of the rows that suits its starting law best."""
+    seen = Expectation(chain, matched(shares, chain.log_densities()) + _BLUR)
+    if closed.exists:
+        return layout.start | closed.maximum(seen.tallies, chain.parameters, layout.limits)
+    near = _Coordinates(layout, layout.start, layout.seen)
+    return near.values(
+        improve(lambda vector: seen(layout.parameters(near.values(vector))), near.free, near.free.start)
+    )
+
+
+def _better_start(layout: _Layout, closed: ClosedForm, values: Values, margin: float) -> Values | None:
+    """Values that beat these on the first rows."""
+    layout = layout.on_first(_TRIAL_ROWS)
+    chain, reached = layout.given(layout.model(layout.start)), layout.given(layout.model(values)).smooth()
+    series = np.array([chain.rows.columns[name] for name in chain.observations.names])
+    goal, best = total_of(reached.terms) + margin, None
+    for shares in partitions(series, reached.laws):
+        with contextlib.suppress(ValueError):  # A state may shrink onto one value.
+            found, _, history = _em(
+                layout, closed, _fitted_to(layout, closed, chain, shares), _TRIAL_STEPS, goal
+            )
+            if history[-1] > goal:
+                goal, best = history[-1], found
+    return best
+
+
+def _highest(layout: _Layout, closed: ClosedForm, most: int) -> tuple["_Peak", list[float]]:
+    """The peak above the start, or a higher one that other starts find, and the history of its EM."""
+
+    def climbed(start: Values) -> tuple[_Peak, list[float]]:
+        values, _, history = _em(layout, closed, start, most)
+        return _examined(layout, values, maximize), history
+
+    try:
+        peak, history = climbed(layout.start)
+    except ValueError:
+        if not layout.seen or (start := _better_start(layout, closed, layout.start, _MARGIN)) is None:
+            raise
+        peak, history = climbed(start)
+    # On a part of the rows, each free value gains about a half by chance.
+    margin = _MARGIN + len(peak.optimum.free) * (len(layout.problem.rows) > _TRIAL_ROWS)
+    with contextlib.suppress(ValueError):
+        while layout.seen and (start := _better_start(layout, closed, peak.values, margin)):
+            other, steps = climbed(start)
+            if other.optimum.log_likelihood < peak.optimum.log_likelihood + _MARGIN:
+                break
+            peak, history = other, steps
+    return peak, history
 
 
 def fit_chain(problem: ChainProblem, alone: bool, iterations: int | None, level: float) -> ChainFit:
@@ -382,22 +456,21 @@ def fit_chain(problem: ChainProblem, alone: bool, iterations: int | None, level:
     closed = ClosedForm(model.observations, model.parameters, layout.seen, len(problem.states))
     is_quick = closed.exists and (layout.discrete or layout.own not in layout.names)
     most = iterations or (_MOST_STEPS_ALONE if alone else _MOST_STEPS_FIRST * is_quick)
-    values, moving, history = _em(layout, closed, most)
-    count = sum(map(np.size, values.values())) - sum(
+    count = sum(map(np.size, layout.start.values())) - sum(
         len(np.unique(groups)) + np.count_nonzero(layout.start[name] == 0)
         for name, groups in layout.groups.items()
     )
-    attrs = {
-        "method": "em" if alone else "exact",
-        "level": level,
-        "iterations": len(history),
-        "history": history,
-    }
+
+    def attrs(method: str, history: list[float], converged: bool) -> dict[str, Any]:
+        steps = {"iterations": len(history), "history": history}
+        return {"method": method, "level": level, **steps, "converged": converged}
+
     if not alone:
-        peak = _examined(layout, values, maximize)
-        table, attrs["converged"] = functools.partial(peak.table, level), peak.optimum.converged
-        return ChainFit(layout.model(peak.values), table, peak.optimum.log_likelihood, int(count), attrs)
-    attrs["converged"] = moving is None
+        peak, history = _highest(layout, closed, most)
+        table, optimum = functools.partial(peak.table, level), peak.optimum.announced()
+        found = attrs("exact", history, optimum.converged)
+        return ChainFit(layout.model(peak.values), table, optimum.log_likelihood, int(count), found)
+    values, moving, history = _em(layout, closed, layout.start, most)
     if moving is not None:
         warn(
             f"EM did not converge in {most} step{'s' * (most > 1)}: {moving!r} was still moving. Allow more "
@@ -405,4 +478,6 @@ def fit_chain(problem: ChainProblem, alone: bool, iterations: int | None, level:
         )
     lazy_table = functools.partial(_assessed_table, layout, values, level)
     log_likelihood = history[-1] if moving is None else functools.partial(layout.log_likelihood, values)
-    return ChainFit(layout.model(values), lazy_table, log_likelihood, int(count), attrs)
+    return ChainFit(
+        layout.model(values), lazy_table, log_likelihood, int(count), attrs("em", history, moving is None)
+    )

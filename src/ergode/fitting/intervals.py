@@ -23,6 +23,8 @@ _GROWTH = 3.0
 # The share by which the curvature along an axis may differ from 1, for the axes to be kept.
 _CHANGED = 0.5
 _MOST_STEPS = 30
+# Moves off a bound, in unbounded coordinates, and the fall in log-likelihood that ends them.
+_DISTANCES, _FELT = np.arange(1.0, 41, 1.5), 0.1
 _ROUNDING, _UNKNOWN_VARIANCE = 1e-13, 0.01
 
 
@@ -88,18 +90,39 @@ class Landscape:
         point[axis] = self.free.unbounded(np.full(len(point), place))[axis]
         return self._climbed(point, near.axes)
 
-    def ends(self, depth: float, among: np.ndarray | bool = True) -> np.ndarray:
-        """The low and the high ends, which on a parabola are `depth` standard errors away, or NaN."""
+    def ends(self, depths: np.ndarray, among: np.ndarray | bool = True) -> np.ndarray:
+        """The low and the high ends, which on a parabola are `depths` standard errors away, or NaN."""
         ends = np.full((2, len(self._known)), np.nan)
         for axis in np.flatnonzero(self._known & among).tolist():
             axes = self._axes([axis, *(each for each in self._moving if each != axis)])
             peak = self.peak._replace(axes=axes[1:])
-            heading = axes[0] * min(depth, _LONGEST_STEP / abs(axes[0]).max())
-            ends[:, axis] = [self._end(axis, depth, peak, peak.point + side * heading) for side in (-1, 1)]
+            for side, depth in enumerate(depths[:, axis].tolist()):
+                heading = axes[0] * min(depth, _LONGEST_STEP / abs(axes[0]).max()) * (2 * side - 1)
+                ends[side, axis] = self._outermost(axis, depth, peak, heading)
         return np.sort(self.free.natural(ends), axis=0)
 
-    def _end(self, axis: int, depth: float, inside: Station, aim: np.ndarray) -> float:
-        """By secants, which once the end is passed keep well within the bracket."""
+    @functools.cached_property
+    def _releases(self) -> list[np.ndarray]:
+        """For each parameter at a bound, a move off it to where the likelihood begins to feel it."""
+        found, stuck = [], self.free.bounded & ~self._known
+        for unit in (np.eye(len(stuck))[axis] for axis in self._moving if stuck[axis]):
+            for moves in (_DISTANCES[:, None] * unit, -_DISTANCES[:, None] * unit):
+                has_fallen = np.array(self._at_each(self.peak.point + moves)) < self.peak.value - _FELT
+                if (first := has_fallen.argmax()) > 0:
+                    found.append(moves[first])
+        return found
+
+    def _outermost(self, axis: int, depth: float, peak: Station, heading: np.ndarray) -> float:
+        """At a bound the coordinates are so flat that no climb leaves it, though the profile may."""
+        end, last = self._end(axis, depth, peak, peak.point + heading)
+        for release in self._releases if math.isfinite(end) else ():
+            point = np.where(release, self.peak.point + release, last.point)
+            if (freed := self._climbed(point, peak.axes)).depth < min(last.depth, depth) - _CLOSE:
+                end, last = self._end(axis, depth, freed, freed.point + heading / 2)
+        return end
+
+    def _end(self, axis: int, depth: float, inside: Station, aim: np.ndarray) -> tuple[float, Station]:
+        """With the last station. By secants, which once the end is passed keep well within the bracket."""
         last, outside = inside, None
         for _ in range(_MOST_STEPS):
             before, last = last, self._climbed(aim, inside.axes)
@@ -107,16 +130,16 @@ class Landscape:
             other = before if outside is None else inside if last is outside else outside
             share = (depth - last.depth) / (other.depth - last.depth or -1e-9)
             if abs(last.depth - depth) < _CLOSE * min(1.0, 0.25 / max(abs(share), 1e-9)):
-                return last.point[axis] + share * (other.point[axis] - last.point[axis])
+                return last.point[axis] + share * (other.point[axis] - last.point[axis]), last
             if outside is not None:
                 share = min(max(share, 0.1), 0.9) if math.isfinite(share) and share else 0.5
             elif _has_levelled(travelled := last.point[axis] - self.peak.point[axis], before, last, depth):
-                return travelled * math.inf
+                return travelled * math.inf, last
             else:
                 longest = min(_GROWTH, _LONGEST_STEP / abs(last.point[axis] - other.point[axis]))
                 share = max(share, -longest) if share < 0 else -longest
             aim = last.point + share * (other.point - last.point)
-        return aim[axis]
+        return aim[axis], last
 
     def _climbed(self, point: np.ndarray, axes: np.ndarray) -> Station:
         """Newton's method. Unlike a search for a peak, it is content with a level ridge."""

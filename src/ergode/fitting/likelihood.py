@@ -48,7 +48,10 @@ Tangent = Callable[[np.ndarray], Function] | None
 
 @dataclass(frozen=True)
 class Optimum:
-    """`covariance` is NaN for a parameter at a bound, or one that the data do not determine."""
+    """`covariance` is NaN for a parameter at a bound, or one that the data do not determine.
+
+    `allowances` are the standard errors by which the low and the high ends of intervals reach further.
+    """
 
     free: Free
     estimate: np.ndarray
@@ -56,6 +59,7 @@ class Optimum:
     log_likelihood: float
     converged: bool = True
     doubts: tuple[str, ...] = ()
+    allowances: np.ndarray | float = 0.0
 
     def announced(self) -> "Optimum":
         """Itself, after a warning for each doubt."""
@@ -70,7 +74,7 @@ class Optimum:
     def table(self, level: float = 0.95) -> pd.DataFrame:
         """`Fit.params`. Intervals are symmetric in the logarithm or logit of a bounded parameter."""
         free, stderr = self.free, np.sqrt(np.diag(self.covariance))
-        reach = depth_of(level) * stderr * np.array([[-1], [1]])
+        reach = (depth_of(level) + self.allowances) * stderr * np.array([[-1], [1]])
         point = free.unbounded(self.estimate)
         with np.errstate(all="ignore"):
             inside = free.natural(point + reach / free.slopes(point))
@@ -97,11 +101,11 @@ class Optimum:
         """Of the profile intervals of those `among` a mask, with the `moving` ones, or all, fitted afresh."""
         moving = np.ones(len(self.free), bool) if moving is None else moving
         with np.errstate(all="ignore"):
-            return self.landscape(function, reach, moving).ends(depth_of(level), among)
+            depths = np.full((2, len(self.free)), depth_of(level) + self.allowances)
+            return self.landscape(function, reach, moving).ends(depths, among)
 
     def landscape(self, function: Function, reach: float, moving: np.ndarray) -> Landscape:
-        at = _Surface(function, self.free).at
-        return Landscape(at, self.free, self.estimate, self.covariance, reach, moving)
+        return Landscape(guarded(function), self.free, self.estimate, self.covariance, reach, moving)
 
 
 @functools.lru_cache(maxsize=16)
@@ -125,11 +129,24 @@ def depth_of(level: float) -> float:
     return NormalDist().inv_cdf((1 + checked_level(level)) / 2)
 
 
+def guarded(function: Function) -> Function:
+    """The same, but -inf wherever it fails."""
+
+    def at(vector: np.ndarray) -> float:
+        try:
+            value = float(function(vector))
+        except ValueError:  # The model refuses these values, which is a bound that nobody declared.
+            return -np.inf
+        return value if math.isfinite(value) else -np.inf
+
+    return at
+
+
 class _Surface:
     """The log-likelihood in unbounded coordinates, with difference steps that adapt to its curvature."""
 
     def __init__(self, log_likelihood: Function, free: Free, tangent: Tangent = None) -> None:
-        self._function, self.free, self._tangent = log_likelihood, free, tangent
+        self.at, self.free, self._tangent = guarded(log_likelihood), free, tangent
         self.steps = np.full(len(free), 1e-4)
 
     def __call__(self, point: np.ndarray) -> float:
@@ -143,13 +160,6 @@ class _Surface:
         inside = ((vectors > self.free.low) & (vectors < self.free.high)).all(axis=1)
         with np.errstate(all="ignore"):
             return [self.at(each) if valid else -np.inf for each, valid in zip(vectors, inside, strict=True)]
-
-    def at(self, vector: np.ndarray) -> float:
-        try:
-            value = float(self._function(vector))
-        except ValueError:  # The model refuses these values, which is a bound that nobody declared.
-            return -np.inf
-        return value if math.isfinite(value) else -np.inf
 
     def slopes(self, point: np.ndarray, value: float, drop: float = 1e-6) -> tuple[np.ndarray, np.ndarray]:
         """The gradient and the curvature along each axis, from steps over which it bends by about `drop`."""

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ergode.fitting.free import Free
 from ergode.fitting.likelihood import SMOOTH_REACH, Function, Optimum, maximize, polish
+from ergode.fitting.reversion import Reversion
 from ergode.fitting.thresholds import Thresholds
 from ergode.fitting.transitions import Route, Setting
 
@@ -62,7 +63,12 @@ def with_implied_bounds(routes: Sequence[Route], setting: Setting, free: Free) -
 
 
 def estimate(
-    routes: Sequence[Route], setting: Setting, free: Free, places: Mapping[int, np.ndarray], level: float
+    routes: Sequence[Route],
+    setting: Setting,
+    free: Free,
+    places: Mapping[int, np.ndarray],
+    reversion: Reversion,
+    level: float,
 ) -> tuple[Optimum, pd.DataFrame, dict[str, float]]:
     """The optimum, its table and, if the density is approximate, measures of the error that is left."""
     thresholds, function = Thresholds(free, places), likelihood_of(routes, setting, free)
@@ -71,7 +77,7 @@ def estimate(
     else:
         optimum = _first_search(routes, setting, free)
     if all(route.is_final for route in routes):
-        return *thresholds.measured(function, optimum, SMOOTH_REACH, level), {}
+        return *thresholds.measured(function, reversion.allowed_for(optimum, level), SMOOTH_REACH, level), {}
     shift = np.inf
     while shift > _SETTLED:
         near, before = setting.updated(optimum.values), optimum
@@ -94,7 +100,9 @@ def estimate(
         "The transition density did not settle within the limit on work: its last refinement moved the "
         f"estimates by {shift:.2g} standard errors. Use rows closer in time, or fit a StateSpace.",
     )
-    optimum, table = thresholds.measured(function, optimum, _reach(routes), level)
+    optimum, table = thresholds.measured(
+        function, reversion.allowed_for(optimum, level), _reach(routes), level
+    )
     near = setting.updated(optimum.values)
     values, variances = np.transpose([route.measured(near) for route in routes])
     errors = {"last_shift": float(shift), "log_likelihood_stderr": float(np.sqrt(variances.sum()))}

@@ -21,6 +21,7 @@ from ergode.fitting.gaussian import LinearGaussian
 from ergode.fitting.recursion import Recursion
 from ergode.fitting.square_roots import CorrectedBridges, passenger_of, spans_of
 from ergode.fitting.steps import gaussian_moments, step_route
+from ergode.fitting.timed import TimedGaussian
 from ergode.fitting.transitions import Leap, NoDensityError, Part, Record, Route, Setting, Span
 from ergode.fitting.unresolved import Unresolved, touched_edges
 from ergode.fitting.vanishing import with_grids
@@ -241,6 +242,8 @@ def _closed_form(equations: Equations, part: Part) -> Callable[[Record], Route] 
     names, moving = part.names, {*part.names, "t"}
     if any(walls.confines for walls in part.walls.values()):
         return None
+    if "t" in graph.symbols_in(*part.drift, *chain(*part.covariance)):
+        return _timed(equations, part)
     powers = [_noise_power(equations, name, moving) for name in names]
     if None in powers:
         return None
@@ -267,6 +270,19 @@ def _closed_form(equations: Equations, part: Part) -> Callable[[Record], Route] 
         return _with_jumps(part, drift[0][1], covariance[0][0], logged[0]) if is_steady else None
     entries = Prepared([entry for row in (*drift, *covariance) for entry in row])
     return (lambda record: LinearGaussian(record, entries, logged, discrete=False)) if any(factors) else None
+
+
+def _timed(equations: Equations, part: Part) -> Callable[[Record], Route] | None:
+    name, *others = part.names
+    forms = linear_forms(part.drift, {symbol(name)}.__contains__)
+    if others or part.jumps or forms is None or (power := _noise_power(equations, name, {name})) is None:
+        return None
+    slope, level = (forms[0].get(key, cast(0.0)) for key in (symbol(name), None))
+    order, variance = power[0], equations.noise.covariance(power[1], power[1])
+    if variance.equals(0) or not (order == 0 or (order == 1 and level.equals(0))):
+        return None
+    coefficients = [cast(0.0), slope - variance / 2, variance] if order else [slope, level, variance]
+    return lambda record: TimedGaussian(record.moves(), coefficients, bool(order))
 
 
 def _noise_power(
