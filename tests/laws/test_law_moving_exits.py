@@ -6,6 +6,7 @@ from scipy import integrate, special, stats
 
 import ergode as eg
 from ergode.laws.model import Model
+from ergode.laws.timeline import timeline_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -98,4 +99,4 @@ def test_an_exit_that_is_never_reached_changes_nothing(far):
 def test_the_step_in_time_resolves_a_pulse_in_the_size_of_a_jump():
     pulse = eg.Jump(20, {"x": "exp(-((t - 3.1)/0.02)^2)"})
     model = eg.Process({"x": 0.0}, noise={"x": 0.5}, jumps=[pulse])
-    assert Model(model._system, ["x"]).resolving_step(0.0, 5.0) < 0.02
+    assert timeline_of(Model(model._system, ["x"])).resolving_step(0.0, 5.0) < 0.02

@@ -23,6 +23,7 @@ from ergode.laws.lattices import keeps_to_points
 from ergode.laws.law import Law
 from ergode.laws.marching import March
 from ergode.laws.model import Model
+from ergode.laws.refusals import require_supported
 from ergode.laws.request import Request
 from ergode.laws.targets import with_bands_filled
 from ergode.paths.kernels import cached
@@ -102,7 +103,7 @@ class Questions:
         model = self._model([*names, *cells, *limits] if start is None else whole.equations.names, exits)
         if self.is_stepwise:
             model = DiscreteModel(self.system, model.kept, exits)
-        model.require_supported()
+        require_supported(model)
         law = None if start is None else law_inputs.read_start(start, model)
         tolerance = None if self.tolerance is None else positive_number(self.tolerance, "tolerance")
         scout = functools.partial(self._scout, model, until, law)

@@ -5,7 +5,7 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 
 | Step | Modules |
 |---|---|
-| Read the process | `model`, `triggers`, `frames`, `lattices` |
+| Read the process | `model`, `timeline`, `refusals`, `triggers`, `frames`, `lattices` |
 | Follow its moves | `landing`, `outcomes`, `convolutions`, `pieces`, `borders`, `starts` |
 | Choose the sites | `sites`, `exploration`, `spreading` |
 | Choose the cells | `axes`, `meshes`, `landmarks`, `targets`, `atoms`, `spans`, `domain` |
@@ -13,7 +13,7 @@ Probability that leaves the states goes to *sinks*, so that what is lost, and wh
 | Apply and invert it | `operator`, `factoring`, `runs` |
 | Solve on those states | `exponential`, `stepping`, `marching`, `balance`, `arrival` |
 | Follow a passage through time | `horizons`, `marched_arrival`, `tails`, `clocks`, `long_waits` |
-| Find the wells | `rest_points`, `basins`, `joint_wells` |
+| Find the wells | `mean_drift`, `rest_points`, `basins`, `joint_wells` |
 | Short cuts for special forms | `sums`, `travel`, `periods` |
 | Refine and answer | `law`, `refinement`, `request`, `evolution`, `stationary`, `passage*` |
 | Discrete time | `discrete`, `discrete_steps`, `discrete_passage` |

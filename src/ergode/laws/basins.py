@@ -10,6 +10,7 @@ from ergode.engine.expression import Expression
 from ergode.laws.axes import Axis
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.law import Law
+from ergode.laws.mean_drift import mean_drift
 
 _SCANNED = 601
 _SITES_TRIED, _UNLIKELY = 3, 1e-9
@@ -45,7 +46,7 @@ def basins_of(landmarks: Landmarks) -> Basins:
     if not (model.jumps if is_noiseless_line else model.has_leaps):
         return NO_BASINS
     # Frequent jumps act as a drift too, and may make wells of their own.
-    pushed = model.mean_drift[: len(model.spatial)]
+    pushed = mean_drift(model).spatial
     if is_noiseless_line:
         drifts = dict.fromkeys([*model.drift, *pushed])
         return max((_basins(landmarks, drift) for drift in drifts), key=lambda each: len(each.wells))
@@ -57,9 +58,9 @@ def basins_of(landmarks: Landmarks) -> Basins:
 def with_more_wells(landmarks: Landmarks, law: Law) -> Landmarks | None:
     """For the mean or likeliest counts of this law, if they make several wells, and more than the start."""
     model = landmarks.model
-    if landmarks.counts or not model.counted:
+    if landmarks.held or not model.counted:
         return None
-    pushed = model.mean_drift[: len(model.spatial)]
+    pushed = mean_drift(model).spatial
     if graph.symbols_in(*pushed).isdisjoint(model.counted):
         return None
     masses = law.masses.reshape(-1, len(law.sites)).sum(axis=0)

@@ -21,6 +21,7 @@ from ergode.laws.model import Model
 from ergode.laws.operator import Operator
 from ergode.laws.outcomes import TooLargeError
 from ergode.laws.starts import Held
+from ergode.laws.timeline import timeline_of
 
 _FIRST_TICKS, _MOST_TICKS, _MOST_LINKS = 8, 1100, 1_500_000
 _LOOKS, _MOST_BREAKS = 1024, 128
@@ -48,7 +49,7 @@ class Clock:
         if not self._is_settled and has_waves(model):
             raise SlowMixingError  # Long ticks would skip over them.
         self._looks = _looks(model, horizons, end)
-        self._breaks = model.breaks(0.0, self._looks.max(initial=0.0))
+        self._breaks = timeline_of(model).breaks(0.0, self._looks.max(initial=0.0))
         if len(self._looks) < _FIRST_TICKS or len(self._breaks) > _MOST_BREAKS:
             raise SlowMixingError
         self._progress = self._measured()
@@ -118,7 +119,7 @@ class Clock:
         stages, haste = [], _HASTE / self._horizons.soonest
         operator, is_steady = None, self._model.is_steady and not self._model.has_crossings
         for begin, end in itertools.pairwise([*ticks, *([] if self._horizons.period else [np.inf])]):
-            for event in self._model.due(begin) if begin in self._breaks else ():
+            for event in timeline_of(self._model).due(begin) if begin in self._breaks else ():
                 stages.append(Stage(generator.of_event(event, begin, haste), None))
             time = (begin + end) / 2 if end < np.inf else np.nextafter(begin, end)
             if operator is None or begin in self._breaks or not is_steady:
@@ -135,7 +136,7 @@ def _looks(model: Model, horizons: Horizons, end: float) -> np.ndarray:
         return np.linspace(0, end, _LOOKS)
     end = max(min(end, _LATEST * horizons.certain, horizons.last), horizons.soonest)
     busy = min(end, horizons.certain)
-    even = np.linspace(0, busy, 2 + int(busy / model.resolving_step(0.0, busy)))
+    even = np.linspace(0, busy, 2 + int(busy / timeline_of(model).resolving_step(0.0, busy)))
     looks = np.union1d(even, np.geomspace(_EARLIEST * horizons.soonest, end, _LOOKS))
     is_sound = (np.abs(_signals(model, looks)) < _HUGE).all(axis=0)
     return looks[np.logical_and.accumulate(is_sound)]

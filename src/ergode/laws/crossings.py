@@ -14,6 +14,7 @@ from ergode.laws.generator import landings_of
 from ergode.laws.model import Model
 from ergode.laws.sites import Sites
 from ergode.laws.space import Space
+from ergode.laws.timeline import timeline_of
 
 _FEW_PROBES, _PROBES_TO_STEP, _ENTRIES_AT_ONCE = 64, 16, 1_000_000
 _ROUNDS_TO_ROUNDING = 12
@@ -22,7 +23,7 @@ _ROUNDS_TO_ROUNDING = 12
 def crossings(space: Space, now: float, end: float, resolution: float) -> np.ndarray:
     """In order, each first moment of a new exit, or of none, at a site or one jump beyond. At most `end`."""
     model, sites = space.model, _watched(space, now, resolution)
-    step = timing.resolving_step(model.system, model.breaks(now, end), end, model.exits, now)
+    step = timing.resolving_step(model.system, timeline_of(model).breaks(now, end), end, model.exits, now)
     times = np.linspace(now, end, _FEW_PROBES + int(_PROBES_TO_STEP * (end - now) / step))
     times = np.union1d(times, _turns(model, times))
     parts = np.array_split(sites, 1 + sites.shape[1] * len(times) // _ENTRIES_AT_ONCE, axis=1)

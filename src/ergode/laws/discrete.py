@@ -6,8 +6,7 @@ given step needs a march of its own.
 """
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -15,11 +14,11 @@ from ergode.distributions import distribution_of
 from ergode.engine import graph
 from ergode.engine.expression import Expression, cast, symbol
 from ergode.engine.functions import rint, sqrt
-from ergode.errors import ModelError, SimulationError
+from ergode.errors import ModelError
 from ergode.formulas.system import System
 from ergode.laws.balance import NO_LAW
 from ergode.laws.exploration import Explorer
-from ergode.laws.model import Model, Move
+from ergode.laws.model import Model
 from ergode.laws.outcomes import draws_in
 from ergode.laws.pieces import has_density, is_fault
 from ergode.laws.sites import Sites
@@ -59,7 +58,7 @@ class DiscreteModel(Model):
     def moment(self, time: float) -> float:
         return max(time - 1, 0.0)
 
-    def _rise_of_count(self, name: str) -> Expression:
+    def rise_of_count(self, name: str) -> Expression:
         term = dict(self.equations.updates).get(name)
         return cast(0.0) if term is None else term.expression - symbol(name)
 
@@ -127,13 +126,6 @@ class DiscreteModel(Model):
 
     def varies(self, *expressions: Expression) -> bool:
         return "t" in graph.symbols_in(*expressions)
-
-    def breaks(self, start: float, end: float) -> np.ndarray:
-        self.system.parameters.knots(start, end)  # Refuses a table that is too short.
-        return np.empty(0)
-
-    def fault(self, move: Move | None, point: Mapping[str, Any], time: float) -> SimulationError:
-        return super().fault(move, point, self.moment(time))
 
 
 def _is_shifted(result: Expression, name: str) -> bool:

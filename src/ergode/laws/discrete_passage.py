@@ -1,5 +1,6 @@
 """The first passage of a process in discrete time."""
 
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -28,14 +29,10 @@ _WIDEST = 1e7
 
 def first_passage(request: Request, times: np.ndarray) -> Passage:
     """If arrival is so rare that the far tails of the draws could matter, it is solved again with those."""
-    try:
+    with contextlib.suppress(_TooShallowError):
         return _StepwiseProblem(request, times, may_deepen=True).answer()
-    except _TooShallowError:
-        request.model.tail = DEEP_TAIL
-    try:
-        return _StepwiseProblem(request, times).answer()
-    except TooLargeError:
-        request.model.tail = NEGLECTED_TAIL
+    with contextlib.suppress(TooLargeError):
+        return _StepwiseProblem(replace(request, model=request.model.with_tail(DEEP_TAIL)), times).answer()
     return _StepwiseProblem(request, times).answer()
 
 

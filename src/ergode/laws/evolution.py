@@ -16,6 +16,7 @@ from ergode.laws.request import Request
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import starting
 from ergode.laws.sums import summed
+from ergode.laws.timeline import timeline_of
 from ergode.laws.travel import followed
 
 _PILOT = Accuracy(step=1e-7, loss=1e-7)
@@ -150,9 +151,8 @@ def _on_first_guess(domain: Domain, times: np.ndarray) -> Law | None:
 def _close_in(domain: Domain, times: np.ndarray) -> None:
     request, name = domain.request, domain.model.spatial[0]
     samples = sample_times(times, request.since)
-    samples = samples[
-        ~np.isin(samples, domain.model.breaks(request.since, times[-1])) | (samples == samples[0])
-    ]
+    breaks = timeline_of(domain.model).breaks(request.since, times[-1])
+    samples = samples[~np.isin(samples, breaks) | (samples == samples[0])]
     spread = domain.landmarks.spread[name]
     if np.ptp(spread):
         samples = np.union1d(samples, [request.since])

@@ -84,7 +84,7 @@ class Flow:
         if self._exits_move or not self._shapes:
             has_bounds = model.exits or model.is_triggered
             ended = space.ends_flow(space.coordinates, time) if has_bounds else None
-            self._shut = None if self._outside is None else self._outside & ~ended
+            self._shut = None if self._outside is None or ended is None else self._outside & ~ended
             self._shapes = [self._shape(number, time, ended) for number in range(len(space.axes))]
         values = space.evaluate([*model.drift, *model.covariance.values()], time)
         covariance = dict(zip(model.covariance, values[len(model.drift) :], strict=True))
@@ -116,7 +116,7 @@ class Flow:
         return (sources, targets, stacked.ravel()), broken
 
     @functools.cached_property
-    def _outside(self) -> Any:
+    def _outside(self) -> np.ndarray | None:
         """The mask of the states behind a gate, or None if there is no gate."""
         space, masks = self._space, []
         for number, axis in enumerate(space.axes):

@@ -11,6 +11,7 @@ from ergode.laws.flow import Flow
 from ergode.laws.model import Model, Move
 from ergode.laws.operator import Operator
 from ergode.laws.outcomes import require_room
+from ergode.laws.refusals import fault_of
 from ergode.laws.repeats import Repeat, RepeatingOperator, thinned
 from ergode.laws.sites import Sites
 from ergode.laws.space import Landings, Links, Scheme, Space
@@ -208,11 +209,11 @@ class Generator:
             times, likeliest = np.linspace(0, time, _SCANNED_TIMES), space.points(law.argmax())
             rates = graph.evaluate([move.rate], {**model.system.values(times), **likeliest})[0] + 0 * times
             if len(unsound := times[~(rates >= 0)]):
-                return model.fault(move, likeliest, unsound[0])
+                return fault_of(model, move, likeliest, unsound[0])
         states = np.flatnonzero(operator.fates == sink)
         if not len(states):
             states = operator.sources[operator.targets == space.size + sink]
         states = states if len(states) else np.arange(space.size)
         places, peak = np.unravel_index(states, space.shape), np.unravel_index(law.argmax(), space.shape)
         nearest = states[np.argmin(sum(np.abs(place - top) for place, top in zip(places, peak, strict=True)))]
-        return model.fault(move, space.points(nearest), time)
+        return fault_of(model, move, space.points(nearest), time)

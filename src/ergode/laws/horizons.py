@@ -13,6 +13,7 @@ from ergode.laws.model import Model
 from ergode.laws.outcomes import draws_in
 from ergode.laws.periods import period_of
 from ergode.laws.space import Space
+from ergode.laws.timeline import timeline_of
 from ergode.laws.windows import courses
 
 BRIEF_EFFORT, _MOST_EFFORT = 5e5, 5e6
@@ -79,8 +80,8 @@ def has_waves(model: Model, operations: frozenset[str] = _STAIRS | {"sin", "cos"
 
 def _settling_time(model: Model, unit: float, named: float, certain: float) -> float:
     """After which nothing changes, or infinity. A part that fades must reach 0, since any trace may count."""
-    if model.last_change < np.inf or has_waves(model, _STAIRS):
-        return model.last_change
+    if timeline_of(model).last_change < np.inf or has_waves(model, _STAIRS):
+        return timeline_of(model).last_change
     times = np.geomspace(unit, _LAST_LOOK * certain, _MANY_LOOKS)
     with np.errstate(all="ignore"):
         table = np.array(

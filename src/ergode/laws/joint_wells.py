@@ -3,19 +3,19 @@
 The tail of the law in one well can be negligible long before it reaches another that is just as likely.
 """
 
+import itertools
+
 import numpy as np
 from scipy import linalg
 
-from ergode.engine import graph
-from ergode.engine.calculus import derivative
-from ergode.engine.expression import Expression
 from ergode.engine.functions import any_of
 from ergode.errors import warn
 from ergode.laws.arrival import Arrival
 from ergode.laws.exploration import Explorer
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.law import Law
-from ergode.laws.model import ARITHMETIC, Model
+from ergode.laws.mean_drift import is_linear, jacobian, mean_drift
+from ergode.laws.model import Model
 from ergode.laws.request import Request
 from ergode.laws.rest_points import STARTS, rest_points, scattered
 from ergode.laws.space import Space
@@ -63,9 +63,9 @@ def hidden_wells(request: Request, landmarks: Landmarks, space: Space, arrival: 
 
 def spatial_wells(request: Request, landmarks: Landmarks) -> np.ndarray:
     """Those of the continuous variables, with any counts at their centre."""
-    if not (count := len(request.model.spatial)):
+    if not request.model.spatial:
         return np.empty((0, 0))
-    wells = landmarks.wells(request.model.mean_drift[:count])
+    wells = landmarks.wells(mean_drift(request.model).spatial)
     return wells[_are_allowed(request, landmarks, wells)]
 
 
@@ -84,27 +84,21 @@ def wells_and_passes(
     """The stable rest points of the mean drift, and the others. A linear drift hides none, and gives none."""
     model = request.model
     if sites.shape[1] < 2 or is_linear(model):
-        return (np.empty((0, len(model.mean_drift))),) * 2
+        return (np.empty((0, len(model.kept))),) * 2
     points, is_stable = _rest_points(landmarks, sites)
     is_allowed = _are_allowed(request, landmarks, points)
     return points[is_allowed & is_stable], points[is_allowed & ~is_stable]
 
 
-def _jacobian(model: Model) -> list[Expression]:
-    return [derivative(each, name) for each in model.mean_drift for name in [*model.spatial, *model.counted]]
-
-
-def is_linear(model: Model) -> bool:
-    used = {each.operation for each in graph.walk(model.mean_drift) if model.involves_state(each)}
-    return used <= ARITHMETIC and not model.involves_state(*_jacobian(model))
-
-
 def _rest_points(landmarks: Landmarks, sites: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Those of the mean drift that keep the sums which these sites conserve, and which are stable."""
     model, random = landmarks.model, np.random.default_rng(0)
-    is_driven = np.array([not each.equals(0) for each in model.mean_drift[len(model.spatial) :]])
+    is_driven = np.array([not each.equals(0) for each in mean_drift(model).counted])
     directions = _directions(sites * is_driven[:, None])  # A parameter that events set is no unknown.
-    names, formulas = [*model.spatial, *model.counted], [*model.mean_drift, *_jacobian(model)]
+    names, formulas = (
+        [*model.spatial, *model.counted],
+        [*itertools.chain(*mean_drift(model)), *jacobian(model)],
+    )
     places, grain = scattered(np.array([landmarks.centre[name] for name in model.spatial]), random)
     counts, ranges = sites.T[random.integers(sites.shape[1], size=STARTS)], np.ptp(sites, axis=1)
     # A count with few values, such as the state of a gene, is most likely kept to them.

@@ -17,6 +17,7 @@ from ergode.laws.law import Law
 from ergode.laws.meshes import SCORES, score_quantiles
 from ergode.laws.model import SMOOTH, Model
 from ergode.laws.outcomes import Outcomes, draws_in, outcomes
+from ergode.laws.refusals import fault_of
 from ergode.laws.rest_points import rest_points, scattered
 
 _OFFSETS = np.geomspace(1e-9, 1e12, 500)
@@ -29,18 +30,18 @@ _SHORTENINGS, _MUCH = 0.25 ** np.arange(30), 8
 class Landmarks:
     """`spread[name]` holds the quantiles of a variable at the start, and `centre` their medians.
 
-    Formulas are tried at the centre, apart from any `counts` given.
+    Formulas are tried at the centre, apart from any values that are `held`.
     """
 
-    def __init__(self, model: Model, start: Law | None, counts: Mapping[str, float] | None = None) -> None:
-        self.model, self.counts = model, counts or {}
+    def __init__(self, model: Model, start: Law | None = None, held: Mapping[str, Any] | None = None) -> None:
+        self.model, self.held = model, held or {}
         self.spread = _model_spread(model) if start is None else _given_spread(start)
         self.centre = {name: float(each[len(SCORES) // 2]) for name, each in self.spread.items()}
         self._thresholds = model.system.cache.setdefault("thresholds", {})
         for name in ("motion", "wells"):  # They follow from the model alone.
             setattr(self, name, functools.cache(getattr(self, name)))
         self.natural_walls: dict[int, list[float]] = {}  # Kept by `WallTests`.
-        self.constants = {**model.system.values(), **self.centre, **self.counts}
+        self.constants = {**model.system.values(), **self.centre, **self.held}
 
     def evaluate(self, expressions: Sequence[Expression], values: dict[str, Any]) -> list[Any]:
         """At the centre, apart from these values."""
@@ -233,11 +234,7 @@ class Landmarks:
 
 
 def landmarks_of(model: Model, start: Law | None) -> Landmarks:
-    if start is not None:
-        return Landmarks(model, start)
-    if model.landmarks is None:
-        model.landmarks = Landmarks(model, None)
-    return model.landmarks
+    return model.derived(Landmarks) if start is None else Landmarks(model, start)
 
 
 def _model_spread(model: Model) -> dict[str, np.ndarray]:
@@ -249,7 +246,7 @@ def _model_spread(model: Model) -> dict[str, np.ndarray]:
         found = outcomes([result], model.system.values(), {}, 1, resolution=8)
         order = np.argsort(found.values[0])[: np.isfinite(found.values[0]).sum()]
         if found.weights[order].sum() < 1 - 1e-6:
-            raise model.fault(model.start, {}, 0.0)
+            raise fault_of(model, model.start, {}, 0.0)
         places = np.searchsorted(np.cumsum(found.weights[order]), special.ndtr(SCORES))
         spread[name] = found.values[0][order[places]]
     return spread

@@ -13,8 +13,9 @@ from ergode.laws.clocks import Clock
 from ergode.laws.domain import PILOT_LEVEL
 from ergode.laws.generator import Generator
 from ergode.laws.horizons import horizons_of
-from ergode.laws.joint_wells import is_linear, spatial_wells
+from ergode.laws.joint_wells import spatial_wells
 from ergode.laws.landmarks import Landmarks, landmarks_of
+from ergode.laws.mean_drift import is_linear
 from ergode.laws.passage_figures import Passage
 from ergode.laws.passage_problem import Problem
 from ergode.laws.periods import period_of

@@ -13,6 +13,7 @@ from ergode.laws.marching import March
 from ergode.laws.starts import Held
 from ergode.laws.stepping import ABRUPT
 from ergode.laws.tails import with_repeats, with_survivors, with_tail
+from ergode.laws.timeline import timeline_of
 from ergode.laws.windows import courses
 
 _NODES, _WEIGHTS = legendre.leggauss(10)
@@ -148,8 +149,8 @@ def _first_end(march: March, horizons: Horizons) -> float:
 
 def _cuts(march: March, soonest: float, end: float) -> np.ndarray:
     model = march.held.space.model
-    breaks = model.breaks(march.now, end)
-    step = model.resolving_step(march.now, end)
+    breaks = timeline_of(model).breaks(march.now, end)
+    step = timeline_of(model).resolving_step(march.now, end)
     even = np.linspace(march.now, end, 3 + int((end - march.now) / step / _STEPS_TO_RULE))
     early = end / 2 ** np.arange(0 if march.now else 4 + np.log2(end / soonest))
     return np.unique(np.concatenate([even, early, breaks]))

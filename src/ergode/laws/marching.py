@@ -16,6 +16,7 @@ from ergode.laws.sites import Sites
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held, after_event, settled
 from ergode.laws.stepping import step_through
+from ergode.laws.timeline import timeline_of
 
 _PROBES = (np.arange(8) + 0.5) / 8
 _STEADY_PROBES = np.array([0.382])  # Halfway between two crossings, a wave may just touch the next count.
@@ -52,8 +53,8 @@ class March:
     def through(self, times: np.ndarray) -> Iterator[tuple[Generator, Stretch]]:
         """The laws at these times, none earlier than now, over the generator's states and then its sinks."""
         model = self._model
-        breaks = model.breaks(self.now, times[-1])
-        self._longest = model.resolving_step(self.now, times[-1])
+        breaks = timeline_of(model).breaks(self.now, times[-1])
+        self._longest = timeline_of(model).resolving_step(self.now, times[-1])
         for end in sorted({self.now, *breaks[breaks > self.now], times[-1]}):
             is_break = end in breaks and (end > self.now or not self._began)
             if end > self.now:
@@ -61,7 +62,7 @@ class March:
                 yield from (self._cross if model.has_crossings else self._advance)(end, inside)
                 if not is_break:
                     continue
-            for event in model.due(end) if is_break else ():
+            for event in timeline_of(model).due(end) if is_break else ():
                 self.held = after_event(self.held, event, end, self._scheme)
             self._began = True
             if end in times:

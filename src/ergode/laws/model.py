@@ -1,10 +1,10 @@
-"""A process as the equation sees it: counts, continuous variables, moves and the times of events."""
+"""A process as the equation sees it: counts, continuous variables, moves, and the form of its formulas."""
 
 import copy
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from ergode.engine import graph
 from ergode.engine.calculus import derivatives
 from ergode.engine.expression import Expression, cast, symbol, where
 from ergode.engine.functions import any_of, floor, total
-from ergode.errors import ModelError, SimulationError
 from ergode.formulas import timing
 from ergode.formulas.decimals import Decimals
 from ergode.formulas.equations import Equations, EventRule
@@ -26,9 +25,11 @@ from ergode.laws.lattices import Lattice, keeps_to_points
 from ergode.laws.outcomes import NEGLECTED_TAIL, draws_in, outcomes
 from ergode.laws.pieces import Pieces, has_density
 
-MOST_DIMENSIONS, _REMEMBERED_MOVES = 3, 32
+_REMEMBERED_MOVES = 32
 ARITHMETIC = frozenset({"symbol", "add", "subtract", "negative", "multiply", "divide"})
 SMOOTH = ARITHMETIC | {"power", "sqrt", "exp", "log", "sin", "cos", "tanh"}
+
+Derived = TypeVar("Derived")
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +92,7 @@ class Model:
     def __init__(self, system: System, wanted: Collection[str], exits: Sequence[Expression] = ()) -> None:
         self._decimals = Decimals(system.equations, system.discrete, exits)
         self.system, self.equations, self.exits = system, system.equations, self._decimals.comparable(exits)
-        equations, noise, self._given_exits = system.equations, system.equations.noise, exits
+        equations, noise, self.given_exits = system.equations, system.equations.noise, exits
         self.kept = _influencing(equations, {*wanted, *graph.symbols_in(*exits)})
         continuous = [name for name in equations.names if name in self.kept and name not in system.discrete]
         self.lattices = {
@@ -114,7 +115,7 @@ class Model:
         self.is_carried = False  # In a moving frame, where no wall stands still.
         self.tail = NEGLECTED_TAIL  # Of each draw.
         self.stops: dict[int, float] = {}  # By side, the floor and the ceiling to which a step is cut.
-        self.landmarks: Any = None  # Kept by `landmarks_of`.
+        self._derived: dict[Callable, Any] = {}
         self.stray = 2 * len(self.spatial)
 
     def _lattice(self, name: str) -> Lattice:
@@ -216,42 +217,19 @@ class Model:
         for name, member in vars(Model).items():
             if isinstance(member, functools.cached_property):
                 vars(changed).pop(name, None)
-        changed.exits, changed.landmarks = list(exits), None
+        changed.exits, changed._derived = list(exits), {}
         return changed
 
-    def require_supported(self) -> None:
-        if len(self.spatial) > MOST_DIMENSIONS:
-            raise ModelError(
-                f"The equation is solved in at most {MOST_DIMENSIONS} continuous dimensions, and this needs "
-                f"{len(self.spatial)} ({', '.join(self.spatial[:8])}): too many for a grid. Use simulate."
-            )
-        for test in (each for each in graph.walk(self._given_exits) if each.operation == "equal"):
-            if len(sides := {*test.arguments}) > 1 and sides & {*map(symbol, self.spatial)}:
-                raise ModelError("until tests a continuous variable for equality. Use >= or <= instead.")
-        for number, event in enumerate(self.equations.events):
-            if event.condition is not None and number not in self.events and event.values.keys() & self.kept:
-                self._require_steady(number, event.condition.value, event.at_start)
-            for name in event.values.keys() - {*self.equations.names}:
-                value = event.values[name].expression
-                smooth = any(not distribution_of(draw).is_whole for draw in draws_in([value]))
-                if smooth or graph.symbols_in(value) & {*self.spatial}:
-                    raise ModelError(
-                        f"Event {number} gives the parameter {name!r} a continuum of values. "
-                        "Make it a variable of the state, or use simulate."
-                    )
+    def with_tail(self, tail: float) -> "Model":
+        changed = copy.copy(self)
+        changed.tail = tail
+        return changed
 
-    def _require_steady(self, number: int, condition: Expression, at_start: bool) -> None:
-        names, start = graph.symbols_in(condition), self.system.start
-        if names.isdisjoint(self.equations.flowing):
-            problem = "depends on time as well as on counts" if "t" in names else None
-        else:
-            is_known = names & {*self.equations.variables} <= start.keys()
-            is_clear = is_known and not graph.evaluate([condition], {**self.system.values(), **start})[0]
-            problem = None if at_start or is_clear else "may hold at the start, with at_start=False"
-        if problem:
-            raise ModelError(
-                f"The condition of event {number} {problem}, which the equation cannot follow. Use simulate."
-            )
+    def derived(self, make: Callable[["Model"], Derived]) -> Derived:
+        """What a function of the model gives, worked out once."""
+        if make not in self._derived:
+            self._derived[make] = make(self)
+        return self._derived[make]
 
     def involves_state(self, *expressions: Expression) -> bool:
         return bool(graph.symbols_in(*expressions) & {*self.equations.variables})
@@ -379,25 +357,6 @@ class Model:
         drawn = (self.pieces(jump, False) for jump in self.jumps if jump.is_random)
         return self.is_flowing and any(each.has_continuum for each in drawn)
 
-    @functools.cached_property
-    def mean_drift(self) -> tuple[Expression, ...]:
-        """Of the spatial variables and then the counts, jumps included, if each draw took its mean."""
-
-        def averaged(each: Expression) -> Expression | None:
-            return cast(distribution_of(each).mean()) if each.operation == "draw" else None
-
-        def pushed(name: str) -> Expression:
-            jumps = (jump for jump in self.jumps if name in jump.results)
-            return total(jump.rate * (jump.results[name] - symbol(name)) for jump in jumps)
-
-        flowing = [drift + pushed(name) for name, drift in zip(self.spatial, self.drift, strict=True)]
-        return tuple(graph.rewrite([*flowing, *map(self._rise_of_count, self.counted)], averaged))
-
-    def _rise_of_count(self, name: str) -> Expression:
-        """From the formulas as given, since the checks on a move would refuse a count that is not whole."""
-        rules = (rule for rule in self.rules if name in rule.change)
-        return total(rule.rate.expression * rule.change[name].expression for rule in rules)
-
     @property
     def coefficients(self) -> list[Expression]:
         return [*self.drift, *self.covariance.values(), *(jump.rate for jump in self.jumps)]
@@ -439,65 +398,7 @@ class Model:
     def is_autonomous(self) -> bool:
         return not self.events and "t" not in graph.symbols_in(*self.formulas)
 
-    @functools.cached_property
-    def last_change(self) -> float:
-        """The time of the last event, or infinity if anything else depends on time."""
-        conditions = [each.value for each in self.equations.conditions]
-        is_timed = "t" in graph.symbols_in(*self.formulas, *conditions)
-        return np.inf if is_timed else float(np.concatenate([[0.0], *self.system.event_times]).max())
-
-    def breaks(self, start: float, end: float) -> np.ndarray:
-        """The times in [start, end] at which an event may fire or a formula switches."""
-        return np.empty(0) if self.is_autonomous else self._breaks(start, end)
-
-    def resolving_step(self, start: float, end: float) -> float:
-        """One that misses no feature in time, also of a jump's size or a threshold."""
-        return np.inf if self.is_steady or self.is_stepwise else self._resolving_step(start, end)
-
-    @functools.cached_property
-    def _breaks(self) -> Callable[[float, float], np.ndarray]:
-        """Remembered, like the resolving step, since each finer grid asks again."""
-        return functools.lru_cache(functools.partial(timing.break_times, self.system, also=self.formulas))
-
-    @functools.cached_property
-    def _resolving_step(self) -> Callable[[float, float], float]:
-        system, breaks = self.system, self._breaks
-        also = [*(term.expression for _, term in self.equations.updates), *self._given_exits]
-        return functools.lru_cache(
-            lambda start, end: timing.resolving_step(system, breaks(start, end), end, also, start)
-        )
-
-    def due(self, time: float) -> list[Move]:
-        """The events that fire at a break, in order."""
-        timed, triggered = [], []
-        for number, move in self.events.items():
-            event, times = self.equations.events[number], self.system.event_times[number]
-            if event.condition is None:
-                timed += [move] * bool((times == time).any())
-                continue
-            moments = np.array([max(np.nextafter(time, -1), 0.0), time])
-            holds = np.broadcast_to(
-                graph.evaluate([event.condition.value], self.system.values(moments))[0], 2
-            )
-            triggered += [move] * bool(holds[1] and (event.at_start if time == 0 else not holds[0]))
-        return timed + triggered
-
-    def fault(self, move: Move | None, point: Mapping[str, Any], time: float) -> SimulationError:
-        """The error for probability that reaches a point where the flow, or a move, is not defined."""
-        values = {**self.equations.scope.examples.values, **self.system.values(time), **point}
-        terms = self.equations.flow_terms if move is None else move.terms
-        cause = next(filter(None, (term.complaint(values) for term in terms)), None)
-        remedy = (
-            "Check the formula, or give the variable a domain such as NonNegative() or Reflecting(low, high)."
-        )
-        if cause is None and move is not None and move.is_instant:
-            cause = f"{move.label} leaves its own condition or another's holding, or leads outside the domain"
-            remedy = "The equation needs such an event to end its condition. Use simulate."
-        elif cause is None and move is not None and graph.evaluate([move.rate], values)[0] < 0:
-            cause, remedy = f"the rate of {move.label} is negative", "A rate must be at least 0."
-        elif cause is None:
-            cause = f"{move.label if move else 'the flow'} takes a variable outside its domain"
-            remedy = "Make the rate 0 there, or change the domain."
-        place = ", ".join(f"{name} = {float(value):.6g}" for name, value in point.items())
-        moment = f"By t = {time:g}, the" if np.isfinite(time) and time else "The"
-        return SimulationError(f"{moment} process can reach {place or 'its start'}, where {cause}. {remedy}")
+    def rise_of_count(self, name: str) -> Expression:
+        """From the formulas as given, since the checks on a move would refuse a count that is not whole."""
+        rules = (rule for rule in self.rules if name in rule.change)
+        return total(rule.rate.expression * rule.change[name].expression for rule in rules)

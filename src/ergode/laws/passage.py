@@ -13,6 +13,7 @@ from ergode.laws.outcomes import TooLargeError
 from ergode.laws.passage_figures import Passage
 from ergode.laws.passage_problem import Problem
 from ergode.laws.periods import Cycle, smooth_period_of
+from ergode.laws.refusals import require_supported
 from ergode.laws.request import Request
 
 
@@ -23,7 +24,7 @@ def first_passage(request: Request, times: np.ndarray) -> Passage:
             return _on_lattices(request, times)
         except TooLargeError:  # So many points are as good as a continuum.
             on_cells = Model(model.system, [*model.kept], model.exits)
-            on_cells.require_supported()
+            require_supported(on_cells)
             return first_passage(replace(request, model=on_cells), times)
     return _solved(request, times)
 

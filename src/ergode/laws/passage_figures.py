@@ -10,6 +10,7 @@ from ergode.laws.exponential import Stretch
 from ergode.laws.generator import Generator
 from ergode.laws.marching import March
 from ergode.laws.passage_ends import Verdict
+from ergode.laws.timeline import timeline_of
 
 _INSTANT = 1e-9
 
@@ -103,7 +104,7 @@ def curves_of(march: March, times: np.ndarray) -> np.ndarray:
     """At each time, the chance of having arrived and the density at each exit."""
     model, rows = march.held.space.model, []
     # Where an exit leaps onto the law, the density is infinite at first. So give that of just before.
-    is_break = np.isin(times, model.breaks(0.0, times[-1])) & (times > 0) & bool(model.spatial)
+    is_break = np.isin(times, timeline_of(model).breaks(0.0, times[-1])) & (times > 0) & bool(model.spatial)
     before = np.where(is_break, times * (1 - _INSTANT), times)
     every = np.union1d(times, before)
     for generator, stretch in march.through(every):

@@ -27,6 +27,7 @@ from ergode.laws.request import Request
 from ergode.laws.sites import Sites
 from ergode.laws.space import Scheme, Space
 from ergode.laws.starts import Held, starting
+from ergode.laws.timeline import timeline_of
 
 _FINE_PILOT_LEVEL = 4 * PILOT_LEVEL
 _FIRST_SITES = 1000
@@ -111,7 +112,8 @@ class Problem:
         if not domain.free or (domain.closes_in and domain.spans[0].is_enclosed):
             return
         level, far = (PILOT_LEVEL, 1e60) if domain.dimensions == 1 else (domain.levels[0], 1000)
-        far = far if self._model.last_change < np.inf else min(far, 1e6 if self._is_marched else 1e4)
+        if timeline_of(self._model).last_change == np.inf:
+            far = min(far, 1e6 if self._is_marched else 1e4)
         far = _FAR_IF_RIPPLED if any(span.ripples.reach_far() for span in domain.spans) else far
         while True:
             start, arrival = self._arrive(domain.axes(level), level)

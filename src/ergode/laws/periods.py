@@ -19,6 +19,7 @@ from ergode.laws.model import ARITHMETIC, Model
 from ergode.laws.operator import Operator
 from ergode.laws.space import Space
 from ergode.laws.starts import Held, settled
+from ergode.laws.timeline import timeline_of
 from ergode.laws.windows import courses
 
 _PHASES = [9, 15, 25, 41, 67]  # Odd, so that no wave stands still.
@@ -31,7 +32,7 @@ _MOST_HARMONICS, _MOST_LINKS = 8, 3_000_000
 def smooth_period_of(model: Model) -> float | None:
     """If time enters only through sines and cosines, and nothing switches."""
     period = None if model.has_crossings else period_of(model, ("sin", "cos"))
-    return period if period and not len(model.breaks(0.0, period)) else None
+    return period if period and not len(timeline_of(model).breaks(0.0, period)) else None
 
 
 def period_of(model: Model, waves: tuple[str, ...] = ("sin", "cos", "remainder")) -> float | None:

@@ -12,6 +12,7 @@ from ergode.laws.axes import Axis, Rebinning
 from ergode.laws.law import Law
 from ergode.laws.model import Model, Move
 from ergode.laws.outcomes import draws_in
+from ergode.laws.refusals import fault_of
 from ergode.laws.sites import Sites
 from ergode.laws.space import Scheme, Space
 
@@ -129,7 +130,7 @@ def _moved(held: Held, move: Move, time: float, scheme: Scheme, axes: Sequence[A
     harm = np.abs(held.masses[landings.sources]) * landings.weights * faulty
     if harm.sum() > _NOTICED_FAULT:
         point = old.points(landings.sources[harm.argmax()]) if move in model.moves else {}
-        raise model.fault(move, point, time)
+        raise fault_of(model, move, point, time)
     counts = old.sites_of(landings)
     space = Space(model, axes, Sites.among(counts[:, ~faulty]))
     sources, targets, weights = space.place(move, landings, scheme.signed, Sites(counts[:, :0]), old)

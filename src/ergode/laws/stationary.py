@@ -13,6 +13,7 @@ from ergode.laws.domain import Domain
 from ergode.laws.evolution import law_on
 from ergode.laws.generator import Generator
 from ergode.laws.joint_wells import unweighed_wells
+from ergode.laws.landmarks import landmarks_of
 from ergode.laws.law import Law
 from ergode.laws.outcomes import DEEP_TAIL, is_bounded
 from ergode.laws.refinement import OutgrownError, refine_law
@@ -33,8 +34,12 @@ def stationary(request: Request) -> Law:
         raise ModelError(
             f"{NO_LAW}: it depends on time, or has events. Use evolve for the law at given times."
         )
-    landmarks, joint = None, None
+    landmarks, joint = landmarks_of(request.model, request.start), None
     while True:
+        is_free = request.grid.keys() < {*request.model.spatial}
+        if request.model.is_stepwise and (joint is not None or (is_free and len(landmarks.wells()) > 1)):
+            # One great step may be the likeliest way between wells.
+            request = replace(request, model=request.model.with_tail(DEEP_TAIL))
         try:
             return _on(Domain(request, landmarks), joint)
         except _MoreWellsError as found:
@@ -48,10 +53,6 @@ class _MoreWellsError(Exception):
 def _on(domain: Domain, joint: np.ndarray | None) -> Law:
     basins = basins_of(domain.landmarks)
     basins = basins if joint is None else with_joint_wells(basins, joint, domain.dimensions)
-    if domain.model.is_stepwise and (
-        joint is not None or (domain.free and len(domain.landmarks.wells()) > 1)
-    ):
-        domain.model.tail = DEEP_TAIL  # One great step may be the likeliest way between wells.
     for number, span in enumerate(domain.spans):
         span.release_walls()
         if len(basins.wells) and span.given is None:

@@ -1,4 +1,4 @@
-"""Small regions in several variables where paths end or behave otherwise, which could lie between the cells."""
+"""Small regions in several variables where paths end or behave otherwise, which cells could miss."""
 
 import itertools
 

@@ -22,6 +22,7 @@ from ergode.laws.law import SPIKE, Law, stacked
 from ergode.laws.meshes import SCORES, quantiles_of
 from ergode.laws.model import ARITHMETIC, SMOOTH, Model
 from ergode.laws.request import Request
+from ergode.laws.timeline import timeline_of
 
 _NEAR, _FAR, _CLEAR = 5, 20, 10  # Standard deviations.
 _LONGEST = 200  # Relaxation times. Later, slow escapes matter more than the journey.
@@ -78,7 +79,8 @@ def _is_movable(model: Model, end: float) -> bool:
         return False
     terms = [term.expression for jump in model.jumps for term in jump.terms]
     is_walled = bool(model.system.ends.keys() & {*model.spatial})
-    return not (model.involves_state(*terms) or (terms and is_walled) or len(model.breaks(0.0, end)))
+    is_local = model.involves_state(*terms) or (terms and is_walled)
+    return not (is_local or len(timeline_of(model).breaks(0.0, end)))
 
 
 def _operations(model: Model, formulas: list[Expression]) -> set[str]:
