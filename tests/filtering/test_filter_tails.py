@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from scipy import stats
 
 import ergode as eg
 
@@ -68,3 +69,16 @@ def test_a_trend_with_a_very_wide_start_against_least_squares(sd):
     np.testing.assert_allclose(found["x_mean"], design @ line, atol=1e-6 * sd)
     np.testing.assert_allclose(found["x_sd"] ** 2, np.diag(design @ covariance @ design.T), rtol=1e-6)
     np.testing.assert_allclose(model.filter(y)["covariance"][1, 1], covariance[1, 1], rtol=1e-6)
+
+
+def test_a_square_root_with_an_unknown_rate_is_steered():
+    state, domain = {"x": 2.0, "k": eg.Uniform(0.1, 3)}, {"x": eg.NonNegative()}
+    hidden = eg.Process(state, {}, {"x": "k*(1 - x)"}, {"x": "0.5*sqrt(x)"}, domain=domain)
+    model, y = eg.StateSpace(hidden, {"y": "Normal(x, 0.02)"}), pd.Series([1.3], [0.5])
+    rates, ends = np.linspace(0.1, 3, 300)[:, None], np.linspace(1.2, 1.4, 41)
+    scale = -(0.5**2) * np.expm1(-rates / 2) / (4 * rates)
+    densities = stats.ncx2.pdf(ends, 4 * rates / 0.5**2, 2 * np.exp(-rates / 2) / scale, scale=scale)
+    exact = np.log(np.trapezoid(densities.mean(axis=0) * stats.norm.pdf(1.3, ends, 0.02), ends))
+    found, blind = (model.filter(y, rng=1, method=method) for method in (None, "bootstrap"))
+    assert found["log_likelihood"] == pytest.approx(exact, abs=4.5 / found["ess"].item() ** 0.5)
+    assert found["ess"].item() > 3 * blind["ess"].item()

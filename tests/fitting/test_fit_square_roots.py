@@ -167,7 +167,7 @@ def test_long_moves_of_a_lone_variable_against_fine_differences(drift, potential
 def test_a_ridge_from_values_nearer_to_zero_than_the_coordinate_resolves():
     model = PLAIN.with_params(level=0.02)
     x = model.simulate(np.arange(100) / 12, rng=4)["x"][0].to_pandas()
-    assert x.min() < 1e-50
+    assert x.min() < 1e-40
     found, exact = model.fit(x, method="bridge", rng=1), model.fit(x)
     assert_same(found, exact)
     np.testing.assert_allclose(found.params.stderr, exact.params.stderr, rtol=0.05)

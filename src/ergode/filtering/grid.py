@@ -22,7 +22,7 @@ from ergode.formulas.equations import Equations
 
 _FEWEST_CELLS, _MOST_CELLS, _MOST_WIDENINGS = 256, 2048, 6
 # In entries of the transition matrix: how many may be worked out, and how many multiplied.
-_MOST_DENSITIES, _MOST_PRODUCTS, _MOST_KEPT = 2e8, 1e10, 2e7
+_MOST_DENSITIES, _MOST_PRODUCTS, _MOST_KEPT = 2e8, 4e9, 2e7
 _MATRICES_KEPT = 4
 # Less than the first is dropped, so that no product is subnormal. Mass near it means that it mattered.
 _LEAST, _NEARLY_LEAST = 1e-150, 1e-130

@@ -46,6 +46,8 @@ class Bridges(Route):
 
     name = "bridge"
     is_final = is_dear = False
+    # Of the log-likelihood, with the few samples of the latest refinement's trial.
+    pilot_variance = 0.0
 
     def __init__(self, part: Part, moves: Moves, kernel: Kernel, setting: Setting, seed: int) -> None:
         self.rows, self._part, self._moves, self._kernel, self._seed = moves.rows, part, moves, kernel, seed
@@ -179,7 +181,8 @@ class Bridges(Route):
             return None
         if len(finer._terms) > 1:
             finer._terms = finer._pruned(setting, _NEGLIGIBLE_SHARE)
-        wanted = finer._samples * finer._variance(setting) / (_MOVE_VARIANCE * len(self.rows))
+        finer.pilot_variance = finer._variance(setting)
+        wanted = finer._samples * finer.pilot_variance / (_MOVE_VARIANCE * len(self.rows))
         usual, most = (
             min(finer._samples * each / finer._work(), _MOST_SAMPLES) for each in (_USUAL_WORK, _MOST_WORK)
         )

@@ -33,6 +33,7 @@ _NEAR, _HIGHEST_ORDER = 2.5, 4.0
 # Bridges fail if the size of the noise changes by this many times itself over one sd of a move.
 _STEEP = 2.0
 _LEAST_RESOLVED = 1e-20
+_CANCELLED, _RIPPLE_AT_AN_EDGE = 1e-3, 1.0
 # The coefficients of the held process, and then the level and the slope of a passenger's drift and variance.
 _HELD = [f"held {name}" for name in ("level", "slope", "variance", "trend", "tilt", "floor", "spread")]
 # A hyperbola for Fourier's inversion, along which the integrand dies away instead of oscillating.
@@ -264,7 +265,11 @@ class CorrectedBridges(Bridges):
         moved = copy.copy(self)
         moved._near = self._near_moves(setting)
         moved._rides = self._part.has_passenger and len(self._part.names) == 2
-        return super(CorrectedBridges, moved).refined(setting)
+        finer = super(CorrectedBridges, moved).refined(setting)
+        # Paths that graze an edge put ripples in whatever part of the weight the correction does not cancel.
+        if finer is not None and finer._near and finer.pilot_variance > _CANCELLED:
+            finer.ripple = max(finer.ripple, _RIPPLE_AT_AN_EDGE)
+        return finer
 
     def doubts(self, setting: Setting) -> list[str]:
         """Of zeros that no coordinate has taken away."""
