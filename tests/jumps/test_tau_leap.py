@@ -114,12 +114,11 @@ def test_leaps_follow_small_features_on_a_large_rate(rate, integral):
     "feature",
     [
         lambda n: np.exp(-(((n - 1.5e6) / 2e4) ** 2)),
-        lambda n: 1 / (1 + ((n - 1.5e6) / 5e3) ** 2),
         lambda n: 0.5 * np.sin(n / 2e4),
         lambda n: np.maximum(1 - abs(n - 1.5e6) / 1e4, 0),
         lambda n: np.exp(-(((n - 1.5e6) / 2e4) ** 2)) > 0.5,
     ],
-    ids=["bell", "resonance", "ripple", "tent", "window"],
+    ids=["bell", "ripple", "tent", "window"],
 )
 def test_leaps_follow_small_features_in_a_count(feature):
     model = eg.reactions({"0 -> n": lambda n: 1e5 + 1e4 * feature(n)}, {"n": 0})

@@ -124,3 +124,35 @@ def test_a_rate_looked_up_by_the_day_is_exact(near):
         )
         assert result.attrs["method"] == "gillespie"
         assert not result.n[:, 0].any() and near(result.n[:, 1], 7)
+
+
+def test_a_few_huge_paths_do_not_hide_the_error_in_the_others(near):
+    model = eg.Process({"x": 1.0, "total": 0.0}, drift={"total": "x"}, noise={"x": "3*x"})
+    x = model.simulate(5, 10_000, rng=1)["x"]
+    assert x.min() > 0 and near(np.log(x), -22.5) and not near(np.log(x), -23.2)
+
+
+def test_rare_far_jumps_do_not_hide_the_error_in_the_other_paths(near):
+    jumps = [eg.Jump(0.02, {"x": 1e4, "n": 1})]
+    model = eg.Process({"x": 0.0, "n": 0}, {}, {"x": "-x^3*(n == 0)"}, {"x": 1}, jumps=jumps)
+    ends = model.simulate(5, 10_000, rng=1)
+    fourth = ends.x.values[ends.n.values == 0] ** 4
+    assert near(fourth, 0.5) and not near(fourth, 0.6)
+
+
+def test_paths_stop_where_their_noise_does(near):
+    x = eg.Process({"x": 1.0}, noise={"x": "x > 0"}).simulate(1, 10_000, rng=1)["x"]
+    exact = math.erfc(0.5**0.5)
+    assert x.quantile(0.01) > -0.01 and near(x <= 0, exact) and not near(x <= 0, 0.85 * exact)
+
+
+def test_a_watched_variable_is_pushed_off_its_wall(near):
+    model = eg.Process({"x": 0.0}, {}, {"x": -20}, {"x": 1}, domain={"x": eg.Reflecting(0, None)})
+    ends = model.simulate(1, 10_000, rng=1, until="x >= 5", dt=0.1)
+    assert near(ends.x, 1 / 40) and not near(ends.x, 1 / 36)
+
+
+def test_a_hazard_that_is_0_for_long_and_then_huge(near):
+    model = eg.Process({"age": 0.0, "n": 0}, drift={"age": 1}, jumps=[eg.Jump("50*age^49", {"n": 1})])
+    lives = model.simulate(20, 1000, rng=1, until="n > 0").stop_time
+    assert near(lives, math.gamma(1.02)) and not near(lives, 1)

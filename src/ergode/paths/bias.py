@@ -12,6 +12,9 @@ _DETERMINISTIC_TOLERANCES = (1e-6, 1e-4)
 _TOLERANCE_PER_STEP = 1e-10
 _SIGNIFICANT_ERRORS = 4.0
 _WILD_RATIO = 6.0
+# Of the middle half of the paths, in standard deviations. A normal law has 1.35.
+_NARROW_BULK, _NARROWEST_BULK = 0.35, 1e-6
+_PATHS_FOR_QUARTILES = 128
 _SHRINKING = 0.85
 _UNRELATED = 0.05
 # Other times are looked at only in case the runs agree at the outputs by accident.
@@ -49,6 +52,23 @@ def are_unrelated(coarse: np.ndarray, fine: np.ndarray) -> bool:
     return bool((abs(coarse - fine).max(axis=2) > _UNRELATED * np.ptp(fine, axis=2)).any(axis=1).all())
 
 
+def _with_bulks(standard: np.ndarray, rows: list[int]) -> np.ndarray:
+    """Where a few far paths make the spread, no error in all the others would show beside it.
+
+    So add such quantities again, on a logarithmic scale around their median. The axes are (run, quantity,
+    time, path), and spreads are at most 1.
+    """
+    some = np.sort(standard[1, rows, :, :_PATHS_FOR_QUARTILES])
+    low, middle, high = (some[..., some.shape[-1] * quarter // 4, None] for quarter in (1, 2, 3))
+    is_narrow = (high > low) & (high - low < _NARROW_BULK * _mean_and_spread(standard[1, rows])[1][..., None])
+    if not is_narrow.any():
+        return standard
+    kept = is_narrow.any(axis=(1, 2))
+    unit = np.where(is_narrow, np.maximum(high - low, _NARROWEST_BULK), np.inf)[kept]
+    bulks = np.arcsinh((standard[:, np.compress(kept, rows)] - middle[kept]) / unit)
+    return np.concatenate([standard, bulks], axis=1)
+
+
 class Judge:
     """Compares means, variances and bounded measures of shape. The arrays are (path, quantity, time)."""
 
@@ -56,6 +76,8 @@ class Judge:
         self._weights = np.where(wanted, 1.0, _WEIGHT_BETWEEN_OUTPUTS)
         self._paths, self._flowing = paths, form.rows_of(form.equations.flowing)
         self._lets = slice(len(form.reals) - len(form.equations.lets), len(form.reals))
+        # The law of a root may crowd at its wall over any number of decades, and no step would follow them.
+        self._smooth = form.rows_of(name for name in form.equations.flowing if name not in form.fading)
         self._shrinkings: Any = 0
 
     def compare(self, coarse: np.ndarray, fine: np.ndarray, steps: float) -> Bias | None:
@@ -63,7 +85,8 @@ class Judge:
         with np.errstate(all="ignore"):
             if _is_wild(coarse[:, self._flowing], fine[:, self._flowing]):
                 return None
-            found = self._differences(self._standardised(coarse, fine, steps))
+            standard = self._standardised(coarse, fine, steps)
+            found = self._differences(_with_bulks(standard, self._smooth))
         return found if np.isfinite(found.most).all() else None
 
     def _standardised(self, coarse: np.ndarray, fine: np.ndarray, steps: float) -> np.ndarray:

@@ -112,10 +112,10 @@ class Form:
         A Langevin equation tapers the noises that its species share, which keeps them off their walls anyway.
         """
         noise = self.equations.noise.factors
-        uses = Counter(source for name in self._fading for source in noise[name])
+        uses = Counter(source for name in self.fading for source in noise[name])
         return [
             name
-            for name in self._fading
+            for name in self.fading
             if not self.truncates
             and not (any(uses[each] > 1 for each in noise[name]) and switches(noise[name].values(), name))
             and not any(self._is_lawless(name, *each).equals(True) for each in self.powers(name).items())
@@ -162,7 +162,8 @@ class Form:
         return {end: power_at(factors, name, end) for end in ends}
 
     @functools.cached_property
-    def _fading(self) -> list[str]:
+    def fading(self) -> list[str]:
+        """The clipped variables whose noise has a root or a power in it, and vanishes on their walls."""
         walls, noise = self.equations.walls, self.equations.noise.factors
         return [
             name

@@ -21,6 +21,7 @@ from ergode.paths.stepping import Scheme, Segment, Stepper
 from ergode.paths.wiener import Wiener
 
 _MOST_STALLS = 3
+_STEEPEST_HAZARD = 1e20
 # Large and odd, to spread a step and a part of it over the numbers of streams.
 _STEP_SPACING, _PART_SPACING = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 
@@ -152,7 +153,8 @@ class InterruptedStepping(Driver):
         piece.spending = (budget, before * length, (after - before) * length)
         self._budget.value = budget - hazard
         with when(jumping, rare=True):
-            linear, slope = piece.spending[1:]
+            # A rate that is still 0 but huge at the end would otherwise let no time pass, for ever.
+            linear, slope = piece.spending[1], minimum(piece.spending[2], _STEEPEST_HAZARD)
             share = 2 * budget / (linear + sqrt(maximum(linear * linear + 2 * slope * budget, 0.0)))
             piece.shorten(minimum(share, 1.0), path.streams[CHANCE])
             piece.take()

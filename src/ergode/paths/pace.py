@@ -5,7 +5,7 @@ only, so a step that they shorten is chosen before its noise is drawn, and no pa
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ergode.engine import graph, operations
@@ -28,6 +28,7 @@ _DEVIATIONS = 4.0
 # Slopes by each variable are taken only while they come to about this many operations.
 _MOST_OPERATIONS = 30_000
 _MOST_NOISY_SWITCHES = 100
+_PER_CONTRAST, _MOST_CONTRAST = 100.0, 1e4
 _CHAINS = 4
 # A root that misfits by this much is followed in like any noise. Nearer to a square root, paths come so close
 # to the wall that this would cost without limit, and the fitted law needs it less.
@@ -260,12 +261,25 @@ class Pace:
         for each in _leaps(self._equations.drift.values(), switches):
             level = self.levels[each]
             found.append((self._reach(each), self._rates[level] ** 2 / self._spread(level)[0]))
+        # Walls have their own rules, and the switches beside them are mostly the tapers of a noise.
+        inner = [each for each in switches if graph.symbols_in(each).isdisjoint(self._form.clipped)]
+        for factors in self._noise.factors.values() if inner else ():
+            leaps = (each for each in _leaps(factors.values(), inner) if each.kind is BOOL)
+            found += [(self._reach(each), self._contrast(factors, each) / symbol("t")) for each in leaps]
         if self._form.until is not None:
             # Trials cannot tell long steps apart if paths stop within the first. So steps grow with the time.
             rates = total(jump.rate.expression for jump in self._equations.jumps)
             if not (reach := fastest([self._flip(self._form.watched[-1]), _DEVIATIONS * rates])).equals(0):
                 found.append((reach, 1 / symbol("t")))
         return found
+
+    def _contrast(self, factors: Mapping[int, Expression], switch: Expression) -> Expression:
+        """How much shorter steps must be where a noise leaps, since the louder side throws paths far into the
+        quieter one. Elsewhere they can stay long.
+        """
+        variance = self._noise.covariance(factors, factors)
+        first, second = (graph.rewrite([variance], {switch: cast(side)}.get)[0] for side in (True, False))
+        return minimum(_PER_CONTRAST * ((first + second) / sqrt(first * second) - 2), _MOST_CONTRAST)
 
     def _reach(self, switch: Expression) -> Expression:
         return self._blurred[switch][0]

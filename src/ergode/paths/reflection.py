@@ -5,26 +5,43 @@ exact at any step. See Lepingle, "Euler scheme for reflected stochastic differen
 """
 
 import math
+from collections.abc import Sequence
 
 from ergode.engine import graph
-from ergode.engine.expression import Expression
-from ergode.engine.functions import log, maximum, sqrt
+from ergode.engine.expression import Expression, cast, where
+from ergode.engine.functions import all_of, log, maximum, sqrt
 from ergode.engine.lanes import Variable, when
 from ergode.formulas.parts import Reflecting
-from ergode.paths.crossings import REACH
+from ergode.paths.crossings import REACH, boundaries
 from ergode.paths.path import DETAIL, Path, State
+
+
+def _keep_their_signs(
+    path: Path, levels: Sequence[Expression], reached: State, name: str, values: Sequence[Expression]
+) -> Expression:
+    """Whether no boundary lies on the way. The bridge has been looked at for those, so it cannot be drawn
+    afresh, and the variable is mirrored instead.
+    """
+    if not levels:
+        return cast(True)
+    start = path.point()
+    ends = [{**start, **reached, name: value} for value in (reached[name], *values)]
+    before = graph.substitute(levels, start)
+    return all_of(
+        a * b > 0 for end in ends for a, b in zip(before, graph.substitute(levels, end), strict=True)
+    )
 
 
 def pushed_off_walls(path: Path, reached: State, length: Expression) -> State:
     """`reached` is the end of a free step from the path's present state."""
     equations, result = path.equations, dict(reached)
-    # The bridge of a watched variable has been looked at already. Such a one is mirrored instead.
-    watched = graph.symbols_in(*path.form.watched)
+    edges, are_smooth = boundaries(path.form)
+    unreadable = set() if are_smooth else graph.symbols_in(*path.form.watched)
     for name, walls in equations.walls.items():
         if (
             walls.kind is not Reflecting
             or name not in equations.noise.factors
-            or name in {*watched, *path.form.clipped, *path.form.folded}
+            or name in {*unreadable, *path.form.clipped, *path.form.folded}
         ):
             continue
         factors, walls = equations.noise.factors[name], walls.bound(path.constant)
@@ -38,6 +55,14 @@ def pushed_off_walls(path: Path, reached: State, length: Expression) -> State:
             uniform = path.streams[DETAIL].uniform()
             with when(2 * before * after < REACH * variance):
                 spread = sqrt((before - after) ** 2 - 2 * variance * log(uniform))
-                end.value += inward * maximum((spread - before - after) / 2, 0.0)
+                pushed = end.value + inward * maximum((spread - before - after) / 2, 0.0)
+                levels = [edge.level for edge in edges if name in edge.slopes]
+                end.value = where(
+                    _keep_their_signs(
+                        path, levels, {**reached, "t": path.time.value + length}, name, [wall, pushed]
+                    ),
+                    pushed,
+                    end.value,
+                )
         result[name] = end.value
     return result

@@ -237,14 +237,14 @@ def _leaders(noise: Noise, roots: Mapping[str, _Root]) -> dict[str, _Leader]:
     return leaders
 
 
-def _feedback(step: Step, kicks: State, drawn: Mapping[str, Expression]) -> State:
-    """Milstein's terms, for the variables that their noise has moved by `kicks` and that were not drawn."""
+def _feedback(step: Step, kicks: State, spared: Mapping[str, Expression]) -> State:
+    """Milstein's terms, for the variables that their noise has moved by `kicks`, unless they are `spared`."""
     noise, factors, result = step.noise, step.factors(), dict[str, Expression]()
     for (name, source), movers in noise.feedback.items():
         for mover in (each for each in movers if each in kicks):
             row = factors[mover]
             variance = noise.covariance(row, row)
-            counts = (variance > 0) & ~drawn.get(mover, cast(False))
+            counts = (variance > 0) & ~spared.get(mover, cast(False))
             excess = where(counts, kicks[mover] ** 2 / variance - step.length, 0.0)
             slope = secant(step, noise.factors[name][source], mover, row)
             result[name] = result.get(name, 0.0) + slope * noise.covariation(row, source) * excess * 0.5
@@ -277,9 +277,11 @@ def _step_with_laws(step: Step, roots: Mapping[str, _Root], middle: State) -> St
     predicted, calm = ended(step.drifted(apart, first)), step.drifted(step.state, first)
     # A lone root is always drawn here.
     kicks = {name: predicted[name] - calm[name] for name in step.state if [name] != [*roots]}
+    # One that is near its wall and not drawn has all its move from those that are.
+    spared = {name: drawn[name] | root.is_near for name, root in roots.items()}
     second = step.drift(predicted)
     drift = {name: (rate + second[name]) * 0.5 for name, rate in first.items()}
-    return ended(plus(step.drifted(apart, drift), _feedback(inside, kicks, drawn)))
+    return ended(plus(step.drifted(apart, drift), _feedback(inside, kicks, spared)))
 
 
 def mended_near_walls(step: Step, reached: State) -> State:
