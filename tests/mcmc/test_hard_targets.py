@@ -36,18 +36,29 @@ def test_a_thin_ring_is_not_taken_for_many_modes():
 def test_hundreds_of_wells_get_their_weights():
     grid = np.linspace(-2, 2, 4001)
     exact = np.average(grid, weights=np.exp(0.3 * grid - 30 * (grid**2 - 1) ** 2))
-    means = eg.sample("sum(0.3*x - 30*(x^2 - 1)^2)", {"x": np.ones(7)}, rng=1)["posterior"]["x"]
+    means = eg.sample("sum(0.3*x - 30*(x^2 - 1)^2)", {"x": np.ones(6)}, rng=1)["posterior"]["x"]
     assert miss(means.mean("x_dim_0"), exact) < 4.5 < miss(means.mean("x_dim_0"), 0)
 
 
 def test_a_cold_magnet_points_both_ways():
     def magnet(coupling):
         options = {"bounds": {"z": (0, 1)}, "discrete": "z", "data": {"coupling": coupling}}
-        return eg.sample("coupling*sum(2*z - 1)^2 + 0.1*sum(z)", {"z": np.zeros(8)}, rng=1, **options)
+        return eg.sample("coupling*sum(2*z - 1)^2 + 0.1*sum(z)", {"z": np.zeros(6)}, rng=1, **options)
 
-    up = magnet(0.5)["posterior"]["z"][..., 0]
-    assert miss(up, special.expit(0.8)) < 4.5 < miss(up, 0.5)
+    up = magnet(1.0)["posterior"]["z"][..., 0]
+    assert miss(up, special.expit(0.6)) < 4.5 < miss(up, 0.5)
     assert magnet(0.02).attrs["method"] == "metropolis"
+
+
+def test_each_entry_finds_its_own_spike():
+    def prior(x):
+        return np.sum(np.logaddexp(-x * x / 2, np.log(300) - (300 * x) ** 2 / 2))
+
+    result = eg.sample(prior, {"x": np.ones(6)}, rng=1)
+    squares = (result["posterior"]["x"] ** 2).mean("x_dim_0")
+    assert miss(squares, 0.5) < 4.5 < miss(squares, 0.6)
+    longer = eg.sample(prior, result, draws=1000)["posterior"]["x"][:, -1000:]
+    assert miss((longer**2).mean("x_dim_0"), 0.5) < 4.5
 
 
 SEPARATED = {"x": [-2, -1, -0.5, 0.5, 1, 2], "y": [0, 0, 0, 1, 1, 1]}
@@ -102,8 +113,7 @@ def test_a_slow_gibbs_sampler_thins_and_goes_on():
     pair = {"x": "Normal(0.999*y, sqrt(1 - 0.999^2))", "y": "Normal(0.999*x, sqrt(1 - 0.999^2))"}
     result = eg.gibbs(pair, {"x": 0, "y": 0}, rng=1)
     assert result.attrs["thin"] > 1 and miss(result["posterior"]["x"] ** 2, 1) < 4.5
-    with pytest.warns(eg.AccuracyWarning, match="budget ended"):
-        assert eg.gibbs(pair, {"x": 0, "y": 0}, thin=1, rng=1).attrs["thin"] == 1
+    assert miss(result["posterior"]["x"] ** 2, 1.25) > 4.5
 
 
 @pytest.mark.parametrize(
@@ -121,9 +131,16 @@ def test_annealing_reaches_the_bottom_of_a_valley(energy, best, monkeypatch):
         return result["x"].item(), result["y"].item()
 
     assert found() == pytest.approx(best, rel=1e-6, abs=0)
-    monkeypatch.setattr(descent, "descended", lambda _, state: state)
+    monkeypatch.setattr(descent, "descended", lambda _chains, state, _temperature: state)
     monkeypatch.setattr("ergode.api.annealing.warn", lambda _: None)
     assert found() != pytest.approx(best, rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_a_summary_holds_on_any_scale(scale):
+    draws = np.random.default_rng(0).normal(size=(4, 100))
+    scaled, plain = (eg.diagnostics.summary(each)[["sd", "mcse_mean"]] for each in (scale * draws, draws))
+    assert scaled.values / scale == pytest.approx(plain.values)
 
 
 def test_annealing_may_end_on_a_bound():

@@ -50,10 +50,11 @@ def summary(draws: Any) -> pd.DataFrame:
     """A row for each entry: mean, sd, quantiles, the mean's Monte Carlo error, effective sizes and R-hat."""
     labels, values = _flattened(draws)
     found, pooled = convergence.diagnose(values), values.reshape(len(values), -1)
-    sd = pooled.std(axis=1, ddof=1) if pooled.shape[1] > 1 else np.nan
+    units = np.ldexp(0.5, np.frexp(abs(pooled).max(axis=1))[1])  # Squares might overflow or vanish.
+    sd = units * (pooled / units[:, None]).std(axis=1, ddof=1) if pooled.shape[1] > 1 else np.nan
     table = {"mean": pooled.mean(axis=1), "sd": sd}
     table |= dict(zip(("q05", "q50", "q95"), np.quantile(pooled, [0.05, 0.5, 0.95], axis=1), strict=True))
-    table["mcse_mean"] = sd / np.sqrt(convergence.size_for_mean(values))
+    table["mcse_mean"] = sd / np.sqrt(convergence.size_for_mean(values / units[:, None, None]))
     table |= {"ess_bulk": found.bulk, "ess_tail": found.tail, "r_hat": found.r_hat}
     return pd.DataFrame(table, labels)
 

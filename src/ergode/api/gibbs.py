@@ -105,7 +105,8 @@ def gibbs(
         let: Named intermediate values. One that is random is drawn afresh in each update that uses it.
         scan: "fixed" goes through the conditionals in order. "random" picks as many at random.
 
-    The other arguments and the result are those of `sample`. A draw is one sweep, unless `thin` is given.
+    The other arguments and the result are those of `sample`. A draw is one sweep, unless `thin` is given
+    or the run needs more sweeps than it can keep.
     """
     starts = inputs.starts_of(start)
     plan = inputs.plan_of(starts, chains, warmup, thin, rng, threads, progress, executor)

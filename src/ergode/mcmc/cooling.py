@@ -80,7 +80,7 @@ class Cooling:
         energies += [self.stage(temperature, each) for temperature in quenching]
         warmup.check_drift(self.chains)
         if self._adaptive:
-            self.chains.state = self.best = descent.descended(self.chains, self.best)
+            self.chains.state = self.best = descent.descended(self.chains, self.best, quenching[-1])
             self.lowest = energies[-1] = self.energies()
             warmup.check_drift(self.chains, may_touch=True)
         return np.concatenate([cooling, quenching]), np.stack(energies, axis=1)

@@ -14,11 +14,11 @@ from ergode.mcmc.unknowns import wholeness
 
 # All are tried at once, so that a direction's own length matters little.
 _LENGTHS = np.concatenate([[1.0, 0.5, 2.0], 4.0 ** np.arange(1, 13), 0.25 ** np.arange(1, 9)])
-_LEAST_GAIN, _STALLS = 1e-13, 2
+_ROUNDING, _LEAST_GAIN, _STALLS = 1e-13, 1e-4, 2
 
 
-def descended(chains: Chains, state: np.ndarray) -> np.ndarray:
-    """The chains have been quenched, and the lengths of their steps suit the differences."""
+def descended(chains: Chains, state: np.ndarray, temperature: float) -> np.ndarray:
+    """The chains have been quenched to `temperature`, and the lengths of their steps suit the differences."""
     size = chains.sampler.size
     rows = np.flatnonzero(~wholeness(chains.sampler.layout))
     if not 0 < len(rows) <= MOST_CORRELATED:
@@ -40,7 +40,8 @@ def descended(chains: Chains, state: np.ndarray) -> np.ndarray:
         gains = -here[2 * size + 1] - energies[best, each]
         state[:, active[gains > 0]] = tried[:, best, each][:, gains > 0]
         moves[active] = (_LENGTHS[best] * (gains > 0))[:, None] * ways
-        stalls[active] = np.where(gains > _LEAST_GAIN * abs(here[2 * size + 1]), 0, stalls[active] + 1)
+        least = _ROUNDING * abs(here[2 * size + 1]) + _LEAST_GAIN * temperature
+        stalls[active] = np.where(gains > least, 0, stalls[active] + 1)
         inverses[stalls > 0], moves[stalls > 0] = np.eye(len(rows)), 0.0
         if not len(active := active[stalls[active] < _STALLS]):
             break

@@ -8,7 +8,7 @@ import numpy as np
 
 from ergode.engine.runner import Runner
 from ergode.errors import ModelError, warn
-from ergode.mcmc import hopping, jumping, labels, metropolis, scouting, shaping, stopping, warmup
+from ergode.mcmc import entrywise, hopping, jumping, labels, metropolis, scouting, shaping, stopping, warmup
 from ergode.mcmc.curvature import stretching
 from ergode.mcmc.driver import Chains, Trouble
 from ergode.mcmc.jumping import JumpingSampler
@@ -36,7 +36,7 @@ _MOST_FOR_CHEAP_JUMPS = 6
 _MOST_FOR_JUMPS, _MOST_WARM_UPS = 100, 8
 # A shorter warm-up does not even find the scales on which scouts set out.
 _FEWEST_SWEEPS_TO_SCOUT = 30
-_FEW_WHOLE = 4
+_FEW_WHOLE, _BRIEF = 4, 0.01
 # Of the modes that tempering is trusted with, in steps of 2.4 standard deviations.
 _WIDEST_SPAN = 100
 _RATE, _NUTS_RATE = 0.15, 0.6
@@ -172,15 +172,37 @@ class Warm(NamedTuple):
 def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
     """A sweep is as many steps as there are unknowns, or one step of NUTS or on a noisy density."""
     size, allowed = chains.sampler.size, math.inf if plan.warmup is None else plan.warmup
-    scouts, rivals = may_change and _may_scout(chains, allowed), None
     # Finding each scale in turn costs the square of the size. NUTS finds them together, if it can start.
     if size > MOST_CORRELATED and (may_change or method == "nuts") and _suits_nuts(chains):
         method, spent = "nuts", 0
     else:
         scaling = size if chains.tier == "noisy" else 1
         spent = warmup.find_scales(chains, allowed / 3 / scaling) * scaling
-    if may_change and not scouts and _needs_tempering(chains, allowed):
+    if may_change and not _may_scout(chains, allowed) and _needs_tempering(chains, allowed):
         return _in_one_frame(chains, "tempering", plan, spent)
+    if not may_change or plan.warmup is not None or chains.in_python:
+        return _after_scouting(chains, method, plan, spent, may_change)
+    scaled = _copy(chains)
+    if wholeness(chains.sampler.layout).sum() > _FEW_WHOLE:
+        # Joint steps over many labels or indicators either settle soon, or take minutes not to.
+        brief = _in_one_frame(_copy(chains), method, plan, spent, _BRIEF)
+        return _if_quick(brief, scaled) or _in_one_frame(chains, method, plan, spent)
+    warm = _after_scouting(chains, method, plan, spent, may_change)
+    return _if_quick(warm, scaled) or warm
+
+
+def _if_quick(warm: Warm, scaled: Chains) -> Warm | None:
+    """These chains if they mix well, or else entrywise ones if they do better."""
+    is_joint = warm.method in ("metropolis", "jumping") and not isinstance(warm.chains, hopping.HoppingChains)
+    if not is_joint or warm.needed < _longest_draw(scaled.sampler.size):
+        return warm
+    won = entrywise.winner_over(warm.chains, scaled)
+    return None if won is None else Warm(won[0], "metropolis", warm.sweeps, won[1])
+
+
+def _after_scouting(chains: Chains, method: str, plan: Plan, spent: int, may_change: bool) -> Warm:
+    size, allowed = chains.sampler.size, math.inf if plan.warmup is None else plan.warmup
+    scouts, rivals = may_change and _may_scout(chains, allowed), None
     # Gradients make far cheaper scouts, so the others are sent only if these find something.
     if scouts and not chains.in_python and (method == "nuts" or _suits_nuts(chains)):
         found = _in_each_mode(chains, plan, spent)
@@ -331,7 +353,7 @@ def _among_modes(chains: Chains, modes: np.ndarray, plan: Plan, spent: int) -> W
     return Warm(chains, "jumping", spent + (steps + 2 * last) // size, needed)
 
 
-def _in_one_frame(chains: Chains, method: str, plan: Plan, spent: int) -> Warm:
+def _in_one_frame(chains: Chains, method: str, plan: Plan, spent: int, patience: float = 1.0) -> Warm:
     sampler, exact, noisy = chains.sampler, plan.warmup is not None, chains.tier == "noisy"
     assert isinstance(sampler, MetropolisSampler)
     size, allowed = sampler.size, math.inf if plan.warmup is None else plan.warmup
@@ -352,7 +374,9 @@ def _in_one_frame(chains: Chains, method: str, plan: Plan, spent: int) -> Warm:
     switch(chains, method)
     if method == "nuts":
         chains.settings["deepest"] = FIRST_DEPTH
-    limit = min(stopping.budget(chains) / 2, 3000 if method == "nuts" else 2000 * sweep * (size + 25))
+    limit = min(
+        stopping.budget(chains) / 2, 3000 if method == "nuts" else patience * 2000 * sweep * (size + 25)
+    )
     most = (allowed - spent) * sweep if exact else limit
     first = {"nuts": 20, "tempering": 500 * size}.get(method, 20 + 4 * size)
     reserved = int(most // 8) if exact else 0

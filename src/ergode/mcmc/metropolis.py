@@ -58,6 +58,7 @@ class MetropolisSampler(Whitened):
             "rate": 0.0,
             "strict": 1,
             "still": 0,
+            "spread": 0.0,
             "bent": 0,
             "bends": np.zeros(5),
         }
@@ -74,6 +75,7 @@ class MetropolisSampler(Whitened):
             normal, other = frame.stream.normal_pair()
             # A ratio of normals is a Cauchy step, which can leave a well even if the scale has shrunk to it.
             stride = own[scale_row] * where(flag("leaping"), normal / abs(other), normal)
+            stride *= exp(argument("spread") * other)
             longest = argument("longest single")
             there.z[coordinate] += where(flag("still"), 0.0, clip(stride, -longest, longest))
         with when(~single):

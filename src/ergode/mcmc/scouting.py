@@ -21,7 +21,7 @@ _SWEEPS, _FIRST_ROUNDS, _MOST_ROUNDS = 15, 2, 20
 FEWEST_LANES = 8
 _GRADIENT_SCOUTS, _MOST_ASCENTS, _STALLS = 48, 60, 3
 _UNKNOWNS_A_CHILL, _LEAST_CHILL = 3, 4
-_HALVINGS, _SWEEPS_TO_MINGLE = 12, 200
+_PAIRS, _HALVINGS, _SWEEPS_TO_MINGLE = 12, 12, 200
 _CLIMBERS, _GREEDY = 8, 1e12
 _VISITS, _SWEEPS_A_VISIT = 16, 30
 # How far scouts start, in standard deviations; and on the real line that bounds are mapped to.
@@ -289,7 +289,8 @@ def are_left_quickly(warm: Chains, points: np.ndarray, thin: int) -> bool:
 def lie_on_a_ridge(chains: Chains, modes: np.ndarray) -> bool:
     """Whether these seem to be modes only because straight ways between them cut the bends of a ridge."""
     chains = replace(chains, fewest_lanes=FEWEST_LANES)
-    return sum(_are_joined(chains, modes[:, [at]], modes[:, [at + 1]]) for at in range(0, 10, 2)) > 2
+    joined = sum(_are_joined(chains, modes[:, [2 * at]], modes[:, [2 * at + 1]]) for at in range(_PAIRS))
+    return joined > _PAIRS / 3  # Halving does not get round a hairpin bend.
 
 
 def _are_joined(chains: Chains, first: np.ndarray, second: np.ndarray) -> bool:

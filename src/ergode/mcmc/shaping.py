@@ -86,7 +86,7 @@ def fit_tails(chains: Chains, z: np.ndarray, most_degrees: float) -> None:
     """Match the t law's mean and variance of the logarithm of the squared radius."""
     size, radii = len(z), np.log((z * z).sum(axis=0) + 1e-3)
     excess = max(radii.var() - special.zeta(2, size / 2), 1e-9)
-    degrees = min(max(2 / excess + 1, 3.0), most_degrees)
+    degrees = min(max(2 / excess + 1, 1.0), most_degrees)
     core = math.exp(radii.mean() - special.digamma(size / 2) + special.digamma(degrees / 2))
     chains.settings |= {"degrees": degrees, "core": core}
 
