@@ -33,7 +33,20 @@ def test_a_thin_ring_is_not_taken_for_many_modes():
     assert miss(x, 0) < 4.5 and miss(x * x, 0.5) < 4.5 < miss(x, 0.5)
 
 
-def test_hundreds_of_wells_get_their_weights():
+def test_a_centred_hierarchy_gets_its_neck():
+    def density(tau, a, y):
+        return eg.Normal(0, tau).logpdf(a).sum() - np.sum((y - a) ** 2) / 2 - tau
+
+    y, grid = np.random.default_rng(1).normal(0, 2.69**0.5, 25), np.linspace(0, 6, 6001)
+    weights = np.exp(-grid - 12.5 * np.log1p(grid**2) - y @ y / 2 / (1 + grid**2))
+    result = eg.sample(
+        density, {"tau": 1, "a": np.zeros(25)}, data={"y": y}, bounds={"tau": (0, None)}, rng=1
+    )
+    neck = result["posterior"]["tau"] < 0.2
+    assert miss(neck, np.average(grid < 0.2, weights=weights)) < 4.5 < miss(neck, 0)
+
+
+def test_dozens_of_wells_get_their_weights():
     grid = np.linspace(-2, 2, 4001)
     exact = np.average(grid, weights=np.exp(0.3 * grid - 30 * (grid**2 - 1) ** 2))
     means = eg.sample("sum(0.3*x - 30*(x^2 - 1)^2)", {"x": np.ones(6)}, rng=1)["posterior"]["x"]

@@ -27,6 +27,8 @@ _NEGLIGIBLE = -16.0
 _SURPRISING, _STRAYS_ONE_IN = 4.0, 150
 # With more unknowns, the noise in a frame's fit alone makes such surprises.
 _MOST_FOR_ROAMING = 50
+# Once a place has needed a frame, more are likely to, and one party of scouts often misses them.
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -204,14 +206,16 @@ def warmed_up(chains: Chains, modes: np.ndarray, most: float) -> tuple[Chains, i
     """
     atlas = _Atlas(chains, modes)
     spent = atlas.learn(most)
-    roams = chains.sampler.size <= _MOST_FOR_ROAMING
-    while roams and len(atlas.means) < scouting.MOST_MODES and 2 * spent < most:
-        # Setting out from the light frames as often would lead ever further, to places that do not matter.
-        shares = np.cumsum(np.exp((masses := atlas.log_masses()) - masses.max()))
+    tries = int(chains.sampler.size <= _MOST_FOR_ROAMING)
+    while tries and len(atlas.means) < scouting.MOST_MODES and 2 * spent < most:
+        # Scouts set out by the root of a frame's mass. By the mass they would miss the end of a neck,
+        # and evenly they would be led ever further, to places that do not matter.
+        shares = np.cumsum(np.exp(((masses := atlas.log_masses()) - masses.max()) / 2))
         bases = np.searchsorted(shares, (np.arange(16) + 0.5) / 16 * shares[-1])
         if not (added := atlas.worst_covered(scouting.roamed(chains, modes[:, bases]))).size:
-            break
-        modes = np.hstack([modes, added])
+            tries -= 1
+            continue
+        modes, tries = np.hstack([modes, added]), _TRIES
         atlas.add(added)
         spent += atlas.learn(min(most - spent, _STEPS_FOR_ONE_MORE * (5 + chains.sampler.size)))
     atlas.deal(chains.count)

@@ -37,6 +37,10 @@ _MOST_FOR_JUMPS, _MOST_WARM_UPS = 100, 8
 # A shorter warm-up does not even find the scales on which scouts set out.
 _FEWEST_SWEEPS_TO_SCOUT = 30
 _FEW_WHOLE, _BRIEF = 4, 0.01
+# A draw that needs this many steps more than a sweep is slow.
+_SLOW = 15
+# The variance of the log density, for each unknown: 1/2 for a normal law, at most 1 for a log-concave one.
+_UNEVEN, _GLIMPSES = 0.85, 16
 # Of the modes that tempering is trusted with, in steps of 2.4 standard deviations.
 _WIDEST_SPAN = 100
 _RATE, _NUTS_RATE = 0.15, 0.6
@@ -188,7 +192,26 @@ def warm_up(chains: Chains, method: str, plan: Plan, may_change: bool) -> Warm:
         brief = _in_one_frame(_copy(chains), method, plan, spent, _BRIEF)
         return _if_quick(brief, scaled) or _in_one_frame(chains, method, plan, spent)
     warm = _after_scouting(chains, method, plan, spent, may_change)
+    if warm.method == "metropolis" and size <= _MOST_FOR_METROPOLIS and _fits_badly(warm):
+        framed = _among_modes(_copy(scaled), _home_of(warm.chains, scaled), plan, spent)
+        warm = framed if framed.chains.settings["modes"] > 1 and framed.needed <= warm.needed else warm
     return _if_quick(warm, scaled) or warm
+
+
+def _fits_badly(warm: Warm) -> bool:
+    """Whether one frame is too few, as in a funnel whose neck no scout happened to enter."""
+    probe, size, levels = _copy(warm.chains), warm.chains.sampler.size, []
+    if warm.needed > _SLOW + size or size <= _MOST_FOR_CHEAP_JUMPS:
+        return warm.needed > _SLOW + size
+    for _ in range(_GLIMPSES):
+        probe.advance(1, 2 * warm.needed, warming=True, strict=0)
+        levels.append(scouting.levels(probe, probe.state))
+    return bool(np.var(levels) > _UNEVEN * size)
+
+
+def _home_of(warm: Chains, scaled: Chains) -> np.ndarray:
+    """As a scout of the `scaled` chains, which may have been in a mode that warm-up has left."""
+    return scouting.placed(scaled, scouting.home_of(scaled), warm.state[: warm.sampler.size, :1])
 
 
 def _if_quick(warm: Warm, scaled: Chains) -> Warm | None:
