@@ -201,3 +201,10 @@ def test_paths_and_the_equation_agree_on_a_switching_autoregression():
 def test_what_cannot_be_answered_is_refused(ask, message):
     with pytest.raises(ValueError, match=message):
         ask()
+
+
+def test_wealth_that_is_multiplied_spreads_over_ten_decades():
+    law = eg.DiscreteProcess({"wealth": 1.0}, {"wealth": "wealth*LogNormal(0, 0.5)"}).evolve(60)
+    for share in (0.01, 0.5, 0.99):
+        found = np.log(law.ergode.quantile(share).item())
+        assert found == pytest.approx(stats.norm.ppf(share, scale=0.5 * np.sqrt(60)), abs=0.05)

@@ -139,3 +139,18 @@ def test_the_stated_error_counts_sharp_spikes_and_edges(solve, exact, most):
     chances = exact.cdf(middles + widths / 2) - exact.cdf(middles - widths / 2)
     error = np.abs(law.values * widths - chances).sum()
     assert error < most and error < law.attrs["error"] < 4 * error and law.attrs["blurred_error"] < 1e-3
+
+
+def test_ripples_beside_an_atom_do_not_drain_the_law_behind_it():
+    """Goldstein and Kac's telegraph process, of whose paths three in four have yet to turn."""
+    model = eg.Process(
+        {"x": 0.0, "speed": 1}, drift={"x": "speed"}, jumps=[eg.Jump(0.3, {"speed": "-2*speed"})]
+    )
+    law = model.evolve(1, variables="x").isel(time=0).sel(x=slice(-0.9, 0.8))
+    roots = np.sqrt(1 - law["x"].values ** 2)
+    exact = (
+        0.15
+        * np.exp(-0.3)
+        * (special.i0(0.3 * roots) + (1 + law["x"].values) * special.i1(0.3 * roots) / roots)
+    )
+    assert np.abs(np.cumsum((law.values - exact) * law["x_width"].values)).max() < 3e-3

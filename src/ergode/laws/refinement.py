@@ -109,6 +109,18 @@ def _distance(first: Law, second: Law) -> float:
     return float(np.abs(difference, out=difference).reshape(len(difference), -1).sum(axis=1).max())
 
 
+def _without_ripples(masses: np.ndarray) -> np.ndarray:
+    """Along the last axis, by the nearest cumulative law that never falls, which moves nothing far."""
+    from scipy.optimize import isotonic_regression  # Slow to import.
+
+    totals = np.cumsum(masses, axis=-1).reshape(-1, masses.shape[-1])
+    sizes = np.abs(totals).max(axis=1, keepdims=True)
+    lifted = totals + 2 * np.cumsum(sizes, axis=0) - sizes  # Each row above the last, so one call serves all.
+    changes = isotonic_regression(lifted.ravel()).x.reshape(lifted.shape) - lifted
+    rising = np.clip(totals + changes, 0.0, np.maximum(totals[:, -1:], 0.0))
+    return np.diff(rising, prepend=0.0).reshape(masses.shape)
+
+
 def _non_negative(law: Law, rough: list[str]) -> tuple[np.ndarray, float]:
     """Remove the negative part of the error, keeping the total, and say how much that was."""
     masses = law.masses
@@ -116,11 +128,7 @@ def _non_negative(law: Law, rough: list[str]) -> tuple[np.ndarray, float]:
         return masses, 0.0
     for number, name in enumerate(law.edges, 1):
         if name in rough:  # Ripples beside an atom cancel their neighbours; clipping would add mass.
-            totals = np.cumsum(masses, axis=number)
-            falling = np.flip(np.minimum.accumulate(np.flip(totals, number), number), number)
-            middle = (np.maximum.accumulate(totals, number) + falling) / 2
-            top = np.maximum(totals.take([-1], number), 0.0)
-            masses = np.diff(np.clip(middle, 0.0, top), axis=number, prepend=0.0)
+            masses = np.moveaxis(_without_ripples(np.moveaxis(masses, number, -1)), -1, number)
     axes = tuple(range(1, masses.ndim))
     wanted, kept = law.masses.sum(axis=axes, keepdims=True), np.maximum(masses, 0.0)
     found = kept.sum(axis=axes, keepdims=True)

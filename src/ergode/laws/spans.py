@@ -312,7 +312,17 @@ class Span:
         before, self.sizes = self.sizes | self._fixed, Sizes.resolving(quantiles, least)
         self._bulk = (min(quantiles[:, 2].min(), self.centre), max(quantiles[:, -3].max(), self.centre))
         self._measure(quantiles)
-        return self._resolves(before, self.sizes, 3)
+        is_resolved = self._resolves(before, self.sizes, 3)
+        self.sizes |= self._beside_shrinking(quantiles)
+        return is_resolved
+
+    def _beside_shrinking(self, quantiles: np.ndarray) -> Sizes:
+        """Steps that multiply would be pushed back from the last cell, so it lies far out in the tail."""
+        wall = self.walls[0]
+        if not (self._landmarks.model.is_stepwise and self._wall_tests.fades(wall)):
+            return _NOWHERE
+        outer, inner = quantiles[:, [0, 3]].T - wall
+        return Sizes.of(wall, (outer**2 / inner).min()) if (outer > 0).all() else _NOWHERE
 
     def suits(self, quantiles: np.ndarray) -> bool:
         """Whether laws with these quantiles are resolved as it is, and fill a fair part of it."""

@@ -37,7 +37,8 @@ class WallTests:
             first, last = self._landmarks.spread[name][[0, -1]]
             low, high = model.stops.get(0, -np.inf), model.stops.get(1, np.inf)
             return [low if low <= first else -np.inf, high if high >= last else np.inf]
-        for factor in model.equations.noise.factors.get(name, {}).values():
+        factors = model.equations.noise.factors.get(name, {}).values()
+        for factor in [self._variance] if model.is_stepwise else factors:
             if name not in graph.symbols_in(factor):
                 continue
             for point in (
