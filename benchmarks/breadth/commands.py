@@ -1,9 +1,10 @@
 """Commands, files and figures.
 
 Each command is a whole process, from start to exit, beside the short script that a user of the rival would
-run, also as a whole process. Python keeps its bytecode, as it does for an installed package. Ergode loads
-pandas, xarray and LLVM, so a script that needs only NumPy wins until the job outlasts those imports. The last
-cases are calls in Python. Ergode flushes what it writes to the disk, which its rivals do not.
+run, also as a whole process. Python keeps its bytecode, as it does for an installed package. The cold run
+compiles the model, and later runs find its code on disk. Ergode loads pandas, xarray and LLVM, so a script
+that needs only NumPy wins until the job outlasts those imports. The last cases are calls in Python. Ergode
+flushes what it writes to the disk, which its rivals do not.
 """
 
 import inspect
@@ -46,6 +47,7 @@ observe = { y = "Normal(mu[state], sd[state])" }
 
 def python(*arguments):
     installed = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    installed["ERGODE_CACHE_DIR"] = str(FOLDER / "compiled")
     done = subprocess.run([sys.executable, *arguments], capture_output=True, env=installed, cwd=FOLDER)
     assert done.returncode == 0, done.stderr.decode()
     return json.loads(done.stdout.splitlines()[-1])
