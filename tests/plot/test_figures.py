@@ -299,3 +299,11 @@ def test_an_atom_at_a_wall_does_not_flatten_the_density():
     _, ax = pyplot.subplots()
     eg.plot(waits, ax=ax)
     assert ax.get_ylim()[1] < 1 and float(ax.texts[0].get_text().split("%")[0]) == pytest.approx(50, abs=0.5)
+
+
+def test_a_law_over_many_decades_gets_a_logarithmic_axis():
+    wealth = eg.DiscreteProcess({"x": 1.0}, {"x": "x*LogNormal(0, 0.5)"})
+    (ax,) = drawn(wealth.evolve(60))
+    peak = stats.norm.pdf(0, scale=0.5 * np.sqrt(60) / np.log(10))
+    assert ax.get_xscale() == "log" and ax.lines[0].get_ydata().max() == pytest.approx(peak, rel=0.01)
+    assert drawn(wealth.evolve(4))[0].get_xscale() == "linear"

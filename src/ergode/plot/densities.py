@@ -12,7 +12,7 @@ from ergode.plot.canvas import BAND, INK, Chart, Panel, abreast, central, descri
 from ergode.plot.request import Request
 
 _TIMES_SHOWN, _FEWEST_TIMES_IN_A_MAP = 5, 12
-_UNSHOWN_TAIL, _ATOM = 0.001, 10
+_UNSHOWN_TAIL, _ATOM, _MANY_TIMES_WIDER = 0.001, 10, 1000
 
 
 def law(array: xr.DataArray, request: Request) -> Chart:
@@ -61,7 +61,9 @@ def _curves(ax: Axes, marginal: xr.DataArray, name: str) -> None:
     if count > 1:
         is_spike = int(np.count_nonzero(marginal.values[0]) <= 2)
         marginal = marginal.isel(time=spaced(count, _TIMES_SHOWN + is_spike)[is_spike:])
-    window = _window(marginal, name)
+    window, decades = _window(marginal, name), is_continuous and _decades(marginal, name)
+    if decades:
+        marginal = (marginal * marginal[name] * np.log(10)).rename("probability per decade")
     marker = "o" if not is_continuous and window[1] - window[0] < 60 else ""
     style = {"marker": marker, "markersize": 4, "linewidth": 1.5}
     if count:
@@ -75,10 +77,21 @@ def _curves(ax: Axes, marginal: xr.DataArray, name: str) -> None:
         ax.plot(marginal[name], marginal, color=INK, **style)  # type: ignore[arg-type]
         ax.fill_between(marginal[name], marginal, color=BAND, alpha=0.2 * is_continuous, linewidth=0)
     ax.locator_params(axis="x", integer=not is_continuous)
-    ax.set(xlim=window, ylim=(0, None))
-    if is_continuous and marginal.sizes[name] > 2:
+    if decades:
+        ax.set_xscale("log")
+    ax.set(xlim=decades or window, ylim=(0, None))
+    if is_continuous and not decades and marginal.sizes[name] > 2:
         _cut_off_atoms(ax, marginal, name)
     describe(ax, name, marginal.name)
+
+
+def _decades(marginal: xr.DataArray, name: str) -> tuple[float, float] | None:
+    """The window on a logarithmic axis, for a positive law that would be a mere spike on a plain one."""
+    summary, edges = LawSummary(marginal), _edges(marginal, name)
+    shares = (_UNSHOWN_TAIL, 0.1, 0.9, 1 - _UNSHOWN_TAIL)
+    least, low, high, most = (summary.quantile(each, name).values for each in shares)
+    is_wide = edges[0] >= 0 and least.min() > edges[1] and (high > _MANY_TIMES_WIDER * low).any()
+    return (least.min(), most.max()) if is_wide else None
 
 
 def _cut_off_atoms(ax: Axes, marginal: xr.DataArray, name: str) -> None:
