@@ -117,9 +117,27 @@ def test_the_evidence_for_a_datum_far_in_the_tail_of_the_prior():
 
 @pytest.mark.parametrize("step", [eg.Slice, eg.Metropolis])
 def test_gibbs_steps_leap_between_the_modes_of_a_conditional(step):
-    wells = step("log(0.3*exp(-(x - 10)^2) + 0.7*exp(-(x + 10)^2))")
+    wells = step("log(0.3*exp(-(x - 10)^2) + 0.7*exp(-(x + 10)^2))", (-30, 30))
     right = eg.gibbs({"x": wells}, {"x": 10}, rng=1)["posterior"]["x"] > 0
     assert miss(right, 0.3) < 4.5 < miss(right, 0.5)
+
+
+@pytest.mark.parametrize("step", [eg.Slice, eg.Metropolis])
+def test_a_gibbs_step_keeps_to_one_copy_of_an_angle(step):
+    angle = eg.gibbs({"x": step("100*cos(x - 1)")}, {"x": 1}, rng=1)["posterior"]["x"]
+    assert miss(angle, 1) < 4.5 and abs(angle - 1).max() < np.pi
+
+
+@pytest.mark.parametrize(("size", "high"), [("x", np.inf), ("(1/x)", 1.0)])
+def test_a_gibbs_step_keeps_away_from_a_dispersion_that_is_all_rounding(size, high):
+    counts = np.random.default_rng(0).negative_binomial(2, 0.4, 100)
+    level = "sum(lgamma(k + r) - lgamma(r) + r*log(r/(r + 3)) - k*log(r + 3)) - 2*log(1 + x)"
+    step = eg.Metropolis(level.replace("r", size), (0, high))
+    draws = eg.gibbs({"x": step}, {"x": 0.5}, data={"k": counts}, rng=1)["posterior"]["x"]
+    grid = np.linspace(0.01, min(high, 40), 4000)
+    sizes = grid if size == "x" else 1 / grid
+    logs = stats.nbinom.logpmf(counts[:, None], sizes, sizes / (sizes + 3)).sum(axis=0) - 2 * np.log1p(grid)
+    assert miss(draws, np.average(grid, weights=np.exp(logs - logs.max()))) < 4.5
 
 
 def test_a_slow_gibbs_sampler_thins_and_goes_on():

@@ -1,13 +1,13 @@
 """Gibbs updates for an unknown whose conditional is known only as a log density."""
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ergode.engine.expression import FLOAT, INT, Expression, cast, element, where
-from ergode.engine.functions import clip, exp, floor, log, maximum, minimum
+from ergode.engine.functions import exp, floor, log, maximum, minimum
 from ergode.engine.lanes import Variable, fail, masked, span, when
 from ergode.mcmc import methods
 from ergode.mcmc.driver import Chains, Trouble
@@ -21,8 +21,8 @@ from ergode.mcmc.unknowns import Unknown, size_of
 from ergode.mcmc.updates import level_at
 
 _ACCEPTANCE_AIM = 0.44
-# How far a leap may go, in widths; and on the real line that bounds are mapped to.
-_FARTHEST, _FARTHEST_BOUNDED = 500.0, 20.0
+# The widest leap, on the real line that bounds are mapped to. Nearer to a bound, formulas lose their digits.
+_FARTHEST = 4.0
 # Spread evenly over a grid's cells, so that none is out of reach because of the value at its middle.
 _EVEN_SHARE = 0.01
 
@@ -47,6 +47,8 @@ class Entrywise(Update):
 
     def apply(self, frame: Frame) -> Expression | None:
         accepted, own = Variable(0.0), self.unknown
+        # On an open side, a leap finds an angle's copies, or values so large that a formula is all rounding.
+        frame = frame if own.below and own.above and not own.mixed else replace(frame, leaping=cast(False))
         with span(own.offset, own.offset + own.size, interruptible=True) as row:
             share = self.move(frame, row)
             accepted.value += 0.0 if share is None else cast(share, FLOAT) / own.size
@@ -75,13 +77,10 @@ class Entrywise(Update):
         return Variable(self.unknown.free(row, frame.state[row] + within)).value
 
     def reach(self, frame: Frame, width: Expression) -> Expression:
-        """The width for this step. Leaps, on every scale, find a conditional's other modes and far tails."""
+        """The width for this step. Leaps, on every scale, find a conditional's other modes."""
         reach = Variable(width)
         with when(frame.leaping):
-            farthest = _FARTHEST * width
-            if self.unknown.below or self.unknown.above:
-                farthest = clip(_FARTHEST_BOUNDED, width, farthest)
-            reach.value *= exp(frame.stream.uniform() * log(farthest / width))
+            reach.value *= exp(frame.stream.uniform() * log(maximum(_FARTHEST / width, 1.0)))
         return reach.value
 
 
