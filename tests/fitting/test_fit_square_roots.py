@@ -52,7 +52,8 @@ def assert_at_the_peak(fit, log_likelihood):
             assert log_likelihood(**{**fit.model.params, name: fit.model.params[name] + step}) < exact
 
 
-def test_a_square_root_with_jumps():
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_square_root_with_jumps(seed):
     generator, x, kept = np.random.default_rng(0), [0.2], np.exp(-1.5 * GAP / 100)
     for _ in range(15_000):
         moved = (1 - kept) / 6 * generator.noncentral_chisquare(1.2, 6 * x[-1] * kept / (1 - kept))
@@ -60,7 +61,7 @@ def test_a_square_root_with_jumps():
     x, params = np.array(x[::100]), {"k": 1.5, "level": 0.2, "s": 1.0, "rate": 0.5}
     jumps = [eg.Jump("rate", {"x": "Exponential(2)"})]
     model = eg.Process({"x": 0.2}, params, {"x": "k*(level - x)"}, {"x": "s*sqrt(x)"}, jumps=jumps)
-    fit = model.fit(pd.Series(x, np.arange(len(x)) * GAP), rng=1)
+    fit = model.fit(pd.Series(x, np.arange(len(x)) * GAP), rng=seed)
     assert_at_the_peak(fit, functools.partial(jumping_log_likelihood, x))
 
 

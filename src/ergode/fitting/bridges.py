@@ -24,7 +24,7 @@ _USUAL_WORK, _MOST_WORK, _FINAL_WORK = 3e7, 6e8, 1e8
 _WORK_PER_CHUNK = 50_000
 # The Monte Carlo variance wanted of one move's log density, and of the reported log-likelihood.
 _MOVE_VARIANCE, _TOTAL_VARIANCE = 4e-4, 0.01
-_NEGLIGIBLE_SHARE = 1e-5
+_NEGLIGIBLE_SHARE, _PILOT_SAMPLES = 1e-5, 8
 _MOST_TERMS, _USUAL_STEPS, _MOST_STEPS, _MOST_SAMPLES = 400, 8, 256, 10_000
 
 _keys = functools.lru_cache(maxsize=256)(keys)
@@ -176,7 +176,8 @@ class Bridges(Route):
 
     def refined(self, setting: Setting) -> Self | None:
         finer = copy.copy(self)
-        finer._steps, finer._samples, finer._terms = 2 * self._steps, 8, self._all_terms(setting)
+        finer._steps, finer._samples = 2 * self._steps, _PILOT_SAMPLES
+        finer._terms = self._all_terms(setting)
         if len(finer._terms) > _MOST_TERMS or finer._steps > _MOST_STEPS or finer._work() > 4 * _MOST_WORK:
             return None
         if len(finer._terms) > 1:
@@ -191,6 +192,11 @@ class Bridges(Route):
         finer.is_dear = 4 * wanted > usual or finer._steps > _USUAL_STEPS or self._is_abrupt
         # Steps that are too long scatter the weights, so the first few must not end the search.
         return finer if most >= 2 and (most >= wanted / 8 or finer._steps <= _USUAL_STEPS) else None
+
+    def quieten(self, variance: float, work: float) -> None:
+        """Raise a refinement's samples until the log-likelihood has this variance, or takes this work."""
+        wanted = _PILOT_SAMPLES * self.pilot_variance / variance
+        self._samples = max(self._samples, int(min(wanted, self._samples * work / self._work())))
 
     def measured(self, setting: Setting) -> tuple[float, float]:
         variance, sharper = self._variance(setting), copy.copy(self)

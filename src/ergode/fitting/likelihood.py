@@ -242,16 +242,17 @@ def assess(log_likelihood: Function, free: Free, estimate: np.ndarray, tangent: 
     return replace(_assess(surface, free.unbounded(estimate), value), estimate=estimate, log_likelihood=value)
 
 
-def polish(function: Function, optimum: Optimum, reach: float, near: float) -> Optimum | None:
+def polish(
+    function: Function, optimum: Optimum, reach: float, near: float, is_even: bool = False
+) -> Optimum | None:
     """Newton's method from the peak of a similar likelihood, or None if that is too far away."""
     free, known = optimum.free, np.isfinite(np.diag(optimum.covariance))
     surface, point = _Surface(function, free), free.unbounded(optimum.estimate)
     slopes, axes = free.slopes(point)[known], np.zeros((known.sum(), len(point)))
     sizes, directions = np.linalg.eigh(optimum.covariance[np.ix_(known, known)] / np.outer(slopes, slopes))
     axes[:, known] = (directions * np.sqrt(sizes.clip(0))).T
-    if (
-        peak := newton(surface.at_each, point, surface(point), axes, Search(reach, near, _LONGEST_STEP))
-    ) is None:
+    search = Search(reach, near, _LONGEST_STEP, is_even=is_even)
+    if (peak := newton(surface.at_each, point, surface(point), axes, search)) is None:
         return None
     covariance = free.natural_covariance(peak.point, peak.covariance) + 0 * optimum.covariance
     return replace(

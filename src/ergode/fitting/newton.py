@@ -20,13 +20,15 @@ _LONGEST_LAST = 0.1
 class Search(NamedTuple):
     """Differences span `reach` standard errors, and the search ends with a step of under `near`.
 
-    No coordinate changes by more than `longest` at once.
+    No coordinate changes by more than `longest` at once. If it `is_even`, mixed differences go both ways,
+    since long ones to one side take the skew of a peak for a correlation.
     """
 
     reach: float
     near: float
     longest: float
     most_steps: int = 16
+    is_even: bool = False
 
 
 class Peak(NamedTuple):
@@ -42,13 +44,16 @@ class Peak(NamedTuple):
 
 
 @functools.cache
-def _stencil(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _stencil(count: int, is_even: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Points in units of the axes, and the matrices that turn the rises there into slopes and bends."""
     units, (rows, columns) = np.eye(count), np.tril_indices(count, -1)
-    points = np.concatenate([units, -units, units[rows] + units[columns]])
-    up, down, both = np.split(np.eye(len(points)), [count, 2 * count])
+    diagonals = units[rows] + units[columns]
+    points = np.concatenate([units, -units, diagonals, -diagonals[: len(rows) * is_even]])
+    up, down, ahead, behind = np.split(np.eye(len(points)), [count, 2 * count, 2 * count + len(rows)])
     bends = np.zeros((count, count, len(points)))
-    bends[np.diag_indices(count)], bends[rows, columns] = -up - down, up[rows] + up[columns] - both
+    bends[np.diag_indices(count)], bends[rows, columns] = -up - down, up[rows] + up[columns] - ahead
+    if is_even:
+        bends[rows, columns] = (bends[rows, columns] + down[rows] + down[columns] - behind) / 2
     return points, (up - down) / 2, bends
 
 
@@ -60,7 +65,7 @@ def newton(
     search: Search,
 ) -> Peak | None:
     """`at_each` gives the function at rows of points, and `axes` are a guess. None if the search fails."""
-    stencil, slopes, bends = _stencil(len(axes))
+    stencil, slopes, bends = _stencil(len(axes), search.is_even)
     travelled = 0.0
     for _ in range(search.most_steps):
         steps = search.reach * np.minimum(1.0, 0.075 * search.longest / abs(axes).max(axis=1, initial=0))

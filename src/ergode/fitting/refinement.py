@@ -14,6 +14,7 @@ from ergode.fitting.transitions import Route, Setting
 
 # In standard errors: how far a last refinement may move the estimates, and a last step of Newton's.
 _SETTLED, _NEAR = 0.15, 0.6
+_USUAL_REFINEMENTS = 2
 # In units of log-likelihood.
 _SAME = 1e-3
 # A Monte Carlo variance of the average log density at which refinements could agree by chance.
@@ -78,19 +79,18 @@ def estimate(
         optimum = _first_search(routes, setting, free)
     if all(route.is_final for route in routes):
         return *thresholds.measured(function, reversion.allowed_for(optimum, level), SMOOTH_REACH, level), {}
-    shift = np.inf
+    shift, refinements = np.inf, 0
     while shift > _SETTLED:
         near, before = setting.updated(optimum.values), optimum
         finer = [refined for route in routes if (refined := route.refined(near)) is not None]
         if len(finer) < len(routes):
             break
         change = sum(_change(*pair, near) for pair in zip(routes, finer, strict=True))
-        function, reach = likelihood_of(finer, setting, free), _reach(finer)
+        function = likelihood_of(finer, setting, free)
         if not change < _SAME:
-            # A parameter that was stuck at first may come loose, but only once is that worth a whole search.
-            polished = None if optimum.doubts and shift == np.inf else polish(function, optimum, reach, _NEAR)
+            polished = _polished(function, optimum, finer, refinements)
             optimum = polished or thresholds.held(function, before.estimate)
-        routes, shift = finer, _distance(before, optimum)
+        routes, shift, refinements = finer, _distance(before, optimum), refinements + 1
         if change < _SETTLED < shift:  # The search is creeping along a ridge, which no finer density cures.
             optimum, shift = (
                 optimum if optimum.doubts else thresholds.held(function, optimum.estimate),
@@ -115,6 +115,21 @@ def estimate(
         )
     doubts += tuple(doubt for route in routes for doubt in route.doubts(near))
     return replace(optimum, log_likelihood=values.sum(), doubts=doubts), table, errors
+
+
+def _polished(
+    function: Function, optimum: Optimum, routes: Sequence[Route], refinements: int
+) -> Optimum | None:
+    """None if a whole search is needed."""
+    # A parameter that was stuck at first may come loose, but only once is that worth a whole search.
+    if optimum.doubts and not refinements:
+        return None
+    reach, grazes = _reach(routes), any(route.grazes for route in routes)
+    polished = polish(function, optimum, reach, _NEAR, grazes)
+    # Among ripples, a long last step overshoots, and each refinement would undo the one before.
+    if polished and grazes and refinements >= _USUAL_REFINEMENTS:
+        return polish(function, polished, reach, _SETTLED, grazes) or polished
+    return polished
 
 
 def _reach(routes: Sequence[Route]) -> float:

@@ -34,6 +34,8 @@ _NEAR, _HIGHEST_ORDER = 2.5, 4.0
 _STEEP = 2.0
 _LEAST_RESOLVED = 1e-20
 _CANCELLED, _RIPPLE_AT_AN_EDGE = 1e-3, 1.0
+# A fit that has not settled by so many steps is kept from it by the ripples, which only samples smooth.
+_LATE_STEPS, _LATE_VARIANCE, _LATE_WORK = 8, 0.005, 3e6
 # The coefficients of the held process, and then the level and the slope of a passenger's drift and variance.
 _HELD = [f"held {name}" for name in ("level", "slope", "variance", "trend", "tilt", "floor", "spread")]
 # A hyperbola for Fourier's inversion, along which the integrand dies away instead of oscillating.
@@ -268,7 +270,9 @@ class CorrectedBridges(Bridges):
         finer = super(CorrectedBridges, moved).refined(setting)
         # Paths that graze an edge put ripples in whatever part of the weight the correction does not cancel.
         if finer is not None and finer._near and finer.pilot_variance > _CANCELLED:
-            finer.ripple = max(finer.ripple, _RIPPLE_AT_AN_EDGE)
+            finer.ripple, finer.grazes = max(finer.ripple, _RIPPLE_AT_AN_EDGE), True
+            if finer._steps >= _LATE_STEPS:
+                finer.quieten(_LATE_VARIANCE, _LATE_WORK)
         return finer
 
     def doubts(self, setting: Setting) -> list[str]:

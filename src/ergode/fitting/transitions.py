@@ -171,6 +171,8 @@ class Route:
     is_final = True
     # In standard errors: over how long a step the ripples of the approximation do not count.
     ripple = 0.3
+    # Whether they come from paths that graze an edge, and lie on a likelihood that is smooth but skew.
+    grazes = False
     # If the density is dear: a cheap one, whose peak is a good start.
     sketch: "Route | None" = None
     rows: np.ndarray
