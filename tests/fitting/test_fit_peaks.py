@@ -1,5 +1,7 @@
 """Fits whose likelihood has several peaks, a plateau, or coefficients that change with time."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -101,3 +103,18 @@ def test_a_price_whose_volatility_switches_between_two_rows():
         return stats.lognorm.logpdf(x[1:], variances**0.5, 0, x[:-1] * np.exp(0.05 - variances / 2)).sum()
 
     assert abs(fit.log_likelihood - exact(10.37)) < 0.01 < abs(fit.log_likelihood - exact(10.5))
+
+
+@pytest.mark.parametrize("is_cut_short", [False, True])
+def test_doses_that_end_between_two_rows(is_cut_short, monkeypatch):
+    model = eg.Process({"x": 0.0}, {"a": 10.0}, {"x": "-x + (a if t % 5 < 0.3 else 0)"}, {"x": 0.3})
+    doses, sd = (np.arange(99) % 5 == 0) * np.expm1(0.3) / np.e, 0.3 * np.sqrt(-np.expm1(-2) / 2)
+    news, x = np.random.default_rng(0).normal(10 * doses, sd), [0.0]
+    for each in news:
+        x.append(x[-1] / np.e + each)
+    if is_cut_short:
+        monkeypatch.setattr("ergode.fitting.timed._MOST_VALUES", 1e4)
+    with pytest.warns(eg.AccuracyWarning, match="did not settle") if is_cut_short else nullcontext():
+        found = model.fit(pd.Series(x, np.arange(100.0))).params.loc["a"]
+    assert found.stderr == pytest.approx(sd / np.linalg.norm(doses), rel=0.02)
+    assert abs(found.estimate - doses @ news / (doses @ doses)) < 0.1 * found.stderr

@@ -7,6 +7,7 @@ periodogram of the data says where else to start.
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,6 +82,11 @@ def _spectra(carrier: np.ndarray, series: np.ndarray) -> Iterator[list[float]]:
         yield from (_lines(places, each) for each in (after, news, abs(news)))
 
 
+def _is_on_the_strongest(frequency: float, spectra: list[list[float]], width: float) -> bool:
+    """Both of a series and of its news. A climb from there needs no rivals."""
+    return bool(spectra) and all(lines and abs(lines[0] - frequency) < width for lines in spectra[:2])
+
+
 def tuned(
     function: Function,
     free: Free,
@@ -90,14 +96,16 @@ def tuned(
     series: Sequence[np.ndarray],
 ) -> Free:
     """With a better start, if there is one. `values` are the parameters, and `carriers` columns of data."""
-    waves = [wave for angle in angles for wave in _waves(angle, {*carriers}, values, free)]
+    waves = [*dict.fromkeys(wave for angle in angles for wave in _waves(angle, {*carriers}, values, free))]
+    is_alone = len({each.axis for each in waves}) < 2
     # Two waves could both go to the strongest line, so each has a second turn.
-    for wave in (
-        dict.fromkeys(waves) if len({each.axis for each in waves}) < 2 else [*dict.fromkeys(waves)] * 2
-    ):
+    for wave in waves if is_alone else waves * 2:
         carrier, lines = carriers[wave.carrier], [wave.frequency(free.start)]
         width = np.pi / 2 / (np.nanmax(carrier) - np.nanmin(carrier))
-        for line in (line for each in series for found in _spectra(carrier, each) for line in found):
+        spectra = [found for each in series for found in _spectra(carrier, each)]
+        if is_alone and len(series) == 1 and _is_on_the_strongest(lines[0], spectra, width):
+            continue
+        for line in chain(*spectra):
             lines += [line] * bool(abs(np.subtract(lines, line)).min() > width)
         starts = [free.start, *(wave.tuned(free.start, line) for line in lines[1:])]
         starts = [each for each in starts if free.low[wave.axis] < each[wave.axis] < free.high[wave.axis]]
