@@ -47,6 +47,18 @@ def test_particles_continue_from_a_grid():
     assert abs(ahead["x_mean"] - known["x_mean"]) < 4.5 * known["x_sd"] / 100
 
 
+def test_a_collapse_that_more_particles_mend_needs_no_grid():
+    hidden = eg.DiscreteProcess({"x": eg.Normal(0, 1)}, {"x": "Normal(0, 1)"})
+    model, y = eg.StateSpace(hidden, {"y": "Normal(x + 1e-12*x^2, 0.02)"}), [0.0, 3.0]
+    with pytest.warns(eg.AccuracyWarning, match="collapsed"):
+        model.filter(y, 10_000, 1)
+    found = model.filter(y, rng=1)
+    assert found.attrs["method"] == "bootstrap" and np.isfinite(found["ess"]).all()
+    assert found["log_likelihood"] == pytest.approx(
+        stats.norm.logpdf(y).sum(), abs=4.5 / found["ess"].min().item() ** 0.5
+    )
+
+
 def test_a_lag_that_no_grid_can_mend_is_flagged():
     steps = {"x": "Normal(x + z, 0.05)", "z": "Normal(0, 0.01)"}
     model = twins(eg.DiscreteProcess({"x": eg.Normal(0, 1), "z": 0.0}, steps))[1]

@@ -182,7 +182,7 @@ class ParticleSolver(Solver):
         return True
 
     def _enough(self, rows: Rows, answer: Callable[[], Found], work: float = _MOST_WORK) -> Found | None:
-        """Unless the particles were given: aim their starts, try a grid, and add more, while there is doubt.
+        """Unless the particles were given: aim their starts, add more, and try a grid, while there is doubt.
 
         None if a grid has the answer.
         """
@@ -199,6 +199,7 @@ class ParticleSolver(Solver):
         wanted = _PARTICLES_A_ROW * len(rows) * bool(unreached(self.hidden))
         count = first = min(max(wanted, _PARTICLES), _MOST_AT_FIRST)
         is_in_doubt = self.settings.conditions and not (self.space._in_steps or self.options.method)
+        may_try_a_grid = not self.options.method
         while True:
             self.settings, self.attrs["particles"] = replace(self.settings, particles=count), count
             found = self._steered_or_blind(answer) if is_in_doubt else answer()
@@ -210,18 +211,22 @@ class ParticleSolver(Solver):
                 self._aims = True
                 continue
             self._lag = lagging.lag_of(run)
-            is_first_doubt = count == first and self.doubt(run.terms, rows)
-            if is_first_doubt and not self.options.method and self._on_a_grid(rows):
-                return None
-            steps = self.attrs.get("steps") or _expected_jumps(self.hidden, rows)
-            most = min(
-                work / max(steps or 0, len(rows)), _MOST_AT_FIRST if steps is None else _MOST_BY_DEFAULT
-            )
+            doubt, most = self.doubt(run.terms, rows), self._most_particles(rows, work)
             is_hopeless = count > first and summaries.fewest(run) < _HOPELESS
-            growth = 10 if self.doubt(run.terms, rows) else 4 if summaries.is_rough(run) else 0
-            if is_hopeless or most < 3 * count or not growth:
+            growth = 10 if doubt else 4 if summaries.is_rough(run) else 0
+            is_last = is_hopeless or most < 3 * count or not growth
+            # More particles often mend a collapse, for less than a grid may cost. They hardly mend a lag.
+            if may_try_a_grid and (self._lag or (doubt and is_last)):
+                if self._on_a_grid(rows):
+                    return None
+                may_try_a_grid = False
+            if is_last:
                 return found
             count = int(min(growth * count, most))
+
+    def _most_particles(self, rows: Rows, work: float) -> float:
+        steps = self.attrs.get("steps") or _expected_jumps(self.hidden, rows)
+        return min(work / max(steps or 0, len(rows)), _MOST_AT_FIRST if steps is None else _MOST_BY_DEFAULT)
 
     def doubt(self, terms: np.ndarray, rows: Rows) -> str | None:
         impossible = self.hidden.observations.impossible(terms, rows, by_particles=True)

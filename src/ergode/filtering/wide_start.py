@@ -3,6 +3,7 @@
 They are taken in square roots, `covariance = root @ root.T`, by reflections, which subtract no variances.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -47,12 +48,12 @@ def filtered(
     model: Matrices, observed: np.ndarray, mean: np.ndarray, covariance: np.ndarray
 ) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
     """Each row's term, mean and root, until the covariance is narrow or a value has no spread."""
-    root = _root(covariance)
+    root, noise_of = _root(covariance), functools.cache(lambda move: _root(_entry(model.spreads, move)))
     for row, move in enumerate(model.which):
         if move >= 0:
             matrix = _entry(model.moves, move)
             mean = matrix @ mean + _entry(model.shifts, move)
-            root = _triangle(np.hstack([matrix @ root, _root(_entry(model.spreads, move))]))
+            root = _triangle(np.hstack([matrix @ root, noise_of(move)]))
         term = 0.0
         for series in np.flatnonzero(~np.isnan(observed[row])):
             slopes, joint = _entry(model.slopes, row)[series], np.zeros((len(mean) + 1,) * 2)
