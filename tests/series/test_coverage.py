@@ -100,3 +100,9 @@ def test_errors_of_measurement_are_not_taken_for_long_memory():
     ratios = errors / np.sqrt((1.7 / 0.3 + 0.1) / len(LAGS))
     assert stats.binom.sf((ratios > 1.3).sum() - 1, RUNS, 0.1) > 1e-3
     assert stats.binom.sf((ratios > 0.9).sum() - 1, RUNS, 0.1) < 1e-3
+
+
+def test_a_line_spills_no_more_than_its_neighbours_hold():
+    found = eg.statistics.power_spectrum(np.sin(0.3 * np.arange(1000)))
+    beside = found.drop_isel(frequency=int(found["power"].argmax("frequency")))
+    assert (beside["stderr"] < 1.5 * beside["power"]).all()

@@ -70,4 +70,6 @@ def _blur(density: np.ndarray, share: np.ndarray) -> np.ndarray:
     bend = np.sign(bend) * (abs(bend) - 1.5 * share * density).clip(0)
     sharpness, lost = bend.clip(0) / (density + np.finfo(float).tiny), bend.clip(0)
     spilt = np.convolve(lost, [0.25, 0, 0.25])[1:-1]
-    return np.maximum(abs(bend) / 3 / (1 - 1.5 * sharpness).clip(0.25, 1), spilt)
+    # What spills into a frequency is at most all that it holds.
+    filled = np.minimum(np.maximum(-bend / 3, spilt), density)
+    return np.maximum(lost / 3 / (1 - 1.5 * sharpness).clip(0.25, 1), filled)
