@@ -5,6 +5,7 @@ import pytest
 from scipy import integrate, special
 
 import ergode as eg
+from ergode.laws import clocks
 
 TOP = 16
 
@@ -107,3 +108,51 @@ def test_a_well_that_signed_rates_cannot_weigh_counts_as_error():
     with pytest.warns(eg.AccuracyWarning):
         passage = eg.Process({"x": -0.9, "y": 0.0}, drift=drift, noise={"x": 0.1}).first_passage("x <= -1")
     assert passage.attrs["error"] > 0.5
+
+
+@pytest.mark.parametrize("cue", ["t > 300", "t*t > 90000"])
+@pytest.mark.parametrize("burst", [0, 1])
+def test_an_event_on_a_late_cue_is_awaited(cue, burst):
+    jumps = [eg.Jump("rate + exp(-t)" if burst else "rate", {"n": 1})]
+    model = eg.Process({"n": 0}, {"rate": 0.001}, jumps=jumps, events=[eg.Event({"rate": 1}, when=cue)])
+
+    def survival(time):
+        return np.exp(-0.001 * time + burst * np.expm1(-time))
+
+    exact = integrate.quad(survival, 0, 300, points=[10])[0] + survival(300)
+    assert model.first_passage("n >= 1")["mean"].item() == pytest.approx(exact, rel=1e-5)
+
+
+def test_an_event_on_a_wave_never_settles():
+    events = [eg.Event({"n": 0}, when="sin(t) > 0.9")]
+
+    def mean(rate):
+        model = eg.Process({"n": 0}, jumps=[eg.Jump(rate, {"n": 1})], events=events)
+        return model.first_passage("n >= 2")["mean"].item()
+
+    # Each span between two resets is survived with at most one jump.
+    spans = np.array([np.arcsin(0.9), 2 * np.pi]) * 0.3
+    survivals, waits = np.exp(-spans) * (1 + spans), (2 - np.exp(-spans) * (2 + spans)) / 0.3
+    exact = waits[0] + survivals[0] * waits[1] / (1 - survivals[1])
+    assert [mean(0.3), mean("0.3 + 1e-7*exp(-t)")] == pytest.approx([exact, exact], rel=1e-5)
+
+
+@pytest.mark.parametrize("rate", ["0.03 if t < 2 else 0.01", "0.03/(1 + 0.1*t)"])
+def test_an_outbreak_that_dies_out_needs_no_fine_clock(rate, monkeypatch):
+    monkeypatch.setattr(clocks.Clock, "arrival", None)
+    model = eg.reactions({"S + I -> 2 I": rate, "I -> R": 1}, {"S": 100, "I": 2, "R": 0})
+    passage, either = model.first_passage("I >= 30"), model.first_passage({"up": "I >= 30", "out": "I == 0"})
+    assert passage["mean"] == np.inf
+    chance = either["exit_probability"].sel(exit="up").item()
+    assert passage["probability"].item() == pytest.approx(chance, rel=1e-5)
+
+
+@pytest.mark.parametrize("day", [30, 41, 55])
+def test_a_brief_late_spell_is_awaited(day):
+    jumps = [eg.Jump(f"0.001 + exp(-t) + (abs(t/24 - {day}) < 0.05)", {"n": 1})]
+    early = integrate.quad(
+        lambda time: np.exp(-0.001 * time + np.expm1(-time)), 0, 24 * day - 1.2, points=[20]
+    )
+    late = np.exp(-1 - 0.001 * (24 * day - 1.2)) * (-np.expm1(-2.4024) / 1.001 + 1000 * np.exp(-2.4024))
+    passage = eg.Process({"n": 0}, jumps=jumps).first_passage("n >= 1")
+    assert passage["mean"].item() == pytest.approx(early[0] + late, rel=1e-5)

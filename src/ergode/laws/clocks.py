@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ergode.engine import graph
 from ergode.laws.arrival import LEAST, Arrival
 from ergode.laws.balance import SlowMixingError
 from ergode.laws.generator import Generator
-from ergode.laws.horizons import Horizons, has_waves
+from ergode.laws.horizons import Horizons, has_waves, signals_at
 from ergode.laws.model import Model
 from ergode.laws.operator import Operator
 from ergode.laws.outcomes import TooLargeError
@@ -58,7 +57,7 @@ class Clock:
 
     def _measured(self) -> np.ndarray:
         """How far the clock has come at each look: half by time, and half by the changes in the formulas."""
-        looks, table = self._looks, _signals(self._model, self._looks)
+        looks, table = self._looks, signals_at(self._model, self._looks)
         table /= np.maximum(np.abs(table).max(axis=1, keepdims=True), LEAST)
         is_gradual = np.diff(self._breaks.searchsorted(looks, "right")) == 0
         changes = np.append(0.0, np.cumsum(np.abs(np.diff(table)).max(axis=0) * is_gradual))
@@ -79,10 +78,8 @@ class Clock:
         arrival = self._on(self._parts, solve, generator, start)
         while arrival.lingers and self._affords(2 * self._parts, generator):
             coarse, arrival = arrival, self._on(2 * self._parts, solve, generator, start)
-            if (
-                arrival.occupancy.sum() > coarse.occupancy.sum() / 2
-                and arrival.residual > coarse.residual / 2
-            ):
+            keeps_its_mean = arrival.occupancy.sum() > coarse.occupancy.sum() / 2
+            if keeps_its_mean and arrival.residual > coarse.residual / 2:
                 break
             self._parts *= 2
         return arrival
@@ -138,14 +135,8 @@ def _looks(model: Model, horizons: Horizons, end: float) -> np.ndarray:
     busy = min(end, horizons.certain)
     even = np.linspace(0, busy, 2 + int(busy / timeline_of(model).resolving_step(0.0, busy)))
     looks = np.union1d(even, np.geomspace(_EARLIEST * horizons.soonest, end, _LOOKS))
-    is_sound = (np.abs(_signals(model, looks)) < _HUGE).all(axis=0)
+    is_sound = (np.abs(signals_at(model, looks)) < _HUGE).all(axis=0)
     return looks[np.logical_and.accumulate(is_sound)]
-
-
-def _signals(model: Model, times: np.ndarray) -> np.ndarray:
-    return np.array(
-        [each + 0 * times for each in [0, *graph.evaluate(model.signals, model.system.values(times))]]
-    )
 
 
 def _chained(stages: Sequence[Stage]) -> Operator:

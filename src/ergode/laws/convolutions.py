@@ -12,6 +12,7 @@ from ergode.engine.expression import Expression
 from ergode.engine.functions import total
 from ergode.engine.opaque import Opaque
 from ergode.laws.outcomes import at_scores, draws_in
+from ergode.laws.pieces import is_stepped
 
 _SCORES = np.linspace(-7.75, 7.75, 1201)
 _WEIGHTS = special.softmax(-(_SCORES**2) / 2)
@@ -20,6 +21,8 @@ _TRUSTED_SCORE = 6.8  # Further out, a sum would need the tails that are left ou
 
 class _Quantiles(Opaque):
     """A value for each normal score. Beyond the table it goes straight on, as a sum of normal draws does."""
+
+    tier = "lanes"  # It hides no threshold, as a function that could not be traced may.
 
     def __init__(self, scores: np.ndarray, values: np.ndarray) -> None:
         super().__init__(1, ())
@@ -41,14 +44,11 @@ def with_sums_merged(results: Sequence[Expression], constants: Mapping[str, Any]
         loose = [each for each in terms if _is_loose(each, constants)]
         if len(draws_in(loose)) < max(len(loose), 2):
             continue
-        rest, tables = (
-            [each for each in terms if each not in {*loose}],
-            [_tabled(each, constants) for each in loose],
-        )
+        rest = [each for each in terms if each not in {*loose}]
         others = graph.rewrite(results, {whole: total(rest)}.get)
-        if {*draws_in(loose)}.isdisjoint(draws_in(others)) and all(
-            (np.diff(each) >= 0).all() for each in tables
-        ):
+        tables = [_tabled(each, constants) for each in loose]
+        rises = np.diff(tables)
+        if {*draws_in(loose)}.isdisjoint(draws_in(others)) and (rises >= 0).all() and rises.any():
             merged = total([*rest, *_sum_of(tables)(Normal(0.0, 1.0).as_draw())])
             return with_sums_merged(graph.rewrite(results, {whole: merged}.get), constants)
     return list(results)
@@ -63,8 +63,9 @@ def _terms(whole: Expression) -> list[Expression]:
 
 def _is_loose(term: Expression, constants: Mapping[str, Any]) -> bool:
     """Whether it follows one continuous draw smoothly, and neither the state nor the time."""
-    draws, used = draws_in([term]), {each.operation for each in graph.walk([term])}
-    if len(draws) != 1 or "where" in used or not graph.symbols_in(term) <= constants.keys():
+    draws = draws_in([term])
+    is_broken = any(is_stepped(each) or each.operation in ("where", "call") for each in graph.walk([term]))
+    if len(draws) != 1 or is_broken or not graph.symbols_in(term) <= constants.keys():
         return False
     law = distribution_of(draws[0])
     return not (law.is_whole or isinstance(law, Mixture))

@@ -78,11 +78,9 @@ class _StepwiseProblem(Problem):
         return Steps(start, 0.0, scheme, self._request.accuracy, self._request.limits)
 
     def _on_enough_sites(self, start: Held, scheme: Scheme) -> tuple[Held, Arrival]:
-        return (
-            super()._on_enough_sites(start, scheme)
-            if start.space.axes
-            else (start, self._solved(start, scheme))
-        )
+        if start.space.axes:
+            return super()._on_enough_sites(start, scheme)
+        return start, self._solved(start, scheme)
 
     def _solved(self, start: Held, scheme: Scheme) -> Arrival:
         """On ever more sites. One step can reach thousands, so it is the links that limit them."""

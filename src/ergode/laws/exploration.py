@@ -121,7 +121,8 @@ class Explorer:
                 fastest = fastest or _FASTER * exits[: seeds.shape[1]].max()
                 is_possible &= exits <= fastest
             if model.exits:
-                is_possible &= (space.exit_at(space.coordinates, self._times[0]) < 0)[leads.T]
+                is_open = space.exit_at(space.coordinates, self._times[0]) < 0
+                is_possible &= is_open[np.maximum(leads.T, 0)] | (leads.T < 0)
             kept = spreading.reached(leads, is_possible, seeds.shape[1])
             sites = Sites.among(sites.values, space.sites.values.take(kept, axis=1))
             if goal - len(sites) <= self._most * (0.85 if fastest else 0.5) or len(leads) < wanted:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ergode.engine import graph, operations
-from ergode.engine.expression import symbol
+from ergode.engine.expression import BOOL, Expression, symbol
 from ergode.formulas import timing
 from ergode.laws.landmarks import Landmarks
 from ergode.laws.marching import March
@@ -22,7 +22,8 @@ _MANY_CROSSINGS = 2000
 _LOOKS, _FEW_TURNS, _FAINT = np.geomspace(1, _MOST_TIME_SCALES, 121), 8, 1e-6
 _MANY_LOOKS, _FEW_LOOKS, _SAMPLED_STATES = 1024, 64, 1000
 _LAST_LOOK, _UNCHANGED = 1e12, 1e-8
-_STAIRS = frozenset({"remainder", "floor", "ceil", "rint", "trunc", "floor_divide", "call"})
+_STAIRS = frozenset({"remainder", "floor", "ceil", "rint", "trunc", "floor_divide"})
+_WAVES = _STAIRS | {"sin", "cos", "tan", "call"}
 
 
 class Horizons(NamedTuple):
@@ -52,10 +53,12 @@ class Horizons(NamedTuple):
         model = space.model
         if time > self.settled + model.is_stepwise:
             return True
-        if self.settled == np.inf or time < self.certain or model.varies(*model.landings):
+        is_scheduled = "t" in graph.symbols_in(*model.landings, *model.cues)
+        if self.settled == np.inf or time < self.certain or is_scheduled:
             return False
         times = np.geomspace(time, self.settled + 1, _FEW_LOOKS)
-        return bool(_is_final(courses(space, model.coefficients, times, _SAMPLED_STATES).T).all())
+        coefficients = courses(space, model.coefficients, times, _SAMPLED_STATES).T
+        return bool(_is_final(coefficients).all() and _is_final(_signs_at(model, times)).all())
 
 
 def horizons_of(landmarks: Landmarks, times: np.ndarray) -> Horizons:
@@ -72,21 +75,37 @@ def horizons_of(landmarks: Landmarks, times: np.ndarray) -> Horizons:
     )
 
 
-def has_waves(model: Model, operations: frozenset[str] = _STAIRS | {"sin", "cos", "tan"}) -> bool:
-    """Whether time passes through any of these, whose features a scan on a logarithmic clock could miss."""
-    nodes = (each for each in graph.walk(model.formulas) if each.operation in operations)
+def has_waves(model: Model) -> bool:
+    """Whether time passes through a function whose features a scan on a logarithmic clock could miss."""
+    nodes = (each for each in graph.walk([*model.formulas, *model.cues]) if each.operation in _WAVES)
     return any("t" in graph.symbols_in(each) for each in nodes)
+
+
+def signals_at(model: Model, times: np.ndarray) -> np.ndarray:
+    """A row for each of the model's signals, after one of zeros in case it has none."""
+    return _rows(model, model.signals, times)
+
+
+def _signs_at(model: Model, times: np.ndarray) -> np.ndarray:
+    """Of every part that depends on time alone. One changes within a pulse that falls between two looks."""
+    parts = timing.clock_only(model.signals, model.equations.variables)
+    return np.copysign(
+        1.0, _rows(model, [each - 0.5 if each.kind is BOOL else each for each in parts], times)
+    )
+
+
+def _rows(model: Model, parts: list[Expression], times: np.ndarray) -> np.ndarray:
+    found = graph.evaluate(parts, model.system.values(times))
+    return np.array([each * np.ones(len(times)) for each in [0, *found]])
 
 
 def _settling_time(model: Model, unit: float, named: float, certain: float) -> float:
     """After which nothing changes, or infinity. A part that fades must reach 0, since any trace may count."""
-    if timeline_of(model).last_change < np.inf or has_waves(model, _STAIRS):
-        return timeline_of(model).last_change
+    if (last := timeline_of(model).last_change) < np.inf or has_waves(model):
+        return last
     times = np.geomspace(unit, _LAST_LOOK * certain, _MANY_LOOKS)
     with np.errstate(all="ignore"):
-        table = np.array(
-            [each + 0 * times for each in graph.evaluate(model.signals, model.system.values(times))]
-        )
+        table = np.vstack([signals_at(model, times), _signs_at(model, times)])
         first = np.flatnonzero(~_is_final(table).all(axis=0)).max(initial=-1) + 1
     tables = [each.times[-1] for each in model.system.parameters.tables.values()]
     return max(times[first], 2 * named, *tables) if first < 0.9 * _MANY_LOOKS else np.inf
@@ -99,9 +118,8 @@ def _is_final(rows: np.ndarray) -> np.ndarray:
 def _latest_named(model: Model) -> float:
     """Of the times that formulas single out, as `t > 1000` and `exp(-(t - 40)^2)` do."""
     clock, values = symbol("t"), model.system.values()
-    pairs = (
-        each for each in graph.walk(model.formulas) if each.operation in {"subtract", *operations.COMPARISONS}
-    )
+    nodes = graph.walk([*model.formulas, *model.cues])
+    pairs = (each for each in nodes if each.operation in {"subtract", *operations.COMPARISONS})
     others = (side for each in pairs if clock in {*each.arguments} for side in each.arguments)
     fixed = [
         each
@@ -117,7 +135,7 @@ def _latest_turn(model: Model, unit: float, covered: float) -> float:
     A late switch or ramp does so once. A wave, which does so all the time, tells nothing.
     """
     times, latest = unit * _LOOKS[unit * _LOOKS <= covered], 0.0
-    signals = timing.clock_only(model.formulas, model.equations.variables)
+    signals = timing.clock_only([*model.formulas, *model.cues], model.equations.variables)
     signals = [each for each in signals if each.operation != "call"]
     for signal in graph.evaluate(signals, model.system.values(times)):
         with np.errstate(all="ignore"):

@@ -95,10 +95,8 @@ def _rest_points(landmarks: Landmarks, sites: np.ndarray) -> tuple[np.ndarray, n
     model, random = landmarks.model, np.random.default_rng(0)
     is_driven = np.array([not each.equals(0) for each in mean_drift(model).counted])
     directions = _directions(sites * is_driven[:, None])  # A parameter that events set is no unknown.
-    names, formulas = (
-        [*model.spatial, *model.counted],
-        [*itertools.chain(*mean_drift(model)), *jacobian(model)],
-    )
+    names = [*model.spatial, *model.counted]
+    formulas = [*itertools.chain(*mean_drift(model)), *jacobian(model)]
     places, grain = scattered(np.array([landmarks.centre[name] for name in model.spatial]), random)
     counts, ranges = sites.T[random.integers(sites.shape[1], size=STARTS)], np.ptp(sites, axis=1)
     # A count with few values, such as the state of a gene, is most likely kept to them.

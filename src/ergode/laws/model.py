@@ -370,10 +370,16 @@ class Model:
     def formulas(self) -> list[Expression]:
         return [*self.coefficients, *self.landings]
 
+    @property
+    def cues(self) -> list[Expression]:
+        """The conditions on time alone that set off events."""
+        conditions = (self.equations.events[number].condition for number in self.events)
+        return [each.value for each in conditions if each is not None]
+
     @functools.cached_property
     def signals(self) -> list[Expression]:
-        """The largest parts of the formulas that depend on time alone."""
-        formulas = self.formulas
+        """The largest parts of the formulas and the cues that depend on time alone."""
+        formulas = [*self.formulas, *self.cues]
         timed = dict.fromkeys(timing.clock_only(formulas, self.equations.variables))
         used = {part for each in graph.walk(formulas) if each not in timed for part in each.arguments}
         return [each for each in timed if each in used or each in {*formulas}]

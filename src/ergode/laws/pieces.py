@@ -33,7 +33,7 @@ _gauss_rule = functools.cache(special.roots_legendre)
 Cuts = tuple[np.ndarray, np.ndarray]
 
 
-def _is_stepped(each: Expression) -> bool:
+def is_stepped(each: Expression) -> bool:
     is_rounding = each.operation in _ROUNDINGS and each.arguments[0].kind is FLOAT
     return is_rounding or each.operation in operations.COMPARISONS
 
@@ -51,7 +51,7 @@ def has_density(root: Expression) -> bool:
         elif each.operation == "where":
             found[each] = all(found[side] or is_fault(side) for side in each.arguments[1:])
         else:
-            found[each] = not _is_stepped(each) and any(found[argument] for argument in each.arguments)
+            found[each] = not is_stepped(each) and any(found[argument] for argument in each.arguments)
     return found[root]
 
 
@@ -86,7 +86,7 @@ class Pieces:
         counts = (each for name, each in values.items() if name not in spatial)
         hiding = {each for each in counts if tier_of([each]) != "lanes"}
         stepped = {
-            each: {*draws_in([each])} for each in graph.walk(results) if _is_stepped(each) or each in hiding
+            each: {*draws_in([each])} for each in graph.walk(results) if is_stepped(each) or each in hiding
         }
         self._later, self._signs, self._is_flat = {}, {}, {}
         for position, draw in enumerate(self.order):

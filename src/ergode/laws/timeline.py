@@ -20,8 +20,7 @@ class Timeline:
     @property
     def last_change(self) -> float:
         """The time of the last event, or infinity if anything else depends on time."""
-        conditions = [each.value for each in self._model.equations.conditions]
-        is_timed = "t" in graph.symbols_in(*self._model.formulas, *conditions)
+        is_timed = "t" in graph.symbols_in(*self._model.formulas, *self._model.cues)
         return np.inf if is_timed else float(np.concatenate([[0.0], *self._system.event_times]).max())
 
     def breaks(self, start: float, end: float) -> np.ndarray:
