@@ -156,3 +156,19 @@ def test_a_hazard_that_is_0_for_long_and_then_huge(near):
     model = eg.Process({"age": 0.0, "n": 0}, drift={"age": 1}, jumps=[eg.Jump("50*age^49", {"n": 1})])
     lives = model.simulate(20, 1000, rng=1, until="n > 0").stop_time
     assert near(lives, math.gamma(1.02)) and not near(lives, 1)
+
+
+def test_a_noise_that_another_variable_switches_keeps_long_steps(near):
+    noise = {"x": "1 if y > 0 else 3", "y": 1}
+    ends = eg.Process({"x": 0.0, "y": 0.0}, drift={"x": "-x", "y": "-y"}, noise=noise).simulate(
+        2, 10_000, rng=1
+    )
+    assert ends.attrs["dt"] > 0.02 and near(ends.x**2, 2.5 * (1 - math.exp(-4)))
+
+
+@pytest.mark.parametrize(
+    "noise", ["sqrt(x) if x > 0 else 0", "sqrt(x) if x > 1e-12 else 0", "(x > 0) + 1.2*(x <= 0)"]
+)
+def test_a_switch_at_which_a_noise_hardly_leaps_keeps_long_steps(near, noise):
+    ends = eg.Process({"x": 0.1}, drift={"x": "0.1 - x"}, noise={"x": noise}).simulate(2, 10_000, rng=1)
+    assert ends.attrs["dt"] > 0.01 and near(ends.x, 0.1)

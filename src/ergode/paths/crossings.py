@@ -156,9 +156,8 @@ class Crossing:
         points = (self._start, self._end, self._toward(boundary, self._start))
         found = (graph.substitute([self._variance_formula(boundary)], point)[0] for point in points)
         first, last, there = (sqrt(where(each > 0, each, 0.0)) for each in found)
-        return 2 * before / maximum(first + there, _LEAST_NOISE), 2 * after / maximum(
-            last + there, _LEAST_NOISE
-        )
+        early, late = (maximum(each + there, _LEAST_NOISE) for each in (first, last))
+        return 2 * before / early, 2 * after / late
 
     def _lies_on_a_wall(self, boundary: Boundary) -> Expression:
         return graph.substitute([self._path.form.lies_on_a_wall(boundary.level)], self._start)[0]

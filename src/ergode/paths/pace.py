@@ -5,7 +5,7 @@ only, so a step that they shorten is chosen before its noise is drawn, and no pa
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ergode.engine import graph, operations
@@ -14,6 +14,7 @@ from ergode.engine.expression import BOOL, FLOAT, Expression, cast, symbol, wher
 from ergode.engine.functions import copysign, isfinite, maximum, minimum, rint, sqrt, total
 from ergode.formulas.parts import NonNegative
 from ergode.formulas.timing import clock_only
+from ergode.formulas.walls import is_zero
 from ergode.paths.form import Form, has_root
 
 # Each changes within about 1 of 0, and is plain beyond.
@@ -29,6 +30,7 @@ _DEVIATIONS = 4.0
 _MOST_OPERATIONS = 30_000
 _MOST_NOISY_SWITCHES = 100
 _PER_CONTRAST, _MOST_CONTRAST = 100.0, 1e4
+_MERE_GUARD = 1e-8  # A level this near to 0 only keeps a formula defined.
 _CHAINS = 4
 # A root that misfits by this much is followed in like any noise. Nearer to a square root, paths come so close
 # to the wall that this would cost without limit, and the fitted law needs it less.
@@ -84,6 +86,13 @@ def _leaps(roots: Iterable[Expression], switches: Sequence[Expression]) -> list[
     choices = {frozenset(each.arguments[1:]) for each in nodes if each.operation == "where"}
     used = (each for each in switches if each in nodes and each.operation != "absolute")
     return [each for each in used if frozenset(each.arguments) not in choices]
+
+
+def _taken(switch: Expression, side: bool) -> dict[Expression, Expression]:
+    """The truth on one side of a switch of every test of its level, such as `x <= 0` beside `x > 0`."""
+    low, high = switch.arguments if side else reversed(switch.arguments)
+    true, false = [low < high, low <= high, low != high], [high < low, high <= low, low == high]
+    return dict.fromkeys(true, cast(True)) | dict.fromkeys(false, cast(False)) | {switch: cast(side)}
 
 
 class Pace:
@@ -263,9 +272,11 @@ class Pace:
             found.append((self._reach(each), self._rates[level] ** 2 / self._spread(level)[0]))
         # Walls have their own rules, and the switches beside them are mostly the tapers of a noise.
         inner = [each for each in switches if graph.symbols_in(each).isdisjoint(self._form.clipped)]
-        for factors in self._noise.factors.values() if inner else ():
-            leaps = (each for each in _leaps(factors.values(), inner) if each.kind is BOOL)
-            found += [(self._reach(each), self._contrast(factors, each) / symbol("t")) for each in leaps]
+        for name, factors in self._noise.factors.items():
+            own = [each for each in inner if name in graph.symbols_in(each)]
+            for each in _leaps(factors.values(), own):
+                if each.kind is BOOL and not (contrast := self._contrast(name, each)).equals(0):
+                    found.append((self._reach(each), contrast / symbol("t")))
         if self._form.until is not None:
             # Trials cannot tell long steps apart if paths stop within the first. So steps grow with the time.
             rates = total(jump.rate.expression for jump in self._equations.jumps)
@@ -273,13 +284,21 @@ class Pace:
                 found.append((reach, 1 / symbol("t")))
         return found
 
-    def _contrast(self, factors: Mapping[int, Expression], switch: Expression) -> Expression:
+    def _contrast(self, name: str, switch: Expression) -> Expression:
         """How much shorter steps must be where a noise leaps, since the louder side throws paths far into the
-        quieter one. Elsewhere they can stay long.
+        quieter one. It is judged right at the switch, where `sqrt(x) if x > 0 else 0` does not leap.
         """
+        factors = self._noise.factors[name]
         variance = self._noise.covariance(factors, factors)
-        first, second = (graph.rewrite([variance], {switch: cast(side)}.get)[0] for side in (True, False))
-        return minimum(_PER_CONTRAST * ((first + second) / sqrt(first * second) - 2), _MOST_CONTRAST)
+        fixed, moving = sorted(switch.arguments, key=lambda each: name in graph.symbols_in(each))
+        if fixed.is_constant and abs(fixed.payload) <= _MERE_GUARD:
+            fixed = cast(0.0)
+        sides = [graph.rewrite([variance], _taken(switch, side).get)[0] for side in (True, False)]
+        first, second = graph.rewrite(sides, {moving: fixed}.get)
+        if is_zero(both := first + second):
+            return cast(0.0)
+        contrast = minimum(_PER_CONTRAST * (both / sqrt(first * second) - 2), _MOST_CONTRAST)
+        return where(both > 0, contrast, 0.0)
 
     def _reach(self, switch: Expression) -> Expression:
         return self._blurred[switch][0]

@@ -57,12 +57,8 @@ def pushed_off_walls(path: Path, reached: State, length: Expression) -> State:
                 spread = sqrt((before - after) ** 2 - 2 * variance * log(uniform))
                 pushed = end.value + inward * maximum((spread - before - after) / 2, 0.0)
                 levels = [edge.level for edge in edges if name in edge.slopes]
-                end.value = where(
-                    _keep_their_signs(
-                        path, levels, {**reached, "t": path.time.value + length}, name, [wall, pushed]
-                    ),
-                    pushed,
-                    end.value,
-                )
+                free = {**reached, "t": path.time.value + length}
+                is_clear = _keep_their_signs(path, levels, free, name, [wall, pushed])
+                end.value = where(is_clear, pushed, end.value)
         result[name] = end.value
     return result

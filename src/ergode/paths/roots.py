@@ -118,10 +118,9 @@ class _Root:
     @property
     def is_near(self) -> Expression:
         """A drift away from the wall keeps most normal steps off it, but a condition would see the rest."""
-        away = self._distance + (
-            0.0 if self._conditions else _STEPS_OF_DRIFT * self._level * self._step.length
-        )
-        return away * self._distance < _VARIANCES * self.variance * self._step.length
+        length = self._step.length
+        away = self._distance + (0.0 if self._conditions else _STEPS_OF_DRIFT * self._level * length)
+        return away * self._distance < _VARIANCES * self.variance * length
 
     @property
     def _conditions(self) -> list[Expression]:
