@@ -114,7 +114,8 @@ def _tuned(problem: Problem, function: Function, free: Free) -> Free:
 
 def _fit_chain(problem: Problem, request: Request, alone: bool) -> Fit:
     from ergode.api.state_space_chain import chain_model
-    from ergode.fitting.hidden_chain import ChainProblem, fit_chain
+    from ergode.fitting.chain_layout import ChainProblem
+    from ergode.fitting.hidden_chain import fit_chain
 
     space, chain, runner = (
         problem.space,
