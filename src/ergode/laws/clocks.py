@@ -14,7 +14,7 @@ import numpy as np
 
 from ergode.laws.arrival import LEAST, Arrival
 from ergode.laws.balance import SlowMixingError
-from ergode.laws.generator import Generator
+from ergode.laws.generator import Generator, joined
 from ergode.laws.horizons import Horizons, has_waves, signals_at
 from ergode.laws.model import Model
 from ergode.laws.operator import Operator
@@ -150,9 +150,8 @@ def _chained(stages: Sequence[Stage]) -> Operator:
         if ticking:
             alive = np.flatnonzero(operator.fates < 0)
             parts.append((alive + here, alive + onward, np.full(len(alive), ticking)))
-    sources, targets, rates = map(np.concatenate, zip(*parts, strict=True))
     fates = np.concatenate([each.operator.fates for each in stages])
-    return Operator(count * size, stages[0].operator.sinks, (sources, targets, rates), fates)
+    return Operator(count * size, stages[0].operator.sinks, joined(parts), fates)
 
 
 def _extrapolated(arrivals: Sequence[Arrival], exits: slice) -> Arrival:

@@ -22,7 +22,7 @@ _FIRST_SOURCES, _OUTCOMES_AT_ONCE = 200, 100_000
 _NO_LINKS = (np.empty(0, int), np.empty(0, int), np.empty(0))
 
 
-def _joined(parts: Sequence[Links]) -> Links:
+def joined(parts: Sequence[Links]) -> Links:
     if len(parts) < 2:
         return parts[0] if parts else _NO_LINKS
     sources, targets, weights = map(np.concatenate, zip(*parts, strict=True))
@@ -127,7 +127,7 @@ class Generator:
             links = space.place(jump, landings, self._scheme.signed, self.rim, space)
             parts.append(_merged(links, space.size + self.sinks) if space.axes and jump.is_random else links)
             require_room(count := count + len(parts[-1][0]))
-        return _joined(parts)
+        return joined(parts)
 
     def _repeat(self, jump: Move, thin: Space, time: float) -> Repeat:
         resolution = _FINER * self._scheme.resolution  # The repeats do not fill each other's gaps.
@@ -170,10 +170,10 @@ class Generator:
                 repeats[len(parts)] = self._repeats[jump], rate
             with np.errstate(invalid="ignore"):
                 parts.append((sources, targets, weights * rate[sources]))
-        whole = self._with_fates(_joined(parts), fates, keeps_zeros)
+        whole = self._with_fates(joined(parts), fates, keeps_zeros)
         if not repeats or not model.is_steady or (fates >= 0).any():
             return whole
-        rest = _joined([part for number, part in enumerate(parts) if number not in repeats])
+        rest = joined([part for number, part in enumerate(parts) if number not in repeats])
         return RepeatingOperator(whole, self._with_fates(rest, fates, keeps_zeros), [*repeats.values()])
 
     def of_event(self, event: Move, time: float, rate: float) -> Operator:

@@ -22,8 +22,9 @@ _MANY_CROSSINGS = 2000
 _LOOKS, _FEW_TURNS, _FAINT = np.geomspace(1, _MOST_TIME_SCALES, 121), 8, 1e-6
 _MANY_LOOKS, _FEW_LOOKS, _SAMPLED_STATES = 1024, 64, 1000
 _LAST_LOOK, _UNCHANGED = 1e12, 1e-8
-_STAIRS = frozenset({"remainder", "floor", "ceil", "rint", "trunc", "floor_divide"})
-_WAVES = _STAIRS | {"sin", "cos", "tan", "call"}
+_WAVES = frozenset(
+    {"sin", "cos", "tan", "remainder", "floor", "ceil", "rint", "trunc", "floor_divide", "call"}
+)
 
 
 class Horizons(NamedTuple):
@@ -67,9 +68,10 @@ def horizons_of(landmarks: Landmarks, times: np.ndarray) -> Horizons:
     known = np.concatenate([[unit], times, *model.system.event_times, *(each.times for each in tables)]).max()
     covered = min((each.times[-1] for each in tables if each.kind == "linear"), default=np.inf)
     patience = (1e4 if model.has_crossings else 1e6) if model.is_steady else _LEAST_TIME_SCALES
-    certain = max(known, 2 * _latest_named(model), 2 * _latest_turn(model, unit, covered))
-    named = np.concatenate([[_latest_named(model)], *model.system.event_times]).max()
-    settled = _settling_time(model, unit, named, certain) if covered == np.inf else np.inf
+    named = _latest_named(model)
+    certain = max(known, 2 * named, 2 * _latest_turn(model, unit, covered))
+    scheduled = np.concatenate([[named], *model.system.event_times]).max()
+    settled = _settling_time(model, unit, scheduled, certain) if covered == np.inf else np.inf
     return Horizons(
         landmarks.timescale(), unit, certain, known * patience, covered, period_of(model), settled
     )
@@ -99,7 +101,7 @@ def _rows(model: Model, parts: list[Expression], times: np.ndarray) -> np.ndarra
     return np.array([each * np.ones(len(times)) for each in [0, *found]])
 
 
-def _settling_time(model: Model, unit: float, named: float, certain: float) -> float:
+def _settling_time(model: Model, unit: float, scheduled: float, certain: float) -> float:
     """After which nothing changes, or infinity. A part that fades must reach 0, since any trace may count."""
     if (last := timeline_of(model).last_change) < np.inf or has_waves(model):
         return last
@@ -108,7 +110,7 @@ def _settling_time(model: Model, unit: float, named: float, certain: float) -> f
         table = np.vstack([signals_at(model, times), _signs_at(model, times)])
         first = np.flatnonzero(~_is_final(table).all(axis=0)).max(initial=-1) + 1
     tables = [each.times[-1] for each in model.system.parameters.tables.values()]
-    return max(times[first], 2 * named, *tables) if first < 0.9 * _MANY_LOOKS else np.inf
+    return max(times[first], 2 * scheduled, *tables) if first < 0.9 * _MANY_LOOKS else np.inf
 
 
 def _is_final(rows: np.ndarray) -> np.ndarray:

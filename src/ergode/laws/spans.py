@@ -106,7 +106,8 @@ class Span:
                 self._kinds[side] = End.WALL
             else:
                 self.walls[side], self._kinds[side] = (np.inf if side else -np.inf), End.OPEN
-                self.gates[side] = self.walls[side] if self._ends_alone else wall
+                if not self._ends_alone:
+                    self.gates[side] = wall
 
     @property
     def ends(self) -> tuple[End, End]:

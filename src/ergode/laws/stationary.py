@@ -35,8 +35,8 @@ def stationary(request: Request) -> Law:
             f"{NO_LAW}: it depends on time, or has events. Use evolve for the law at given times."
         )
     landmarks, joint = landmarks_of(request.model, request.start), None
+    is_free = request.grid.keys() < {*request.model.spatial}
     while True:
-        is_free = request.grid.keys() < {*request.model.spatial}
         if request.model.is_stepwise and (joint is not None or (is_free and len(landmarks.wells()) > 1)):
             # One great step may be the likeliest way between wells.
             request = replace(request, model=request.model.with_tail(DEEP_TAIL))

@@ -237,9 +237,10 @@ def _has_tails_of_its_own(steps: Steps, bins: np.ndarray, chances: np.ndarray) -
 def _may_be_student(steps: Steps, bins: np.ndarray, chances: np.ndarray) -> bool:
     """Whether Student's t fits the moves, and about as well as sums of normal jumps, which it resembles."""
     scores = _scores(steps, bins)
-    inner = np.sinh(np.linspace(-2.5, 2.5, 25)) * np.median(abs(scores))
+    unit = np.median(abs(scores))
+    inner = np.sinh(np.linspace(-2.5, 2.5, 25)) * unit
     counts = np.bincount(np.searchsorted(inner, scores), minlength=len(inner) + 1)
-    edges = np.r_[-np.inf, inner, np.inf] / np.median(abs(scores))
+    edges = np.r_[-np.inf, inner, np.inf] / unit
 
     freedoms = 1 / np.linspace(0.01, 0.25, 25)[:, None, None]
     student = special.stdtr(freedoms, edges * _STRETCHES * special.stdtrit(freedoms, 0.75))
